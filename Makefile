@@ -1,0 +1,46 @@
+PYTHON ?= python3
+KAFKA_PORT ?= 9092
+BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test test-slow lint bench kafka clean
+
+demo: .venv/installed ## Train a small job, traced, and explain it
+	$(BIN)/ticktrace demo
+
+test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Prometheus
+	devtools/install kafka prometheus
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/dev-installed ## Packaging, real traces and Perfetto; see docs/development.md
+	devtools/install kafka node
+	$(BIN)/pytest -m slow
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/installed ## The cost of a span, and the pipeline's throughput
+	devtools/install kafka
+	$(BIN)/python -m benchmarks
+
+kafka: .venv/installed ## A broker on loopback, until Ctrl-C
+	devtools/install kafka
+	exec $(BIN)/python -m devtools.broker --port $(KAFKA_PORT)
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info producers/build producers/*.egg-info producers/ticktrace/*.so
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ticktrace needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt producers/ticktrace/_native.c | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Internal. Tables and heartbeats in, summaries out."""

@@ -1,0 +1,1 @@
+"""Internal. The `ticktrace` command: settings, wiring and views."""

@@ -1,0 +1,58 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli import console, parsing
+from ticktrace_cli.settings import Settings, option, with_settings
+
+_TIME = "RFC 3339, or an age such as 10m."
+_PATTERN = "`*` is any text. May be repeated."
+
+
+@with_settings
+def export(
+    settings: Settings,
+    job: Annotated[str, option("job", "The job to export.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A name that ends in .json, .json.gz or .pftrace."),
+    ],
+    attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
+    ranks: Annotated[str | None, typer.Option(help="Such as 0-3,8.")] = None,
+    steps: Annotated[str | None, typer.Option(help="Such as 10-20, both included.")] = None,
+    since: Annotated[str | None, typer.Option(help=_TIME)] = None,
+    until: Annotated[str | None, typer.Option(help=_TIME)] = None,
+    thread: Annotated[list[str] | None, typer.Option(help=f"An id or a name. {_PATTERN}")] = None,
+    name: Annotated[list[str] | None, typer.Option(help=f"An event's name. {_PATTERN}")] = None,
+    no_align: Annotated[
+        bool, typer.Option("--no-align", help="Keep each host's own clock, as is always done now.")
+    ] = False,
+) -> None:
+    """Write a job, or a part of it, as one trace for Perfetto or chrome://tracing."""
+    from ticktrace_cli.views import source, trace_file
+    from ticktrace_store.reader import Query
+    from ticktrace_store.selection import Patterns
+
+    trace_file.writer_for(output)
+    wanted_ranks = parsing.ranges("--ranks", ranks)
+    query = Query([], parsing.ranges("--steps", steps))
+    if since is not None:
+        query = replace(query, since_ns=parsing.time_ns("--since", since))
+    if until is not None:
+        query = replace(query, until_ns=parsing.time_ns("--until", until))
+
+    reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
+    streams = [
+        stream
+        for stream in chosen.streams
+        if not wanted_ranks or any(first <= stream.rank <= last for first, last in wanted_ranks)
+    ]
+    patterns = Patterns(parsing.names(thread), parsing.names(name))
+    counts = trace_file.write(output, reader, replace(query, streams=streams), patterns)
+    if not counts:
+        console.say(f"warning: nothing in attempt {chosen.name} matches, so the trace is empty")
+    kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}
+    told = ", ".join(f"{counts.get(kind, 0):,} {words}" for kind, words in kinds.items())
+    print(f"{console.printable(str(output))}: {told}\n{trace_file.HOW_TO_OPEN}")

@@ -1,0 +1,58 @@
+import json
+import sys
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from ticktrace_cli import console
+from ticktrace_cli.settings import Settings, with_settings
+
+_TEXT, _NUMBERS = (
+    ["job", "attempt", "state", "started", "last_seen"],
+    ["ranks", "events", "dropped"],
+)
+
+
+@with_settings
+def jobs(
+    settings: Settings,
+    every: Annotated[
+        bool, typer.Option("--all", help="Every attempt, not just the latest.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
+) -> None:
+    """List the jobs, oldest first."""
+    from ticktrace_analysis.attempts import attempts
+    from ticktrace_cli.views import source
+
+    streams = defaultdict(list)
+    for stream in source.all_streams(settings):
+        streams[stream.job].append(stream)
+    found = [one for job in streams.values() for one in attempts(job)[0 if every else -1 :]]
+    rows: list[dict[str, Any]] = [
+        {
+            "job": attempt.streams[0].job,
+            "attempt": attempt.name,
+            "state": attempt.state,
+            "started": _rfc3339(attempt.started_ns),
+            "last_seen": _rfc3339(max(stream.seen_ns for stream in attempt.streams)),
+            "ranks": len({stream.rank for stream in attempt.streams}),
+            "events": sum(stream.events for stream in attempt.streams),
+            "dropped": sum(stream.dropped for stream in attempt.streams),
+        }
+        for attempt in sorted(found, key=lambda attempt: attempt.started_ns)
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        header = [column.upper().replace("_", " ") for column in _TEXT + _NUMBERS]
+        cells = [[str(row[column]) for column in _TEXT + _NUMBERS] for row in rows]
+        console.print_table(header, cells, len(_TEXT), sys.stdout)
+    else:
+        console.say(f"no jobs in {settings.store}; try `ticktrace demo`")
+
+
+def _rfc3339(ns: int) -> str:
+    return datetime.fromtimestamp(ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

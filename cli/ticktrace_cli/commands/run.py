@@ -1,0 +1,45 @@
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli import console, parsing, wiring
+from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_schemas.errors import BadInput, RetryLater
+
+
+@with_settings
+def run(
+    settings: Settings,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
+    job: Annotated[str | None, option("job", "The job's name. Default: the script's.")] = None,
+    files: wiring.Files = wiring.TraceFiles.CHROME,
+) -> None:
+    """Run a command traced, and exit with its code.
+
+    Without brokers this also runs the pipeline, and returns when everything is stored.
+    """
+    from ticktrace_cli.launch import launch
+
+    job = None if job is None else parsing.job_name(job)
+    outcome = launch(settings, command, job, files, None if settings.brokers else float("inf"))
+    if outcome.stored:
+        try:
+            _summarise(settings, outcome.started_ns)
+        except (BadInput, RetryLater) as error:
+            console.say(str(error))
+    raise typer.Exit(outcome.code)
+
+
+def _summarise(settings: Settings, since_ns: int) -> None:
+    from ticktrace_cli.views import source, step_times
+
+    streams = source.all_streams(settings)
+    jobs = sorted({s.job for s in streams if s.started_ns >= since_ns and not s.imported})
+    if not jobs:
+        console.say("the command recorded no events; does it call the ticktrace library?")
+    for job in jobs:
+        step_times.show(*source.open_job(settings, job, None), sys.stderr)
+        hint = f"ticktrace export --job {shlex.quote(job)} -o trace.pftrace"
+        print(f"\nFor its trace: {console.printable(hint)}", file=sys.stderr)

@@ -1,0 +1,35 @@
+from ticktrace_cli import wiring
+from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli.workers import run_until_stopped
+
+
+@with_settings
+def serve(
+    settings: Settings,
+    metrics_port: wiring.Port = wiring.METRICS_PORT,
+    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    files: wiring.Files = wiring.TraceFiles.CHROME,
+    roll: wiring.Roll = wiring.ROLL_SECONDS,
+    grace: wiring.Grace = wiring.GRACE_SECONDS,
+    window: wiring.Window = wiring.WINDOW_SECONDS,
+    max_halves: wiring.MaxHalves = wiring.MAX_HALVES,
+    drain: wiring.Drain = False,
+) -> None:
+    """Run every worker in one process: shipper, processors and both sinks.
+
+    On the embedded log, a worker that is running already keeps its place, and its twin here
+    stands by. On Kafka they share the partitions.
+    """
+    to_the_store = [
+        wiring.shipper(settings),
+        wiring.convert(settings),
+        wiring.pair(settings, grace, window, max_halves),
+        wiring.trace_sink(settings, files, roll),
+    ]
+    if not drain:
+        workers = [*to_the_store, wiring.prometheus_sink(settings)]
+        run_until_stopped(workers, False, metrics_host, metrics_port)
+        return
+    for worker in to_the_store:
+        if run_until_stopped([worker], drain=True):
+            return

@@ -1,0 +1,24 @@
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli import wiring
+from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli.workers import run_until_stopped
+
+
+@with_settings
+def ship(
+    settings: Settings,
+    drain: wiring.Drain = False,
+    exit_when_idle: Annotated[
+        bool, typer.Option("--exit-when-idle", help="Exit when the folder has no rings.")
+    ] = False,
+    metrics_port: wiring.Port = None,
+    metrics_host: wiring.Host = wiring.METRICS_HOST,
+) -> None:
+    """Ship the rings of this host's training processes to the log.
+
+    The library starts one by itself, unless TICKTRACE_SHIPPER=external.
+    """
+    run_until_stopped([wiring.shipper(settings, exit_when_idle)], drain, metrics_host, metrics_port)

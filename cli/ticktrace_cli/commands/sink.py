@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli import wiring
+from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli.workers import run_until_stopped
+
+app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=True)
+
+
+@app.command()
+@with_settings
+def traces(
+    settings: Settings,
+    files: wiring.Files = wiring.TraceFiles.CHROME,
+    roll: wiring.Roll = wiring.ROLL_SECONDS,
+    drain: wiring.Drain = False,
+    metrics_port: wiring.Port = None,
+    metrics_host: wiring.Host = wiring.METRICS_HOST,
+) -> None:
+    """Write the Parquet store and the rolling trace files."""
+    run_until_stopped([wiring.trace_sink(settings, files, roll)], drain, metrics_host, metrics_port)
+
+
+@app.command()
+@with_settings
+def prometheus(
+    settings: Settings,
+    metrics_port: wiring.Port = wiring.METRICS_PORT,
+    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    shard: Annotated[int, option("shard", "Which share of the jobs this sink has.", min=0)] = 0,
+    shards: Annotated[int, option("shards", "How many sinks share the jobs.", min=1)] = 1,
+    drain: wiring.Drain = False,
+) -> None:
+    """Serve the jobs' metrics for Prometheus to scrape."""
+    worker = wiring.prometheus_sink(settings, shard, shards)
+    run_until_stopped([worker], drain, metrics_host, metrics_port)

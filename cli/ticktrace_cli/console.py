@@ -1,0 +1,50 @@
+"""Output for people. Names from jobs and files are shown as text, never as markup or controls."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+
+def set_up_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    # Each failure of the client reaches us as an exception, and is reported once from there.
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    print(f"ticktrace: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_table(header: list[str], rows: list[list[str]], left: int, file: TextIO) -> None:
+    """The first `left` columns are text and the rest numbers. Lines are never wrapped."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        parts = [
+            c + p if n < left else p + c for n, (c, p) in enumerate(zip(row, pads, strict=True))
+        ]
+        print("  ".join(parts).rstrip(), file=file)
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that takes (done, total), shown only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

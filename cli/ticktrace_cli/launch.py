@@ -1,0 +1,130 @@
+"""Runs a command traced. Whatever goes wrong with its trace, the command runs as it would have."""
+
+import os
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from ticktrace import _folder
+from ticktrace_cli import console
+from ticktrace_cli.pipeline import Pipeline
+from ticktrace_cli.settings import Settings
+from ticktrace_cli.wiring import TraceFiles
+from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.messages import EVERY_JOB
+from ticktrace_shipper.folder import Backlog, ring_names
+from ticktrace_shipper.ring_file import RingFile
+from ticktrace_transport.stats import Stopped
+
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SHIP_SECONDS = 20
+
+
+@dataclass
+class Outcome:
+    code: int
+    started_ns: int
+    stored: bool = False
+
+
+def launch(
+    settings: Settings,
+    command: list[str],
+    job: str | None,
+    files: TraceFiles,
+    timeout: float | None,
+) -> Outcome:
+    """With a `timeout`, waits that long at most for the store once the command has ended."""
+    environment = settings.environment() | ({"TICKTRACE_JOB": job} if job else {})
+    if not settings.brokers and not environment.get("TICKTRACE_ATTEMPT"):
+        environment["TICKTRACE_ATTEMPT"] = (
+            f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        )
+    outcome, rings = Outcome(0, time.time_ns()), _Rings(settings, environment)
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        console.say(f"cannot run {command[0]}: {error.strerror}")
+        return Outcome(127 if isinstance(error, FileNotFoundError) else 126, 0)
+
+    pipeline = None
+    with _forwarding_signals(child):
+        with _reported():
+            pipeline = Pipeline(settings, files)
+        while child.poll() is None:
+            rings.tend()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.2)
+    outcome.code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+    if pipeline:
+        with _reported(), closing(pipeline):
+            rings.wait_until_shipped()
+            # A script may name its own job, and end before its ring is seen here.
+            jobs = rings.jobs | ({job} if job else set()) if settings.brokers else {EVERY_JOB}
+            pipeline.flush(jobs, wait=timeout is not None, timeout=timeout or 0)
+            outcome.stored = timeout is not None
+    return outcome
+
+
+class _Rings:
+    """Keeps a shipper on the folder, also for a Python that has the library alone."""
+
+    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
+        self.jobs: set[str] = set()
+        self._folder, self._environment = settings.ring_dir, environment
+        self._external = settings.brokers and environment.get("TICKTRACE_SHIPPER") == "external"
+        self._names: set[str] = set()
+
+    def tend(self) -> None:
+        with suppress(OSError):  # The job has said what is wrong with the folder.
+            known, self._names = self._names, ring_names(self._folder)
+            if self._names and not self._external:
+                _folder.ensure_shipper(str(self._folder), self._environment)
+            for name in self._names - known:
+                with suppress(ValueError, KeyError):
+                    self.jobs.add(RingFile(self._folder / name).identity["job"])
+
+    def wait_until_shipped(self) -> None:
+        backlog, deadline = Backlog(self._folder), time.monotonic() + _SHIP_SECONDS
+        while not backlog.shipped():
+            if time.monotonic() >= deadline:
+                raise RetryLater(
+                    f"events are still in {self._folder}, where the shipper keeps trying;"
+                    f" {_folder.SHIPPER_LOG} there says why"
+                )
+            self.tend()
+            time.sleep(0.02)
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except (BadInput, RetryLater, Stopped, OSError) as error:
+        console.say(f"the trace is not stored: {error}")
+
+
+@contextmanager
+def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    def forward(number: int, frame: object) -> None:
+        if number != signal.SIGINT or not _in_foreground():  # A terminal tells the whole group.
+            child.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

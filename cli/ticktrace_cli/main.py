@@ -1,0 +1,67 @@
+"""The command line, and its exit codes: 0 done, 1 failed, 2 bad usage or input."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import ticktrace
+from ticktrace_cli import console
+from ticktrace_cli.commands import (
+    demo,
+    export,
+    import_,
+    jobs,
+    process,
+    run,
+    serve,
+    ship,
+    sink,
+    topics,
+)
+from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_transport.stats import Stopped
+
+app = typer.Typer(
+    help="An always-on tracer for distributed training. Start with `ticktrace demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_USE, _OPERATE = "Trace and look", "Run the pipeline"
+app.command(rich_help_panel=_USE)(demo.demo)
+app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": False})(run.run)
+app.command("import", rich_help_panel=_USE)(import_.import_)
+app.command(rich_help_panel=_USE)(export.export)
+app.command(rich_help_panel=_USE)(jobs.jobs)
+app.command(rich_help_panel=_OPERATE)(serve.serve)
+app.command(rich_help_panel=_OPERATE)(ship.ship)
+app.add_typer(process.app, name="process", rich_help_panel=_OPERATE)
+app.add_typer(sink.app, name="sink", rich_help_panel=_OPERATE)
+app.add_typer(topics.app, name="topics", rich_help_panel=_OPERATE)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ticktrace {ticktrace.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    console.set_up_logging()
+    try:
+        app(prog_name="ticktrace")
+    except (BadInput, RetryLater, Stopped, OSError) as error:
+        console.say(str(error))
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,59 @@
+"""What every view reads: the store, and the part of the log that is not in it yet."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from ticktrace_analysis.attempts import Attempt, attempts
+from ticktrace_cli import console
+from ticktrace_cli.settings import Settings
+from ticktrace_processors.convert import Convert
+from ticktrace_processors.pair import Pair
+from ticktrace_schemas import status
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.status import Status
+from ticktrace_sinks.traces import TraceSink
+from ticktrace_store import heartbeats
+from ticktrace_store.files import Files
+from ticktrace_store.reader import JobReader
+from ticktrace_transport import tail
+
+_CATCH_UP_SECONDS = 2.0
+
+
+def all_streams(settings: Settings) -> list[Status]:
+    known: dict[str, Status] = {}
+    for batch in _tail(settings):
+        status.merge(known, status.reports(batch))
+    status.merge(known, heartbeats.load(Files(settings.store), None).values())
+    return list(known.values())
+
+
+def open_job(settings: Settings, job: str, attempt: str | None) -> tuple[JobReader, Attempt]:
+    """The latest attempt, unless one is named."""
+    reader = JobReader(Files(settings.store), job, _tail(settings))
+    found = attempts(reader.streams.values())
+    if not found:
+        raise BadInput(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
+    named = [one for one in found if attempt in (None, one.name)]
+    if not named:
+        names = ", ".join(repr(one.name) for one in found[-10:])
+        raise BadInput(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
+    return reader, named[-1]
+
+
+def _tail(settings: Settings) -> Iterator[Batch]:
+    if not settings.brokers and not (settings.data_dir / "log").is_dir():
+        return
+    try:
+        with closing(settings.open_log()) as log:
+            for step in (Convert, Pair):
+                if lag := tail.lag_after(log, step.stage, step.topic, _CATCH_UP_SECONDS):
+                    fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
+                    console.say(
+                        f"warning: {step.stage} lags by {lag} records, which are not shown; {fix}"
+                    )
+                    break
+            yield from tail.uncommitted(log, TraceSink.stage)
+    except RetryLater as error:
+        console.say(f"warning: showing the store alone, which may be minutes behind: {error}")

@@ -1,0 +1,44 @@
+"""Writes the selected part of a job as one trace file."""
+
+import os
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from ticktrace_cli import console
+from ticktrace_schemas.errors import BadInput
+from ticktrace_store.reader import JobReader, Query
+from ticktrace_store.selection import Patterns, select
+from ticktrace_store.traces import WRITERS, Writer
+from ticktrace_store.traces.tracks import Trace
+
+HOW_TO_OPEN = (
+    "Open it at https://ui.perfetto.dev (Open trace file); the file stays on your machine."
+)
+
+
+def writer_for(path: Path) -> Writer:
+    for suffix, writer in WRITERS.items():
+        if path.name.lower().endswith(suffix):
+            return writer
+    raise BadInput(f"{path}: expected a name that ends in {', '.join(WRITERS)}")
+
+
+def write(path: Path, reader: JobReader, query: Query, patterns: Patterns) -> dict[str, int]:
+    """The number of rows of each kind. The file appears whole, or an older one stays."""
+    missing = {stream.stream: reader.missing(stream) for stream in query.streams}
+    temporary = path.with_name(f".{os.getpid()}.ticktrace")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file, console.progress("Exporting") as progress:
+            rows = select(reader, query, patterns)
+            writer_for(path)(Trace(rows, reader.streams, missing, progress), file)
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+    if lost := sum(missing.values()) + sum(stream.dropped for stream in query.streams):
+        console.say(f'warning: {lost:,} events were lost; see the "events lost" marks')
+    return {row["values"]: row["counts"] for row in pc.value_counts(rows["kind"]).to_pylist()}

@@ -1,0 +1,91 @@
+"""Makes each worker from the settings, and declares the flags that workers share."""
+
+import resource
+from contextlib import suppress
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli.settings import Settings, option
+from ticktrace_cli.workers import Runnable
+from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.step import Step
+from ticktrace_schemas.topics import Topic
+from ticktrace_transport.worker import Worker
+
+METRICS_HOST, METRICS_PORT = "127.0.0.1", 9464
+GRACE_SECONDS, WINDOW_SECONDS, MAX_HALVES, ROLL_SECONDS = 5.0, 300.0, 250_000, 300.0
+
+
+class TraceFiles(StrEnum):
+    CHROME = "chrome"
+    PERFETTO = "perfetto"
+    NONE = "none"
+
+
+_SUFFIXES = {TraceFiles.CHROME: ".json.gz", TraceFiles.PERFETTO: ".pftrace.gz"}
+
+Drain = Annotated[bool, typer.Option("--drain", help="Commit and exit when caught up.")]
+Host = Annotated[str, option("metrics-host", "The address to listen on.")]
+Port = Annotated[
+    int | None,
+    option("metrics-port", "Port of /metrics, /healthz and /readyz; 0 is any.", min=0, max=65535),
+]
+Files = Annotated[TraceFiles, option("files", "Format of the rolling trace files, all gzipped.")]
+Roll = Annotated[float, option("roll-seconds", "Longest time that a file stays open.", min=0)]
+Grace = Annotated[float, option("grace-seconds", "Wait this long for a better start.", min=0)]
+Window = Annotated[float, option("window-seconds", "Keep a flow's half this long.", min=0)]
+MaxHalves = Annotated[int, option("max-halves", "Most halves held for each partition.", min=1)]
+
+
+def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
+    from ticktrace_shipper.shipper import Shipper
+
+    with suppress(ValueError, OSError):  # Each ring takes a descriptor.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return Shipper(settings.open_log(), settings.ring_dir, exit_when_idle)
+
+
+def convert(settings: Settings) -> Runnable:
+    from ticktrace_processors.convert import Convert
+
+    log, topics = settings.open_log(), (Topic.RAW, Topic.HALVES, Topic.TIMELINE)
+    return Worker(log, Convert.stage, lambda: Convert(*map(log.partitions, topics)))
+
+
+def pair(
+    settings: Settings,
+    grace: float = GRACE_SECONDS,
+    window: float = WINDOW_SECONDS,
+    max_halves: int = MAX_HALVES,
+) -> Runnable:
+    from ticktrace_processors.pair import Limits, Pair
+
+    if not grace <= window < 1e9:
+        raise BadInput(f"--window-seconds is {window}, expected at least --grace-seconds, {grace}")
+    log, limits = settings.open_log(), Limits(grace, window, max_halves)
+
+    def make() -> Step:
+        return Pair(log.partitions(Topic.HALVES), log.partitions(Topic.TIMELINE), limits)
+
+    return Worker(log, Pair.stage, make)
+
+
+def trace_sink(
+    settings: Settings, files: TraceFiles = TraceFiles.CHROME, roll: float = ROLL_SECONDS
+) -> Runnable:
+    from ticktrace_sinks.traces import Rolling, TraceSink
+    from ticktrace_store.files import Files as Store
+
+    sink = TraceSink(Store(settings.store), Rolling(_SUFFIXES.get(files), roll))
+    return Worker(settings.open_log(), sink.stage, lambda: sink)
+
+
+def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runnable:
+    from ticktrace_sinks.prometheus import PrometheusSink
+
+    if shard >= shards:
+        raise BadInput(f"--shard is {shard}, expected less than --shards, {shards}")
+    return Worker(settings.open_log(), PrometheusSink.stage, lambda: PrometheusSink(shard, shards))

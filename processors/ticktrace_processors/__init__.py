@@ -1,0 +1,1 @@
+"""Internal. The stateless stages between `raw` and `timeline`."""

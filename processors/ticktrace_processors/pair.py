@@ -1,0 +1,183 @@
+"""`halves` to `timeline`: joins each flow's end to its start.
+
+What this holds is a cache of the log. It commits the oldest offset that it holds, and a successor
+rebuilds by reading from there. Flows emitted again keep their identity, so sinks drop them.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ticktrace_processors import routing
+from ticktrace_processors.matcher import Half, Matcher
+from ticktrace_schemas import metrics
+from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.messages import EVERY_JOB, Flush, FlushCount, Tick
+from ticktrace_schemas.metrics import Sample
+from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.topics import Topic
+
+_BYTES_PER_HALF = 256  # Long keys count as several halves against the cap.
+_TICK_SECONDS = (0.1, 10.0)
+
+
+@dataclass(frozen=True)
+class Limits:
+    grace_seconds: float
+    window_seconds: float
+    max_halves: int  # for each partition
+
+
+@dataclass(slots=True)
+class _Held:
+    offset: int
+    until_ms: int
+    weight: int
+    halves: list[Half]
+
+
+@dataclass
+class _Partition:
+    matcher: Matcher
+    held: deque[_Held] = field(default_factory=deque)
+    flushes: FlushCount = field(default_factory=FlushCount)
+    weight: int = 0
+    now_ms: int = 0
+    active_at: float = 0.0  # on this machine's monotonic clock, which only times the ticks
+
+
+class Pair(Step):
+    stage, topic = "pair", Topic.HALVES
+
+    def __init__(self, halves: int, timeline: int, limits: Limits) -> None:
+        """`halves` and `timeline` are the topics' partition counts."""
+        self._halves, self._timeline, self._limits = halves, timeline, limits
+        self._partitions: dict[int, _Partition] = {}
+        self._unpaired: Counter[str] = Counter()
+        self._evicted = 0
+
+    def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
+        flushes: list[Output] = []
+        for delivery in deliveries:
+            state, message = self._state(delivery.partition), delivery.message
+            state.now_ms, state.active_at = max(state.now_ms, delivery.time_ms), time.monotonic()
+            self._expire(state)
+            if isinstance(message, Batch):
+                self._hold(state, delivery, message)
+            elif isinstance(message, Flush) and state.flushes.completes(message):
+                self._skip_grace(state, message.job)
+                if not delivery.repeat:
+                    flush = replace(message, part=delivery.partition, parts=self._halves)
+                    flushes += (Output(Topic.TIMELINE, n, flush) for n in range(self._timeline))
+        return self._flows() + flushes
+
+    def poll(self) -> list[Output]:
+        """The log's time comes only with records, so an idle partition gets a tick when due."""
+        ticks, (soonest, latest) = [], _TICK_SECONDS
+        for number, state in self._partitions.items():
+            if state.held:
+                due_ms = min(state.matcher.next_due_ms() or 1 << 62, state.held[0].until_ms)
+                wait = min(max((due_ms - state.now_ms) / 1000, soonest), latest)
+                if time.monotonic() - state.active_at >= wait:
+                    state.active_at = time.monotonic()
+                    ticks.append(Output(Topic.HALVES, number, Tick()))
+        return ticks
+
+    def drain(self) -> list[Output]:
+        for state in self._partitions.values():
+            state.matcher.skip_grace(lambda end: True)
+        return self._flows()
+
+    def held(self, partition: int) -> int | None:
+        state = self._partitions.get(partition)
+        return state.held[0].offset if state and state.held else None
+
+    def revoke(self, partition: int) -> None:
+        self._partitions.pop(partition, None)
+
+    def samples(self) -> Iterator[Sample]:
+        held = sum(state.weight for state in list(self._partitions.values()))
+        yield Sample(metrics.HALVES_HELD, (), held)
+        yield Sample(metrics.HALVES_EVICTED, (), self._evicted)
+        for half in ("start", "end"):
+            yield Sample(metrics.HALVES_UNPAIRED, (half,), self._unpaired[half])
+
+    def _state(self, partition: int) -> _Partition:
+        if partition not in self._partitions:
+            grace_ms = round(self._limits.grace_seconds * 1000)
+            self._partitions[partition] = _Partition(Matcher(grace_ms, self._unpaired))
+        return self._partitions[partition]
+
+    def _hold(self, state: _Partition, delivery: Delivery, batch: Batch) -> None:
+        events = batch.events
+        ids = batch.streams["id"].take(batch.stream_rows())
+        order = events["start_ns"], events["flags"] & Flag.RELAY > 0, ids, events["index"]
+        orders = zip(*(column.tolist() for column in order), strict=True)
+        each = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)
+        halves = [
+            Half(key, kind == Kind.FLOW_END, order, batch, row, delivery.repeat)
+            for row, (key, kind, order) in enumerate(each)
+            if kind in (Kind.FLOW_START, Kind.FLOW_END)
+        ]
+        for half in halves:
+            state.matcher.add(half, state.now_ms)
+        weight = max(len(halves), batch.size() // _BYTES_PER_HALF, 1)
+        until_ms = state.now_ms + round(self._limits.window_seconds * 1000)
+        state.held.append(_Held(delivery.offset, until_ms, weight, halves))
+        state.weight += weight
+        while state.weight > self._limits.max_halves:
+            self._evicted += 0 if delivery.repeat else len(state.held[0].halves)
+            self._release_oldest(state)
+
+    def _expire(self, state: _Partition) -> None:
+        state.matcher.advance(state.now_ms)
+        while state.held and state.held[0].until_ms <= state.now_ms:
+            self._release_oldest(state)
+
+    @staticmethod
+    def _release_oldest(state: _Partition) -> None:
+        oldest = state.held.popleft()
+        state.weight -= oldest.weight
+        state.matcher.release(oldest.halves)
+
+    @staticmethod
+    def _skip_grace(state: _Partition, job: str) -> None:
+        state.matcher.skip_grace(lambda end: job in (EVERY_JOB, end.key[0]))
+
+    def _flows(self) -> list[Output]:
+        pairs = []
+        for state in self._partitions.values():
+            pairs += state.matcher.pairs
+            state.matcher.pairs.clear()
+        if not pairs:
+            return []
+        return list(routing.to_timeline(_join(pairs), self._timeline))
+
+
+def _join(pairs: list[tuple[Half, Half]]) -> Batch:
+    """A flow row for each pair, in the order of its identity."""
+    pairs.sort(key=lambda pair: pair[1].order[2:])
+    batch, at = _gather([half for pair in pairs for half in pair])
+    starts, flows = batch.events.take(at[0::2]), batch.events.take(at[1::2])
+    flows["kind"] = Kind.FLOW
+    flows["index"], flows["link"] = flows["link"], starts["index"]
+    flows["duration_ns"] = flows["start_ns"] - starts["start_ns"]
+    flows["start_ns"], flows["peer_thread"] = starts["start_ns"], starts["thread"]
+    flows["flags"] = np.where(flows["duration_ns"] < 0, Flag.SKEWED, 0)
+    return replace(batch, events=flows)
+
+
+def _gather(halves: list[Half]) -> tuple[Batch, Array]:
+    """One batch with these halves, and the position of each in it."""
+    by_source: dict[Batch, list[int]] = {}
+    for number, half in enumerate(halves):
+        by_source.setdefault(half.source, []).append(number)
+    parts = [
+        source.select(np.array([halves[number].row for number in numbers]))
+        for source, numbers in by_source.items()
+    ]
+    return concat(parts), np.argsort(np.concatenate(list(by_source.values())))

@@ -1,0 +1,55 @@
+"""Lets a context manager time every call of a function."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextlib import AbstractContextManager
+    from typing import Any
+
+
+def decorate(block: Callable[[], AbstractContextManager[object]], function: Any) -> Any:
+    """Coroutines and generators are timed until they finish, not until they are created."""
+    import functools
+    import inspect
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        with block():
+            return function(*args, **kwargs)
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with block():
+            return await function(*args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        with block():
+            return (yield from function(*args, **kwargs))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> Any:
+        with block():  # There is no `yield from` for these: this loop spells it out.
+            inner = function(*args, **kwargs)
+            resume = inner.asend(None)
+            while True:
+                try:
+                    item = await resume
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    resume = inner.athrow(error)
+
+    if isinstance(function, (staticmethod, classmethod)):
+        return type(function)(decorate(block, function.__func__))
+    wrapper: Callable[..., Any] = plain
+    if inspect.iscoroutinefunction(function):
+        wrapper = coroutine
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generator
+    elif inspect.isasyncgenfunction(function):
+        wrapper = async_generator
+    return functools.wraps(function)(wrapper)

@@ -1,0 +1,121 @@
+"""The ring folder: where it is, who may use it, and the one shipper that serves it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import sys
+import time
+import zlib
+
+DEFAULT_DIR = "ticktrace-data"
+DEFAULT_PREFIX = "ticktrace"
+SHIPPER_LOCK, SHIPPER_STARTING, SHIPPER_LOG = "shipper.lock", "shipper.starting", "shipper.log"
+_START_SECONDS = 10
+
+
+def default_path(brokers: str, prefix: str, data_dir: str) -> str:
+    """A folder for each user and log, so that no shipper takes events meant for another log."""
+    log = os.fsencode(
+        f"{brokers}/{prefix}" if brokers else f"{os.path.realpath(data_dir)}/{prefix}"
+    )
+    return f"{_private_root()}-{zlib.crc32(log):08x}{zlib.adler32(log):08x}"
+
+
+def path_from_environment() -> str:
+    get = os.environ.get
+    return os.path.abspath(
+        get("TICKTRACE_RING_DIR")
+        or default_path(
+            get("TICKTRACE_BROKERS", ""),
+            get("TICKTRACE_TOPIC_PREFIX") or DEFAULT_PREFIX,
+            get("TICKTRACE_DIR") or DEFAULT_DIR,
+        )
+    )
+
+
+def _private_root() -> str:
+    return f"{'/dev/shm' if os.path.isdir('/dev/shm') else '/tmp'}/ticktrace-{os.geteuid()}"
+
+
+def prepare(folder: str) -> None:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if folder.startswith(_private_root() + "-"):  # Anyone could have made this name first.
+        found = os.lstat(folder)
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise PermissionError(f"{folder} belongs to another user; set TICKTRACE_RING_DIR")
+
+
+def create(folder: str, name: str, flags: int = 0) -> int:
+    """Opens a file that is private to the user, or to the group if the folder is the group's."""
+    mode = 0o660 if os.stat(folder).st_mode & stat.S_IWGRP else 0o600
+    fd = os.open(os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, mode)
+    if os.fstat(fd).st_uid == os.geteuid():
+        os.fchmod(fd, mode)
+    return fd
+
+
+def has_shipper(folder: str) -> bool:
+    fd = create(folder, SHIPPER_LOCK)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if another thread has just forked.
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(fd)
+    return False
+
+
+def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
+    """Starts a shipper unless one is running or on its way. Raises OSError if it cannot."""
+    if has_shipper(folder) or not _claim_start(folder):
+        return
+    import subprocess
+
+    data_dir = os.path.abspath(environment.get("TICKTRACE_DIR") or DEFAULT_DIR)
+    settings = {"TICKTRACE_DIR": data_dir, "TICKTRACE_RING_DIR": folder, "TICKTRACE_DISABLE": "1"}
+    inherited = {k: v for k, v in environment.items() if k != "TICKTRACE_METRICS_PORT"}
+    log = create(folder, SHIPPER_LOG, os.O_APPEND)
+    try:
+        # The shell exits at once, so the job has no child to wait for or to be signalled about.
+        # The new session and the closed descriptors keep the shipper from holding the job's pipes.
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *_command(), "ship", "--exit-when-idle"],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=inherited | settings,
+            start_new_session=True,
+            check=False,
+        )
+    finally:
+        os.close(log)
+
+
+def _claim_start(folder: str) -> bool:
+    """Of the ranks that start together, one spawns the shipper, which removes the claim."""
+    claim = os.path.join(folder, SHIPPER_STARTING)
+    try:
+        os.close(create(folder, SHIPPER_STARTING, os.O_EXCL))
+    except FileExistsError:
+        try:
+            if abs(time.time() - os.stat(claim).st_mtime) < _START_SECONDS:
+                return False
+            os.utime(claim)
+        except FileNotFoundError:
+            return False
+    return True
+
+
+def _command() -> list[str]:
+    from importlib.util import find_spec
+    from shutil import which
+
+    if sys.executable and find_spec("ticktrace_cli"):
+        return [sys.executable, "-m", "ticktrace_cli"]
+    if program := which("ticktrace"):
+        return [os.path.abspath(program)]
+    raise FileNotFoundError("the ticktrace command is not installed")

@@ -1,0 +1,102 @@
+"""Creates a ring file, and writes its slow parts: the header and the names table."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+
+from ticktrace import _clock, _folder, _writer
+from ticktrace import _layout as layout
+from ticktrace._text import encode
+from ticktrace._warn import warn_once
+
+_DEFAULT_EVENTS, _FEWEST_EVENTS, _MOST_EVENTS = 102_400, 16, 1 << 24
+_TEXT_PER_EVENT, _LEAST_TEXT = 32, 1 << 18
+
+
+class Ring:
+    """Appears under its final name only when it is whole and its lock is held."""
+
+    def __init__(self, folder: str, identity: dict[str, object]) -> None:
+        _folder.prepare(folder)
+        self.folder = folder
+        stream = os.urandom(8).hex()
+        path = os.path.join(folder, stream)
+        # The kernel drops a lockf when its process dies, and children do not inherit it.
+        self._lock = _folder.create(folder, f"{stream}.lock", os.O_EXCL)
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fd = _folder.create(folder, f"{stream}.new", os.O_EXCL)
+            try:
+                size = self._format(fd, identity)
+                os.rename(f"{path}.new", f"{path}.ring")
+                _writer.backend.attach(fd, size)
+            finally:
+                os.close(fd)
+        except BaseException:
+            os.close(self._lock)
+            for leftover in (f"{path}.new", f"{path}.lock"):
+                if os.path.exists(leftover):
+                    os.unlink(leftover)
+            raise
+
+    def _format(self, fd: int, identity: dict[str, object]) -> int:
+        capacity, text_capacity = _capacities(self.folder)
+        size = layout.file_size(capacity, text_capacity)
+        # A store into a page that a full tmpfs cannot supply would be a SIGBUS.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(fd, 0, size)
+        elif os.write(fd, bytes(size)) < size:
+            raise OSError("no space left for a ring")
+        self._file = mmap.mmap(fd, layout.EVENTS_AT)
+        self.header = header = memoryview(self._file).cast("q")
+        header[layout.MAGIC], header[layout.VERSION] = layout.MAGIC_VALUE, layout.VERSION_VALUE
+        header[layout.CAPACITY], header[layout.TEXT_CAPACITY] = capacity, text_capacity
+        header[layout.CLOCK] = clock = _clock.best_clock()
+        header[layout.CHECKSUMMED] = not _writer.native
+        header[layout.STEP], header[layout.STATE] = layout.NO_STEP, layout.RUNNING
+        layout.ANCHOR.pack_into(self._file, layout.ANCHORS_AT, 0, *_clock.read_anchor(clock))
+        self.add_name(encode({**identity, "boot": _clock.boot_id()}))
+        return size
+
+    def add_name(self, name: str, tid: int = 0) -> int | None:
+        """The entry's offset, or None if the table is full. One caller at a time."""
+        text = name.encode()
+        entry, at = layout.NAME.pack(len(text), tid) + text, self.header[layout.NAMES_SIZE]
+        # The last quarter is kept for threads, whose names cannot travel with the event.
+        if at + len(entry) > layout.NAMES_CAPACITY * (4 if tid else 3) // 4:
+            return None
+        self._file[layout.NAMES_AT + at : layout.NAMES_AT + at + len(entry)] = entry
+        self.header[layout.NAMES_SIZE] = at + len(entry)
+        return at
+
+    def abandon(self) -> None:
+        """In the owner, tells the shipper that nothing more will be written."""
+        try:  # noqa: SIM105 - contextlib is not worth its import time
+            os.close(self._lock)
+        except OSError:
+            pass
+
+
+def _capacities(folder: str) -> tuple[int, int]:
+    events, wanted = _DEFAULT_EVENTS, os.environ.get("TICKTRACE_RING_EVENTS", "")
+    if wanted.isdecimal() and len(wanted) < 10 and _FEWEST_EVENTS <= int(wanted) <= _MOST_EVENTS:
+        events = int(wanted)
+    elif wanted:
+        warn_once(
+            "ring events",
+            f"TICKTRACE_RING_EVENTS is {wanted!r}, expected {_FEWEST_EVENTS} to {_MOST_EVENTS};"
+            f" using {events}",
+        )
+    # The job's data loaders need the same shared memory, so a ring takes a quarter at most.
+    disk = os.statvfs(folder)
+    room = disk.f_bavail * disk.f_frsize // 4 if disk.f_blocks else 1 << 62
+    while True:
+        text = max(_LEAST_TEXT, 1 << (events * _TEXT_PER_EVENT - 1).bit_length())
+        if layout.file_size(events, text) <= room:
+            return events, text
+        if text == _LEAST_TEXT:
+            raise OSError(f"only {room * 4} bytes are free")
+        events //= 2
+        warn_once("small ring", f"{folder} is short of space, so this process has a smaller ring")

@@ -1,0 +1,208 @@
+"""This process's stream: its start, its end, and the hooks that the writer calls."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from _thread import RLock, get_native_id
+
+from ticktrace import _folder, _identity, _writer
+from ticktrace import _layout as layout
+from ticktrace._decorate import decorate
+from ticktrace._ring import Ring
+from ticktrace._text import as_name, encode_args
+from ticktrace._warn import warn_once
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from ticktrace._native import Span
+
+
+class Stream:
+    def __init__(self, identity: dict[str, object]) -> None:
+        self.identity = identity
+        self.names: dict[str, int] = {}
+        self.next_step = 0
+        self.open_steps: list[int] = []
+        self.groups: dict[object, Callable[[], int]] = {}
+        self.ring = Ring(_folder.path_from_environment(), identity)
+
+    def end(self) -> None:
+        crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
+        self.ring.header[layout.STATE] = layout.FAILED if crashed else layout.FINISHED
+
+
+class _Process:
+    """All of the library's state. No method raises for a fault of the library's own."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.stream: Stream | None = None
+        self.off = False
+        # `busy` under the lock means that a signal handler or a finalizer interrupted its holder.
+        self.lock, self.busy = RLock(), False
+        self.missed = 0
+
+    def leave_parent(self) -> None:
+        if self.pid != os.getpid():
+            if self.stream:
+                self.stream.ring.abandon()
+            _Process.__init__(self)
+
+    def current(self) -> Stream | None:
+        if self.stream is None and not self.off:
+            self._start()
+        return self.stream
+
+    def finish(self) -> None:
+        if self.stream and self.pid == os.getpid():
+            self.stream.end()
+
+    def restart(self) -> None:
+        with self.lock:
+            if self.stream and not self.busy:
+                stream, self.stream = self.stream, None
+                _writer.backend.detach(False)
+                stream.end()
+                stream.ring.abandon()
+            self.current()
+
+    def _start(self) -> bool:
+        with self.lock:
+            if self.busy:
+                return False
+            if self.stream or self.off:
+                return True
+            try:
+                self.busy = True
+                self.stream = None if _disabled() else Stream(_identity.identity())
+            except Exception as error:
+                warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
+            finally:
+                self.busy = False
+            if self.stream is None:
+                self.off = True
+                _writer.backend.detach(True)
+                return True
+            self.stream.ring.header[layout.DROPPED] += self.missed
+            self.missed = 0
+        if not _writer.native:
+            warn_once(
+                "writer", "using the pure-Python writer, which is slower than the C extension"
+            )
+        # A child that multiprocessing forked runs these finalizers, but not atexit's.
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, self.finish, exitpriority=-100)
+        _ensure_shipper(self.stream.ring.folder)
+        return True
+
+    def _add_name(self, name: str, tid: int = 0) -> int | None:
+        with self.lock:
+            if self.busy or self.stream is None:
+                return None
+            try:
+                self.busy = True
+                ref = self.stream.ring.add_name(as_name(name), tid)
+                if ref is not None and not tid:
+                    self.stream.names[name] = ref
+                return ref
+            finally:
+                self.busy = False
+
+    # The writer's hooks.
+
+    def start(self) -> None:
+        self.leave_parent()
+        if not self._start():
+            self.missed += 1
+
+    def intern(self, name: str) -> int | bytes:
+        """A name's offset in the table, or the bytes to write with the event."""
+        stream = self.stream
+        ref = (stream and stream.names.get(name)) or self._add_name(name)
+        return ref or as_name(name).encode() + layout.INLINE_END
+
+    def register_thread(self) -> int:
+        tid = get_native_id() & 0xFFFFFFFF
+        threading = sys.modules.get("threading")
+        if threading and hasattr(threading, "current_thread"):
+            self._add_name(threading.current_thread().name, tid)
+        else:
+            self._add_name("MainThread" if tid == self.pid else "", tid)
+        return tid
+
+    def span(self, /, name: Any, category: object = "user", **args: object) -> object:
+        if callable(name) and hasattr(name, "__code__") and not args:  # a bare `@ticktrace.span`
+            return self.decorate(self.make_span(name.__qualname__, category, args), name)
+        return self.make_span(name, category, args)
+
+    def make_span(self, name: object, category: object, args: dict[str, object]) -> Span:
+        text = b"" if self.off else encode_args(args)
+        return _writer.backend.make_span(as_name(name), as_name(category), text)
+
+    def decorate(self, span: Span, function: Callable[..., object]) -> object:
+        return decorate(span._copy, function)
+
+
+process = _Process()
+_writer.backend.set_hooks(process)
+os.register_at_fork(after_in_child=process.leave_parent)
+atexit.register(process.finish)
+
+
+def init(
+    job: str | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    attempt: str | None = None,
+) -> None:
+    """Name this process and the processes that it starts, overriding the environment.
+
+    Optional. If events were already recorded under another identity, a new stream begins.
+    """
+    if _disabled():
+        return
+    _identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
+    if process.stream is None or process.stream.identity != _identity.identity():
+        process.restart()
+
+
+def flush(timeout: float = 5.0) -> bool:
+    """Wait until every event so far is in the log; False if `timeout` seconds pass first.
+
+    This is the only call that waits. Exit does not need it.
+    """
+    stream = process.stream
+    if stream is None:
+        return _disabled() or not process.off
+    header, token = stream.ring.header, time.monotonic_ns()
+    deadline, head = time.monotonic() + timeout, header[layout.HEAD]
+    _ensure_shipper(stream.ring.folder)
+    while header[layout.FLUSH_DONE] < token or header[layout.TAIL] < head:
+        header[layout.FLUSH_ASKED] = max(token, header[layout.FLUSH_ASKED])
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def _disabled() -> bool:
+    return os.environ.get("TICKTRACE_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def _ensure_shipper(folder: str) -> None:
+    if os.environ.get("TICKTRACE_SHIPPER") == "external":
+        return
+    try:
+        _folder.ensure_shipper(folder, dict(os.environ))
+    except Exception as error:
+        warn_once(
+            "shipper",
+            f"no shipper: {error}. Events wait for `ticktrace ship --ring-dir {folder}`",
+        )

@@ -1,0 +1,103 @@
+"""Turns whatever training code passes into valid UTF-8 and JSON, in bounded time.
+
+This is not `json.dumps`: that takes longer to import than this library, writes NaN, which is not
+JSON, and has no limit on its output.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+MAX_NAME_CHARACTERS = 1024
+MAX_ARGS_CHARACTERS = 32768
+_MAX_DEPTH = 8
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {34: '\\"', 92: "\\\\"}
+_NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
+
+
+class Encoded(str):
+    """JSON text that is written as it is."""
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def clean(text: str) -> str:
+    """Lone surrogates, which UTF-8 cannot hold, become their `\\udXXX` spelling."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def as_name(value: object) -> str:
+    try:
+        text = str.__str__(value) if isinstance(value, str) else str(value)
+    except Exception:
+        text = f"<{type(value).__name__}>"
+    return clean(text[:MAX_NAME_CHARACTERS])
+
+
+def encode_args(args: dict[str, object]) -> bytes:
+    """A JSON object, or nothing for no arguments. A value past the limit is left out by name."""
+    members, room = [], MAX_ARGS_CHARACTERS
+    for key, value in args.items():
+        try:
+            text = encode(value, room)
+        except _TooLargeError:
+            text = '"<too large>"'
+        except Exception:
+            text = _string(f"<unprintable {type(value).__name__}>")
+        members.append(f"{_string(as_name(key))}:{text}")
+        room -= len(members[-1])
+        if room < 0:
+            break
+    return ("{" + ",".join(members) + "}").encode() if members else b""
+
+
+def encode(value: Any, room: int = MAX_ARGS_CHARACTERS, depth: int = 0) -> str:
+    if value is None or isinstance(value, bool):
+        text = {None: "null", True: "true", False: "false"}[value]
+    elif isinstance(value, int):
+        text = int.__repr__(value)
+    elif isinstance(value, float):
+        text = float.__repr__(value)
+        text = _NOT_FINITE.get(text, text)
+    elif isinstance(value, Encoded):
+        text = value
+    elif isinstance(value, (str, bytes)):
+        text = _string(value[: room + 1] if isinstance(value, str) else repr(value[: room + 1]))
+    elif depth >= _MAX_DEPTH:
+        text = '"<too deep>"'
+    elif isinstance(value, dict):
+        pairs = ((_string(as_name(key)) + ":", item) for key, item in value.items())
+        text = "{" + _members(pairs, room, depth) + "}"
+    elif isinstance(value, (list, tuple, set, frozenset, range)):
+        text = "[" + _members((("", item) for item in value), room, depth) + "]"
+    else:
+        text = encode(_stand_in(value), room, depth + 1)
+    if len(text) > room:
+        raise _TooLargeError
+    return text
+
+
+def _stand_in(value: Any) -> object:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return repr(value)
+    if type(value).__module__ == "numpy" and value.shape == ():
+        return value.item()
+    # Reading a tensor's values would wait for its device.
+    return f"{type(value).__name__}(shape={tuple(value.shape)}, dtype={value.dtype})"
+
+
+def _members(members: Iterable[tuple[str, object]], room: int, depth: int) -> str:
+    parts = []
+    for label, item in members:
+        parts.append(label + encode(item, room, depth + 1))
+        room -= len(parts[-1]) + 1
+    return ",".join(parts)
+
+
+def _string(text: str) -> str:
+    return '"' + clean(text).translate(_ESCAPES) + '"'

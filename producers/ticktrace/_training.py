@@ -1,0 +1,138 @@
+"""Steps and collectives: the spans that make a process a trainer."""
+
+from __future__ import annotations
+
+from itertools import count
+
+from ticktrace import _layout as layout
+from ticktrace._decorate import decorate
+from ticktrace._stream import process
+from ticktrace._text import Encoded, as_name
+from ticktrace._warn import warn_once
+from ticktrace._writer import span
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import Any, TypeVar
+
+    from ticktrace._native import Span
+    from ticktrace._stream import Stream
+
+    _T = TypeVar("_T")
+    _F = TypeVar("_F", bound=Callable[..., Any])
+
+_MOST_GROUPS = 4096
+
+
+class _Step:
+    def __init__(self, number: int | None) -> None:
+        self._number = number
+        self._entries: list[tuple[Stream | None, Span, int]] = []
+
+    def __enter__(self) -> None:
+        number = layout.NO_STEP
+        if stream := process.current():
+            header = stream.ring.header
+            number = stream.next_step if self._number is None else self._number
+            stream.next_step = number + 1
+            stream.open_steps.append(number)
+            header[layout.STEP], header[layout.ROLE] = number, layout.TRAINER
+        self._entries.append((stream, span("step", "step").__enter__(), number))
+
+    def __exit__(self, *exception: object) -> None:
+        self._leave(keep=True)
+
+    def __call__(self, function: _F) -> _F:
+        return decorate(lambda: _Step(self._number), function)  # type: ignore[no-any-return]
+
+    def _leave(self, keep: bool) -> None:
+        if not self._entries:
+            return
+        stream, timed, number = self._entries.pop()
+        if keep:
+            timed.__exit__()
+        else:
+            timed._cancel()
+        if stream and stream is process.stream:
+            if not keep and stream.next_step == number + 1:
+                stream.next_step = number
+            # Not always the innermost: a loop left by `break` may be closed during a later step.
+            stream.open_steps.remove(number)
+            stream.ring.header[layout.STEP] = (stream.open_steps or [layout.NO_STEP])[-1]
+
+
+def step(number: int | None = None) -> _Step:
+    """Time one training step, with `with` or as a decorator.
+
+    Steps count from 0 and continue across loops; `number` sets this one, and those that follow.
+    """
+    if number is not None:
+        try:
+            number = range(1 << 62).index(number.__index__())
+        except Exception:
+            warn_once("step", f"step number is {as_name(number)}, expected a whole number from 0")
+            number = None
+    return _Step(number)
+
+
+def steps(items: Iterable[_T]) -> Iterator[_T]:
+    """Yield each item inside a step of its own, with the wait for it recorded as `data`."""
+    iterator = None
+    while True:
+        current = _Step(None)
+        with current:
+            with span("data", "data") as wait:
+                if iterator is None:
+                    iterator = iter(items)  # A loader starts its workers here.
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    wait._cancel()
+                    current._leave(keep=False)
+                    return
+            yield item
+            del item  # Do not keep one batch in memory while the next is made.
+
+
+class _Collective:
+    def __init__(self, name: str, group: str, ranks: object, args: dict[str, object]) -> None:
+        self._name, self._group, self._ranks, self._args = name, group, ranks, args
+        self._entries: list[Span] = []
+
+    def __enter__(self) -> None:
+        args: dict[str, object] = {}
+        if stream := process.current():
+            stream.ring.header[layout.ROLE] = layout.TRAINER
+            key = (self._group, self._ranks)
+            if key not in stream.groups and len(stream.groups) >= _MOST_GROUPS:
+                stream.groups.pop(next(iter(stream.groups)), None)
+            next_seq = stream.groups.setdefault(key, count().__next__)
+            # An open span shows only the beginning of its arguments, so the long one is last.
+            args = {"group": self._group, "seq": next_seq(), "ranks": self._ranks, **self._args}
+        self._entries.append(process.make_span(self._name, "collective", args).__enter__())
+
+    def __exit__(self, *exception: object) -> None:
+        if self._entries:
+            self._entries.pop().__exit__()
+
+    def __call__(self, function: _F) -> _F:
+        return decorate(  # type: ignore[no-any-return]
+            lambda: _Collective(self._name, self._group, self._ranks, self._args), function
+        )
+
+
+def collective(
+    name: str, group: str = "world", ranks: Iterable[int] | None = None, **args: object
+) -> _Collective:
+    """Time an operation that all of `ranks` take part in (None: every rank of the job).
+
+    The calls of one group are numbered from 0 as `seq`, which matches them across ranks.
+    """
+    members = None
+    if ranks is not None:
+        try:
+            members = Encoded(repr(sorted(set(map(int, ranks)))).replace(" ", ""))
+        except Exception:
+            warn_once("ranks", f"ranks of {as_name(name)!r} are not numbers; assuming every rank")
+    return _Collective(name, as_name(group), members, args)

@@ -1,0 +1,1 @@
+"""Internal. Turns the files of other tools into raw batches."""

@@ -1,0 +1,85 @@
+"""The values of a Chrome trace, as loosely as real files write them."""
+
+import json
+import math
+import re
+import zlib
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_EVEN, Context, Decimal
+from typing import Any
+
+MAX_NAME_CHARACTERS, MAX_ARGS_CHARACTERS = 16_384, 100_000
+_LARGEST_NS = (1 << 62) - 1
+_EXACT = Context(prec=MAX_PREC, rounding=ROUND_HALF_EVEN, Emin=MIN_EMIN, Emax=MAX_EMAX)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
+
+
+class BadValue(Exception):
+    """The caller adds the file and the place."""
+
+    def __init__(self, field: str, value: object, expected: str) -> None:
+        shown = str(value) if isinstance(value, Decimal) else json.dumps(value, default=float)
+        super().__init__(f'"{field}" is {shown[:60]}, expected {expected}')
+
+
+def to_ns(field: str, value: Any, digits: int = 3) -> int:
+    """A number times 10^digits, rounded half to even. It never passes through a float."""
+    if type(value) is int:
+        ns: int = value * 10**digits
+    else:
+        try:
+            number = Decimal(value) if type(value) in (str, Decimal) else Decimal("NaN")
+        except ArithmeticError:
+            number = Decimal("NaN")
+        if not number.is_finite():
+            raise BadValue(field, value, "a number")
+        in_range = number.adjusted() < 20 or not number
+        ns = int(_EXACT.to_integral_value(_EXACT.scaleb(number, digits))) if in_range else 1 << 63
+    if abs(ns) > _LARGEST_NS:
+        unit = "microseconds" if digits else "nanoseconds"
+        raise BadValue(field, value, f"a time in {unit} within 146 years of zero")
+    return ns
+
+
+def whole_number(value: Any) -> int | None:
+    if type(value) is int:
+        return value if abs(value) < 1 << 63 else None
+    if type(value) is Decimal and value.adjusted() < 18 and value == value.to_integral_value():
+        return int(value)
+    return int(value) if type(value) is str and _WHOLE_NUMBER.fullmatch(value) else None
+
+
+def to_id(value: Any) -> tuple[int, str]:
+    """A pid or tid as a number, and as a name if it is not one."""
+    number = 0 if value is None else whole_number(value)
+    if number is not None:
+        return number, ""
+    name = to_text(value)
+    return (1 << 30) + zlib.crc32(name.encode()) % (1 << 30), name
+
+
+def to_text(value: Any) -> str:
+    text = value if type(value) is str else "" if value is None else str(value)
+    text = text[:MAX_NAME_CHARACTERS]
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def to_float(value: Any) -> float | None:
+    try:
+        return float(Decimal(value)) if isinstance(value, int | str | Decimal) else None
+    except (ArithmeticError, ValueError):
+        return None
+
+
+def _plain(number: Decimal) -> float | str:
+    return float(number) if math.isfinite(float(number)) else str(number)
+
+
+_encode = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_plain
+).encode
+
+
+def to_json(args: dict[str, Any]) -> str:
+    text = _encode(args) if args else ""
+    return text if text.isascii() else _SURROGATE.sub(lambda m: f"\\\\u{ord(m[0]):04x}", text)

@@ -1,0 +1,1 @@
+"""Internal. Moves events from the rings of one folder to `raw`."""

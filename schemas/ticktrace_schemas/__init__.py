@@ -1,0 +1,1 @@
+"""Internal. What travels on the topics, and the protocol of the steps that handle it."""

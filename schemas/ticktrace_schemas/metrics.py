@@ -1,0 +1,72 @@
+"""Every metric, declared once. A test holds docs/metrics.md to this list."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+BUCKETS_SECONDS = (
+    *(1e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
+)
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    type: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    help: str
+
+
+class Sample(NamedTuple):
+    metric: Metric
+    labels: tuple[str, ...]
+    value: float  # For a histogram, the sum.
+    buckets: Sequence[int] = ()  # Not cumulative; the last is past every bound.
+
+
+CATALOGUE: list[Metric] = []
+
+
+def _declare(name: str, labels: str, help: str, *, histogram: bool = False) -> Metric:
+    kind: Literal["counter", "gauge", "histogram"] = (
+        "histogram" if histogram else "counter" if name.endswith("_total") else "gauge"
+    )
+    CATALOGUE.append(Metric(f"ticktrace_{name}", kind, tuple(labels.split()), help))
+    return CATALOGUE[-1]
+
+
+_JOB, _RANK, _NAME = "training_job", "training_job rank", "training_job name"
+
+EVENTS = _declare("events_total", _RANK, "Events that the rank's processes have recorded.")
+DROPPED = _declare("events_dropped_total", _RANK, "Events that found no room in a ring.")
+STEP_DURATION = _declare("step_duration_seconds", _JOB, "Step time, all ranks.", histogram=True)
+SPAN_DURATION = _declare("span_duration_seconds", _NAME, "Span time, all ranks.", histogram=True)
+FLOW_LATENCY = _declare(
+    "flow_latency_seconds", _NAME, "Time from a flow's start to its end.", histogram=True
+)
+FLOWS_SKEWED = _declare("flows_skewed_total", _JOB, "Flows that end before they start.")
+STREAMS = _declare("streams", "training_job state", "Processes, by their last reported state.")
+RANK_STEPS = _declare("rank_steps_total", _RANK, "Steps that the rank has finished.")
+RANK_STEP_SECONDS = _declare("rank_step_seconds_total", _RANK, "Time in those steps.")
+RANK_PHASE_SECONDS = _declare(
+    "rank_phase_seconds_total", "training_job rank phase", "Time by phase, in small jobs."
+)
+RANK_SEEN = _declare(
+    "rank_last_seen_timestamp_seconds", _RANK, "When the log took the rank's last heartbeat."
+)
+OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
+
+RECORDS = _declare("worker_records_total", "stage", "Records read; for the shipper, written.")
+BYTES = _declare("worker_bytes_total", "stage", "Uncompressed size of those records.")
+WORKER_EVENTS = _declare("worker_events_total", "stage", "Event rows in those records.")
+CPU = _declare("worker_cpu_seconds_total", "stage activity", "CPU time of the worker's thread.")
+LAG = _declare("worker_lag_records", "stage partition", "Records not yet read.")
+EXPIRED = _declare("worker_expired_records_total", "stage", "Records that retention took unread.")
+BAD_RECORDS = _declare("worker_bad_records_total", "stage", "Records that could not be read.")
+RETRIES = _declare("worker_retries_total", "stage", "Calls to the log or the store that failed.")
+HALVES_HELD = _declare("pair_held_halves", "", "Flow starts and ends in the window.")
+HALVES_UNPAIRED = _declare("pair_unpaired_halves_total", "half", "Halves left alone.")
+HALVES_EVICTED = _declare("pair_evicted_halves_total", "", "Halves let go early, at the cap.")
+STORED = _declare("store_rows_total", "", "Rows committed to the store.")
+REPEATS = _declare("store_repeats_total", "", "Rows that the store had already.")

@@ -1,0 +1,91 @@
+"""Batches to and from the `bytes` fields of their records."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ticktrace_schemas import rows
+from ticktrace_schemas.batch import Batch, references, shift_references
+from ticktrace_schemas.errors import BadRecord
+from ticktrace_schemas.rows import Array, Kind, Role, State
+
+_BETWEEN_STRINGS = b"\xff"  # never a part of UTF-8
+
+
+class Packed(NamedTuple):
+    """A batch as it travels. `raw` stays in this form until a whole poll is unpacked at once."""
+
+    strings: bytes
+    streams: bytes
+    threads: bytes
+    events: bytes
+    anchors: bytes = b""
+
+
+def pack(batch: Batch) -> Packed:
+    strings = _BETWEEN_STRINGS.join([text.encode() for text in batch.strings])
+    return Packed(strings, *(getattr(batch, name).tobytes() for name in Packed._fields[1:]))
+
+
+def unpack(records: Sequence[Packed], event: np.dtype[np.void]) -> Batch:
+    """One batch of all the records. Raises BadRecord if any of them is inconsistent."""
+    dtypes = {
+        "streams": rows.STREAM,
+        "threads": rows.THREAD,
+        "events": event,
+        "anchors": rows.ANCHOR,
+    }
+    fields = dict(zip(Packed._fields, zip(*records, strict=True), strict=True))
+    tables, sizes = {}, {}
+    for name, dtype in dtypes.items():
+        sizes[name], extra = np.divmod(np.array([*map(len, fields[name])]), dtype.itemsize)
+        if extra.any():
+            raise BadRecord(f"{name} is not a whole number of {dtype.itemsize}-byte rows")
+        tables[name] = np.frombuffer(bytearray().join(fields[name]), dtype)
+    strings, string_starts, sizes["strings"] = _unpack_strings(fields["strings"])
+
+    for name, table in tables.items():
+        filled = sizes[name] > 0
+        starts = (np.cumsum(sizes[name]) - sizes[name])[filled]
+        for column, target in references(name, table):
+            if len(column) and (np.maximum.reduceat(column, starts) >= sizes[target][filled]).any():
+                raise BadRecord(f"a row of {name} points past the end of {target}")
+    if len(records) > 1:
+        shift_references(tables, sizes, string_starts)
+    batch = Batch(strings, **tables)
+    _check_values(batch)
+    return batch
+
+
+def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:
+    """The joined table, and each record's start and size in it. Ranks often send the same one."""
+    strings: list[str] = []
+    places: dict[bytes, tuple[int, int]] = dict.fromkeys(fields, (0, 0))
+    for packed in places:
+        try:
+            table = [text.decode() for text in packed.split(_BETWEEN_STRINGS)]
+        except UnicodeDecodeError as error:
+            raise BadRecord(f"a string is not UTF-8: {error.reason}") from None
+        if table[0]:
+            raise BadRecord("string 0 is not empty")
+        places[packed] = len(strings), len(table)
+        strings += table
+    starts, sizes = np.array([places[packed] for packed in fields]).T
+    return strings, starts, sizes
+
+
+def _check_values(batch: Batch) -> None:
+    kinds, streams = batch.events["kind"], batch.streams
+    if len(kinds) and not min(Kind) <= kinds.min() <= kinds.max() <= max(Kind):
+        raise BadRecord("an event is of an unknown kind")
+    if len(kinds) and batch.events["index"].max() >= 1 << 62:
+        raise BadRecord("an event's index is out of range")
+    if not len(streams):
+        raise BadRecord("the batch has no stream")
+    if streams["state"].max() > max(State) or streams["role"].max() > max(Role):
+        raise BadRecord("a stream has an unknown state or role")
+    if streams["rank"].max() >= 1 << 31:
+        raise BadRecord("a rank is out of range")
+    if not all(batch.strings[job] for job in set(streams["job"].tolist())):
+        raise BadRecord("a stream has no job")

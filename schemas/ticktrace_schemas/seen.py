@@ -1,0 +1,56 @@
+"""Which identities have been seen, as ranges of indexes: what drops repeats."""
+
+from bisect import bisect_left, bisect_right
+
+import numpy as np
+
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.rows import Array, Kind
+
+
+class Seen:
+    """A high-water mark would not do: a replayed dead letter fills an old hole.
+
+    Keys are a stream's id in hex, followed by "/flows" for the numbering of its flows. Values are
+    the sorted bounds of half-open ranges: `[0, 50, 80, 90]` is 0 to 49 and 80 to 89.
+    """
+
+    def __init__(self, bounds: dict[str, list[int]] | None = None) -> None:
+        self.bounds = bounds or {}
+
+    def admit(self, batch: Batch) -> Array:
+        """Marks the batch's events as seen, and gives the positions of those that are new."""
+        kinds, index = batch.events["kind"], batch.events["index"].astype(np.int64)
+        series = batch.stream_rows().astype(np.int64) * 2 + (kinds == Kind.FLOW)
+        series[kinds == Kind.OPEN] = -1
+        new = np.zeros(len(index), bool)
+        if not len(index):
+            return np.flatnonzero(new)
+        starts = np.flatnonzero(np.r_[True, (np.diff(series) != 0) | (np.diff(index) != 1)])
+        sizes, ids = np.diff(starts, append=len(index)), batch.streams["id"].tolist()
+        runs = (column.tolist() for column in (starts, sizes, series[starts], index[starts]))
+        for at, size, number, first in zip(*runs, strict=True):
+            if number >= 0:
+                key = f"{ids[number // 2]:016x}" + "/flows" * (number % 2)
+                for low, high in self._add(key, first, first + size):
+                    new[at + low - first : at + high - first] = True
+        return np.flatnonzero(new)
+
+    def missing(self, stream: str) -> int:
+        """How many events are absent below the stream's highest."""
+        bounds = self.bounds.get(stream, [0, 0])
+        return bounds[-1] - sum(bounds[1::2]) + sum(bounds[::2])
+
+    def forget(self, stream: str) -> None:
+        self.bounds.pop(stream, None)
+        self.bounds.pop(f"{stream}/flows", None)
+
+    def _add(self, key: str, low: int, high: int) -> list[tuple[int, int]]:
+        """Adds a range, and gives the parts of it that were absent."""
+        bounds = self.bounds.setdefault(key, [])
+        left, right = bisect_left(bounds, low), bisect_right(bounds, high)
+        # An even position is outside every range.
+        edges = [low, *bounds[left:right], high]
+        gaps = [(edges[i], edges[i + 1]) for i in range(left % 2, len(edges) - 1, 2)]
+        bounds[left:right] = [low][: 1 - left % 2] + [high][: 1 - right % 2]
+        return gaps

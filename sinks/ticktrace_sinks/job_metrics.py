@@ -1,0 +1,154 @@
+"""One job's series. Their number follows its ranks and names, never its events."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ticktrace_analysis.steps import PHASES
+from ticktrace_schemas import metrics, rows
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.metrics import Metric, Sample
+from ticktrace_schemas.rows import Array, Flag, Kind, State
+from ticktrace_schemas.seen import Seen
+
+MAX_NAMES, MAX_RANKS_WITH_PHASES, MAX_LABEL_CHARACTERS = 100, 256, 200
+OTHER_NAME = "(other)"
+_BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.BUCKETS_SECONDS])
+
+
+@dataclass
+class _Histogram:
+    buckets: Array = field(default_factory=lambda: np.zeros(len(_BOUNDS_NS) + 1, np.int64))
+    seconds: float = 0.0
+
+    def observe(self, durations_ns: Array) -> None:
+        places = np.searchsorted(_BOUNDS_NS, durations_ns)
+        self.buckets += np.bincount(places, minlength=len(self.buckets))
+        self.seconds += float(durations_ns.sum(dtype=np.float64)) / 1e9
+
+
+@dataclass(slots=True)
+class _Stream:
+    events: int = 0
+    dropped: int = 0
+    state: int = State.RUNNING
+    heard_at: float = 0.0
+
+
+@dataclass(slots=True)
+class _Rank:
+    events: int = 0
+    dropped: int = 0
+    seen_ms: int = 0
+    steps: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)  # "step", and each phase
+
+
+class JobMetrics:
+    def __init__(self, job: str, overflow: Counter[str]) -> None:
+        self.heard_at = 0.0
+        self.ranks: dict[int, _Rank] = {}
+        self._job, self._overflow = job, overflow
+        self._streams: dict[int, _Stream] = {}
+        self._seen, self._steps, self._skewed = Seen(), _Histogram(), 0
+        self._named: dict[Metric, dict[str, _Histogram]] = {
+            metrics.SPAN_DURATION: {},
+            metrics.FLOW_LATENCY: {},
+        }
+
+    def report(self, batch: Batch, time_ms: int, now: float, room: int) -> None:
+        """Totals follow the streams' absolute counts, so a repeat or a gap cannot skew them."""
+        self.heard_at = now
+        reports = batch.streams[["id", "rank", "events", "dropped", "state"]].tolist()
+        for stream_id, number, events, dropped, state in reports:
+            if state == State.UNREPORTED:
+                continue
+            if number not in self.ranks:
+                if room <= 0:
+                    self._overflow["ranks"] += 1
+                    continue
+                self.ranks[number], room = _Rank(), room - 1
+            rank = self.ranks[number]
+            stream = self._streams.get(stream_id) or self._streams.setdefault(stream_id, _Stream())
+            rank.events += max(events - stream.events, 0)
+            rank.dropped += max(dropped - stream.dropped, 0)
+            stream.events, stream.dropped = max(events, stream.events), max(dropped, stream.dropped)
+            stream.state, stream.heard_at, rank.seen_ms = max(state, stream.state), now, time_ms
+
+    def admit(self, batch: Batch) -> Array:
+        return self._seen.admit(batch)
+
+    def observe(self, batch: Batch) -> None:
+        new = self.admit(batch)
+        events, ranks = batch.events.take(new), batch.streams["rank"][batch.stream_rows()[new]]
+        is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
+        spans, ranks = events[is_span], ranks[is_span]
+        flows = events[events["kind"] == Kind.FLOW]
+        self._skewed += int((flows["duration_ns"] < 0).sum())
+        for number, at in rows.groups(flows["name"]).items():
+            latencies = np.maximum(flows["duration_ns"][at], 0)
+            self._histogram(metrics.FLOW_LATENCY, batch.strings[number], len(at)).observe(latencies)
+        for number, at in rows.groups(spans["name"]).items():
+            name, durations = batch.strings[number], spans["duration_ns"]
+            self._histogram(metrics.SPAN_DURATION, name, len(at)).observe(durations[at])
+            if name == "step":
+                at = at[spans["step"][at] >= 0]
+                self._steps.observe(durations[at])
+            if name == "step" or (name in PHASES and self._has_phases):
+                self._add_time(name, ranks[at], durations[at])
+        if self._has_phases:
+            for number, at in rows.groups(spans["category"]).items():
+                if batch.strings[number] == "collective":
+                    self._add_time("collective", ranks[at], spans["duration_ns"][at])
+
+    def forget_streams(self, before: float) -> None:
+        """Only those that have ended: one that comes back would be counted from zero again."""
+        for stream_id, stream in list(self._streams.items()):
+            if stream.state != State.RUNNING and stream.heard_at < before:
+                del self._streams[stream_id]
+                self._seen.forget(f"{stream_id:016x}")
+
+    def samples(self) -> Iterator[Sample]:
+        job, steps = self._job, self._steps
+        yield Sample(metrics.STEP_DURATION, (job,), steps.seconds, steps.buckets.tolist())
+        yield Sample(metrics.FLOWS_SKEWED, (job,), self._skewed)
+        for metric, histograms in self._named.items():
+            for name, histogram in histograms.items():
+                yield Sample(metric, (job, name), histogram.seconds, histogram.buckets.tolist())
+        states = Counter(stream.state for stream in self._streams.values())
+        for state in list(State)[1:]:
+            yield Sample(metrics.STREAMS, (job, state.name.lower()), states[state])
+        for number, rank in self.ranks.items():
+            labels = job, str(number)
+            yield Sample(metrics.EVENTS, labels, rank.events)
+            yield Sample(metrics.DROPPED, labels, rank.dropped)
+            yield Sample(metrics.RANK_SEEN, labels, rank.seen_ms / 1000)
+            yield Sample(metrics.RANK_STEPS, labels, rank.steps)
+            yield Sample(metrics.RANK_STEP_SECONDS, labels, rank.seconds.get("step", 0.0))
+            for phase, seconds in rank.seconds.items() if self._has_phases else ():
+                if phase != "step":
+                    yield Sample(metrics.RANK_PHASE_SECONDS, (*labels, phase), seconds)
+
+    @property
+    def _has_phases(self) -> bool:
+        return len(self.ranks) <= MAX_RANKS_WITH_PHASES
+
+    def _histogram(self, metric: Metric, name: str, events: int) -> _Histogram:
+        histograms, name = self._named[metric], name[:MAX_LABEL_CHARACTERS]
+        is_known = name in histograms or name == "step" or name in PHASES
+        if not is_known and len(histograms) >= MAX_NAMES:
+            name = OTHER_NAME
+            self._overflow["names"] += events
+        return histograms.get(name) or histograms.setdefault(name, _Histogram())
+
+    def _add_time(self, name: str, ranks: Array, durations_ns: Array) -> None:
+        numbers, places, counts = np.unique(ranks, return_inverse=True, return_counts=True)
+        seconds = np.bincount(places, durations_ns, len(numbers)) / 1e9
+        for number, count, spent in zip(
+            *(a.tolist() for a in (numbers, counts, seconds)), strict=True
+        ):
+            if rank := self.ranks.get(number):
+                rank.seconds[name] = rank.seconds.get(name, 0.0) + spent
+                rank.steps += count if name == "step" else 0

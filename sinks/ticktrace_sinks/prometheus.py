@@ -1,0 +1,75 @@
+"""The Prometheus sink: reads all of `timeline`, and keeps the series of the jobs in its shard."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from ticktrace_schemas import metrics
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.metrics import Sample
+from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.topics import Topic, partition_of
+from ticktrace_sinks.job_metrics import JobMetrics
+
+EXPIRY_SECONDS = 600
+MAX_JOBS, MAX_RANKS = 200, 50_000
+_SWEEP_SECONDS = 5
+
+
+class PrometheusSink(Step):
+    stage, topic = "prometheus", Topic.TIMELINE
+    # The recent past gives a new sink its totals, and tells it which events are repeats. It stays
+    # out of histograms, where Prometheus would take it for a burst of new events.
+    reads_back = 600
+
+    def __init__(
+        self, shard: int = 0, shards: int = 1, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._shard, self._shards, self._clock = shard, shards, clock
+        self._jobs: dict[str, JobMetrics] = {}
+        self._overflow: Counter[str] = Counter()
+        self._lock, self._sweep_at = threading.Lock(), 0.0
+
+    def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
+        now = self._clock()
+        for delivery in deliveries:
+            batch = delivery.message
+            if isinstance(batch, Batch) and partition_of(batch.job, self._shards) == self._shard:
+                heard_at = min(delivery.time_ms / 1000, now) if delivery.repeat else now
+                if now - heard_at < EXPIRY_SECONDS:
+                    with self._lock:
+                        self._take(batch, delivery, heard_at)
+        return []
+
+    def poll(self) -> list[Output]:
+        now = self._clock()
+        if now >= self._sweep_at:
+            self._sweep_at, before = now + _SWEEP_SECONDS, now - EXPIRY_SECONDS
+            with self._lock:
+                self._jobs = {
+                    name: job for name, job in self._jobs.items() if job.heard_at >= before
+                }
+                for job in self._jobs.values():
+                    job.forget_streams(before)
+        return []
+
+    def samples(self) -> list[Sample]:
+        with self._lock:
+            samples = [sample for job in self._jobs.values() for sample in job.samples()]
+        limits = ("jobs", "ranks", "names")
+        return samples + [Sample(metrics.OVERFLOW, (n,), self._overflow[n]) for n in limits]
+
+    def _take(self, batch: Batch, delivery: Delivery, heard_at: float) -> None:
+        if batch.job not in self._jobs:
+            if len(self._jobs) >= MAX_JOBS:
+                self._overflow["jobs"] += 1
+                return
+            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow)
+        job = self._jobs[batch.job]
+        room = MAX_RANKS - sum(len(other.ranks) for other in self._jobs.values())
+        job.report(batch, delivery.time_ms, max(heard_at, job.heard_at), room)
+        if delivery.repeat:
+            job.admit(batch)
+        else:
+            job.observe(batch)

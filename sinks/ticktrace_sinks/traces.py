@@ -1,0 +1,117 @@
+"""The trace sink: gathers each job's events, and commits them as one data file."""
+
+import io
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ticktrace_schemas import metrics, status
+from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.messages import EVERY_JOB, Flush, FlushCount, Flushed
+from ticktrace_schemas.metrics import Metric, Sample
+from ticktrace_schemas.rows import Kind
+from ticktrace_schemas.status import Status
+from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.topics import Topic
+from ticktrace_store import heartbeats, layout
+from ticktrace_store.chain import Chain
+from ticktrace_store.files import Files
+from ticktrace_store.traces import WRITERS
+from ticktrace_store.traces.tracks import Trace
+
+
+@dataclass(frozen=True)
+class Rolling:
+    trace_suffix: str | None
+    max_seconds: float
+    max_bytes: int = 128_000_000  # of one file's events, as they are in memory
+    max_total_bytes: int = 512_000_000  # of all jobs and partitions
+
+
+@dataclass
+class _Buffer:
+    first_offset: int
+    opened_at: float = field(default_factory=time.monotonic)
+    batches: list[Batch] = field(default_factory=list)
+    size: int = 0
+    next_offset: int = 0
+
+
+class TraceSink(Step):
+    stage, topic = "traces", Topic.TIMELINE
+
+    def __init__(self, files: Files, rolling: Rolling) -> None:
+        self._files, self._rolling = files, rolling
+        self._buffers: dict[tuple[int, str], _Buffer] = {}
+        self._flushes: dict[int, FlushCount] = defaultdict(FlushCount)
+        self._to_answer: list[Flushed] = []
+        self._counts: Counter[Metric] = Counter()
+
+    def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
+        for delivery in deliveries:
+            partition, message = delivery.partition, delivery.message
+            if isinstance(message, Batch):
+                buffer = self._buffers.setdefault(
+                    (partition, message.job), _Buffer(delivery.offset)
+                )
+                buffer.batches.append(message)
+                buffer.size += message.size()
+                buffer.next_offset = delivery.offset + 1
+            elif isinstance(message, Flush) and self._flushes[partition].completes(message):
+                self._to_answer.append(Flushed(message.id, message.job, partition))
+        return []
+
+    def poll(self) -> list[Output]:
+        rolling, now = self._rolling, time.monotonic()
+        flushed = {(answer.partition, answer.job) for answer in self._to_answer}
+        total = sum(buffer.size for buffer in self._buffers.values())
+        for key, buffer in sorted(self._buffers.items(), key=lambda item: -item[1].size):
+            full = buffer.size >= rolling.max_bytes or total >= rolling.max_total_bytes
+            asked = key in flushed or (key[0], EVERY_JOB) in flushed
+            if full or asked or now - buffer.opened_at >= rolling.max_seconds:
+                self._commit(*key)
+                total -= buffer.size
+        answers, self._to_answer = self._to_answer, []
+        return [
+            Output(Topic.CONTROL, 0, a, f"flushed/{a.id}/{a.partition}".encode()) for a in answers
+        ]
+
+    def close(self) -> list[Output]:
+        for key in list(self._buffers):
+            self._commit(*key)
+        return self.poll()
+
+    def held(self, partition: int) -> int | None:
+        offsets = (b.first_offset for (n, _), b in self._buffers.items() if n == partition)
+        return min(offsets, default=None)
+
+    def revoke(self, partition: int) -> None:
+        self._buffers = {key: b for key, b in self._buffers.items() if key[0] != partition}
+        self._flushes.pop(partition, None)
+
+    def samples(self) -> Iterator[Sample]:
+        return (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+
+    def _commit(self, partition: int, job: str) -> None:
+        """Every part may be done again: the buffer is held, and read again, until all are done."""
+        buffer, chain = self._buffers[partition, job], Chain(self._files, job, partition)
+        batch = concat(buffer.batches)
+        buffer.batches = [batch]
+        streams = heartbeats.update(self._files, job, partition, status.reports(batch))
+        before = chain.newest()
+        stored = chain.commit(batch, buffer.next_offset)
+        self._counts[metrics.STORED] += stored
+        # From `before` on, for a predecessor that died between its data file and its trace file.
+        for number in range(max(before, 1), chain.newest() + 1):
+            self._write_trace(chain, (job, partition, number), streams)
+        self._counts[metrics.REPEATS] += int((batch.events["kind"] != Kind.OPEN).sum()) - stored
+        del self._buffers[partition, job]
+
+    def _write_trace(
+        self, chain: Chain, name: tuple[str, int, int], streams: dict[str, Status]
+    ) -> None:
+        suffix = self._rolling.trace_suffix
+        if suffix and not self._files.exists(path := layout.trace_file(*name, suffix)):
+            WRITERS[suffix](Trace(chain.read(name[2]), streams), buffer := io.BytesIO())
+            self._files.create(path, buffer.getvalue())

@@ -1,0 +1,1 @@
+"""Internal. The Parquet store, and the trace files that are made from it."""

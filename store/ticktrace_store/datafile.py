@@ -1,0 +1,49 @@
+"""One Parquet file of the store. Its footer lists all that its partition has stored so far."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.seen import Seen
+from ticktrace_store import layout
+from ticktrace_store.files import Files
+from ticktrace_store.table import SCHEMA, TEXT_COLUMNS
+
+_FOOTER_KEY = b"ticktrace"
+_COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
+_PRUNED_BY = ["rank", "start_ns", "duration_ns", "step"]
+
+
+def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> bytes:
+    buffer = pa.BufferOutputStream()
+    with pq.ParquetWriter(
+        buffer,
+        SCHEMA,
+        compression="zstd",
+        use_dictionary=TEXT_COLUMNS,
+        column_encoding=dict.fromkeys(_COUNTING, "DELTA_BINARY_PACKED"),
+        write_statistics=_PRUNED_BY,
+        write_batch_size=8192,
+        store_schema=False,  # Other readers get plain strings, not dictionaries.
+    ) as writer:
+        for rows in row_groups:
+            writer.write_table(rows)
+        footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
+        writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer, separators=(",", ":"))})
+    return bytes(buffer.getvalue())
+
+
+@contextmanager
+def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Seen]]:
+    with files.open(path) as file:
+        try:
+            parquet = pq.ParquetFile(file, read_dictionary=TEXT_COLUMNS)
+            footer = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
+        except (pa.ArrowInvalid, KeyError, ValueError) as error:
+            raise BadInput(f"{files.describe(path)}: not a ticktrace data file: {error}") from None
+        layout.check_version(footer, files.describe(path))
+        yield parquet, Seen(footer["ranges"])

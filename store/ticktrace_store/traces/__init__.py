@@ -1,0 +1,26 @@
+"""Rows of the store as trace files."""
+
+import gzip
+from collections.abc import Callable
+from typing import BinaryIO
+
+from ticktrace_store.traces import chrome, perfetto
+from ticktrace_store.traces.tracks import Trace
+
+Writer = Callable[[Trace, BinaryIO], None]
+
+
+def _gzipped(write: Writer) -> Writer:
+    def write_gzipped(trace: Trace, file: BinaryIO) -> None:
+        with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as packed:
+            write(trace, packed)  # type: ignore[arg-type]
+
+    return write_gzipped
+
+
+WRITERS: dict[str, Writer] = {
+    ".json": chrome.write,
+    ".json.gz": _gzipped(chrome.write),
+    ".pftrace": perfetto.write,
+    ".pftrace.gz": _gzipped(perfetto.write),
+}

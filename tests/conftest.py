@@ -1,0 +1,71 @@
+import os
+import shutil
+import uuid
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from devtools.broker import TOOLS, broker
+from tests.support.deployment import Deployment
+from tests.support.traces import Perfetto
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def require(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
+    return found
+
+
+@pytest.fixture(scope="session")
+def brokers(tmp_path_factory):
+    require((TOOLS / "kafka").exists(), "Kafka (devtools/install kafka)")
+    with broker(tmp_path_factory.mktemp("kafka")) as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def prometheus_program():
+    path = f"{TOOLS / 'bin'}:{os.environ['PATH']}"
+    return require(
+        shutil.which("prometheus", path=path), "Prometheus (devtools/install prometheus)"
+    )
+
+
+@pytest.fixture(scope="session")
+def real_traces():
+    return Path(require(os.environ.get("TICKTRACE_TEST_DATA"), "TICKTRACE_TEST_DATA"), "traces")
+
+
+@pytest.fixture(scope="session")
+def perfetto():
+    return Perfetto(require(os.environ.get("TICKTRACE_TEST_PERFETTO"), "TICKTRACE_TEST_PERFETTO"))
+
+
+@pytest.fixture
+def local(tmp_path):
+    """ticktrace on the embedded log, in a folder of its own."""
+    with closing(Deployment(tmp_path)) as deployment:
+        yield deployment
+
+
+@pytest.fixture
+def on_kafka(tmp_path, brokers):
+    """ticktrace on the real broker, with topics of its own that are not created yet."""
+    with closing(Deployment(tmp_path, brokers, f"t{uuid.uuid4().hex[:8]}")) as deployment:
+        yield deployment
+
+
+@pytest.fixture(params=["local", "on_kafka"])
+def either(request):
+    return request.getfixturevalue(request.param)

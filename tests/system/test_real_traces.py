@@ -1,0 +1,86 @@
+"""Traces from other tools, against counts that were made independently."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.support.traces import assert_nested, load_trace
+
+pytestmark = pytest.mark.slow
+
+# Starts are reused or there are `t` steps, so every end makes a flow, not every key.
+MORE_FLOWS = {
+    "chrome/flow.json.gz": 886,
+    "chrome/flow_simple.json": 3,
+    "tensorflow/tf1-gpu-5-runs.json.gz": 69,
+}
+
+
+@pytest.fixture
+def expected(real_traces):
+    return json.loads((real_traces / "expected.json").read_text())
+
+
+def test_real_traces_keep_their_spans_and_flows_and_import_only_once(either, real_traces, expected):
+    if either.settings.brokers:
+        either.command("topics", "create", "--partitions", "3")
+        either.worker("serve", "--files", "none")
+    for name, counts in expected.items():
+        either.command("import", "--job", name, "--wait", "--files", "none", real_traces / name)
+        trace = either.export(name)
+
+        (stored,) = either.query(
+            "SELECT count(*) FILTER (plain) AS spans, count(*) FILTER (NOT plain) AS extra,"
+            " coalesce(sum(duration_ns) FILTER (plain), 0) AS ns, sum(duration_ns) AS all_ns"
+            f" FROM (SELECT *, flags = 0 AS plain FROM events WHERE job = '{name}' AND kind = 'span')"
+        )
+        assert (stored["spans"], stored["ns"]) == (counts["spans"], counts["span_ns_total"]), name
+        notes = counts["notes"]
+        assert stored["extra"] <= notes.get("async_events", 0) + notes.get("unclosed_B", 0), name
+        spans = trace.phase("X")
+        assert len(spans) == stored["spans"] + stored["extra"], name
+        assert sum(span["dur"] for span in spans) * 1000 == stored["all_ns"], name
+        assert_nested(trace)
+        first = either.query(f"SELECT min(start_ns) AS ns FROM events WHERE job = '{name}'")[0][
+            "ns"
+        ]
+        assert first == counts["first_ts_ns"] + counts["base_time_ns"], name
+
+        starts, ends = (Counter(event["id"] for event in trace.phase(phase)) for phase in "sf")
+        assert starts == ends, name
+        assert len(starts) == starts.total() == MORE_FLOWS.get(name, counts["flow_keys_paired"]), (
+            name
+        )
+
+    before = either.count()
+    for name in expected:
+        either.command("import", "--job", name, "--wait", "--files", "none", real_traces / name)
+    assert either.count() == before
+
+
+def test_perfetto_finds_the_slices_and_flows_in_both_formats(
+    local, real_traces, expected, perfetto
+):
+    for name in expected:
+        local.command("import", "--job", name, "--files", "none", real_traces / name)
+        local.command("export", "--job", name, "-o", "trace.json.gz")
+        local.command("export", "--job", name, "-o", "trace.pftrace")
+        trace = load_trace(local.folder / "trace.json.gz")
+        started = {event["id"]: event["ts"] for event in trace.phase("s")}
+        forwards = sum(event["ts"] >= started[event["id"]] for event in trace.phase("f"))
+        slices = len(trace.phase("X")) + len(trace.phase("i"))
+        ns = sum(span["dur"] for span in trace.phase("X")) * 1000
+
+        for file in ("trace.json.gz", "trace.pftrace"):
+            found = perfetto.query(
+                local.folder / file,
+                "select count(*) as slices, sum(dur) as ns from slice",
+                "select count(*) as flows from flow",
+                "select count(*) as counters from counter",
+            )
+            assert found == [
+                [{"slices": slices, "ns": ns}],
+                [{"flows": forwards}],
+                [{"counters": len(trace.phase("C"))}],
+            ], (name, file)

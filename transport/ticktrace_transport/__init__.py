@@ -1,0 +1,1 @@
+"""Internal. The log, on Kafka or on SQLite, and the loop that runs a step on it."""

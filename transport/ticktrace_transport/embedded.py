@@ -1,0 +1,252 @@
+"""The log in one SQLite file, for one machine. A worker owns a partition by a file lock."""
+
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import zstandard
+
+from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.topics import Topic
+from ticktrace_transport.log import Checkpoint, Entry, Polled, Record
+
+FORMAT_VERSION = 1
+_POLL_BYTES, _POLL_RECORDS, _POLL_SECONDS = 1 << 20, 4000, 0.02
+_KEEP_COMMITTED_MS, _KEEP_OTHER_MS, _TRIM_SECONDS = 10 * 60_000, 7 * 86_400_000, 60
+_TABLES = (
+    "CREATE TABLE partitions (topic TEXT, part INTEGER, next INTEGER, time_ms INTEGER,"
+    " PRIMARY KEY (topic, part))",
+    "CREATE TABLE records (topic TEXT, part INTEGER, offset INTEGER, time_ms INTEGER, key BLOB,"
+    " zstd BLOB, PRIMARY KEY (topic, part, offset))",
+    "CREATE TABLE commits (grp TEXT, topic TEXT, part INTEGER, offset INTEGER, progress INTEGER,"
+    " PRIMARY KEY (grp, topic, part))",
+)
+
+
+class EmbeddedLog:
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder, self._path = folder / "log", folder / "log" / f"{prefix}.sqlite"
+        self._connection: sqlite3.Connection | None = None
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._trim_at, self._inode = 0.0, 0
+
+    def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
+        with self._transaction():
+            known = {topic for (topic,) in self.query("SELECT topic FROM partitions")}
+            missing = [topic for topic in Topic if topic not in known]
+            for topic in missing:
+                single = topic in (Topic.CONTROL, Topic.DEAD_LETTERS)
+                for part in range(1 if single else partitions or 1):
+                    self.query("INSERT INTO partitions VALUES (?, ?, 0, 0)", topic, part)
+        return missing
+
+    def partitions(self, topic: Topic) -> int:
+        return len(self.ends(topic))
+
+    def ends(self, topic: Topic) -> list[int]:
+        sql = "SELECT next FROM partitions WHERE topic = ? ORDER BY part"
+        if not (found := self.query(sql, topic)):
+            self.create_topics(None, None)
+        return [end for (end,) in found or self.query(sql, topic)]
+
+    def bounds(self, topic: Topic) -> list[range]:
+        sql = "SELECT coalesce(min(offset), ?) FROM records WHERE topic = ? AND part = ?"
+        return [
+            range(self.query(sql, end, topic, part)[0][0], end)
+            for part, end in enumerate(self.ends(topic))
+        ]
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        if not entries:
+            return
+        self._leave_deleted_file()
+        self.ends(entries[0].topic)
+        values = [self._compressor.compress(entry.value) for entry in entries]
+        with self._transaction():
+            now_ms = time.time_ns() // 1_000_000
+            for (topic, part, _, key), value in zip(entries, values, strict=True):
+                where = "WHERE topic = ? AND part = ?"
+                self.query(
+                    f"UPDATE partitions SET next = next + 1, time_ms = max(time_ms, ?) {where}",
+                    *(now_ms, topic, part),
+                )
+                ((end, time_ms),) = self.query(
+                    f"SELECT next, time_ms FROM partitions {where}", topic, part
+                )
+                self.query(
+                    "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
+                    *(topic, part, end - 1, time_ms, key, value),
+                )
+
+    def checkpoints(self, group: str, topic: Topic) -> list[Checkpoint]:
+        found = [Checkpoint(0, 0)] * self.partitions(topic)
+        sql = "SELECT part, offset, progress FROM commits WHERE grp = ? AND topic = ?"
+        for part, offset, progress in self.query(sql, group, topic):
+            found[part] = Checkpoint(offset, progress)
+        return found
+
+    def join(self, group: str, topic: Topic) -> "_Consumer":
+        return _Consumer(self, topic, group, {})
+
+    def read(self, topic: Topic, offsets: Sequence[int]) -> "_Consumer":
+        return _Consumer(self, topic, None, dict(enumerate(offsets)))
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def commit(self, group: str, topic: Topic, checkpoints: Mapping[int, Checkpoint]) -> None:
+        with self._transaction():
+            for part, checkpoint in checkpoints.items():
+                sql = "INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?, ?)"
+                self.query(sql, group, topic, part, *checkpoint)
+            if time.monotonic() >= self._trim_at:
+                self._trim(topic)
+                self._trim_at = time.monotonic() + _TRIM_SECONDS
+
+    def _trim(self, topic: Topic) -> None:
+        """A record goes only when every group is done with it, however long that takes."""
+        now_ms = time.time_ns() // 1_000_000
+        sql = "SELECT part, min(offset) FROM commits WHERE topic = ? GROUP BY part"
+        for part, offset in self.query(sql, topic):
+            self.query(
+                "DELETE FROM records WHERE topic = ? AND part = ? AND offset < ? AND time_ms < ?",
+                *(topic, part, offset, now_ms - _KEEP_COMMITTED_MS),
+            )
+        sql = "DELETE FROM records WHERE topic = ? AND time_ms < ?"
+        self.query(sql, Topic.CONTROL, now_ms - _KEEP_OTHER_MS)
+
+    def fetch(self, topic: Topic, part: int, offset: int) -> list[Record]:
+        records, size, decompressor = [], 0, zstandard.ZstdDecompressor()
+        sql = (
+            "SELECT offset, time_ms, zstd FROM records"
+            " WHERE topic = ? AND part = ? AND offset >= ? ORDER BY offset LIMIT ?"
+        )
+        with self._errors():
+            cursor = self._open().execute(sql, (topic, part, offset, _POLL_RECORDS))
+            for found, time_ms, value in cursor:
+                size += len(value)
+                try:  # noqa: SIM105
+                    value = decompressor.decompress(value)
+                except zstandard.ZstdError:
+                    pass  # No step can decode it either, so it becomes a dead letter.
+                records.append(Record(part, found, time_ms, value))
+                if size >= _POLL_BYTES:
+                    break
+            cursor.close()
+        return records
+
+    def lock(self, group: str, part: int) -> int | None:
+        """The kernel drops the lock with its process, so a standby takes over at once."""
+        with self._errors():
+            path = self._path.with_suffix(f".{group}.{part}.lock")
+            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        return fd
+
+    def query(self, sql: str, *parameters: object) -> list[Any]:
+        with self._errors():
+            return self._open().execute(sql, parameters).fetchall()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._errors(), self._open() as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.OperationalError, OSError) as error:
+            raise RetryLater(f"{self._path}: {error}") from error
+        except sqlite3.DatabaseError as error:
+            raise BadInput(f"{self._path}: {error}") from error
+
+    def _leave_deleted_file(self) -> None:
+        """A shipper can outlive the data folder; what it wrote to the old file would be lost."""
+        with self._errors():
+            if not self._path.exists() or self._path.stat().st_ino != self._inode:
+                self.close()
+
+    def _open(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            # SQLite does not wait for other connections while it switches a new file to WAL.
+            with open(self._path.with_suffix(".lock"), "a") as setting_up:
+                fcntl.flock(setting_up, fcntl.LOCK_EX)
+                self._connection, self._inode = self._connect(), self._path.stat().st_ino
+        return self._connection
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(self._path, 30, isolation_level=None, check_same_thread=False)
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            connection.close()
+            raise BadInput(f"{self._path}: log format {version} needs a newer ticktrace")
+        if version == 0:
+            connection.executescript(
+                "PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                f"BEGIN; {';'.join(_TABLES)}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
+            )
+        connection.execute("PRAGMA synchronous = FULL")
+        return connection
+
+
+class _Consumer:
+    def __init__(
+        self, log: EmbeddedLog, topic: Topic, group: str | None, positions: dict[int, int]
+    ) -> None:
+        self._log, self._topic, self._group = log, topic, group
+        self._positions = positions
+        self._assigned = {part: Checkpoint(offset, offset) for part, offset in positions.items()}
+        self._ends: list[int] = []
+        self._locks: dict[int, int] = {}
+
+    def poll(self, timeout: float) -> Polled:
+        deadline = time.monotonic() + timeout
+        while True:
+            self._ends = self._log.ends(self._topic)
+            self._take_free_partitions()
+            records = [
+                record
+                for part, offset in self._positions.items()
+                if offset < self._ends[part]
+                for record in self._log.fetch(self._topic, part, offset)
+            ]
+            if records or self._assigned or time.monotonic() >= deadline:
+                self._positions.update((r.partition, r.offset + 1) for r in records)
+                assigned, self._assigned = self._assigned, {}
+                return Polled([], assigned, records)
+            time.sleep(_POLL_SECONDS)
+
+    def _take_free_partitions(self) -> None:
+        if self._group is None:
+            return
+        for part in set(range(len(self._ends))) - set(self._positions):
+            if part not in self._locks and (fd := self._log.lock(self._group, part)) is not None:
+                self._locks[part] = fd
+            if part in self._locks:
+                self._assigned[part] = self._log.checkpoints(self._group, self._topic)[part]
+                self._positions[part] = self._assigned[part].offset
+
+    def end(self, partition: int) -> int:
+        return self._ends[partition]
+
+    def commit(self, checkpoints: Mapping[int, Checkpoint]) -> None:
+        assert self._group is not None
+        self._log.commit(self._group, self._topic, checkpoints)
+
+    def close(self) -> None:
+        while self._locks:
+            os.close(self._locks.popitem()[1])
