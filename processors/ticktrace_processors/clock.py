@@ -8,7 +8,8 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array
 
 # Below these the float estimate is off by under 2^12, so its remainder fits in 63 bits.
-_FAST_DIVISOR, _FAST_TERM = 1 << 50, 2.0**61
+# Anything larger takes Python's integers.
+_FAST_RATE, _FAST_TERM, _FAST_ANCHOR = 1 << 50, 2.0**61, 1 << 62
 
 
 def to_ns(
@@ -20,18 +21,17 @@ def to_ns(
     estimates the quotient, and the remainder, which wrapping arithmetic gives exactly, corrects it.
     `anchor_ns` is int64 and the rest are uint64. Raises BadRecord past the range of int64.
     """
-    delta = ticks - anchor_ticks
-    before = ticks < anchor_ticks
-    distance = np.where(before, -delta, delta).astype(np.float64)
-    estimate = np.where(before, -distance, distance) * (rate_ns / rate_ticks)
-    slow = (rate_ticks >= _FAST_DIVISOR) | (np.abs(estimate) >= _FAST_TERM)
-    slow |= np.abs(anchor_ns.astype(np.float64)) >= 2 * _FAST_TERM
-    estimate[slow] = 0
+    delta = (ticks - anchor_ticks).view(np.int64)
+    factor, divisor = rate_ns.view(np.int64), rate_ticks.view(np.int64)
+    estimate = delta * (factor / divisor)
+    slow = (delta < 0) != (ticks < anchor_ticks)
+    slow |= ((rate_ns | rate_ticks) >= _FAST_RATE) | (np.abs(estimate) >= _FAST_TERM)
+    slow |= (anchor_ns >= _FAST_ANCHOR) | (anchor_ns <= -_FAST_ANCHOR)
+    if slow.any():
+        estimate[slow], divisor = 0, np.where(slow, 1, divisor)
 
     quotient = estimate.astype(np.int64)
-    divisor = np.where(slow, 1, rate_ticks.view(np.int64))
-    remainder = (delta * rate_ns - quotient.view(np.uint64) * rate_ticks).view(np.int64)
-    correction, remainder = np.divmod(remainder, divisor)
+    correction, remainder = np.divmod(delta * factor - quotient * divisor, divisor)
     ns: Array = anchor_ns + quotient + correction
     ns += 2 * remainder + (ns & 1) > divisor
 

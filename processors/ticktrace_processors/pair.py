@@ -162,12 +162,17 @@ def _join(pairs: list[tuple[Half, Half]]) -> Batch:
     """A flow row for each pair, in the order of its identity."""
     pairs.sort(key=lambda pair: pair[1].order[2:])
     batch, at = _gather([half for pair in pairs for half in pair])
-    starts, flows = batch.events.take(at[0::2]), batch.events.take(at[1::2])
-    flows["kind"] = Kind.FLOW
-    flows["index"], flows["link"] = flows["link"], starts["index"]
-    flows["duration_ns"] = flows["start_ns"] - starts["start_ns"]
-    flows["start_ns"], flows["peer_thread"] = starts["start_ns"], starts["thread"]
-    flows["flags"] = np.where(flows["duration_ns"] < 0, Flag.SKEWED, 0)
+    starts, ends = batch.events.take(at[0::2]), batch.events.take(at[1::2])
+    latencies = ends["start_ns"] - starts["start_ns"]
+    flows = ends.replace(
+        kind=np.full(len(ends), Kind.FLOW),
+        index=ends["link"],
+        link=starts["index"],
+        start_ns=starts["start_ns"],
+        duration_ns=latencies,
+        peer_thread=starts["thread"],
+        flags=np.where(latencies < 0, Flag.SKEWED, 0),
+    )
     return replace(batch, events=flows)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, Strings, look_up
 from ticktrace_schemas.rows import Array, Flag, State
 from ticktrace_schemas.step import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
@@ -18,7 +18,10 @@ def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
         [timeline_partition(text[j], r, partitions) for j, r in streams[["job", "rank"]].tolist()]
     )
     places += _job_numbers(batch) * partitions
-    events = rows.groups(places.take(batch.stream_rows()))
+    if (places == places[0]).all() and streams["state"].all():
+        yield Output(Topic.TIMELINE, int(places[0]) % partitions, batch)
+        return
+    events = rows.groups(look_up(places[batch.threads["stream"]], batch.events["thread"]))
     reported, none = np.flatnonzero(streams["state"] != State.UNREPORTED), np.zeros(0, int)
     reports = {place: reported[at] for place, at in rows.groups(places[reported]).items()}
     for place in sorted(events.keys() | reports.keys()):

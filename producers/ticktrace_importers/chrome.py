@@ -17,6 +17,7 @@ from ticktrace_importers.spool import ZERO_TICK, Edges, Rows
 from ticktrace_importers.values import BadValue, to_ns, to_text, whole_number
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import State
 
@@ -106,4 +107,4 @@ def _batches(
         }
         named = {column: strings(value) for column, value in text.items()}
         row = rows.one(rows.STREAM, stream | report | named)
-        yield Batch(strings.table(), row, threads, chunk, anchor)
+        yield Batch(strings.table(), row, threads, Columns.of(chunk), anchor)

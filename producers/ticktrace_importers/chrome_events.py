@@ -20,7 +20,6 @@ from ticktrace_schemas.rows import NO_STEP, Flag, Kind
 
 _MARKS, _ASYNC, _FLOWS = frozenset("iIRnTp"), frozenset("beSF"), frozenset("stf")
 _TIMED = _MARKS | _ASYNC | _FLOWS | frozenset("XBEC")
-_SPAN, _MARK = int(Kind.SPAN), int(Kind.MARK)
 
 
 class ChromeEvents:
@@ -84,9 +83,9 @@ class ChromeEvents:
             if flags:
                 del args["unfinished"]
             what = step, thread, name, category, self._json(args)
-            self._rows.add(_SPAN, flags, ns, ZERO_TICK + end, *what)
+            self._rows.add(Kind.SPAN, flags, ns, ZERO_TICK + end, *what)
         elif phase in _MARKS:
-            self._rows.add(_MARK, 0, ns, 0, step, thread, name, category, self._json(args))
+            self._rows.add(Kind.MARK, 0, ns, 0, step, thread, name, category, self._json(args))
         elif phase in "BE":
             track = f"thread {thread}"
             self._edges.add(track, ns, phase, thread, step, name, category, self._json(args))
@@ -161,7 +160,7 @@ class ChromeEvents:
 
     def _add_span(self, begin: Edge, end_ns: int, flags: int) -> None:
         what = begin.step, begin.thread, begin.name, begin.category, begin.args
-        self._rows.add(_SPAN, flags, begin.ns, ZERO_TICK + end_ns, *what)
+        self._rows.add(Kind.SPAN, flags, begin.ns, ZERO_TICK + end_ns, *what)
 
     def _json(self, args: dict[str, Any]) -> str:
         text = to_json(args)

@@ -9,6 +9,7 @@ from ticktrace import _clock
 from ticktrace import _layout as layout
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array, Flag, Kind, State
 from ticktrace_shipper.anchors import Anchors, Counter
 from ticktrace_shipper.ring_file import RingFile, Snapshot
@@ -66,7 +67,7 @@ class Stream:
         lines = self._fill_anchors(events)
         count = snapshot.first + (finished if alive else len(source))
         report = self._report(strings, alive, count, seen_ns)
-        batch = Batch(strings.table(), report, threads, events, lines)
+        batch = Batch(strings.table(), report, threads, Columns.of(events), lines)
         return Shipment(batch, snapshot, flush, last=not alive)
 
     def acknowledge(self, shipment: Shipment) -> None:

@@ -1,13 +1,17 @@
 """A batch: events, with all the tables that they point into, so that it explains itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ticktrace_schemas import rows
+from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array
+
+_T = TypeVar("_T")
 
 
 class Strings:
@@ -25,12 +29,12 @@ class Strings:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
-    """`events` are RAW_EVENT rows on `raw`, and EVENT rows, which need no anchors, after it."""
+    """`events` are RAW_EVENT on `raw`. After it they are EVENT, and need no anchors."""
 
     strings: list[str]
     streams: Array
     threads: Array
-    events: Array
+    events: Columns
     anchors: Array = field(default_factory=lambda: np.zeros(0, rows.ANCHOR))
 
     @property
@@ -40,10 +44,11 @@ class Batch:
 
     def stream_rows(self) -> Array:
         """For each event, its row in `streams`."""
-        found: Array = self.threads["stream"].take(self.events["thread"])
+        found: Array = self.threads["stream"].astype(np.intp).take(self.events["thread"])
         return found
 
     def size(self) -> int:
+        """In memory, which is never much less than in a record."""
         tables: int = sum(getattr(self, name).nbytes for name in rows.REFERENCES)
         return tables + len(" ".join(self.strings).encode())
 
@@ -56,19 +61,23 @@ class Batch:
         used["strings"][0] = True
         if streams is not None:
             used["streams"][streams] = True
-        tables: dict[str, Array] = {}
+        tables: dict[str, Any] = {}
         for name in rows.REFERENCES:
             kept = events if name == "events" else np.flatnonzero(used[name])
-            tables[name] = getattr(self, name).take(kept)
-            for column, target in references(name, tables[name]):
-                used[target][column] = True
+            tables[name] = table = getattr(self, name).take(kept)
+            for column, target in references(name, table):
+                mark(used[target], table[column])
 
         moved = {name: np.cumsum(mask, dtype=np.uint32) - 1 for name, mask in used.items()}
         strings, kept = Strings(), np.flatnonzero(used["strings"])
         moved["strings"][kept] = [strings(self.strings[number]) for number in kept.tolist()]
         for name, table in tables.items():
-            for column, target in references(name, table):
-                column[:] = moved[target].take(column)
+            columns = {c: look_up(moved[target], table[c]) for c, target in references(name, table)}
+            if isinstance(table, Columns):
+                tables[name] = table.replace(**columns)
+            else:
+                for column, numbers in columns.items():
+                    table[column] = numbers
         return Batch(strings.table(), **tables)
 
     def split(self, limit: int) -> Iterator["Batch"]:
@@ -77,7 +86,9 @@ class Batch:
         if size <= limit:
             yield self
             return
-        idle = np.setdiff1d(np.arange(len(self.streams)), self.stream_rows())
+        busy = np.zeros(len(self.streams), bool)
+        mark(busy, self.stream_rows())
+        idle = np.flatnonzero(~busy)
         if len(self.events) + len(idle) <= 1:
             raise BadRecord(f"one event takes {size} bytes, and a record holds {limit}")
         parts, none = size * 11 // (limit * 10) + 1, np.zeros(0, int)
@@ -89,11 +100,32 @@ class Batch:
                 yield from self.select(none, streams).split(limit)
 
 
-def references(name: str, table: Array) -> Iterator[tuple[Array, str]]:
-    """Views of the columns that point into other tables, with those tables' names."""
-    for column, target in rows.REFERENCES[name].items():
-        if column in (table.dtype.names or ()):
-            yield table[column], target
+def in_chunks(items: Sequence[_T], size: Callable[[_T], int], least: int) -> Iterator[Sequence[_T]]:
+    """Consecutive items whose sizes add up to at least `least`, and then the rest."""
+    first = total = 0
+    for number, item in enumerate(items, 1):
+        total += size(item)
+        if total >= least or number == len(items):
+            yield items[first:number]
+            first, total = number, 0
+
+
+def mark(used: Array, numbers: Array) -> None:
+    used[numbers[:1] if _constant(numbers) else numbers.astype(np.intp)] = True
+
+
+def look_up(table: Array, numbers: Array) -> Array:
+    """`table[numbers]`, quicker where they are all the same, as most columns are."""
+    return np.full(len(numbers), table[numbers[0]]) if _constant(numbers) else table.take(numbers)
+
+
+def _constant(numbers: Array) -> bool:
+    return len(numbers) > 256 and numbers[0] == numbers[-1] and not (numbers != numbers[0]).any()
+
+
+def references(name: str, table: Array | Columns) -> list[tuple[str, str]]:
+    """The table's columns that point into other tables, with those tables' names."""
+    return [pair for pair in rows.REFERENCES[name].items() if pair[0] in (table.dtype.names or ())]
 
 
 def concat(batches: Sequence[Batch]) -> Batch:
@@ -103,21 +135,25 @@ def concat(batches: Sequence[Batch]) -> Batch:
         name: np.array([len(getattr(batch, name)) for batch in batches])
         for name in (*rows.REFERENCES, "strings")
     }
-    tables = {name: rows.join([getattr(b, name) for b in batches]) for name in rows.REFERENCES}
+    tables: dict[str, Any] = {
+        name: (Columns.join if name == "events" else rows.join)([getattr(b, name) for b in batches])
+        for name in rows.REFERENCES
+    }
     shift_references(tables, sizes)
     return Batch([text for batch in batches for text in batch.strings], **tables)
 
 
 def shift_references(
-    tables: dict[str, Array], sizes: dict[str, Array], string_starts: Array | None = None
+    tables: dict[str, Any], sizes: dict[str, Array], string_starts: Array | None = None
 ) -> None:
-    """Repoints, in place, tables that were joined from parts of these sizes."""
+    """Repoints, in place, new tables that were joined from parts of these sizes."""
     starts = {name: np.cumsum(size) - size for name, size in sizes.items()}
     if string_starts is not None:
         starts["strings"] = string_starts
     for name, table in tables.items():
         shifts: dict[str, Array] = {}
         for column, target in references(name, table):
-            if target not in shifts:
-                shifts[target] = np.repeat(starts[target].astype(np.uint32), sizes[name])
-            column += shifts[target]
+            if starts[target].any():
+                if target not in shifts:
+                    shifts[target] = np.repeat(starts[target].astype(np.uint32), sizes[name])
+                np.add(table[column], shifts[target], out=table[column])

@@ -1,11 +1,11 @@
 """Batches to and from the `bytes` fields of their records."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ticktrace_schemas import rows
+from ticktrace_schemas import columns, rows
 from ticktrace_schemas.batch import Batch, references, shift_references
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array, Kind, Role, State
@@ -28,28 +28,28 @@ def pack(batch: Batch) -> Packed:
     return Packed(strings, *(getattr(batch, name).tobytes() for name in Packed._fields[1:]))
 
 
-def unpack(records: Sequence[Packed], event: np.dtype[np.void]) -> Batch:
+def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
     """One batch of all the records. Raises BadRecord if any of them is inconsistent."""
-    dtypes = {
-        "streams": rows.STREAM,
-        "threads": rows.THREAD,
-        "events": event,
-        "anchors": rows.ANCHOR,
-    }
     fields = dict(zip(Packed._fields, zip(*records, strict=True), strict=True))
-    tables, sizes = {}, {}
-    for name, dtype in dtypes.items():
+    tables: dict[str, Any] = {}
+    sizes: dict[str, Array] = {}
+    for name, dtype in (
+        ("streams", rows.STREAM),
+        ("threads", rows.THREAD),
+        ("anchors", rows.ANCHOR),
+    ):
         sizes[name], extra = np.divmod(np.array([*map(len, fields[name])]), dtype.itemsize)
         if extra.any():
             raise BadRecord(f"{name} is not a whole number of {dtype.itemsize}-byte rows")
         tables[name] = np.frombuffer(bytearray().join(fields[name]), dtype)
+    tables["events"], sizes["events"] = columns.unpack(fields["events"], event)
     strings, string_starts, sizes["strings"] = _unpack_strings(fields["strings"])
 
     for name, table in tables.items():
         filled = sizes[name] > 0
         starts = (np.cumsum(sizes[name]) - sizes[name])[filled]
-        for column, target in references(name, table):
-            if len(column) and (np.maximum.reduceat(column, starts) >= sizes[target][filled]).any():
+        for column, target in references(name, table) if len(table) else ():
+            if (np.maximum.reduceat(table[column], starts) >= sizes[target][filled]).any():
                 raise BadRecord(f"a row of {name} points past the end of {target}")
     if len(records) > 1:
         shift_references(tables, sizes, string_starts)
@@ -77,13 +77,13 @@ def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:
 
 def _check_values(batch: Batch) -> None:
     kinds, streams = batch.events["kind"], batch.streams
-    if len(kinds) and not min(Kind) <= kinds.min() <= kinds.max() <= max(Kind):
+    if len(kinds) and not Kind.SPAN <= kinds.min() <= kinds.max() <= Kind.OPEN:
         raise BadRecord("an event is of an unknown kind")
     if len(kinds) and batch.events["index"].max() >= 1 << 62:
         raise BadRecord("an event's index is out of range")
     if not len(streams):
         raise BadRecord("the batch has no stream")
-    if streams["state"].max() > max(State) or streams["role"].max() > max(Role):
+    if streams["state"].max() >= len(State) or streams["role"].max() >= len(Role):
         raise BadRecord("a stream has an unknown state or role")
     if streams["rank"].max() >= 1 << 31:
         raise BadRecord("a rank is out of range")

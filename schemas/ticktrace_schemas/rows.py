@@ -1,4 +1,4 @@
-"""The fixed-size rows that fill the `bytes` fields of a batch: little-endian, with no padding.
+"""The tables of a batch. Events are stored by column; the rest are packed little-endian rows.
 
 The `.avsc` files say what each column means. A stored layout never changes.
 """
@@ -13,15 +13,20 @@ Array: TypeAlias = NDArray[Any]
 NO_STEP = -1
 
 
-class Kind(IntEnum):
-    SPAN = 1
-    MARK = 2
-    COUNTER = 3
-    PROBE = 4
-    FLOW_START = 5
-    FLOW_END = 6
-    FLOW = 7
-    OPEN = 8  # Not an event: a span that was open at its stream's report.
+class Kind:
+    """Not an enum: NumPy widens a whole column to compare it with one."""
+
+    SPAN: Final = 1
+    MARK: Final = 2
+    COUNTER: Final = 3
+    PROBE: Final = 4
+    FLOW_START: Final = 5
+    FLOW_END: Final = 6
+    FLOW: Final = 7
+    OPEN: Final = 8  # Not an event: a span that was open at its stream's report.
+
+
+KIND_NAMES = ["", "span", "mark", "counter", "probe", "flow_start", "flow_end", "flow", "open"]
 
 
 class Flag:

@@ -20,8 +20,8 @@ class Seen:
 
     def admit(self, batch: Batch) -> Array:
         """Marks the batch's events as seen, and gives the positions of those that are new."""
-        kinds, index = batch.events["kind"], batch.events["index"].astype(np.int64)
-        series = batch.stream_rows().astype(np.int64) * 2 + (kinds == Kind.FLOW)
+        kinds, index = batch.events["kind"], batch.events["index"].view(np.int64)
+        series = batch.stream_rows() * 2 + (kinds == Kind.FLOW)
         series[kinds == Kind.OPEN] = -1
         new = np.zeros(len(index), bool)
         if not len(index):

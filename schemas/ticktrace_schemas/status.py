@@ -90,7 +90,8 @@ def _open_spans(batch: Batch) -> dict[int, list[OpenSpan]]:
     text, found = batch.strings, dict[int, list[OpenSpan]]()
     spans = batch.events.take(np.flatnonzero(batch.events["kind"] == Kind.OPEN))
     threads = batch.threads.take(spans["thread"])[["stream", "tid", "name"]].tolist()
-    fields = spans[["name", "category", "args", "start_ns", "step", "flags"]].tolist()
+    names = "name", "category", "args", "start_ns", "step", "flags"
+    fields = zip(*(spans[name].tolist() for name in names), strict=True)
     for (stream, tid, thread), (name, category, args, start, step, flags) in zip(
         threads, fields, strict=True
     ):

@@ -84,8 +84,8 @@ class JobMetrics:
         new = self.admit(batch)
         events, ranks = batch.events.take(new), batch.streams["rank"][batch.stream_rows()[new]]
         is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
-        spans, ranks = events[is_span], ranks[is_span]
-        flows = events[events["kind"] == Kind.FLOW]
+        spans, ranks = events.take(np.flatnonzero(is_span)), ranks[is_span]
+        flows = events.take(np.flatnonzero(events["kind"] == Kind.FLOW))
         self._skewed += int((flows["duration_ns"] < 0).sum())
         for number, at in rows.groups(flows["name"]).items():
             latencies = np.maximum(flows["duration_ns"][at], 0)

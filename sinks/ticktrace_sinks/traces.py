@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ticktrace_schemas import metrics, status
-from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.messages import EVERY_JOB, Flush, FlushCount, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Kind
@@ -96,16 +96,16 @@ class TraceSink(Step):
     def _commit(self, partition: int, job: str) -> None:
         """Every part may be done again: the buffer is held, and read again, until all are done."""
         buffer, chain = self._buffers[partition, job], Chain(self._files, job, partition)
-        batch = concat(buffer.batches)
-        buffer.batches = [batch]
-        streams = heartbeats.update(self._files, job, partition, status.reports(batch))
+        reports = (report for batch in buffer.batches for report in status.reports(batch))
+        streams = heartbeats.update(self._files, job, partition, reports)
         before = chain.newest()
-        stored = chain.commit(batch, buffer.next_offset)
+        stored = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
         # From `before` on, for a predecessor that died between its data file and its trace file.
         for number in range(max(before, 1), chain.newest() + 1):
             self._write_trace(chain, (job, partition, number), streams)
-        self._counts[metrics.REPEATS] += int((batch.events["kind"] != Kind.OPEN).sum()) - stored
+        rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
+        self._counts[metrics.REPEATS] += rows - stored
         del self._buffers[partition, job]
 
     def _write_trace(

@@ -1,18 +1,18 @@
 """The numbered data files of one job and partition. Creating the next one is the commit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.batch import Batch, concat, in_chunks, look_up
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
 from ticktrace_store.files import Files
 from ticktrace_store.table import to_table
 
-_ROW_GROUP = 128 * 1024
+_ROW_GROUP = 100_000
 
 
 class Chain:
@@ -32,19 +32,16 @@ class Chain:
             (number for partition, number in found if partition == self._partition), default=0
         )
 
-    def commit(self, batch: Batch, offset: int) -> int:
+    def commit(self, batches: Sequence[Batch], offset: int) -> int:
         """Stores the events that are new, and says how many. `offset` is the first not read yet."""
         while True:
             number, seen = self.newest(), Seen()
             if number:
                 with datafile.open_file(self._files, self.path(number)) as (_, seen):
                     pass
-            new = seen.admit(batch)
-            if not len(new):
-                return 0
-            data = datafile.encode(_row_groups(batch, new), seen, offset)
-            if self._files.create(self.path(number + 1), data):
-                return len(new)
+            data, rows = datafile.encode(_row_groups(batches, seen), seen, offset)
+            if not rows or self._files.create(self.path(number + 1), data):
+                return rows
 
     def read(self, number: int) -> pa.Table:
         with datafile.open_file(self._files, self.path(number)) as (parquet, _):
@@ -54,11 +51,19 @@ class Chain:
         return layout.data_file(self._job, self._partition, number)
 
 
-def _row_groups(batch: Batch, positions: Array) -> Iterator[pa.Table]:
+def _row_groups(batches: Sequence[Batch], seen: Seen) -> Iterator[pa.Table]:
+    """The new events. A row group is a stretch of time, so readers can skip by step or by time."""
+    for group in in_chunks(batches, lambda batch: len(batch.events), _ROW_GROUP):
+        batch = concat(group)
+        if len(new := seen.admit(batch)):
+            yield to_table(batch, _by_stream(batch, new))
+
+
+def _by_stream(batch: Batch, positions: Array) -> Array:
     """Each stream's rows stand together, so that its indexes and times differ by little."""
-    _, streams = np.unique(batch.streams[["rank", "id"]], return_inverse=True)
-    keys = (2 * streams).astype(np.min_scalar_type(2 * len(streams))).take(batch.stream_rows())
+    _, firsts, streams = np.unique(batch.streams["id"], return_index=True, return_inverse=True)
+    # In order of first appearance, which for large batches often leaves every row in its place.
+    keys = (2 * firsts[streams]).astype(np.min_scalar_type(2 * len(streams)))
+    keys = look_up(keys[batch.threads["stream"]], batch.events["thread"])
     keys += batch.events["kind"] == Kind.FLOW
-    positions = positions.take(np.argsort(keys.take(positions), kind="stable"))
-    for at in range(0, len(positions), _ROW_GROUP):
-        yield to_table(batch, positions[at : at + _ROW_GROUP])
+    return positions.take(np.argsort(keys.take(positions), kind="stable"))

@@ -18,8 +18,9 @@ _COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
 _PRUNED_BY = ["rank", "start_ns", "duration_ns", "step"]
 
 
-def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> bytes:
-    buffer = pa.BufferOutputStream()
+def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> tuple[bytes, int]:
+    """The file and its number of rows. `seen` is read after the last row group."""
+    buffer, count = pa.BufferOutputStream(), 0
     with pq.ParquetWriter(
         buffer,
         SCHEMA,
@@ -32,9 +33,10 @@ def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> bytes:
     ) as writer:
         for rows in row_groups:
             writer.write_table(rows)
+            count += len(rows)
         footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
         writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer, separators=(",", ":"))})
-    return bytes(buffer.getvalue())
+    return buffer.getvalue().to_pybytes(), count
 
 
 @contextmanager

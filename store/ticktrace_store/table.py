@@ -3,11 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.batch import Batch, Strings
-from ticktrace_schemas.rows import NO_STEP, Array, Flag, Kind
+from ticktrace_schemas.batch import Batch, Strings, look_up, mark
+from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, Flag, Kind
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
-KIND_NAMES = ["", *(kind.name.lower() for kind in Kind)]
 
 
 def _fields(kind: pa.DataType, names: str, nullable: bool = False) -> list[pa.Field]:
@@ -41,17 +40,15 @@ TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
 def to_table(batch: Batch, positions: Array) -> pa.Table:
     """The events at these positions."""
     events = batch.events.take(positions)
-    kinds, flags = events["kind"].copy(), events["flags"].astype(np.int32)
-    not_flow, link = kinds != Kind.FLOW, events["link"].astype(np.int64)
+    kinds, flags = events["kind"], events["flags"].astype(np.int32)
+    not_flow, link = kinds != Kind.FLOW, events["link"].view(np.int64)
     columns = {
-        "index": events["index"].astype(np.int64),
+        "index": events["index"].view(np.int64),
         "kind": pa.DictionaryArray.from_arrays(kinds.astype(np.int32), KIND_NAMES, safe=False),
-        "start_ns": events["start_ns"].copy(),
-        "duration_ns": events["duration_ns"].copy(),
-        "step": pa.array(events["step"].copy(), mask=events["step"] <= NO_STEP),
-        "value": pa.array(
-            events["value"].copy(), mask=(kinds != Kind.COUNTER) & (kinds != Kind.PROBE)
-        ),
+        "start_ns": events["start_ns"],
+        "duration_ns": events["duration_ns"],
+        "step": pa.array(events["step"], mask=events["step"] <= NO_STEP),
+        "value": pa.array(events["value"], mask=(kinds != Kind.COUNTER) & (kinds != Kind.PROBE)),
         "unfinished": flags & Flag.UNFINISHED > 0,
         "flags": flags,
         "flow_index": pa.array(link, mask=kinds != Kind.FLOW_END),
@@ -61,8 +58,8 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
         "args": _text(batch.strings, events["args"], empty="{}"),
     }
     threads = _thread_columns(batch)
-    own = pa.array(events["thread"].copy())
-    peer = None if not_flow.all() else pa.array(events["peer_thread"].copy(), mask=not_flow)
+    own = pa.array(events["thread"])
+    peer = None if not_flow.all() else pa.array(events["peer_thread"], mask=not_flow)
     for name, column in threads.items():
         columns[name] = column.take(own)
         if f"peer_{name}" in SCHEMA.names:
@@ -93,10 +90,9 @@ def _thread_columns(batch: Batch) -> dict[str, pa.Array]:
 
 def _text(strings: list[str], numbers: Array, empty: str = "") -> pa.Array:
     """A column whose dictionary has only what it uses, since Parquet writes all of it."""
-    numbers = numbers.astype(np.intp)
     used = np.zeros(len(strings), bool)
-    used[numbers] = True
+    mark(used, numbers)
     codes, values = np.zeros(len(strings), np.int32), Strings(())
     codes[used] = [values(strings[number] or empty) for number in np.flatnonzero(used).tolist()]
     dictionary = pa.array(values.table(), pa.string())
-    return pa.DictionaryArray.from_arrays(codes.take(numbers), dictionary, safe=False)
+    return pa.DictionaryArray.from_arrays(look_up(codes, numbers), dictionary, safe=False)

@@ -61,5 +61,5 @@ class Perfetto:
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         found, *results = map(json.loads, done.stdout.splitlines())
-        assert found == []
+        assert found == [], found
         return results

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-from ticktrace_schemas import codec, metrics, rows
+from ticktrace_schemas import codec, columns, metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import DeadLetter, Flush, Message
@@ -214,5 +214,5 @@ class Worker:
 
 def _event_count(message: Message) -> int:
     if isinstance(message, Packed):
-        return len(message.events) // rows.RAW_EVENT.itemsize
+        return min(columns.row_count(message.events), columns.MAX_ROWS)
     return len(message.events) if isinstance(message, Batch) else 0

@@ -107,7 +107,10 @@ class Trace:
                 processes[stream, about["pid"]] = process, Ids()
             process, tids = processes[stream, about["pid"]]
             name = about["thread"] or f"thread {about['tid']}"
-            main = Track(tids.take(about["tid"]), name, about["thread_order"])
+            tid = tids.take(about["tid"] or process.pid)  # To Perfetto, tid 0 is the pid.
+            main = Track(
+                tid if about["tid"] or tid != process.pid else 0, name, about["thread_order"]
+            )
             tracks = _fill(main, part, tids)
             if stream not in told_of_loss:
                 told_of_loss.add(stream)

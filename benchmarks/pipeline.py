@@ -1,0 +1,86 @@
+"""From `raw` to the store: the real workers on a real log, with no rolling trace files."""
+
+import json
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import closing
+
+import numpy as np
+import pyarrow.dataset
+
+from ticktrace_cli import wiring
+from ticktrace_cli.settings import Settings
+from ticktrace_schemas import codec, rows
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.columns import Columns
+from ticktrace_schemas.topics import Topic
+from ticktrace_transport.log import Entry
+
+RANKS, BATCHES, EVENTS_PER_BATCH, SPANS_PER_STEP = 8, 25, 10_000, 50
+EVENTS = RANKS * BATCHES * EVENTS_PER_BATCH
+NAMES = [f"layer{n}.{phase}" for n in range(10) for phase in ("forward", "backward")]
+ARGS = ["", *(f'{{"tokens":{512 * n}}}' for n in range(1, 9))]
+STRINGS = ["", "bench", "host", "model", *NAMES, *ARGS[1:]]
+
+
+def raw_batch(rank, number, random):
+    """A second of a busy rank: spans of random length, on a 2.6 GHz counter that is years old."""
+    size, first = EVENTS_PER_BATCH, number * EVENTS_PER_BATCH
+    anchor = {"tick": 10**17 + number * 2_600_000_011, "monotonic_ns": number * 10**9}
+    anchor |= {"rate_ns": 10**9, "rate_ticks": 2_600_000_011}
+    events = np.zeros(size, rows.RAW_EVENT)
+    events["index"] = first + np.arange(size)
+    events["start"] = anchor["tick"] + np.sort(random.integers(2_500_000_000, size=size))
+    events["payload"] = events["start"] + random.integers(1000, 200_000, size=size, dtype=np.uint64)
+    events["step"] = events["index"] // SPANS_PER_STEP
+    events["kind"], events["category"] = rows.Kind.SPAN, STRINGS.index("model")
+    events["name"] = STRINGS.index(NAMES[0]) + events["index"] % len(NAMES)
+    events["args"] = random.choice([STRINGS.index(args) for args in ARGS], size)
+    stream = {"id": rank + 1, "rank": rank, "job": 1, "host": 2, "events": first + size}
+    stream |= {"state": rows.State.RUNNING, "origin_ns": 1_800_000_000 * 10**9}
+    thread = rows.one(rows.THREAD, {"pid": 100 + rank, "tid": 100 + rank})
+    return Batch(
+        STRINGS,
+        rows.one(rows.STREAM, stream),
+        thread,
+        Columns.of(events),
+        rows.one(rows.ANCHOR, anchor),
+    )
+
+
+def measure(brokers):
+    """Events for each CPU-second of this process, with all of its threads, and of each stage."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = Settings.resolve(brokers=brokers, data_dir=folder, prefix=uuid.uuid4().hex)
+        random = np.random.default_rng(0)
+        with closing(settings.open_log()) as log:
+            log.create_topics(None, None)
+            partitions = log.partitions(Topic.RAW)
+            for number in range(BATCHES):
+                log.append(
+                    [
+                        Entry(Topic.RAW, rank % partitions, value)
+                        for rank in range(RANKS)
+                        for value in codec.encode(Topic.RAW, raw_batch(rank, number, random))
+                    ]
+                )
+        sink = wiring.trace_sink(settings, wiring.TraceFiles.NONE)
+        seconds = {}
+        for worker in (wiring.convert(settings), wiring.pair(settings), sink):
+            start = time.process_time()
+            worker.run(threading.Event(), drain=True)
+            seconds[worker.stats.stage] = time.process_time() - start
+        stored = pyarrow.dataset.dataset(f"{settings.store}/events").to_table(["rank", "index"])
+    assert len(stored) == len(stored.group_by(["rank", "index"]).aggregate([])) == EVENTS
+    return seconds
+
+
+def peer():
+    """CPU seconds that `json.dumps` and `json.loads` alone take over as many events, one by one."""
+    event = {"name": NAMES[0], "cat": "model", "ts": 10**17, "dur": 123_456, "rank": 1, "step": 2}
+    start = time.process_time()
+    for _ in range(EVENTS // 20):
+        json.loads(json.dumps(event))
+    return 20 * (time.process_time() - start)

@@ -1,0 +1,66 @@
+"""One span in the trainer, beside `with contextlib.nullcontext()` in the same process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import ticktrace
+
+ROUNDS, SPANS = 15, 50_000
+
+
+def nothing():
+    for _ in range(SPANS):
+        with nullcontext():
+            pass
+
+
+def plain():
+    for _ in range(SPANS):
+        with ticktrace.span("forward"):
+            pass
+
+
+def with_arguments():
+    for _ in range(SPANS):
+        with ticktrace.span("forward", category="model", tokens=4096):
+            pass
+
+
+def trainer():
+    """The default ring, and a real shipper, which empties it between the timed loops."""
+    times = {loop.__name__: [] for loop in (nothing, plain, with_arguments)}
+    for _ in range(ROUNDS):
+        for loop in (nothing, plain, with_arguments):
+            start = time.thread_time_ns()
+            loop()
+            times[loop.__name__].append((time.thread_time_ns() - start) / SPANS)
+            assert ticktrace.flush(60)
+    print(json.dumps(times))
+
+
+def measure():
+    """Nanoseconds for each span, round by round."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("TICKTRACE_")}
+        environment |= {"TICKTRACE_DIR": folder, "TICKTRACE_FILES": "none"}
+        command = [sys.executable, "-m", "ticktrace_cli"]
+
+        def output(*arguments):
+            return subprocess.run(
+                [*command, *arguments], env=environment, check=True, capture_output=True
+            ).stdout
+
+        times = json.loads(output("run", "--", sys.executable, str(Path(__file__).resolve())))
+        (job,) = json.loads(output("jobs", "--json"))
+    assert (job["events"], job["dropped"]) == (2 * ROUNDS * SPANS, 0), job
+    return times
+
+
+if __name__ == "__main__":
+    trainer()
