@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ticktrace
 
-ROUNDS, SPANS = 15, 50_000
+ROUNDS, SPANS = 50, 10_000
 
 
 def nothing():

@@ -69,3 +69,10 @@ def on_kafka(tmp_path, brokers):
 @pytest.fixture(params=["local", "on_kafka"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["c", "python"])
+def trainer(request, local):
+    """`local` with each of the two writers, and with no shipper but the test."""
+    local.environment |= {"TICKTRACE_WRITER": request.param, "TICKTRACE_SHIPPER": "external"}
+    return local

@@ -12,6 +12,7 @@ _JOB = ("TICKTRACE_JOB", "SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
 _RANK = ("TICKTRACE_RANK", "RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _WORLD = ("TICKTRACE_WORLD_SIZE", "WORLD_SIZE", "RANK_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
 _RUN = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
+_NUMBERS = ("rank", "world_size")
 _GIVEN = "_TICKTRACE_GIVEN_"
 
 
@@ -26,7 +27,7 @@ def give(values: dict[str, object]) -> None:
         text = as_name(value).replace("\0", "\\x00")
         if value is None or not text:
             continue
-        if isinstance(found[field], int) and _number(f"init({field}=)", text) is None:
+        if field in _NUMBERS and _number(f"init({field}=)", text) is None:
             continue
         os.environ[_GIVEN + field] = f"{found[field]!a}\n{text}"
 
@@ -36,7 +37,9 @@ def identity() -> dict[str, object]:
     for field, found in values.items():
         overridden, _, given = os.environ.get(_GIVEN + field, "").partition("\n")
         if given and overridden == ascii(found):
-            values[field] = int(given) if isinstance(found, int) else given
+            values[field] = given
+        if field in _NUMBERS:
+            values[field] = int(str(values[field] or 0))
     values["job"] = values["job"] or _script_name()
     values["host"] = _first(("TICKTRACE_HOST",)) or as_name(os.uname().nodename)
     values["pod"] = _first(("TICKTRACE_POD",))
@@ -44,13 +47,9 @@ def identity() -> dict[str, object]:
     return values
 
 
-def job_of_scheduler() -> str:
-    return _first(_JOB)
-
-
 def _from_environment() -> dict[str, object]:
     return {
-        "job": job_of_scheduler(),
+        "job": _first(_JOB),
         "attempt": _attempt(),
         "rank": _first_number(_RANK),
         "world_size": _first_number(_WORLD),
@@ -81,12 +80,12 @@ def _first(variables: tuple[str, ...]) -> str:
     return as_name(next(filter(None, map(os.environ.get, variables)), ""))
 
 
-def _first_number(variables: tuple[str, ...]) -> int:
+def _first_number(variables: tuple[str, ...]) -> int | None:
     for variable in variables:
         text = os.environ.get(variable)
         if text and (number := _number(variable, text)) is not None:
             return number
-    return 0
+    return None
 
 
 def _number(source: str, text: str) -> int | None:

@@ -89,7 +89,7 @@ static struct {
 
 static struct { PyObject *name; uint64_t generation; uint32_t ref; } names[CACHED_NAMES];
 static __thread struct { uint64_t generation; uint32_t tid; } thread;
-static PyObject *hooks, *default_category;
+static PyObject *hooks, *default_category, *category_keyword;
 static PyTypeObject *span_type;
 
 /* ---- Clock ---- */
@@ -446,7 +446,7 @@ static PyObject *span_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 
 typedef struct { size_t size; char bytes[512]; } Json;
 
-static int put(Json *json, const char *bytes, size_t size)
+static inline int put(Json *json, const char *bytes, size_t size)
 {
     if (size > sizeof json->bytes - json->size)
         return 0;
@@ -455,22 +455,39 @@ static int put(Json *json, const char *bytes, size_t size)
     return 1;
 }
 
-static int put_string(Json *json, PyObject *string)
+/* The UTF-8 of a string that needs no escapes, or NULL. Borrowed from a cache, since keywords and
+ * most values are the same objects at every call. */
+static PyObject *plain_utf8(PyObject *string)
 {
-    if (PyUnicode_GetLength(string) > (Py_ssize_t)sizeof json->bytes)
-        return 0;
+    static struct { PyObject *string, *utf8; } cache[CACHED_NAMES];
+    size_t line = ((uintptr_t)string >> 4) % CACHED_NAMES;
+    if (cache[line].string == string)
+        return cache[line].utf8;
+    if (!PyUnicode_CheckExact(string) || PyUnicode_GetLength(string) > (Py_ssize_t)sizeof(Json))
+        return NULL;
     PyObject *utf8 = PyUnicode_AsUTF8String(string);
     if (!utf8) {
         PyErr_Clear();
-        return 0;
+        return NULL;
     }
-    const char *bytes = PyBytes_AsString(utf8);
-    Py_ssize_t size = PyBytes_Size(utf8), plain = 0;
-    while (plain < size && (uint8_t)bytes[plain] >= ' ' && bytes[plain] != '"' && bytes[plain] != '\\')
-        plain++;
-    int done = plain == size && put(json, "\"", 1) && put(json, bytes, size) && put(json, "\"", 1);
-    Py_DECREF(utf8);
-    return done;
+    const uint8_t *bytes = (const uint8_t *)PyBytes_AsString(utf8);
+    for (Py_ssize_t i = 0, size = PyBytes_Size(utf8); i < size; i++)
+        if (bytes[i] < ' ' || bytes[i] == '"' || bytes[i] == '\\') {
+            Py_DECREF(utf8);
+            return NULL;
+        }
+    Py_INCREF(string);
+    Py_XDECREF(cache[line].string);
+    Py_XDECREF(cache[line].utf8);
+    cache[line].string = string;
+    return cache[line].utf8 = utf8;
+}
+
+static int put_string(Json *json, PyObject *string)
+{
+    PyObject *utf8 = plain_utf8(string);
+    return utf8 && put(json, "\"", 1) && put(json, PyBytes_AsString(utf8), PyBytes_Size(utf8)) &&
+           put(json, "\"", 1);
 }
 
 static int put_value(Json *json, PyObject *value)
@@ -520,6 +537,12 @@ static PyObject *unusual_span(PyObject *const *args, Py_ssize_t count, PyObject 
     return result;
 }
 
+static inline int is_category(PyObject *keyword)
+{
+    return keyword == category_keyword ||
+           (PyUnicode_GetLength(keyword) == 8 && PyUnicode_Compare(keyword, category_keyword) == 0);
+}
+
 static PyObject *span(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     if (count < 1 || count > 2)
@@ -530,8 +553,8 @@ static PyObject *span(PyObject *module, PyObject *const *args, Py_ssize_t count,
     int plain = PyUnicode_CheckExact(args[0]);
     for (Py_ssize_t i = 0, total = keywords ? PyTuple_Size(keywords) : 0; plain && i < total; i++) {
         PyObject *key = PyTuple_GetItem(keywords, i), *value = args[count + i];
-        if (count == 1 && PyUnicode_CompareWithASCIIString(key, "category") == 0)
-            category = value;
+        if (is_category(key))
+            category = value, plain = count == 1; /* given twice, it is Python's to refuse */
         else if (ring.state != OFF)
             plain = put(&json, json.size ? "," : "{", 1) && put_string(&json, key) &&
                     put(&json, ":", 1) && put_value(&json, value);
@@ -600,8 +623,9 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
     default_category = PyUnicode_InternFromString("user");
+    category_keyword = PyUnicode_InternFromString("category");
     span_type = (PyTypeObject *)PyType_FromSpec(&span_spec);
-    if (!module || !default_category || !span_type ||
+    if (!module || !default_category || !category_keyword || !span_type ||
         PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0) {
         Py_XDECREF(module);
         return NULL;

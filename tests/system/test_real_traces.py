@@ -33,7 +33,8 @@ def test_real_traces_keep_their_spans_and_flows_and_import_only_once(either, rea
         (stored,) = either.query(
             "SELECT count(*) FILTER (plain) AS spans, count(*) FILTER (NOT plain) AS extra,"
             " coalesce(sum(duration_ns) FILTER (plain), 0) AS ns, sum(duration_ns) AS all_ns"
-            f" FROM (SELECT *, flags = 0 AS plain FROM events WHERE job = '{name}' AND kind = 'span')"
+            " FROM (SELECT *, flags = 0 AS plain FROM events)"
+            f" WHERE job = '{name}' AND kind = 'span'"
         )
         assert (stored["spans"], stored["ns"]) == (counts["spans"], counts["span_ns_total"]), name
         notes = counts["notes"]

@@ -1,0 +1,77 @@
+import json
+import os
+import pty
+import subprocess
+
+from tests.support.deployment import TICKTRACE
+
+
+def trace(*names):
+    flow = {"name": "launch", "id": 1}
+    spans = [{"ph": "X", "name": name, "ts": 1, "dur": 9} for name in names]
+    return json.dumps(
+        [*spans, flow | {"ph": "s", "ts": 2}, flow | {"ph": "f", "ts": 3}, {"ph": "O"}]
+    )
+
+
+def test_a_folder_imports_in_parallel_once_and_a_faulty_file_is_left_out(local):
+    (folder := local.folder / "my traces").mkdir()
+    for rank in range(3):
+        (folder / f"rank{rank}.JSON").write_text(trace("same"))
+    (folder / "settings.json").write_text("{}")
+    (folder / "rank3.json").write_text(trace("late")[:30])
+    done = local.command("import", "--job", "j", "--parallel", "2", folder, code=2)
+    assert "rank1.JSON: rank 1, 3 events; skipped 1 events of phase 'O'" in done.stdout
+    assert "rank3.json: line 1, byte" in done.stderr
+    assert "1 of 4 files were not imported" in done.stderr
+    assert "skipped" in next(line for line in done.stderr.splitlines() if "settings.json" in line)
+
+    (folder / "rank3.json").write_text(trace("late"))
+    local.command("import", "--job", "j", folder)
+    assert local.export("j").names() == ["late", "same", "same", "same"]
+    assert (
+        local.count("kind = 'flow'") == local.count("kind = 'flow' AND stream = peer_stream") == 4
+    )
+
+
+def test_nothing_to_import_is_an_error(local):
+    (local.folder / "empty").mkdir()
+    assert "has no Chrome trace" in local.command("import", "--job", "j", "empty", code=2).stderr
+    assert (
+        "gone.json: No such file"
+        in local.command("import", "--job", "j", "gone.json", code=2).stderr
+    )
+
+
+def test_an_export_imports_again_with_its_steps_collectives_and_unfinished_spans(local):
+    source = """
+        import os
+        for n in ticktrace.steps(range(2)):
+            with ticktrace.collective("all_reduce", ranks=[0, 3]): ticktrace.counter("loss", n / 3)
+        with ticktrace.span("last"): os._exit(0)
+        """
+    local.command("run", "--job", "live", "--", *local.script(source), RANK="3")
+    local.command("export", "--job", "live", "-o", "live.json.gz")
+    local.command("import", "--job", "copy", "live.json.gz")
+    columns = "rank, kind, category, name, start_ns, duration_ns, value, args, unfinished"
+    live, copy = (
+        local.query(
+            f"SELECT {columns}, if(kind = 'span', step, 0) AS step FROM events"
+            f" WHERE job = '{job}' ORDER BY ALL"
+        )
+        for job in ("live", "copy")
+    )
+    assert (len(copy), copy) == (9, live)
+
+
+def test_progress_is_shown_on_a_terminal_only(local):
+    (local.folder / "t.json").write_text(trace("a"))
+    assert local.command("import", "--job", "j", "t.json").stderr == ""
+    screen, terminal = pty.openpty()
+    command, environment = [*TICKTRACE, "import", "--job", "j", "t.json"], local.environment
+    subprocess.run(
+        command, env=environment | {"TERM": "xterm"}, cwd=local.folder, stderr=terminal, check=True
+    )
+    assert b"Importing" in os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)

@@ -1,0 +1,114 @@
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.support.deployment import TICKTRACE, eventually
+from tests.support.traces import assert_nested, load_trace
+
+STUCK = """
+    import os, sys
+    for step in ticktrace.steps(range(50)):
+        with ticktrace.span("forward"): pass
+    with ticktrace.step(), ticktrace.span("stuck", why="waiting"):
+        print(os.getpid(), flush=True)
+        sys.stdin.read()
+    """
+
+
+def test_the_demo_trains_names_its_slow_rank_and_leaves_a_trace(local):
+    output = local.command("demo", "--steps", "30").stdout
+    before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert after < before / 2
+    assert re.findall(r"^rank (\d) +30 ", output, re.MULTILINE) == list("0123")
+    assert "rank 2, whose backward" in output
+    assert (local.folder / re.search(r"Trace: (.*)", output)[1]).stat().st_size > 0
+    flows = "kind = 'flow' AND rank = peer_rank AND pid != peer_pid AND duration_ns > 0"
+    assert local.count(flows) == local.count("name = 'all_reduce'") == 4 * 30
+    (rolling,) = (local.store / "traces" / "demo").iterdir()
+    assert len(load_trace(rolling).phase("f")) == 4 * 30
+
+
+def test_run_passes_on_arguments_output_and_the_exit_code_and_stores_everything(local):
+    script = local.script("import sys; ticktrace.mark('m'); print(sys.argv[1:]); sys.exit(7)")
+    assert local.command("run", *script, "--job", "-h", code=7).stdout == "['--job', '-h']\n"
+    assert local.query("SELECT job, name FROM events") == [{"job": "train", "name": "m"}]
+    assert "cannot run nowhere" in local.command("run", "--", "nowhere", code=127).stderr
+
+
+def test_each_run_is_an_attempt_and_views_show_the_latest(local):
+    for name in ("first", "second"):
+        local.command("run", "--job", "j", "--", *local.script(f"ticktrace.mark('{name}')"))
+    first, second = local.jobs("--all")
+    assert local.jobs() == [second]
+    assert local.export("j").names("i") == ["second"]
+    assert local.export("j", "--attempt", first["attempt"]).names("i") == ["first"]
+    assert second["attempt"] in local.command("jobs").stdout
+
+
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_a_trainer_killed_inside_a_span_loses_nothing_and_the_span_is_unfinished(local, writer):
+    source = STUCK.replace("sys.stdin.read()", "os.kill(os.getpid(), 9)")
+    local.command("run", "--", *local.script(source), code=137, TICKTRACE_WRITER=writer)
+    spans = local.export("train").phase("X")
+    assert [span["args"] for span in spans if span["args"].get("unfinished")] == [
+        {"step": 50, "unfinished": True},
+        {"why": "waiting", "step": 50, "unfinished": True},
+    ]
+    assert len(spans) == local.count() == 3 * 50 + 2
+    assert local.jobs()[0]["state"] == "dead"
+
+
+def test_a_running_job_can_be_exported_with_its_open_spans_and_a_signal_reaches_it(local):
+    run = local.start([*TICKTRACE, "run", "--", *local.script(STUCK)])
+    run.stdout.readline()
+    eventually(lambda: [job["events"] for job in local.jobs()] == [150])
+    assert not list(local.store.rglob("*.parquet"))
+    live = local.export("train", "--steps", "49-50")
+    assert live.names() == ["data", "forward", "step", "step", "stuck"]
+    assert live.phase("X", "stuck")[0]["args"]["unfinished"]
+    run.send_signal(signal.SIGTERM)
+    assert run.wait() == 128 + signal.SIGTERM
+    stored = local.export("train", "--steps", "49-50")
+    assert stored.names() == live.names()
+    assert stored.ns(*stored.phase("X", "stuck")) == live.ns(*live.phase("X", "stuck"))
+
+
+def test_any_name_and_any_value_give_a_valid_trace_and_a_job_name_stays_a_name(local):
+    source = r"""
+        import asyncio
+        for name in ['"', "\\", "a\nb", "é😀", "\ud800", "\0", ""]:
+            with ticktrace.span(name, category=name, **{name: name}, nan=float("nan")):
+                ticktrace.counter(name, float("inf"))
+        async def task(n):
+            await asyncio.sleep(0.01 * n)
+            with ticktrace.span("task"): await asyncio.sleep(0.03)
+        async def main(): await asyncio.gather(*map(task, range(4)))
+        asyncio.run(main())
+        """
+    job = "../[bold]x\x1b"
+    assert "\x1b" not in local.command("run", "--job", job, "--", *local.script(source)).stderr
+    trace = local.export(job)
+    assert trace.names() == sorted(['"', "\\", "a\nb", "é😀", "\\ud800", "\0", "", *["task"] * 4])
+    assert_nested(trace)
+    assert local.count("NOT json_valid(args)") == 0
+    assert [path.name for path in (local.store / "events").iterdir()] == ["%2E%2E%2F%5Bbold%5Dx%1B"]
+    assert "../[bold]x\\x1b" in local.command("jobs").stdout
+
+
+def test_the_command_runs_and_keeps_its_code_when_the_store_cannot_be_written(local):
+    script = local.script("ticktrace.mark('m'); print('trained')")
+    done = local.command("run", "--store", "/dev/null/store", "--", *script)
+    assert done.stdout == "trained\n"
+    assert "the trace is not stored: store /dev/null/store" in done.stderr
+    local.command("serve", "--drain")
+    assert local.count() == 1
+
+
+def test_run_uses_the_workers_that_are_running_already(local):
+    server = local.worker("serve", "--files", "perfetto")
+    local.command("run", "--", sys.executable, "-c", "import ticktrace; ticktrace.mark('m')")
+    assert [p.name for p in local.store.glob("traces/*/*")] == ["0000-00000001.pftrace.gz"]
+    server.terminate()
+    assert server.wait() == 0

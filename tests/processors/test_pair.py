@@ -1,0 +1,155 @@
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.batches import converted, delivered, event, plain
+from ticktrace_processors.pair import Limits, Pair
+from ticktrace_schemas import metrics
+from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.messages import Flush, Tick
+from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.topics import Topic
+
+GRACE, WINDOW = 5000, 300_000
+_numbers = count(1)
+
+
+def half(kind, ns, key="k", flags=0, name="flow", **stream):
+    number = next(_numbers)
+    made = event(name, ns, kind=f"flow_{kind}", key=key, flags=flags, payload=number)
+    return converted(made, first=number, **stream)
+
+
+class Run:
+    def __init__(self, max_halves=1000):
+        self.step = Pair(1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves))
+        self.log, self.outputs = [], []
+
+    def at(self, time_ms, *messages):
+        for message in messages or [Tick()]:
+            self.log.append(delivered(Topic.HALVES, message, len(self.log), time_ms))
+            self.outputs += self.step.process(self.log[-1:])
+        return self
+
+    @property
+    def rows(self):
+        return [
+            row for o in self.outputs if isinstance(o.message, Batch) for row in plain(o.message)
+        ]
+
+    @property
+    def flows(self):
+        return sorted((row["start_ns"], row["start_ns"] + row["duration_ns"]) for row in self.rows)
+
+    def count(self, metric, *labels):
+        return next(s.value for s in self.step.samples() if s[:2] == (metric, labels))
+
+
+def test_a_flow_is_identified_by_its_end_and_names_its_start():
+    start, end = half("start", 10, stream=1, rank=3), half("end", 25, stream=2, rank=4)
+    (flow,) = Run().at(0, start, end).at(GRACE).rows
+    assert flow.items() >= {"kind": "flow", "start_ns": 10, "duration_ns": 15, "flags": 0}.items()
+    assert (flow["stream"], flow["rank"], flow["index"]) == (2, 4, plain(end)[0]["link"])
+    assert (flow["peer_stream"], flow["peer_rank"], flow["link"]) == (
+        1,
+        3,
+        plain(start)[0]["index"],
+    )
+
+
+def test_end_before_start_still_pairs_and_is_flagged():
+    run = Run().at(0, half("end", 5), half("start", 20), half("start", 9)).at(GRACE)
+    assert (run.flows, run.rows[0]["flags"]) == ([(9, 5)], Flag.SKEWED)
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.integers(0, 9), st.sampled_from("ab")), max_size=12),
+    st.data(),
+)
+def test_within_the_grace_neither_order_nor_batch_boundaries_matter(halves, data):
+    expected = []
+    for is_end, ns, key in halves:
+        starts = [at for other_is_end, at, other in halves if not other_is_end and other == key]
+        if is_end and starts:
+            expected.append((max((at for at in starts if at <= ns), default=min(starts)), ns))
+    waiting = [half("end" if is_end else "start", ns, key) for is_end, ns, key in halves]
+    waiting, run, now = data.draw(st.permutations(waiting)), Run(), 0
+    while waiting:
+        size, now = data.draw(st.integers(1, 4)), data.draw(st.integers(now, GRACE - 1))
+        run.at(now, concat(waiting[:size]))
+        waiting = waiting[size:]
+    assert run.flows == []
+    assert run.at(2 * GRACE).flows == sorted(expected)
+
+
+def test_an_end_waits_the_window_for_a_start_and_then_the_grace_for_a_better_one():
+    run = Run().at(0, half("end", 50)).at(200_000, half("start", 10)).at(204_000, half("start", 40))
+    assert run.at(205_000).flows == [(40, 50)]
+
+
+def test_one_start_serves_ends_until_the_window_closes():
+    run = Run().at(0, half("start", 1)).at(10, half("end", 2)).at(WINDOW - 1, half("end", 3))
+    run.at(WINDOW + 1, half("end", 4)).at(3 * WINDOW)
+    assert run.flows == [(1, 2), (1, 3)]
+    assert [run.count(metrics.HALVES_UNPAIRED, which) for which in ("start", "end")] == [0, 1]
+    assert (run.count(metrics.HALVES_HELD), run.step.held(0)) == (0, None)
+
+
+def test_a_start_that_is_delivered_twice_is_one_start():
+    start = half("start", 1)
+    run = Run().at(0, start, start, half("start", 1, "alone"), half("end", 2)).at(2 * WINDOW)
+    assert (run.flows, run.count(metrics.HALVES_UNPAIRED, "start")) == ([(1, 2)], 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "other", "pairs"),
+    [
+        (0, {"stream": 2, "rank": 1}, True),
+        (0, {"job": "another"}, False),
+        (0, {"attempt": "2"}, False),
+        (0, {"name": "another"}, False),
+        (Flag.RANK_SCOPE, {"stream": 2}, True),
+        (Flag.RANK_SCOPE, {"stream": 2, "rank": 1}, False),
+        (Flag.STREAM_SCOPE, {}, True),
+        (Flag.STREAM_SCOPE, {"stream": 2}, False),
+    ],
+)
+def test_halves_pair_only_within_their_scope(flags, other, pairs):
+    run = Run().at(0, half("start", 1, flags=flags), half("end", 2, flags=flags, **other))
+    assert run.at(GRACE).flows == [(1, 2)] * pairs
+
+
+def test_a_relay_never_pairs_with_itself_or_a_later_relay_at_the_same_time():
+    relays = [half(kind, 5, flags=Flag.RELAY) for _ in range(2) for kind in ("end", "start")]
+    first, last = half("start", 1), half("end", 9)
+    assert Run().at(0, *relays, first, last).at(GRACE).flows == [(1, 5), (5, 5), (5, 9)]
+    assert Run().at(0, *relays[:2]).at(2 * WINDOW).flows == []
+
+
+def test_a_flush_skips_the_grace_for_its_job_once_every_part_is_in():
+    run = Run().at(0, half("start", 1), half("end", 2), half("end", 3, "alone"))
+    run.at(0, half("start", 7, job="other"), half("end", 8, job="other"), Flush("f", "job", 0, 2))
+    assert run.outputs == []
+    assert run.at(1, Flush("f", "job", 1, 2)).flows == [(1, 2)]
+    assert run.outputs[-1].message == Flush("f", "job", 0, 1)
+    run.outputs += run.at(2, half("start", 0, "alone")).step.drain()
+    assert run.flows == [(0, 3), (1, 2), (7, 8)]
+
+
+def test_a_successor_rebuilds_from_the_held_offset_whatever_the_wall_clock_says():
+    run = Run().at(0, half("start", 1, "old")).at(WINDOW - 1, half("start", 2)).at(WINDOW)
+    assert run.step.held(0) == 1
+    successor = Run()
+    for delivery in run.log[1:]:
+        delivery.repeat = True
+        successor.step.process([delivery])
+    assert successor.at(WINDOW + 1, half("end", 3)).at(WINDOW + 1 + GRACE).flows == [(2, 3)]
+
+
+def test_a_flood_of_starts_stays_under_the_cap_and_is_counted():
+    run = Run(max_halves=10).at(0, half("start", 1), half("end", 2))
+    run.at(1, *(half("start", 1, str(n)) for n in range(50)))
+    assert (run.count(metrics.HALVES_HELD), run.count(metrics.HALVES_EVICTED)) == (10, 42)
+    assert run.flows == [(1, 2)]

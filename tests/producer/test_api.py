@@ -1,0 +1,285 @@
+import json
+import math
+from collections import Counter
+
+import pytest
+
+import ticktrace
+from tests.support.rings import ship_all
+from ticktrace import _writer
+from ticktrace_schemas.rows import Flag
+
+
+def record(trainer, source, **variables):
+    trainer.run(trainer.script(source), **variables)
+    ((report, events),) = ship_all(trainer.rings)
+    assert report.dropped == 0
+    return events
+
+
+def end(event):
+    return event["start_ns"] + event["duration_ns"]
+
+
+def test_the_c_extension_is_built_and_every_public_name_exists():
+    assert _writer.native
+    assert all(callable(getattr(ticktrace, name)) for name in ticktrace.__all__)
+
+
+def test_spans_nest_and_keep_their_category_and_arguments(trainer):
+    inner, outer = record(
+        trainer,
+        """
+        with ticktrace.span("outer", category="model", tokens=4096, rate=0.5, tag="a", on=True):
+            with ticktrace.span(name="inner"):
+                pass
+        """,
+    )
+    assert (outer["name"], outer["category"], inner["category"]) == ("outer", "model", "user")
+    assert json.loads(outer["args"]) == {"tokens": 4096, "rate": 0.5, "tag": "a", "on": True}
+    assert outer["start_ns"] <= inner["start_ns"] <= end(inner) <= end(outer)
+    assert (inner["index"], outer["index"], outer["thread"]) == (0, 1, "MainThread")
+
+
+def test_a_span_agrees_with_the_clocks_read_around_it(trainer):
+    done = trainer.run(
+        trainer.script("""
+        import time
+        with ticktrace.span("warm"): pass
+        wall, before = time.time_ns(), time.monotonic_ns()
+        with ticktrace.span("sleep"):
+            first = time.monotonic_ns()
+            time.sleep(0.3)
+            last = time.monotonic_ns()
+        print(wall, last - first, time.monotonic_ns() - before, time.time_ns())
+        """)
+    )
+    wall_before, inside, outside, wall_after = map(int, done.stdout.split())
+    ((_, (_, span)),) = ship_all(trainer.rings)
+    slew = 50_000  # NTP may change the monotonic clock's rate between two anchors.
+    assert inside - slew <= span["duration_ns"] <= outside + slew
+    assert wall_before - slew <= span["start_ns"] <= end(span) <= wall_after + slew
+
+
+def test_an_exception_passes_through_and_the_span_is_recorded(trainer):
+    events = record(
+        trainer,
+        """
+        try:
+            with ticktrace.step(), ticktrace.collective("all_reduce"), ticktrace.span("bad"):
+                raise KeyError
+        except KeyError:
+            ticktrace.mark("caught")
+        """,
+    )
+    assert [e["name"] for e in events] == ["bad", "all_reduce", "step", "caught"]
+
+
+def test_decorators_time_functions_coroutines_and_generators_to_their_end(trainer):
+    events = record(
+        trainer,
+        """
+        import asyncio, inspect
+
+        @ticktrace.span("recursive")
+        def depth(n):
+            "doc"
+            return n and 1 + depth(n - 1)
+
+        @ticktrace.span
+        def bare(): return 7
+
+        @ticktrace.span("coroutine")
+        async def coroutine():
+            await asyncio.sleep(0)
+            ticktrace.mark("in coroutine")
+            return [item async for item in async_generator()]
+
+        @ticktrace.span("async generator")
+        async def async_generator():
+            yield 1
+            ticktrace.mark("in async generator")
+
+        @ticktrace.span("generator")
+        def generator():
+            yield 1
+            ticktrace.mark("in generator")
+
+        assert (depth(2), depth.__doc__, bare(), list(generator())) == (2, "doc", 7, [1])
+        assert inspect.iscoroutinefunction(coroutine) and asyncio.run(coroutine()) == [1]
+        """,
+    )
+    assert [e["name"] for e in events] == [
+        *["recursive"] * 3,
+        *("bare", "in generator", "generator", "in coroutine"),
+        *("in async generator", "async generator", "coroutine"),
+    ]
+
+
+def test_steps_count_across_loops_and_hold_the_wait_for_data(trainer):
+    events = record(
+        trainer,
+        """
+        for item in ticktrace.steps("ab"):
+            ticktrace.mark(item)
+        ticktrace.mark("between")
+        for item in ticktrace.steps(iter("cd")):
+            ticktrace.mark(item)
+            break
+        with ticktrace.step(100): pass
+        ticktrace.step()(lambda: ticktrace.mark("decorated"))()
+        """,
+    )
+    assert [(e["name"], e["step"]) for e in events] == [
+        *[("data", 0), ("a", 0), ("step", 0), ("data", 1), ("b", 1), ("step", 1), ("between", -1)],
+        *[("data", 2), ("c", 2), ("step", 2), ("step", 100), ("decorated", 101), ("step", 101)],
+    ]
+
+
+def test_collectives_are_numbered_by_group_name_and_members(trainer):
+    events = record(
+        trainer,
+        """
+        for group, ranks in [("dp", [0, 2]), ("dp", [1, 3]), ("dp", (2, 0)), ("world", None)]:
+            with ticktrace.collective("all_reduce", group=group, ranks=ranks): pass
+        with ticktrace.collective("barrier", bytes=8): pass
+        """,
+    )
+    assert {e["category"] for e in events} == {"collective"}
+    assert [json.loads(e["args"]) for e in events] == [
+        {"group": "dp", "ranks": [0, 2], "seq": 0},
+        {"group": "dp", "ranks": [1, 3], "seq": 0},
+        {"group": "dp", "ranks": [0, 2], "seq": 1},
+        {"group": "world", "ranks": None, "seq": 0},
+        {"group": "world", "ranks": None, "seq": 1, "bytes": 8},
+    ]
+
+
+def test_counters_keep_any_number_and_flow_ends_are_numbered_densely(trainer):
+    events = record(
+        trainer,
+        """
+        import numpy
+        for value in (0.31, numpy.float32(2), float("-inf"), float("nan"), "not a number"):
+            ticktrace.counter("loss", value)
+        ticktrace.flow_start(numpy.int64(7), name="batch", scope="rank")
+        ticktrace.flow_end(7, name="batch", scope="rank")
+        ticktrace.flow_end("7", scope="process")
+        """,
+    )
+    *numbers, nan = [e["value"] for e in events[:4]]
+    assert (numbers, math.isnan(nan)) == ([0.31, 2, -math.inf], True)
+    assert [(e["kind"], e["key"], e["link"], e["flags"]) for e in events[4:]] == [
+        ("flow_start", '{"key":7}', 0, Flag.RANK_SCOPE),
+        ("flow_end", '{"key":7}', 0, Flag.RANK_SCOPE),
+        ("flow_end", '{"key":"7"}', 1, Flag.STREAM_SCOPE),
+    ]
+
+
+def test_ranges_overlap_and_end_on_another_thread_once(trainer):
+    first, second = record(
+        trainer,
+        """
+        import threading
+        first, second = ticktrace.range_start("first"), ticktrace.range_start("second")
+        thread = threading.Thread(target=ticktrace.range_end, args=(first,))
+        thread.start(); thread.join()
+        for handle in (second, second, first, None, 0):
+            ticktrace.range_end(handle)
+        """,
+    )
+    assert first["start_ns"] <= second["start_ns"] <= end(first) <= end(second)
+    assert (first["thread"], first["flags"]) == ("MainThread", Flag.RANGE)
+
+
+def test_threads_that_start_together_and_share_a_span_lose_nothing(trainer):
+    events = record(
+        trainer,
+        """
+        import sys, threading
+        sys.setswitchinterval(1e-5)
+        shared, barrier = ticktrace.span("shared"), threading.Barrier(8)
+        def work():
+            barrier.wait()
+            for n in range(300):
+                with shared, ticktrace.span(f"name {n}", n=n): pass
+        threads = [threading.Thread(target=work, name=f"t{n}") for n in range(8)]
+        [t.start() for t in threads]; [t.join() for t in threads]
+        """,
+    )
+    assert Counter(e["thread"] for e in events) == {f"t{n}": 600 for n in range(8)}
+    assert all(e["name"] == f"name {json.loads(e['args'])['n']}" for e in events if e["args"])
+
+
+def test_more_open_tasks_than_slots_are_all_recorded(trainer):
+    events = record(
+        trainer,
+        """
+        import asyncio
+        async def task(n):
+            with ticktrace.span("task", n=n):
+                await asyncio.sleep(0.01)
+        async def main():
+            await asyncio.gather(*map(task, range(1000)))
+        asyncio.run(main())
+        """,
+    )
+    assert sorted(json.loads(e["args"])["n"] for e in events) == list(range(1000))
+    assert min(e["duration_ns"] for e in events) > 9_000_000
+
+
+def test_names_past_the_table_travel_with_their_events(trainer):
+    events = record(
+        trainer,
+        """
+        for n in range(3000):
+            ticktrace.mark(f"{n:0100}", category=f"c{n}", n=n)
+        """,
+    )
+    assert [(e["name"], e["category"], e["args"]) for e in events] == [
+        (f"{n:0100}", f"c{n}", f'{{"n":{n}}}') for n in range(3000)
+    ]
+
+
+def test_wrong_arguments_warn_and_never_raise(trainer):
+    done = trainer.run(
+        trainer.script("""
+        class Hostile:
+            def __repr__(self): raise RuntimeError
+            __str__ = __repr__
+        ticktrace.init(rank="first")
+        with ticktrace.step(-1), ticktrace.span(Hostile(), category=None, value=Hostile(), self=1):
+            with ticktrace.collective("c", ranks=5):
+                ticktrace.flow_start(None, scope="planet")
+        """)
+    )
+    ((_, events),) = ship_all(trainer.rings)
+    assert [e["name"] for e in events] == ["flow", "c", "<Hostile>", "step"]
+    assert json.loads(events[2]["args"]) == {"value": "<unprintable Hostile>", "self": 1}
+    assert all(word in done.stderr for word in ("'first'", "step number", "ranks of", "'planet'"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "warning"),
+    [
+        ({"TICKTRACE_DISABLE": "1"}, ""),
+        ({"TICKTRACE_RING_DIR": "/dev/null/rings"}, "tracing is off"),
+    ],
+)
+def test_without_a_ring_every_call_does_nothing(trainer, variables, warning):
+    done = trainer.run(
+        trainer.script("""
+        ticktrace.init(job="j")
+        for item in ticktrace.steps([1, 2]):
+            with ticktrace.span("s", n=[1]), ticktrace.collective("c"), ticktrace.step():
+                ticktrace.mark("m"); ticktrace.counter("c", 1); ticktrace.flow_start(1)
+                ticktrace.range_end(ticktrace.range_start("r"))
+                print(ticktrace.span("d")(abs)(-item))
+        print(ticktrace.flush())
+        """),
+        **variables,
+    )
+    assert done.stdout.split() == ["1", "2", str(not warning)]
+    assert warning in done.stderr
+    assert len(done.stderr.splitlines()) == bool(warning)
+    assert not trainer.rings.exists()

@@ -1,0 +1,110 @@
+from contextlib import closing
+
+import pytest
+
+from tests.support.deployment import TICKTRACE, eventually, scrape, total
+from tests.support.rings import open_streams, ship
+from ticktrace import _layout as layout
+from ticktrace_schemas import rows
+from ticktrace_schemas.topics import Topic
+
+EXTERNAL = {"TICKTRACE_SHIPPER": "external"}
+MARKS_ON_REQUEST = """
+    import sys
+    for line in sys.stdin:
+        ticktrace.mark(line.strip())
+        print(ticktrace.flush(60), flush=True)
+    """
+
+
+def ask(process, line):
+    print(line, file=process.stdin, flush=True)
+    return process.stdout.readline().strip()
+
+
+def test_the_ring_and_the_records_number_things_alike():
+    for group, names in (
+        (rows.Kind, "SPAN MARK COUNTER FLOW_START FLOW_END"),
+        (rows.Flag, "RANGE"),
+        (rows.Role, "WORKER TRAINER"),
+    ):
+        assert all(getattr(layout, name) == getattr(group, name) for name in names.split())
+    assert layout.SCOPES == {
+        "job": 0,
+        "rank": rows.Flag.RANK_SCOPE,
+        "process": rows.Flag.STREAM_SCOPE,
+    }
+
+
+def test_a_standby_shipper_takes_over_from_a_killed_one(local):
+    first = local.worker("ship")
+    process = local.start(local.script(MARKS_ON_REQUEST), **EXTERNAL)
+    assert ask(process, "one") == "True"
+    second = local.worker("ship")
+    assert total(scrape(second.url), "ticktrace_worker_records_total") == 0
+    first.kill()
+    assert ask(process, "two") == "True"
+    local.command("serve", "--drain")
+    assert [e["name"] for e in local.query("SELECT name FROM events ORDER BY index")] == [
+        "one",
+        "two",
+    ]
+
+
+def test_an_idle_stream_sends_heartbeats(local):
+    local.worker("ship")
+    assert ask(local.start(local.script(MARKS_ON_REQUEST), **EXTERNAL), "one") == "True"
+    with closing(local.settings.open_log()) as log:
+        before = log.bounds(Topic.RAW)[0].stop
+        assert eventually(lambda: log.bounds(Topic.RAW)[0].stop >= before + 2)
+
+
+def test_events_stay_in_the_ring_until_the_log_takes_them(on_kafka):
+    on_kafka.run(on_kafka.script("ticktrace.mark('kept')"), **EXTERNAL)
+    shipper = on_kafka.start([*TICKTRACE, "ship", "--drain"])
+    eventually(lambda: "ticktrace topics create" in shipper.log.read_text())
+    assert len(list(on_kafka.rings.glob("*.ring"))) == 1
+    on_kafka.command("topics", "create", "--partitions", "1")
+    assert shipper.wait() == 0
+    on_kafka.command("serve", "--drain")
+    assert on_kafka.query("SELECT name FROM events") == [{"name": "kept"}]
+
+
+@pytest.mark.parametrize(
+    ("at", "damage", "cause"),
+    [
+        (0, b"garbage!", "it is not a ring"),
+        (8 * layout.VERSION, b"\x02", "ring format 2 needs a newer ticktrace"),
+        (8 * layout.CAPACITY, b"\x01", "its size is not the one in its header"),
+        (8 * layout.HEAD, b"\xff\xff\xff\x7f", "do not fit"),
+    ],
+)
+def test_a_ring_that_cannot_be_read_is_named_and_kept_and_the_rest_ship(local, at, damage, cause):
+    for _ in range(2):
+        local.run(local.script("ticktrace.mark('m')"), **EXTERNAL)
+    bad = next(local.rings.glob("*.ring"))
+    with bad.open("r+b") as file:
+        file.seek(at)
+        file.write(damage)
+    errors = local.command("serve", "--drain").stderr
+    assert f"{bad}: cannot be shipped" in errors
+    assert cause in errors
+    assert (list(local.rings.glob("*.ring")), local.count()) == ([bad], 1)
+
+
+def test_an_event_of_the_python_writer_waits_until_its_checksum_holds(local):
+    source = "import sys\nfor n in 'abc': ticktrace.mark(n)\nprint(flush=True); sys.stdin.read()"
+    local.start(local.script(source), TICKTRACE_WRITER="python", **EXTERNAL).stdout.readline()
+    (stream,) = open_streams(local.rings)
+
+    def flip():
+        with stream.ring.path.open("r+b", buffering=0) as file:
+            file.seek(layout.EVENTS_AT + layout.EVENT_SIZE)
+            byte = file.read(1)[0]
+            file.seek(-1, 1)
+            file.write(bytes([byte ^ 1]))
+
+    flip()
+    assert [event["name"] for event in ship(stream)[1]] == ["a"]
+    flip()
+    assert [event["name"] for event in ship(stream)[1]] == ["b", "c"]

@@ -1,0 +1,73 @@
+import pytest
+
+from tests.support.batches import converted, delivered, event
+from tests.support.traces import load_trace
+from ticktrace_schemas.errors import RetryLater
+from ticktrace_schemas.messages import Flush, Flushed
+from ticktrace_schemas.topics import Topic
+from ticktrace_sinks.traces import Rolling, TraceSink
+from ticktrace_store import heartbeats
+from ticktrace_store.files import Files
+
+
+def make_sink(folder, suffix=".json.gz", seconds=300, **limits):
+    return TraceSink(Files(str(folder)), Rolling(suffix, seconds, **limits))
+
+
+def feed(sink, *messages, first=0):
+    sink.process([delivered(Topic.TIMELINE, m, offset) for offset, m in enumerate(messages, first)])
+    return [output.message for output in sink.poll()]
+
+
+def files(folder, below):
+    return sorted(p.relative_to(folder / below).as_posix() for p in (folder / below).rglob("*.*"))
+
+
+def test_a_flush_commits_its_job_when_every_part_is_in_and_other_jobs_hold_the_offset(tmp_path):
+    sink = make_sink(tmp_path)
+    assert (
+        feed(sink, converted(event()), converted(event(), job="other"), Flush("f", "job", 0, 2))
+        == []
+    )
+    assert (files(tmp_path, "events"), sink.held(0)) == ([], 0)
+    assert feed(sink, Flush("f", "job", 1, 2), first=3) == [Flushed("f", "job", 0)]
+    assert (files(tmp_path, "events"), sink.held(0)) == (["job/0000-00000001.parquet"], 1)
+    assert load_trace(tmp_path / "traces/job/0000-00000001.json.gz").names() == ["work"]
+
+
+@pytest.mark.parametrize("limit", [{"seconds": 0}, {"max_bytes": 10}, {"max_total_bytes": 10}])
+def test_files_roll_by_age_and_by_size(tmp_path, limit):
+    sink = make_sink(tmp_path, None, **limit)
+    for first in range(2):
+        feed(sink, converted(event(), first=first), first=first)
+    assert (len(files(tmp_path, "events")), files(tmp_path, "traces"), sink.held(0)) == (
+        2,
+        [],
+        None,
+    )
+
+
+def test_a_successor_stores_nothing_twice_and_writes_the_trace_file_that_is_missing(tmp_path):
+    feed(make_sink(tmp_path, None, 0), converted(event()))
+    feed(make_sink(tmp_path, ".pftrace.gz", 0), converted(event()))
+    assert files(tmp_path, "events") == ["job/0000-00000001.parquet"]
+    assert files(tmp_path, "traces") == ["job/0000-00000001.pftrace.gz"]
+
+
+def test_a_flush_is_answered_only_once_the_store_takes_the_file(tmp_path):
+    (store := tmp_path / "store").write_text("in the way")
+    sink = make_sink(store)
+    with pytest.raises(RetryLater, match="store"):
+        feed(sink, converted(event()), Flush("f", "job", 0, 1))
+    assert sink.held(0) == 0
+    store.unlink()
+    assert (feed(sink), len(files(store, "events"))) == ([Flushed("f", "job", 0)], 1)
+
+
+def test_the_last_heartbeat_is_kept_with_its_open_spans_and_a_late_one_does_not_undo_it(tmp_path):
+    sink = make_sink(tmp_path, seconds=0)
+    feed(sink, converted(event("stuck", kind="open"), events=0, seen_ns=9))
+    feed(sink, converted(events=0, seen_ns=5))
+    (status,) = heartbeats.load(Files(str(tmp_path)), "job").values()
+    assert (status.seen_ns, [span.name for span in status.open_spans]) == (9, ["stuck"])
+    assert files(tmp_path, "events") == []

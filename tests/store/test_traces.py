@@ -1,0 +1,134 @@
+import io
+import json
+import random
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.batches import converted, event
+from tests.support.traces import assert_nested, parse_trace
+from ticktrace_schemas.batch import concat
+from ticktrace_schemas.rows import Flag, Kind
+from ticktrace_schemas.status import reports
+from ticktrace_store.table import to_table
+from ticktrace_store.traces import WRITERS
+from ticktrace_store.traces.tracks import Trace
+
+EPOCH = 1_800_000_000_123_456_789
+
+
+def written(batch, suffix=".json", missing=None):
+    rows = to_table(batch, np.arange(len(batch.events)))
+    streams = {report.stream: report for report in reports(batch)}
+    WRITERS[suffix](Trace(rows, streams, missing or {}), file := io.BytesIO())
+    return file.getvalue()
+
+
+def chrome(*events, **about):
+    return parse_trace(written(converted(*events, **about)))
+
+
+def with_flows(spans, flows):
+    """Flows are (start, end), from thread 1 to thread 2."""
+    made = [event("flow", start, end, tid=2) for start, end in flows]
+    batch = converted(*made, *spans, event("other", tid=1, kind="flow_start"))
+    batch.events["kind"][: len(flows)] = Kind.FLOW
+    peers = np.where(batch.events["kind"] == Kind.FLOW, 0, batch.events["thread"])
+    return type(batch)(
+        batch.strings, batch.streams, batch.threads, batch.events.replace(peer_thread=peers)
+    )
+
+
+def test_times_have_three_exact_decimals_counted_from_the_base():
+    data = written(
+        converted(event("a", 5, 1006), event("b", 3_000_000_012, kind="mark"), origin_ns=EPOCH)
+    )
+    assert b'"dur":1.001,"ts":0.000' in data
+    trace = parse_trace(data)
+    assert [trace.ns(e) for e in trace.phase("X") + trace.phase("i")] == [
+        EPOCH + 5,
+        EPOCH + 3_000_000_012,
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8), st.booleans()), max_size=25))
+def test_any_spans_are_kept_and_nest_on_their_tracks(spans):
+    trace = chrome(*(event("s", at, at + ns, flags=Flag.RANGE * aside) for at, ns, aside in spans))
+    assert_nested(trace)
+    found = sorted((trace.ns(e), e["dur"] * 1000) for e in trace.phase("X"))
+    assert found == sorted(span[:2] for span in spans)
+
+
+def test_spans_that_nest_stay_on_their_thread_and_a_range_does_not_push_them_off():
+    trace = chrome(
+        *(event("range", 0, 15, flags=Flag.RANGE), event("step", 10, 20), event("forward", 10, 12))
+    )
+    names = {e["tid"]: e["args"]["name"] for e in trace.phase("M", "thread_name")}
+    assert {e["name"]: names[e["tid"]] for e in trace.phase("X")} == {
+        "step": "thread-1",
+        "forward": "thread-1",
+        "range": "thread-1 (overlap 1)",
+    }
+
+
+def test_step_and_unfinished_join_the_users_arguments_without_replacing_any():
+    trace = chrome(
+        event("a", step=3, args='{"step":"mine"}', flags=Flag.UNFINISHED), event("b", args="{oops")
+    )
+    assert [e["args"] for e in trace.phase("X")] == [
+        {"step": 3, "user_step": "mine", "unfinished": True},
+        {"text": "{oops"},
+    ]
+
+
+def test_a_flow_is_one_s_and_one_f_and_a_half_outside_any_span_gets_a_mark():
+    trace = parse_trace(written(with_flows([event("sender", 0, 10)], [(5, 20), (5, 30)])))
+    points = [[(e["id"], e["tid"], trace.ns(e)) for e in trace.phase(phase)] for phase in "sf"]
+    assert points == [[(1, 1, 5), (2, 1, 5)], [(1, 2, 20), (2, 2, 30)]]
+    assert [(e["tid"], trace.ns(e)) for e in trace.phase("i")] == [(2, 20), (2, 30)]
+
+
+def test_processes_with_the_same_pid_on_two_hosts_stay_apart():
+    batches = [converted(event(), stream=n, rank=n, host=f"h{n}", role=1) for n in (1, 2)]
+    for batch in batches:
+        batch.threads["pid"] = 7
+    trace = parse_trace(written(concat(batches)))
+    assert len({e["pid"] for e in trace.phase("X")}) == 2
+    names = [e["args"]["name"] for e in trace.phase("M", "process_name")]
+    assert names == ["rank 1 (h1, pid 7)", "rank 2 (h2, pid 7)"]
+
+
+def test_loss_is_shown():
+    trace = parse_trace(written(converted(event(), dropped=4), missing={f"{1:016x}": 2}))
+    assert [e["args"] for e in trace.phase("i", "events lost")] == [{"dropped": 4, "missing": 2}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, tmp_path, suffix):
+    pick = random.Random(1).randrange
+    spans = [(pick(300), pick(12), 1 + pick(2), pick(4) == 0) for _ in range(600)]
+    flows = [(at := pick(400), at + pick(5)) for _ in range(200)]
+    name, args = 'q"\\\n é😀', {"text": "a\nb", "int": -3, "real": 0.5, "on": True, "list": [1]}
+    numbers = [struct.unpack("Q", struct.pack("d", v))[0] for v in (1.5, -1e300, np.nan, np.inf)]
+    others = [
+        *(event("span", at, at + ns, tid=tid, flags=Flag.RANGE * r) for at, ns, tid, r in spans),
+        *(event("loss", 500 + n, kind="counter", payload=bits) for n, bits in enumerate(numbers)),
+        event(name, 600, 601, args=json.dumps(args)),
+    ]
+    (path := tmp_path / f"trace{suffix}").write_bytes(written(with_flows(others, flows), suffix))
+    slices, flow_count, counters, odd = perfetto.query(
+        path,
+        "select count(*) as n, sum(dur) as ns from slice where name = 'span'",
+        "select count(*) as n from flow",
+        "select value from counter order by ts",
+        "select name, flat_key, display_value from slice join args using (arg_set_id) where ts = 600",
+    )
+    assert slices == [{"n": len(spans), "ns": sum(span[1] for span in spans)}]
+    assert (flow_count, counters) == ([{"n": len(flows)}], [{"value": 1.5}, {"value": -1e300}])
+    shown = {row["flat_key"].partition(".")[2]: row["display_value"] for row in odd}
+    assert {row["name"] for row in odd} == {name}
+    assert shown.items() >= {"text": "a\nb", "int": "-3", "real": "0.5", "on": "true"}.items()

@@ -1,0 +1,28 @@
+"""Reads a folder's rings with the shipper's own reader and `convert`, without a log between."""
+
+from tests.support.batches import plain
+from ticktrace import _layout as layout
+from ticktrace_processors.convert import convert
+from ticktrace_schemas.status import reports
+from ticktrace_shipper.anchors import Counter
+from ticktrace_shipper.ring_file import RingFile
+from ticktrace_shipper.stream import Stream
+
+
+def open_streams(folder):
+    rings = [RingFile(path) for path in folder.glob("*.ring")]
+    return [Stream(ring, Counter(ring.header[layout.CLOCK])) for ring in rings]
+
+
+def ship(stream, acknowledge=True):
+    """The stream's report and its events."""
+    shipment = stream.read()
+    batch = convert(shipment.batch)
+    if acknowledge:
+        stream.acknowledge(shipment)
+    (report,) = reports(batch)
+    return report, plain(batch)
+
+
+def ship_all(folder):
+    return sorted(map(ship, open_streams(folder)), key=lambda shipped: shipped[0].started_ns)
