@@ -59,7 +59,18 @@ def brief(events, *columns):
         "\n".join(map(json.dumps, SPANS)),
         json.dumps([{k: str(v) if k != "args" else v for k, v in span.items()} for span in SPANS]),
     ],
-    ids=["array", "unclosed", "comma", "closed-comma", "windows", "utf16", "gzip", "object", "lines", "strings"],
+    ids=[
+        "array",
+        "unclosed",
+        "comma",
+        "closed-comma",
+        "windows",
+        "utf16",
+        "gzip",
+        "object",
+        "lines",
+        "strings",
+    ],
 )
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_every_way_of_saving_a_trace_reads_the_same(load, monkeypatch, content, chunk):
@@ -197,7 +208,10 @@ def test_the_stream_is_the_same_for_the_same_job_content_and_rank(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[{"ph":"i","ts":1,"name":"é"},\n{"ph":"X","ts":"abc"}]', 'line 2, byte 32: "ts" is "abc", expected a number'),
+        (
+            '[{"ph":"i","ts":1,"name":"é"},\n{"ph":"X","ts":"abc"}]',
+            'line 2, byte 32: "ts" is "abc", expected a number',
+        ),
         ('[{"ph":"X","ts":1,"dur":NaN}]', '"dur" is "NaN", expected a number'),
         ('[{"ph":"X","ts":1e999999999}]', "within 146 years"),
         ('[{"ph":"X","ts":1},{"ph":"X","na', "the file is cut short"),
@@ -213,7 +227,7 @@ def test_the_stream_is_the_same_for_the_same_job_content_and_rank(load):
         ('{"traceEvents":[],"distributedInfo":{"rank":"x"}}', '"distributedInfo.rank" is "x"'),
     ],
     ids=lambda value: repr(value)[-24:] if isinstance(value, str) else "gzip",
-)  # fmt: skip
+)
 def test_a_faulty_file_is_named_with_place_and_cause_and_nothing_is_published(
     load, content, message
 ):

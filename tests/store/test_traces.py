@@ -113,10 +113,13 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
     spans = [(pick(300), pick(12), 1 + pick(2), pick(4) == 0) for _ in range(600)]
     flows = [(at := pick(400), at + pick(5)) for _ in range(200)]
     name, args = 'q"\\\n é😀', {"text": "a\nb", "int": -3, "real": 0.5, "on": True, "list": [1]}
+    strange = {"": None, "big": 2**70, "😀": [[], {"\0": "😀"}], "tiny": 1e-300, "u64": 2**64 - 1}
     numbers = [struct.unpack("Q", struct.pack("d", v))[0] for v in (1.5, -1e300, np.nan, np.inf)]
     others = [
         *(event("span", at, at + ns, tid=tid, flags=Flag.RANGE * r) for at, ns, tid, r in spans),
         *(event("loss", 500 + n, kind="counter", payload=bits) for n, bits in enumerate(numbers)),
+        event("\0\x1b\x7f\u2028", 700, 701, category="\0", args=json.dumps(strange)),
+        event("", 702, 703, args='{"lone":"\\ud800"}'),
         event(name, 600, 601, args=json.dumps(args)),
     ]
     (path := tmp_path / f"trace{suffix}").write_bytes(written(with_flows(others, flows), suffix))
@@ -125,7 +128,8 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
         "select count(*) as n, sum(dur) as ns from slice where name = 'span'",
         "select count(*) as n from flow",
         "select value from counter order by ts",
-        "select name, flat_key, display_value from slice join args using (arg_set_id) where ts = 600",
+        "select name, flat_key, display_value from slice join args using (arg_set_id)"
+        " where ts = 600",
     )
     assert slices == [{"n": len(spans), "ns": sum(span[1] for span in spans)}]
     assert (flow_count, counters) == ([{"n": len(flows)}], [{"value": 1.5}, {"value": -1e300}])

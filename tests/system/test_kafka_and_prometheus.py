@@ -68,7 +68,8 @@ def test_counts_in_prometheus_and_the_store_equal_what_the_job_emitted(
         eventually(lambda: query(expression) == expected)  # noqa: B023
     assert all(total(scrape(pair.url), "ticktrace_worker_events_total") for pair in processors[2:])
     assert on_kafka.query(
-        "SELECT count(*) AS rows, count(DISTINCT (stream, index, kind = 'flow')) AS identities FROM events"
+        "SELECT count(*) AS rows, count(DISTINCT (stream, index, kind = 'flow')) AS identities"
+        " FROM events"
     ) == [dict.fromkeys(("rows", "identities"), EVENTS + RANKS * STEPS)]
     assert len(on_kafka.export("demo").phase("f")) == RANKS * STEPS
 

@@ -1,12 +1,11 @@
 """Chrome's JSON trace format."""
 
-import json
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import BinaryIO
 
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.tracks import Trace, to_json
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
@@ -18,7 +17,7 @@ def write(trace: Trace, file: BinaryIO) -> None:
     file.write(b'"traceEvents":[')
     events, separator = _events(trace, base_ns), "\n"
     while chunk := list(islice(events, 8192)):
-        file.write((separator + ",\n".join(chunk)).encode())
+        file.write((separator + ",\n".join(chunk)).encode(errors="replace"))
         separator = ",\n"
     file.write(b"\n]}\n")
 
@@ -56,13 +55,13 @@ def _events(trace: Trace, base_ns: int) -> Iterator[str]:
 
 
 def _metadata(what: str, where: str, name: str, order: int) -> Iterator[str]:
-    yield f'{{"ph":"M",{where},"name":"{what}_name","args":{{"name":{json.dumps(name)}}}}}'
+    yield f'{{"ph":"M",{where},"name":"{what}_name","args":{{"name":{to_json(name)}}}}}'
     yield f'{{"ph":"M",{where},"name":"{what}_sort_index","args":{{"sort_index":{order}}}}}'
 
 
 @lru_cache(maxsize=4096)
 def _named(name: str, category: str) -> str:
-    return f'"name":{json.dumps(name)},"cat":{json.dumps(category)}'
+    return f'"name":{to_json(name)},"cat":{to_json(category)}'
 
 
 def _us(ns: int) -> str:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import count, islice
 from typing import BinaryIO
 
-from ticktrace_store.traces.tracks import Ids, Process, Trace, Track
+from ticktrace_store.traces.tracks import Ids, Process, Trace, Track, to_json
 
 # TracePacket
 _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60
@@ -169,4 +169,4 @@ def _annotation_value(value: object) -> bytes:
         return _int(4, value)
     if isinstance(value, float):
         return _double(5, value)
-    return _string(6, value if isinstance(value, str) else json.dumps(value))
+    return _string(6, value if isinstance(value, str) else to_json(value))

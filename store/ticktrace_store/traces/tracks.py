@@ -22,6 +22,9 @@ _EVENT = ["kind", "start_ns", "duration_ns", "name", "category", "args", "step",
 _DRAWN = ["span", "mark", "counter", "probe"]
 _LARGEST_ID = (1 << 31) - 1
 
+# Not as ASCII: Perfetto refuses a whole file for one escaped surrogate pair.
+to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
 
 class Slice(NamedTuple):
     start_ns: int
@@ -129,7 +132,7 @@ class Trace:
         status = self.streams.get(stream)
         lost = {"dropped": status.dropped if status else 0, "missing": self.missing.get(stream, 0)}
         if any(lost.values()):
-            track.slices.append(Slice(ns, None, "events lost", "ticktrace", json.dumps(lost)))
+            track.slices.append(Slice(ns, None, "events lost", "ticktrace", to_json(lost)))
 
 
 def _in_order(rows: pa.Table) -> pa.Table:
@@ -187,9 +190,9 @@ def _arguments(text: str, step: int | None, unfinished: int) -> str:
         for name in ours.keys() & args.keys():
             if args[name] != ours[name]:
                 args[f"user_{name}"] = args[name]
-        return json.dumps(args | ours, separators=(",", ":"), allow_nan=False)
+        return to_json(args | ours)
     except (ValueError, TypeError, RecursionError):  # It did not come from one of our producers.
-        return json.dumps({"text": text} | ours)
+        return to_json({"text": text} | ours)
 
 
 def _codes(column: pa.ChunkedArray) -> Any:

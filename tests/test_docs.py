@@ -1,0 +1,61 @@
+import re
+import sys
+from pathlib import Path
+
+import duckdb
+import typer
+
+import ticktrace
+from ticktrace_cli.main import app
+from ticktrace_schemas.metrics import CATALOGUE
+from ticktrace_store.table import SCHEMA
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def commands(group, path=()):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, (*path, name))
+        else:
+            yield " ".join((*path, name)), command
+
+
+def test_the_metrics_page_is_the_catalogue():
+    rows = [f"| `{m.name}` | {m.type} | {', '.join(m.labels)} | {m.help} |" for m in CATALOGUE]
+    assert re.findall(r"^\| `ticktrace_.*", page("metrics"), re.MULTILINE) == rows
+
+
+def test_every_command_and_flag_has_help_and_is_documented_and_no_other_flag_is():
+    found, text = dict(commands(typer.main.get_command(app))), page("commands")
+    assert [name for name in found if f"## {name}\n" not in text and f"`{name}`" not in text] == []
+    assert all(c.help and all(p.help for p in c.params) for c in found.values())
+    flags = {o for c in found.values() for p in c.params for o in p.opts if o.startswith("--")}
+    assert set(re.findall(r"--[a-z][a-z-]*", text)) == flags | {"--help"}
+
+
+def test_every_function_variable_and_column_is_documented():
+    assert [name for name in ticktrace.__all__ if f"| `{name}(" not in page("api")] == []
+    assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []
+    source = "".join(path.read_text() for path in (ROOT / "producers/ticktrace").glob("*.py"))
+    variables = set(re.findall(r'"(TICKTRACE_\w+)', source))
+    assert [name for name in variables if name not in page("api") + page("commands")] == []
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *(ROOT / "docs").iterdir()):
+        links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
+        assert [link for link in links if not (path.parent / link).exists()] == [], path
+
+
+def test_the_example_runs_and_the_query_reads_it(local):
+    local.command("run", "--job", "demo", "--", sys.executable, ROOT / "examples" / "train.py")
+    query = re.search(r"```sql\n(.*?)```", page("schemas"), re.DOTALL)[1]
+    ((rank, step_ms),) = duckdb.sql(
+        query.replace("ticktrace-data/store", str(local.store))
+    ).fetchall()
+    assert (rank, step_ms > 0, local.count("kind = 'flow'")) == (0, True, 20)
