@@ -1,5 +1,6 @@
 """The command line, and its exit codes: 0 done, 1 failed, 2 bad usage or input."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -60,6 +61,7 @@ def _options(
 
 def main() -> None:
     console.set_up_logging()
+    gc.set_threshold(50_000)  # Imports, pairing and exports hold many objects and make few cycles.
     try:
         app(prog_name="ticktrace")
     except (BadInput, RetryLater, Stopped, OSError) as error:

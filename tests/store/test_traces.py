@@ -112,7 +112,7 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
     pick = random.Random(1).randrange
     spans = [(pick(300), pick(12), 1 + pick(2), pick(4) == 0) for _ in range(600)]
     flows = [(at := pick(400), at + pick(5)) for _ in range(200)]
-    name, args = 'q"\\\n é😀', {"text": "a\nb", "int": -3, "real": 0.5, "on": True, "list": [1]}
+    name, args = 'q"\\\n é😀', {"text": "a 😀", "int": -3, "real": 0.5, "on": True, "list": [1]}
     strange = {"": None, "big": 2**70, "😀": [[], {"\0": "😀"}], "tiny": 1e-300, "u64": 2**64 - 1}
     numbers = [struct.unpack("Q", struct.pack("d", v))[0] for v in (1.5, -1e300, np.nan, np.inf)]
     others = [
@@ -135,4 +135,4 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
     assert (flow_count, counters) == ([{"n": len(flows)}], [{"value": 1.5}, {"value": -1e300}])
     shown = {row["flat_key"].partition(".")[2]: row["display_value"] for row in odd}
     assert {row["name"] for row in odd} == {name}
-    assert shown.items() >= {"text": "a\nb", "int": "-3", "real": "0.5", "on": "true"}.items()
+    assert shown.items() >= {"text": "a 😀", "int": "-3", "real": "0.5", "on": "true"}.items()

@@ -5,7 +5,8 @@ from functools import lru_cache
 from itertools import islice
 from typing import BinaryIO
 
-from ticktrace_store.traces.tracks import Trace, to_json
+from ticktrace_store.traces.arguments import to_json
+from ticktrace_store.traces.tracks import Trace
 
 
 def write(trace: Trace, file: BinaryIO) -> None:

@@ -4,14 +4,14 @@ Packets are assembled from cached pieces of wire format, which is several times 
 a message for each. Field numbers are from Perfetto's `perfetto_trace.proto`.
 """
 
-import json
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count, islice
 from typing import BinaryIO
 
-from ticktrace_store.traces.tracks import Ids, Process, Trace, Track, to_json
+from ticktrace_store.traces.arguments import from_json, to_json
+from ticktrace_store.traces.tracks import Ids, Process, Trace, Track
 
 # TracePacket
 _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60
@@ -157,9 +157,14 @@ def _descriptor(*fields: bytes) -> bytes:
 @lru_cache(maxsize=4096)
 def _annotations(args: str) -> bytes:
     return b"".join(
-        _bytes(_ANNOTATION, _string(10, name or '""'), _annotation_value(value))
-        for name, value in json.loads(args).items()
+        _bytes(_ANNOTATION, _annotation_name(name), _annotation_value(value))
+        for name, value in from_json(args).items()
     )
+
+
+@lru_cache(maxsize=4096)
+def _annotation_name(name: str) -> bytes:
+    return _string(10, name or '""')
 
 
 def _annotation_value(value: object) -> bytes:

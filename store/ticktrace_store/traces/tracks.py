@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import Status
+from ticktrace_store.traces.arguments import to_json, with_step
 from ticktrace_store.traces.lanes import Lanes
 
 _THREAD = ["stream", "rank", "host", "pid", "tid", "thread"]
@@ -21,9 +21,6 @@ _PROCESS = ["process", "process_order", "thread_order"]
 _EVENT = ["kind", "start_ns", "duration_ns", "name", "category", "args", "step", "flags", "value"]
 _DRAWN = ["span", "mark", "counter", "probe"]
 _LARGEST_ID = (1 << 31) - 1
-
-# Not as ASCII: Perfetto refuses a whole file for one escaped surrogate pair.
-to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 class Slice(NamedTuple):
@@ -162,7 +159,7 @@ def _fill(main: Track, part: pa.Table, tids: Ids) -> list[Track]:
             lane = lanes.place(ns, ns + duration, bool(flags & Flag.RANGE))
             if lane == len(tracks):
                 tracks.append(Track(tids.take(), f"{main.name} (overlap {lane})", main.order))
-            args = _arguments(args, step, flags & Flag.UNFINISHED)
+            args = with_step(args, step, flags & Flag.UNFINISHED)
             tracks[lane].slices.append(Slice(ns, duration, name, category, args))
         elif kind in ("s", "f"):
             around = lanes.around(ns)
@@ -175,24 +172,8 @@ def _fill(main: Track, part: pa.Table, tids: Ids) -> list[Track]:
         else:
             if kind == "counter":  # A graph cannot show NaN or infinity, and JSON cannot hold it.
                 args = f'{{"value":"{json.dumps(value)}"}}'
-            main.slices.append(Slice(ns, None, name, category, _arguments(args, step, 0)))
+            main.slices.append(Slice(ns, None, name, category, with_step(args, step, 0)))
     return tracks
-
-
-@lru_cache(maxsize=4096)
-def _arguments(text: str, step: int | None, unfinished: int) -> str:
-    """The user's arguments with ours. Where they clash, the user's gets the prefix `user_`."""
-    ours: dict[str, object] = {} if step is None else {"step": step}
-    if unfinished:
-        ours["unfinished"] = True
-    try:
-        args = dict(json.loads(text, parse_constant=str))
-        for name in ours.keys() & args.keys():
-            if args[name] != ours[name]:
-                args[f"user_{name}"] = args[name]
-        return to_json(args | ours)
-    except (ValueError, TypeError, RecursionError):  # It did not come from one of our producers.
-        return to_json({"text": text} | ours)
 
 
 def _codes(column: pa.ChunkedArray) -> Any:
