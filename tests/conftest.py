@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -50,6 +51,20 @@ def real_traces():
 @pytest.fixture(scope="session")
 def perfetto():
     return Perfetto(require(os.environ.get("TICKTRACE_TEST_PERFETTO"), "TICKTRACE_TEST_PERFETTO"))
+
+
+@pytest.fixture(scope="session")
+def pythons():
+    """The interpreters that the producer supports, oldest first: on the PATH, or pyenv's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    found = {}
+    for minor in range(9, 20):
+        name = f"python3.{minor}"
+        for path in filter(None, [shutil.which(name), *pyenv.glob(f"*/bin/{name}")]):
+            if subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+                found[minor] = path
+    require(found and min(found) < 12 <= max(found), "a Python before 3.12, or one from 3.12 on,")
+    return list(found.values())
 
 
 @pytest.fixture

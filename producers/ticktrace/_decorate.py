@@ -9,6 +9,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def is_function(value: object) -> bool:
+    """Tells a decorator without parentheses from one with an odd first argument."""
+    return callable(value) and hasattr(value, "__qualname__") and not isinstance(value, type)
+
+
 def decorate(block: Callable[[], AbstractContextManager[object]], function: Any) -> Any:
     """Coroutines and generators are timed until they finish, not until they are created."""
     import functools

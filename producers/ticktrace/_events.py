@@ -24,8 +24,10 @@ def counter(name: str, value: SupportsFloat, category: str = "user") -> None:
         return
     try:
         number = float(value)
-    except Exception as error:
-        warn_once("counter", f"counter {as_name(name)!r} is not recorded: {as_name(error)}")
+    # Not every Exception: a watchdog's signal handler may raise while this waits for a device.
+    except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+        what = f"counter {as_name(name)!r}"
+        warn_once(what, f"{what} is not recorded: {as_name(error)}")
         return
     span(_name(name), category)._instant(layout.COUNTER, 0, number)
 

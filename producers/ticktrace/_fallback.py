@@ -8,6 +8,7 @@ from __future__ import annotations
 import mmap
 import os
 import struct
+import sys
 import zlib
 from _thread import RLock, _local
 from time import monotonic_ns
@@ -22,10 +23,11 @@ if TYPE_CHECKING:
 _hooks: Any = None
 _ring: _Ring | None = None
 _off = False
+_inherited: list[object] = []
 
 
 class _Event:
-    __slots__ = ("fields", "flags", "ring", "slot", "start", "text", "tid")
+    __slots__ = ("fields", "flags", "frame", "ring", "slot", "start", "text")
 
     def __init__(self, ring: _Ring, span: Span, flags: int) -> None:
         self.ring, self.flags, self.slot, self.text = ring, flags, -1, span._args
@@ -35,8 +37,8 @@ class _Event:
             if isinstance(ref, bytes):
                 self.text, ref = ref + self.text, layout.INLINE_NAME
             refs.append(ref)
-        self.tid = ring.tid()
-        self.fields = (ring.header[layout.STEP], refs[1], refs[0], self.tid)
+        self.frame = 0
+        self.fields = (ring.header[layout.STEP], refs[1], refs[0], ring.tid())
         self.start = monotonic_ns()
 
     def pack(self, kind: int, payload: int, text_at: int) -> bytes:
@@ -150,6 +152,9 @@ class Span:
     def _copy(self) -> Span:
         return Span(self._name, self._category, self._args)
 
+    def _parts(self) -> tuple[str, str, bytes]:
+        return self._name, self._category, self._args
+
     def _instant(self, kind: int, flags: int, value: float) -> None:
         if ring := _started():
             (bits,) = struct.unpack("=Q", struct.pack("=d", value))
@@ -158,6 +163,7 @@ class Span:
     def _begin(self, flags: int) -> Span:
         if ring := _started():
             event = _Event(ring, self, flags)
+            event.frame = id(sys._getframe(1).f_back)
             ring.open(event)
             self._entries.append(event)
         return self
@@ -169,10 +175,9 @@ class Span:
         with ring.lock:
             if not self._entries:
                 return
-            event = self._entries[-1]
-            if len(self._entries) > 1:
-                tid = ring.tid()
-                event = next((e for e in reversed(self._entries) if e.tid == tid), event)
+            # Threads and tasks may be in one object at once; each leaves from its own frame.
+            frame = id(sys._getframe(1).f_back)
+            event = next((e for e in reversed(self._entries) if e.frame == frame), self._entries[0])
             self._entries.remove(event)
         if event.ring is ring:
             ring.close(event, keep)
@@ -184,9 +189,9 @@ def _started() -> _Ring | None:
     return _ring
 
 
-def span(name: object, category: object = "user", **args: object) -> object:
+def span(*given: object, **args: object) -> object:
     """Time a block (`with`) or every call of a function (as a decorator)."""
-    return _hooks.span(name, category, **args)
+    return _hooks.span(*given, **args)
 
 
 make_span = Span
@@ -207,4 +212,9 @@ def detach(for_good: bool) -> None:
     _ring, _off = None, for_good
 
 
-os.register_at_fork(after_in_child=lambda: detach(False))
+def _after_fork() -> None:
+    _inherited.append(_ring)  # Releasing it would close a descriptor that may not be ours any more.
+    detach(False)
+
+
+os.register_at_fork(after_in_child=_after_fork)

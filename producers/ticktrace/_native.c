@@ -39,6 +39,10 @@
 #define METH_FASTCALL 0x0080
 #endif
 
+/* The headers of 3.12 and later count no reference to None, which older interpreters need. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_INCREF(Py_None), Py_None
+
 typedef struct {
     uint64_t magic, version, clock, checksummed, capacity, text_capacity, reserved[2];
     uint64_t head;        /* events published */
@@ -217,6 +221,7 @@ typedef struct Span {
     PyObject *args;            /* JSON, or NULL */
     PyObject *text;            /* while open: inline names, then args */
     struct Span *again;        /* further entries of this same object, newest first */
+    void *frame;               /* of a further entry: where it was made. Only ever compared. */
     uint64_t generation;       /* of the ring that it is open in, or 0 */
     int slot;
     Event event;
@@ -326,7 +331,14 @@ static inline PyObject *begin(Span *self, uint8_t flags)
 {
     Event event;
     PyObject *text;
-    int on = resolve(self, &event, &text);
+    void *frame = NULL;
+    int on;
+    /* Asking for the frame can start a garbage collection, so it too comes before the ring. */
+    while ((on = resolve(self, &event, &text)) > 0 && self->generation == ring.generation && !frame) {
+        Py_CLEAR(text);
+        if (!(frame = PyEval_GetFrame()))
+            frame = self;
+    }
     if (on < 0)
         return NULL;
     if (on) {
@@ -336,6 +348,7 @@ static inline PyObject *begin(Span *self, uint8_t flags)
                 Py_XDECREF(text);
                 return NULL;
             }
+            entry->frame = frame;
             entry->again = self->again;
             self->again = entry;
         }
@@ -378,11 +391,13 @@ static inline void close_entry(Span *entry, int keep)
     entry->generation = 0;
 }
 
-/* An object that was entered several times closes this thread's newest entry. */
+/* Threads and tasks may be in one object at once. A `with` enters and leaves from the same frame,
+ * so that tells the entries apart; the first needs none, which keeps the usual case fast. */
 static inline PyObject *end(Span *self, int keep)
 {
+    void *frame = self->again ? PyEval_GetFrame() : NULL;
     Span **link = &self->again;
-    while (*link && (*link)->event.tid != thread.tid)
+    while (*link && (*link)->frame != frame)
         link = &(*link)->again;
     if (!*link && self->generation != ring.generation)
         link = &self->again;
@@ -404,6 +419,12 @@ static PyObject *span_cancel(Span *self, PyObject *unused) { return end(self, 0)
 static PyObject *span_copy(Span *self, PyObject *unused)
 {
     return (PyObject *)new_span(self->name, self->category, self->args);
+}
+
+static PyObject *span_parts(Span *self, PyObject *unused)
+{
+    return self->args ? PyTuple_Pack(3, self->name, self->category, self->args)
+                      : Py_BuildValue("OOy", self->name, self->category, "");
 }
 
 static PyObject *span_instant(Span *self, PyObject *args)
@@ -592,6 +613,7 @@ static PyMethodDef span_methods[] = {
     METHOD("_range", span_range, METH_NOARGS, NULL),
     METHOD("_cancel", span_cancel, METH_NOARGS, NULL),
     METHOD("_copy", span_copy, METH_NOARGS, NULL),
+    METHOD("_parts", span_parts, METH_NOARGS, NULL),
     METHOD("_instant", span_instant, METH_VARARGS, NULL),
     {NULL},
 };

@@ -23,14 +23,16 @@ class Ring:
         self.folder = folder
         stream = os.urandom(8).hex()
         path = os.path.join(folder, stream)
+        self.path = f"{path}.ring"
         # The kernel drops a lockf when its process dies, and children do not inherit it.
         self._lock = _folder.create(folder, f"{stream}.lock", os.O_EXCL)
         try:
+            self._lock_file = os.fstat(self._lock)
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fd = _folder.create(folder, f"{stream}.new", os.O_EXCL)
             try:
                 size = self._format(fd, identity)
-                os.rename(f"{path}.new", f"{path}.ring")
+                os.rename(f"{path}.new", self.path)
                 _writer.backend.attach(fd, size)
             finally:
                 os.close(fd)
@@ -72,9 +74,11 @@ class Ring:
         return at
 
     def abandon(self) -> None:
-        """In the owner, tells the shipper that nothing more will be written."""
-        try:  # noqa: SIM105 - contextlib is not worth its import time
-            os.close(self._lock)
+        """Tells the shipper that nothing more will be written."""
+        try:
+            # The program may have closed the descriptor, and opened a file of its own there.
+            if os.path.samestat(os.fstat(self._lock), self._lock_file):
+                os.close(self._lock)
         except OSError:
             pass
 

@@ -10,7 +10,7 @@ from _thread import RLock, get_native_id
 
 from ticktrace import _folder, _identity, _writer
 from ticktrace import _layout as layout
-from ticktrace._decorate import decorate
+from ticktrace._decorate import decorate, is_function
 from ticktrace._ring import Ring
 from ticktrace._text import as_name, encode_args
 from ticktrace._warn import warn_once
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from ticktrace._native import Span
 
 
+# Releasing these would close descriptors that the program may have closed and used again.
+_inherited: list[object] = []
+
+
 class Stream:
     def __init__(self, identity: dict[str, object]) -> None:
         self.identity = identity
@@ -32,9 +36,10 @@ class Stream:
         self.groups: dict[object, Callable[[], int]] = {}
         self.ring = Ring(_folder.path_from_environment(), identity)
 
-    def end(self) -> None:
-        crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
-        self.ring.header[layout.STATE] = layout.FAILED if crashed else layout.FINISHED
+    def end(self, failed: bool = False) -> None:
+        header = self.ring.header
+        if header[layout.STATE] != layout.FAILED:
+            header[layout.STATE] = layout.FAILED if failed else layout.FINISHED
 
 
 class _Process:
@@ -50,8 +55,7 @@ class _Process:
 
     def leave_parent(self) -> None:
         if self.pid != os.getpid():
-            if self.stream:
-                self.stream.ring.abandon()
+            _inherited.append(self.stream)
             _Process.__init__(self)
 
     def current(self) -> Stream | None:
@@ -60,8 +64,19 @@ class _Process:
         return self.stream
 
     def finish(self) -> None:
-        if self.stream and self.pid == os.getpid():
-            self.stream.end()
+        stream = self.stream
+        if stream is None or self.pid != os.getpid():
+            return
+        # multiprocessing catches a child's exception, but runs its finalizers while that unwinds.
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        stream.end(failed=not clean and not hasattr(sys, "ps1"))
+        if os.path.exists(stream.ring.path):
+            _ensure_shipper(stream.ring.folder)  # The first one may be gone by now.
+        else:
+            warn_once(
+                "gone", "events were lost: this process's ring was removed or its lock closed"
+            )
 
     def restart(self) -> None:
         with self.lock:
@@ -85,11 +100,12 @@ class _Process:
                 warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
             finally:
                 self.busy = False
-            if self.stream is None:
+            stream = self.stream
+            if stream is None:
                 self.off = True
                 _writer.backend.detach(True)
                 return True
-            self.stream.ring.header[layout.DROPPED] += self.missed
+            stream.ring.header[layout.DROPPED] += self.missed
             self.missed = 0
         if not _writer.native:
             warn_once(
@@ -98,7 +114,7 @@ class _Process:
         # A child that multiprocessing forked runs these finalizers, but not atexit's.
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self.finish, exitpriority=-100)
-        _ensure_shipper(self.stream.ring.folder)
+        _ensure_shipper(stream.ring.folder)
         return True
 
     def _add_name(self, name: str, tid: int = 0) -> int | None:
@@ -136,9 +152,14 @@ class _Process:
             self._add_name("MainThread" if tid == self.pid else "", tid)
         return tid
 
-    def span(self, /, name: Any, category: object = "user", **args: object) -> object:
-        if callable(name) and hasattr(name, "__code__") and not args:  # a bare `@ticktrace.span`
-            return self.decorate(self.make_span(name.__qualname__, category, args), name)
+    def span(self, /, *given: Any, **args: object) -> object:
+        """Once the name is given by position, `name=` is an argument like any other."""
+        if len(given) > 2 or not (given or "name" in args):
+            raise TypeError("span() takes a name, a category, and arguments by keyword")
+        name = given[0] if given else args.pop("name")
+        category = given[1] if len(given) == 2 else args.pop("category", "user")
+        if given and is_function(name) and not args:
+            return self.decorate(self.make_span(given[0].__qualname__, category, args), given[0])
         return self.make_span(name, category, args)
 
     def make_span(self, name: object, category: object, args: dict[str, object]) -> Span:
@@ -169,11 +190,12 @@ def init(
     if _disabled():
         return
     _identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
-    if process.stream is None or process.stream.identity != _identity.identity():
+    stream = process.stream
+    if stream is None or stream.identity != _identity.identity():
         process.restart()
 
 
-def flush(timeout: float = 5.0) -> bool:
+def flush(timeout: float | None = 5.0) -> bool:
     """Wait until every event so far is in the log; False if `timeout` seconds pass first.
 
     This is the only call that waits. Exit does not need it.
@@ -182,11 +204,11 @@ def flush(timeout: float = 5.0) -> bool:
     if stream is None:
         return _disabled() or not process.off
     header, token = stream.ring.header, time.monotonic_ns()
-    deadline, head = time.monotonic() + timeout, header[layout.HEAD]
+    began, head = time.monotonic(), header[layout.HEAD]
     _ensure_shipper(stream.ring.folder)
     while header[layout.FLUSH_DONE] < token or header[layout.TAIL] < head:
         header[layout.FLUSH_ASKED] = max(token, header[layout.FLUSH_ASKED])
-        if time.monotonic() >= deadline:
+        if timeout is not None and time.monotonic() - began >= timeout:
             return False
         time.sleep(0.005)
     return True

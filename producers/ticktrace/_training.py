@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import count
 
 from ticktrace import _layout as layout
-from ticktrace._decorate import decorate
+from ticktrace._decorate import decorate, is_function
 from ticktrace._stream import process
 from ticktrace._text import Encoded, as_name
 from ticktrace._warn import warn_once
@@ -46,6 +46,9 @@ class _Step:
     def __call__(self, function: _F) -> _F:
         return decorate(lambda: _Step(self._number), function)  # type: ignore[no-any-return]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Step, (self._number,)
+
     def _leave(self, keep: bool) -> None:
         if not self._entries:
             return
@@ -67,6 +70,8 @@ def step(number: int | None = None) -> _Step:
 
     Steps count from 0 and continue across loops; `number` sets this one, and those that follow.
     """
+    if is_function(number):
+        return _Step(None)(number)  # type: ignore[type-var, return-value]
     if number is not None:
         try:
             number = range(1 << 62).index(number.__index__())
@@ -76,8 +81,33 @@ def step(number: int | None = None) -> _Step:
     return _Step(number)
 
 
+class _Steps:
+    """Stands in for its iterable. Each loop owns its generator, so `break` ends the step."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+        self._by_hand: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._by_hand or _in_steps(self._items)
+
+    def __next__(self) -> Any:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+
 def steps(items: Iterable[_T]) -> Iterator[_T]:
     """Yield each item inside a step of its own, with the wait for it recorded as `data`."""
+    return _Steps(items)
+
+
+def _in_steps(items: Iterable[_T]) -> Iterator[_T]:
     iterator = None
     while True:
         current = _Step(None)
@@ -86,13 +116,12 @@ def steps(items: Iterable[_T]) -> Iterator[_T]:
                 if iterator is None:
                     iterator = iter(items)  # A loader starts its workers here.
                 try:
-                    item = next(iterator)
+                    item = [next(iterator)]
                 except StopIteration:
                     wait._cancel()
                     current._leave(keep=False)
                     return
-            yield item
-            del item  # Do not keep one batch in memory while the next is made.
+            yield item.pop()  # This frame must not keep a batch in memory.
 
 
 class _Collective:
@@ -129,6 +158,9 @@ def collective(
 
     The calls of one group are numbered from 0 as `seq`, which matches them across ranks.
     """
+    function: Any = name
+    if is_function(function):
+        return collective(function.__qualname__)(function)  # type: ignore[no-any-return]
     members = None
     if ranks is not None:
         try:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 
+_MOST_WARNINGS = 50
 _said: set[str] = set()
 
 
 def warn_once(topic: str, message: str) -> None:
-    if topic in _said:
+    if topic in _said or len(_said) >= _MOST_WARNINGS:
         return
     _said.add(topic)
     try:  # noqa: SIM105 - contextlib is not worth its import time

@@ -1,5 +1,6 @@
 """Chooses the ring's writer: the C extension, or pure Python where that is not built."""
 
+import copyreg
 import os
 
 TYPE_CHECKING = False  # `typing` takes longer to import than this whole library.
@@ -17,5 +18,13 @@ else:
         import ticktrace._fallback as backend
 
 span = backend.span
+
+
+def _rebuild(name: str, category: str, args: bytes) -> "backend.Span":
+    return backend.make_span(name, category, args)
+
+
+# Models that hold a span get deep-copied, and decorated functions get pickled. A copy is closed.
+copyreg.pickle(backend.Span, lambda original: (_rebuild, original._parts()))
 
 __all__ = ["backend", "native", "span"]

@@ -283,3 +283,87 @@ def test_without_a_ring_every_call_does_nothing(trainer, variables, warning):
     assert warning in done.stderr
     assert len(done.stderr.splitlines()) == bool(warning)
     assert not trainer.rings.exists()
+
+
+def test_a_decorator_without_parentheses_still_runs_its_function(trainer):
+    events = record(
+        trainer,
+        """
+        import functools
+        @ticktrace.step
+        @ticktrace.collective
+        @ticktrace.span
+        @functools.cache
+        def train(batch): return batch + 1
+        assert train(1) == 2
+        """,
+    )
+    assert [(e["name"], e["category"]) for e in events] == [
+        ("train", "user"),
+        ("train", "collective"),
+        ("step", "step"),
+    ]
+
+
+def test_spans_can_be_copied_and_pickled_and_a_copy_is_closed(trainer):
+    events = record(
+        trainer,
+        """
+        import copy, pickle
+        handle, step = ticktrace.range_start("range"), ticktrace.step(4)
+        with step:
+            blocks = [ticktrace.span("s", name="mine"), ticktrace.collective("c"), step, handle]
+            *blocks, copied = copy.deepcopy(pickle.loads(pickle.dumps(blocks)))
+        ticktrace.range_end(copied)
+        for block in blocks:
+            with block: pass
+        ticktrace.range_end(handle)
+        """,
+    )
+    assert [e["name"] for e in events] == ["step", "s", "c", "step", "range"]
+    assert events[1]["args"] == '{"name":"mine"}'
+
+
+def test_tasks_that_share_a_span_each_get_their_own_start_and_end(trainer):
+    events = record(
+        trainer,
+        """
+        import asyncio
+        shared = ticktrace.span("shared")
+        async def task():
+            with shared:
+                await asyncio.sleep(0)
+        async def main(): await asyncio.gather(task(), task(), task())
+        asyncio.run(main())
+        """,
+    )
+    starts = [e["start_ns"] for e in events]  # in the order of their ends
+    assert (len(starts), starts) == (3, sorted(starts))
+
+
+def test_steps_keeps_no_reference_to_a_batch(trainer):
+    (_, mark, _) = record(
+        trainer,
+        """
+        import weakref
+        for batch in ticktrace.steps(set() for _ in range(1)):
+            reference = weakref.ref(batch)
+            del batch
+            ticktrace.mark("freed" if reference() is None else "kept")
+        """,
+    )
+    assert mark["name"] == "freed"
+
+
+def test_steps_stands_in_for_its_loader(trainer):
+    events = record(
+        trainer,
+        """
+        loader = ticktrace.steps("ab")
+        assert len(loader) == 2 and ticktrace.steps(iter("")) and not ticktrace.steps([])
+        for item in loader: break
+        ticktrace.mark("left")
+        assert list(loader) == ["a", "b"] == [next(loader), *loader]
+        """,
+    )
+    assert [e["step"] for e in events if e["name"] != "data"] == [0, -1, 1, 2, 3, 4]

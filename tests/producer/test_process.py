@@ -208,3 +208,50 @@ def test_the_library_starts_a_shipper_that_is_no_child_and_leaves_when_idle(loca
     eventually(lambda: not _folder.has_shipper(str(local.rings)))
     local.command("serve", "--drain")
     assert local.export("train").names("i") == ["at exit", "flushed"]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_multiprocessing_child_that_raises_has_failed(trainer, method):
+    source = f"""
+        import multiprocessing
+        def train():
+            with ticktrace.step(): raise KeyError
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("{method}").Process(target=train)
+            child.start(); child.join(); raise SystemExit(child.exitcode)
+        """
+    trainer.run(trainer.script(source), code=1)
+    assert [report.state for report, _ in ship_all(trainer.rings)] == ["failed"]
+
+
+def test_init_on_one_thread_does_not_disturb_events_on_another(trainer):
+    source = """
+        import sys, threading
+        sys.setswitchinterval(1e-6)
+        renaming = threading.Thread(target=lambda: [ticktrace.init(job=str(n)) for n in range(20)])
+        renaming.start()
+        while renaming.is_alive():
+            with ticktrace.step(), ticktrace.span("s"): ticktrace.mark("m")
+        """
+    trainer.run(trainer.script(source), TICKTRACE_RING_EVENTS="1000")
+    shipped = ship_all(trainer.rings)
+    assert {report.job for report, _ in shipped} >= set(map(str, range(20)))
+    assert {e["name"] for _, events in shipped for e in events} <= {"step", "s", "m"}
+
+
+def test_a_program_that_closes_our_descriptor_keeps_its_own_files_and_is_told(trainer):
+    source = """
+        import os, sys
+        ticktrace.mark("m")
+        os.closerange(3, 256)
+        files = [os.open(os.devnull, os.O_RDONLY) for _ in range(9)]
+        if not os.fork():
+            print(all(map(os.fstat, files)), flush=True); os._exit(0)
+        sys.stdin.readline()
+        """
+    process = trainer.start(trainer.script(source))
+    assert process.stdout.readline() == "True\n"
+    ship_all(trainer.rings)
+    print(file=process.stdin, flush=True)
+    assert process.wait() == 0
+    assert "events were lost" in process.log.read_text()

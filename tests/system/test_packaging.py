@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parents[2]
 TRAIN = "import ticktrace\nfor n in ticktrace.steps(range(3)): ticktrace.mark('m', n=n)"
 
@@ -72,3 +72,17 @@ def test_the_producer_alone_writes_rings_that_ship(local, source, compiler):
     assert not list(local.rings.glob("*.ring"))
     local.command("serve", "--drain")
     assert local.count() == 9
+
+
+def test_the_extension_built_on_the_newest_python_runs_on_the_oldest(local, source, pythons):
+    built = local.folder / "library"
+    shutil.copytree(source / "producers" / "ticktrace", built / "ticktrace")
+    headers = call(pythons[-1], "-c", "import sysconfig; print(sysconfig.get_path('include'))")
+    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{headers.strip()}"]
+    call("cc", *flags, "_native.c", "-o", "_native.abi3.so", cwd=built / "ticktrace")
+    script = local.script("for n in ticktrace.steps(range(20_000)): ticktrace.mark('m', n=n)")[1]
+    for python in (pythons[0], pythons[-1]):
+        done = local.run([python, script], PYTHONPATH=str(built), TICKTRACE_SHIPPER="external")
+        assert done.stderr == ""
+    local.command("serve", "--drain", "--files", "none")
+    assert local.count() == 2 * 3 * 20_000
