@@ -4,7 +4,7 @@ import os
 import posixpath
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,7 +15,7 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 
 
 class Files:
-    """Paths are relative to the store. A file appears whole or not at all."""
+    """Paths are relative to the store. A file appears whole or not at all, and never changes."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -31,16 +31,16 @@ class Files:
         """False if the file exists, which then stays as it is."""
         with self._errors():
             try:
-                self._write(path, data, replace=False)
+                self._write(path, data)
             except FileExistsError:
                 if self.exists(path):
                     return False
                 raise
         return True
 
-    def replace(self, path: str, data: bytes) -> None:
-        with self._errors():
-            self._write(path, data, replace=True)
+    def remove(self, path: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            self._fs.rm_file(self._full(path))
 
     def exists(self, path: str) -> bool:
         with self._errors():
@@ -65,9 +65,9 @@ class Files:
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path)
 
-    def _write(self, path: str, data: bytes, replace: bool) -> None:
+    def _write(self, path: str, data: bytes) -> None:
         if not isinstance(self._fs, LocalFileSystem):
-            self._fs.pipe_file(self._full(path), data, mode="overwrite" if replace else "create")
+            self._fs.pipe_file(self._full(path), data, mode="create")
             return
         target, temporary = Path(self._full(path)), Path(self._root, "tmp", uuid.uuid4().hex)
         new_folders = [folder for folder in target.parents if not folder.exists()]
@@ -78,7 +78,7 @@ class Files:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            (os.replace if replace else os.link)(temporary, target)
+            os.link(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
         for entry in (target, *new_folders):

@@ -2,33 +2,55 @@
 
 import dataclasses
 import json
+import uuid
 from collections.abc import Iterable
 
-from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.status import OpenSpan, Status, merge
 from ticktrace_store import layout
 from ticktrace_store.files import Files
 
 
 def update(files: Files, job: str, partition: int, reports: Iterable[Status]) -> dict[str, Status]:
-    """Stores these reports beside the partition's earlier ones, and gives them all."""
-    path, known = layout.streams_file(job, partition), dict[str, Status]()
-    if files.exists(path):
-        merge(known, _read(files, path))
+    """Stores these reports beside the partition's earlier ones, and gives them all.
+
+    It writes a new file and removes only those that it has read, so a writer that was stalled
+    cannot undo its successor's work. Readers merge whatever files there are.
+    """
+    folder = layout.streams_folder(job)
+    known, read = _merged(files, folder, f"{partition:04d}-")
     merge(known, reports)
     streams = [dataclasses.asdict(status) for status in known.values()]
-    files.replace(path, json.dumps({"version": layout.FORMAT_VERSION, "streams": streams}).encode())
+    content = json.dumps({"version": layout.FORMAT_VERSION, "streams": streams})
+    files.create(f"{folder}/{partition:04d}-{uuid.uuid4().hex}.json", content.encode())
+    for path in read:
+        files.remove(path)
     return known
 
 
 def load(files: Files, job: str | None) -> dict[str, Status]:
     """The streams of one job, or of all."""
+    if job is not None:
+        return _merged(files, layout.streams_folder(job))[0]
+    folders = (f"streams/{name}" for name in files.names("streams"))
+    return {key: status for f in folders for key, status in _merged(files, f)[0].items()}
+
+
+def _merged(files: Files, folder: str, prefix: str = "") -> tuple[dict[str, Status], set[str]]:
+    """The latest reports in the folder's files, and the paths of those."""
     known: dict[str, Status] = {}
-    for folder in files.names("streams") if job is None else [layout.job_folder(job)]:
-        for name in files.names(f"streams/{folder}"):
-            if name.endswith(".json"):
-                merge(known, _read(files, f"streams/{folder}/{name}"))
-    return known
+    read: set[str] = set()
+    while True:
+        names = [n for n in files.names(folder) if n.startswith(prefix) and n.endswith(".json")]
+        try:
+            for path in {f"{folder}/{name}" for name in names} - read:
+                merge(known, _read(files, path))
+                read.add(path)
+        except RetryLater:
+            if files.exists(path):  # If not, a newer file has just taken its place.
+                raise
+        else:
+            return known, read
 
 
 def _read(files: Files, path: str) -> list[Status]:

@@ -32,8 +32,8 @@ def trace_file(job: str, partition: int, number: int, suffix: str) -> str:
     return f"traces/{job_folder(job)}/{partition:04d}-{number:08d}{suffix}"
 
 
-def streams_file(job: str, partition: int) -> str:
-    return f"streams/{job_folder(job)}/{partition:04d}.json"
+def streams_folder(job: str) -> str:
+    return f"streams/{job_folder(job)}"
 
 
 def data_files(names: list[str]) -> list[tuple[int, int]]:

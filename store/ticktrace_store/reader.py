@@ -14,7 +14,7 @@ from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
 from ticktrace_store import datafile, heartbeats, layout
 from ticktrace_store.files import Files
-from ticktrace_store.table import SCHEMA, to_table
+from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _EARLIEST, _LATEST = -(1 << 63), (1 << 63) - 1
 
@@ -38,7 +38,7 @@ class Query:
             for first, last in self.steps:
                 within |= (step >= first) & (step <= last)
             wanted &= within
-        return rows.filter(wanted).select(self.columns)
+        return with_plain_args(rows.filter(wanted).select(self.columns))
 
     def may_match(self, group: pq.RowGroupMetaData) -> bool:
         columns = (group.column(n) for n in range(group.num_columns))

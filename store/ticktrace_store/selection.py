@@ -57,7 +57,8 @@ def _matches(column: pa.ChunkedArray, patterns: list[str]) -> Array:
 def _without_loose_flows(rows: pa.Table) -> pa.Table:
     def pairs(kind: str, stream: str, index: str) -> list[tuple[str, int]]:
         found = rows.select(["kind", stream, index]).filter(pc.field("kind") == kind)
-        return list(zip(found[stream].to_pylist(), found[index].to_pylist(), strict=True))
+        streams = found[stream].cast(pa.string()).to_pylist()
+        return list(zip(streams, found[index].to_pylist(), strict=True))
 
     starts = set(pairs("flow_start", "stream", "index"))
     ends = set(pairs("flow_end", "stream", "flow_index"))

@@ -70,6 +70,14 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
     return pa.Table.from_arrays([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
 
+def with_plain_args(rows: pa.Table) -> pa.Table:
+    """Arguments often differ from row to row, and merging such dictionaries is very slow."""
+    if "args" not in rows.column_names:
+        return rows
+    at = rows.column_names.index("args")
+    return rows.set_column(at, "args", rows["args"].cast(pa.large_string()))
+
+
 def _thread_columns(batch: Batch) -> dict[str, pa.Array]:
     """The columns that depend only on an event's thread, with one value for each thread."""
     threads = batch.threads

@@ -71,3 +71,23 @@ def test_the_last_heartbeat_is_kept_with_its_open_spans_and_a_late_one_does_not_
     (status,) = heartbeats.load(Files(str(tmp_path)), "job").values()
     assert (status.seen_ns, [span.name for span in status.open_spans]) == (9, ["stuck"])
     assert files(tmp_path, "events") == []
+
+
+def test_a_stalled_sink_does_not_undo_the_heartbeats_of_its_successor(tmp_path, monkeypatch):
+    feed(make_sink(tmp_path, seconds=0), converted(seen_ns=1))
+    create = Files.create
+
+    def stalled(*arguments):
+        monkeypatch.undo()
+        feed(make_sink(tmp_path, seconds=0), converted(seen_ns=3), converted(stream=2, seen_ns=4))
+        return create(*arguments)
+
+    monkeypatch.setattr(Files, "create", stalled)
+    feed(make_sink(tmp_path, seconds=0), converted(seen_ns=2))
+    for _ in range(2):
+        assert sorted(s.seen_ns for s in heartbeats.load(Files(str(tmp_path)), None).values()) == [
+            3,
+            4,
+        ]
+        feed(make_sink(tmp_path, seconds=0), converted())
+    assert len(files(tmp_path, "streams")) == 1

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import Status
+from ticktrace_store.table import with_plain_args
 from ticktrace_store.traces.arguments import to_json, with_step
 from ticktrace_store.traces.lanes import Lanes
 
@@ -89,7 +90,7 @@ class Trace:
 
     def tracks(self) -> Iterator[tuple[Process, Track]]:
         """One thread at a time, so that only one is ever held as Python objects."""
-        rows, pids = _in_order(self.rows), Ids()
+        rows, pids = _in_order(with_plain_args(self.rows)), Ids()
         processes: dict[tuple[str, int], tuple[Process, Ids]] = {}
         told_of_loss: set[str] = set()
         one_rank = len(self.ranks) == 1
