@@ -87,7 +87,7 @@ def _describe(fields: dict[str, Any], source: Source, events: ChromeEvents) -> d
         "started_ns": time.time_ns(),
         "seen_ns": seen_ns,
         "step": rows.NO_STEP,
-        "role": events.is_trainer,
+        "role": events.has_collectives or bool(events.steps.found),
         "imported": True,
     }
 
@@ -98,6 +98,7 @@ def _batches(
     anchor = rows.one(rows.ANCHOR, {"tick": ZERO_TICK, "rate_ns": 1, "rate_ticks": 1})
     for chunk, table in spool.chunks():
         strings = Strings(table)
+        events.steps.assign(chunk)
         numbers, chunk["thread"] = np.unique(chunk["thread"], return_inverse=True)
         threads = events.threads.table(numbers.tolist(), strings)
         count = int(chunk["index"][-1]) + 1

@@ -14,6 +14,7 @@ from typing import Any
 
 from ticktrace_importers import values
 from ticktrace_importers.spool import ZERO_TICK, Edge, Edges, Rows
+from ticktrace_importers.steps import Steps
 from ticktrace_importers.threads import Threads
 from ticktrace_importers.values import to_json, to_ns, to_text, whole_number
 from ticktrace_schemas.rows import NO_STEP, Flag, Kind
@@ -24,9 +25,9 @@ _TIMED = _MARKS | _ASYNC | _FLOWS | frozenset("XBEC")
 
 class ChromeEvents:
     def __init__(self, rows: Rows, edges: Edges) -> None:
-        self.threads = Threads()
+        self.threads, self.steps = Threads(), Steps()
         self.skipped: Counter[str] = Counter()
-        self.is_trace = self.is_trainer = False
+        self.is_trace = self.has_collectives = False
         self.last_ns = -(1 << 63)
         self._rows, self._edges, self._flow_ends = rows, edges, 0
 
@@ -77,12 +78,13 @@ class ChromeEvents:
             step = NO_STEP
         else:
             del args["step"]
-        self.is_trainer |= category == "collective" or (name == "step" and step != NO_STEP)
+        self.has_collectives |= category == "collective"
         if phase == "X":
             flags = Flag.UNFINISHED if args.get("unfinished") is True else 0
             if flags:
                 del args["unfinished"]
             what = step, thread, name, category, self._json(args)
+            self.steps.note(name, category, step, thread, ns, end)
             self._rows.add(Kind.SPAN, flags, ns, ZERO_TICK + end, *what)
         elif phase in _MARKS:
             self._rows.add(Kind.MARK, 0, ns, 0, step, thread, name, category, self._json(args))
@@ -160,6 +162,7 @@ class ChromeEvents:
 
     def _add_span(self, begin: Edge, end_ns: int, flags: int) -> None:
         what = begin.step, begin.thread, begin.name, begin.category, begin.args
+        self.steps.note(begin.name, begin.category, begin.step, begin.thread, begin.ns, end_ns)
         self._rows.add(Kind.SPAN, flags, begin.ns, ZERO_TICK + end_ns, *what)
 
     def _json(self, args: dict[str, Any]) -> str:

@@ -240,3 +240,11 @@ def test_a_file_of_many_chunks_is_numbered_densely(load):
     found = load([{"ph": "X", "ts": n, "name": str(n % 7), "tid": n % 3} for n in range(9000)])
     assert len(load.published) > 1
     assert brief(found, "index", "name", "tid") == [(n, str(n % 7), n % 3) for n in range(9000)]
+
+
+def test_events_take_the_profiler_step_that_they_start_in(load):
+    steps = [{"ph": "X", "name": f"ProfilerStep#{n}", "ts": 10 * n, "dur": 9} for n in (2, 1)]
+    on_device = steps[0] | {"cat": "gpu_user_annotation", "ts": 15, "tid": 7}
+    marks = [{"ph": "i", "ts": ts, "tid": 2} for ts in (5, 10, 18, 19, 25, 40)]
+    assert [e["step"] for e in load([*marks, *steps, on_device])][:8] == [-1, 1, 1, -1, 2, -1, 2, 1]
+    assert {e["step"] for e in load([*marks, steps[0], steps[1] | {"tid": 3}])} == {-1}
