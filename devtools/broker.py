@@ -74,7 +74,9 @@ def main() -> None:
         broker(Path(folder), port) as address,
     ):
         print("Kafka is up. Ctrl-C stops it and deletes its data. In another terminal:\n")
-        print(f"  export TICKTRACE_BROKERS={address}\n  ticktrace topics create", flush=True)
+        print(
+            f"  export TICKTRACE_BROKERS={address}\n  .venv/bin/ticktrace topics create", flush=True
+        )
         signal.pause()
 
 

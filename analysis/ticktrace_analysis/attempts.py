@@ -17,6 +17,12 @@ class Attempt:
     name: str  # "#1", "#2" and so on where the streams have none
     streams: list[Status]
 
+    def __str__(self) -> str:
+        ranks = len({stream.rank for stream in self.streams})
+        world_size = max(stream.world_size for stream in self.streams)
+        part = f" ({ranks} of {world_size} ranks)" if ranks < world_size else ""
+        return f"job {self.streams[0].job}, attempt {self.name}{part}"
+
     @property
     def started_ns(self) -> int:
         return min(stream.started_ns for stream in self.streams)
@@ -48,10 +54,16 @@ def _runs(streams: list[Status]) -> list[list[Status]]:
             continue
         last = trainers.get(stream.rank)
         if last and _was_over(last, stream.started_ns):
-            # The new run's launcher and loaders may start before its first trainer does.
-            over = (t.seen_ns for t in trainers.values() if t.seen_ns < stream.started_ns)
-            boundaries.append(max(*over, *(t.started_ns for t in trainers.values())))
-            trainers = {}
+            # Ranks that the last run lacked may have started already, and so may new loaders.
+            old = {
+                rank: trainer
+                for rank, trainer in trainers.items()
+                if trainer.started_ns <= last.seen_ns or _was_over(trainer, stream.started_ns)
+            }
+            trainers = {rank: t for rank, t in trainers.items() if rank not in old}
+            first_ns = min(trainer.started_ns for trainer in (stream, *trainers.values()))
+            times = (ns for t in old.values() for ns in (t.started_ns, t.seen_ns))
+            boundaries.append(max((ns for ns in times if ns < first_ns), default=first_ns - 1))
         trainers[stream.rank] = stream
     runs: dict[int, list[Status]] = defaultdict(list)
     for stream in streams:

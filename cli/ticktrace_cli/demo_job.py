@@ -5,6 +5,7 @@ Each of four ranks has a loader process. Gradients are averaged through shared m
 
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from typing import Any
@@ -92,5 +93,7 @@ def main(steps: int) -> int:
     return int(any(process.exitcode for process in ranks))
 
 
+if __name__ in ("__main__", "__mp_main__"):  # Ctrl-C ends all nine processes, with no tracebacks.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 if __name__ == "__main__":
     sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 40))

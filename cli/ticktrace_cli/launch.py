@@ -1,11 +1,9 @@
 """Runs a command traced. Whatever goes wrong with its trace, the command runs as it would have."""
 
-import os
-import signal
 import subprocess
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -13,6 +11,7 @@ from ticktrace import _folder
 from ticktrace_cli import console
 from ticktrace_cli.pipeline import Pipeline
 from ticktrace_cli.settings import Settings
+from ticktrace_cli.signals import Forwarder
 from ticktrace_cli.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
@@ -20,15 +19,16 @@ from ticktrace_shipper.folder import Backlog, ring_names
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.stats import Stopped
 
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _SHIP_SECONDS = 20
 
 
 @dataclass
 class Outcome:
     code: int
-    started_ns: int
+    started_ns: int = 0
+    attempt: str = ""
     stored: bool = False
+    sent: Collection[str] = ()  # jobs that are in the log, with no wait for the store
 
 
 def launch(
@@ -44,21 +44,23 @@ def launch(
         environment["TICKTRACE_ATTEMPT"] = (
             f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
         )
-    outcome, rings = Outcome(0, time.time_ns()), _Rings(settings, environment)
+    outcome = Outcome(0, time.time_ns(), environment.get("TICKTRACE_ATTEMPT", ""))
+    rings = _Rings(settings, environment)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")
-        return Outcome(127 if isinstance(error, FileNotFoundError) else 126, 0)
+        return Outcome(127 if isinstance(error, FileNotFoundError) else 126)
 
     pipeline = None
-    with _forwarding_signals(child):
+    with closing(Forwarder(child)) as signals:
         with _reported():
             pipeline = Pipeline(settings, files)
         while child.poll() is None:
             rings.tend()
+            signals.pass_on()
             with suppress(subprocess.TimeoutExpired):
-                child.wait(0.2)
+                child.wait(0.1)
     outcome.code = child.returncode if child.returncode >= 0 else 128 - child.returncode
     if pipeline:
         with _reported(), closing(pipeline):
@@ -66,7 +68,7 @@ def launch(
             # A script may name its own job, and end before its ring is seen here.
             jobs = rings.jobs | ({job} if job else set()) if settings.brokers else {EVERY_JOB}
             pipeline.flush(jobs, wait=timeout is not None, timeout=timeout or 0)
-            outcome.stored = timeout is not None
+            outcome.stored, outcome.sent = (False, jobs) if timeout is None else (True, ())
     return outcome
 
 
@@ -94,10 +96,15 @@ class _Rings:
             if time.monotonic() >= deadline:
                 raise RetryLater(
                     f"events are still in {self._folder}, where the shipper keeps trying;"
-                    f" {_folder.SHIPPER_LOG} there says why"
+                    f" it last said: {self._last_words()}"
                 )
             self.tend()
             time.sleep(0.02)
+
+    def _last_words(self) -> str:
+        with suppress(OSError, IndexError):
+            return (self._folder / _folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
+        return "nothing"
 
 
 @contextmanager
@@ -106,25 +113,3 @@ def _reported() -> Iterator[None]:
         yield
     except (BadInput, RetryLater, Stopped, OSError) as error:
         console.say(f"the trace is not stored: {error}")
-
-
-@contextmanager
-def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        if number != signal.SIGINT or not _in_foreground():  # A terminal tells the whole group.
-            child.send_signal(number)
-
-    before = {number: signal.signal(number, forward) for number in _FORWARDED}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _in_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb") as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False

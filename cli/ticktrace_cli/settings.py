@@ -68,6 +68,20 @@ class Settings:
         inherited = {name: value for name, value in os.environ.items() if name not in ours}
         return inherited | {name: value for name, value in ours.items() if value}
 
+    def flags(self) -> list[str]:
+        """Those that another command needs to find the same log and store."""
+        usual = self.resolve(
+            **{f: os.environ.get(variable(flag)) for f, (flag, _) in SHARED.items()}
+        )
+        fields = [f for f in SHARED if f != "ring_dir" and getattr(self, f) != getattr(usual, f)]
+        if (
+            "store" in fields
+            and "data_dir" in fields
+            and self.store == str(self.data_dir / "store")
+        ):
+            fields.remove("store")
+        return [f"--{SHARED[field][0]}={getattr(self, field)}" for field in fields]
+
     def open_log(self) -> Log:
         if self.brokers:
             from ticktrace_transport.kafka_log import KafkaLog

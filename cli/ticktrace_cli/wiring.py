@@ -1,5 +1,6 @@
 """Makes each worker from the settings, and declares the flags that workers share."""
 
+import os
 import resource
 from contextlib import suppress
 from enum import StrEnum
@@ -7,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ticktrace import _folder
 from ticktrace_cli.settings import Settings, option
 from ticktrace_cli.workers import Runnable
 from ticktrace_schemas.errors import BadInput
@@ -46,6 +48,14 @@ def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return Shipper(settings.open_log(), settings.ring_dir, exit_when_idle)
+
+
+def hand_over_rings(settings: Settings) -> None:
+    """Jobs that started while this process was their shipper have started none of their own."""
+    from ticktrace_shipper.folder import ring_names
+
+    if ring_names(settings.ring_dir) and os.environ.get("TICKTRACE_SHIPPER") != "external":
+        _folder.ensure_shipper(str(settings.ring_dir), settings.environment())
 
 
 def convert(settings: Settings) -> Runnable:

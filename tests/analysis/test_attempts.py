@@ -39,3 +39,8 @@ def test_trainers_that_overlap_are_one_run_and_a_lost_host_does_not_join_two():
 def test_a_killed_loader_does_not_make_its_job_dead():
     (attempt,) = attempts([stream(1, 1, 2), stream(2, 1, 2, role=Role.WORKER, state=State.DEAD)])
     assert attempt.state == "finished"
+
+
+def test_ranks_that_the_last_run_lacked_belong_to_the_new_one_though_they_start_first():
+    second = [stream(2 + n, 30 + n, 50, rank=rank) for n, rank in enumerate([2, 3, 0, 1])]
+    assert grouped(stream(1, 10, 20), *second) == [("#1", [1]), ("#2", [2, 3, 4, 5])]

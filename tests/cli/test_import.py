@@ -55,10 +55,7 @@ def test_an_export_imports_again_with_its_steps_collectives_and_unfinished_spans
     local.command("import", "--job", "copy", "live.json.gz")
     columns = "rank, kind, category, name, start_ns, duration_ns, value, args, unfinished"
     live, copy = (
-        local.query(
-            f"SELECT {columns}, if(kind = 'span', step, 0) AS step FROM events"
-            f" WHERE job = '{job}' ORDER BY ALL"
-        )
+        local.query(f"SELECT {columns}, step FROM events WHERE job = '{job}' ORDER BY ALL")
         for job in ("live", "copy")
     )
     assert (len(copy), copy) == (9, live)

@@ -1,4 +1,6 @@
+import os
 import re
+import shlex
 import signal
 import sys
 
@@ -112,3 +114,31 @@ def test_run_uses_the_workers_that_are_running_already(local):
     assert [p.name for p in local.store.glob("traces/*/*")] == ["0000-00000001.pftrace.gz"]
     server.terminate()
     assert server.wait() == 0
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_reaches_the_command_once_whether_or_not_the_whole_group_gets_it(local, send):
+    source = """
+        import signal, sys
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, frame: print(int(number), flush=True))
+        print(flush=True)
+        sys.stdin.readline()
+        """
+    run = local.start(["setsid", *TICKTRACE, "run", "--", *local.script(source)])
+    run.stdout.readline()
+    eventually(lambda: (local.folder / "data" / "log").exists())  # `run` is past its set-up
+    send(run.pid, signal.SIGTERM)
+    assert run.stdout.readline() == f"{signal.SIGTERM:d}\n"
+    os.kill(run.pid, signal.SIGUSR1)  # Signals are passed on in order.
+    assert run.stdout.readline() == f"{signal.SIGUSR1:d}\n"
+    assert (run.communicate("\n")[0], run.returncode) == ("", 0)
+
+
+def test_the_summary_is_of_this_run_alone_and_its_hint_works(local):
+    other = local.start([*TICKTRACE, "run", "--dir", "there", "--", *local.script(STUCK, "a.py")])
+    other.stdout.readline()
+    local.command("run", "--dir", "there", "--", *local.script("ticktrace.mark('m')", "b.py"))
+    assert (other.communicate("\n")[0], other.returncode) == ("", 0)
+    (hint,) = re.findall(r"For its trace: ticktrace (.*)", other.log.read_text())
+    assert "from job a," in local.command(*shlex.split(hint)).stdout

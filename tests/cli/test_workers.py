@@ -3,7 +3,7 @@ import urllib.request
 
 import pytest
 
-from devtools.broker import free_port
+from devtools.broker import broker, free_port
 from tests.support.deployment import eventually, scrape, total
 
 FLOWS = """
@@ -83,3 +83,29 @@ def test_a_broker_that_is_not_there_is_named(local):
         f"Kafka at {address}"
         in local.command("topics", "create", "--brokers", address, code=1).stderr
     )
+
+
+def test_a_job_keeps_a_shipper_when_serve_stops(local):
+    server = local.worker("serve")
+    trainer = local.start(local.script(FLOWS))
+    emit(trainer, "start")
+    server.terminate()
+    assert server.wait() == 0
+    trainer.kill()
+    eventually(lambda: not list(local.rings.glob("*.ring")))
+    local.command("serve", "--drain")
+    assert local.jobs()[0]["state"] == "dead"
+
+
+@pytest.mark.slow
+def test_an_idle_worker_is_not_ready_once_its_broker_is_gone(local, brokers):
+    with broker(local.folder) as address:
+        local.environment["TICKTRACE_BROKERS"] = address
+        errors = local.command("topics", "create", "--replication-factor", "3", code=1).stderr
+        assert "replication factor" in errors.lower()
+        assert len(errors) < 400
+        local.command("topics", "create")
+        worker = local.worker("sink", "prometheus")
+        eventually(lambda: status(f"{worker.url}/readyz") == 200)
+    eventually(lambda: status(f"{worker.url}/readyz") == 503)
+    assert status(f"{worker.url}/healthz") == 200

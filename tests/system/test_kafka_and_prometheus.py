@@ -82,3 +82,5 @@ def test_a_backlog_is_drained_one_worker_at_a_time(on_kafka):
     for worker in ("process convert", "process pair", "sink traces"):
         on_kafka.command(*worker.split(), "--drain")
     assert (on_kafka.count("kind != 'flow'"), on_kafka.count("kind = 'flow'")) == (200, 20)
+    assert on_kafka.command("jobs").stderr == ""
+    assert "set TICKTRACE_STORE" in on_kafka.command("jobs", "--store", "elsewhere").stderr

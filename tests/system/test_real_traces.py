@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.traces import assert_nested, load_trace
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # Starts are reused or there are `t` steps, so every end makes a flow, not every key.
 MORE_FLOWS = {

@@ -1,5 +1,6 @@
 """The log on Kafka, through kafka-python."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -115,7 +116,9 @@ class KafkaLog:
             yield
         except (KafkaError, OSError) as error:
             self.close()
-            raise RetryLater(f"Kafka at {self._brokers}: {error}") from error
+            # An admin error prints its whole request and response around the broker's sentence.
+            told = re.search(r"error_message=(['\"])(.+?)\1", str(error))
+            raise RetryLater(f"Kafka at {self._brokers}: {told[2] if told else error}") from error
 
     def _wait(self, futures: list[Any]) -> None:
         # flush() only logs failures; the futures have them.

@@ -20,6 +20,7 @@ from ticktrace_transport.stats import Stats, logger
 
 _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
+_PROBE_SECONDS = 10
 _LARGEST_DEAD_VALUE = 4_000_000
 
 
@@ -36,6 +37,7 @@ class Worker:
         self._committed: dict[int, Checkpoint] = {}
         self._resume: dict[int, int] = {}
         self._at_start: list[range] = []
+        self._probe_at = time.monotonic() + _PROBE_SECONDS
         self._commit_at = self._check_others_at = 0.0
 
     def samples(self) -> Iterator[Sample]:
@@ -84,6 +86,11 @@ class Worker:
             if time.monotonic() >= self._commit_at:
                 self._commit(consumer)
         self.stats.lag = {n: max(consumer.end(n) - at, 0) for n, at in self._positions.items()}
+        if polled.records:
+            self._probe_at = time.monotonic() + _PROBE_SECONDS
+        elif time.monotonic() >= self._probe_at:  # A poll is silent about a broker that is gone.
+            self._retry(partial(self._log.bounds, self._step.topic))
+            self._probe_at = time.monotonic() + _PROBE_SECONDS
         self.stats.ready = True
         self.stats.beat()
 

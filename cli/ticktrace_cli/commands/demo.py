@@ -27,7 +27,7 @@ def demo(
     command = [sys.executable, "-m", "ticktrace_cli.demo_job", str(steps)]
     outcome = launch(settings, command, _JOB, wiring.TraceFiles.CHROME, _TIMEOUT_SECONDS)
     if outcome.code or not outcome.stored:
-        raise typer.Exit(1)
+        raise typer.Exit(outcome.code or 1)
     reader, attempt = source.open_job(settings, _JOB, None)
     print()
     if ranks := step_times.show(reader, attempt, sys.stdout):

@@ -17,7 +17,9 @@ def export(
     job: Annotated[str, option("job", "The job to export.")],
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="A name that ends in .json, .json.gz or .pftrace."),
+        typer.Option(
+            "--output", "-o", help="A name that ends in .json or .pftrace, and maybe .gz."
+        ),
     ],
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
     ranks: Annotated[str | None, typer.Option(help="Such as 0-3,8.")] = None,
@@ -51,8 +53,10 @@ def export(
     ]
     patterns = Patterns(parsing.names(thread), parsing.names(name))
     counts = trace_file.write(output, reader, replace(query, streams=streams), patterns)
-    if not counts:
-        console.say(f"warning: nothing in attempt {chosen.name} matches, so the trace is empty")
     kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}
-    told = ", ".join(f"{counts.get(kind, 0):,} {words}" for kind, words in kinds.items())
-    print(f"{console.printable(str(output))}: {told}\n{trace_file.HOW_TO_OPEN}")
+    told = ", ".join(f"{words}: {counts.get(kind, 0):,}" for kind, words in kinds.items())
+    print(console.printable(f"Wrote {output} from {chosen}; {told}"))
+    if counts:
+        print(trace_file.HOW_TO_OPEN)
+    else:
+        console.say("warning: nothing matches the selection, so the trace is empty")

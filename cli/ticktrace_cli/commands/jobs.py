@@ -37,7 +37,9 @@ def jobs(
             "attempt": attempt.name,
             "state": attempt.state,
             "started": _rfc3339(attempt.started_ns),
-            "last_seen": _rfc3339(max(stream.seen_ns for stream in attempt.streams)),
+            "last_seen": _rfc3339(
+                max(s.started_ns if s.imported else s.seen_ns for s in attempt.streams)
+            ),
             "ranks": len({stream.rank for stream in attempt.streams}),
             "events": sum(stream.events for stream in attempt.streams),
             "dropped": sum(stream.dropped for stream in attempt.streams),

@@ -26,20 +26,27 @@ def run(
     outcome = launch(settings, command, job, files, None if settings.brokers else float("inf"))
     if outcome.stored:
         try:
-            _summarise(settings, outcome.started_ns)
+            _summarise(settings, outcome.started_ns, outcome.attempt)
         except (BadInput, RetryLater) as error:
             console.say(str(error))
+    for shipped in sorted(outcome.sent):
+        _hint(settings, shipped)
     raise typer.Exit(outcome.code)
 
 
-def _summarise(settings: Settings, since_ns: int) -> None:
+def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
     from ticktrace_cli.views import source, step_times
 
-    streams = source.all_streams(settings)
-    jobs = sorted({s.job for s in streams if s.started_ns >= since_ns and not s.imported})
+    new = [s for s in source.all_streams(settings) if s.started_ns >= since_ns and not s.imported]
+    # Other jobs may be running too, and a script may name its own attempt.
+    jobs = sorted({s.job for s in [s for s in new if s.attempt.startswith(attempt)] or new})
     if not jobs:
         console.say("the command recorded no events; does it call the ticktrace library?")
     for job in jobs:
         step_times.show(*source.open_job(settings, job, None), sys.stderr)
-        hint = f"ticktrace export --job {shlex.quote(job)} -o trace.pftrace"
-        print(f"\nFor its trace: {console.printable(hint)}", file=sys.stderr)
+        _hint(settings, job)
+
+
+def _hint(settings: Settings, job: str) -> None:
+    command = ["ticktrace", "export", *settings.flags(), f"--job={job}", "-o", "trace.pftrace"]
+    print(f"\nFor its trace: {console.printable(shlex.join(command))}", file=sys.stderr)

@@ -29,6 +29,7 @@ def serve(
     if not drain:
         workers = [*to_the_store, wiring.prometheus_sink(settings)]
         run_until_stopped(workers, False, metrics_host, metrics_port)
+        wiring.hand_over_rings(settings)
         return
     for worker in to_the_store:
         if run_until_stopped([worker], drain=True):

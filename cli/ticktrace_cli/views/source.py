@@ -12,11 +12,13 @@ from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.status import Status
+from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.traces import TraceSink
 from ticktrace_store import heartbeats
 from ticktrace_store.files import Files
 from ticktrace_store.reader import JobReader
 from ticktrace_transport import tail
+from ticktrace_transport.log import Log
 
 _CATCH_UP_SECONDS = 2.0
 
@@ -47,13 +49,25 @@ def _tail(settings: Settings) -> Iterator[Batch]:
         return
     try:
         with closing(settings.open_log()) as log:
-            for step in (Convert, Pair):
-                if lag := tail.lag_after(log, step.stage, step.topic, _CATCH_UP_SECONDS):
-                    fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
-                    console.say(
-                        f"warning: {step.stage} lags by {lag} records, which are not shown; {fix}"
-                    )
-                    break
+            _warn_of_lag(log, settings)
+            if settings.brokers and not Files(settings.store).names("streams"):
+                _warn_if_stored_elsewhere(log, settings.store)
             yield from tail.uncommitted(log, TraceSink.stage)
     except RetryLater as error:
         console.say(f"warning: showing the store alone, which may be minutes behind: {error}")
+
+
+def _warn_of_lag(log: Log, settings: Settings) -> None:
+    fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
+    for step in (Convert, Pair):
+        if lag := tail.lag_after(log, step.stage, step.topic, _CATCH_UP_SECONDS):
+            console.say(f"warning: events are missing: {step.stage} lags by {lag} records; {fix}")
+            return
+
+
+def _warn_if_stored_elsewhere(log: Log, store: str) -> None:
+    if any(checkpoint.offset for checkpoint in log.checkpoints(TraceSink.stage, Topic.TIMELINE)):
+        console.say(
+            f"warning: events may be missing: the trace sink has committed, but {store} is empty;"
+            " set TICKTRACE_STORE to the sink's store"
+        )

@@ -1,0 +1,55 @@
+"""Passes signals on to a child, unless it has had them too."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from contextlib import suppress
+
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_WITNESS = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.stdin.read()"
+_WITNESS_SECONDS = 0.1
+
+
+class Forwarder:
+    """A second SIGTERM can cut short the checkpoint that the first one began.
+
+    Terminals and schedulers signal the whole group, and a handler cannot tell that from a signal
+    meant for this process alone. An idle process in the same group can: it dies of the first kind.
+    """
+
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        self._child, self._pending = child, deque[int]()
+        self._before = {
+            number: signal.signal(number, lambda number, frame: self._pending.append(number))
+            for number in _FORWARDED
+            if signal.getsignal(number) != signal.SIG_IGN
+        }
+        self._witness = self._start_witness()
+
+    def pass_on(self) -> None:
+        while self._pending:
+            number = self._pending.popleft()
+            with suppress(subprocess.TimeoutExpired):
+                self._witness.wait(_WITNESS_SECONDS)
+            to_the_group = self._witness.returncode == -number
+            if self._witness.returncode is not None:
+                self._stop_witness()
+                self._witness = self._start_witness()
+            with suppress(ProcessLookupError):
+                if not to_the_group or os.getpgid(self._child.pid) != os.getpgrp():
+                    self._child.send_signal(number)
+
+    def close(self) -> None:
+        self._stop_witness()
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _start_witness(self) -> subprocess.Popen[bytes]:
+        command, nowhere = [sys.executable, "-ISc", _WITNESS], subprocess.DEVNULL
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+
+    def _stop_witness(self) -> None:
+        self._witness.kill()
+        self._witness.communicate()
