@@ -70,7 +70,10 @@ def has_shipper(folder: str) -> bool:
 
 def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
     """Starts a shipper unless one is running or on its way. Raises OSError if it cannot."""
-    if has_shipper(folder) or not _claim_start(folder):
+    if has_shipper(folder):
+        return
+    command = _command()  # Before the claim, which would hold back a process that has the command.
+    if not _claim_start(folder):
         return
     import subprocess
 
@@ -82,7 +85,7 @@ def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
         # The shell exits at once, so the job has no child to wait for or to be signalled about.
         # The new session and the closed descriptors keep the shipper from holding the job's pipes.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *_command(), "ship", "--exit-when-idle"],
+            ["/bin/sh", "-c", '"$@" &', "sh", *command, "ship", "--exit-when-idle"],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -68,6 +68,7 @@ def test_the_producer_alone_writes_rings_that_ship(local, source, compiler):
     errors = local.run([programs / "python", "-c", TRAIN], PATH=str(programs)).stderr
     assert f"ticktrace ship --ring-dir {local.rings}" in errors
     assert ("pure-Python" in errors) != compiler
+    assert not (local.rings / "shipper.starting").exists()
     local.command("ship", "--drain")
     assert not list(local.rings.glob("*.ring"))
     local.command("serve", "--drain")
