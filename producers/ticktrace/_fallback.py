@@ -156,15 +156,14 @@ class Span:
         return self._name, self._category, self._args
 
     def _instant(self, kind: int, flags: int, value: float) -> None:
-        if ring := _started():
+        if event := _new_event(self, flags):
             (bits,) = struct.unpack("=Q", struct.pack("=d", value))
-            ring.publish(_Event(ring, self, flags), kind, bits)
+            event.ring.publish(event, kind, bits)
 
     def _begin(self, flags: int) -> Span:
-        if ring := _started():
-            event = _Event(ring, self, flags)
+        if event := _new_event(self, flags):
             event.frame = id(sys._getframe(1).f_back)
-            ring.open(event)
+            event.ring.open(event)
             self._entries.append(event)
         return self
 
@@ -183,10 +182,14 @@ class Span:
             ring.close(event, keep)
 
 
-def _started() -> _Ring | None:
+def _new_event(span: Span, flags: int) -> _Event | None:
     if _ring is None and not _off:
         _hooks.start()
-    return _ring
+    while ring := _ring:
+        event = _Event(ring, span, flags)
+        if ring is _ring:  # If init() has replaced it meanwhile, the names are another ring's.
+            return event
+    return None
 
 
 def span(*given: object, **args: object) -> object:
