@@ -1,7 +1,7 @@
 """Perfetto's protobuf trace format, as TrackEvent packets.
 
-Packets are assembled from cached pieces of wire format, which is several times faster than building
-a message for each. Field numbers are from Perfetto's `perfetto_trace.proto`.
+Packets are assembled from cached pieces of wire format, so the few fields used here need no
+protobuf runtime. Field numbers are from Perfetto's `perfetto_trace.proto`.
 """
 
 import struct
