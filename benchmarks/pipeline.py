@@ -51,7 +51,7 @@ def raw_batch(rank, number, random):
 
 
 def measure(brokers):
-    """Events for each CPU-second of this process, with all of its threads, and of each stage."""
+    """Each stage's CPU seconds: those of the whole process, with all of its threads."""
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings.resolve(brokers=brokers, data_dir=folder, prefix=uuid.uuid4().hex)
         random = np.random.default_rng(0)
