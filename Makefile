@@ -37,7 +37,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ticktrace needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt producers/ticktrace/_native.c | $(BIN)/pip
+.venv/installed: pyproject.toml constraints.txt $(wildcard producers/ticktrace/*.[ch]) | $(BIN)/pip
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
