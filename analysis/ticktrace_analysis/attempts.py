@@ -18,10 +18,21 @@ class Attempt:
     streams: list[Status]
 
     def __str__(self) -> str:
-        ranks = len({stream.rank for stream in self.streams})
         world_size = max(stream.world_size for stream in self.streams)
-        part = f" ({ranks} of {world_size} ranks)" if ranks < world_size else ""
+        part = f" ({self.ranks} of {world_size} ranks)" if self.ranks < world_size else ""
         return f"job {self.streams[0].job}, attempt {self.name}{part}"
+
+    @property
+    def ranks(self) -> int:
+        return len({stream.rank for stream in self.streams})
+
+    @property
+    def events(self) -> int:
+        return sum(stream.events for stream in self.streams)
+
+    @property
+    def dropped(self) -> int:
+        return sum(stream.dropped for stream in self.streams)
 
     @property
     def started_ns(self) -> int:

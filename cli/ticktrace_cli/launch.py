@@ -28,7 +28,7 @@ class Outcome:
     started_ns: int = 0
     attempt: str = ""
     stored: bool = False
-    sent: Collection[str] = ()  # jobs that are in the log, with no wait for the store
+    flushed: Collection[str] = ()  # the jobs that a flush was sent for
 
 
 def launch(
@@ -68,7 +68,7 @@ def launch(
             # A script may name its own job, and end before its ring is seen here.
             jobs = rings.jobs | ({job} if job else set()) if settings.brokers else {EVERY_JOB}
             pipeline.flush(jobs, wait=timeout is not None, timeout=timeout or 0)
-            outcome.stored, outcome.sent = (False, jobs) if timeout is None else (True, ())
+            outcome.stored, outcome.flushed = timeout is not None, jobs
     return outcome
 
 
@@ -78,7 +78,7 @@ class _Rings:
     def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
         self.jobs: set[str] = set()
         self._folder, self._environment = settings.ring_dir, environment
-        self._external = settings.brokers and environment.get("TICKTRACE_SHIPPER") == "external"
+        self._external = settings.brokers and _folder.shipper_is_external()
         self._names: set[str] = set()
 
     def tend(self) -> None:

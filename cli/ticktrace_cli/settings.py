@@ -69,18 +69,18 @@ class Settings:
         return inherited | {name: value for name, value in ours.items() if value}
 
     def flags(self) -> list[str]:
-        """Those that another command needs to find the same log and store."""
-        usual = self.resolve(
-            **{f: os.environ.get(variable(flag)) for f, (flag, _) in SHARED.items()}
-        )
-        fields = [f for f in SHARED if f != "ring_dir" and getattr(self, f) != getattr(usual, f)]
-        if (
-            "store" in fields
-            and "data_dir" in fields
-            and self.store == str(self.data_dir / "store")
-        ):
-            fields.remove("store")
-        return [f"--{SHARED[field][0]}={getattr(self, field)}" for field in fields]
+        """Those that another command needs to find the same log and store.
+
+        A flag is left out where the environment and the flags before it give its value already.
+        """
+        given = {field: os.environ.get(variable(flag)) for field, (flag, _) in SHARED.items()}
+        flags = []
+        for field, (flag, _) in SHARED.items():
+            value = getattr(self, field)
+            if field != "ring_dir" and getattr(self.resolve(**given), field) != value:
+                given[field] = str(value)
+                flags.append(f"--{flag}={value}")
+        return flags
 
     def open_log(self) -> Log:
         if self.brokers:

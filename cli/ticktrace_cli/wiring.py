@@ -1,6 +1,5 @@
 """Makes each worker from the settings, and declares the flags that workers share."""
 
-import os
 import resource
 from contextlib import suppress
 from enum import StrEnum
@@ -54,7 +53,7 @@ def hand_over_rings(settings: Settings) -> None:
     """Jobs that started while this process was their shipper have started none of their own."""
     from ticktrace_shipper.folder import ring_names
 
-    if ring_names(settings.ring_dir) and os.environ.get("TICKTRACE_SHIPPER") != "external":
+    if ring_names(settings.ring_dir) and not _folder.shipper_is_external():
         _folder.ensure_shipper(str(settings.ring_dir), settings.environment())
 
 

@@ -51,7 +51,7 @@ def convert(raw: Batch) -> Batch:
         raise BadRecord("a raw batch has a paired flow")
     if not anchors["rate_ticks"].all():
         raise BadRecord("an anchor has a rate of zero ticks")
-    origins = look_up(raw.streams["origin_ns"][raw.threads["stream"]], source["thread"])
+    origins = raw.for_each_event(raw.streams["origin_ns"])
 
     def times(ticks: Array, anchor: Array) -> Array:
         tick, rate_ns, rate_ticks, monotonic = (

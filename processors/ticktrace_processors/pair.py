@@ -114,7 +114,7 @@ class Pair(Step):
 
     def _hold(self, state: _Partition, delivery: Delivery, batch: Batch) -> None:
         events = batch.events
-        ids = batch.streams["id"].take(batch.stream_rows())
+        ids = batch.for_each_event(batch.streams["id"])
         order = events["start_ns"], events["flags"] & Flag.RELAY > 0, ids, events["index"]
         orders = zip(*(column.tolist() for column in order), strict=True)
         each = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)

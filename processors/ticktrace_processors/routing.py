@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings, look_up
+from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.rows import Array, Flag, State
 from ticktrace_schemas.step import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
@@ -21,7 +21,7 @@ def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
     if (places == places[0]).all() and streams["state"].all():
         yield Output(Topic.TIMELINE, int(places[0]) % partitions, batch)
         return
-    events = rows.groups(look_up(places[batch.threads["stream"]], batch.events["thread"]))
+    events = rows.groups(batch.for_each_event(places))
     reported, none = np.flatnonzero(streams["state"] != State.UNREPORTED), np.zeros(0, int)
     reports = {place: reported[at] for place, at in rows.groups(places[reported]).items()}
     for place in sorted(events.keys() | reports.keys()):
@@ -35,7 +35,7 @@ def to_halves(batch: Batch, halves: Array, partitions: int) -> Iterator[Output]:
         return
     batch = batch.select(halves)
     batch.streams["state"] = State.UNREPORTED
-    places = _job_numbers(batch).take(batch.stream_rows()) * partitions
+    places = batch.for_each_event(_job_numbers(batch)) * partitions
     if partitions > 1:
         places += [partition_of("\0".join(key), partitions) for key in flow_keys(batch)]
     for place, events in rows.groups(places).items():

@@ -174,9 +174,10 @@ class Span:
         with ring.lock:
             if not self._entries:
                 return
-            # Threads and tasks may be in one object at once; each leaves from its own frame.
-            frame = id(sys._getframe(1).f_back)
-            event = next((e for e in reversed(self._entries) if e.frame == frame), self._entries[0])
+            event = self._entries[0]
+            if len(self._entries) > 1:  # Threads or tasks share it; each leaves from its own frame.
+                frame = id(sys._getframe(1).f_back)
+                event = next((e for e in reversed(self._entries) if e.frame == frame), event)
             self._entries.remove(event)
         if event.ring is ring:
             ring.close(event, keep)

@@ -56,6 +56,10 @@ def create(folder: str, name: str, flags: int = 0) -> int:
     return fd
 
 
+def shipper_is_external() -> bool:
+    return os.environ.get("TICKTRACE_SHIPPER") == "external"
+
+
 def has_shipper(folder: str) -> bool:
     fd = create(folder, SHIPPER_LOCK)
     try:

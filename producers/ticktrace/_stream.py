@@ -219,7 +219,7 @@ def _disabled() -> bool:
 
 
 def _ensure_shipper(folder: str) -> None:
-    if os.environ.get("TICKTRACE_SHIPPER") == "external":
+    if _folder.shipper_is_external():
         return
     try:
         _folder.ensure_shipper(folder, dict(os.environ))

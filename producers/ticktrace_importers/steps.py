@@ -1,6 +1,7 @@
 """Gives a step to the events of a file that names only the steps themselves."""
 
 import re
+from functools import cached_property
 
 import numpy as np
 
@@ -30,8 +31,12 @@ class Steps:
         """By start time, unless several threads have steps and it is not clear whose count."""
         if len(self._threads) != 1:
             return
-        self.found.sort()
-        starts, ends, numbers = np.array(self.found, np.uint64).T
+        starts, ends, numbers = self._in_order
         at = np.searchsorted(starts, events["start"], side="right") - 1
         inside = (events["step"] == NO_STEP) & (at >= 0) & (events["start"] < ends[at])
         events["step"][inside] = numbers[at[inside]]
+
+    @cached_property
+    def _in_order(self) -> Array:
+        """First read by `assign`, which comes after the last `note`."""
+        return np.array(sorted(self.found), np.uint64).T

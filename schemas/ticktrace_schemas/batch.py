@@ -44,8 +44,11 @@ class Batch:
 
     def stream_rows(self) -> Array:
         """For each event, its row in `streams`."""
-        found: Array = self.threads["stream"].astype(np.intp).take(self.events["thread"])
-        return found
+        return self.for_each_event(np.arange(len(self.streams)))
+
+    def for_each_event(self, by_stream: Array) -> Array:
+        """Takes a value for each row of `streams`, and gives each event its stream's."""
+        return look_up(by_stream[self.threads["stream"]], self.events["thread"])
 
     def size(self) -> int:
         """In memory, which is never much less than in a record."""

@@ -82,7 +82,7 @@ class JobMetrics:
 
     def observe(self, batch: Batch) -> None:
         new = self.admit(batch)
-        events, ranks = batch.events.take(new), batch.streams["rank"][batch.stream_rows()[new]]
+        events, ranks = batch.events.take(new), batch.for_each_event(batch.streams["rank"])[new]
         is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
         spans, ranks = events.take(np.flatnonzero(is_span)), ranks[is_span]
         flows = events.take(np.flatnonzero(events["kind"] == Kind.FLOW))

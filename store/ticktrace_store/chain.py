@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.batch import Batch, concat, in_chunks, look_up
+from ticktrace_schemas.batch import Batch, concat, in_chunks
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
@@ -64,6 +64,6 @@ def _by_stream(batch: Batch, positions: Array) -> Array:
     _, firsts, streams = np.unique(batch.streams["id"], return_index=True, return_inverse=True)
     # In order of first appearance, which for large batches often leaves every row in its place.
     keys = (2 * firsts[streams]).astype(np.min_scalar_type(2 * len(streams)))
-    keys = look_up(keys[batch.threads["stream"]], batch.events["thread"])
+    keys = batch.for_each_event(keys)
     keys += batch.events["kind"] == Kind.FLOW
     return positions.take(np.argsort(keys.take(positions), kind="stable"))

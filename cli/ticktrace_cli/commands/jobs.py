@@ -40,9 +40,9 @@ def jobs(
             "last_seen": _rfc3339(
                 max(s.started_ns if s.imported else s.seen_ns for s in attempt.streams)
             ),
-            "ranks": len({stream.rank for stream in attempt.streams}),
-            "events": sum(stream.events for stream in attempt.streams),
-            "dropped": sum(stream.dropped for stream in attempt.streams),
+            "ranks": attempt.ranks,
+            "events": attempt.events,
+            "dropped": attempt.dropped,
         }
         for attempt in sorted(found, key=lambda attempt: attempt.started_ns)
     ]

@@ -29,8 +29,9 @@ def run(
             _summarise(settings, outcome.started_ns, outcome.attempt)
         except (BadInput, RetryLater) as error:
             console.say(str(error))
-    for shipped in sorted(outcome.sent):
-        _hint(settings, shipped)
+    else:
+        for flushed in sorted(outcome.flushed):
+            _hint(settings, flushed)
     raise typer.Exit(outcome.code)
 
 

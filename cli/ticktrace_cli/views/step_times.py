@@ -13,8 +13,7 @@ _RECENT_NS, _MOST_RANKS = 600 * 10**9, 32
 
 def show(reader: JobReader, attempt: Attempt, file: TextIO) -> list[RankSummary]:
     streams = attempt.streams
-    events, dropped = sum(s.events for s in streams), sum(s.dropped for s in streams)
-    title = f"{attempt}, {attempt.state}: {events:,} events, {dropped:,} dropped"
+    title = f"{attempt}, {attempt.state}: {attempt.events:,} events, {attempt.dropped:,} dropped"
     print(console.printable(title), file=file)
     since_ns = max(stream.seen_ns for stream in streams) - _RECENT_NS
     ranks = steps.summarise(reader.read(Query(streams, since_ns=since_ns, columns=steps.COLUMNS)))
