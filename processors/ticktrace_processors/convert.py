@@ -11,7 +11,7 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, in_chunks, look_up
 from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.messages import Flush
+from ticktrace_schemas.messages import Flush, Sweep
 from ticktrace_schemas.packing import Packed, unpack
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.step import Delivery, Output, Step
@@ -38,10 +38,17 @@ class Convert(Step):
             outputs += routing.to_timeline(batch, self._timeline)
             outputs += routing.to_halves(batch, halves, self._halves)
         for delivery in deliveries:
-            if isinstance(delivery.message, Flush):
-                flush = replace(delivery.message, part=delivery.partition, parts=self._raw)
-                outputs += (Output(Topic.HALVES, n, flush) for n in range(self._halves))
+            if isinstance(delivery.message, Flush | Sweep):
+                barrier = replace(delivery.message, part=delivery.partition, parts=self._raw)
+                outputs += (Output(Topic.HALVES, n, barrier) for n in self._targets(barrier))
         return outputs
+
+    def _targets(self, barrier: Flush | Sweep) -> Sequence[int]:
+        if isinstance(barrier, Flush):
+            return range(self._halves)
+        if not 0 <= barrier.partition < self._halves:
+            raise BadRecord(f"a sweep is for partition {barrier.partition}, which halves lacks")
+        return [barrier.partition]
 
 
 def convert(raw: Batch) -> Batch:

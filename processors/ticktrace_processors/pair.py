@@ -2,6 +2,10 @@
 
 What this holds is a cache of the log. It commits the oldest offset that it holds, and a successor
 rebuilds by reading from there. Flows emitted again keep their identity, so sinks drop them.
+
+An outage must not use up the window of a half whose partner is only waiting somewhere. So a long
+silence of the log counts as a short one, and halves are let go only when a sweep has come back
+through `raw`, which shows that `convert` has passed on all that was there.
 """
 
 import time
@@ -15,7 +19,7 @@ from ticktrace_processors import routing
 from ticktrace_processors.matcher import Half, Matcher
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.messages import EVERY_JOB, Flush, FlushCount, Tick
+from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Sweep, Tick
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.rows import Array, Flag, Kind
 from ticktrace_schemas.step import Delivery, Output, Step
@@ -23,6 +27,8 @@ from ticktrace_schemas.topics import Topic
 
 _BYTES_PER_HALF = 256  # Long keys count as several halves against the cap.
 _TICK_SECONDS = (0.1, 10.0)
+_LONGEST_SILENCE_MS = 15_000  # While anything is held, ticks keep a working log less silent.
+_SWEEPS_PER_WINDOW = 10
 
 
 @dataclass(frozen=True)
@@ -44,43 +50,56 @@ class _Held:
 class _Partition:
     matcher: Matcher
     held: deque[_Held] = field(default_factory=deque)
-    flushes: FlushCount = field(default_factory=FlushCount)
+    barriers: Barriers = field(default_factory=Barriers)
     weight: int = 0
-    now_ms: int = 0
+    log_ms: int = 0  # the last record's append time
+    now_ms: int = 0  # advances with that, but not through an outage
+    sweep_ms: int = 0  # the earliest time for another sweep
     active_at: float = 0.0  # on this machine's monotonic clock, which only times the ticks
+
+    @property
+    def sweep_due_ms(self) -> int:
+        return max(self.held[0].until_ms, self.sweep_ms)
 
 
 class Pair(Step):
     stage, topic = "pair", Topic.HALVES
 
-    def __init__(self, halves: int, timeline: int, limits: Limits) -> None:
-        """`halves` and `timeline` are the topics' partition counts."""
-        self._halves, self._timeline, self._limits = halves, timeline, limits
+    def __init__(self, raw: int, halves: int, timeline: int, limits: Limits) -> None:
+        """`raw`, `halves` and `timeline` are the topics' partition counts."""
+        self._raw, self._halves, self._timeline, self._limits = raw, halves, timeline, limits
+        self._window_ms = round(limits.window_seconds * 1000)
         self._partitions: dict[int, _Partition] = {}
         self._unpaired: Counter[str] = Counter()
         self._evicted = 0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        flushes: list[Output] = []
+        barriers: list[Output] = []
         for delivery in deliveries:
             state, message = self._state(delivery.partition), delivery.message
-            state.now_ms, state.active_at = max(state.now_ms, delivery.time_ms), time.monotonic()
-            self._expire(state)
+            state.now_ms += min(max(delivery.time_ms - state.log_ms, 0), _LONGEST_SILENCE_MS)
+            state.log_ms, state.active_at = delivery.time_ms, time.monotonic()
+            state.matcher.advance(state.now_ms)
             if isinstance(message, Batch):
                 self._hold(state, delivery, message)
-            elif isinstance(message, Flush) and state.flushes.completes(message):
+            elif isinstance(message, Sweep) and state.barriers.completes(message):
+                while state.held and state.held[0].offset < message.offset:
+                    self._release_oldest(state)
+            elif isinstance(message, Flush) and state.barriers.completes(message):
                 self._skip_grace(state, message.job)
                 if not delivery.repeat:
                     flush = replace(message, part=delivery.partition, parts=self._halves)
-                    flushes += (Output(Topic.TIMELINE, n, flush) for n in range(self._timeline))
-        return self._flows() + flushes
+                    barriers += (Output(Topic.TIMELINE, n, flush) for n in range(self._timeline))
+            if state.held and state.sweep_due_ms <= state.now_ms and not delivery.repeat:
+                barriers += self._sweep(state, delivery)
+        return self._flows() + barriers
 
     def poll(self) -> list[Output]:
         """The log's time comes only with records, so an idle partition gets a tick when due."""
         ticks, (soonest, latest) = [], _TICK_SECONDS
         for number, state in self._partitions.items():
             if state.held:
-                due_ms = min(state.matcher.next_due_ms() or 1 << 62, state.held[0].until_ms)
+                due_ms = min(state.matcher.next_due_ms() or 1 << 62, state.sweep_due_ms)
                 wait = min(max((due_ms - state.now_ms) / 1000, soonest), latest)
                 if time.monotonic() - state.active_at >= wait:
                     state.active_at = time.monotonic()
@@ -126,17 +145,17 @@ class Pair(Step):
         for half in halves:
             state.matcher.add(half, state.now_ms)
         weight = max(len(halves), batch.size() // _BYTES_PER_HALF, 1)
-        until_ms = state.now_ms + round(self._limits.window_seconds * 1000)
-        state.held.append(_Held(delivery.offset, until_ms, weight, halves))
+        state.held.append(_Held(delivery.offset, state.now_ms + self._window_ms, weight, halves))
         state.weight += weight
         while state.weight > self._limits.max_halves:
             self._evicted += 0 if delivery.repeat else len(state.held[0].halves)
             self._release_oldest(state)
 
-    def _expire(self, state: _Partition) -> None:
-        state.matcher.advance(state.now_ms)
-        while state.held and state.held[0].until_ms <= state.now_ms:
-            self._release_oldest(state)
+    def _sweep(self, state: _Partition, delivery: Delivery) -> list[Output]:
+        state.sweep_ms = state.now_ms + max(self._window_ms // _SWEEPS_PER_WINDOW, 1000)
+        recent = (held.offset for held in state.held if held.until_ms > state.now_ms)
+        sweep = Sweep(delivery.partition, next(recent, delivery.offset + 1))
+        return [Output(Topic.RAW, n, sweep) for n in range(self._raw)]
 
     @staticmethod
     def _release_oldest(state: _Partition) -> None:

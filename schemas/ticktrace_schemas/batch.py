@@ -1,14 +1,13 @@
 """A batch: events, with all the tables that they point into, so that it explains itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ticktrace_schemas import rows
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array
 
 _T = TypeVar("_T")
@@ -84,23 +83,38 @@ class Batch:
         return Batch(strings.table(), **tables)
 
     def split(self, limit: int) -> Iterator["Batch"]:
-        """Batches of at most `limit` bytes, which keep every event, in order, and every stream."""
+        """Batches of at most `limit` bytes, or of one event. They keep every event, in order.
+
+        A stream's report goes with its last event, so it never counts events that are yet to come.
+        """
         size = self.size()
         if size <= limit:
             yield self
             return
-        busy = np.zeros(len(self.streams), bool)
-        mark(busy, self.stream_rows())
-        idle = np.flatnonzero(~busy)
+        owners, lasts = self.stream_rows(), np.full(len(self.streams), -1)
+        np.maximum.at(lasts, owners, np.arange(len(owners)))
+        idle, none = np.flatnonzero(lasts < 0), np.zeros(0, int)
         if len(self.events) + len(idle) <= 1:
-            raise BadRecord(f"one event takes {size} bytes, and a record holds {limit}")
-        parts, none = size * 11 // (limit * 10) + 1, np.zeros(0, int)
-        for events in np.array_split(np.arange(len(self.events)), parts):
+            yield self.select(np.arange(len(self.events)), idle)
+            return
+        parts = size * 11 // (limit * 10) + 1
+        for events in np.array_split(np.arange(len(self.events)), min(parts, len(owners) + 1)):
             if len(events):
-                yield from self.select(events).split(limit)
-        for streams in np.array_split(idle, parts):
+                streams = self.streams.copy()
+                streams["state"][lasts > events[-1]] = rows.State.UNREPORTED
+                yield from replace(self, streams=streams).select(events).split(limit)
+        for streams in np.array_split(idle, min(parts, len(idle) + 1)):
             if len(streams):
                 yield from self.select(none, streams).split(limit)
+
+    def shortened(self, limit: int) -> "Batch":
+        """Gives up its longest texts until it fits. No producer of ours makes so large an event."""
+        batch = self
+        while batch.size() > limit:
+            strings = list(batch.strings)
+            strings[strings.index(max(strings, key=len))] = "<too large>"
+            batch = replace(batch, strings=strings)
+        return batch
 
 
 def in_chunks(items: Sequence[_T], size: Callable[[_T], int], least: int) -> Iterator[Sequence[_T]]:

@@ -13,16 +13,18 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Message, Tick
-from ticktrace_schemas.packing import Packed, pack, unpack
+from ticktrace_schemas.messages import Barrier, DeadLetter, Flush, Flushed, Message, Sweep, Tick
+from ticktrace_schemas.packing import LONGEST_NAME, Packed, pack, unpack
 from ticktrace_schemas.topics import Topic
 
 MAX_BATCH_BYTES = 900_000  # leaves room for framing under a broker's default limit of 1 MiB
+MAX_RECORD_BYTES = 1_000_000  # A dead letter wraps such a record, and so may be a little more.
+_CUT = " (only its beginning is kept)"
 _MARKER, _HEADER_SIZE = b"\xc3\x01", 10
 
 SCHEMA_FILES: dict[Topic, dict[type, str]] = {
-    Topic.RAW: {Packed: "raw.v1", Flush: "flush.v1"},
-    Topic.HALVES: {Packed: "events.v1", Flush: "flush.v1", Tick: "tick.v1"},
+    Topic.RAW: {Packed: "raw.v1", Flush: "flush.v1", Sweep: "sweep.v1"},
+    Topic.HALVES: {Packed: "events.v1", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
     Topic.TIMELINE: {Packed: "events.v1", Flush: "flush.v1"},
     Topic.CONTROL: {Flushed: "flushed.v1"},
     Topic.DEAD_LETTERS: {DeadLetter: "dead-letter.v1"},
@@ -51,8 +53,31 @@ def _readers(topic: Topic) -> dict[bytes, tuple[type, Any]]:
 def encode(topic: Topic, message: Message) -> list[bytes]:
     """One value, or several for a batch that is too large for one."""
     if isinstance(message, Batch):
-        return [_write(topic, pack(part)) for part in message.split(MAX_BATCH_BYTES)]
+        parts = (part.shortened(MAX_BATCH_BYTES) for part in message.split(MAX_BATCH_BYTES))
+        return [_write(topic, pack(part)) for part in parts]
+    if isinstance(message, DeadLetter):
+        message = _cut(message, MAX_RECORD_BYTES)
     return [_write(topic, message)]
+
+
+def split(topic: Topic, value: bytes, limit: int) -> list[bytes]:
+    """Values of at most `limit` bytes for the same content. A single event stays as large as it is.
+
+    A dead letter cannot be split, so it loses the end of the record that it wraps.
+    """
+    message = decode(topic, value) if len(value) > limit else None
+    if isinstance(message, Packed):
+        message = unpack([message], rows.RAW_EVENT)
+    if isinstance(message, Batch):
+        return [_write(topic, pack(part)) for part in message.split(limit)]
+    return [_write(topic, _cut(message, limit)) if isinstance(message, DeadLetter) else value]
+
+
+def _cut(letter: DeadLetter, limit: int) -> DeadLetter:
+    if len(letter.value) <= limit:
+        return letter
+    reason = letter.reason.removesuffix(_CUT) + _CUT
+    return dataclasses.replace(letter, reason=reason, value=letter.value[:limit])
 
 
 def _write(topic: Topic, message: Any) -> bytes:
@@ -71,6 +96,8 @@ def decode(topic: Topic, value: bytes) -> Message:
     reader = _readers(topic).get(value[:_HEADER_SIZE])
     if reader is None:
         raise BadRecord(f"schema {value[2:_HEADER_SIZE].hex()} is not known on {topic}")
+    if len(value) > MAX_RECORD_BYTES and topic != Topic.DEAD_LETTERS:
+        raise BadRecord(f"it has {len(value)} bytes, and the limit is {MAX_RECORD_BYTES}")
     kind, parsed = reader
     buffer = io.BytesIO(value)
     buffer.seek(_HEADER_SIZE)
@@ -82,7 +109,10 @@ def decode(topic: Topic, value: bytes) -> Message:
         raise BadRecord(f"{len(value) - buffer.tell()} bytes follow the end of the record")
     del fields["extensions"]
     message: Message = kind(**fields)
-    if isinstance(message, Packed) and topic != Topic.RAW:
+    if isinstance(message, Barrier):
+        if len(message.id) > LONGEST_NAME or len(getattr(message, "job", "")) > LONGEST_NAME:
+            raise BadRecord(f"its id or its job has over {LONGEST_NAME} characters")
+    elif isinstance(message, Packed) and topic != Topic.RAW:
         message = unpack([message], rows.EVENT)
         if len({message.strings[job] for job in message.streams["job"].tolist()}) > 1:
             raise BadRecord(f"a batch on {topic} has several jobs")

@@ -30,6 +30,18 @@ class Tick:
 
 
 @dataclass(frozen=True, slots=True)
+class Sweep:
+    partition: int
+    offset: int
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def id(self) -> str:
+        return f"sweep {self.offset}"
+
+
+@dataclass(frozen=True, slots=True)
 class DeadLetter:
     topic: str
     partition: int
@@ -39,22 +51,24 @@ class DeadLetter:
     value: bytes
 
 
-Message: TypeAlias = Batch | Packed | Flush | Flushed | Tick | DeadLetter
+# Each vouches for all that came before it, so a stage passes it on behind its data.
+Barrier: TypeAlias = Flush | Sweep
+Message: TypeAlias = Batch | Packed | Barrier | Flushed | Tick | DeadLetter
 
 
-class FlushCount:
-    """Tells when a partition has had a flush from every partition before it."""
+class Barriers:
+    """Tells when a partition has had a barrier from every partition before it."""
 
     _MOST_WAITING = 4096
 
     def __init__(self) -> None:
         self._parts: dict[str, set[int]] = {}
 
-    def completes(self, flush: Flush) -> bool:
-        parts = self._parts.setdefault(flush.id, set())
-        parts.add(flush.part)
-        if len(parts) >= flush.parts:
-            del self._parts[flush.id]
+    def completes(self, barrier: Barrier) -> bool:
+        parts = self._parts.setdefault(barrier.id, set())
+        parts.add(barrier.part)
+        if len(parts) >= barrier.parts:
+            del self._parts[barrier.id]
             return True
         if len(self._parts) > self._MOST_WAITING:
             del self._parts[next(iter(self._parts))]

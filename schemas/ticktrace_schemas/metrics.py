@@ -37,9 +37,11 @@ def _declare(name: str, labels: str, help: str, *, histogram: bool = False) -> M
 
 
 _JOB, _RANK, _NAME = "training_job", "training_job rank", "training_job name"
+_TOTAL = "training_job rank since"
 
-EVENTS = _declare("events_total", _RANK, "Events that the rank's processes have recorded.")
-DROPPED = _declare("events_dropped_total", _RANK, "Events that found no room in a ring.")
+EVENTS = _declare("events_total", _TOTAL, "Events that the rank's processes have recorded.")
+DROPPED = _declare("events_dropped_total", _TOTAL, "Events that found no room on their host.")
+MISSING = _declare("events_missing", _JOB, "Events that were shipped and have not arrived.")
 STEP_DURATION = _declare("step_duration_seconds", _JOB, "Step time, all ranks.", histogram=True)
 SPAN_DURATION = _declare("span_duration_seconds", _NAME, "Span time, all ranks.", histogram=True)
 FLOW_LATENCY = _declare(
@@ -56,6 +58,7 @@ RANK_SEEN = _declare(
     "rank_last_seen_timestamp_seconds", _RANK, "When the log took the rank's last heartbeat."
 )
 OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
+ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
 
 RECORDS = _declare("worker_records_total", "stage", "Records read; for the shipper, written.")
 BYTES = _declare("worker_bytes_total", "stage", "Uncompressed size of those records.")
@@ -65,8 +68,13 @@ LAG = _declare("worker_lag_records", "stage partition", "Records not yet read.")
 EXPIRED = _declare("worker_expired_records_total", "stage", "Records that retention took unread.")
 BAD_RECORDS = _declare("worker_bad_records_total", "stage", "Records that could not be read.")
 RETRIES = _declare("worker_retries_total", "stage", "Calls to the log or the store that failed.")
+RESTARTS = _declare("worker_restarts_total", "stage", "Consumers replaced as broken or stalled.")
+SHIP_DROPPED = _declare("ship_dropped_events_total", "", "Drops in the rings that it has seen.")
+SPOOL_BYTES = _declare("spool_bytes", "", "Size of what waits on disk for the log.")
+SPOOL_FULL = _declare("spool_full", "", "1 while the spool is at its cap or cannot be written.")
 HALVES_HELD = _declare("pair_held_halves", "", "Flow starts and ends in the window.")
 HALVES_UNPAIRED = _declare("pair_unpaired_halves_total", "half", "Halves left alone.")
 HALVES_EVICTED = _declare("pair_evicted_halves_total", "", "Halves let go early, at the cap.")
 STORED = _declare("store_rows_total", "", "Rows committed to the store.")
 REPEATS = _declare("store_repeats_total", "", "Rows that the store had already.")
+FILES_EXPIRED = _declare("store_expired_files_total", "", "Files that retention has removed.")

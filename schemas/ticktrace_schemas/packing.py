@@ -10,6 +10,7 @@ from ticktrace_schemas.batch import Batch, references, shift_references
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
+LONGEST_NAME = 8192  # characters of a job, attempt, host or pod
 _BETWEEN_STRINGS = b"\xff"  # never a part of UTF-8
 
 
@@ -89,3 +90,6 @@ def _check_values(batch: Batch) -> None:
         raise BadRecord("a rank is out of range")
     if not all(batch.strings[job] for job in set(streams["job"].tolist())):
         raise BadRecord("a stream has no job")
+    names = {number for column in rows.REFERENCES["streams"] for number in streams[column].tolist()}
+    if any(len(batch.strings[number]) > LONGEST_NAME for number in names):
+        raise BadRecord(f"a stream has a name of over {LONGEST_NAME} characters")

@@ -36,10 +36,13 @@ class Seen:
                     new[at + low - first : at + high - first] = True
         return np.flatnonzero(new)
 
-    def missing(self, stream: str) -> int:
-        """How many events are absent below the stream's highest."""
-        bounds = self.bounds.get(stream, [0, 0])
-        return bounds[-1] - sum(bounds[1::2]) + sum(bounds[::2])
+    def count(self, stream: str) -> int:
+        bounds = self.bounds.get(stream, [])
+        return sum(bounds[1::2]) - sum(bounds[::2])
+
+    def missing(self, stream: str, reported: int = 0) -> int:
+        """How many events are absent, below the stream's highest or the count that it reported."""
+        return max(reported, *self.bounds.get(stream, [0])[-1:]) - self.count(stream)
 
     def forget(self, stream: str) -> None:
         self.bounds.pop(stream, None)

@@ -34,6 +34,9 @@ class Step:
     # None: replicas share the partitions and commit. A number: this one reads every partition,
     # from so many records before its end, and commits nothing.
     reads_back: ClassVar[int | None] = None
+    # Of the replicas that name the same lease, one is active at a time, once it has read back.
+    lease: str | None = None
+    active = True
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         """May raise BadRecord, before it changes any state; each record is then given alone."""

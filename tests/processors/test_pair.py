@@ -8,7 +8,7 @@ from tests.support.batches import converted, delivered, event, plain
 from ticktrace_processors.pair import Limits, Pair
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.messages import Flush, Tick
+from ticktrace_schemas.messages import Flush, Sweep, Tick
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.topics import Topic
 
@@ -24,13 +24,27 @@ def half(kind, ns, key="k", flags=0, name="flow", **stream):
 
 class Run:
     def __init__(self, max_halves=1000):
-        self.step = Pair(1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves))
-        self.log, self.outputs = [], []
+        self.step = Pair(1, 1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves))
+        self.log, self.outputs, self.sweeps = [], [], []
+        self.now, self.converting = 0, True
 
     def at(self, time_ms, *messages):
-        for message in messages or [Tick()]:
-            self.log.append(delivered(Topic.HALVES, message, len(self.log), time_ms))
-            self.outputs += self.step.process(self.log[-1:])
+        """Time passes with ticks, as it does while the log works."""
+        while time_ms - self.now > 10_000:
+            self.after_silence(self.now + 10_000, Tick())
+        return self.after_silence(time_ms, *(messages or [Tick()]))
+
+    def after_silence(self, time_ms, *messages):
+        self.now, waiting = time_ms, list(messages)
+        while waiting:
+            self.log.append(delivered(Topic.HALVES, waiting.pop(0), len(self.log), time_ms))
+            for output in self.step.process(self.log[-1:]):
+                if output.topic == Topic.RAW:
+                    self.sweeps.append(output.message)
+                else:
+                    self.outputs.append(output)
+            if self.converting:
+                waiting, self.sweeps = waiting + self.sweeps, []
         return self
 
     @property
@@ -91,7 +105,7 @@ def test_an_end_waits_the_window_for_a_start_and_then_the_grace_for_a_better_one
 
 def test_one_start_serves_ends_until_the_window_closes():
     run = Run().at(0, half("start", 1)).at(10, half("end", 2)).at(WINDOW - 1, half("end", 3))
-    run.at(WINDOW + 1, half("end", 4)).at(3 * WINDOW)
+    run.at(WINDOW).at(WINDOW + 1, half("end", 4)).at(3 * WINDOW)
     assert run.flows == [(1, 2), (1, 3)]
     assert [run.count(metrics.HALVES_UNPAIRED, which) for which in ("start", "end")] == [0, 1]
     assert (run.count(metrics.HALVES_HELD), run.step.held(0)) == (0, None)
@@ -140,12 +154,34 @@ def test_a_flush_skips_the_grace_for_its_job_once_every_part_is_in():
 
 def test_a_successor_rebuilds_from_the_held_offset_whatever_the_wall_clock_says():
     run = Run().at(0, half("start", 1, "old")).at(WINDOW - 1, half("start", 2)).at(WINDOW)
-    assert run.step.held(0) == 1
+    assert run.log[run.step.held(0)].time_ms == WINDOW - 1
     successor = Run()
-    for delivery in run.log[1:]:
+    successor.now = WINDOW
+    for delivery in run.log[run.step.held(0) :]:
         delivery.repeat = True
         successor.step.process([delivery])
     assert successor.at(WINDOW + 1, half("end", 3)).at(WINDOW + 1 + GRACE).flows == [(2, 3)]
+
+
+def test_an_outage_of_the_log_does_not_use_up_the_window():
+    run = Run().at(0, half("start", 1)).after_silence(10 * WINDOW, Tick())
+    assert run.at(10 * WINDOW + 60_000, half("end", 2)).at(11 * WINDOW).flows == [(1, 2)]
+
+
+def test_a_start_is_held_for_as_long_as_its_end_may_be_waiting_for_convert():
+    run = Run()
+    run.converting = False
+    run.at(0, half("start", 1), half("start", 1, "alone")).at(3 * WINDOW, half("end", 2))
+    assert run.count(metrics.HALVES_HELD) == 3
+    run.converting = True
+    assert run.at(3 * WINDOW + 1).flows == [(1, 2)]
+    assert (run.count(metrics.HALVES_HELD), run.count(metrics.HALVES_UNPAIRED, "start")) == (1, 1)
+
+
+def test_a_sweep_lets_go_only_when_it_is_back_from_every_partition_of_raw():
+    run = Run().at(0, half("start", 1)).at(1, Sweep(0, 1, 0, 2), Sweep(0, 1, 0, 2))
+    assert run.step.held(0) == 0
+    assert run.at(2, Sweep(0, 1, 1, 2)).step.held(0) is None
 
 
 def test_a_flood_of_starts_stays_under_the_cap_and_is_counted():

@@ -24,6 +24,7 @@ FINGERPRINTS = {
     "raw.v1": "fb5bf9edc2908b37",
     "flush.v1": "1dd5fcbcdfd1c28c",
     "events.v1": "3e21d8fd303c608a",
+    "sweep.v1": "9d2ab4fa6139ad7f",
     "tick.v1": "54ad1561d410b1c5",
     "flushed.v1": "f90dc9466e0edaa7",
     "dead-letter.v1": "000812b86f3ce499",
