@@ -11,16 +11,16 @@ from typing import Any
 
 import zstandard
 
-from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.errors import BadInput, BadRecord, RetryLater
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Checkpoint, Entry, Polled, Record
+from ticktrace_transport.expansion import expand
+from ticktrace_transport.log import POLL_BYTES, POLL_RECORDS, Checkpoint, Entry, Polled, Record
 
 FORMAT_VERSION = 1
-_POLL_BYTES, _POLL_RECORDS, _POLL_SECONDS = 1 << 20, 4000, 0.02
+_POLL_SECONDS = 0.02
 _KEEP_COMMITTED_MS, _KEEP_OTHER_MS, _TRIM_SECONDS = 10 * 60_000, 7 * 86_400_000, 60
 _TABLES = (
-    "CREATE TABLE partitions (topic TEXT, part INTEGER, next INTEGER, time_ms INTEGER,"
-    " PRIMARY KEY (topic, part))",
+    "CREATE TABLE partitions (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part))",
     "CREATE TABLE records (topic TEXT, part INTEGER, offset INTEGER, time_ms INTEGER, key BLOB,"
     " zstd BLOB, PRIMARY KEY (topic, part, offset))",
     "CREATE TABLE commits (grp TEXT, topic TEXT, part INTEGER, offset INTEGER, progress INTEGER,"
@@ -42,8 +42,13 @@ class EmbeddedLog:
             for topic in missing:
                 single = topic in (Topic.CONTROL, Topic.DEAD_LETTERS)
                 for part in range(1 if single else partitions or 1):
-                    self.query("INSERT INTO partitions VALUES (?, ?, 0, 0)", topic, part)
+                    self.query(
+                        "INSERT INTO partitions (topic, part, next) VALUES (?, ?, 0)", topic, part
+                    )
         return missing
+
+    def misconfigurations(self) -> list[str]:
+        return []
 
     def partitions(self, topic: Topic) -> int:
         return len(self.ends(topic))
@@ -71,16 +76,11 @@ class EmbeddedLog:
             now_ms = time.time_ns() // 1_000_000
             for (topic, part, _, key), value in zip(entries, values, strict=True):
                 where = "WHERE topic = ? AND part = ?"
-                self.query(
-                    f"UPDATE partitions SET next = next + 1, time_ms = max(time_ms, ?) {where}",
-                    *(now_ms, topic, part),
-                )
-                ((end, time_ms),) = self.query(
-                    f"SELECT next, time_ms FROM partitions {where}", topic, part
-                )
+                self.query(f"UPDATE partitions SET next = next + 1 {where}", topic, part)
+                ((end,),) = self.query(f"SELECT next FROM partitions {where}", topic, part)
                 self.query(
                     "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
-                    *(topic, part, end - 1, time_ms, key, value),
+                    *(topic, part, end - 1, now_ms, key, value),
                 )
 
     def checkpoints(self, group: str, topic: Topic) -> list[Checkpoint]:
@@ -122,22 +122,23 @@ class EmbeddedLog:
         sql = "DELETE FROM records WHERE topic = ? AND time_ms < ?"
         self.query(sql, Topic.CONTROL, now_ms - _KEEP_OTHER_MS)
 
-    def fetch(self, topic: Topic, part: int, offset: int) -> list[Record]:
-        records, size, decompressor = [], 0, zstandard.ZstdDecompressor()
+    def fetch(
+        self, topic: Topic, part: int, offset: int, most_bytes: int = POLL_BYTES
+    ) -> list[Record]:
+        records, size = [], 0
         sql = (
             "SELECT offset, time_ms, zstd FROM records"
             " WHERE topic = ? AND part = ? AND offset >= ? ORDER BY offset LIMIT ?"
         )
         with self._errors():
-            cursor = self._open().execute(sql, (topic, part, offset, _POLL_RECORDS))
+            cursor = self._open().execute(sql, (topic, part, offset, POLL_RECORDS))
             for found, time_ms, value in cursor:
-                size += len(value)
-                try:  # noqa: SIM105
-                    value = decompressor.decompress(value)
-                except zstandard.ZstdError:
-                    pass  # No step can decode it either, so it becomes a dead letter.
-                records.append(Record(part, found, time_ms, value))
-                if size >= _POLL_BYTES:
+                try:
+                    records.append(Record(part, found, time_ms, expand("zstd", value)))
+                except BadRecord as error:
+                    records.append(Record(part, found, time_ms, value, str(error)))
+                size += len(records[-1].value)
+                if size >= most_bytes:
                     break
             cursor.close()
         return records
@@ -218,11 +219,11 @@ class _Consumer:
         while True:
             self._ends = self._log.ends(self._topic)
             self._take_free_partitions()
+            behind = {n: offset for n, offset in self._positions.items() if offset < self._ends[n]}
             records = [
                 record
-                for part, offset in self._positions.items()
-                if offset < self._ends[part]
-                for record in self._log.fetch(self._topic, part, offset)
+                for part, offset in behind.items()
+                for record in self._log.fetch(self._topic, part, offset, POLL_BYTES // len(behind))
             ]
             if records or self._assigned or time.monotonic() >= deadline:
                 self._positions.update((r.partition, r.offset + 1) for r in records)

@@ -4,13 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from ticktrace_schemas.errors import RetryLater
+from ticktrace_schemas import codec
+from ticktrace_schemas.errors import BadRecord, RetryLater
+from ticktrace_schemas.messages import Message
 from ticktrace_schemas.topics import Topic
+
+POLL_BYTES, POLL_RECORDS = 8 << 20, 4000  # A poll stops soon after either, whatever is waiting.
 
 
 class MissingTopic(RetryLater):
     def __init__(self, name: str) -> None:
-        super().__init__(f"topic {name} does not exist; run `ticktrace topics create`")
+        super().__init__(
+            f"topic {name} does not exist, or this user has no ACL on it;"
+            " run `ticktrace topics create`"
+        )
 
 
 class Entry(NamedTuple):
@@ -25,6 +32,12 @@ class Record(NamedTuple):
     offset: int
     time_ms: int  # Unix, when the log appended it
     value: bytes
+    fault: str = ""  # why the log could not expand it; the value is then as it is stored
+
+    def decode(self, topic: Topic) -> Message:
+        if self.fault:
+            raise BadRecord(self.fault)
+        return codec.decode(topic, self.value)
 
 
 class Checkpoint(NamedTuple):
@@ -62,6 +75,9 @@ class Log(Protocol):
 
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
         """Creates those that are missing, and lists them. None takes the back end's default."""
+
+    def misconfigurations(self) -> list[str]:
+        """Settings of the topics that the pipeline cannot rely on, each with its fix."""
 
     def partitions(self, topic: Topic) -> int: ...
 

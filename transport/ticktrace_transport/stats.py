@@ -15,7 +15,7 @@ from ticktrace_schemas.metrics import Metric, Sample
 _T = TypeVar("_T")
 _COUNTERS = (
     *(metrics.RECORDS, metrics.BYTES, metrics.WORKER_EVENTS),
-    *(metrics.EXPIRED, metrics.BAD_RECORDS, metrics.RETRIES),
+    *(metrics.EXPIRED, metrics.BAD_RECORDS, metrics.RETRIES, metrics.RESTARTS),
 )
 _STUCK_SECONDS, _LONGEST_BACKOFF, _REPEAT_WARNING_SECONDS = 120, 5.0, 60
 
@@ -37,7 +37,7 @@ class Stats:
         self.patience_seconds = float("inf")  # how long one call may keep failing
         self._cpu_seconds: dict[str, float] = {}
         self._beat = time.monotonic()
-        self._warn_at = 0.0
+        self._warn_at: dict[str, float] = {}
 
     def beat(self) -> None:
         self._beat = time.monotonic()
@@ -72,9 +72,13 @@ class Stats:
         self.ready = False
         self.counts[metrics.RETRIES] += 1
         self.beat()
-        if self._beat >= self._warn_at:
-            logger.warning("%s: %s; trying again", self.stage, error)
-            self._warn_at = self._beat + _REPEAT_WARNING_SECONDS
+        self.warn("failed", f"{error}; trying again")
+
+    def warn(self, kind: str, message: str) -> None:
+        """At most one of a kind in a minute. The counters have them all."""
+        if time.monotonic() >= self._warn_at.get(kind, 0.0):
+            logger.warning("%s: %s", self.stage, message)
+            self._warn_at[kind] = time.monotonic() + _REPEAT_WARNING_SECONDS
 
     def samples(self) -> Iterator[Sample]:
         for metric in _COUNTERS:

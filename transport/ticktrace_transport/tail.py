@@ -1,14 +1,15 @@
-"""What a view needs from the log: the records that are not in the store yet."""
+"""Reads of the log that end: what a view or an operator needs, outside any group."""
 
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
-from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
+from ticktrace_schemas.messages import Message
+from ticktrace_schemas.packing import Packed
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Log
+from ticktrace_transport.log import Log, Record
 
 _STALLED_SECONDS = 10
 
@@ -24,14 +25,25 @@ def lag_after(log: Log, group: str, topic: Topic, seconds: float) -> int:
         time.sleep(0.1)
 
 
+def has_events(log: Log, group: str, topic: Topic) -> bool:
+    """Whether a batch is among the records that the group has not handled."""
+    starts = [checkpoint.progress for checkpoint in log.checkpoints(group, topic)]
+    return any(isinstance(m, Batch | Packed) for _, m in messages(log, topic, starts))
+
+
 def uncommitted(log: Log, group: str) -> Iterator[Batch]:
     """The batches of `timeline` from the group's commit to the present end."""
     starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
-    bounds = enumerate(log.bounds(Topic.TIMELINE))
+    return (m for _, m in messages(log, Topic.TIMELINE, starts) if isinstance(m, Batch))
+
+
+def messages(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:
+    """From these offsets to the present end, without the records that cannot be read."""
+    bounds = enumerate(log.bounds(topic))
     ends = {n: bound.stop for n, bound in bounds if bound and bound.stop > starts[n]}
     if not ends:
         return
-    with closing(log.read(Topic.TIMELINE, starts)) as reader:
+    with closing(log.read(topic, starts)) as reader:
         deadline = time.monotonic() + _STALLED_SECONDS
         while ends:
             if time.monotonic() >= deadline:
@@ -41,8 +53,6 @@ def uncommitted(log: Log, group: str) -> Iterator[Batch]:
                     continue
                 if record.offset + 1 >= ends[record.partition]:
                     del ends[record.partition]
-                with suppress(BadRecord):  # The trace sink sets it aside.
-                    message = codec.decode(Topic.TIMELINE, record.value)
-                    if isinstance(message, Batch):
-                        yield message
+                with suppress(BadRecord):
+                    yield record, record.decode(topic)
                 deadline = time.monotonic() + _STALLED_SECONDS

@@ -10,18 +10,20 @@ from typing import TypeVar
 from ticktrace_schemas import codec, columns, metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
-from ticktrace_schemas.messages import DeadLetter, Flush, Message
+from ticktrace_schemas.messages import Barrier, DeadLetter, Message
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.packing import Packed
 from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
+from ticktrace_transport.lease import Lease
 from ticktrace_transport.log import Checkpoint, Consumer, Entry, Log, Polled, Record
-from ticktrace_transport.stats import Stats, logger
+from ticktrace_transport.stats import Stats
+from ticktrace_transport.watchdog import Watchdog
 
 _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
-_PROBE_SECONDS = 10
-_LARGEST_DEAD_VALUE = 4_000_000
+# Constant columns take no room in a record, so a small poll can hold any number of events.
+_EVENTS_AT_ONCE = 250_000
 
 
 class Worker:
@@ -37,7 +39,6 @@ class Worker:
         self._committed: dict[int, Checkpoint] = {}
         self._resume: dict[int, int] = {}
         self._at_start: list[range] = []
-        self._probe_at = time.monotonic() + _PROBE_SECONDS
         self._commit_at = self._check_others_at = 0.0
 
     def samples(self) -> Iterator[Sample]:
@@ -51,6 +52,7 @@ class Worker:
             self._step = self._retry(self._make_step)
             self._at_start = self._retry(lambda: self._log.bounds(self._step.topic))
             while not self._session(drain):
+                self.stats.counts[metrics.RESTARTS] += 1
                 for partition in list(self._positions):
                     self._revoke(partition)
                 if stop.wait(1):
@@ -58,10 +60,14 @@ class Worker:
 
     def _session(self, drain: bool) -> bool:
         """Runs on one consumer. False if that broke, and a new one has to take its place."""
-        with closing(self._retry(self._open)) as consumer:
+        step, watchdog, polled = self._step, Watchdog(self._log, self._step), Polled()
+        with closing(self._retry(self._open)) as consumer, closing(Lease(self._log)) as lease:
             while not self._stop.is_set():
                 try:
                     with self.stats.timing("read"):
+                        watchdog.check(self._positions, idle=not polled.records)
+                        if step.lease:
+                            step.active = lease.held(step.lease) and not self._behind()
                         polled = consumer.poll(_POLL_SECONDS)
                 except RetryLater as error:
                     self.stats.failed(error)
@@ -79,20 +85,20 @@ class Worker:
             self._revoke(partition)
         for partition, checkpoint in polled.assigned.items():
             self._positions[partition], self._committed[partition] = checkpoint.offset, checkpoint
-        with self.stats.timing("process"):
-            outputs = self._process(polled.records) + self._retry(self._step.poll)
-        with self.stats.timing("write"):
-            self._send(outputs)
-            if time.monotonic() >= self._commit_at:
-                self._commit(consumer)
+        records = iter(polled.records)
+        while True:
+            with self.stats.timing("process"):
+                outputs, more = self._process(records)
+                outputs += self._retry(self._step.poll)
+            with self.stats.timing("write"):
+                self._send(outputs)
+                if time.monotonic() >= self._commit_at:
+                    self._commit(consumer)
+            self.stats.beat()
+            if not more:
+                break
         self.stats.lag = {n: max(consumer.end(n) - at, 0) for n, at in self._positions.items()}
-        if polled.records:
-            self._probe_at = time.monotonic() + _PROBE_SECONDS
-        elif time.monotonic() >= self._probe_at:  # A poll is silent about a broker that is gone.
-            self._retry(partial(self._log.bounds, self._step.topic))
-            self._probe_at = time.monotonic() + _PROBE_SECONDS
         self.stats.ready = True
-        self.stats.beat()
 
     def _open(self) -> Consumer:
         step = self._step
@@ -109,27 +115,31 @@ class Worker:
             self._resume[partition] = self._positions.pop(partition)
             self._step.revoke(partition)
 
-    def _process(self, records: list[Record]) -> list[Output]:
+    def _process(self, records: Iterator[Record]) -> tuple[list[Output], bool]:
+        """Takes as many records as fit in memory, and also says whether there may be more."""
         outputs: list[Output] = []
         deliveries: list[tuple[Delivery, Record]] = []
-        counts, size, events = self.stats.counts, 0, 0
+        count = size = events = 0
         for record in records:
-            partition, offset, time_ms, value = record
-            if offset > self._positions[partition]:
+            partition, offset, time_ms, value, fault = record
+            if offset > self._positions[partition] and not fault:
                 self._count_expired(partition, offset)
             self._positions[partition] = offset + 1
-            size += len(value)
+            count, size = count + 1, size + len(value)
             try:
-                message = codec.decode(self._step.topic, value)
+                message = record.decode(self._step.topic)
             except BadRecord as error:
                 outputs += self._set_aside(record, error)
                 continue
-            events += _event_count(message)
             delivery = Delivery(partition, offset, time_ms, message, self._is_repeat(record))
             deliveries.append((delivery, record))
-        counts.update({metrics.RECORDS: len(records), metrics.BYTES: size})
-        counts[metrics.WORKER_EVENTS] += events
-        return outputs + self._deliver(deliveries) if deliveries else outputs
+            events += _event_count(message)
+            if events >= _EVENTS_AT_ONCE:
+                break
+        counted = {metrics.RECORDS: count, metrics.BYTES: size, metrics.WORKER_EVENTS: events}
+        self.stats.counts.update(counted)
+        outputs += self._deliver(deliveries) if deliveries else []
+        return outputs, events >= _EVENTS_AT_ONCE
 
     def _deliver(self, deliveries: list[tuple[Delivery, Record]]) -> list[Output]:
         """A step takes a whole poll at once, so a record that it refuses is found by halving."""
@@ -147,36 +157,30 @@ class Worker:
         return record.offset < self._committed[record.partition].progress
 
     def _set_aside(self, record: Record, error: BadRecord) -> list[Output]:
-        step, (partition, offset, _, value) = self._step, record
+        step, (partition, offset, _, value, _) = self._step, record
         if self._is_repeat(record):
             return []
         self.stats.counts[metrics.BAD_RECORDS] += 1
-        logger.warning("%s: %s/%d offset %d: %s", step.stage, step.topic, partition, offset, error)
+        self.stats.warn(
+            "bad", f"{step.topic}/{partition} offset {offset} is a dead letter: {error}"
+        )
         if step.reads_back is not None:  # The worker that commits this topic writes the letter.
             return []
-        reason = str(error)
-        if len(value) > _LARGEST_DEAD_VALUE:
-            reason += f" (only the first {_LARGEST_DEAD_VALUE} of {len(value)} bytes are kept)"
-        letter = DeadLetter(
-            step.topic, partition, offset, step.stage, reason, value[:_LARGEST_DEAD_VALUE]
-        )
+        letter = DeadLetter(step.topic, partition, offset, step.stage, str(error), value)
         return [Output(Topic.DEAD_LETTERS, 0, letter)]
 
     def _count_expired(self, partition: int, offset: int) -> None:
-        lost = offset - self._positions[partition]
+        lost, place = offset - self._positions[partition], f"{self._step.topic}/{partition}"
         self.stats.counts[metrics.EXPIRED] += lost
-        logger.warning(
-            "%s: %d records of %s/%d expired before they were read",
-            *(self.stats.stage, lost, self._step.topic, partition),
-        )
+        self.stats.warn("expired", f"{lost} records of {place} expired before they were read")
 
     def _send(self, outputs: Sequence[Output]) -> None:
-        """A flush vouches for all that came before it, on any topic, so it waits for the rest."""
-        for flushes in (False, True):
+        """A barrier vouches for all that came before it, on any topic, so it waits for the rest."""
+        for barriers in (False, True):
             entries = [
                 Entry(output.topic, output.partition, value, output.key)
                 for output in outputs
-                if isinstance(output.message, Flush) == flushes
+                if isinstance(output.message, Barrier) == barriers
                 for value in codec.encode(output.topic, output.message)
             ]
             if entries:
@@ -205,15 +209,19 @@ class Worker:
 
     def _caught_up(self) -> bool:
         """All that the log held at the start is handled, by this worker or by its owner."""
-        goal = {n: bound.stop for n, bound in enumerate(self._at_start) if bound}
-        behind = [n for n, end in goal.items() if self._positions.get(n, -1) < end]
+        behind = self._behind()
         if not behind:
             return True
         if self._positions.keys() & behind or time.monotonic() < self._check_others_at:
             return False
         self._check_others_at = time.monotonic() + _DRAIN_CHECK_SECONDS
         others = self._retry(lambda: self._log.checkpoints(self._step.stage, self._step.topic))
-        return all(others[n].progress >= goal[n] for n in behind)
+        return all(others[n].progress >= end for n, end in behind.items())
+
+    def _behind(self) -> dict[int, int]:
+        """Each partition's end at the start, where this worker has not read that far."""
+        ends = {n: bound.stop for n, bound in enumerate(self._at_start) if bound}
+        return {n: end for n, end in ends.items() if self._positions.get(n, -1) < end}
 
     def _retry(self, call: Callable[[], _T]) -> _T:
         return self.stats.retry(call, self._stop)

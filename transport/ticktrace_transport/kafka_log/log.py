@@ -1,154 +1,195 @@
-"""The log on Kafka, through kafka-python."""
+"""Topics, offsets and appends on Kafka."""
 
-import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import kafka
-from kafka.errors import KafkaError, TopicAlreadyExistsError
+from kafka.admin import ConfigResource, ConfigResourceType
+from kafka.errors import MessageSizeTooLargeError, RecordListTooLargeError, TopicAlreadyExistsError
 
+from ticktrace_schemas import codec
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Checkpoint, Entry, MissingTopic, Polled, Record
+from ticktrace_transport.kafka_log.clients import WAIT_MS, Clients
+from ticktrace_transport.kafka_log.consumer import Consumer, committed
+from ticktrace_transport.log import Checkpoint, Entry, MissingTopic
+from ticktrace_transport.security import Security
 
 DEFAULT_PARTITIONS = 8
-_WAIT_MS, _SESSION_MS, _JOIN_MS = 10_000, 15_000, 30_000
 _MOST_UNACKNOWLEDGED = 16 << 20  # The producer's own queue has no bound.
-_LARGEST_DEAD_LETTER = 4 << 20
+_LARGEST_REQUEST, _LARGEST_BATCH, _SMALLEST_SPLIT = 2 << 20, 512 << 10, 1024
 
-_TOPIC_SETTINGS = {
+_NEEDED = {
+    # Grace and window run on the broker's clock, not on a host's.
+    "message.timestamp.type": "LogAppendTime",
+    "compression.type": "producer",
+}
+_SINGLE_PARTITION = {
     Topic.CONTROL: {"cleanup.policy": "compact,delete"},
-    Topic.DEAD_LETTERS: {"max.message.bytes": str(_LARGEST_DEAD_LETTER)},
+    Topic.DEAD_LETTERS: {"retention.ms": str(30 * 86_400_000)},
 }
 
 
 class KafkaLog:
     """Connects on first use, and again after a failure."""
 
-    def __init__(self, brokers: str, prefix: str) -> None:
-        self._brokers, self._prefix = brokers, prefix
+    def __init__(
+        self, brokers: str, prefix: str, security: Security, session_seconds: float
+    ) -> None:
+        self._clients, self._prefix = Clients(brokers, security), prefix
+        self._session_ms = round(session_seconds * 1000)
         self._producer: Any = None
         self._lookup: Any = None
         self._partitions: dict[Topic, int] = {}
-
-    def name(self, suffix: str) -> str:
-        return f"{self._prefix}.{suffix}"
+        self._limits: dict[Topic, int] = {}  # learnt from what the broker has refused
 
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
-        with self.errors(), self._client(kafka.KafkaAdminClient) as admin:
+        # With one copy in sync, an acknowledged record would be lost with a single disk.
+        settings = _NEEDED | ({"min.insync.replicas": "2"} if (replicas or 0) >= 3 else {})
+        with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
             known = set(admin.list_topics())
-            missing = [topic for topic in Topic if self.name(topic) not in known]
+            missing = [topic for topic in Topic if self._name(topic) not in known]
             for topic in missing:
-                single = topic in _TOPIC_SETTINGS
+                single = topic in _SINGLE_PARTITION
                 wanted = {
                     "num_partitions": 1 if single else partitions or DEFAULT_PARTITIONS,
                     "replication_factor": replicas or -1,
-                    # Grace and window run on the broker's clock, not on a host's.
-                    "configs": {"message.timestamp.type": "LogAppendTime"}
-                    | _TOPIC_SETTINGS.get(topic, {}),
+                    "configs": settings | _SINGLE_PARTITION.get(topic, {}),
                 }
                 with suppress(TopicAlreadyExistsError):
-                    admin.create_topics({self.name(topic): wanted})
-            admin.wait_for_topics([self.name(topic) for topic in Topic])
+                    admin.create_topics({self._name(topic): wanted})
+            admin.wait_for_topics([self._name(topic) for topic in Topic])
         return missing
+
+    def misconfigurations(self) -> list[str]:
+        topics = [ConfigResource(ConfigResourceType.TOPIC, self._name(topic)) for topic in Topic]
+        with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
+            found = admin.describe_configs(topics, config_filter="all").get("topic", {})
+        return [
+            f"topic {name} has {key}={settings[key]['value']}; set it to {wanted}"
+            for name, settings in found.items()
+            for key, wanted in _NEEDED.items()
+            if key in settings and settings[key]["value"] not in (wanted, "zstd", "uncompressed")
+        ]
 
     def partitions(self, topic: Topic) -> int:
         if topic not in self._partitions:
-            with self.errors():
-                lookup = self._lookups()
-                found = self.name(topic) in lookup.topics()
-                if not found:
-                    raise MissingTopic(self.name(topic))
-                self._partitions[topic] = len(lookup.partitions_for_topic(self.name(topic)))
+            with self._calling():
+                lookup, name = self._lookups(), self._name(topic)
+                count = name in lookup.topics() and len(lookup.partitions_for_topic(name))
+            if not count:
+                raise MissingTopic(name)
+            self._partitions[topic] = count
         return self._partitions[topic]
 
     def bounds(self, topic: Topic) -> list[range]:
         parts = self._topic_partitions(topic)
-        with self.errors():
-            first = self._lookups().beginning_offsets(parts, timeout_ms=_WAIT_MS)
-            end = self._lookups().end_offsets(parts, timeout_ms=_WAIT_MS)
-        return [range(first[part], end[part]) for part in parts]
+        with self._calling():
+            first = self._lookups().beginning_offsets(parts, timeout_ms=WAIT_MS)
+            end = self._lookups().end_offsets(parts, timeout_ms=WAIT_MS)
+            return [range(first[part], end[part]) for part in parts]
 
     def append(self, entries: Sequence[Entry]) -> None:
         for topic in {entry.topic for entry in entries}:
             self.partitions(topic)
-        with self.errors():
-            futures, size = [], 0
-            for topic, partition, value, key in entries:
-                futures.append(
-                    self._producers().send(self.name(topic), value, key, None, partition)
+        while refused := self._append(self._within_limits(entries)):
+            limit = len(refused.value) // 2
+            if limit < _SMALLEST_SPLIT or limit >= self._limits.get(refused.topic, limit + 1):
+                self._limits.clear()
+                raise RetryLater(
+                    f"topic {self._name(refused.topic)} refuses a record of {len(refused.value)}"
+                    " bytes that cannot be split; raise its max.message.bytes"
                 )
-                size += len(value)
-                if size >= _MOST_UNACKNOWLEDGED:
-                    self._wait(futures)
-                    futures, size = [], 0
-            self._wait(futures)
+            self._limits[refused.topic] = limit
 
     def checkpoints(self, group: str, topic: Topic) -> list[Checkpoint]:
         parts = self._topic_partitions(topic)
-        with self.errors(), self._consumer(group) as consumer:
-            return [_committed(consumer, part) for part in parts]
+        with self._calling(), closing(self._consumer(group)) as consumer:
+            return [committed(consumer, part) for part in parts]
 
-    def join(self, group: str, topic: Topic) -> "_Consumer":
+    def join(self, group: str, topic: Topic) -> Consumer:
         self.partitions(topic)
-        with self.errors():
-            return _Consumer(self, self._consumer(group), self.name(topic), None)
+        with self._calling():
+            return Consumer(self._clients, self._consumer(group), self._name(topic), None)
 
-    def read(self, topic: Topic, offsets: Sequence[int]) -> "_Consumer":
-        with self.errors():
-            return _Consumer(self, self._consumer(None), self.name(topic), offsets)
+    def read(self, topic: Topic, offsets: Sequence[int]) -> Consumer:
+        with self._calling():
+            return Consumer(self._clients, self._consumer(None), self._name(topic), offsets)
 
     def close(self) -> None:
         producer, lookup, self._producer, self._lookup = self._producer, self._lookup, None, None
         if producer:
-            # With undeliverable records queued, close() gives up and leaves its thread running.
-            producer._sender.force_close()
-            with suppress(KafkaError):
+            with suppress(RetryLater), self._clients.calling():
+                # With undeliverable records queued, close() gives up and leaves its thread running.
+                producer._sender.force_close()
                 producer.close(timeout=0)
         if lookup:
-            lookup.close(timeout_ms=1000)
+            with suppress(RetryLater), self._clients.calling():
+                lookup.close(timeout_ms=1000)
+
+    def _within_limits(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            if limit := self._limits.get(entry.topic):
+                values = codec.split(entry.topic, entry.value, limit)
+                yield from (entry._replace(value=value) for value in values)
+            else:
+                yield entry
+
+    def _append(self, entries: Iterator[Entry]) -> Entry | None:
+        """The first entry that the broker finds too large, if any. All are then sent again."""
+        sent, size = [], 0
+        for entry in entries:
+            topic, partition, value, key = entry
+            with self._calling():
+                future = self._producers().send(self._name(topic), value, key, None, partition)
+            sent.append((entry, future))
+            size += len(value)
+            if size >= _MOST_UNACKNOWLEDGED:
+                if refused := self._wait(sent):
+                    return refused
+                sent, size = [], 0
+        return self._wait(sent)
+
+    def _wait(self, sent: list[tuple[Entry, Any]]) -> Entry | None:
+        # flush() only logs failures; the futures have them.
+        deadline = time.monotonic() + 3 * WAIT_MS / 1000
+        with self._calling():
+            for entry, future in sent:
+                try:
+                    future.get(timeout=max(deadline - time.monotonic(), 0.001))
+                except (MessageSizeTooLargeError, RecordListTooLargeError):
+                    self.close()  # The refusal leaves a gap in the producer's sequence numbers.
+                    return entry
+        return None
 
     @contextmanager
-    def errors(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
         try:
-            yield
-        except (KafkaError, OSError) as error:
+            with self._clients.calling():
+                yield
+        except RetryLater:
             self.close()
-            # An admin error prints its whole request and response around the broker's sentence.
-            told = re.search(r"error_message=(['\"])(.+?)\1", str(error))
-            raise RetryLater(f"Kafka at {self._brokers}: {told[2] if told else error}") from error
+            raise
 
-    def _wait(self, futures: list[Any]) -> None:
-        # flush() only logs failures; the futures have them.
-        deadline = time.monotonic() + 3 * _WAIT_MS / 1000
-        for future in futures:
-            future.get(timeout=max(deadline - time.monotonic(), 0.001))
+    def _name(self, suffix: str) -> str:
+        return f"{self._prefix}.{suffix}"
 
     def _topic_partitions(self, topic: Topic) -> list[Any]:
-        return [kafka.TopicPartition(self.name(topic), n) for n in range(self.partitions(topic))]
-
-    def _client(self, kind: Any, **settings: object) -> Any:
-        return kind(
-            bootstrap_servers=[broker.strip() for broker in self._brokers.split(",")],
-            client_id="ticktrace",
-            bootstrap_timeout_ms=_WAIT_MS,
-            reconnect_backoff_max_ms=2000,
-            **settings,
-        )
+        return [kafka.TopicPartition(self._name(topic), n) for n in range(self.partitions(topic))]
 
     def _producers(self) -> Any:
         if self._producer is None:
-            self._producer = self._client(
+            self._producer = self._clients.make(
                 kafka.KafkaProducer,
                 compression_type="zstd",
-                batch_size=512 << 10,
+                batch_size=min([_LARGEST_BATCH, *self._limits.values()]),
                 linger_ms=2,
-                max_request_size=_LARGEST_DEAD_LETTER,
-                max_block_ms=_WAIT_MS,
-                request_timeout_ms=_WAIT_MS,
-                delivery_timeout_ms=2 * _WAIT_MS,
+                max_request_size=_LARGEST_REQUEST,
+                max_block_ms=WAIT_MS,
+                request_timeout_ms=WAIT_MS,
+                delivery_timeout_ms=2 * WAIT_MS,
                 allow_auto_create_topics=False,
                 metrics_enabled=False,
             )
@@ -160,115 +201,15 @@ class KafkaLog:
         return self._lookup
 
     def _consumer(self, group: str | None) -> Any:
-        return self._client(
+        return self._clients.make(
             kafka.KafkaConsumer,
-            group_id=group and self.name(group),
+            group_id=group and self._name(group),
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             allow_auto_create_topics=False,
-            session_timeout_ms=_SESSION_MS,
+            session_timeout_ms=self._session_ms,
             heartbeat_interval_ms=1000,
             fetch_max_wait_ms=200,
             fetch_max_bytes=4 << 20,
-            max_poll_records=4000,
             metrics_enabled=False,
         )
-
-
-def _committed(consumer: Any, partition: Any) -> Checkpoint:
-    found = consumer.committed(partition, metadata=True, timeout_ms=_WAIT_MS)
-    if found is None or found.offset < 0:
-        return Checkpoint(0, 0)
-    # An operator's reset of the offsets leaves no metadata.
-    progress = int(found.metadata) if (found.metadata or "").isdecimal() else 0
-    return Checkpoint(found.offset, max(progress, found.offset))
-
-
-class _Rebalances(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
-    """Called on the client's IO thread, where most calls are forbidden, so it only takes notes."""
-
-    def __init__(self) -> None:
-        self.revoked: set[int] = set()
-        self.assigned: set[int] = set()
-
-    def on_partitions_revoked(self, revoked: Any) -> None:
-        self.revoked |= {part.partition for part in revoked}
-        self.assigned -= self.revoked
-
-    def on_partitions_assigned(self, assigned: Any) -> None:
-        self.assigned |= {part.partition for part in assigned}
-
-
-class _Consumer:
-    def __init__(self, log: KafkaLog, client: Any, topic: str, offsets: Sequence[int] | None):
-        self._log, self._client, self._topic = log, client, topic
-        self._in_group, self._changes = offsets is None, _Rebalances()
-        self._starts = {n: Checkpoint(offset, offset) for n, offset in enumerate(offsets or ())}
-        if self._in_group:
-            client.subscribe([topic], listener=self._changes)
-        else:
-            client.assign([self._partition(n) for n in self._starts])
-            for number, start in self._starts.items():
-                client.seek(self._partition(number), start.offset)
-
-    def poll(self, timeout: float) -> Polled:
-        with self._log.errors():
-            if self._in_group:
-                self._finish_joining()
-                if self._changes.revoked or self._changes.assigned:
-                    return self._rebalanced()
-            if self._starts:
-                starts, self._starts = self._starts, {}
-                return Polled([], starts, [])
-            fetched = self._client.poll(timeout_ms=int(timeout * 1000))
-            if self._in_group:
-                self._finish_joining()
-                if self._changes.revoked or self._changes.assigned:
-                    return self._rebalanced()  # This seeks back, so `fetched` comes again.
-        records = [
-            Record(record.partition, record.offset, record.timestamp, record.value or b"")
-            for partition in fetched.values()
-            for record in partition
-        ]
-        return Polled(records=records)
-
-    def _finish_joining(self) -> None:
-        """Stays inside the client from a join's beginning to its end.
-
-        kafka-python 3.0 discards a join that completes between two polls, and can hang with its
-        heartbeats off if a poll times out during one. A long `poll()` would avoid both, but on an
-        idle topic it would also wait out its whole timeout after the join.
-        """
-        if not self._client._coordinator.poll(timeout_ms=_JOIN_MS):
-            raise RetryLater(f"the consumer group of {self._topic} is not forming")
-
-    def _rebalanced(self) -> Polled:
-        changes = self._changes
-        starts = {n: _committed(self._client, self._partition(n)) for n in sorted(changes.assigned)}
-        for number, start in starts.items():
-            self._client.seek(self._partition(number), start.offset)
-        revoked, changes.revoked, changes.assigned = sorted(changes.revoked), set(), set()
-        return Polled(revoked, starts, [])
-
-    def end(self, partition: int) -> int:
-        try:
-            return self._client.highwater(self._partition(partition)) or 0
-        except KafkaError:  # It has just been revoked.
-            return 0
-
-    def commit(self, checkpoints: Mapping[int, Checkpoint]) -> None:
-        offsets = {
-            self._partition(number): kafka.OffsetAndMetadata(offset, str(progress), -1)
-            for number, (offset, progress) in checkpoints.items()
-        }
-        try:
-            self._client.commit(offsets, timeout_ms=_WAIT_MS)
-        except KafkaError as error:
-            raise RetryLater(f"commit on {self._topic}: {error}") from error
-
-    def close(self) -> None:
-        with suppress(KafkaError):
-            self._client.close(autocommit=False, timeout_ms=2000)
-
-    def _partition(self, number: int) -> Any:
-        return kafka.TopicPartition(self._topic, number)
