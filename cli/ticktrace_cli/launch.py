@@ -15,11 +15,11 @@ from ticktrace_cli.signals import Forwarder
 from ticktrace_cli.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
-from ticktrace_shipper.folder import Backlog, ring_names
+from ticktrace_shipper.folder import Backlog, last_words, outage, ring_names
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.stats import Stopped
 
-_SHIP_SECONDS = 20
+_SHIP_SECONDS, _SPOOL_SECONDS = 20, 0.5
 
 
 @dataclass
@@ -78,6 +78,7 @@ class _Rings:
     def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
         self.jobs: set[str] = set()
         self._folder, self._environment = settings.ring_dir, environment
+        self._spool = settings.spool_dir
         self._external = settings.brokers and _folder.shipper_is_external()
         self._names: set[str] = set()
 
@@ -91,20 +92,19 @@ class _Rings:
                     self.jobs.add(RingFile(self._folder / name).identity["job"])
 
     def wait_until_shipped(self) -> None:
-        backlog, deadline = Backlog(self._folder), time.monotonic() + _SHIP_SECONDS
+        """Gives up as soon as the shipper says that the log is away."""
+        backlog, began = Backlog(self._folder, self._spool), time.monotonic()
         while not backlog.shipped():
-            if time.monotonic() >= deadline:
+            waited = time.monotonic() - began
+            if waited >= _SPOOL_SECONDS and (cause := outage(self._folder)):
+                raise RetryLater(f"{cause}; the shipper keeps the events, and goes on trying")
+            if waited >= _SHIP_SECONDS:
                 raise RetryLater(
-                    f"events are still in {self._folder}, where the shipper keeps trying;"
-                    f" it last said: {self._last_words()}"
+                    f"events are still in {self._folder} or {self._spool}, where the shipper"
+                    f" keeps trying; it last said: {last_words(self._folder) or 'nothing'}"
                 )
             self.tend()
             time.sleep(0.02)
-
-    def _last_words(self) -> str:
-        with suppress(OSError, IndexError):
-            return (self._folder / _folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
-        return "nothing"
 
 
 @contextmanager

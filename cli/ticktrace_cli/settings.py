@@ -5,7 +5,8 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,21 +15,34 @@ import typer
 from ticktrace import _folder
 from ticktrace_schemas.errors import BadInput
 from ticktrace_transport.log import Log
+from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
 
-# field: (flag, help). Each flag has a variable of the same name.
-SHARED = {
-    "brokers": (
-        "brokers",
-        "Kafka's `host:port`, or several with commas. Default: the embedded log.",
-    ),
-    "data_dir": (
-        "dir",
-        f"Folder of the embedded log and the store. Default: {_folder.DEFAULT_DIR}.",
-    ),
-    "store": ("store", "Another folder for the store, or an fsspec URL."),
-    "ring_dir": ("ring-dir", "Folder of the rings. Default: in shared memory, one for each log."),
-    "prefix": ("topic-prefix", f"Prefix of topics and groups. Default: {_folder.DEFAULT_PREFIX}."),
+SPOOL_MEGABYTES, SESSION_SECONDS = 1000, 15
+
+# By field. Each has a flag and a variable of the same name, but for those in _FLAGS.
+_GENERAL = {
+    "brokers": "Kafka's `host:port`, or several with commas. Default: the embedded log.",
+    "data_dir": f"Folder of the embedded log and the store. Default: {_folder.DEFAULT_DIR}.",
+    "store": "Another folder for the store, or an fsspec URL such as `s3://bucket/traces`.",
+    "prefix": f"Prefix of topics and groups. Default: {_folder.DEFAULT_PREFIX}.",
+    "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
+    "spool_dir": "Where the shipper keeps events while the log is away. Default: in /var/tmp.",
+    "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {SPOOL_MEGABYTES}.",
 }
+_KAFKA = {
+    "session_seconds": f"A silent worker is replaced after this. Default: {SESSION_SECONDS}.",
+    "security_protocol": f"{', '.join(PROTOCOLS)}. Default: what the other flags need, with TLS.",
+    "tls_ca_file": "Authorities that sign the brokers' certificates. Default: the system's.",
+    "tls_cert_file": "This client's certificate, for mutual TLS.",
+    "tls_key_file": "Its key, unless that is in the same file.",
+    "tls_key_password_file": "A file with the key's password.",
+    "sasl_mechanism": f"{', '.join(MECHANISMS)}.",
+    "sasl_username": "The SASL user.",
+    "sasl_password_file": "A file with that user's password.",
+}
+_FLAGS = {field: field.replace("_", "-") for field in _GENERAL | _KAFKA}
+_FLAGS |= {"data_dir": "dir", "prefix": "topic-prefix"}
+_OF_WORKERS_ALONE = ("ring_dir", "spool_dir", "spool_megabytes", "session_seconds")
 
 
 def option(flag: str, help: str, **more: Any) -> Any:
@@ -47,24 +61,45 @@ class Settings:
     store: str
     ring_dir: Path
     prefix: str
+    spool_dir: Path
+    spool_megabytes: float
+    session_seconds: float
+    security: Security
 
     @classmethod
     def resolve(cls, **given: str | None) -> "Settings":
         brokers, prefix = given.get("brokers") or "", given.get("prefix") or _folder.DEFAULT_PREFIX
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,199}", prefix):
             raise BadInput(f"topic prefix is {prefix!r}, expected letters, digits, '.', '_' or '-'")
+        if "@" in brokers or re.search(r"://[^/]*:.*@", given.get("store") or ""):
+            raise BadInput("--brokers and --store take no password; see docs/security.md")
         for broker in brokers.split(",") if brokers else ():
             if not re.fullmatch(r"(\[[^]]+\]|[^\s:/]+)(:[0-9]{1,5})?", broker.strip()):
                 raise BadInput(f"broker is {broker!r}, expected host:port")
         data_dir = os.path.abspath(given.get("data_dir") or _folder.DEFAULT_DIR)
         store = given.get("store") or os.path.join(data_dir, "store")
-        ring_dir = given.get("ring_dir") or _folder.default_path(brokers, prefix, data_dir)
-        store = store if "://" in store else os.path.abspath(store)
-        return cls(brokers, Path(data_dir), store, Path(os.path.abspath(ring_dir)), prefix)
+        rings = given.get("ring_dir") or _folder.default_path(brokers, prefix, data_dir)
+        rings = os.path.abspath(rings)
+        security = {
+            field.name: os.path.abspath(value) if field.name.endswith("_file") else value
+            for field in fields(Security)
+            if (value := given.get(field.name))
+        }
+        return cls(
+            brokers,
+            Path(data_dir),
+            store if "://" in store else os.path.abspath(store),
+            Path(rings),
+            prefix,
+            Path(os.path.abspath(given.get("spool_dir") or _folder.default_spool(rings))),
+            _number(given, "spool_megabytes", SPOOL_MEGABYTES, 0, 1e9),
+            _number(given, "session_seconds", SESSION_SECONDS, 6, 25),
+            Security(**security),
+        )
 
     def environment(self) -> dict[str, str]:
         """For a child process."""
-        ours = {variable(flag): str(getattr(self, field)) for field, (flag, _) in SHARED.items()}
+        ours = {variable(_FLAGS[field]): value for field, value in self._values().items()}
         inherited = {name: value for name, value in os.environ.items() if name not in ours}
         return inherited | {name: value for name, value in ours.items() if value}
 
@@ -73,23 +108,36 @@ class Settings:
 
         A flag is left out where the environment and the flags before it give its value already.
         """
-        given = {field: os.environ.get(variable(flag)) for field, (flag, _) in SHARED.items()}
+        given = {field: os.environ.get(variable(flag)) for field, flag in _FLAGS.items()}
         flags = []
-        for field, (flag, _) in SHARED.items():
-            value = getattr(self, field)
-            if field != "ring_dir" and getattr(self.resolve(**given), field) != value:
-                given[field] = str(value)
-                flags.append(f"--{flag}={value}")
+        for field, value in self._values().items():
+            if field not in _OF_WORKERS_ALONE and self.resolve(**given)._values()[field] != value:
+                given[field] = value
+                flags.append(f"--{_FLAGS[field]}={value}")
         return flags
+
+    def _values(self) -> dict[str, str]:
+        values = vars(self) | vars(self.security)
+        return {field: str(values[field]) for field in _FLAGS}
 
     def open_log(self) -> Log:
         if self.brokers:
             from ticktrace_transport.kafka_log import KafkaLog
 
-            return KafkaLog(self.brokers, self.prefix)
+            return KafkaLog(self.brokers, self.prefix, self.security, self.session_seconds)
         from ticktrace_transport.embedded import EmbeddedLog
 
         return EmbeddedLog(self.data_dir, self.prefix)
+
+
+def _number(
+    given: dict[str, str | None], field: str, default: float, least: float, most: float
+) -> float:
+    text = given.get(field)
+    with suppress(ValueError):
+        if least <= (number := float(text or default)) <= most:
+            return number
+    raise BadInput(f"--{_FLAGS[field]} is {text!r}, expected a number from {least:g} to {most:g}")
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -101,14 +149,15 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             field,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[str | None, option(flag, help, rich_help_panel="Settings")],
+            annotation=Annotated[str | None, option(_FLAGS[field], help, rich_help_panel=panel)],
         )
-        for field, (flag, help) in SHARED.items()
+        for panel, group in (("Settings", _GENERAL), ("Kafka", _KAFKA))
+        for field, help in group.items()
     ]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        settings = Settings.resolve(**{field: arguments.pop(field) for field in SHARED})
+        settings = Settings.resolve(**{field: arguments.pop(field) for field in _FLAGS})
         command(settings, **arguments)
 
     wrapper.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]

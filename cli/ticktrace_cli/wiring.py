@@ -11,8 +11,8 @@ from ticktrace import _folder
 from ticktrace_cli.settings import Settings, option
 from ticktrace_cli.workers import Runnable
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.step import Step
 from ticktrace_schemas.topics import Topic
+from ticktrace_transport.log import Log
 from ticktrace_transport.worker import Worker
 
 METRICS_HOST, METRICS_PORT = "127.0.0.1", 9464
@@ -46,7 +46,8 @@ def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
     with suppress(ValueError, OSError):  # Each ring takes a descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return Shipper(settings.open_log(), settings.ring_dir, exit_when_idle)
+    spool = settings.spool_dir, round(settings.spool_megabytes * 1e6)
+    return Shipper(settings.open_log(), settings.ring_dir, *spool, exit_when_idle)
 
 
 def hand_over_rings(settings: Settings) -> None:
@@ -60,8 +61,8 @@ def hand_over_rings(settings: Settings) -> None:
 def convert(settings: Settings) -> Runnable:
     from ticktrace_processors.convert import Convert
 
-    log, topics = settings.open_log(), (Topic.RAW, Topic.HALVES, Topic.TIMELINE)
-    return Worker(log, Convert.stage, lambda: Convert(*map(log.partitions, topics)))
+    log = settings.open_log()
+    return Worker(log, Convert.stage, lambda: Convert(*_partition_counts(log)))
 
 
 def pair(
@@ -75,11 +76,11 @@ def pair(
     if not grace <= window < 1e9:
         raise BadInput(f"--window-seconds is {window}, expected at least --grace-seconds, {grace}")
     log, limits = settings.open_log(), Limits(grace, window, max_halves)
+    return Worker(log, Pair.stage, lambda: Pair(*_partition_counts(log), limits))
 
-    def make() -> Step:
-        return Pair(log.partitions(Topic.HALVES), log.partitions(Topic.TIMELINE), limits)
 
-    return Worker(log, Pair.stage, make)
+def _partition_counts(log: Log) -> tuple[int, int, int]:
+    return log.partitions(Topic.RAW), log.partitions(Topic.HALVES), log.partitions(Topic.TIMELINE)
 
 
 def trace_sink(

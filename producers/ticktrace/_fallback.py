@@ -54,7 +54,7 @@ class _Ring:
         self.words = self.header = memoryview(self.file).cast("q")
         self.capacity = self.header[layout.CAPACITY]
         self.text_capacity = self.header[layout.TEXT_CAPACITY]
-        self.text_head = self.flow_ends = self.serial = 0
+        self.text_head = self.flow_ends = self.serial = self.tend_at = 0
         self.free_slots = list(reversed(range(layout.SLOTS)))
         self.lock, self.busy, self.thread = RLock(), False, _local()
 
@@ -187,6 +187,9 @@ def _new_event(span: Span, flags: int) -> _Event | None:
     if _ring is None and not _off:
         _hooks.start()
     while ring := _ring:
+        if monotonic_ns() >= ring.tend_at:
+            ring.tend_at = monotonic_ns() + 10**9
+            _hooks.tend()
         event = _Event(ring, span, flags)
         if ring is _ring:  # If init() has replaced it meanwhile, the names are another ring's.
             return event

@@ -13,14 +13,23 @@ DEFAULT_DIR = "ticktrace-data"
 DEFAULT_PREFIX = "ticktrace"
 SHIPPER_LOCK, SHIPPER_STARTING, SHIPPER_LOG = "shipper.lock", "shipper.starting", "shipper.log"
 _START_SECONDS = 10
+# The shell exits at once, so the job has no child to wait for or to be signalled about. What it
+# leaves behind starts the shipper again whenever a signal has killed it, a hundred times at most.
+_KEEPER = '(n=0; while "$@"; [ $? -gt 128 ] && [ $((n += 1)) -lt 100 ]; do sleep 1; done) &'
 
 
 def default_path(brokers: str, prefix: str, data_dir: str) -> str:
     """A folder for each user and log, so that no shipper takes events meant for another log."""
-    log = os.fsencode(
-        f"{brokers}/{prefix}" if brokers else f"{os.path.realpath(data_dir)}/{prefix}"
-    )
-    return f"{_private_root()}-{zlib.crc32(log):08x}{zlib.adler32(log):08x}"
+    return _private(_memory(), f"{brokers or os.path.realpath(data_dir)}/{prefix}")
+
+
+def default_spool(ring_folder: str) -> str:
+    """On this host's disk, and the same for every shipper of the ring folder."""
+    return _private("/var/tmp", ring_folder)
+
+
+def is_default(folder: str) -> bool:
+    return folder[:-16] in (_private(_memory(), "")[:-16], default_spool("")[:-16])
 
 
 def path_from_environment() -> str:
@@ -35,16 +44,21 @@ def path_from_environment() -> str:
     )
 
 
-def _private_root() -> str:
-    return f"{'/dev/shm' if os.path.isdir('/dev/shm') else '/tmp'}/ticktrace-{os.geteuid()}"
+def _memory() -> str:
+    return "/dev/shm" if os.path.isdir("/dev/shm") else "/tmp"
+
+
+def _private(parent: str, key: str) -> str:
+    data = os.fsencode(key)
+    return f"{parent}/ticktrace-{os.geteuid()}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
 
 
 def prepare(folder: str) -> None:
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    if folder.startswith(_private_root() + "-"):  # Anyone could have made this name first.
+    if is_default(folder):  # Anyone could have made this name first.
         found = os.lstat(folder)
         if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-            raise PermissionError(f"{folder} belongs to another user; set TICKTRACE_RING_DIR")
+            raise PermissionError(f"{folder} belongs to another user; choose another folder")
 
 
 def create(folder: str, name: str, flags: int = 0) -> int:
@@ -72,6 +86,15 @@ def has_shipper(folder: str) -> bool:
     return False
 
 
+def shipper_environment() -> dict[str, str]:
+    """As it is now, with paths that hold when the program has changed its directory."""
+    environment = dict(os.environ, TICKTRACE_DIR=os.environ.get("TICKTRACE_DIR") or DEFAULT_DIR)
+    for name, value in environment.items():
+        if value and name.startswith("TICKTRACE_") and name.endswith(("_DIR", "_FILE")):
+            environment[name] = os.path.abspath(value)
+    return environment
+
+
 def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
     """Starts a shipper unless one is running or on its way. Raises OSError if it cannot."""
     if has_shipper(folder):
@@ -81,15 +104,13 @@ def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
         return
     import subprocess
 
-    data_dir = os.path.abspath(environment.get("TICKTRACE_DIR") or DEFAULT_DIR)
-    settings = {"TICKTRACE_DIR": data_dir, "TICKTRACE_RING_DIR": folder, "TICKTRACE_DISABLE": "1"}
+    settings = {"TICKTRACE_RING_DIR": folder, "TICKTRACE_DISABLE": "1"}
     inherited = {k: v for k, v in environment.items() if k != "TICKTRACE_METRICS_PORT"}
     log = create(folder, SHIPPER_LOG, os.O_APPEND)
     try:
-        # The shell exits at once, so the job has no child to wait for or to be signalled about.
         # The new session and the closed descriptors keep the shipper from holding the job's pipes.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command, "ship", "--exit-when-idle"],
+            ["/bin/sh", "-c", _KEEPER, "sh", *command, "ship", "--exit-when-idle"],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

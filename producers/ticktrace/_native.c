@@ -74,7 +74,7 @@ typedef struct {
 _Static_assert(sizeof(Event) == 48 && sizeof(Slot) == 256, "the layout is a stored format");
 
 enum { SLOTS = 512, SLOTS_AT = 4096 + 2048 * 32, EVENTS_AT = SLOTS_AT + SLOTS * 256 + (256 << 10) };
-enum { SLOTS_KEPT_FROM_RANGES = 64, CACHED_NAMES = 256 };
+enum { SLOTS_KEPT_FROM_RANGES = 64, CACHED_NAMES = 256, EVENTS_PER_GLANCE = 16 };
 enum { KIND_SPAN = 1, KIND_FLOW_END = 6, FLAG_RANGE = 2 };
 #define INLINE_NAME UINT32_MAX
 
@@ -86,8 +86,8 @@ static struct {
     Slot *slots;
     Event *events;
     char *text;
-    uint64_t capacity, text_capacity, cursor, flow_ends, serial;
-    uint32_t text_head;
+    uint64_t capacity, text_capacity, cursor, flow_ends, serial, tend_at;
+    uint32_t text_head, events_begun;
     int hardware_clock, free_count;
     uint16_t free_slots[SLOTS];
 } ring = {.generation = 1};
@@ -253,6 +253,13 @@ static void span_dealloc(Span *self)
     Py_DECREF((PyObject *)span_type);
 }
 
+static int call_hook(const char *name)
+{
+    PyObject *done = PyObject_CallMethod(hooks, name, NULL);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
 /* Steals `more`. */
 static int append_text(PyObject **text, PyObject *more)
 {
@@ -286,17 +293,25 @@ static inline int name_ref(PyObject *name, uint32_t *ref, PyObject **text)
     return 0;
 }
 
+/* The library has no thread, so events lend it a moment each second to look after the shipper. */
+static int tend(void)
+{
+    uint64_t now = clock_ns(CLOCK_MONOTONIC);
+    if (ring.state != ON || now < ring.tend_at)
+        return 0;
+    ring.tend_at = now + 1000000000u;
+    return call_hook("tend");
+}
+
 /* Fills all of an event but its times. Returns 1, 0 if there is no ring, or -1 with an exception,
  * which is the program's own (KeyboardInterrupt): the hooks keep their faults to themselves. */
 static inline int resolve(Span *self, Event *event, PyObject **text)
 {
     *text = NULL;
-    if (ring.state == NOT_STARTED) {
-        PyObject *done = PyObject_CallMethod(hooks, "start", NULL);
-        if (!done)
-            return -1;
-        Py_DECREF(done);
-    }
+    if (++ring.events_begun % EVENTS_PER_GLANCE == 0 && tend() < 0)
+        return -1;
+    if (ring.state == NOT_STARTED && call_hook("start") < 0)
+        return -1;
     while (ring.state == ON) {
         uint64_t generation = ring.generation;
         if (thread.generation != generation) {

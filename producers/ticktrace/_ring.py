@@ -93,14 +93,26 @@ def _capacities(folder: str) -> tuple[int, int]:
             f"TICKTRACE_RING_EVENTS is {wanted!r}, expected {_FEWEST_EVENTS} to {_MOST_EVENTS};"
             f" using {events}",
         )
-    # The job's data loaders need the same shared memory, so a ring takes a quarter at most.
+    # The job's data loaders need the same shared memory. So a ring takes a quarter at most, and
+    # the rings together, of however many processes, leave as much as they take.
     disk = os.statvfs(folder)
-    room = disk.f_bavail * disk.f_frsize // 4 if disk.f_blocks else 1 << 62
+    free = disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
+    room = min(free // 4, (free - _taken(folder)) // 2)
     while True:
         text = max(_LEAST_TEXT, 1 << (events * _TEXT_PER_EVENT - 1).bit_length())
         if layout.file_size(events, text) <= room:
             return events, text
         if text == _LEAST_TEXT:
-            raise OSError(f"only {room * 4} bytes are free")
+            raise OSError(f"{folder} has only {free} bytes free")
         events //= 2
         warn_once("small ring", f"{folder} is short of space, so this process has a smaller ring")
+
+
+def _taken(folder: str) -> int:
+    total = 0
+    for name in os.listdir(folder):
+        try:  # noqa: SIM105 - contextlib is not worth its import time
+            total += name.endswith(".ring") and os.stat(f"{folder}/{name}").st_blocks * 512
+        except OSError:  # It has just been shipped.
+            pass
+    return total

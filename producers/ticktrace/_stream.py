@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from ticktrace._native import Span
 
+_TEND_SECONDS, _LONGEST_TEND_SECONDS = 2, 600
 
 # Releasing these would close descriptors that the program may have closed and used again.
 _inherited: list[object] = []
@@ -34,7 +35,33 @@ class Stream:
         self.next_step = 0
         self.open_steps: list[int] = []
         self.groups: dict[object, Callable[[], int]] = {}
+        self._environment = _folder.shipper_environment()
         self.ring = Ring(_folder.path_from_environment(), identity)
+        self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
+
+    def ensure_shipper(self) -> None:
+        folder = self.ring.folder
+        if _folder.shipper_is_external():
+            return
+        try:
+            _folder.ensure_shipper(folder, self._environment)
+        except Exception as error:
+            warn_once(
+                "shipper",
+                f"no shipper: {error}. Events wait for `ticktrace ship --ring-dir {folder}`",
+            )
+
+    def tend(self) -> None:
+        """Replaces a shipper that has stopped looking at the ring, ever more rarely if in vain."""
+        now, tick = time.monotonic(), self.ring.header[layout.ALIVE_TICK]
+        if tick != self._alive_tick:
+            self._alive_tick, self._tended_at, self._pause = tick, now, _TEND_SECONDS
+        elif now - self._tended_at >= self._pause and not _folder.shipper_is_external():
+            self._tended_at, self._pause = now, min(2 * self._pause, _LONGEST_TEND_SECONDS)
+            if self._pause > 8 * _TEND_SECONDS:
+                log = os.path.join(self.ring.folder, _folder.SHIPPER_LOG)
+                warn_once("shipper", f"nothing ships this process's events; see {log}")
+            self.ensure_shipper()
 
     def end(self, failed: bool = False) -> None:
         header = self.ring.header
@@ -72,7 +99,7 @@ class _Process:
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
         stream.end(failed=not clean and not hasattr(sys, "ps1"))
         if os.path.exists(stream.ring.path):
-            _ensure_shipper(stream.ring.folder)  # The first one may be gone by now.
+            stream.ensure_shipper()  # The first one may be gone by now.
         else:
             warn_once(
                 "gone", "events were lost: this process's ring was removed or its lock closed"
@@ -114,7 +141,7 @@ class _Process:
         # A child that multiprocessing forked runs these finalizers, but not atexit's.
         if util := sys.modules.get("multiprocessing.util"):
             util.Finalize(None, self.finish, exitpriority=-100)
-        _ensure_shipper(stream.ring.folder)
+        stream.ensure_shipper()
         return True
 
     def _add_name(self, name: str, tid: int = 0) -> int | None:
@@ -136,6 +163,11 @@ class _Process:
         self.leave_parent()
         if not self._start():
             self.missed += 1
+
+    def tend(self) -> None:
+        """About once a second, while events are recorded."""
+        if stream := self.stream:
+            stream.tend()
 
     def intern(self, name: str) -> int | bytes:
         """A name's offset in the table, or the bytes to write with the event."""
@@ -205,7 +237,7 @@ def flush(timeout: float | None = 5.0) -> bool:
         return _disabled() or not process.off
     header, token = stream.ring.header, time.monotonic_ns()
     began, head = time.monotonic(), header[layout.HEAD]
-    _ensure_shipper(stream.ring.folder)
+    stream.ensure_shipper()
     while header[layout.FLUSH_DONE] < token or header[layout.TAIL] < head:
         header[layout.FLUSH_ASKED] = max(token, header[layout.FLUSH_ASKED])
         if timeout is not None and time.monotonic() - began >= timeout:
@@ -216,15 +248,3 @@ def flush(timeout: float | None = 5.0) -> bool:
 
 def _disabled() -> bool:
     return os.environ.get("TICKTRACE_DISABLE", "").lower() not in ("", "0", "false", "no")
-
-
-def _ensure_shipper(folder: str) -> None:
-    if _folder.shipper_is_external():
-        return
-    try:
-        _folder.ensure_shipper(folder, dict(os.environ))
-    except Exception as error:
-        warn_once(
-            "shipper",
-            f"no shipper: {error}. Events wait for `ticktrace ship --ring-dir {folder}`",
-        )

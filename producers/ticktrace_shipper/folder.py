@@ -2,16 +2,19 @@
 
 import fcntl
 import os
+import shutil
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ticktrace import _folder
 from ticktrace import _layout as layout
+from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile, is_locked
 
-_LEFTOVER_SECONDS = 60
+_OUTAGE = "shipper.outage"
+_LEFTOVER_SECONDS, _UNREADABLE_SECONDS, _UNUSED_SECONDS = 60, 7 * 86_400, 86_400
 
 
 def ring_names(folder: Path) -> set[str]:
@@ -30,7 +33,7 @@ class Election:
 
     def stand(self) -> bool:
         if self._fd is not None and os.fstat(self._fd).st_nlink == 0:  # The folder was cleared.
-            self.resign()
+            self.close()
         if self._fd is None:
             _folder.prepare(str(self._folder))
             fd = _folder.create(str(self._folder), _folder.SHIPPER_LOCK)
@@ -41,36 +44,98 @@ class Election:
                 return False
             self._fd = fd
             (self._folder / _folder.SHIPPER_STARTING).unlink(missing_ok=True)
+            note_outage(self._folder, None)
         return True
 
-    def resign(self) -> None:
+    def close(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Removes the files of processes that died before their ring was whole."""
-    for lock in folder.glob("????????????????.lock"):
+def note_outage(folder: Path, cause: str | None) -> None:
+    """Tells `run` and `doctor` why the shipper cannot reach the log, or that it can."""
+    with suppress(OSError):
+        if cause is None:
+            (folder / _OUTAGE).unlink()
+        else:
+            with open(_folder.create(str(folder), _OUTAGE), "wb") as file:
+                file.truncate(file.write(cause.encode(errors="replace")))
+
+
+def outage(folder: Path) -> str:
+    with suppress(OSError):
+        return (folder / _OUTAGE).read_text(errors="replace")
+    return ""
+
+
+def last_words(folder: Path) -> str:
+    """Of the shippers that the library has started."""
+    with suppress(OSError, IndexError):
+        return (folder / _folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
+    return ""
+
+
+def room_for_ended_rings(folder: Path) -> int:
+    try:
+        return min(shutil.disk_usage(folder).total // 4, 1 << 30)
+    except OSError:
+        return 0
+
+
+def tidy(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
+    """Removes what nobody will ship, and this user's default folders that are long out of use."""
+    for lock in folder.glob("????????????????.lock"):  # Its process died before its ring was whole.
         with suppress(OSError):
-            old = time.time() - lock.stat().st_mtime > _LEFTOVER_SECONDS
-            if old and not is_locked(lock) and not lock.with_suffix(".ring").exists():
+            if _abandoned(lock, _LEFTOVER_SECONDS) and not lock.with_suffix(".ring").exists():
                 lock.with_suffix(".new").unlink(missing_ok=True)
                 lock.unlink()
+    for ring in (folder / name for name in unreadable):
+        with suppress(OSError):
+            if _abandoned(ring, _UNREADABLE_SECONDS):
+                ring.unlink()
+    if _folder.is_default(str(folder)):
+        for other in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-{'[0-9a-f]' * 16}"):
+            with suppress(OSError):
+                _remove_if_unused(other)
+    if _folder.is_default(str(spool_folder)):
+        with suppress(OSError):
+            spool_folder.rmdir()
+
+
+def _abandoned(path: Path, seconds: float) -> bool:
+    old = time.time() - path.lstat().st_mtime > seconds
+    return old and not is_locked(path.with_suffix(".lock"))
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if time.time() - folder.lstat().st_mtime > _UNUSED_SECONDS and not ring_names(folder):
+        _folder.prepare(str(folder))  # This refuses another user's, and a link.
+        if not _folder.has_shipper(str(folder)):
+            for path in folder.glob("shipper.*"):
+                path.unlink()
+            folder.rmdir()
 
 
 class Backlog:
-    """What the folder's rings hold now. Asks the shipper, whichever that is, to ship it at once."""
+    """What the rings and the spool hold now. Asks the shipper, whichever that is, to hurry."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, spool_folder: Path) -> None:
         self._token, self._rings = time.monotonic_ns(), []
+        self._spool_folder = spool_folder
+        self._spooled: list[spool.SpoolFile] | None = None
         for name in ring_names(folder):
             with suppress(OSError, ValueError):  # The shipper reports a ring that it cannot read.
                 self._rings.append(RingFile(folder / name))
 
     def shipped(self, ignored: Container[str] = ()) -> bool:
+        """Whether it is all in the log."""
         self._rings = [r for r in self._rings if r.path.name not in ignored and not self._ask(r)]
-        return not self._rings
+        if self._rings:
+            return False
+        if self._spooled is None:  # Only now: the rings may have gone there.
+            self._spooled = spool.waiting(self._spool_folder)
+        return not (self._spooled and self._spooled[-1].path.exists())
 
     def _ask(self, ring: RingFile) -> bool:
         header = ring.header

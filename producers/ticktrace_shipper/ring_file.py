@@ -124,6 +124,23 @@ class RingFile:
             return
         self.header[layout.TEXT_TAIL] = (text_at + text_size) & 0xFFFFFFFF
 
+    def allocated(self) -> int:
+        try:
+            return self.path.stat().st_blocks * 512
+        except FileNotFoundError:
+            return 0
+
+    def drop_events(self) -> None:
+        """Once the writer is dead: counts what is not shipped as dropped, and frees its memory."""
+        header = self.header
+        waiting, header[layout.HEAD] = (
+            header[layout.HEAD] - header[layout.TAIL],
+            header[layout.TAIL],
+        )
+        header[layout.DROPPED] += waiting
+        with suppress(OSError, AttributeError):  # Not every file system can.
+            self._file.madvise(mmap.MADV_REMOVE, layout.EVENTS_AT)
+
     def remove(self) -> None:
         for path in (self.path, self.path.with_suffix(".lock")):
             with suppress(FileNotFoundError):

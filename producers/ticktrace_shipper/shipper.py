@@ -1,6 +1,5 @@
-"""The shipper's loop. Ring space is freed only after the log has acknowledged its events."""
+"""The shipper's loop. Ring space is freed only once its events are in the log or in the spool."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -10,81 +9,108 @@ from pathlib import Path
 
 from ticktrace import _layout as layout
 from ticktrace_schemas import codec, metrics
-from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.batch import concat
+from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.topics import Topic, partition_of
+from ticktrace_schemas.topics import Topic
+from ticktrace_shipper import folder as ring_folder
 from ticktrace_shipper.anchors import Counter
-from ticktrace_shipper.folder import Backlog, Election, remove_leftovers, ring_names
+from ticktrace_shipper.folder import Backlog, Election, ring_names
+from ticktrace_shipper.outbox import Outbox
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import Shipment, Stream
-from ticktrace_transport.log import Entry, Log
-from ticktrace_transport.stats import Stats, logger
+from ticktrace_transport.log import Log
+from ticktrace_transport.stats import Stats, Stopped, logger
 
 HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS, _IDLE_SECONDS, _TIDY_SECONDS = 0.05, 1.0, 60.0
+_STOPPING_SECONDS, _IDLE_WITH_SPOOL_SECONDS = 20, 86_400
 _EVENTS_PER_APPEND = 250_000
-_UNREADABLE = (ValueError, OverflowError, LookupError, TypeError, AttributeError, ImportError)
+_UNREADABLE = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, ImportError)
 
 
 class Shipper:
-    def __init__(self, log: Log, folder: Path, exit_when_idle: bool = False) -> None:
+    def __init__(
+        self, log: Log, folder: Path, spool: Path, spool_bytes: int, exit_when_idle: bool = False
+    ) -> None:
         self.stats = Stats("ship")
-        self._log, self._folder, self._exit_when_idle = log, folder, exit_when_idle
+        self._folder, self._exit_when_idle = folder, exit_when_idle
+        self._outbox = Outbox(log, folder, spool, spool_bytes, self.stats)
         self._election, self._counter = Election(folder), cache(Counter)
         self._streams: dict[str, Stream] = {}
         self._unreadable: set[str] = set()
-        self._stop = threading.Event()
+        self._elected, self._dropped_by_ended = False, 0
         self._heartbeat_at = self._tidy_at = 0.0
+        self._busy_at = time.monotonic()
 
     def samples(self) -> Iterator[Sample]:
-        return self.stats.samples()
+        dropped = sum(stream.dropped for stream in list(self._streams.values()))
+        yield Sample(metrics.SHIP_DROPPED, (), self._dropped_by_ended + dropped)
+        yield from self.stats.samples()
+        yield from self._outbox.samples()
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
-        """Blocks until `stop` is set, or with `drain` until what the rings hold now is shipped.
+        """Blocks until `stop` is set, or with `drain` until all that waits now is in the log.
 
         It stands by while another shipper serves the folder, and ships once more as it stops.
         """
-        self._stop, busy_at = stop, time.monotonic()
-        backlog = Backlog(self._folder) if drain else None
-        with closing(self._log):
-            try:
-                while True:
-                    stopping = stop.is_set()
-                    if self._election.stand():
-                        self._ship(everything=stopping)
-                    else:
-                        self._streams.clear()
-                    self.stats.ready = True
-                    self.stats.beat()
-                    if stopping or (backlog and backlog.shipped(self._unreadable)):
-                        return
-                    if self._streams:
-                        busy_at = time.monotonic()
-                    elif self._exit_when_idle and time.monotonic() - busy_at > _IDLE_SECONDS:
-                        # A ring that appears now finds no shipper and starts one, or is seen here.
-                        self._election.resign()
-                        if not ring_names(self._folder) - self._unreadable:
-                            return
-                        if not self._election.stand():
-                            return
-                    stop.wait(_POLL_SECONDS)
-            finally:
-                self._election.resign()
+        backlog = Backlog(self._folder, self._outbox.folder) if drain else None
+        with closing(self._election), closing(self._outbox):
+            while not stop.is_set():
+                self._turn(everything=False)
+                if (backlog and backlog.shipped(self._unreadable)) or self._leaves():
+                    return
+                self._raise_if_failing_for(self.stats.patience_seconds)
+                stop.wait(_POLL_SECONDS)
+            self._turn(everything=True)
+            deadline = time.monotonic() + _STOPPING_SECONDS
+            while not self._outbox.empty and time.monotonic() < deadline:
+                self._raise_if_failing_for(0)
+                time.sleep(_POLL_SECONDS)
+
+    def _turn(self, everything: bool) -> None:
+        was_elected, self._elected = self._elected, self._election.stand()
+        if self._elected:
+            if not was_elected:
+                self._outbox.adopt_spool()
+            self._find_rings()
+            self._ship(everything)
+        else:
+            self._streams.clear()
+        self.stats.ready = not self._outbox.error
+        self.stats.beat()
+
+    def _leaves(self) -> bool:
+        if self._streams:
+            self._busy_at = time.monotonic()
+        wait = _IDLE_SECONDS if self._outbox.empty else _IDLE_WITH_SPOOL_SECONDS
+        if not self._exit_when_idle or time.monotonic() - self._busy_at < wait:
+            return False
+        # A ring that appears now finds no shipper and starts one, or is seen here.
+        self._election.close()
+        return not ring_names(self._folder) - self._unreadable or not self._election.stand()
+
+    def _raise_if_failing_for(self, seconds: float) -> None:
+        outbox, error = self._outbox, self._outbox.error
+        if isinstance(error, BadInput):
+            raise error
+        if error and time.monotonic() - outbox.failing_since >= seconds:
+            raise Stopped(f"{error}; events wait in {outbox.folder} for the next shipper")
 
     def _ship(self, everything: bool) -> None:
-        self._find_rings()
-        now = time.monotonic()
+        now, outbox = time.monotonic(), self._outbox
         if now >= self._heartbeat_at:
             everything, self._heartbeat_at = True, now + HEARTBEAT_SECONDS
         if now >= self._tidy_at:
             self._tidy_at = now + _TIDY_SECONDS
-            remove_leftovers(self._folder)
+            ring_folder.tidy(self._folder, outbox.folder, self._unreadable)
         shipments: dict[str, Shipment] = {}
         events = 0
         for name, stream in list(self._streams.items()):
             try:
                 with self.stats.timing("read"):
-                    if not (everything or stream.urgent()):
+                    stream.confirm(outbox.delivered)
+                    if not (stream.urgent() or everything) or outbox.refusing:
                         continue
                     shipments[name] = stream.read()
             except _UNREADABLE as error:
@@ -99,28 +125,24 @@ class Shipper:
     def _send(self, shipments: dict[str, Shipment]) -> None:
         if not shipments:
             return
-        with self.stats.timing("write"):
-            self._append(concat([shipment.batch for shipment in shipments.values()]))
+        with self.stats.timing("process"):
+            batch = concat([shipment.batch for shipment in shipments.values()])
+            ticket = self._outbox.put(codec.encode(Topic.RAW, batch))
+        if ticket is None:
+            self._free_shared_memory()
+            return
+        self.stats.counts[metrics.WORKER_EVENTS] += len(batch.events)
         for name, shipment in shipments.items():
-            self._streams[name].acknowledge(shipment)
+            self._streams[name].acknowledge(shipment, ticket)
             if shipment.last:
-                del self._streams[name]
+                self._dropped_by_ended += self._streams.pop(name).dropped
 
-    def _append(self, batch: Batch) -> None:
-        values, key = codec.encode(Topic.RAW, batch), f"{os.uname().nodename}:{self._folder}"
-
-        def append() -> None:
-            partition = partition_of(key, self._log.partitions(Topic.RAW))
-            self._log.append([Entry(Topic.RAW, partition, value) for value in values])
-
-        self.stats.retry(append, self._stop)
-        self.stats.counts.update(
-            {
-                metrics.RECORDS: len(values),
-                metrics.BYTES: sum(map(len, values)),
-                metrics.WORKER_EVENTS: len(batch.events),
-            }
-        )
+    def _free_shared_memory(self) -> None:
+        """With nowhere to ship to, ended processes' rings would crowd out the job's loaders."""
+        room = ring_folder.room_for_ended_rings(self._folder)
+        for stream in self._streams.values():
+            if not stream.ring.alive() and (room := room - stream.ring.allocated()) < 0:
+                stream.ring.drop_events()
 
     def _find_rings(self) -> None:
         names = ring_names(self._folder)

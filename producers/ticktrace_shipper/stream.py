@@ -1,6 +1,7 @@
 """Turns one ring's contents into a raw batch."""
 
 import json
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,13 +32,18 @@ class Stream:
         self._anchors = Anchors(ring.anchors, counter)
         self._other_boot = ring.identity.get("boot") != _clock.boot_id()
         self._alive_tick = np.frombuffer(ring.header, np.uint64)[layout.ALIVE_TICK :]
+        self._flushes: deque[tuple[int, int]] = deque()  # (ticket, token) of those on their way
+
+    @property
+    def dropped(self) -> int:
+        return self.ring.header[layout.DROPPED]
 
     def urgent(self) -> bool:
         """Whether the ring should not wait for the next heartbeat."""
         header = self.ring.header
         return (
             not self._check_alive()
-            or header[layout.FLUSH_ASKED] > header[layout.FLUSH_DONE]
+            or header[layout.FLUSH_ASKED] > self._last_flush()
             or self.ring.waiting() >= _SHIP_EARLY_AT
         )
 
@@ -70,13 +76,22 @@ class Stream:
         batch = Batch(strings.table(), report, threads, Columns.of(events), lines)
         return Shipment(batch, snapshot, flush, last=not alive)
 
-    def acknowledge(self, shipment: Shipment) -> None:
+    def acknowledge(self, shipment: Shipment, ticket: int) -> None:
+        """The shipment is safe, and is in the log once `confirm` has its ticket."""
         if shipment.last:
             self.ring.remove()
             return
         self.ring.free(shipment.snapshot)
-        self.ring.header[layout.FLUSH_DONE] = shipment.flush
+        if shipment.flush > self._last_flush():
+            self._flushes.append((ticket, shipment.flush))
         self._anchors.prune(shipment.snapshot.held_starts)
+
+    def confirm(self, ticket: int) -> None:
+        while self._flushes and self._flushes[0][0] <= ticket:
+            self.ring.header[layout.FLUSH_DONE] = self._flushes.popleft()[1]
+
+    def _last_flush(self) -> int:
+        return self._flushes[-1][1] if self._flushes else self.ring.header[layout.FLUSH_DONE]
 
     def _check_alive(self) -> bool:
         tick = self._counter.read()[0]

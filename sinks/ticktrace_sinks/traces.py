@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.messages import EVERY_JOB, Flush, FlushCount, Flushed
+from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Kind
 from ticktrace_schemas.status import Status
@@ -44,7 +44,7 @@ class TraceSink(Step):
     def __init__(self, files: Files, rolling: Rolling) -> None:
         self._files, self._rolling = files, rolling
         self._buffers: dict[tuple[int, str], _Buffer] = {}
-        self._flushes: dict[int, FlushCount] = defaultdict(FlushCount)
+        self._flushes: dict[int, Barriers] = defaultdict(Barriers)
         self._to_answer: list[Flushed] = []
         self._counts: Counter[Metric] = Counter()
 

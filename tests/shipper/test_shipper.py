@@ -59,11 +59,11 @@ def test_an_idle_stream_sends_heartbeats(local):
         assert eventually(lambda: log.bounds(Topic.RAW)[0].stop >= before + 2)
 
 
-def test_events_stay_in_the_ring_until_the_log_takes_them(on_kafka):
+def test_events_wait_in_the_spool_until_the_log_takes_them(on_kafka):
     on_kafka.run(on_kafka.script("ticktrace.mark('kept')"), **EXTERNAL)
     shipper = on_kafka.start([*TICKTRACE, "ship", "--drain"])
     eventually(lambda: "ticktrace topics create" in shipper.log.read_text())
-    assert len(list(on_kafka.rings.glob("*.ring"))) == 1
+    eventually(lambda: list(on_kafka.spool.glob("*.spool")))
     on_kafka.command("topics", "create", "--partitions", "1")
     assert shipper.wait() == 0
     on_kafka.command("serve", "--drain")

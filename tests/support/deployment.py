@@ -36,10 +36,14 @@ class Deployment:
     def __init__(self, folder, brokers="", prefix="ticktrace"):
         self.folder, self.rings = folder, folder / "rings"
         self.store = folder / "data" / "store"
-        self.settings = Settings(brokers, folder / "data", str(self.store), self.rings, prefix)
+        self.spool = folder / "spool"
+        folders = {"data_dir": folder / "data", "ring_dir": self.rings, "spool_dir": self.spool}
+        self.settings = Settings.resolve(brokers=brokers, prefix=prefix, **folders)
         self.environment = clean_environment() | {
             "TICKTRACE_DIR": str(folder / "data"),
             "TICKTRACE_RING_DIR": str(self.rings),
+            "TICKTRACE_SPOOL_DIR": str(self.spool),
+            "TICKTRACE_SESSION_SECONDS": "6",
             "TICKTRACE_BROKERS": brokers,
             "TICKTRACE_TOPIC_PREFIX": prefix,
         }

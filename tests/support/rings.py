@@ -19,7 +19,7 @@ def ship(stream, acknowledge=True):
     shipment = stream.read()
     batch = convert(shipment.batch)
     if acknowledge:
-        stream.acknowledge(shipment)
+        stream.acknowledge(shipment, 0)
     (report,) = reports(batch)
     return report, plain(batch)
 

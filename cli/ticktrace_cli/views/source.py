@@ -60,6 +60,9 @@ def _tail(settings: Settings) -> Iterator[Batch]:
 def _warn_of_lag(log: Log, settings: Settings) -> None:
     fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
     for step in (Convert, Pair):
+        # Workers on the embedded log come and go, and may leave a tick or a sweep behind.
+        if not settings.brokers and not tail.has_events(log, step.stage, step.topic):
+            continue
         if lag := tail.lag_after(log, step.stage, step.topic, _CATCH_UP_SECONDS):
             console.say(f"warning: events are missing: {step.stage} lags by {lag} records; {fix}")
             return
