@@ -3,7 +3,7 @@ KAFKA_PORT ?= 9092
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint bench kafka clean
+.PHONY: demo test test-slow drill lint bench kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -15,6 +15,10 @@ test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Promet
 test-slow: .venv/dev-installed ## Packaging, real traces and Perfetto; see docs/development.md
 	devtools/install kafka node
 	$(BIN)/pytest -m slow
+
+drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL
+	devtools/install kafka
+	$(BIN)/python -m devtools.drill $(DRILL)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

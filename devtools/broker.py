@@ -1,66 +1,124 @@
-"""A real single-node Kafka broker on loopback, for `make kafka` and for the tests."""
+"""Real Kafka brokers on loopback, for `make kafka`, the tests and the drill."""
 
 import argparse
 import base64
+import random
 import signal
 import socket
 import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
-_PROPERTIES = """\
-process.roles=broker,controller
-node.id=1
-controller.quorum.voters=1@127.0.0.1:{controller}
-listeners=PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}
-advertised.listeners=PLAINTEXT://127.0.0.1:{port}
-controller.listener.names=CONTROLLER
-listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
-log.dirs=data
-auto.create.topics.enable=false
-offsets.topic.replication.factor=1
-offsets.topic.num.partitions=1
-log.cleaner.dedupe.buffer.size=16777216
-# Not zero, which would hide a client's faults in joining a group.
-group.initial.rebalance.delay.ms=500
-"""
+_JAVA = [
+    "java",
+    "-Xmx768m",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-cp",
+    f"{TOOLS}/kafka/*",
+]
+_PROPERTIES = {
+    "process.roles": "broker,controller",
+    "controller.listener.names": "CONTROLLER",
+    "inter.broker.listener.name": "PLAINTEXT",
+    "log.dirs": "data",
+    "auto.create.topics.enable": "false",
+    "offsets.topic.num.partitions": 3,
+    "log.cleaner.dedupe.buffer.size": 16 << 20,
+    # Not zero, which would hide a client's faults in joining a group.
+    "group.initial.rebalance.delay.ms": 500,
+}
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the ephemeral range, so that no connection takes it while its server is down."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(15_000, 32_000)))
+            return port
+
+
+class Cluster:
+    """Each node's data and log are in a folder of its own below `folder`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        nodes: int = 1,
+        port: int | None = None,
+        listeners: Mapping[str, str] = {},
+        properties: Mapping[str, object] = {},
+    ) -> None:
+        """`listeners` are further names, with their security protocols."""
+        if not (TOOLS / "kafka" / "pom.xml").exists():
+            raise FileNotFoundError("the broker's jars are missing; run `devtools/install kafka`")
+        protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **listeners}
+        self.nodes = range(nodes)
+        self._ports = [{name: free_port() for name in protocols} for _ in self.nodes]
+        self._ports[0]["PLAINTEXT"] = port or free_port()
+        self._folders = [folder / f"kafka-{node}" for node in self.nodes]
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        voters = (f"{n}@127.0.0.1:{ports['CONTROLLER']}" for n, ports in enumerate(self._ports))
+        shared = _PROPERTIES | {
+            "controller.quorum.voters": ",".join(voters),
+            "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
+            "offsets.topic.replication.factor": nodes,
+            **properties,
+        }
+        cluster = base64.urlsafe_b64encode(b"t" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
+        for node, (home, ports) in enumerate(zip(self._folders, self._ports, strict=True)):
+            urls = ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items())
+            own = shared | {"node.id": node, "listeners": urls, "advertised.listeners": urls}
+            home.mkdir(parents=True)
+            (home / "server.properties").write_text("".join(f"{k}={v}\n" for k, v in own.items()))
+            storage = "kafka.tools.StorageTool", "format", "-t", cluster, "-c", "server.properties"
+            self._java(node, *storage).wait()
+
+    def address(self, listener: str = "PLAINTEXT") -> str:
+        return ",".join(f"127.0.0.1:{ports[listener]}" for ports in self._ports)
+
+    def start(self) -> None:
+        """Starts the nodes that are down, and returns when they are up."""
+        down = [node for node in self.nodes if node not in self._processes]
+        for node in down:
+            self._processes[node] = self._java(node, "kafka.Kafka", "server.properties")
+        deadline = time.monotonic() + 180
+        for node in down:
+            log = self._folders[node] / "kafka.log"
+            while "Kafka Server started" not in log.read_text():
+                if self._processes[node].poll() is not None or time.monotonic() > deadline:
+                    raise OSError(f"Kafka did not start; {log} ends:\n{log.read_text()[-2000:]}")
+                time.sleep(0.2)
+
+    def stop(self, node: int, how: signal.Signals = signal.SIGKILL) -> None:
+        process = self._processes.pop(node)
+        process.send_signal(how)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(60)
+        process.kill()
+        process.wait()
+
+    def close(self) -> None:
+        for node in list(self._processes):
+            self.stop(node)
+
+    def _java(self, node: int, *arguments: str) -> subprocess.Popen[bytes]:
+        home = self._folders[node]
+        with (home / "kafka.log").open("w") as log:
+            return subprocess.Popen([*_JAVA, *arguments], cwd=home, stdout=log, stderr=log)
 
 
 @contextmanager
 def broker(folder: Path, port: int | None = None) -> Iterator[str]:
-    """Gives the broker's address once it is up. Its data and its log are in `folder`."""
-    if not (TOOLS / "kafka" / "pom.xml").exists():
-        raise FileNotFoundError("the broker's jars are missing; run `devtools/install kafka`")
-    port, log = port or free_port(), folder / "kafka.log"
-    (folder / "server.properties").write_text(_PROPERTIES.format(port=port, controller=free_port()))
-    java = ["java", "-Xmx768m", "-XX:TieredStopAtLevel=1", "-cp", f"{TOOLS}/kafka/*"]
-    cluster = base64.urlsafe_b64encode(b"t" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
-    with log.open("w") as output:
-        storage = ["kafka.tools.StorageTool", "format", "-t", cluster, "-c", "server.properties"]
-        subprocess.run([*java, *storage], cwd=folder, stdout=output, stderr=output, check=False)
-        command = [*java, "kafka.Kafka", "server.properties"]
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 120
-        while "Kafka Server started" not in log.read_text():
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise OSError(f"Kafka did not start on port {port}:\n{log.read_text()[-2000:]}")
-            time.sleep(0.2)
-        yield f"127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+    """One node. Gives its address once it is up."""
+    with closing(Cluster(folder, port=port)) as cluster:
+        cluster.start()
+        yield cluster.address()
 
 
 def main() -> None:

@@ -1,0 +1,69 @@
+"""Recomputes what the store must hold. It shares no code with the product, and drops no repeat."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+
+from devtools.drill.trainer import RANKS, SPANS
+
+# Rows are matched by what they say, not by the identity that the product gave them.
+_COMPARISON = f"""
+WITH made AS (
+    SELECT n::INT AS rank, unnest(range($steps[n + 1])) AS step, (n + {RANKS - 1}) % {RANKS} AS peer
+    FROM range({RANKS}) AS ranks(n)
+), expected(rank, step, kind, name, detail) AS (
+    SELECT rank, step, 'span', 'op' || n, '{{}}' FROM made, range({SPANS}) AS spans(n)
+    UNION ALL SELECT rank, step, 'span', 'step', '{{}}' FROM made
+    UNION ALL SELECT rank, step, 'mark', 'mark', '{{"at":' || step || '}}' FROM made
+    UNION ALL SELECT rank, step, 'counter', 'counter', (rank + step / 2)::DOUBLE::TEXT FROM made
+    UNION ALL SELECT rank, step, 'flow_start', 'flow', '{{"key":"' || rank || '/' || step || '"}}'
+        FROM made
+    UNION ALL SELECT rank, step, 'flow_end', 'flow', '{{"key":"' || peer || '/' || step || '"}}'
+        FROM made
+    UNION ALL SELECT rank, step, 'flow', 'flow', '{{"key":"' || peer || '/' || step || '"}}'
+        FROM made WHERE step < $steps[peer + 1]
+), stored AS (
+    SELECT * FROM read_parquet($files)
+), found AS (
+    SELECT rank, step, kind, name, coalesce(value::TEXT, args) AS detail, count(*) AS copies
+    FROM (
+        SELECT rank, step, kind, name, value, args FROM stored WHERE kind != 'flow'
+        UNION ALL
+        -- A flow is known by the start that it points to.
+        SELECT rank, step, kind, name, value, starts.key FROM stored LEFT JOIN (
+            SELECT stream, index, min(args) AS key FROM stored
+            WHERE kind = 'flow_start' GROUP BY ALL
+        ) AS starts ON (starts.stream, starts.index) = (peer_stream, peer_index)
+        WHERE kind = 'flow'
+    ) GROUP BY ALL
+)
+SELECT
+    count(expected.kind) FILTER (expected.kind != 'flow'),
+    count(expected.kind) FILTER (expected.kind = 'flow'),
+    count(*) FILTER (copies IS NULL),
+    coalesce(sum(copies - 1), 0),
+    count(*) FILTER (expected.kind IS NULL)
+FROM expected FULL JOIN found USING (rank, step, kind, name, detail)
+"""
+
+
+class Verdict(NamedTuple):
+    events: int
+    flows: int
+    lost: int
+    doubled: int
+    unexpected: int
+
+    @property
+    def passed(self) -> bool:
+        return self.events > 0 and not (self.lost or self.doubled or self.unexpected)
+
+
+def judge(store: Path, steps: Sequence[int]) -> Verdict:
+    """`steps` is how many each rank says that it made."""
+    parameters = {"steps": list(steps), "files": str(store / "events" / "drill" / "*.parquet")}
+    with duckdb.connect() as database:
+        (counts,) = database.execute(_COMPARISON, parameters).fetchall()
+    return Verdict(*counts)

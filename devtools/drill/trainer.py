@@ -1,0 +1,37 @@
+"""One rank of the drill's job. It steps until its input closes, then prints how many steps it made.
+
+What it records follows from its rank and the step alone, so the oracle can recompute all of it.
+"""
+
+import select
+import sys
+import time
+
+import ticktrace
+
+RANKS, SPANS = 4, 96
+EVENTS_PER_STEP = SPANS + 5  # with the step, a mark, a counter and two halves
+
+
+def main(rank: int, steps_per_second: float) -> None:
+    ticktrace.init(job="drill", rank=rank, world_size=RANKS, attempt="1")
+    step, began = 0, time.monotonic()
+    names = [f"op{n}" for n in range(SPANS)]
+    while True:
+        with ticktrace.step():
+            ticktrace.flow_start(f"{rank}/{step}")
+            for name in names:
+                with ticktrace.span(name):
+                    pass
+            ticktrace.mark("mark", at=step)
+            ticktrace.counter("counter", rank + step / 2)
+            ticktrace.flow_end(f"{(rank - 1) % RANKS}/{step}")
+        step += 1
+        pause = max(began + step / steps_per_second - time.monotonic(), 0)
+        if select.select([sys.stdin], [], [], pause)[0]:
+            print(step, flush=True)
+            return
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), float(sys.argv[2]))
