@@ -112,7 +112,7 @@ class Batch:
         batch = self
         while batch.size() > limit:
             strings = list(batch.strings)
-            strings[strings.index(max(strings, key=len))] = "<too large>"
+            strings[strings.index(max(strings, key=len))] = '{"args":"<too large>"}'
             batch = replace(batch, strings=strings)
         return batch
 

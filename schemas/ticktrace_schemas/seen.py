@@ -1,6 +1,7 @@
 """Which identities have been seen, as ranges of indexes: what drops repeats."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Container
 
 import numpy as np
 
@@ -44,9 +45,12 @@ class Seen:
         """How many events are absent, below the stream's highest or the count that it reported."""
         return max(reported, *self.bounds.get(stream, [0])[-1:]) - self.count(stream)
 
-    def forget(self, stream: str) -> None:
-        self.bounds.pop(stream, None)
-        self.bounds.pop(f"{stream}/flows", None)
+    def skip(self, stream: str, events: int) -> None:
+        """Takes the stream's first so many events for seen."""
+        self._add(stream, 0, events)
+
+    def keep(self, streams: Container[str]) -> None:
+        self.bounds = {k: v for k, v in self.bounds.items() if k.partition("/")[0] in streams}
 
     def _add(self, key: str, low: int, high: int) -> list[tuple[int, int]]:
         """Adds a range, and gives the parts of it that were absent."""

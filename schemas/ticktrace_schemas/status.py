@@ -41,6 +41,7 @@ class Status:
     hidden: int
     step: int
     open_spans: list[OpenSpan] = field(default_factory=list)
+    stored_ns: int = 0  # when the store last took a report of it, by the sink's clock
 
     @property
     def ended(self) -> bool:

@@ -1,7 +1,7 @@
 """One job's series. Their number follows its ranks and names, never its events."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,10 +10,11 @@ from ticktrace_analysis.steps import PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Metric, Sample
-from ticktrace_schemas.rows import Array, Flag, Kind, State
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_sinks.totals import Totals
 
 MAX_NAMES, MAX_RANKS_WITH_PHASES, MAX_LABEL_CHARACTERS = 100, 256, 200
+MAX_HISTOGRAMS = 4000  # of names, in all jobs together
 OTHER_NAME = "(other)"
 _BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.BUCKETS_SECONDS])
 
@@ -29,59 +30,23 @@ class _Histogram:
         self.seconds += float(durations_ns.sum(dtype=np.float64)) / 1e9
 
 
-@dataclass(slots=True)
-class _Stream:
-    events: int = 0
-    dropped: int = 0
-    state: int = State.RUNNING
-    heard_at: float = 0.0
-
-
-@dataclass(slots=True)
-class _Rank:
-    events: int = 0
-    dropped: int = 0
-    seen_ms: int = 0
-    steps: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)  # "step", and each phase
-
-
 class JobMetrics:
-    def __init__(self, job: str, overflow: Counter[str]) -> None:
+    def __init__(self, job: str, overflow: Counter[str], histograms: Callable[[], int]) -> None:
+        """`histograms` counts those of all the sink's jobs."""
+        self.totals = Totals(job, overflow)
         self.heard_at = 0.0
-        self.ranks: dict[int, _Rank] = {}
-        self._job, self._overflow = job, overflow
-        self._streams: dict[int, _Stream] = {}
-        self._seen, self._steps, self._skewed = Seen(), _Histogram(), 0
+        self._job, self._overflow, self._all_histograms = job, overflow, histograms
+        self._steps, self._skewed = _Histogram(), 0
         self._named: dict[Metric, dict[str, _Histogram]] = {
             metrics.SPAN_DURATION: {},
             metrics.FLOW_LATENCY: {},
         }
 
-    def report(self, batch: Batch, time_ms: int, now: float, room: int) -> None:
-        """Totals follow the streams' absolute counts, so a repeat or a gap cannot skew them."""
-        self.heard_at = now
-        reports = batch.streams[["id", "rank", "events", "dropped", "state"]].tolist()
-        for stream_id, number, events, dropped, state in reports:
-            if state == State.UNREPORTED:
-                continue
-            if number not in self.ranks:
-                if room <= 0:
-                    self._overflow["ranks"] += 1
-                    continue
-                self.ranks[number], room = _Rank(), room - 1
-            rank = self.ranks[number]
-            stream = self._streams.get(stream_id) or self._streams.setdefault(stream_id, _Stream())
-            rank.events += max(events - stream.events, 0)
-            rank.dropped += max(dropped - stream.dropped, 0)
-            stream.events, stream.dropped = max(events, stream.events), max(dropped, stream.dropped)
-            stream.state, stream.heard_at, rank.seen_ms = max(state, stream.state), now, time_ms
+    @property
+    def histograms(self) -> int:
+        return sum(map(len, self._named.values()))
 
-    def admit(self, batch: Batch) -> Array:
-        return self._seen.admit(batch)
-
-    def observe(self, batch: Batch) -> None:
-        new = self.admit(batch)
+    def observe(self, batch: Batch, new: Array) -> None:
         events, ranks = batch.events.take(new), batch.for_each_event(batch.streams["rank"])[new]
         is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
         spans, ranks = events.take(np.flatnonzero(is_span)), ranks[is_span]
@@ -103,13 +68,6 @@ class JobMetrics:
                 if batch.strings[number] == "collective":
                     self._add_time("collective", ranks[at], spans["duration_ns"][at])
 
-    def forget_streams(self, before: float) -> None:
-        """Only those that have ended: one that comes back would be counted from zero again."""
-        for stream_id, stream in list(self._streams.items()):
-            if stream.state != State.RUNNING and stream.heard_at < before:
-                del self._streams[stream_id]
-                self._seen.forget(f"{stream_id:016x}")
-
     def samples(self) -> Iterator[Sample]:
         job, steps = self._job, self._steps
         yield Sample(metrics.STEP_DURATION, (job,), steps.seconds, steps.buckets.tolist())
@@ -117,14 +75,9 @@ class JobMetrics:
         for metric, histograms in self._named.items():
             for name, histogram in histograms.items():
                 yield Sample(metric, (job, name), histogram.seconds, histogram.buckets.tolist())
-        states = Counter(stream.state for stream in self._streams.values())
-        for state in list(State)[1:]:
-            yield Sample(metrics.STREAMS, (job, state.name.lower()), states[state])
-        for number, rank in self.ranks.items():
+        yield from self.totals.samples()
+        for number, rank in self.totals.ranks.items():
             labels = job, str(number)
-            yield Sample(metrics.EVENTS, labels, rank.events)
-            yield Sample(metrics.DROPPED, labels, rank.dropped)
-            yield Sample(metrics.RANK_SEEN, labels, rank.seen_ms / 1000)
             yield Sample(metrics.RANK_STEPS, labels, rank.steps)
             yield Sample(metrics.RANK_STEP_SECONDS, labels, rank.seconds.get("step", 0.0))
             for phase, seconds in rank.seconds.items() if self._has_phases else ():
@@ -133,15 +86,18 @@ class JobMetrics:
 
     @property
     def _has_phases(self) -> bool:
-        return len(self.ranks) <= MAX_RANKS_WITH_PHASES
+        return len(self.totals.ranks) <= MAX_RANKS_WITH_PHASES
 
     def _histogram(self, metric: Metric, name: str, events: int) -> _Histogram:
         histograms, name = self._named[metric], name[:MAX_LABEL_CHARACTERS]
         is_known = name in histograms or name == "step" or name in PHASES
-        if not is_known and len(histograms) >= MAX_NAMES:
+        if not is_known and not self._has_room(len(histograms)):
             name = OTHER_NAME
             self._overflow["names"] += events
         return histograms.get(name) or histograms.setdefault(name, _Histogram())
+
+    def _has_room(self, names: int) -> bool:
+        return names < MAX_NAMES and self._all_histograms() < MAX_HISTOGRAMS
 
     def _add_time(self, name: str, ranks: Array, durations_ns: Array) -> None:
         numbers, places, counts = np.unique(ranks, return_inverse=True, return_counts=True)
@@ -149,6 +105,6 @@ class JobMetrics:
         for number, count, spent in zip(
             *(a.tolist() for a in (numbers, counts, seconds)), strict=True
         ):
-            if rank := self.ranks.get(number):
+            if rank := self.totals.ranks.get(number):
                 rank.seconds[name] = rank.seconds.get(name, 0.0) + spent
                 rank.steps += count if name == "step" else 0

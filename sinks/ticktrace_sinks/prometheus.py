@@ -14,6 +14,7 @@ from ticktrace_sinks.job_metrics import JobMetrics
 
 EXPIRY_SECONDS = 600
 MAX_JOBS, MAX_RANKS = 200, 50_000
+_LIMITS = ("jobs", "ranks", "streams", "names")
 _SWEEP_SECONDS = 5
 
 
@@ -24,9 +25,13 @@ class PrometheusSink(Step):
     reads_back = 600
 
     def __init__(
-        self, shard: int = 0, shards: int = 1, clock: Callable[[], float] = time.time
+        self, shard: int = 0, shards: int = 1, clock: Callable[[], float] | None = None
     ) -> None:
-        self._shard, self._shards, self._clock = shard, shards, clock
+        origin = time.time() - time.monotonic()  # A step of the wall clock must expire nothing.
+        self._clock = clock or (lambda: origin + time.monotonic())
+        self._shard, self._shards = shard, shards
+        # Two sinks that served the same series would double every sum.
+        self.lease, self.active = f"prometheus-{shard}-of-{shards}", False
         self._jobs: dict[str, JobMetrics] = {}
         self._overflow: Counter[str] = Counter()
         self._lock, self._sweep_at = threading.Lock(), 0.0
@@ -51,25 +56,29 @@ class PrometheusSink(Step):
                     name: job for name, job in self._jobs.items() if job.heard_at >= before
                 }
                 for job in self._jobs.values():
-                    job.forget_streams(before)
+                    job.totals.forget(before)
         return []
 
     def samples(self) -> list[Sample]:
+        if not self.active:
+            return [Sample(metrics.ACTIVE, (), 0)]
         with self._lock:
             samples = [sample for job in self._jobs.values() for sample in job.samples()]
-        limits = ("jobs", "ranks", "names")
-        return samples + [Sample(metrics.OVERFLOW, (n,), self._overflow[n]) for n in limits]
+        samples += (Sample(metrics.OVERFLOW, (limit,), self._overflow[limit]) for limit in _LIMITS)
+        return [*samples, Sample(metrics.ACTIVE, (), 1)]
+
+    def _histograms(self) -> int:
+        return sum(job.histograms for job in self._jobs.values())
 
     def _take(self, batch: Batch, delivery: Delivery, heard_at: float) -> None:
         if batch.job not in self._jobs:
             if len(self._jobs) >= MAX_JOBS:
                 self._overflow["jobs"] += 1
                 return
-            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow)
+            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow, self._histograms)
         job = self._jobs[batch.job]
-        room = MAX_RANKS - sum(len(other.ranks) for other in self._jobs.values())
-        job.report(batch, delivery.time_ms, max(heard_at, job.heard_at), room)
-        if delivery.repeat:
-            job.admit(batch)
-        else:
-            job.observe(batch)
+        room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._jobs.values())
+        job.heard_at = max(heard_at, job.heard_at)
+        new = job.totals.admit(batch, delivery.time_ms, job.heard_at, room)
+        if not delivery.repeat:
+            job.observe(batch, new)

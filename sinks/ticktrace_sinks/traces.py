@@ -4,6 +4,7 @@ import io
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ticktrace_schemas import metrics, status
@@ -16,7 +17,8 @@ from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
 from ticktrace_store import heartbeats, layout
 from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.files import Files, Gone
+from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.tracks import Trace
 
@@ -41,8 +43,11 @@ class _Buffer:
 class TraceSink(Step):
     stage, topic = "traces", Topic.TIMELINE
 
-    def __init__(self, files: Files, rolling: Rolling) -> None:
+    def __init__(self, files: Files, rolling: Rolling, retention_seconds: float = 0) -> None:
+        """Raises RetryLater while the store is away, and BadInput for one that is unsafe."""
+        files.check()
         self._files, self._rolling = files, rolling
+        self._retention = Retention(files, retention_seconds) if retention_seconds else None
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._flushes: dict[int, Barriers] = defaultdict(Barriers)
         self._to_answer: list[Flushed] = []
@@ -72,10 +77,17 @@ class TraceSink(Step):
             if full or asked or now - buffer.opened_at >= rolling.max_seconds:
                 self._commit(*key)
                 total -= buffer.size
+        if self._retention:
+            self._retention.advance()
         answers, self._to_answer = self._to_answer, []
         return [
             Output(Topic.CONTROL, 0, a, f"flushed/{a.id}/{a.partition}".encode()) for a in answers
         ]
+
+    def drain(self) -> list[Output]:
+        if self._retention:
+            self._retention.finish_pass()
+        return []
 
     def close(self) -> list[Output]:
         for key in list(self._buffers):
@@ -91,27 +103,35 @@ class TraceSink(Step):
         self._flushes.pop(partition, None)
 
     def samples(self) -> Iterator[Sample]:
-        return (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+        yield from (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+        yield Sample(metrics.FILES_EXPIRED, (), self._retention.removed if self._retention else 0)
 
     def _commit(self, partition: int, job: str) -> None:
         """Every part may be done again: the buffer is held, and read again, until all are done."""
         buffer, chain = self._buffers[partition, job], Chain(self._files, job, partition)
-        reports = (report for batch in buffer.batches for report in status.reports(batch))
-        streams = heartbeats.update(self._files, job, partition, reports)
-        before = chain.newest()
-        stored = chain.commit(buffer.batches, buffer.next_offset)
+        stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
-        # From `before` on, for a predecessor that died between its data file and its trace file.
-        for number in range(max(before, 1), chain.newest() + 1):
-            self._write_trace(chain, (job, partition, number), streams)
+        # After the events, so that no report in the store counts events that are yet to come.
+        reports = [report for batch in buffer.batches for report in status.reports(batch)]
+        streams = heartbeats.update(self._files, job, partition, reports)
+        missing = {report.stream: seen.missing(report.stream, report.events) for report in reports}
+        # The one before too, for a predecessor that died between its data file and its trace file.
+        for number in range(max(newest - bool(stored), 1), newest + 1):
+            self._write_trace(chain, (job, partition, number), streams, missing)
         rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - stored
         del self._buffers[partition, job]
 
     def _write_trace(
-        self, chain: Chain, name: tuple[str, int, int], streams: dict[str, Status]
+        self,
+        chain: Chain,
+        name: tuple[str, int, int],
+        streams: dict[str, Status],
+        missing: dict[str, int],
     ) -> None:
         suffix = self._rolling.trace_suffix
         if suffix and not self._files.exists(path := layout.trace_file(*name, suffix)):
-            WRITERS[suffix](Trace(chain.read(name[2]), streams), buffer := io.BytesIO())
-            self._files.create(path, buffer.getvalue())
+            with suppress(Gone):
+                if len(rows := chain.read(name[2])):
+                    WRITERS[suffix](Trace(rows, streams, missing), buffer := io.BytesIO())
+                    self._files.create(path, buffer.getvalue())

@@ -1,6 +1,9 @@
 """The numbered data files of one job and partition. Creating the next one is the commit."""
 
+import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +12,16 @@ from ticktrace_schemas.batch import Batch, concat, in_chunks
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
-from ticktrace_store.files import Files
-from ticktrace_store.table import to_table
+from ticktrace_store.files import Files, Gone
+from ticktrace_store.table import SCHEMA, to_table
 
 _ROW_GROUP = 100_000
+
+
+class Commit(NamedTuple):
+    rows: int  # that were new
+    number: int  # of the file that has them, or of the newest if there were none
+    seen: Seen
 
 
 class Chain:
@@ -20,6 +29,10 @@ class Chain:
 
     A writer reads the newest footer, leaves out what that lists, and creates the next file only if
     it is absent. Whoever wins has written a true continuation, and whoever loses starts again.
+
+    Expiry frees a number, which a writer that was stopped for long enough could take again. So a
+    writer first claims its number and then looks once more, and expiry empties a claimed file
+    instead of removing it. Either the writer sees the newer files, or expiry sees the claim.
     """
 
     def __init__(self, files: Files, job: str, partition: int) -> None:
@@ -32,20 +45,56 @@ class Chain:
             (number for partition, number in found if partition == self._partition), default=0
         )
 
-    def commit(self, batches: Sequence[Batch], offset: int) -> int:
-        """Stores the events that are new, and says how many. `offset` is the first not read yet."""
+    def seen(self) -> tuple[int, Seen]:
+        """The newest file's number, and all that is stored up to it."""
+        while number := self.newest():
+            with suppress(Gone), datafile.open_file(self._files, self.path(number)) as (_, seen):
+                return number, seen
+            if number == self.newest():
+                raise Gone(f"{self._files.describe(self.path(number))} is listed but not there")
+        return 0, Seen()
+
+    def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
+        """Stores the events that are new. `offset` is the first that is not read yet."""
         while True:
-            number, seen = self.newest(), Seen()
-            if number:
-                with datafile.open_file(self._files, self.path(number)) as (_, seen):
-                    pass
+            number, seen = self.seen()
             data, rows = datafile.encode(_row_groups(batches, seen), seen, offset)
-            if not rows or self._files.create(self.path(number + 1), data):
-                return rows
+            if not rows or self._append(number + 1, data):
+                return Commit(rows, number + bool(rows), seen)
+
+    def expire(self, numbers: Sequence[int]) -> int:
+        """Removes these files' rows, and says of how many files. The newest footer always stays."""
+        if (newest := self.newest()) in numbers:
+            if empty := self._emptied(newest):
+                self._append(newest + 1, empty)
+            else:
+                numbers = [number for number in numbers if number != newest]
+        claims, count = self._files.names(layout.claims_folder(self._job)), 0
+        for number in numbers:
+            prefix = layout.claim_prefix(self._partition, number)
+            if not any(claim.startswith(prefix) for claim in claims):
+                self._files.remove(self.path(number))
+                count += 1
+            elif empty := self._emptied(number):
+                self._files.replace(self.path(number), empty)
+                count += 1
+        return count
+
+    def _append(self, number: int, data: bytes) -> bool:
+        name = layout.claim_prefix(self._partition, number) + uuid.uuid4().hex
+        self._files.create(claim := f"{layout.claims_folder(self._job)}/{name}", b"")
+        try:
+            return self.newest() == number - 1 and self._files.create(self.path(number), data)
+        finally:
+            self._files.remove(claim)
+
+    def _emptied(self, number: int) -> bytes | None:
+        with datafile.open_file(self._files, self.path(number)) as (parquet, _):
+            return datafile.emptied(parquet) if parquet.metadata.num_rows else None
 
     def read(self, number: int) -> pa.Table:
         with datafile.open_file(self._files, self.path(number)) as (parquet, _):
-            return parquet.read()
+            return parquet.read(SCHEMA.names)
 
     def path(self, number: int) -> str:
         return layout.data_file(self._job, self._partition, number)

@@ -39,6 +39,14 @@ def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> tuple[byt
     return buffer.getvalue().to_pybytes(), count
 
 
+def emptied(parquet: pq.ParquetFile) -> bytes:
+    """A file with the same footer and no rows."""
+    buffer = pa.BufferOutputStream()
+    with pq.ParquetWriter(buffer, SCHEMA, store_schema=False) as writer:
+        writer.add_key_value_metadata({_FOOTER_KEY: parquet.metadata.metadata[_FOOTER_KEY]})
+    return bytes(buffer.getvalue())
+
+
 @contextmanager
 def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Seen]]:
     with files.open(path) as file:

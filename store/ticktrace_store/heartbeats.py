@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
-from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.status import OpenSpan, Status, merge
 from ticktrace_store import layout
-from ticktrace_store.files import Files
+from ticktrace_store.files import Files, Gone
 
 
 def update(files: Files, job: str, partition: int, reports: Iterable[Status]) -> dict[str, Status]:
@@ -17,15 +20,22 @@ def update(files: Files, job: str, partition: int, reports: Iterable[Status]) ->
     It writes a new file and removes only those that it has read, so a writer that was stalled
     cannot undo its successor's work. Readers merge whatever files there are.
     """
-    folder = layout.streams_folder(job)
-    known, read = _merged(files, folder, f"{partition:04d}-")
-    merge(known, reports)
-    streams = [dataclasses.asdict(status) for status in known.values()]
-    content = json.dumps({"version": layout.FORMAT_VERSION, "streams": streams})
-    files.create(f"{folder}/{partition:04d}-{uuid.uuid4().hex}.json", content.encode())
-    for path in read:
-        files.remove(path)
+    folder, prefix, now_ns = layout.streams_folder(job), f"{partition:04d}-", time.time_ns()
+    known, read = _merged(files, folder, prefix)
+    merge(latest := dict[str, Status](), reports)
+    merge(known, latest.values())
+    known |= {stream: dataclasses.replace(known[stream], stored_ns=now_ns) for stream in latest}
+    _rewrite(files, f"{folder}/{prefix}", list(known.values()), read)
     return known
+
+
+def expire(files: Files, job: str, before_ns: int) -> None:
+    folder = layout.streams_folder(job)
+    for prefix in {name.partition("-")[0] + "-" for name in files.names(folder)}:
+        known, read = _merged(files, folder, prefix)
+        kept = [status for status in known.values() if status.stored_ns >= before_ns]
+        if len(kept) < len(known):
+            _rewrite(files, f"{folder}/{prefix}", kept, read)
 
 
 def load(files: Files, job: str | None) -> dict[str, Status]:
@@ -36,20 +46,24 @@ def load(files: Files, job: str | None) -> dict[str, Status]:
     return {key: status for f in folders for key, status in _merged(files, f)[0].items()}
 
 
+def _rewrite(files: Files, prefix: str, streams: list[Status], replaced: set[str]) -> None:
+    if streams:
+        content = {"version": layout.FORMAT_VERSION, "streams": [*map(dataclasses.asdict, streams)]}
+        files.create(f"{prefix}{uuid.uuid4().hex}.json", json.dumps(content).encode())
+    for path in replaced:
+        files.remove(path)
+
+
 def _merged(files: Files, folder: str, prefix: str = "") -> tuple[dict[str, Status], set[str]]:
     """The latest reports in the folder's files, and the paths of those."""
     known: dict[str, Status] = {}
     read: set[str] = set()
     while True:
         names = [n for n in files.names(folder) if n.startswith(prefix) and n.endswith(".json")]
-        try:
+        with suppress(Gone):  # A newer file has just taken its place.
             for path in {f"{folder}/{name}" for name in names} - read:
-                merge(known, _read(files, path))
                 read.add(path)
-        except RetryLater:
-            if files.exists(path):  # If not, a newer file has just taken its place.
-                raise
-        else:
+                merge(known, _read(files, path))
             return known, read
 
 
@@ -58,9 +72,13 @@ def _read(files: Files, path: str) -> list[Status]:
         try:
             content = json.load(file)
             layout.check_version(content, files.describe(path))
-            return [
-                Status(**stream | {"open_spans": [OpenSpan(**s) for s in stream["open_spans"]]})
-                for stream in content["streams"]
-            ]
-        except (ValueError, KeyError, TypeError) as error:
+            for stream in content["streams"]:
+                stream["open_spans"] = [_known_fields(OpenSpan, s) for s in stream["open_spans"]]
+            return [_known_fields(Status, stream) for stream in content["streams"]]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"{files.describe(path)}: not a list of streams: {error}") from None
+
+
+def _known_fields(kind: Any, fields: dict[str, Any]) -> Any:
+    """A later release may have written more."""
+    return kind(**{name: value for name, value in fields.items() if name in kind.__slots__})

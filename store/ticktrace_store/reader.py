@@ -1,6 +1,7 @@
 """Reads a job: what the store has, with the log's tail on top."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -13,7 +14,8 @@ from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
 from ticktrace_store import datafile, heartbeats, layout
-from ticktrace_store.files import Files
+from ticktrace_store.chain import Chain
+from ticktrace_store.files import Files, Gone
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _EARLIEST, _LATEST = -(1 << 63), (1 << 63) - 1
@@ -66,8 +68,14 @@ class JobReader:
         found = layout.data_files(files.names(layout.events_folder(job)))
         self._paths = [layout.data_file(job, partition, number) for partition, number in found]
         for partition, number in dict(found).items():
-            with datafile.open_file(files, layout.data_file(job, partition, number)) as (_, seen):
-                self._seen.bounds |= seen.bounds
+            try:
+                with datafile.open_file(files, layout.data_file(job, partition, number)) as (
+                    _,
+                    seen,
+                ):
+                    self._seen.bounds |= seen.bounds
+            except Gone:  # It has just expired, and a newer file has its ranges.
+                self._seen.bounds |= Chain(files, job, partition).seen()[1].bounds
         self._tail = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)
@@ -75,8 +83,8 @@ class JobReader:
             self._tail = to_table(batch, self._seen.admit(batch))
 
     def missing(self, stream: Status) -> int:
-        """Events that the stream recorded and that never arrived, though later ones did."""
-        return self._seen.missing(stream.stream)
+        """Events that have not arrived, though later ones or a report that counts them has."""
+        return self._seen.missing(stream.stream, stream.events)
 
     def read(self, query: Query) -> pa.Table:
         """The matching rows, with the spans that are open now among them as unfinished."""
@@ -87,7 +95,7 @@ class JobReader:
     def _row_groups(self, query: Query) -> Iterator[pa.Table]:
         needed = {*query.columns, "stream", "start_ns", "duration_ns", "step"}
         for path in self._paths:
-            with datafile.open_file(self._files, path) as (parquet, _):
+            with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
                 for number in range(parquet.num_row_groups):
                     if query.may_match(parquet.metadata.row_group(number)):
                         yield parquet.read_row_group(number, columns=needed)

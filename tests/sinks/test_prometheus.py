@@ -1,11 +1,14 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from tests.support.batches import converted, delivered, event
-from tests.support.deployment import scrape, total
+from tests.support.deployment import eventually, scrape, total
 from ticktrace_cli.server import listening
-from ticktrace_schemas.rows import Flag, State
+from ticktrace_schemas.rows import Flag, Kind, State
 from ticktrace_schemas.topics import Topic
-from ticktrace_sinks import job_metrics, prometheus
+from ticktrace_sinks import job_metrics, prometheus, totals
 from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
 
 MS = 10**6
@@ -15,6 +18,7 @@ class Harness:
     def __init__(self, *sharding):
         self.now = 1000.0
         self.sink = PrometheusSink(*sharding, clock=lambda: self.now)
+        self.sink.active = True
 
     def feed(self, *batches, repeat=False):
         time_ms = int(self.now * 1000)
@@ -75,14 +79,18 @@ def test_a_finished_job_expires_and_a_finished_loader_leaves_its_count_behind():
     assert total(samples, "ticktrace_streams") == 1
 
 
-def test_names_ranks_and_jobs_are_capped_and_the_overflow_is_counted(monkeypatch):
+def test_names_streams_ranks_and_jobs_are_capped_and_the_overflow_is_counted(monkeypatch):
     monkeypatch.setattr(prometheus, "MAX_JOBS", 1)
     monkeypatch.setattr(prometheus, "MAX_RANKS", 1)
+    monkeypatch.setattr(totals, "MAX_STREAMS", 1)
     many = converted(*(event(f"name {n}") for n in range(job_metrics.MAX_NAMES + 5)))
-    samples = Harness().feed(many, converted(stream=2, rank=1), converted(job="other"))
+    samples = Harness().feed(
+        many, converted(stream=2, rank=1), converted(job="other"), converted(stream=3)
+    )
     assert total(samples, "ticktrace_span_duration_seconds_count", name="(other)") == 5
     overflow = [s for s in samples if s.name == "ticktrace_series_overflow_total"]
-    assert {s.labels["limit"]: s.value for s in overflow} == {"jobs": 1, "ranks": 1, "names": 5}
+    counts = {s.labels["limit"]: s.value for s in overflow}
+    assert counts == {"jobs": 1, "ranks": 1, "streams": 1, "names": 5}
 
 
 def test_each_job_is_in_one_shard_under_its_own_name():
@@ -95,3 +103,77 @@ def test_each_job_is_in_one_shard_under_its_own_name():
     ]
     assert all(found)
     assert sorted(found[0] + found[1]) == sorted(jobs)
+
+
+def series(samples, metric="ticktrace_events_total"):
+    return {(s.labels["rank"], s.labels["since"]): s.value for s in samples if s.name == metric}
+
+
+def test_a_total_that_falls_or_leaps_is_another_series_so_that_no_rate_counts_it_again():
+    first = Harness()
+    (before,) = series(first.feed(steps(0, 9), steps(0, 5, stream=2, state=State.FINISHED)))
+    assert series(first.feed(steps(9, 10), steps(0, 2, stream=3))) == {before: 17}
+    restarted = Harness()
+    restarted.now += 60
+    ((after, count),) = series(restarted.feed(steps(9, 10), repeat=True)).items()
+    assert (after != before, count) == (True, 10)
+    ((late, count),) = series(restarted.feed(steps(2, 3, stream=3))).items()
+    assert (late not in (before, after), count) == (True, 13)
+
+
+def test_after_a_restart_old_events_and_flows_that_come_again_stay_out_of_histograms():
+    def flow(index, end_ns):
+        batch = converted(event("f", end_ns), first=index, state=State.UNREPORTED)
+        return replace(batch, events=batch.events.replace(kind=np.array([Kind.FLOW])))
+
+    harness = Harness()
+    harness.feed(steps(50, 60, seen_ns=1000), repeat=True)
+    samples = harness.feed(steps(0, 61), flow(0, 999), flow(1, 1001), flow(1, 1001))
+    assert total(samples, "ticktrace_step_duration_seconds_count") == 1
+    assert total(samples, "ticktrace_flow_latency_seconds_count") == 1
+
+
+def test_an_ended_process_that_is_sent_again_much_later_counts_once():
+    harness, loader = Harness(), steps(0, 2, stream=2, state=State.FINISHED)
+    harness.feed(loader)
+    harness.now += EXPIRY_SECONDS + 1
+    harness.feed(steps(0, 3))
+    samples = harness.feed(loader)
+    assert total(samples, "ticktrace_events_total") == 5
+    assert total(samples, "ticktrace_rank_steps_total") == 5
+
+
+def test_a_rank_that_has_gone_silent_loses_its_series_while_its_job_goes_on():
+    harness = Harness()
+    harness.feed(steps(0, 1), steps(0, 1, stream=2, rank=1), steps(0, 1, stream=3))
+    harness.now += EXPIRY_SECONDS + 1
+    samples = harness.feed(steps(1, 2))
+    assert {s.labels["rank"] for s in samples if "rank" in s.labels} == {"0"}
+    assert total(samples, "ticktrace_streams", state="running") == 1
+
+
+def test_events_that_were_lost_on_the_way_are_missing_until_they_come():
+    harness = Harness()
+    samples = harness.feed(steps(0, 2), steps(5, 6), converted(events=10))
+    assert total(samples, "ticktrace_events_missing") == 7
+    assert total(harness.feed(steps(2, 5)), "ticktrace_events_missing") == 4
+
+
+def test_the_histograms_of_all_jobs_together_are_capped(monkeypatch):
+    monkeypatch.setattr(job_metrics, "MAX_HISTOGRAMS", 2)
+    samples = Harness().feed(*(converted(event("a"), event("b"), job=job) for job in "xy"))
+    found = [s.labels for s in samples if s.name == "ticktrace_span_duration_seconds_count"]
+    assert sorted(one["training_job"] + one["name"] for one in found) == ["xa", "xb", "y(other)"]
+
+
+def test_of_two_sinks_for_one_shard_one_serves_its_series_and_the_other_takes_over(either):
+    either.command("topics", "create", "--partitions", "2")
+    servers = [either.worker("serve"), either.worker("serve")]
+    either.run(either.script("for _ in range(7): ticktrace.mark('m')"))
+
+    def totals_of(workers):
+        return [total(scrape(worker.url), "ticktrace_events_total") for worker in workers]
+
+    eventually(lambda: sorted(totals_of(servers)) == [0, 7])
+    servers.pop(totals_of(servers).index(7)).kill()
+    assert eventually(lambda: totals_of(servers)[0]) == 7

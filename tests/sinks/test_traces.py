@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.support.batches import converted, delivered, event
@@ -55,8 +57,9 @@ def test_a_successor_stores_nothing_twice_and_writes_the_trace_file_that_is_miss
 
 
 def test_a_flush_is_answered_only_once_the_store_takes_the_file(tmp_path):
-    (store := tmp_path / "store").write_text("in the way")
-    sink = make_sink(store)
+    sink = make_sink(store := tmp_path / "store")
+    shutil.rmtree(store)
+    store.write_text("in the way")
     with pytest.raises(RetryLater, match="store"):
         feed(sink, converted(event()), Flush("f", "job", 0, 1))
     assert sink.held(0) == 0

@@ -26,9 +26,9 @@ def files(request, tmp_path):
 
 
 def test_resends_are_dropped_and_late_events_fill_their_holes(files):
-    assert Chain(files, "job", 0).commit([events(0, 5), events(0, 8), events(20, 22)], 3) == 10
-    assert Chain(files, "job", 0).commit([events(3, 8)], 4) == 0
-    assert Chain(files, "job", 0).commit([events(6, 25)], 5) == 15
+    assert Chain(files, "job", 0).commit([events(0, 5), events(0, 8), events(20, 22)], 3).rows == 10
+    assert Chain(files, "job", 0).commit([events(3, 8)], 4).rows == 0
+    assert Chain(files, "job", 0).commit([events(6, 25)], 5).rows == 15
     chain = Chain(files, "job", 0)
     assert (chain.newest(), stored(chain)) == (2, list(range(25)))
 
@@ -38,12 +38,12 @@ def test_a_writer_that_loses_the_race_stores_only_what_the_winner_lacks(files, m
 
     def overtaken(path, data):
         monkeypatch.undo()
-        assert Chain(files, "job", 0).commit([events(0, 6)], 1) == 6
+        assert Chain(files, "job", 0).commit([events(0, 6)], 1).rows == 6
         return create(path, data)
 
     monkeypatch.setattr(files, "create", overtaken)
     chain = Chain(files, "job", 0)
-    assert chain.commit([events(0, 10)], 2) == 4
+    assert chain.commit([events(0, 10)], 2).rows == 4
     assert stored(chain) == list(range(10))
 
 

@@ -75,14 +75,16 @@ class Ids:
 class Trace:
     rows: pa.Table
     streams: Mapping[str, Status]
-    missing: Mapping[str, int] = field(default_factory=dict)  # by stream: events lost on the way
+    # For each stream that the trace is about, with rows or without: its events lost on the way.
+    missing: Mapping[str, int] = field(default_factory=dict)
     progress: Callable[[int, int], None] = lambda done, total: None
 
     @property
     def base_ns(self) -> int:
         start = self.rows["start_ns"]
         earliest = pc.min_element_wise(start, pc.add(start, self.rows["duration_ns"]))
-        return int(pc.min(earliest).as_py() or 0)
+        marks = (status.seen_ns for status in self._lost_without_rows())
+        return min([*marks, *([pc.min(earliest).as_py()] if len(start) else [])], default=0)
 
     @property
     def ranks(self) -> list[int]:
@@ -118,6 +120,26 @@ class Trace:
                 self._show_loss(stream, main, part["start_ns"][-1].as_py())
             yield from ((process, track) for track in tracks)
             self.progress(last, len(rows))
+        for status in self._lost_without_rows():
+            about = {
+                "process": "",
+                **{n: getattr(status, n) for n in ("stream", "rank", "host", "pid")},
+            }
+            process = Process(pids.take(status.pid), self._process_name(about), status.rank)
+            self._show_loss(
+                status.stream, track := Track(process.pid, "ticktrace", 0), status.seen_ns
+            )
+            yield process, track
+
+    def _lost_without_rows(self) -> list[Status]:
+        lost = [s for key, n in self.missing.items() if (s := self.streams[key]).dropped or n]
+        if not lost:
+            return []
+        drawn = self.rows.select(["stream", "kind"]).filter(
+            pc.field("kind").isin([*_DRAWN, "flow"])
+        )
+        present = set(pc.unique(drawn["stream"]).to_pylist())
+        return [status for status in lost if status.stream not in present]
 
     def _process_name(self, about: dict[str, Any]) -> str:
         name, status = f"rank {about['rank']}", self.streams.get(about["stream"])

@@ -1,0 +1,121 @@
+import os
+import time
+
+import pyarrow.dataset
+import pytest
+
+from tests.store.test_chain import events
+from ticktrace_schemas.status import reports
+from ticktrace_store import heartbeats
+from ticktrace_store.chain import Chain
+from ticktrace_store.files import Files
+from ticktrace_store.reader import JobReader, Query
+from ticktrace_store.retention import Retention
+
+JOB, DAY = "a job.1", 86_400
+
+
+def commit(files, first, last):
+    batch = events(first, last, job=JOB)
+    rows = Chain(files, JOB, 0).commit([batch], last).rows
+    heartbeats.update(files, JOB, 0, reports(batch))
+    return rows
+
+
+def age(folder, pattern="*"):
+    for path in folder.rglob(pattern):
+        os.utime(path, (0, time.time() - 2 * DAY))
+
+
+def expire(folder):
+    (retention := Retention(Files(str(folder)), DAY)).finish_pass()
+    return retention.removed
+
+
+def stored(folder):
+    return sorted(pyarrow.dataset.dataset(folder / "events").to_table()["index"].to_pylist())
+
+
+def test_only_old_files_go_and_what_they_held_is_neither_missing_nor_stored_again(tmp_path):
+    files = Files(str(tmp_path))
+    for first in (0, 2, 4):
+        commit(files, first, first + 2)
+    for name in ("0000-00000001.json.gz", "0000-00000003.json.gz", "notes.txt"):
+        files.create(f"traces/a%20job%2E1/{name}", b"")
+    for pattern in ("*-00000001.*", "*-00000002.*", "*.txt"):
+        age(tmp_path, pattern)
+    assert (expire(tmp_path), stored(tmp_path)) == (3, [4, 5])
+    assert files.names("traces/a%20job%2E1") == ["0000-00000003.json.gz", "notes.txt"]
+    assert (commit(files, 0, 7), stored(tmp_path)) == (1, [4, 5, 6])
+    reader = JobReader(files, JOB, [])
+    assert [reader.missing(stream) for stream in reader.streams.values()] == [0]
+
+
+def test_a_job_that_has_wholly_expired_leaves_only_its_ranges(tmp_path, monkeypatch):
+    files = Files(str(tmp_path))
+    with monkeypatch.context() as past:
+        past.setattr(time, "time_ns", lambda: 1)
+        commit(files, 0, 5)
+    for removed in (1, 0):
+        age(tmp_path)
+        assert (expire(tmp_path), stored(tmp_path), heartbeats.load(files, None)) == (
+            removed,
+            [],
+            {},
+        )
+    assert commit(files, 0, 5) == 0
+
+
+def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
+    files = Files(str(tmp_path))
+    commit(files, 0, 2)
+    age(tmp_path)
+    commit(files, 2, 4)
+    reader = JobReader(files, JOB, [])
+    expire(tmp_path)
+    assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [2, 3]
+
+    def expiring(path):
+        if path.endswith(".parquet"):
+            monkeypatch.undo()
+            age(tmp_path, "*.parquet")
+            expire(tmp_path)
+        return Files.open(files, path)
+
+    monkeypatch.setattr(files, "open", expiring)
+    reader = JobReader(files, JOB, [events(0, 5, job=JOB)])
+    assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [4]
+
+
+@pytest.mark.parametrize("call", range(7))
+def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(tmp_path, call):
+    files, calls = Files(str(tmp_path)), []
+    commit(files, 0, 2)
+
+    class Stalling(Files):
+        def _full(self, path):
+            if not path.startswith("tmp"):
+                calls.append(path)
+                if len(calls) == call + 1:
+                    commit(files, 2, 4)
+                    age(tmp_path)
+                    commit(files, 4, 8)
+                    expire(tmp_path)
+            return super()._full(path)
+
+    Chain(Stalling(str(tmp_path)), JOB, 0).commit([events(2, 9, job=JOB)], 9)
+    assert len(calls) > call or call == 6
+    assert stored(tmp_path) == (
+        [4, 5, 6, 7, 8] if call < 5 else [] if call == 5 else list(range(9))
+    )
+    assert files.names("claims/a%20job%2E1") == []
+
+
+def test_the_sink_takes_its_retention_from_a_setting(local):
+    local.command("run", "--", *local.script("ticktrace.mark('m')"))
+    local.command("sink", "traces", "--drain", "--retention", "1d")
+    assert (local.count(), len(local.jobs())) == (1, 1)
+    local.command("sink", "traces", "--drain", TICKTRACE_RETENTION="1ms")
+    assert (local.count(), local.jobs(), list(local.store.glob("traces/*/*"))) == (0, [], [])
+    errors = local.command("serve", "--retention", "30", code=2).stderr
+    assert "--retention is '30', expected an age" in errors
