@@ -9,7 +9,9 @@ import typer
 import ticktrace
 from ticktrace_cli import console
 from ticktrace_cli.commands import (
+    dead_letters,
     demo,
+    doctor,
     export,
     import_,
     jobs,
@@ -37,11 +39,13 @@ app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": F
 app.command("import", rich_help_panel=_USE)(import_.import_)
 app.command(rich_help_panel=_USE)(export.export)
 app.command(rich_help_panel=_USE)(jobs.jobs)
+app.command(rich_help_panel=_OPERATE)(doctor.doctor)
 app.command(rich_help_panel=_OPERATE)(serve.serve)
 app.command(rich_help_panel=_OPERATE)(ship.ship)
 app.add_typer(process.app, name="process", rich_help_panel=_OPERATE)
 app.add_typer(sink.app, name="sink", rich_help_panel=_OPERATE)
 app.add_typer(topics.app, name="topics", rich_help_panel=_OPERATE)
+app.add_typer(dead_letters.app, name="dead-letters", rich_help_panel=_OPERATE)
 
 
 def _print_version(wanted: bool) -> None:

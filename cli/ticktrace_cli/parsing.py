@@ -35,12 +35,22 @@ def ranges(flag: str, text: str | None) -> list[tuple[int, int]]:
     return found
 
 
+def age_ns(flag: str, text: str) -> int:
+    if not re.fullmatch(f"(?:{_AGE})+", text) or not _sum_ns(text):
+        raise BadInput(f"{flag} is {text!r}, expected an age above zero, such as 30d or 12h")
+    return _sum_ns(text)
+
+
+def _sum_ns(age: str) -> int:
+    return sum(int(Decimal(number) * _UNIT_NS[unit]) for number, unit in re.findall(_AGE, age))
+
+
 def time_ns(flag: str, text: str) -> int:
     wrong = BadInput(
         f"{flag} is {text!r}, expected a time such as 2026-01-31T08:00:00Z or an age such as 10m"
     )
     if re.fullmatch(f"(?:{_AGE})+", text):
-        ns = time.time_ns() - sum(int(Decimal(n) * _UNIT_NS[u]) for n, u in re.findall(_AGE, text))
+        ns = time.time_ns() - _sum_ns(text)
     elif match := re.fullmatch(_TIME, text.upper()):
         try:
             seconds = int(datetime.fromisoformat(match[1] + match[3]).timestamp())

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ticktrace import _folder
+from ticktrace_cli import parsing
 from ticktrace_cli.settings import Settings, option
 from ticktrace_cli.workers import Runnable
 from ticktrace_schemas.errors import BadInput
@@ -35,6 +36,9 @@ Port = Annotated[
 ]
 Files = Annotated[TraceFiles, option("files", "Format of the rolling trace files, all gzipped.")]
 Roll = Annotated[float, option("roll-seconds", "Longest time that a file stays open.", min=0)]
+Retention = Annotated[
+    str | None, option("retention", "Remove what is older, such as 30d. Default: keep it all.")
+]
 Grace = Annotated[float, option("grace-seconds", "Wait this long for a better start.", min=0)]
 Window = Annotated[float, option("window-seconds", "Keep a flow's half this long.", min=0)]
 MaxHalves = Annotated[int, option("max-halves", "Most halves held for each partition.", min=1)]
@@ -62,7 +66,7 @@ def convert(settings: Settings) -> Runnable:
     from ticktrace_processors.convert import Convert
 
     log = settings.open_log()
-    return Worker(log, Convert.stage, lambda: Convert(*_partition_counts(log)))
+    return Worker(log, Convert.stage, lambda: Convert(*partition_counts(log)))
 
 
 def pair(
@@ -76,21 +80,25 @@ def pair(
     if not grace <= window < 1e9:
         raise BadInput(f"--window-seconds is {window}, expected at least --grace-seconds, {grace}")
     log, limits = settings.open_log(), Limits(grace, window, max_halves)
-    return Worker(log, Pair.stage, lambda: Pair(*_partition_counts(log), limits))
+    return Worker(log, Pair.stage, lambda: Pair(*partition_counts(log), limits))
 
 
-def _partition_counts(log: Log) -> tuple[int, int, int]:
+def partition_counts(log: Log) -> tuple[int, int, int]:
     return log.partitions(Topic.RAW), log.partitions(Topic.HALVES), log.partitions(Topic.TIMELINE)
 
 
 def trace_sink(
-    settings: Settings, files: TraceFiles = TraceFiles.CHROME, roll: float = ROLL_SECONDS
+    settings: Settings,
+    files: TraceFiles = TraceFiles.CHROME,
+    roll: float = ROLL_SECONDS,
+    retention: str | None = None,
 ) -> Runnable:
     from ticktrace_sinks.traces import Rolling, TraceSink
     from ticktrace_store.files import Files as Store
 
-    sink = TraceSink(Store(settings.store), Rolling(_SUFFIXES.get(files), roll))
-    return Worker(settings.open_log(), sink.stage, lambda: sink)
+    store, rolling = Store(settings.store), Rolling(_SUFFIXES.get(files), roll)
+    seconds = parsing.age_ns("--retention", retention) / 1e9 if retention else 0
+    return Worker(settings.open_log(), TraceSink.stage, lambda: TraceSink(store, rolling, seconds))
 
 
 def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runnable:

@@ -1,13 +1,12 @@
 import json
 import sys
 from collections import defaultdict
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli.settings import PROBE_JOB, Settings, with_settings
 
 _TEXT, _NUMBERS = (
     ["job", "attempt", "state", "started", "last_seen"],
@@ -29,15 +28,16 @@ def jobs(
 
     streams = defaultdict(list)
     for stream in source.all_streams(settings):
-        streams[stream.job].append(stream)
+        if every or stream.job != PROBE_JOB:
+            streams[stream.job].append(stream)
     found = [one for job in streams.values() for one in attempts(job)[0 if every else -1 :]]
     rows: list[dict[str, Any]] = [
         {
             "job": attempt.streams[0].job,
             "attempt": attempt.name,
             "state": attempt.state,
-            "started": _rfc3339(attempt.started_ns),
-            "last_seen": _rfc3339(
+            "started": console.rfc3339(attempt.started_ns),
+            "last_seen": console.rfc3339(
                 max(s.started_ns if s.imported else s.seen_ns for s in attempt.streams)
             ),
             "ranks": attempt.ranks,
@@ -54,7 +54,3 @@ def jobs(
         console.print_table(header, cells, len(_TEXT), sys.stdout)
     else:
         console.say(f"no jobs in {settings.store}; try `ticktrace demo`")
-
-
-def _rfc3339(ns: int) -> str:
-    return datetime.fromtimestamp(ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

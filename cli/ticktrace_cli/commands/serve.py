@@ -10,6 +10,7 @@ def serve(
     metrics_host: wiring.Host = wiring.METRICS_HOST,
     files: wiring.Files = wiring.TraceFiles.CHROME,
     roll: wiring.Roll = wiring.ROLL_SECONDS,
+    retention: wiring.Retention = None,
     grace: wiring.Grace = wiring.GRACE_SECONDS,
     window: wiring.Window = wiring.WINDOW_SECONDS,
     max_halves: wiring.MaxHalves = wiring.MAX_HALVES,
@@ -24,7 +25,7 @@ def serve(
         wiring.shipper(settings),
         wiring.convert(settings),
         wiring.pair(settings, grace, window, max_halves),
-        wiring.trace_sink(settings, files, roll),
+        wiring.trace_sink(settings, files, roll, retention),
     ]
     if not drain:
         workers = [*to_the_store, wiring.prometheus_sink(settings)]

@@ -15,12 +15,15 @@ def traces(
     settings: Settings,
     files: wiring.Files = wiring.TraceFiles.CHROME,
     roll: wiring.Roll = wiring.ROLL_SECONDS,
+    retention: wiring.Retention = None,
     drain: wiring.Drain = False,
     metrics_port: wiring.Port = None,
     metrics_host: wiring.Host = wiring.METRICS_HOST,
 ) -> None:
     """Write the Parquet store and the rolling trace files."""
-    run_until_stopped([wiring.trace_sink(settings, files, roll)], drain, metrics_host, metrics_port)
+    run_until_stopped(
+        [wiring.trace_sink(settings, files, roll, retention)], drain, metrics_host, metrics_port
+    )
 
 
 @app.command()
