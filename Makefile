@@ -12,8 +12,8 @@ test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Promet
 	devtools/install kafka prometheus
 	$(BIN)/pytest -m "not slow"
 
-test-slow: .venv/dev-installed ## Packaging, real traces and Perfetto; see docs/development.md
-	devtools/install kafka node
+test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
+	devtools/install kafka s3 node
 	$(BIN)/pytest -m slow
 
 drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL

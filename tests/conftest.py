@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from devtools.broker import TOOLS, broker
 from tests.support.deployment import Deployment
+from tests.support.services import seaweedfs
 from tests.support.traces import Perfetto
 
 settings.register_profile(
@@ -35,12 +36,28 @@ def brokers(tmp_path_factory):
         yield address
 
 
+def program(name, tool):
+    path = f"{TOOLS / 'bin'}:{os.environ['PATH']}"
+    return require(shutil.which(name, path=path), f"{name} (devtools/install {tool})")
+
+
 @pytest.fixture(scope="session")
 def prometheus_program():
-    path = f"{TOOLS / 'bin'}:{os.environ['PATH']}"
-    return require(
-        shutil.which("prometheus", path=path), "Prometheus (devtools/install prometheus)"
-    )
+    return program("prometheus", "prometheus")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with seaweedfs(program("weed", "s3"), tmp_path_factory.mktemp("s3")) as variables:
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def unshare():
+    command = ["unshare", "--map-root-user"]
+    tried = shutil.which("unshare") and subprocess.run([*command, "--mount", "true"])
+    require(tried and tried.returncode == 0, "the right to make namespaces")
+    return command
 
 
 @pytest.fixture(scope="session")

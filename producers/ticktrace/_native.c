@@ -248,7 +248,11 @@ static void span_dealloc(Span *self)
     Py_DECREF(self->category);
     Py_XDECREF(self->args);
     Py_XDECREF(self->text);
-    Py_XDECREF((PyObject *)self->again);
+    for (Span *entry; (entry = self->again);) { /* A loop: recursion could exhaust the stack. */
+        self->again = entry->again;
+        entry->again = NULL;
+        Py_DECREF((PyObject *)entry);
+    }
     PyObject_Free(self);
     Py_DECREF((PyObject *)span_type);
 }

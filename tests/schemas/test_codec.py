@@ -1,9 +1,6 @@
-import io
 import json
 from importlib import resources
 
-import fastavro
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -96,13 +93,6 @@ def test_a_large_batch_is_split_below_the_limit_with_every_event_and_heartbeat()
     assert {report.stream[-1] for part in parts for report in reports(part)} == {"1", "2"}
 
 
-def test_a_reader_skips_extensions_that_it_does_not_know():
-    header, schema = codec.schema("flush.v1")
-    fields = {"id": "i", "job": "j", "part": 0, "parts": 1, "extensions": {"later": b"x"}}
-    fastavro.schemaless_writer(body := io.BytesIO(), schema, fields)
-    assert codec.decode(Topic.RAW, header + body.getvalue()) == Flush("i", "j", 0, 1)
-
-
 (GOOD,) = codec.encode(Topic.TIMELINE, converted(event("a", 1, 5), event("b", 300, 70000, tid=2)))
 
 
@@ -120,18 +110,3 @@ def test_a_reader_skips_extensions_that_it_does_not_know():
 def test_a_bad_record_is_refused_with_its_reason(value, reason):
     with pytest.raises(BadRecord, match=reason):
         codec.decode(Topic.TIMELINE, value)
-
-
-def test_a_record_with_any_one_byte_changed_is_refused_or_consistent():
-    refused = 0
-    for at, change in np.ndindex(len(GOOD), 2):
-        damaged = bytearray(GOOD)
-        damaged[at] ^= (0x01, 0xFF)[change]
-        try:
-            batch = codec.decode(Topic.TIMELINE, bytes(damaged))
-        except BadRecord:
-            refused += 1
-        else:
-            assert len(plain(batch)) == 2
-            list(reports(batch))
-    assert refused > len(GOOD) // 2

@@ -21,7 +21,11 @@ _LAUNCHERS = ("TICKTRACE_", "_TICKTRACE", "SLURM_", "OMPI_", "TORCHELASTIC_", "R
 
 
 def clean_environment():
-    return {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_LAUNCHERS) or name.startswith("TICKTRACE_TEST_")
+    }
 
 
 def eventually(check, seconds=60):

@@ -79,7 +79,8 @@ class EmbeddedLog:
                 self.query(f"UPDATE partitions SET next = next + 1 {where}", topic, part)
                 ((end,),) = self.query(f"SELECT next FROM partitions {where}", topic, part)
                 self.query(
-                    "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
+                    "INSERT INTO records (topic, part, offset, time_ms, key, zstd)"
+                    " VALUES (?, ?, ?, ?, ?, ?)",
                     *(topic, part, end - 1, now_ms, key, value),
                 )
 
@@ -104,8 +105,11 @@ class EmbeddedLog:
     def commit(self, group: str, topic: Topic, checkpoints: Mapping[int, Checkpoint]) -> None:
         with self._transaction():
             for part, checkpoint in checkpoints.items():
-                sql = "INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?, ?)"
-                self.query(sql, group, topic, part, *checkpoint)
+                self.query(
+                    "INSERT OR REPLACE INTO commits (grp, topic, part, offset, progress)"
+                    " VALUES (?, ?, ?, ?, ?)",
+                    *(group, topic, part, *checkpoint),
+                )
             if time.monotonic() >= self._trim_at:
                 self._trim(topic)
                 self._trim_at = time.monotonic() + _TRIM_SECONDS

@@ -41,7 +41,7 @@ def flush_and_wait(log: Log, jobs: Iterable[str], keep_waiting: Callable[[], boo
                 send_at, pause = time.monotonic() + pause, 2 * pause
             for record in control.poll(0.2).records:
                 try:
-                    answer = codec.decode(Topic.CONTROL, record.value)
+                    answer = record.decode(Topic.CONTROL)
                 except BadRecord:
                     continue
                 if isinstance(answer, Flushed) and answer.id in sent:

@@ -1,17 +1,24 @@
 """Makes kafka-python's clients, and turns whatever goes wrong in them into RetryLater."""
 
+import logging
 import re
 import socket
 import ssl
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import kafka
-from kafka.errors import AuthorizationError, KafkaTimeoutError, SaslAuthenticationFailedError
+from kafka.errors import (
+    AuthorizationError,
+    KafkaTimeoutError,
+    SaslAuthenticationFailedError,
+    UnsupportedSaslMechanismError,
+)
 
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_transport.kafka_log import batches
@@ -19,13 +26,19 @@ from ticktrace_transport.security import Security
 
 WAIT_MS = 10_000
 HUNG_SECONDS = 90.0  # well past the longest timeout that any call is given
+_REFUSALS = SaslAuthenticationFailedError, UnsupportedSaslMechanismError
+_CHECK_SASL = "check --sasl-username, --sasl-password-file and --sasl-mechanism"
 _CONNECT_SECONDS, _DEFAULT_PORT = 3, 9092
+_refusals: deque[Exception] = deque(maxlen=1)
 
 
 class Clients:
     def __init__(self, brokers: str, security: Security) -> None:
         security.client_settings()  # A wrong setting is refused now, not at the first call.
         batches.install()
+        connections = logging.getLogger("kafka.net.manager")
+        connections.setLevel(logging.WARNING)
+        connections.addFilter(_note_refusal)
         self._brokers = [broker.strip() for broker in brokers.split(",")]
         self._security = security
         self._loops: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -35,6 +48,7 @@ class Clients:
     def make(self, kind: Any, **settings: object) -> Any:
         secured = self._security.client_settings()
         self._knock(secured.get("ssl_context"))
+        _refusals.clear()
         try:
             client = kind(
                 bootstrap_servers=self._brokers,
@@ -45,9 +59,14 @@ class Clients:
                 **settings,
             )
         except KafkaTimeoutError:
+            if _refusals:
+                raise _refusals.pop() from None
+            protocol = self._security.protocol
             raise OSError(
-                f"it takes connections but does not answer over {self._security.protocol}; it is"
-                " starting, or it needs another --security-protocol, mechanism or certificate"
+                f"it takes connections but does not answer over {protocol}; it is starting,"
+                " or it needs another --security-protocol or certificate"
+                + f"; {_CHECK_SASL}"
+                * ("SASL" in protocol)
             ) from None
         manager = (client._sender._client if kind is kafka.KafkaProducer else client)._manager
         self._loops.add(manager._net)
@@ -104,6 +123,12 @@ def _shake_hands(tls: ssl.SSLContext, connection: socket.socket, host: str) -> N
         raise OSError(f"the TLS handshake failed ({error}); does this port speak TLS?") from None
 
 
+def _note_refusal(record: logging.LogRecord) -> bool:
+    """A client that is refused at its start only logs that, and then raises a timeout."""
+    _refusals.extend(a for a in record.args or () if isinstance(a, _REFUSALS))
+    return False
+
+
 def _watch(reference: "weakref.ref[Clients]") -> None:
     while clients := reference():
         clients.break_if_hung()
@@ -115,8 +140,8 @@ def _explain(error: Exception) -> str:
     # An admin error prints its whole request and response around the broker's sentence.
     told = re.search(r"error_message=(['\"])(.+?)\1", str(error))
     text = told[2] if told else str(error)[:500] or type(error).__name__
-    if isinstance(error, SaslAuthenticationFailedError):
-        return f"{text}; check --sasl-username and --sasl-password-file"
+    if isinstance(error, _REFUSALS):
+        return f"{text}; {_CHECK_SASL}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
     return (

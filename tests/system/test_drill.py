@@ -1,0 +1,44 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.deployment import clean_environment
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+
+def drill(folder, *options):
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "devtools.drill",
+            "--events=100000",
+            "--events-per-second=10000",
+            *options,
+        ],
+        cwd=Path(__file__).parents[2],
+        env=clean_environment() | {"TMPDIR": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+    assert "Traceback" not in done.stderr, done.stdout + done.stderr
+    counts = re.findall(r"([0-9,]+) (\w+)", done.stdout.splitlines()[-1])
+    return {"code": done.returncode} | {name: int(n.replace(",", "")) for n, name in counts}
+
+
+@pytest.mark.parametrize("count", [0, 1], ids=["embedded", "kafka"])
+def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, count):
+    found = drill(tmp_path, f"--brokers={count}", "--faults=30")
+    assert [found[name] for name in ("code", "lost", "doubled", "unexpected")] == [0, 0, 0, 0]
+    assert found["faults"] >= 30
+    assert found["events"] >= 100_000 > found["flows"] > 0
+
+
+@pytest.mark.parametrize(("sabotage", "harm"), [("dedupe", "doubled"), ("commit-order", "lost")])
+def test_the_drill_fails_when_a_guarantee_is_broken(tmp_path, sabotage, harm):
+    found = drill(tmp_path, "--brokers=0", "--faults=25", f"--sabotage={sabotage}")
+    assert (found["code"], found[harm] > 0) == (1, True)
