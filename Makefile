@@ -3,7 +3,7 @@ KAFKA_PORT ?= 9092
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow drill lint bench kafka clean
+.PHONY: demo test test-slow drill lint bench bench-scale bench-outage kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -29,6 +29,10 @@ lint: .venv/dev-installed
 bench: .venv/installed ## The cost of a span, and the pipeline's throughput
 	devtools/install kafka
 	$(BIN)/python -m benchmarks
+
+bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
+	devtools/install kafka
+	$(BIN)/python -m benchmarks.$*
 
 kafka: .venv/installed ## A broker on loopback, until Ctrl-C
 	devtools/install kafka

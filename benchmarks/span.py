@@ -1,15 +1,14 @@
 """One span in the trainer, beside `with contextlib.nullcontext()` in the same process."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import nullcontext
-from pathlib import Path
 
 import ticktrace
+from benchmarks import processes
 
 ROUNDS, SPANS = 50, 10_000
 
@@ -47,8 +46,7 @@ def trainer():
 def measure():
     """Nanoseconds for each span, round by round."""
     with tempfile.TemporaryDirectory() as folder:
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("TICKTRACE_")}
-        environment |= {"TICKTRACE_DIR": folder, "TICKTRACE_FILES": "none"}
+        environment = processes.environment(folder, files="none")
         command = [sys.executable, "-m", "ticktrace_cli"]
 
         def output(*arguments):
@@ -56,7 +54,7 @@ def measure():
                 [*command, *arguments], env=environment, check=True, capture_output=True
             ).stdout
 
-        times = json.loads(output("run", "--", sys.executable, str(Path(__file__).resolve())))
+        times = json.loads(output("run", "--", sys.executable, "-m", "benchmarks.span"))
         (job,) = json.loads(output("jobs", "--json"))
     assert (job["events"], job["dropped"]) == (2 * ROUNDS * SPANS, 0), job
     return times
