@@ -72,7 +72,7 @@ def read(path: Path) -> list[bytes]:
         raise ValueError(f"spool format {version} needs a newer ticktrace")
     frame, values, at = data[_HEADER.size :], [], 0
     try:
-        if not 0 <= zstandard.frame_content_size(frame) <= _LARGEST_CONTENT:
+        if not 0 < zstandard.frame_content_size(frame) <= _LARGEST_CONTENT:
             raise ValueError("it states an impossible size")
         content = zstandard.ZstdDecompressor().decompress(frame)
         while at < len(content):

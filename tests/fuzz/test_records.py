@@ -1,13 +1,13 @@
 """A damaged record is refused with a reason, or is fit for every stage after it."""
 
 import json
-import uuid
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.fuzz.mutations import damage, number, rounds
 from tests.support.batches import event, raw
@@ -61,7 +61,8 @@ def with_odd_values(chance, batch):
 
 
 def run_pipeline(topic, value, suffix):
-    files = Files(f"memory://{uuid.uuid4().hex}")
+    MemoryFileSystem.store.clear()  # Each listing goes through all of it.
+    files = Files("memory://fuzz")
     sinks = TraceSink(files, Rolling(suffix, 0)), PrometheusSink()
     steps = {Topic.RAW: [Convert(1, 1, 1)], Topic.HALVES: [Pair(1, 1, 1, Limits(0, 1, 99))]}
     steps[Topic.TIMELINE], waiting, jobs = sinks, [(topic, value)], set()

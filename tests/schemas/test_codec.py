@@ -94,6 +94,8 @@ def test_a_large_batch_is_split_below_the_limit_with_every_event_and_heartbeat()
 
 
 (GOOD,) = codec.encode(Topic.TIMELINE, converted(event("a", 1, 5), event("b", 300, 70000, tid=2)))
+ENDLESS = converted(event("a", 1, 5))
+ENDLESS.events["duration_ns"][0] = (1 << 63) - 1
 
 
 @pytest.mark.parametrize(
@@ -103,6 +105,7 @@ def test_a_large_batch_is_split_below_the_limit_with_every_event_and_heartbeat()
         (b'{"json": true}', "single-object"),
         (b"\xc3\x01" + bytes(20), "schema 0000000000000000 is not known"),
         (GOOD[:-9], "cut short"),
+        (*codec.encode(Topic.TIMELINE, ENDLESS), "ends outside the years"),
         (GOOD + b"x", "1 bytes follow"),
         (GOOD[:10] + b"\xfe\xff\xff\xff\xff\x7f", "cut short"),
     ],

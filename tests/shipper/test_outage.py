@@ -172,3 +172,8 @@ def test_events_that_retention_took_unread_are_missing_even_if_no_later_one_come
         log.query("DELETE FROM records")
     assert "expired before they were read" in external.command("serve", "--drain").stderr
     assert losses(external) == [{"dropped": 0, "missing": 5}]
+
+
+def test_a_spool_file_that_claims_to_be_empty_is_damaged(tmp_path):
+    with pytest.raises(ValueError, match="impossible size"):
+        spool.read(spool.write(tmp_path, [], 1 << 20, None).path)

@@ -11,7 +11,7 @@ def sasl(path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\n\n"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\n  \n"])
 def test_a_password_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     (path := tmp_path / "password").write_bytes(f" pä55 {ending}".encode(encoding))
     settings = sasl(path).client_settings()

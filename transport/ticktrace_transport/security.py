@@ -1,6 +1,7 @@
 """How a Kafka client proves who it is. Secrets are read from their files at each connection."""
 
 import codecs
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,10 +85,10 @@ def _one_of(flag: str, value: str, choices: tuple[str, ...]) -> str:
 
 
 def _password(path: str) -> str:
-    password = _text(path).strip("\r\n")
-    if not password or "\n" in password or "\r" in password:
-        raise BadInput(f"{path}: expected a password on one line")
-    return password
+    lines = [line for line in re.split("[\r\n]", _text(path)) if line.strip()]
+    if len(lines) != 1:
+        raise BadInput(f"{path}: expected a password on one line, and it has {len(lines)}")
+    return lines[0]
 
 
 def _text(path: str) -> str:
