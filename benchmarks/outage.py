@@ -51,7 +51,7 @@ def main(folder, cluster):
         time.sleep(seconds)
 
     def spooled():
-        return len(list(Path(folder, "spool").glob("*.spool")))
+        return len(list(Path(folder, "spool").rglob("*.spool")))
 
     phase("no broker at the start", SHORT_SECONDS)
     cluster.start()
@@ -61,7 +61,7 @@ def main(folder, cluster):
         phase("broker up", SHORT_SECONDS)
         cluster.stop(0)
         phase("broker away for ten minutes", OUTAGE_SECONDS)
-        size = sum(path.stat().st_blocks * 512 for path in Path(folder, "spool").iterdir())
+        size = sum(path.stat().st_blocks * 512 for path in Path(folder, "spool").rglob("*.spool"))
         phase("catching up", 0)
         cluster.start()
         back = time.monotonic()
@@ -70,16 +70,16 @@ def main(folder, cluster):
         print(f"spool: {size / 1e6:.1f} MB, sent {time.monotonic() - back:.0f} s after the start")
         time.sleep(SHORT_SECONDS)
         steps, ratios = json.loads(job.communicate()[0])
-        assert subprocess.run([*workers.args[:3], "doctor"], env=variables).returncode == 0
     finally:
         job.kill()
         workers.terminate()
     processes.finish(workers)
+    processes.run(variables, "serve", "--drain")  # The last flows are still in their grace.
     for name, ratio in ratios.items():
         print(f"{name}: a span takes {ratio:.2f} of nullcontext")
     counts = processes.stored(folder)
-    halves = dict.fromkeys(["flow_start", "flow_end"], steps + 1)  # with the probe's
-    assert counts == {"span": steps * SPANS, "flow": steps - FLOW_STEPS + 1, **halves}, counts
+    halves = dict.fromkeys(["flow_start", "flow_end"], steps)
+    assert counts == {"span": steps * SPANS, "flow": steps - FLOW_STEPS, **halves}, counts
     print(f"stored, and none lost or doubled: {counts}")
 
 

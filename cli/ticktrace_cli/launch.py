@@ -78,7 +78,7 @@ class _Rings:
     def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
         self.jobs: set[str] = set()
         self._folder, self._environment = settings.ring_dir, environment
-        self._spool = settings.spool_dir
+        self._spool = settings.spool
         self._external = settings.brokers and _folder.shipper_is_external()
         self._names: set[str] = set()
 

@@ -118,7 +118,7 @@ class Probe(ExitStack):
         raise Stuck(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
 
     def _spool_warning(self) -> str:
-        folder = self._settings.spool_dir
+        folder = self._settings.spool
         parent = next(path for path in (folder, *folder.parents) if path.exists())
         if _folder.shipper_is_external() or (parent.is_dir() and os.access(parent, os.W_OK)):
             return ""

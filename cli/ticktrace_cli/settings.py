@@ -27,7 +27,7 @@ _GENERAL = {
     "store": "Another folder for the store, or an fsspec URL such as `s3://bucket/traces`.",
     "prefix": f"Prefix of topics and groups. Default: {_folder.DEFAULT_PREFIX}.",
     "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
-    "spool_dir": "Where the shipper keeps events while the log is away. Default: in /var/tmp.",
+    "spool_dir": "Where the shipper keeps events while the log is away. Default: /var/tmp.",
     "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {SPOOL_MEGABYTES}.",
 }
 _KAFKA = {
@@ -62,7 +62,7 @@ class Settings:
     store: str
     ring_dir: Path
     prefix: str
-    spool_dir: Path
+    spool_dir: Path | None
     spool_megabytes: float
     session_seconds: float
     security: Security
@@ -92,11 +92,17 @@ class Settings:
             store if "://" in store else os.path.abspath(store),
             Path(rings),
             prefix,
-            Path(os.path.abspath(given.get("spool_dir") or _folder.default_spool(rings))),
+            Path(os.path.abspath(spool)) if (spool := given.get("spool_dir")) else None,
             _number(given, "spool_megabytes", SPOOL_MEGABYTES, 0, 1e9),
             _number(given, "session_seconds", SESSION_SECONDS, 6, 25),
             Security(**security),
         )
+
+    @property
+    def spool(self) -> Path:
+        """Each ring folder has its own, so that no shipper takes events meant for another log."""
+        own = Path(_folder.default_spool(str(self.ring_dir)))
+        return (self.spool_dir or own.parent) / own.name
 
     def environment(self) -> dict[str, str]:
         """For a child process."""
@@ -119,7 +125,7 @@ class Settings:
 
     def _values(self) -> dict[str, str]:
         values = vars(self) | vars(self.security)
-        return {field: str(values[field]) for field in _FLAGS}
+        return {field: "" if values[field] is None else str(values[field]) for field in _FLAGS}
 
     def open_log(self) -> Log:
         if self.brokers:

@@ -50,7 +50,7 @@ def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
     with suppress(ValueError, OSError):  # Each ring takes a descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    spool = settings.spool_dir, round(settings.spool_megabytes * 1e6)
+    spool = settings.spool, round(settings.spool_megabytes * 1e6)
     return Shipper(settings.open_log(), settings.ring_dir, *spool, exit_when_idle)
 
 
@@ -79,7 +79,7 @@ def pair(
 
     if not grace <= window < 1e9:
         raise BadInput(f"--window-seconds is {window}, expected at least --grace-seconds, {grace}")
-    log, limits = settings.open_log(), Limits(grace, window, max_halves)
+    log, limits = settings.open_log(), Limits(grace, window, max_halves, bool(settings.brokers))
     return Worker(log, Pair.stage, lambda: Pair(*partition_counts(log), limits))
 
 

@@ -36,6 +36,8 @@ class Limits:
     grace_seconds: float
     window_seconds: float
     max_halves: int  # for each partition
+    # False where workers run only now and then, so that a silence before this one's start is rest.
+    always_on: bool = True
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class _Partition:
     barriers: Barriers = field(default_factory=Barriers)
     weight: int = 0
     log_ms: int = 0  # the last record's append time
+    replaying: bool = False  # whether that record was a repeat
     now_ms: int = 0  # advances with that, but not through an outage
     sweep_ms: int = 0  # the earliest time for another sweep
     active_at: float = 0.0  # on this machine's monotonic clock, which only times the ticks
@@ -77,9 +80,7 @@ class Pair(Step):
         barriers: list[Output] = []
         for delivery in deliveries:
             state, message = self._state(delivery.partition), delivery.message
-            state.now_ms += min(max(delivery.time_ms - state.log_ms, 0), _LONGEST_SILENCE_MS)
-            state.log_ms, state.active_at = delivery.time_ms, time.monotonic()
-            state.matcher.advance(state.now_ms)
+            self._advance(state, delivery)
             if isinstance(message, Batch):
                 self._hold(state, delivery, message)
             elif isinstance(message, Sweep) and state.barriers.completes(message):
@@ -130,6 +131,14 @@ class Pair(Step):
             grace_ms = round(self._limits.grace_seconds * 1000)
             self._partitions[partition] = _Partition(Matcher(grace_ms, self._unpaired))
         return self._partitions[partition]
+
+    def _advance(self, state: _Partition, delivery: Delivery) -> None:
+        silence_ms = max(delivery.time_ms - state.log_ms, 0)
+        is_rest = state.replaying and not self._limits.always_on
+        state.now_ms += silence_ms if is_rest else min(silence_ms, _LONGEST_SILENCE_MS)
+        state.log_ms, state.replaying = delivery.time_ms, delivery.repeat
+        state.active_at = time.monotonic()
+        state.matcher.advance(state.now_ms)
 
     def _hold(self, state: _Partition, delivery: Delivery, batch: Batch) -> None:
         events = batch.events

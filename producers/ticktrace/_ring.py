@@ -93,17 +93,17 @@ def _capacities(folder: str) -> tuple[int, int]:
             f"TICKTRACE_RING_EVENTS is {wanted!r}, expected {_FEWEST_EVENTS} to {_MOST_EVENTS};"
             f" using {events}",
         )
-    # The job's data loaders need the same shared memory. So a ring takes a quarter at most, and
-    # the rings together, of however many processes, leave as much as they take.
-    disk = os.statvfs(folder)
+    # The job's data loaders need the same shared memory. So a ring takes a quarter at most, rings
+    # get smaller as they near half of it together, and none is made beyond two thirds.
+    disk, taken = os.statvfs(folder), _taken(folder)
     free = disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
-    room = min(free // 4, (free - _taken(folder)) // 2)
     while True:
         text = max(_LEAST_TEXT, 1 << (events * _TEXT_PER_EVENT - 1).bit_length())
-        if layout.file_size(events, text) <= room:
+        size, is_least = layout.file_size(events, text), text == _LEAST_TEXT
+        if size <= min(free // 4, (2 * free - taken) // 3 if is_least else (free - taken) // 6):
             return events, text
-        if text == _LEAST_TEXT:
-            raise OSError(f"{folder} has only {free} bytes free")
+        if is_least:
+            raise OSError(f"{folder} has {free} bytes free, and its rings take {taken}")
         events //= 2
         warn_once("small ring", f"{folder} is short of space, so this process has a smaller ring")
 

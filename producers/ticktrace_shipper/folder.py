@@ -13,7 +13,7 @@ from ticktrace import _layout as layout
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile, is_locked
 
-_OUTAGE = "shipper.outage"
+_OUTAGE, _ID = "shipper.outage", "[0-9a-f]" * 16
 _LEFTOVER_SECONDS, _UNREADABLE_SECONDS, _UNUSED_SECONDS = 60, 7 * 86_400, 86_400
 
 
@@ -85,22 +85,24 @@ def room_for_ended_rings(folder: Path) -> int:
 
 def tidy(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
     """Removes what nobody will ship, and this user's default folders that are long out of use."""
-    for lock in folder.glob("????????????????.lock"):  # Its process died before its ring was whole.
+    for lock in folder.glob(f"{_ID}.lock"):  # Its process died before its ring was whole.
         with suppress(OSError):
             if _abandoned(lock, _LEFTOVER_SECONDS) and not lock.with_suffix(".ring").exists():
                 lock.with_suffix(".new").unlink(missing_ok=True)
                 lock.unlink()
     for ring in (folder / name for name in unreadable):
         with suppress(OSError):
-            if _abandoned(ring, _UNREADABLE_SECONDS):
+            if ring.match(f"{_ID}.ring") and _abandoned(ring, _UNREADABLE_SECONDS):
                 ring.unlink()
     if _folder.is_default(str(folder)):
-        for other in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-{'[0-9a-f]' * 16}"):
+        for other in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-{_ID}"):
             with suppress(OSError):
                 _remove_if_unused(other)
-    if _folder.is_default(str(spool_folder)):
-        with suppress(OSError):
-            spool_folder.rmdir()
+    with suppress(OSError):
+        for unfinished in spool_folder.glob("*.tmp"):
+            if _abandoned(unfinished, _LEFTOVER_SECONDS):
+                unfinished.unlink()
+        spool_folder.rmdir()
 
 
 def _abandoned(path: Path, seconds: float) -> bool:

@@ -1,5 +1,6 @@
 """Stands between the rings and the log, so that a slow or absent log never holds up a ring."""
 
+import errno
 import os
 import threading
 import time
@@ -21,6 +22,7 @@ from ticktrace_transport.stats import Stats, logger
 
 _PATIENCE_SECONDS = 0.5  # for the log's answer, before the spool takes the records
 _TRY_SPOOL_SECONDS, _LONGEST_BACKOFF = 1.0, 2.0
+_PASSING = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 _APPEND_BYTES, _APPEND_PARCELS = 8 << 20, 500
 
 
@@ -59,6 +61,11 @@ class Outbox:
     @property
     def empty(self) -> bool:
         return not self._parcels
+
+    @property
+    def full(self) -> bool:
+        """The last records that were put found no place."""
+        return self._refused_at is not None
 
     @property
     def refusing(self) -> bool:
@@ -101,7 +108,7 @@ class Outbox:
 
     def samples(self) -> Iterator[Sample]:
         yield Sample(metrics.SPOOL_BYTES, (), self._bytes)
-        yield Sample(metrics.SPOOL_FULL, (), self._refused_at is not None)
+        yield Sample(metrics.SPOOL_FULL, (), self.full)
 
     def _add(self, values: list[bytes]) -> _Parcel:
         self._tickets += 1
@@ -154,6 +161,8 @@ class Outbox:
         except FileNotFoundError:
             return []
         except (ValueError, OSError) as error:
+            if isinstance(error, OSError) and error.errno in _PASSING:
+                raise
             logger.error("%s: cannot be shipped, and is kept as .bad: %s", path, error)
             self._stats.counts[metrics.BAD_RECORDS] += 1
             with suppress(OSError):

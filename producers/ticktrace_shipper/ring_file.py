@@ -138,8 +138,13 @@ class RingFile:
             header[layout.TAIL],
         )
         header[layout.DROPPED] += waiting
-        with suppress(OSError, AttributeError):  # Not every file system can.
-            self._file.madvise(mmap.MADV_REMOVE, layout.EVENTS_AT)
+        # The last event stays: to read a freed page of a full tmpfs would be a SIGBUS.
+        last = layout.file_size((header[layout.HEAD] - 1) % self.capacity, 0)
+        page = mmap.PAGESIZE
+        for start, end in ((layout.EVENTS_AT, last), (last + layout.EVENT_SIZE, len(self._file))):
+            start, end = start + -start % page, end - end % page
+            with suppress(OSError, ValueError, AttributeError):  # Not every file system can.
+                self._file.madvise(mmap.MADV_REMOVE, start, end - start)
 
     def remove(self) -> None:
         for path in (self.path, self.path.with_suffix(".lock")):

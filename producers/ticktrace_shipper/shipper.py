@@ -25,7 +25,7 @@ from ticktrace_transport.stats import Stats, Stopped, logger
 HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS, _IDLE_SECONDS, _TIDY_SECONDS = 0.05, 1.0, 60.0
 _STOPPING_SECONDS, _IDLE_WITH_SPOOL_SECONDS = 20, 86_400
-_EVENTS_PER_APPEND = 250_000
+_BYTES_PER_PARCEL = 16 << 20
 _UNREADABLE = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, ImportError)
 
 
@@ -62,11 +62,18 @@ class Shipper:
                     return
                 self._raise_if_failing_for(self.stats.patience_seconds)
                 stop.wait(_POLL_SECONDS)
-            self._turn(everything=True)
-            deadline = time.monotonic() + _STOPPING_SECONDS
-            while not self._outbox.empty and time.monotonic() < deadline:
-                self._raise_if_failing_for(0)
-                time.sleep(_POLL_SECONDS)
+            self._ship_the_rest()
+
+    def _ship_the_rest(self) -> None:
+        outbox, deadline = self._outbox, time.monotonic() + _STOPPING_SECONDS
+        self._turn(everything=True)
+        while not outbox.empty or outbox.full:
+            self._raise_if_failing_for(0)
+            if time.monotonic() >= deadline:
+                raise self._stopped(f"the log has not taken everything in {_STOPPING_SECONDS} s")
+            time.sleep(_POLL_SECONDS)
+            if outbox.full:
+                self._turn(everything=True)
 
     def _turn(self, everything: bool) -> None:
         was_elected, self._elected = self._elected, self._election.stand()
@@ -95,7 +102,11 @@ class Shipper:
         if isinstance(error, BadInput):
             raise error
         if error and time.monotonic() - outbox.failing_since >= seconds:
-            raise Stopped(f"{error}; events wait in {outbox.folder} for the next shipper")
+            raise self._stopped(error)
+
+    def _stopped(self, cause: object) -> Stopped:
+        places = f"{self._outbox.folder}" + f" and {self._folder}" * self._outbox.full
+        return Stopped(f"{cause}; events wait in {places} for the next shipper")
 
     def _ship(self, everything: bool) -> None:
         now, outbox = time.monotonic(), self._outbox
@@ -105,7 +116,7 @@ class Shipper:
             self._tidy_at = now + _TIDY_SECONDS
             ring_folder.tidy(self._folder, outbox.folder, self._unreadable)
         shipments: dict[str, Shipment] = {}
-        events = 0
+        size = 0
         for name, stream in list(self._streams.items()):
             try:
                 with self.stats.timing("read"):
@@ -116,10 +127,10 @@ class Shipper:
             except _UNREADABLE as error:
                 self._give_up(name, error)
                 continue
-            events += len(shipments[name].batch.events)
-            if events >= _EVENTS_PER_APPEND:
+            size += shipments[name].batch.size()
+            if size >= _BYTES_PER_PARCEL:
                 self._send(shipments)
-                shipments, events = {}, 0
+                shipments, size = {}, 0
         self._send(shipments)
 
     def _send(self, shipments: dict[str, Shipment]) -> None:

@@ -19,7 +19,7 @@ from ticktrace import _folder
 
 FORMAT_VERSION = 1
 _MAGIC, _HEADER, _SIZE = b"TICKSPOL", struct.Struct("<8sI"), struct.Struct("<I")
-_BLOCK, _LARGEST_CONTENT = 4096, 256 << 20
+_BLOCK = 4096
 _KEPT_FREE = 0.05  # The job writes its checkpoints to the same disk.
 
 
@@ -53,9 +53,9 @@ def write(folder: Path, values: Sequence[bytes], room: int, after: Path | None) 
         raise OSError("its disk is nearly full")
     # The wall clock may have stepped back since the last file.
     number = max(time.time_ns(), int(after.stem) + 1 if after and after.stem.isdecimal() else 0)
-    path, unfinished = folder / f"{number:020d}.spool", folder / "next.tmp"
+    path, unfinished = folder / f"{number:020d}.spool", folder / f"{number:020d}.tmp"
     try:
-        with open(_folder.create(str(folder), unfinished.name, os.O_TRUNC), "wb") as file:
+        with open(_folder.create(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
             file.write(data)
         unfinished.rename(path)
     finally:
@@ -72,9 +72,9 @@ def read(path: Path) -> list[bytes]:
         raise ValueError(f"spool format {version} needs a newer ticktrace")
     frame, values, at = data[_HEADER.size :], [], 0
     try:
-        if not 0 < zstandard.frame_content_size(frame) <= _LARGEST_CONTENT:
-            raise ValueError("it states an impossible size")
-        content = zstandard.ZstdDecompressor().decompress(frame)
+        expander = zstandard.ZstdDecompressor().decompressobj()  # It trusts no stated size.
+        if not (content := expander.decompress(frame)) or not expander.eof:
+            raise ValueError("it is cut short")
         while at < len(content):
             start = at + _SIZE.size
             at = start + _SIZE.unpack_from(content, at)[0]

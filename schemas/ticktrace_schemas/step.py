@@ -51,7 +51,7 @@ class Step:
         return []
 
     def close(self) -> list[Output]:
-        """The last call before the last commit. May raise RetryLater."""
+        """The last call before a consumer ends. May raise RetryLater."""
         return []
 
     def held(self, partition: int) -> int | None:

@@ -53,15 +53,15 @@ class Totals:
         `room` is for how many more ranks.
         """
         new, most_ranks = self._seen.admit(batch), len(self.ranks) + room
+        past_cap = set[int]()
         reports = batch.streams[["id", "rank", "events", "dropped", "state", "seen_ns"]].tolist()
         for stream_id, number, events, dropped, state, seen_ns in reports:
             if state == State.UNREPORTED or stream_id in self._ended:
                 continue
-            if number not in self.ranks and len(self.ranks) >= most_ranks:
-                self._overflow["ranks"] += 1
-                continue
-            if stream_id not in self._streams and len(self._streams) >= MAX_STREAMS:
-                self._overflow["streams"] += 1
+            no_rank = number not in self.ranks and len(self.ranks) >= most_ranks
+            if no_rank or (stream_id not in self._streams and len(self._streams) >= MAX_STREAMS):
+                self._overflow["ranks" if no_rank else "streams"] += 1
+                past_cap.add(stream_id)
                 continue
             rank = self.ranks.get(number) or self.ranks.setdefault(number, Rank(round(now * 1000)))
             if not (stream := self._streams.get(stream_id)):
@@ -75,7 +75,7 @@ class Totals:
             stream.events, stream.dropped = max(events, stream.events), max(dropped, stream.dropped)
             stream.state, rank.seen_ms = max(state, stream.state), time_ms
             stream.heard_at = rank.heard_at = now
-        return new[self._is_ours(batch)[new]]
+        return new[self._is_ours(batch, past_cap)[new]]
 
     def forget(self, before: float) -> None:
         """A silent stream of a live rank stays: if it came back, it would count from zero again."""
@@ -104,10 +104,12 @@ class Totals:
             yield Sample(metrics.DROPPED, labels, rank.dropped)
             yield Sample(metrics.RANK_SEEN, labels[:2], rank.seen_ms / 1000)
 
-    def _is_ours(self, batch: Batch) -> Array:
+    def _is_ours(self, batch: Batch, past_cap: set[int]) -> Array:
         """For each event, whether it is this sink's to count. `pair` sends old flows again."""
         ids, events = batch.streams["id"].tolist(), batch.events
-        ours = batch.for_each_event(np.array([i not in self._ended for i in ids]))
+        ours = batch.for_each_event(
+            np.array([i not in self._ended and i not in past_cap for i in ids])
+        )
         if (is_flow := events["kind"] == Kind.FLOW).any():
             starts = [
                 s.flows_from_ns if (s := self._streams.get(i)) else -_EARLIEST - 1 for i in ids

@@ -37,6 +37,7 @@ class _Buffer:
     opened_at: float = field(default_factory=time.monotonic)
     batches: list[Batch] = field(default_factory=list)
     size: int = 0
+    stored: int = 0  # rows, also by a commit that failed later on
     next_offset: int = 0
 
 
@@ -111,6 +112,7 @@ class TraceSink(Step):
         buffer, chain = self._buffers[partition, job], Chain(self._files, job, partition)
         stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
+        buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
         reports = [report for batch in buffer.batches for report in status.reports(batch)]
         streams = heartbeats.update(self._files, job, partition, reports)
@@ -119,7 +121,7 @@ class TraceSink(Step):
         for number in range(max(newest - bool(stored), 1), newest + 1):
             self._write_trace(chain, (job, partition, number), streams, missing)
         rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
-        self._counts[metrics.REPEATS] += rows - stored
+        self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
 
     def _write_trace(

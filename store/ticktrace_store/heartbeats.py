@@ -33,7 +33,7 @@ def expire(files: Files, job: str, before_ns: int) -> None:
     folder = layout.streams_folder(job)
     for prefix in {name.partition("-")[0] + "-" for name in files.names(folder)}:
         known, read = _merged(files, folder, prefix)
-        kept = [status for status in known.values() if status.stored_ns >= before_ns]
+        kept = [s for s in known.values() if (s.stored_ns or s.started_ns) >= before_ns]
         if len(kept) < len(known):
             _rewrite(files, f"{folder}/{prefix}", kept, read)
 

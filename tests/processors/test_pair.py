@@ -23,8 +23,8 @@ def half(kind, ns, key="k", flags=0, name="flow", **stream):
 
 
 class Run:
-    def __init__(self, max_halves=1000):
-        self.step = Pair(1, 1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves))
+    def __init__(self, max_halves=1000, always_on=True):
+        self.step = Pair(1, 1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves, always_on))
         self.log, self.outputs, self.sweeps = [], [], []
         self.now, self.converting = 0, True
 
@@ -166,6 +166,13 @@ def test_a_successor_rebuilds_from_the_held_offset_whatever_the_wall_clock_says(
 def test_an_outage_of_the_log_does_not_use_up_the_window():
     run = Run().at(0, half("start", 1)).after_silence(10 * WINDOW, Tick())
     assert run.at(10 * WINDOW + 60_000, half("end", 2)).at(11 * WINDOW).flows == [(1, 2)]
+
+
+@pytest.mark.parametrize("always_on", [True, False])
+def test_where_workers_come_and_go_the_time_between_them_counts(always_on):
+    run = Run(always_on=always_on)
+    run.step.process([delivered(Topic.HALVES, half("start", 1), repeat=True)])
+    assert run.after_silence(10 * WINDOW, Tick()).count(metrics.HALVES_HELD) == always_on
 
 
 def test_a_start_is_held_for_as_long_as_its_end_may_be_waiting_for_convert():

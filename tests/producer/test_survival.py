@@ -204,14 +204,14 @@ def test_a_kill_at_any_moment_leaves_no_hole_and_no_span_twice(trainer):
 def test_what_nobody_will_ship_is_removed_when_it_is_old(tmp_path, monkeypatch):
     monkeypatch.setattr(_folder, "_memory", lambda: str(tmp_path))
     ours, unused, waiting = (Path(_folder.default_path("k:1", prefix, "")) for prefix in "abc")
-    old = ["a" * 16 + ".lock", "a" * 16 + ".new", "unreadable.ring"]
+    old = ["a" * 16 + ".lock", "a" * 16 + ".new", "b" * 16 + ".ring", "not-ours-16-long.lock"]
     for folder, names in ((ours, old), (unused, ["shipper.lock"]), (waiting, ["kept.ring"])):
         folder.mkdir()
         for path in [*(folder / name for name in names), folder]:
             path.touch()
             os.utime(path, (0, time.time() - 8 * 86_400))
-    (ours / "recent.ring").touch()
-    tidy(ours, tmp_path / "spool", ["unreadable.ring", "recent.ring"])
+    (recent := ours / f"{'c' * 16}.ring").touch()
+    tidy(ours, tmp_path / "spool", [old[2], recent.name])
     assert sorted(tmp_path.rglob("*")) == sorted(
-        [ours, ours / "recent.ring", waiting, waiting / "kept.ring"]
+        [ours, recent, ours / old[3], waiting, waiting / "kept.ring"]
     )

@@ -1,13 +1,18 @@
 import json
 import stat
+import threading
 from contextlib import closing
 
 import pytest
 
 from devtools.broker import broker, free_port
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
+from ticktrace_cli import wiring
+from ticktrace_shipper import shipper as shipper_module
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile
+from ticktrace_transport.embedded import EmbeddedLog
+from ticktrace_transport.stats import Stopped
 
 BURSTS = """
     import os, sys
@@ -122,7 +127,7 @@ def test_run_does_not_wait_for_a_broker_that_is_away(local):
 def small_memory(external, unshare):
     """Runs a shell script where the rings and the spool have file systems of 64 MiB and 200 KiB."""
     mounts = "mount -t tmpfs -o size=64m x rings && mount -t tmpfs -o size=200k x spool"
-    for folder in (external.rings, external.spool):
+    for folder in (external.rings, external.spool.parent):
         folder.mkdir()
     return lambda script: external.run([*unshare, "--mount", "sh", "-ec", f"{mounts}; {script}"])
 
@@ -139,6 +144,7 @@ def test_on_a_full_disk_ended_rings_give_their_memory_back_and_every_event_is_co
             subprocess.run({job}, check=True)
             while os.statvfs("rings").f_bavail * 4096 < 43e6:
                 time.sleep(0.05)
+        assert shipper.poll() is None
         shipper.kill()
         """)
     external.environment["TICKTRACE_RING_EVENTS"] = "50000"
@@ -149,19 +155,19 @@ def test_on_a_full_disk_ended_rings_give_their_memory_back_and_every_event_is_co
     assert sum(loss["dropped"] for loss in losses(external)) == job["dropped"]
 
 
-def test_rings_that_nobody_ships_leave_half_of_the_memory_and_the_job_runs_on(
+def test_rings_that_nobody_ships_leave_a_third_of_the_memory_and_the_job_runs_on(
     external, small_memory
 ):
     external.environment["TICKTRACE_RING_EVENTS"] = "100000"
     job = " ".join(external.script("ticktrace.mark('m'); print('trained')"))
     done = small_memory(
-        f"for n in $(seq 12); do {job}; done; stat -f -c %a rings;"
+        f"for n in $(seq 25); do {job}; done; stat -f -c %a rings;"
         f" cat /dev/zero > rings/loader || {job}"
     )
     *trained, free_pages, last = done.stdout.split()
-    assert (trained, last) == (["trained"] * 12, "trained")
-    assert int(free_pages) * 4096 >= 32 << 20
-    assert "tracing is off in this process" in done.stderr
+    assert (trained, last) == (["trained"] * 25, "trained")
+    assert int(free_pages) * 4096 >= (64 << 20) // 3
+    assert 1 < done.stderr.count("tracing is off in this process") < 10
 
 
 def test_events_that_retention_took_unread_are_missing_even_if_no_later_one_comes(external):
@@ -175,5 +181,51 @@ def test_events_that_retention_took_unread_are_missing_even_if_no_later_one_come
 
 
 def test_a_spool_file_that_claims_to_be_empty_is_damaged(tmp_path):
-    with pytest.raises(ValueError, match="impossible size"):
+    with pytest.raises(ValueError, match="cut short"):
         spool.read(spool.write(tmp_path, [], 1 << 20, None).path)
+
+
+def test_the_spool_reads_whatever_it_writes(tmp_path):
+    values = [bytes(900_000)] * 320
+    assert spool.read(spool.write(tmp_path, values, 1 << 30, None).path) == values
+
+
+def test_ring_folders_that_share_a_spool_folder_keep_their_events_apart(external):
+    external.run(external.script("ticktrace.mark('m')"))
+    shipper = external.worker("ship", *AWAY)
+    eventually(lambda: spool.waiting(external.spool))
+    shipper.kill()
+    external.command("serve", "--drain", "--ring-dir", "other", "--dir", "elsewhere")
+    external.command("serve", "--drain")
+    assert external.count() == 1
+
+
+def test_dropping_a_rings_events_leaves_nothing_that_a_full_memory_could_not_read(
+    external, small_memory
+):
+    job = external.script("for _ in range(900): ticktrace.mark('m')")
+    reader = """
+        import pathlib, subprocess
+        from ticktrace_shipper import anchors, ring_file, stream
+        ring = ring_file.RingFile(*pathlib.Path("rings").glob("*.ring"))
+        ring.header[ticktrace._layout.TAIL] = 500
+        ring.drop_events()
+        subprocess.run("cat /dev/zero > rings/loader", shell=True)
+        shipment = stream.Stream(ring, anchors.Counter(ring.header[2])).read()
+        print(*shipment.batch.streams[["events", "dropped"]][0])
+        """
+    commands = " ".join([*job, ";", *external.script(reader, "reader.py")])
+    assert small_memory(commands).stdout == "500 400\n"
+
+
+def test_a_shipper_that_is_stopped_while_the_log_is_slow_says_where_events_wait(
+    external, monkeypatch
+):
+    monkeypatch.setattr(shipper_module, "_STOPPING_SECONDS", 0.1)
+    external.run(external.script("ticktrace.mark('m')"))
+    stop, answer = threading.Event(), threading.Event()
+    monkeypatch.setattr(EmbeddedLog, "append", lambda *_: answer.wait())
+    stop.set()
+    with pytest.raises(Stopped, match=f"events wait in {external.spool}"):
+        wiring.shipper(external.settings).run(stop)
+    answer.set()

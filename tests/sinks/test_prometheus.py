@@ -5,11 +5,17 @@ import pytest
 
 from tests.support.batches import converted, delivered, event
 from tests.support.deployment import eventually, scrape, total
+from ticktrace_cli import wiring
 from ticktrace_cli.server import listening
+from ticktrace_cli.workers import Crew
+from ticktrace_schemas import metrics
+from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.rows import Flag, Kind, State
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks import job_metrics, prometheus, totals
 from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
+from ticktrace_transport import worker
+from ticktrace_transport.embedded import EmbeddedLog
 
 MS = 10**6
 
@@ -177,3 +183,18 @@ def test_of_two_sinks_for_one_shard_one_serves_its_series_and_the_other_takes_ov
     eventually(lambda: sorted(totals_of(servers)) == [0, 7])
     servers.pop(totals_of(servers).index(7)).kill()
     assert eventually(lambda: totals_of(servers)[0]) == 7
+
+
+def test_a_sink_that_is_cut_off_from_the_log_stops_serving(local, monkeypatch):
+    def away(log, topic):
+        raise RetryLater("away")
+
+    def is_active():
+        return any(sample.metric == metrics.ACTIVE and sample.value for sample in crew.samples())
+
+    monkeypatch.setattr(worker, "_ACTIVE_SECONDS", 0.5)
+    (crew := Crew([wiring.prometheus_sink(local.settings)])).start()
+    eventually(is_active)
+    monkeypatch.setattr(EmbeddedLog, "ends", away)
+    assert eventually(lambda: not is_active())
+    crew.finish()

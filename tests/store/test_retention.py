@@ -2,7 +2,6 @@ import os
 import time
 
 import pyarrow.dataset
-import pytest
 
 from tests.store.test_chain import events
 from ticktrace_schemas.status import reports
@@ -87,28 +86,38 @@ def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
     assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [4]
 
 
-@pytest.mark.parametrize("call", range(7))
-def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(tmp_path, call):
-    files, calls = Files(str(tmp_path)), []
-    commit(files, 0, 2)
+def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(
+    tmp_path, monkeypatch
+):
+    def stalled_at(point, folder):
+        files, passed = Files(str(folder)), []
+        commit(files, 0, 2)
 
-    class Stalling(Files):
-        def _full(self, path):
-            if not path.startswith("tmp"):
-                calls.append(path)
-                if len(calls) == call + 1:
+        def stalling(call):
+            def after_a_pause(*arguments, **keywords):
+                passed.append(call)
+                if len(passed) == point + 1:
                     commit(files, 2, 4)
-                    age(tmp_path)
+                    age(folder)
                     commit(files, 4, 8)
-                    expire(tmp_path)
-            return super()._full(path)
+                    expire(folder)
+                return call(*arguments, **keywords)
 
-    Chain(Stalling(str(tmp_path)), JOB, 0).commit([events(2, 9, job=JOB)], 9)
-    assert len(calls) > call or call == 6
-    assert stored(tmp_path) == (
-        [4, 5, 6, 7, 8] if call < 5 else [] if call == 5 else list(range(9))
-    )
-    assert files.names("claims/a%20job%2E1") == []
+            return after_a_pause
+
+        with monkeypatch.context() as patch:
+            for name in ("listdir", "link", "unlink", "stat"):
+                patch.setattr(os, name, stalling(getattr(os, name)))
+            Chain(files, JOB, 0).commit([events(2, 9, job=JOB)], 9)
+        assert files.names("claims/a%20job%2E1") == []
+        return stored(folder) if len(passed) > point else None
+
+    outcomes = []
+    while (found := stalled_at(len(outcomes), tmp_path / str(len(outcomes)))) is not None:
+        outcomes.append(found)
+    # Once its file is there, that is as old as the pause, and expires with the others.
+    assert {tuple(found) for found in outcomes} == {(4, 5, 6, 7, 8), ()}
+    assert len(outcomes) > 10
 
 
 def test_the_sink_takes_its_retention_from_a_setting(local):

@@ -40,13 +40,14 @@ class Deployment:
     def __init__(self, folder, brokers="", prefix="ticktrace"):
         self.folder, self.rings = folder, folder / "rings"
         self.store = folder / "data" / "store"
-        self.spool = folder / "spool"
-        folders = {"data_dir": folder / "data", "ring_dir": self.rings, "spool_dir": self.spool}
+        spools = folder / "spool"
+        folders = {"data_dir": folder / "data", "ring_dir": self.rings, "spool_dir": spools}
         self.settings = Settings.resolve(brokers=brokers, prefix=prefix, **folders)
+        self.spool = self.settings.spool
         self.environment = clean_environment() | {
             "TICKTRACE_DIR": str(folder / "data"),
             "TICKTRACE_RING_DIR": str(self.rings),
-            "TICKTRACE_SPOOL_DIR": str(self.spool),
+            "TICKTRACE_SPOOL_DIR": str(spools),
             "TICKTRACE_SESSION_SECONDS": "6",
             "TICKTRACE_BROKERS": brokers,
             "TICKTRACE_TOPIC_PREFIX": prefix,

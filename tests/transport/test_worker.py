@@ -10,6 +10,7 @@ from ticktrace_schemas import codec, metrics
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import Flush
 from ticktrace_schemas.topics import Topic
+from ticktrace_transport import embedded
 from ticktrace_transport.embedded import EmbeddedLog
 from ticktrace_transport.log import Checkpoint, Entry
 from ticktrace_transport.stats import Stopped
@@ -92,3 +93,14 @@ def test_records_that_expired_unread_are_counted(log):
     worker = Worker(log, "convert", lambda: Convert(1, 1, 1))
     worker.run(threading.Event(), drain=True)
     assert worker.stats.counts[metrics.EXPIRED] == 1
+
+
+def test_a_worker_whose_polls_keep_failing_runs_out_of_patience(log, monkeypatch):
+    def away(consumer, timeout):
+        raise RetryLater("away")
+
+    monkeypatch.setattr(embedded._Consumer, "poll", away)
+    worker = Worker(log, "convert", lambda: Convert(1, 1, 1))
+    worker.stats.patience_seconds = 0.5
+    with pytest.raises(Stopped, match="away"):
+        worker.run(threading.Event(), drain=True)

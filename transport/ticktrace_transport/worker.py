@@ -17,11 +17,12 @@ from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.lease import Lease
 from ticktrace_transport.log import Checkpoint, Consumer, Entry, Log, Polled, Record
-from ticktrace_transport.stats import Stats
+from ticktrace_transport.stats import Stats, Stopped
 from ticktrace_transport.watchdog import Watchdog
 
 _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
+_ACTIVE_SECONDS = 5  # A worker that is stopped or cut off cannot know that it has lost its lease.
 # Constant columns take no room in a record, so a small poll can hold any number of events.
 _EVENTS_AT_ONCE = 250_000
 
@@ -39,10 +40,13 @@ class Worker:
         self._committed: dict[int, Checkpoint] = {}
         self._resume: dict[int, int] = {}
         self._at_start: list[range] = []
-        self._commit_at = self._check_others_at = 0.0
+        self._commit_at = self._check_others_at = self._active_until = 0.0
+        self._failing_since: float | None = None
 
     def samples(self) -> Iterator[Sample]:
         yield from self.stats.samples()
+        if self._step.lease:
+            self._step.active = time.monotonic() < self._active_until
         yield from self._step.samples()
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
@@ -67,11 +71,14 @@ class Worker:
                     with self.stats.timing("read"):
                         watchdog.check(self._positions, idle=not polled.records)
                         if step.lease:
-                            step.active = lease.held(step.lease) and not self._behind()
+                            is_active = lease.held(step.lease) and not self._behind()
+                            self._active_until = time.monotonic() + _ACTIVE_SECONDS * is_active
                         polled = consumer.poll(_POLL_SECONDS)
                 except RetryLater as error:
-                    self.stats.failed(error)
+                    self._give_up_consumer(error)
                     return False
+                if polled.records:
+                    self._failing_since = None
                 self._turn(consumer, polled)
                 if drain and self._caught_up():
                     self._send(self._step.drain())
@@ -79,6 +86,13 @@ class Worker:
             self._send(self._retry(self._step.close))
             self._commit(consumer)
         return True
+
+    def _give_up_consumer(self, error: RetryLater) -> None:
+        self.stats.failed(error)
+        self._retry(self._step.close)  # What a sink holds need not wait for the log to come back.
+        self._failing_since = self._failing_since or time.monotonic()
+        if time.monotonic() - self._failing_since > self.stats.patience_seconds:
+            raise Stopped(str(error)) from error
 
     def _turn(self, consumer: Consumer, polled: Polled) -> None:
         for partition in polled.revoked:
