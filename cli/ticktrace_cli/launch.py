@@ -15,7 +15,7 @@ from ticktrace_cli.signals import Forwarder
 from ticktrace_cli.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
-from ticktrace_shipper.folder import Backlog, last_words, outage, ring_names
+from ticktrace_shipper.folder import Backlog, holder, last_words, outage, ring_names
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.stats import Stopped
 
@@ -97,7 +97,9 @@ class _Rings:
         while not backlog.shipped():
             waited = time.monotonic() - began
             if waited >= _SPOOL_SECONDS and (cause := outage(self._folder)):
-                raise RetryLater(f"{cause}; the shipper keeps the events, and goes on trying")
+                raise RetryLater(
+                    f"{cause}; {holder(self._folder)} keeps the events, and goes on trying"
+                )
             if waited >= _SHIP_SECONDS:
                 raise RetryLater(
                     f"events are still in {self._folder} or {self._spool}, where the shipper"

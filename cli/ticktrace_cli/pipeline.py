@@ -18,7 +18,9 @@ class Pipeline:
 
     def __init__(self, settings: Settings, files: wiring.TraceFiles) -> None:
         self._settings, self._crew = settings, Crew([])
-        if not settings.brokers:
+        if settings.brokers:
+            settings.security.client_settings()  # A wrong file is named now, not after the job.
+        else:
             workers = wiring.convert(settings), wiring.pair(settings)
             self._crew = Crew([*workers, wiring.trace_sink(settings, files)])
         self._crew.start()

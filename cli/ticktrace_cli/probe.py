@@ -21,7 +21,7 @@ from ticktrace_store.files import Files
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_transport import tail
 from ticktrace_transport.flush import flush_and_wait, send_flush
-from ticktrace_transport.log import MissingTopic
+from ticktrace_transport.log import Log, MissingTopic
 from ticktrace_transport.stats import Stopped
 
 _JOB = """
@@ -72,6 +72,7 @@ class Probe(ExitStack):
                     self._log.bounds(topic)
             except MissingTopic as error:
                 raise Stuck(str(error), "`ticktrace topics create`, or the ACLs") from None
+            self._raw_ends = _ends(self._log)
             if wrong := self._log.misconfigurations():
                 raise Stuck("; ".join(wrong), "change the topic's settings with Kafka's tools")
         where = f"Kafka at {settings.brokers}" if settings.brokers else settings.data_dir / "log"
@@ -98,14 +99,20 @@ class Probe(ExitStack):
         if folder.is_dir() and rings.ring_names(folder) - before:
             return f"{folder} takes events"
         if said := self._job.communicate()[1].strip():
-            fix = "set TICKTRACE_RING_DIR to a writable folder in memory with 40 MB free a process"
+            fix = "set TICKTRACE_RING_DIR to a writable folder in memory with more room"
             raise Stuck(said.splitlines()[-1].removeprefix("ticktrace: "), fix)
         raise Stuck("the library records nothing", "unset TICKTRACE_DISABLE")
 
     def _ship(self) -> str:
         folder = self._settings.ring_dir
-        if self._job.communicate()[0].strip() == "True":
-            return "the probe is in the log" + self._spool_warning()
+        shipped, warnings = self._job.communicate()
+        if shipped.strip() == "True":
+            with _stuck_on_error(_ACLS):
+                if _ends(self._log) == self._raw_ends:
+                    cause = f"{rings.holder(folder)} has sent the probe to another log or prefix"
+                    raise Stuck(cause, "stop it with SIGTERM, or choose another --ring-dir")
+            notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
+            return "; warning: ".join(["the probe is in the log", *notes])
         if not _folder.has_shipper(str(folder)):
             if _folder.shipper_is_external():
                 fix = f"run `ticktrace ship --ring-dir {folder}`, or unset TICKTRACE_SHIPPER"
@@ -113,16 +120,16 @@ class Probe(ExitStack):
             cause = rings.last_words(folder) or "it says nothing"
             raise Stuck(f"it does not start: {cause}", "run `ticktrace ship` to see why")
         if cause := rings.outage(folder):
-            raise Stuck(cause, "give the shipper these settings and its ACL, and restart it")
-        cause = f"a shipper holds {folder}, but has not shipped the probe in {self._seconds:g} s"
+            raise Stuck(cause, f"mend that, or stop {rings.holder(folder)} with SIGTERM")
+        cause = f"{rings.holder(folder)} has not shipped the probe in {self._seconds:g} s"
         raise Stuck(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
 
-    def _spool_warning(self) -> str:
+    def _spool_warning(self) -> list[str]:
         folder = self._settings.spool
         parent = next(path for path in (folder, *folder.parents) if path.exists())
         if _folder.shipper_is_external() or (parent.is_dir() and os.access(parent, os.W_OK)):
-            return ""
-        return f"; warning: {folder} cannot be written, so there is no spool for an outage"
+            return []
+        return [f"{folder} cannot be written, so there is no spool for an outage"]
 
     def _convert(self) -> str:
         self._stand_in(wiring.convert)
@@ -144,13 +151,13 @@ class Probe(ExitStack):
 
     def _commit(self) -> str:
         if not self._settings.brokers:
-            with _stuck_on_error("mend the store, or choose another with --store"):
+            with _stuck_on_error("check --store, its permissions and credentials"):
                 Files(self._settings.store).check()
         self._stand_in(wiring.trace_sink)
         deadline = time.monotonic() + self._seconds
         with _stuck_on_error(_ACLS):
             if flush_and_wait(self._log, [PROBE_JOB], lambda: time.monotonic() < deadline):
-                return "it has committed every partition"
+                return "it has answered the probe's flush"
         cause = f"it has not answered a flush in {self._seconds:g} s"
         raise Stuck(cause, self._worker_fix("sink traces"))
 
@@ -194,6 +201,10 @@ class Probe(ExitStack):
         if self._settings.brokers:
             return f"start `ticktrace {command}` or `serve`; if it runs, read its log and its lag"
         return f"a stopped or hung `{command}` or `serve` holds the log's lock; kill it"
+
+
+def _ends(log: Log) -> list[int]:
+    return [bound.stop for bound in log.bounds(Topic.RAW)]
 
 
 @contextmanager

@@ -79,6 +79,10 @@ class Settings:
                 raise BadInput(f"broker is {broker!r}, expected host:port")
         data_dir = os.path.abspath(given.get("data_dir") or _folder.DEFAULT_DIR)
         store = given.get("store") or os.path.join(data_dir, "store")
+        if re.match(r"\w\w+:/([^/]|/?$)", store):
+            raise BadInput(
+                f"store is {store!r}, expected a folder or a URL like s3://bucket/traces"
+            )
         rings = given.get("ring_dir") or _folder.default_path(brokers, prefix, data_dir)
         rings = os.path.abspath(rings)
         security = {

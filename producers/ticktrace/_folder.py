@@ -12,6 +12,7 @@ import zlib
 DEFAULT_DIR = "ticktrace-data"
 DEFAULT_PREFIX = "ticktrace"
 SHIPPER_LOCK, SHIPPER_STARTING, SHIPPER_LOG = "shipper.lock", "shipper.starting", "shipper.log"
+SHIPPER_OUTAGE = "shipper.outage"
 _START_SECONDS = 10
 # The shell exits at once, so the job has no child to wait for or to be signalled about. What it
 # leaves behind starts the shipper again whenever a signal has killed it, a hundred times at most.
@@ -103,7 +104,10 @@ def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
     if not _claim_start(folder):
         return
     import subprocess
+    from contextlib import suppress
 
+    with suppress(FileNotFoundError):  # The new shipper may have other settings.
+        os.unlink(os.path.join(folder, SHIPPER_OUTAGE))
     settings = {"TICKTRACE_RING_DIR": folder, "TICKTRACE_DISABLE": "1"}
     inherited = {k: v for k, v in environment.items() if k != "TICKTRACE_METRICS_PORT"}
     log = create(folder, SHIPPER_LOG, os.O_APPEND)

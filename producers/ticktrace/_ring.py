@@ -95,17 +95,20 @@ def _capacities(folder: str) -> tuple[int, int]:
         )
     # The job's data loaders need the same shared memory. So a ring takes a quarter at most, rings
     # get smaller as they near half of it together, and none is made beyond two thirds.
-    disk, taken = os.statvfs(folder), _taken(folder)
+    disk, taken, asked = os.statvfs(folder), _taken(folder), events
     free = disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
     while True:
         text = max(_LEAST_TEXT, 1 << (events * _TEXT_PER_EVENT - 1).bit_length())
         size, is_least = layout.file_size(events, text), text == _LEAST_TEXT
         if size <= min(free // 4, (2 * free - taken) // 3 if is_least else (free - taken) // 6):
+            if events < asked:
+                warn_once(
+                    "small ring", f"{folder} is short of space, so this process has a smaller ring"
+                )
             return events, text
         if is_least:
             raise OSError(f"{folder} has {free} bytes free, and its rings take {taken}")
         events //= 2
-        warn_once("small ring", f"{folder} is short of space, so this process has a smaller ring")
 
 
 def _taken(folder: str) -> int:

@@ -13,7 +13,7 @@ from ticktrace import _layout as layout
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile, is_locked
 
-_OUTAGE, _ID = "shipper.outage", "[0-9a-f]" * 16
+_ID = "[0-9a-f]" * 16
 _LEFTOVER_SECONDS, _UNREADABLE_SECONDS, _UNUSED_SECONDS = 60, 7 * 86_400, 86_400
 
 
@@ -43,6 +43,8 @@ class Election:
                 os.close(fd)
                 return False
             self._fd = fd
+            with suppress(OSError):  # For people alone: it means nothing in another pod.
+                os.ftruncate(fd, os.write(fd, b"%d\n" % os.getpid()))
             (self._folder / _folder.SHIPPER_STARTING).unlink(missing_ok=True)
             note_outage(self._folder, None)
         return True
@@ -57,16 +59,23 @@ def note_outage(folder: Path, cause: str | None) -> None:
     """Tells `run` and `doctor` why the shipper cannot reach the log, or that it can."""
     with suppress(OSError):
         if cause is None:
-            (folder / _OUTAGE).unlink()
+            (folder / _folder.SHIPPER_OUTAGE).unlink()
         else:
-            with open(_folder.create(str(folder), _OUTAGE), "wb") as file:
+            with open(_folder.create(str(folder), _folder.SHIPPER_OUTAGE), "wb") as file:
                 file.truncate(file.write(cause.encode(errors="replace")))
 
 
 def outage(folder: Path) -> str:
     with suppress(OSError):
-        return (folder / _OUTAGE).read_text(errors="replace")
+        return (folder / _folder.SHIPPER_OUTAGE).read_text(errors="replace")
     return ""
+
+
+def holder(folder: Path) -> str:
+    """The folder's shipper, in words."""
+    with suppress(OSError, ValueError):
+        return f"the shipper of {folder} (pid {int((folder / _folder.SHIPPER_LOCK).read_text())})"
+    return f"the shipper of {folder}"
 
 
 def last_words(folder: Path) -> str:

@@ -16,7 +16,6 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_shipper import spool
-from ticktrace_shipper.folder import note_outage
 from ticktrace_transport.log import Entry, Log
 from ticktrace_transport.stats import Stats, logger
 
@@ -177,14 +176,13 @@ class Outbox:
                     with suppress(OSError):
                         file.path.unlink()
             if self.error:
-                note_outage(self._rings, None)
+                logger.warning("ship: the log answers again")
             self.delivered, self.error = ticket, None
             self._changed.notify_all()
 
     def _failed(self, error: Exception) -> None:
         is_ours = isinstance(error, RetryLater | BadInput)
         self._stats.failed(RetryLater(str(error) if is_ours else repr(error)))
-        note_outage(self._rings, str(error))
         with self._changed:
             if not self.error:
                 self.failing_since = time.monotonic()

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
+from ticktrace import _folder
 from ticktrace import _layout as layout
 from ticktrace_schemas import codec, metrics
 from ticktrace_schemas.batch import concat
@@ -41,7 +42,8 @@ class Shipper:
         self._unreadable: set[str] = set()
         self._elected, self._dropped_by_ended = False, 0
         self._heartbeat_at = self._tidy_at = 0.0
-        self._busy_at = time.monotonic()
+        self._busy_at = self._other_worked_at = time.monotonic()
+        self._noted: str | None = None
 
     def samples(self) -> Iterator[Sample]:
         dropped = sum(stream.dropped for stream in list(self._streams.values()))
@@ -58,7 +60,10 @@ class Shipper:
         with closing(self._election), closing(self._outbox):
             while not stop.is_set():
                 self._turn(everything=False)
-                if (backlog and backlog.shipped(self._unreadable)) or self._leaves():
+                if backlog and backlog.shipped(self._unreadable):
+                    return
+                if self._resigns():
+                    self._see_spool_off(stop)
                     return
                 self._raise_if_failing_for(self.stats.patience_seconds)
                 stop.wait(_POLL_SECONDS)
@@ -82,20 +87,37 @@ class Shipper:
                 self._outbox.adopt_spool()
             self._find_rings()
             self._ship(everything)
+            self._note_outage()
         else:
             self._streams.clear()
+            if not ring_folder.outage(self._folder):
+                self._other_worked_at = time.monotonic()
         self.stats.ready = not self._outbox.error
         self.stats.beat()
 
-    def _leaves(self) -> bool:
+    def _note_outage(self) -> None:
+        error = self._outbox.error
+        if (cause := str(error) if error else None) != self._noted:
+            ring_folder.note_outage(self._folder, cause)
+            self._noted = cause
+
+    def _resigns(self) -> bool:
         if self._streams:
             self._busy_at = time.monotonic()
-        wait = _IDLE_SECONDS if self._outbox.empty else _IDLE_WITH_SPOOL_SECONDS
-        if not self._exit_when_idle or time.monotonic() - self._busy_at < wait:
+        if not self._exit_when_idle or time.monotonic() - self._busy_at < _IDLE_SECONDS:
             return False
         # A ring that appears now finds no shipper and starts one, or is seen here.
         self._election.close()
         return not ring_names(self._folder) - self._unreadable or not self._election.stand()
+
+    def _see_spool_off(self, stop: threading.Event) -> None:
+        """Without the lock, so that the next job starts a shipper with its own settings."""
+        deadline, folder = time.monotonic() + _IDLE_WITH_SPOOL_SECONDS, self._folder
+        while not self._outbox.empty and time.monotonic() < deadline and not stop.wait(0.2):
+            if not folder.exists() or _folder.has_shipper(str(folder)):
+                return
+            self._note_outage()
+        self._note_outage()
 
     def _raise_if_failing_for(self, seconds: float) -> None:
         outbox, error = self._outbox, self._outbox.error
@@ -103,6 +125,9 @@ class Shipper:
             raise error
         if error and time.monotonic() - outbox.failing_since >= seconds:
             raise self._stopped(error)
+        if not self._elected and time.monotonic() - self._other_worked_at > seconds:
+            cause = ring_folder.outage(self._folder)
+            raise Stopped(f"{ring_folder.holder(self._folder)} cannot reach its log: {cause}")
 
     def _stopped(self, cause: object) -> Stopped:
         places = f"{self._outbox.folder}" + f" and {self._folder}" * self._outbox.full

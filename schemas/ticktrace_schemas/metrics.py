@@ -39,7 +39,9 @@ def _declare(name: str, labels: str, help: str, *, histogram: bool = False) -> M
 _JOB, _RANK, _NAME = "training_job", "training_job rank", "training_job name"
 _TOTAL = "training_job rank since"
 
-EVENTS = _declare("events_total", _TOTAL, "Events that the rank's processes have recorded.")
+EVENTS = _declare(
+    "events_total", _TOTAL, "Events that the rank's processes have recorded and not dropped."
+)
 DROPPED = _declare("events_dropped_total", _TOTAL, "Events that found no room on their host.")
 MISSING = _declare("events_missing", _JOB, "Events that were shipped and have not arrived.")
 STEP_DURATION = _declare("step_duration_seconds", _JOB, "Step time, all ranks.", histogram=True)

@@ -42,6 +42,7 @@ class Status:
     step: int
     open_spans: list[OpenSpan] = field(default_factory=list)
     stored_ns: int = 0  # when the store last took a report of it, by the sink's clock
+    missing: int = 0  # events that the store lacked then
 
     @property
     def ended(self) -> bool:
@@ -56,6 +57,8 @@ def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
         latest = max(old, new, key=lambda s: (s.ended, s.events, s.seen_ns, len(s.open_spans)))
         if latest.started_ns > old.started_ns:  # A second import does not make a newer attempt.
             latest = replace(latest, started_ns=old.started_ns)
+        if (stored := max(old, new, key=lambda s: s.stored_ns)).stored_ns != latest.stored_ns:
+            latest = replace(latest, stored_ns=stored.stored_ns, missing=stored.missing)
         known[new.stream] = latest
 
 

@@ -115,8 +115,8 @@ class TraceSink(Step):
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
         reports = [report for batch in buffer.batches for report in status.reports(batch)]
-        streams = heartbeats.update(self._files, job, partition, reports)
-        missing = {report.stream: seen.missing(report.stream, report.events) for report in reports}
+        streams = heartbeats.update(self._files, job, partition, reports, seen)
+        missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.
         for number in range(max(newest - bool(stored), 1), newest + 1):
             self._write_trace(chain, (job, partition, number), streams, missing)

@@ -77,8 +77,9 @@ class Files:
                 else:
                     self._fs.pipe_file(self._full(path), data, mode="create")
         except RetryLater:  # Services differ in how they say that the file exists.
-            if self.exists(path):
-                return False
+            with suppress(RetryLater):
+                if self.exists(path):
+                    return False
             raise
         return True
 
@@ -98,11 +99,15 @@ class Files:
             return bool(self._fs.exists(self._full(path)))
 
     def names(self, folder: str) -> list[str]:
-        with self._errors(), suppress(FileNotFoundError):
-            if self._is_local:
-                return sorted(os.listdir(self._full(folder)))
-            return sorted(map(_name, self._fs.ls(self._full(folder), detail=False)))
-        return []
+        with self._errors():
+            try:
+                if self._is_local:
+                    return sorted(os.listdir(self._full(folder)))
+                return sorted(map(_name, self._fs.ls(self._full(folder), detail=False)))
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error.__cause__):
+                    raise
+                return []
 
     def modified(self, folder: str) -> dict[str, float]:
         """When each of the folder's files was written, in Unix seconds."""

@@ -9,12 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import OpenSpan, Status, merge
 from ticktrace_store import layout
 from ticktrace_store.files import Files, Gone
 
 
-def update(files: Files, job: str, partition: int, reports: Iterable[Status]) -> dict[str, Status]:
+def update(
+    files: Files, job: str, partition: int, reports: Iterable[Status], seen: Seen
+) -> dict[str, Status]:
     """Stores these reports beside the partition's earlier ones, and gives them all.
 
     It writes a new file and removes only those that it has read, so a writer that was stalled
@@ -24,7 +27,9 @@ def update(files: Files, job: str, partition: int, reports: Iterable[Status]) ->
     known, read = _merged(files, folder, prefix)
     merge(latest := dict[str, Status](), reports)
     merge(known, latest.values())
-    known |= {stream: dataclasses.replace(known[stream], stored_ns=now_ns) for stream in latest}
+    for stream in latest:
+        missing = seen.missing(stream, known[stream].events)
+        known[stream] = dataclasses.replace(known[stream], stored_ns=now_ns, missing=missing)
     _rewrite(files, f"{folder}/{prefix}", list(known.values()), read)
     return known
 

@@ -57,6 +57,7 @@ def test_each_kind_of_bad_record_is_listed_with_its_reason_and_its_bytes(either)
         assert reason in letter["reason"]
         assert base64.b64decode(letter["value"]) == value[: codec.MAX_RECORD_BYTES]
     assert [letter["id"] for letter in letters(either, "--ids", "1-2,5")] == [1, 2, 5]
+    assert "an id in 99" in either.command("dead-letters", "replay", "--ids=99", code=2).stderr
     assert len(either.command("dead-letters", "list").stdout.splitlines()) == 1 + len(bad)
 
 

@@ -71,3 +71,10 @@ def test_on_kafka_the_probe_gets_one_hop_further_with_each_fix(on_kafka, brokers
             [ConfigResource("TOPIC", f"{on_kafka.settings.prefix}.halves", setting)]
         )
     assert eventually(lambda: "set it to LogAppendTime" in stops(on_kafka, "log"))
+
+
+def test_a_shipper_that_sends_to_another_log_is_named(local):
+    other = local.worker("ship", "--topic-prefix", "other")
+    assert f"(pid {other.pid}) has sent the probe to another log" in stops(
+        local, "shipper", seconds=30
+    )

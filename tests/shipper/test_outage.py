@@ -7,6 +7,7 @@ import pytest
 
 from devtools.broker import broker, free_port
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
+from ticktrace import _folder
 from ticktrace_cli import wiring
 from ticktrace_shipper import shipper as shipper_module
 from ticktrace_shipper import spool
@@ -115,12 +116,30 @@ def test_a_damaged_spool_file_is_named_and_kept_and_its_events_are_counted_as_mi
     assert list(external.spool.iterdir()) == [bad.with_suffix(".bad")]
     assert 0 < external.count() < 400
     assert losses(external) == [{"dropped": 0, "missing": 400 - external.count()}]
+    assert external.jobs()[0]["missing"] == 400 - external.count()
 
 
 def test_run_does_not_wait_for_a_broker_that_is_away(local):
-    local.worker("ship", *AWAY)
+    shipper = local.worker("ship", *AWAY)
     done = local.command("run", *AWAY, "--", *local.script("ticktrace.mark('m'); exit(3)"), code=3)
-    assert "Connection refused; the shipper keeps the events" in done.stderr
+    assert f"refused; the shipper of {local.rings} (pid {shipper.pid}) keeps" in done.stderr
+
+
+def test_the_next_job_starts_a_shipper_with_its_own_settings_which_sends_the_old_spool(local):
+    script = local.script("ticktrace.mark('m')")
+    local.command("run", *AWAY, "--", *script)
+    eventually(lambda: not _folder.has_shipper(str(local.rings)))
+    assert "not stored" not in local.command("run", "--", *script).stderr
+    assert local.count() == 2
+
+
+def test_a_drain_behind_a_shipper_that_cannot_reach_its_log_fails_and_names_it(external):
+    external.run(external.script("ticktrace.mark('m')"))
+    other = external.worker("ship", *AWAY)
+    eventually(lambda: spool.waiting(external.spool))
+    (shipper := wiring.shipper(external.settings)).stats.patience_seconds = 0.2
+    with pytest.raises(Stopped, match=f"pid {other.pid}. cannot reach its log: .*refused"):
+        shipper.run(threading.Event(), drain=True)
 
 
 @pytest.fixture

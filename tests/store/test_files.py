@@ -125,4 +125,11 @@ def test_wrong_s3_credentials_are_retried_and_not_shown(bucket, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "ticktrace", "secret": "wr0ng"})
     with pytest.raises(RetryLater, match=f"store {bucket}") as failure:
         Files(bucket).check()
+    assert "signature" in str(failure.value)
     assert "wr0ng" not in str(failure.value)
+
+
+@pytest.mark.slow
+def test_a_mistyped_bucket_or_url_is_no_empty_store(local, bucket):
+    assert "bucket does not exist" in local.command("jobs", "--store=s3://typo/x", code=1).stderr
+    assert "or a URL like" in local.command("jobs", "--store=s3:/bucket/x", code=2).stderr

@@ -16,8 +16,8 @@ JOB, DAY = "a job.1", 86_400
 
 def commit(files, first, last):
     batch = events(first, last, job=JOB)
-    rows = Chain(files, JOB, 0).commit([batch], last).rows
-    heartbeats.update(files, JOB, 0, reports(batch))
+    rows, _, seen = Chain(files, JOB, 0).commit([batch], last)
+    heartbeats.update(files, JOB, 0, reports(batch), seen)
     return rows
 
 

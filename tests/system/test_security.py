@@ -133,7 +133,7 @@ def test_events_go_the_whole_way_over_each_kind_of_connection(secured, via, list
         ("TLS", {"tls_ca_file": "stranger.pem"}, "its certificate is refused"),
         ("TLS", CA | {"brokers": "localhost"}, "its certificate is refused .Hostname mismatch"),
         ("TLS", {}, "another --security-protocol"),
-        ("MUTUAL", CA, "or certificate"),
+        ("MUTUAL", CA, "a --tls-cert-file"),
         ("PLAINTEXT", CA, "does this port speak TLS"),
         ("SASL", CA | PLAIN | {"sasl_password_file": "wrong"}, "check --sasl-username"),
         (

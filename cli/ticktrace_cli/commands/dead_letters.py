@@ -9,7 +9,7 @@ import typer
 
 from ticktrace_cli import console, parsing, wiring
 from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_schemas.errors import BadRecord
+from ticktrace_schemas.errors import BadInput, BadRecord
 from ticktrace_schemas.messages import EVERY_JOB, DeadLetter
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport import tail
@@ -82,6 +82,8 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
         if chosen and place not in given:
             given.add(place)
             yield record, letter
+    if wanted and not given:
+        raise BadInput(f"no dead letter has an id in {ids}")
 
 
 def _entry(log: Log, letter: DeadLetter) -> Entry:

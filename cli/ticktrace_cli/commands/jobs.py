@@ -10,7 +10,7 @@ from ticktrace_cli.settings import PROBE_JOB, Settings, with_settings
 
 _TEXT, _NUMBERS = (
     ["job", "attempt", "state", "started", "last_seen"],
-    ["ranks", "events", "dropped"],
+    ["ranks", "events", "dropped", "missing"],
 )
 
 
@@ -43,6 +43,7 @@ def jobs(
             "ranks": attempt.ranks,
             "events": attempt.events,
             "dropped": attempt.dropped,
+            "missing": sum(stream.missing for stream in attempt.streams),
         }
         for attempt in sorted(found, key=lambda attempt: attempt.started_ns)
     ]

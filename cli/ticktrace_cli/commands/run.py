@@ -42,7 +42,7 @@ def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
     # Other jobs may be running too, and a script may name its own attempt.
     jobs = sorted({s.job for s in [s for s in new if s.attempt.startswith(attempt)] or new})
     if not jobs:
-        console.say("the command recorded no events; does it call the ticktrace library?")
+        console.say("no events were recorded: tracing was off, or the command makes none")
     for job in jobs:
         step_times.show(*source.open_job(settings, job, None), sys.stderr)
         _hint(settings, job)

@@ -64,7 +64,7 @@ class Clients:
             protocol = self._security.protocol
             raise OSError(
                 f"it takes connections but does not answer over {protocol}; it is starting,"
-                " or it needs another --security-protocol or certificate"
+                " or it needs another --security-protocol, a --tls-cert-file or a --sasl-mechanism"
                 + f"; {_CHECK_SASL}"
                 * ("SASL" in protocol)
             ) from None
@@ -141,7 +141,7 @@ def _explain(error: Exception) -> str:
     told = re.search(r"error_message=(['\"])(.+?)\1", str(error))
     text = told[2] if told else str(error)[:500] or type(error).__name__
     if isinstance(error, _REFUSALS):
-        return f"{text}; {_CHECK_SASL}"
+        return f"{text.rpartition('Error: ')[2]}; {_CHECK_SASL}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
     return (
