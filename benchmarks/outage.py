@@ -43,6 +43,7 @@ def trainer():
 
 def main(folder, cluster):
     variables = processes.environment(folder, brokers=cluster.address(), files="none")
+    variables["TICKTRACE_RING_DIR"] = f"{folder}/rings"
     command, pipe = [sys.executable, "-m", "benchmarks.outage", "trainer"], subprocess.PIPE
     job = subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True)
 
@@ -53,15 +54,24 @@ def main(folder, cluster):
     def spooled():
         return len(list(Path(folder, "spool").rglob("*.spool")))
 
+    def peaks():
+        pids = {"ship": Path(folder, "rings", "shipper.lock").read_text(), "serve": workers.pid}
+        pages = {name: Path(f"/proc/{int(pid)}/status").read_text() for name, pid in pids.items()}
+        return {
+            name: int(page.split("VmHWM:")[1].split()[0]) // 977 for name, page in pages.items()
+        }
+
     phase("no broker at the start", SHORT_SECONDS)
     cluster.start()
     processes.run(variables, "topics", "create")
     workers = processes.start(variables, "serve", "--metrics-port=0")
     try:
         phase("broker up", SHORT_SECONDS)
+        before = peaks()
         cluster.stop(0)
         phase("broker away for ten minutes", OUTAGE_SECONDS)
         size = sum(path.stat().st_blocks * 512 for path in Path(folder, "spool").rglob("*.spool"))
+        print(f"peak memory before and after the outage: {before} and {peaks()} MB")
         phase("catching up", 0)
         cluster.start()
         back = time.monotonic()

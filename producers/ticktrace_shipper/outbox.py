@@ -140,6 +140,8 @@ class Outbox:
         """Sends the leading parcels, and gives the last one's ticket."""
         key = f"{os.uname().nodename}:{self._rings}"
         partition = partition_of(key, self._log.partitions(Topic.RAW))
+        if self.error:
+            self._log.bounds(Topic.RAW)  # Reading the spool for a log that is still away is waste.
         entries, size, last = list[Entry](), 0, self.delivered
         for ticket, held, file in parcels:
             values = self._load(file.path) if file else held
@@ -149,8 +151,6 @@ class Outbox:
                 break
         if entries:
             self._log.append(entries)
-        else:
-            self._log.bounds(Topic.RAW)
         self._stats.counts.update({metrics.RECORDS: len(entries), metrics.BYTES: size})
         return last
 

@@ -1,4 +1,5 @@
 import threading
+import weakref
 from contextlib import closing
 
 import pytest
@@ -10,7 +11,7 @@ from ticktrace_schemas import codec, metrics
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import Flush
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport import embedded
+from ticktrace_transport import embedded, stats
 from ticktrace_transport.embedded import EmbeddedLog
 from ticktrace_transport.log import Checkpoint, Entry
 from ticktrace_transport.stats import Stopped
@@ -104,3 +105,21 @@ def test_a_worker_whose_polls_keep_failing_runs_out_of_patience(log, monkeypatch
     worker.stats.patience_seconds = 0.5
     with pytest.raises(Stopped, match="away"):
         worker.run(threading.Event(), drain=True)
+
+
+def test_what_failed_calls_held_is_freed_during_an_outage(monkeypatch):
+    class Records:
+        def __init__(self):
+            self.cycle = self
+            held.add(self)
+
+    def failing():
+        most.append(len(held))
+        if len(most) < 5:
+            raise RetryLater("away") from OSError(Records())
+
+    monkeypatch.setattr(stats, "_COLLECT_SECONDS", 0)
+    monkeypatch.setattr(stats, "_LONGEST_BACKOFF", 0)
+    held, most = weakref.WeakSet(), []
+    stats.Stats("convert").retry(failing, threading.Event())
+    assert max(most) == 1

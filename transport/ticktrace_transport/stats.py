@@ -1,5 +1,6 @@
 """A worker's own measurements: throughput, cost, lag and health."""
 
+import gc
 import logging
 import threading
 import time
@@ -18,6 +19,7 @@ _COUNTERS = (
     *(metrics.EXPIRED, metrics.BAD_RECORDS, metrics.RETRIES, metrics.RESTARTS),
 )
 _STUCK_SECONDS, _LONGEST_BACKOFF, _REPEAT_WARNING_SECONDS = 120, 5.0, 60
+_COLLECT_SECONDS = 10
 
 logger = logging.getLogger("ticktrace")
 
@@ -37,6 +39,7 @@ class Stats:
         self.patience_seconds = float("inf")  # how long one call may keep failing
         self._cpu_seconds: dict[str, float] = {}
         self._beat = time.monotonic()
+        self._collect_at = 0.0
         self._warn_at: dict[str, float] = {}
 
     def beat(self) -> None:
@@ -73,6 +76,10 @@ class Stats:
         self.counts[metrics.RETRIES] += 1
         self.beat()
         self.warn("failed", f"{error}; trying again")
+        # A failed call's frames hold its records, in cycles that an idle process would never free.
+        if self._beat >= self._collect_at:
+            gc.collect()
+            self._collect_at = time.monotonic() + _COLLECT_SECONDS
 
     def warn(self, kind: str, message: str) -> None:
         """At most one of a kind in a minute. The counters have them all."""
