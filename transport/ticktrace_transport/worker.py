@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
 _ACTIVE_SECONDS = 5  # A worker that is stopped or cut off cannot know that it has lost its lease.
 # Constant columns take no room in a record, so a small poll can hold any number of events.
-_EVENTS_AT_ONCE = 250_000
+_EVENTS_AT_ONCE = 50_000
 
 
 class Worker:
