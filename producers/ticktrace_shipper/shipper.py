@@ -15,6 +15,7 @@ from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as ring_folder
+from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import Counter
 from ticktrace_shipper.folder import Backlog, Election, ring_names
 from ticktrace_shipper.outbox import Outbox
@@ -32,11 +33,16 @@ _UNREADABLE = (ValueError, ArithmeticError, LookupError, TypeError, AttributeErr
 
 class Shipper:
     def __init__(
-        self, log: Log, folder: Path, spool: Path, spool_bytes: int, exit_when_idle: bool = False
+        self,
+        log: Log,
+        folder: Path,
+        spool_folder: Path,
+        spool_bytes: int,
+        exit_when_idle: bool = False,
     ) -> None:
         self.stats = Stats("ship")
         self._folder, self._exit_when_idle = folder, exit_when_idle
-        self._outbox = Outbox(log, folder, spool, spool_bytes, self.stats)
+        self._outbox = Outbox(log, folder, spool_folder, spool_bytes, self.stats)
         self._election, self._counter = Election(folder), cache(Counter)
         self._streams: dict[str, Stream] = {}
         self._unreadable: set[str] = set()
@@ -113,11 +119,13 @@ class Shipper:
     def _see_spool_off(self, stop: threading.Event) -> None:
         """Without the lock, so that the next job starts a shipper with its own settings."""
         deadline, folder = time.monotonic() + _IDLE_WITH_SPOOL_SECONDS, self._folder
-        while not self._outbox.empty and time.monotonic() < deadline and not stop.wait(0.2):
+        last = spool.waiting(self._outbox.folder)[-1:]  # Another shipper may come, send it and go.
+        while last and last[0].path.exists() and time.monotonic() < deadline and not stop.wait(0.2):
             if not folder.exists() or _folder.has_shipper(str(folder)):
                 return
             self._note_outage()
-        self._note_outage()
+        if self._noted:
+            ring_folder.note_outage(folder, None)
 
     def _raise_if_failing_for(self, seconds: float) -> None:
         outbox, error = self._outbox, self._outbox.error

@@ -1,5 +1,6 @@
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -68,6 +69,13 @@ def test_an_idle_partition_pairs_after_the_grace_and_expires_after_the_window(lo
     server.terminate()
     assert server.wait() == 0
     assert (local.count("kind = 'flow'"), local.count()) == (1, 4)
+
+
+def test_a_worker_listens_on_loopback_alone(local):
+    port = int(local.worker("serve").url.rpartition(":")[2])
+    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    listening = [s[1] for s in sockets if s[1].endswith(f":{port:04X}") and s[3] == "0A"]
+    assert listening == [f"0100007F:{port:04X}"]
 
 
 def test_a_port_that_is_taken_is_named(local):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -215,3 +216,13 @@ def test_what_nobody_will_ship_is_removed_when_it_is_old(tmp_path, monkeypatch):
     assert sorted(tmp_path.rglob("*")) == sorted(
         [ours, recent, ours / old[3], waiting, waiting / "kept.ring"]
     )
+
+
+def test_the_job_exits_while_its_broker_takes_connections_and_never_answers(local):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        local.run(local.script("ticktrace.mark('m')"), TICKTRACE_BROKERS=address)
+        eventually(lambda: not list(local.rings.glob("*.ring")))
+        local.command("serve", "--drain")
+    assert local.count() == 1
+    eventually(lambda: shippers(local) == ([], []))

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.cli.test_import import trace
 from tests.store.test_chain import events, stored
 from tests.support.batches import event, raw
 from tests.support.deployment import eventually, scrape, total
@@ -126,6 +127,14 @@ def test_any_schedule_of_resends_late_letters_crashes_and_zombies_stores_each_ev
         while waiting:
             work(waiting.pop())
         assert stored(Chain(Files(location), "job", 0)) == list(range(30)), seed
+
+
+def test_a_second_import_adds_nothing_and_a_file_that_has_grown_is_a_new_stream(local):
+    for names in ("a", "a", "ab"):
+        (local.folder / "t.json").write_text(trace(*names))
+        local.command("import", "--job", "j", "t.json")
+    query = "SELECT count(*) AS n FROM events WHERE kind = 'span' GROUP BY stream ORDER BY n"
+    assert local.query(query) == [{"n": 1}, {"n": 2}]
 
 
 def test_a_kill_between_publishing_a_span_and_clearing_its_slot_gives_one_row(trainer):
