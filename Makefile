@@ -1,5 +1,6 @@
 PYTHON ?= python3
 KAFKA_PORT ?= 9092
+TEST_PROCESSES ?= 3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
@@ -10,11 +11,11 @@ demo: .venv/installed ## Train a small job, traced, and explain it
 
 test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Prometheus
 	devtools/install kafka prometheus
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n $(TEST_PROCESSES) -m "not slow"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
 	devtools/install kafka s3 node
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m slow
 
 drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL
 	devtools/install kafka

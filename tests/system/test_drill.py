@@ -26,7 +26,7 @@ def drill(folder, *options):
         text=True,
     )
     assert "Traceback" not in done.stderr, done.stdout + done.stderr
-    counts = re.findall(r"([0-9,]+) (\w+)", done.stdout.splitlines()[-1])
+    counts = re.findall(r"([0-9][0-9,]*) (\w+)", done.stdout.splitlines()[-1])
     return {"code": done.returncode} | {name: int(n.replace(",", "")) for n, name in counts}
 
 
