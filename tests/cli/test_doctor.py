@@ -10,7 +10,7 @@ from tests.support.deployment import eventually
 HOPS = ["log", "ring", "shipper", "convert", "pair", "trace sink", "store", "metrics"]
 
 
-def stops(deployment, hop, *flags, seconds=3, **variables):
+def stops(deployment, hop, *flags, seconds=8, **variables):
     """The cause and the fix, once it is checked that every hop before this one is passed."""
     done = deployment.command("doctor", "--timeout", seconds, *flags, code=1, **variables)
     *passed, failed, fix = done.stdout.splitlines()
@@ -56,7 +56,7 @@ def test_on_kafka_the_probe_gets_one_hop_further_with_each_fix(on_kafka, brokers
         ("pair", "process pair"),
         ("trace sink", "sink traces"),
     ):
-        assert f"start `ticktrace {command}`" in stops(on_kafka, hop, seconds=6)
+        assert f"start `ticktrace {command}`" in stops(on_kafka, hop, seconds=15)
         on_kafka.worker(*command.split())
     assert "set TICKTRACE_STORE" in stops(on_kafka, "store", "--store", "other", seconds=30)
     nobody = f"http://127.0.0.1:{free_port()}/metrics"

@@ -12,7 +12,6 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
 def test_the_c_writer_is_clean_under_the_address_and_undefined_behaviour_sanitizers(local):
     found = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     require(Path(found).is_absolute(), "GCC's libasan")

@@ -22,7 +22,7 @@ BURSTS = """
             ticktrace.mark("m", noise=os.urandom(50).hex())
         print(ticktrace.flush(0.1), flush=True)
     """
-AWAY = "--brokers", f"127.0.0.1:{free_port()}"
+AWAY = "--brokers", "127.0.0.1:1"
 
 
 @pytest.fixture
