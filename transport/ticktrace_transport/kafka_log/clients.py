@@ -15,6 +15,7 @@ from typing import Any
 import kafka
 from kafka.errors import (
     AuthorizationError,
+    KafkaError,
     KafkaTimeoutError,
     SaslAuthenticationFailedError,
     UnsupportedSaslMechanismError,
@@ -144,8 +145,5 @@ def _explain(error: Exception) -> str:
         return f"{text.rpartition('Error: ')[2]}; {_CHECK_SASL}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
-    return (
-        text
-        if isinstance(error, BadInput | OSError) or told
-        else f"{text} ({type(error).__name__})"
-    )
+    explains_itself = isinstance(error, BadInput | OSError | KafkaError)
+    return text if explains_itself else f"{text} ({type(error).__name__} in the client)"
