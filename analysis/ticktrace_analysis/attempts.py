@@ -35,6 +35,10 @@ class Attempt:
         return sum(stream.dropped for stream in self.streams)
 
     @property
+    def missing(self) -> int:
+        return sum(stream.missing for stream in self.streams)
+
+    @property
     def started_ns(self) -> int:
         return min(stream.started_ns for stream in self.streams)
 

@@ -35,6 +35,11 @@ def ranges(flag: str, text: str | None) -> list[tuple[int, int]]:
     return found
 
 
+def selects(wanted: list[tuple[int, int]], number: int) -> bool:
+    """No ranges at all select everything."""
+    return not wanted or any(first <= number <= last for first, last in wanted)
+
+
 def age_ns(flag: str, text: str) -> int:
     if not re.fullmatch(f"(?:{_AGE})+", text) or not _sum_ns(text):
         raise BadInput(f"{flag} is {text!r}, expected an age above zero, such as 30d or 12h")

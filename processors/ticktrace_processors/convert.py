@@ -11,7 +11,7 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, in_chunks, look_up
 from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.messages import Flush, Sweep
+from ticktrace_schemas.messages import Barrier, Flush
 from ticktrace_schemas.packing import Packed, unpack
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.step import Delivery, Output, Step
@@ -38,12 +38,12 @@ class Convert(Step):
             outputs += routing.to_timeline(batch, self._timeline)
             outputs += routing.to_halves(batch, halves, self._halves)
         for delivery in deliveries:
-            if isinstance(delivery.message, Flush | Sweep):
+            if isinstance(delivery.message, Barrier):
                 barrier = replace(delivery.message, part=delivery.partition, parts=self._raw)
                 outputs += (Output(Topic.HALVES, n, barrier) for n in self._targets(barrier))
         return outputs
 
-    def _targets(self, barrier: Flush | Sweep) -> Sequence[int]:
+    def _targets(self, barrier: Barrier) -> Sequence[int]:
         if isinstance(barrier, Flush):
             return range(self._halves)
         if not 0 <= barrier.partition < self._halves:
@@ -65,10 +65,9 @@ def convert(raw: Batch) -> Batch:
             look_up(anchors[column], anchor)
             for column in ("tick", "rate_ns", "rate_ticks", "monotonic_ns")
         )
-        base = origins + monotonic
-        if ((base ^ origins) & (base ^ monotonic) < 0).any():
+        if rows.sum_overflows(origins, monotonic):
             raise BadRecord("an anchor is outside the years 1678 to 2262")
-        return to_ns(ticks, tick, base, rate_ns, rate_ticks)
+        return to_ns(ticks, tick, origins + monotonic, rate_ns, rate_ticks)
 
     is_span = kinds == Kind.SPAN
     start = times(source["start"], source["start_anchor"])

@@ -53,7 +53,10 @@ def _readers(topic: Topic) -> dict[bytes, tuple[type, Any]]:
 def encode(topic: Topic, message: Message) -> list[bytes]:
     """One value, or several for a batch that is too large for one."""
     if isinstance(message, Batch):
-        parts = (part.shortened(MAX_BATCH_BYTES) for part in message.split(MAX_BATCH_BYTES))
+        parts = (
+            part if len(part.events) > 1 else part.shortened(MAX_BATCH_BYTES)
+            for part in message.split(MAX_BATCH_BYTES)
+        )
         return [_write(topic, pack(part)) for part in parts]
     if isinstance(message, DeadLetter):
         message = _cut(message, MAX_RECORD_BYTES)

@@ -82,11 +82,9 @@ def _check_values(batch: Batch) -> None:
         raise BadRecord("an event is of an unknown kind")
     if len(kinds) and batch.events["index"].max() >= 1 << 62:
         raise BadRecord("an event's index is out of range")
-    if batch.events.dtype == rows.EVENT:
-        starts, durations = batch.events["start_ns"], batch.events["duration_ns"]
-        ends = starts + durations
-        if ((ends ^ starts) & (ends ^ durations) < 0).any():
-            raise BadRecord("an event ends outside the years 1678 to 2262")
+    events = batch.events
+    if events.dtype == rows.EVENT and rows.sum_overflows(events["start_ns"], events["duration_ns"]):
+        raise BadRecord("an event ends outside the years 1678 to 2262")
     if not len(streams):
         raise BadRecord("the batch has no stream")
     if streams["state"].max() >= len(State) or streams["role"].max() >= len(Role):

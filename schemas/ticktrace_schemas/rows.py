@@ -110,6 +110,12 @@ def groups(keys: Array) -> dict[int, Array]:
     return dict(zip(ordered[np.r_[0, starts]].tolist(), np.split(order, starts), strict=True))
 
 
+def sum_overflows(first: Array, second: Array) -> bool:
+    """Whether any of the sums of these int64 columns wraps around."""
+    sums = first + second
+    return bool(((sums ^ first) & (sums ^ second) < 0).any())
+
+
 def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:
     """A table of one row. The columns that are not given are zero."""
     return np.array([tuple(values.get(name, 0) for name in dtype.names or ())], dtype)

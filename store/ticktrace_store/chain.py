@@ -48,11 +48,15 @@ class Chain:
     def seen(self) -> tuple[int, Seen]:
         """The newest file's number, and all that is stored up to it."""
         while number := self.newest():
-            with suppress(Gone), datafile.open_file(self._files, self.path(number)) as (_, seen):
-                return number, seen
+            with suppress(Gone):
+                return number, self.seen_up_to(number)
             if number == self.newest():
                 raise Gone(f"{self._files.describe(self.path(number))} is listed but not there")
         return 0, Seen()
+
+    def seen_up_to(self, number: int) -> Seen:
+        with datafile.open_file(self._files, self.path(number)) as (_, seen):
+            return seen
 
     def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
         """Stores the events that are new. `offset` is the first that is not read yet."""

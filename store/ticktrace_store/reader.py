@@ -68,14 +68,12 @@ class JobReader:
         found = layout.data_files(files.names(layout.events_folder(job)))
         self._paths = [layout.data_file(job, partition, number) for partition, number in found]
         for partition, number in dict(found).items():
+            chain = Chain(files, job, partition)
             try:
-                with datafile.open_file(files, layout.data_file(job, partition, number)) as (
-                    _,
-                    seen,
-                ):
-                    self._seen.bounds |= seen.bounds
+                seen = chain.seen_up_to(number)
             except Gone:  # It has just expired, and a newer file has its ranges.
-                self._seen.bounds |= Chain(files, job, partition).seen()[1].bounds
+                _, seen = chain.seen()
+            self._seen.bounds |= seen.bounds
         self._tail = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)

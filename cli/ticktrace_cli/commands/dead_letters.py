@@ -58,10 +58,10 @@ def replay(settings: Settings, ids: Ids = None) -> None:
     from ticktrace_cli.pipeline import Pipeline
 
     replayed = refused = 0
-    with closing(settings.open_log()) as log, closing(settings.open_log()) as writer:
+    with closing(settings.open_log()) as log:
         for record, letter in _letters(log, ids):
             try:
-                writer.append([_entry(writer, letter)])
+                log.append([_entry(log, letter)])
                 replayed += 1
             except BadRecord as error:
                 console.say(f"dead letter {record.offset} still cannot be read: {error}")
@@ -78,8 +78,7 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
     for record, letter in tail.messages(log, Topic.DEAD_LETTERS, [0]):
         assert isinstance(letter, DeadLetter)
         place = letter.topic, letter.partition, letter.offset
-        chosen = not wanted or any(first <= record.offset <= last for first, last in wanted)
-        if chosen and place not in given:
+        if parsing.selects(wanted, record.offset) and place not in given:
             given.add(place)
             yield record, letter
     if wanted and not given:

@@ -46,11 +46,7 @@ def export(
         query = replace(query, until_ns=parsing.time_ns("--until", until))
 
     reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
-    streams = [
-        stream
-        for stream in chosen.streams
-        if not wanted_ranks or any(first <= stream.rank <= last for first, last in wanted_ranks)
-    ]
+    streams = [stream for stream in chosen.streams if parsing.selects(wanted_ranks, stream.rank)]
     patterns = Patterns(parsing.names(thread), parsing.names(name))
     counts = trace_file.write(output, reader, replace(query, streams=streams), patterns)
     kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}

@@ -43,7 +43,7 @@ def jobs(
             "ranks": attempt.ranks,
             "events": attempt.events,
             "dropped": attempt.dropped,
-            "missing": sum(stream.missing for stream in attempt.streams),
+            "missing": attempt.missing,
         }
         for attempt in sorted(found, key=lambda attempt: attempt.started_ns)
     ]
