@@ -1,6 +1,8 @@
 """Runs a command traced. Whatever goes wrong with its trace, the command runs as it would have."""
 
+import os
 import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Collection, Iterator
@@ -10,7 +12,7 @@ from dataclasses import dataclass
 from ticktrace import _folder
 from ticktrace_cli import console
 from ticktrace_cli.pipeline import Pipeline
-from ticktrace_cli.settings import Settings
+from ticktrace_cli.settings import HOOK_PATH, Settings
 from ticktrace_cli.signals import Forwarder
 from ticktrace_cli.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
@@ -40,6 +42,9 @@ def launch(
 ) -> Outcome:
     """With a `timeout`, waits that long at most for the store once the command has ended."""
     environment = settings.environment() | ({"TICKTRACE_JOB": job} if job else {})
+    paths = HOOK_PATH, environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    environment[_folder.LAUNCHER_PYTHON] = sys.executable
     if not settings.brokers and not environment.get("TICKTRACE_ATTEMPT"):
         environment["TICKTRACE_ATTEMPT"] = (
             f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

@@ -13,6 +13,7 @@ from ticktrace_cli.commands import (
     demo,
     doctor,
     export,
+    hook_path,
     import_,
     jobs,
     process,
@@ -36,6 +37,7 @@ app = typer.Typer(
 _USE, _OPERATE = "Trace and look", "Run the pipeline"
 app.command(rich_help_panel=_USE)(demo.demo)
 app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": False})(run.run)
+app.command("hook-path", rich_help_panel=_USE)(hook_path.hook_path)
 app.command("import", rich_help_panel=_USE)(import_.import_)
 app.command(rich_help_panel=_USE)(export.export)
 app.command(rich_help_panel=_USE)(jobs.jobs)

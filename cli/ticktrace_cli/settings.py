@@ -18,6 +18,7 @@ from ticktrace_transport.log import Log
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
 
 PROBE_JOB = "ticktrace-doctor"
+HOOK_PATH = str(Path(_folder.__file__).resolve().with_name("_hook"))
 SPOOL_MEGABYTES, SESSION_SECONDS = 1000, 15
 
 # By field. Each has a flag and a variable of the same name, but for those in _FLAGS.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ticktrace._compiler import compiling
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -20,6 +22,8 @@ def decorate(block: Callable[[], AbstractContextManager[object]], function: Any)
     import inspect
 
     def plain(*args: Any, **kwargs: Any) -> Any:
+        if compiling():
+            return function(*args, **kwargs)
         with block():
             return function(*args, **kwargs)
 

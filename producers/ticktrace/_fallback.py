@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _hooks: Any = None
 _ring: _Ring | None = None
 _off = False
+_collection_start, _SHORTEST_COLLECTION_NS = 0, 200_000
 _inherited: list[object] = []
 
 
@@ -160,6 +161,14 @@ class Span:
             (bits,) = struct.unpack("=Q", struct.pack("=d", value))
             event.ring.publish(event, kind, bits)
 
+    def _record(
+        self, start: int, end: int, step: int, tid: int = 0, kind: int = layout.SPAN, flags: int = 0
+    ) -> None:
+        if event := _new_event(self, flags):
+            _, name, category, own_tid = event.fields
+            event.start, event.fields = start, (step, name, category, tid or own_tid)
+            event.ring.publish(event, kind, end)
+
     def _begin(self, flags: int) -> Span:
         if event := _new_event(self, flags):
             event.frame = id(sys._getframe(1).f_back)
@@ -201,7 +210,15 @@ def span(*given: object, **args: object) -> object:
     return _hooks.span(*given, **args)
 
 
-make_span = Span
+make_span, now = Span, monotonic_ns
+
+
+def time_collection(keep: Callable[[object], object], phase: str, info: object) -> None:
+    global _collection_start
+    if phase == "start":
+        _collection_start = now()
+    elif _collection_start and now() - _collection_start >= _SHORTEST_COLLECTION_NS:
+        keep((_collection_start, now(), info))
 
 
 def set_hooks(hooks: object) -> None:

@@ -13,6 +13,7 @@ DEFAULT_DIR = "ticktrace-data"
 DEFAULT_PREFIX = "ticktrace"
 SHIPPER_LOCK, SHIPPER_STARTING, SHIPPER_LOG = "shipper.lock", "shipper.starting", "shipper.log"
 SHIPPER_OUTAGE = "shipper.outage"
+LAUNCHER_PYTHON = "_TICKTRACE_PYTHON"  # `run` has the command, which the job's Python may lack.
 _START_SECONDS = 10
 # The shell exits at once, so the job has no child to wait for or to be signalled about. What it
 # leaves behind starts the shipper again whenever a signal has killed it, a hundred times at most.
@@ -148,6 +149,8 @@ def _command() -> list[str]:
 
     if sys.executable and find_spec("ticktrace_cli"):
         return [sys.executable, "-m", "ticktrace_cli"]
+    if launcher := os.environ.get(LAUNCHER_PYTHON):
+        return [launcher, "-m", "ticktrace_cli"]
     if program := which("ticktrace"):
         return [os.path.abspath(program)]
     raise FileNotFoundError("the ticktrace command is not installed")

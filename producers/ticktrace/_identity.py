@@ -47,6 +47,15 @@ def identity() -> dict[str, object]:
     return values
 
 
+def is_rank_given() -> bool:
+    """By the user, or by a launcher that counts the ranks of training and not its own tasks."""
+    return _GIVEN + "rank" in os.environ or bool(_first(_RANK[:2]))
+
+
+def first_step() -> int:
+    return _first_number(("TICKTRACE_FIRST_STEP",)) or 0
+
+
 def _from_environment() -> dict[str, object]:
     return {
         "job": _first(_JOB),

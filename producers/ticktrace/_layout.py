@@ -8,7 +8,7 @@ VERSION_VALUE = 1
 # The header, as indexes of signed 64-bit words.
 MAGIC, VERSION, CLOCK, CHECKSUMMED, CAPACITY, TEXT_CAPACITY = range(6)
 HEAD, DROPPED, HIDDEN, STEP, ROLE, STATE, NAMES_SIZE, FLUSH_ASKED = range(8, 16)
-TAIL, TEXT_TAIL, FLUSH_DONE, ALIVE_TICK = range(16, 20)
+TAIL, TEXT_TAIL, FLUSH_DONE, ALIVE_TICK, REQUESTS, DETAIL = range(16, 22)
 HEADER_SIZE = 4096
 
 ANCHOR = struct.Struct("=QQqq")
@@ -34,6 +34,8 @@ RANGE = 2
 SCOPES = {"job": 0, "rank": 4, "process": 8}
 WORKER, TRAINER = 0, 1
 RUNNING, FINISHED, FAILED = 1, 2, 3
+
+HOST_SAMPLES = ("cpu", "mem", "disk", "network")  # the bits of DETAIL, from the lowest
 
 
 def file_size(capacity: int, text_capacity: int) -> int:

@@ -32,8 +32,8 @@
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <time.h>
 
+#include "_clock.h"
 #include "_json.h"
 
 #ifndef METH_FASTCALL /* The same in every 3.9 build, but in the limited headers only from 3.10. */
@@ -52,6 +52,8 @@ typedef struct {
     int64_t step;         /* the step in progress, or -1 */
     uint64_t role, state, names_size, flush_asked;
     uint64_t tail, text_tail, flush_done, alive_tick; /* the shipper's cache line */
+    uint64_t requests;    /* changes when the shipper has rewritten this stream's capture requests */
+    uint64_t detail;      /* the writer's: which host samples its captures want more often */
 } Header;
 
 typedef struct {
@@ -76,6 +78,7 @@ _Static_assert(sizeof(Event) == 48 && sizeof(Slot) == 256, "the layout is a stor
 enum { SLOTS = 512, SLOTS_AT = 4096 + 2048 * 32, EVENTS_AT = SLOTS_AT + SLOTS * 256 + (256 << 10) };
 enum { SLOTS_KEPT_FROM_RANGES = 64, CACHED_NAMES = 256, EVENTS_PER_GLANCE = 16 };
 enum { KIND_SPAN = 1, KIND_FLOW_END = 6, FLAG_RANGE = 2 };
+enum { SHORTEST_COLLECTION_NS = 200000 };
 #define INLINE_NAME UINT32_MAX
 
 static struct {
@@ -99,42 +102,26 @@ static PyTypeObject *span_type;
 
 /* ---- Clock ---- */
 
-static inline uint64_t clock_ns(clockid_t clock)
-{
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
-}
-
-static inline uint64_t syscnt(void)
-{
-#if defined(__x86_64__)
-    return __builtin_ia32_rdtsc();
-#elif defined(__aarch64__)
-    uint64_t ticks;
-    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(ticks));
-    return ticks;
-#else
-    return clock_ns(CLOCK_MONOTONIC);
-#endif
-}
-
 static inline uint64_t tick(void)
 {
     return ring.hardware_clock ? syscnt() : clock_ns(CLOCK_MONOTONIC);
 }
 
-/* The tightest of several tries, since any one of them may be preempted. */
-static PyObject *anchor(PyObject *module, PyObject *unused)
+static PyObject *now(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(tick()); }
+
+/* For gc.callbacks, with `keep` bound. The collector swallows what a callback raises, so one
+ * written in Python would now and then swallow a KeyboardInterrupt. */
+static PyObject *time_collection(PyObject *module, PyObject *args)
 {
-    unsigned long long best = UINT64_MAX, ticks = 0, monotonic = 0, wall = 0;
-    for (int try = 0; try < 5; try++) {
-        uint64_t before = clock_ns(CLOCK_MONOTONIC), counter = syscnt();
-        uint64_t real = clock_ns(CLOCK_REALTIME), width = clock_ns(CLOCK_MONOTONIC) - before;
-        if (width < best)
-            best = width, ticks = counter, monotonic = before + width / 2, wall = real;
-    }
-    return Py_BuildValue("KKK", ticks, monotonic, wall);
+    static unsigned long long start, start_ns;
+    PyObject *keep, *phase, *info;
+    if (!PyArg_ParseTuple(args, "OUO", &keep, &phase, &info))
+        return NULL;
+    if (PyUnicode_CompareWithASCIIString(phase, "start") == 0)
+        start = tick(), start_ns = clock_ns(CLOCK_MONOTONIC);
+    else if (start && clock_ns(CLOCK_MONOTONIC) - start_ns >= SHORTEST_COLLECTION_NS)
+        return PyObject_CallFunction(keep, "((KKO))", start, (unsigned long long)tick(), info);
+    Py_RETURN_NONE;
 }
 
 /* ---- Ring ---- */
@@ -186,7 +173,7 @@ static PyObject *fence(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-static inline int publish(Event *event, PyObject *text, Slot *slot)
+static inline void publish(Event *event, PyObject *text, Slot *slot)
 {
     Header *header = ring.header;
     uint64_t head = header->head, size = event->text_size;
@@ -194,7 +181,7 @@ static inline int publish(Event *event, PyObject *text, Slot *slot)
     if (head - __atomic_load_n(&header->tail, __ATOMIC_ACQUIRE) >= ring.capacity ||
         text_used + size > ring.text_capacity) {
         header->dropped++;
-        return 0;
+        return;
     }
     event->text_at = ring.text_head;
     if (size) {
@@ -205,13 +192,14 @@ static inline int publish(Event *event, PyObject *text, Slot *slot)
             memcpy(ring.text, bytes + room, size - room);
         ring.text_head += size;
     }
+    if (event->kind == KIND_FLOW_END)
+        event->payload = ring.flow_ends++;
     ring.events[ring.cursor] = *event;
     if (++ring.cursor == ring.capacity)
         ring.cursor = 0;
     if (slot)
         slot->published = head + 1;
     __atomic_store_n(&header->head, head + 1, __ATOMIC_RELEASE);
-    return 1;
 }
 
 /* ---- Spans ---- */
@@ -461,10 +449,30 @@ static PyObject *span_instant(Span *self, PyObject *args)
     if (on) {
         event.kind = kind, event.flags = flags, event.start = tick();
         memcpy(&event.payload, &value, sizeof value);
-        if (kind == KIND_FLOW_END)
-            event.payload = ring.flow_ends;
-        if (publish(&event, text, NULL) && kind == KIND_FLOW_END)
-            ring.flow_ends++;
+        publish(&event, text, NULL);
+        Py_XDECREF(text);
+    }
+    Py_RETURN_NONE;
+}
+
+/* An event whose times are known already. A tid of 0 is the calling thread. */
+static PyObject *span_record(Span *self, PyObject *args)
+{
+    unsigned long long start, end;
+    long long step;
+    unsigned int tid = 0;
+    unsigned char kind = KIND_SPAN, flags = 0;
+    Event event;
+    PyObject *text;
+    if (!PyArg_ParseTuple(args, "KKL|Ibb", &start, &end, &step, &tid, &kind, &flags))
+        return NULL;
+    int on = resolve(self, &event, &text);
+    if (on < 0)
+        return NULL;
+    if (on) {
+        event.kind = kind, event.flags = flags, event.step = step, event.tid = tid ? tid : event.tid;
+        event.start = start, event.payload = end;
+        publish(&event, text, NULL);
         Py_XDECREF(text);
     }
     Py_RETURN_NONE;
@@ -562,6 +570,7 @@ static PyMethodDef span_methods[] = {
     METHOD("_copy", span_copy, METH_NOARGS, NULL),
     METHOD("_parts", span_parts, METH_NOARGS, NULL),
     METHOD("_instant", span_instant, METH_VARARGS, NULL),
+    METHOD("_record", span_record, METH_VARARGS, NULL),
     {NULL},
 };
 
@@ -581,6 +590,8 @@ static PyMethodDef functions[] = {
     METHOD("attach", attach, METH_VARARGS, NULL),
     METHOD("detach", detach, METH_O, NULL),
     METHOD("anchor", anchor, METH_NOARGS, NULL),
+    METHOD("now", now, METH_NOARGS, NULL),
+    METHOD("time_collection", time_collection, METH_VARARGS, NULL),
     METHOD("fence", fence, METH_NOARGS, NULL),
     {NULL},
 };

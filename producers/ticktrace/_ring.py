@@ -5,20 +5,22 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
+from itertools import compress
 
 from ticktrace import _clock, _folder, _writer
 from ticktrace import _layout as layout
 from ticktrace._text import encode
 from ticktrace._warn import warn_once
 
-_DEFAULT_EVENTS, _FEWEST_EVENTS, _MOST_EVENTS = 102_400, 16, 1 << 24
+_DEFAULT_EVENTS, _SMALL_EVENTS, _FEWEST_EVENTS, _MOST_EVENTS = 102_400, 8192, 16, 1 << 24
 _TEXT_PER_EVENT, _LEAST_TEXT = 32, 1 << 18
+_FIRST_SLOTS, _NAME_IN_SLOT = 24, layout.SLOT_EVENT_AT + 24
 
 
 class Ring:
     """Appears under its final name only when it is whole and its lock is held."""
 
-    def __init__(self, folder: str, identity: dict[str, object]) -> None:
+    def __init__(self, folder: str, identity: dict[str, object], small: bool) -> None:
         _folder.prepare(folder)
         self.folder = folder
         stream = os.urandom(8).hex()
@@ -31,7 +33,7 @@ class Ring:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fd = _folder.create(folder, f"{stream}.new", os.O_EXCL)
             try:
-                size = self._format(fd, identity)
+                size = self._format(fd, identity, _SMALL_EVENTS if small else _DEFAULT_EVENTS)
                 os.rename(f"{path}.new", self.path)
                 _writer.backend.attach(fd, size)
             finally:
@@ -43,8 +45,8 @@ class Ring:
                     os.unlink(leftover)
             raise
 
-    def _format(self, fd: int, identity: dict[str, object]) -> int:
-        capacity, text_capacity = _capacities(self.folder)
+    def _format(self, fd: int, identity: dict[str, object], events: int) -> int:
+        capacity, text_capacity = _capacities(self.folder, events)
         size = layout.file_size(capacity, text_capacity)
         # A store into a page that a full tmpfs cannot supply would be a SIGBUS.
         if hasattr(os, "posix_fallocate"):
@@ -58,7 +60,11 @@ class Ring:
         header[layout.CLOCK] = clock = _clock.best_clock()
         header[layout.CHECKSUMMED] = not _writer.native
         header[layout.STEP], header[layout.STATE] = layout.NO_STEP, layout.RUNNING
-        layout.ANCHOR.pack_into(self._file, layout.ANCHORS_AT, 0, *_clock.read_anchor(clock))
+        self.first_anchor = _clock.read_anchor(clock)
+        layout.ANCHOR.pack_into(self._file, layout.ANCHORS_AT, 0, *self.first_anchor)
+        slots = memoryview(self._file)[layout.SLOTS_AT :][: _FIRST_SLOTS * layout.SLOT_SIZE]
+        self._serials = slots.cast("Q")[:: layout.SLOT_SIZE // 8]
+        self._open_names = slots.cast("I")[_NAME_IN_SLOT // 4 :: layout.SLOT_SIZE // 4]
         self.add_name(encode({**identity, "boot": _clock.boot_id()}))
         return size
 
@@ -73,6 +79,10 @@ class Ring:
         self.header[layout.NAMES_SIZE] = at + len(entry)
         return at
 
+    def is_open(self, name: int) -> bool:
+        """Whether a span of this name is open. The first slots are taken first, so it ends there."""
+        return name in compress(self._open_names, self._serials)
+
     def abandon(self) -> None:
         """Tells the shipper that nothing more will be written."""
         try:
@@ -83,8 +93,8 @@ class Ring:
             pass
 
 
-def _capacities(folder: str) -> tuple[int, int]:
-    events, wanted = _DEFAULT_EVENTS, os.environ.get("TICKTRACE_RING_EVENTS", "")
+def _capacities(folder: str, events: int) -> tuple[int, int]:
+    wanted = os.environ.get("TICKTRACE_RING_EVENTS", "")
     if wanted.isdecimal() and len(wanted) < 10 and _FEWEST_EVENTS <= int(wanted) <= _MOST_EVENTS:
         events = int(wanted)
     elif wanted:

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from ticktrace._capture.capture import Capture
+    from ticktrace._capture.requests import Requests
     from ticktrace._native import Span
+    from ticktrace.integrations._loop import Loop
 
 _TEND_SECONDS, _LONGEST_TEND_SECONDS = 2, 600
 
@@ -29,15 +32,55 @@ _inherited: list[object] = []
 
 
 class Stream:
-    def __init__(self, identity: dict[str, object]) -> None:
+    def __init__(self, identity: dict[str, object], small: bool) -> None:
         self.identity = identity
         self.names: dict[str, int] = {}
-        self.next_step = 0
+        self.next_step = _identity.first_step()
         self.open_steps: list[int] = []
         self.groups: dict[object, Callable[[], int]] = {}
+        self.own_steps, self.own_collectives = False, 0  # what the script records, not the hooks
+        self.loop: Loop | None = None
+        self.captures: tuple[Capture, ...] = ()
+        self._requests: Requests | None = None
+        self._requests_seen = 0
         self._environment = _folder.shipper_environment()
-        self.ring = Ring(_folder.path_from_environment(), identity)
+        self.ring = Ring(_folder.path_from_environment(), identity, small)
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
+
+    def open_step(self, number: int | None) -> int:
+        number = self.next_step if number is None else number
+        if not self.open_steps:
+            for capture in self.current_captures():
+                capture.before_step(number)
+        self.next_step = number + 1
+        self.open_steps.append(number)
+        self.ring.header[layout.STEP] = number
+        return number
+
+    def close_step(self, number: int, happened: bool) -> None:
+        """A step that has not happened gives its number back."""
+        if not happened and self.next_step == number + 1:
+            self.next_step = number
+        # Not always the innermost: a loop left by `break` may be closed during a later step.
+        self.open_steps.remove(number)
+        self.ring.header[layout.STEP] = (self.open_steps or [layout.NO_STEP])[-1]
+        for capture in () if self.open_steps else self.captures:
+            capture.after_step(number, happened)
+
+    def current_captures(self) -> tuple[Capture, ...]:
+        """With those that the shipper has asked for since the last call."""
+        if (count := self.ring.header[layout.REQUESTS]) != self._requests_seen:
+            from ticktrace._capture.requests import Requests
+
+            self._requests_seen, self._requests = count, self._requests or Requests(self)
+            self._requests.read()
+        return self.captures
+
+    def wind_up(self, failed: bool) -> None:
+        if self.loop:
+            self.loop.rest(failed)
+        for capture in self.captures:
+            capture.stop()
 
     def ensure_shipper(self) -> None:
         folder = self.ring.folder
@@ -75,7 +118,7 @@ class _Process:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.stream: Stream | None = None
-        self.off = False
+        self.off = self.is_loader = False
         # `busy` under the lock means that a signal handler or a finalizer interrupted its holder.
         self.lock, self.busy = RLock(), False
         self.missed = 0
@@ -97,7 +140,9 @@ class _Process:
         # multiprocessing catches a child's exception, but runs its finalizers while that unwinds.
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        stream.end(failed=not clean and not hasattr(sys, "ps1"))
+        failed = not clean and not hasattr(sys, "ps1")
+        stream.wind_up(failed)
+        stream.end(failed)
         if os.path.exists(stream.ring.path):
             stream.ensure_shipper()  # The first one may be gone by now.
         else:
@@ -108,6 +153,7 @@ class _Process:
     def restart(self) -> None:
         with self.lock:
             if self.stream and not self.busy:
+                self.stream.wind_up(failed=False)
                 stream, self.stream = self.stream, None
                 _writer.backend.detach(False)
                 stream.end()
@@ -122,7 +168,7 @@ class _Process:
                 return True
             try:
                 self.busy = True
-                self.stream = None if _disabled() else Stream(_identity.identity())
+                self.stream = None if disabled() else Stream(_identity.identity(), self.is_loader)
             except Exception as error:
                 warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
             finally:
@@ -144,7 +190,7 @@ class _Process:
         stream.ensure_shipper()
         return True
 
-    def _add_name(self, name: str, tid: int = 0) -> int | None:
+    def add_name(self, name: str, tid: int = 0) -> int | None:
         with self.lock:
             if self.busy or self.stream is None:
                 return None
@@ -172,16 +218,16 @@ class _Process:
     def intern(self, name: str) -> int | bytes:
         """A name's offset in the table, or the bytes to write with the event."""
         stream = self.stream
-        ref = (stream and stream.names.get(name)) or self._add_name(name)
+        ref = (stream and stream.names.get(name)) or self.add_name(name)
         return ref or as_name(name).encode() + layout.INLINE_END
 
     def register_thread(self) -> int:
         tid = get_native_id() & 0xFFFFFFFF
         threading = sys.modules.get("threading")
         if threading and hasattr(threading, "current_thread"):
-            self._add_name(threading.current_thread().name, tid)
+            self.add_name(threading.current_thread().name, tid)
         else:
-            self._add_name("MainThread" if tid == self.pid else "", tid)
+            self.add_name("MainThread" if tid == self.pid else "", tid)
         return tid
 
     def span(self, /, *given: Any, **args: object) -> object:
@@ -219,7 +265,7 @@ def init(
 
     Optional. If events were already recorded under another identity, a new stream begins.
     """
-    if _disabled():
+    if disabled():
         return
     _identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
     stream = process.stream
@@ -234,7 +280,7 @@ def flush(timeout: float | None = 5.0) -> bool:
     """
     stream = process.stream
     if stream is None:
-        return _disabled() or not process.off
+        return disabled() or not process.off
     header, token = stream.ring.header, time.monotonic_ns()
     began, head = time.monotonic(), header[layout.HEAD]
     stream.ensure_shipper()
@@ -246,5 +292,5 @@ def flush(timeout: float | None = 5.0) -> bool:
     return True
 
 
-def _disabled() -> bool:
+def disabled() -> bool:
     return os.environ.get("TICKTRACE_DISABLE", "").lower() not in ("", "0", "false", "no")

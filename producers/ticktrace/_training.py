@@ -33,11 +33,10 @@ class _Step:
     def __enter__(self) -> None:
         number = layout.NO_STEP
         if stream := process.current():
-            header = stream.ring.header
-            number = stream.next_step if self._number is None else self._number
-            stream.next_step = number + 1
-            stream.open_steps.append(number)
-            header[layout.STEP], header[layout.ROLE] = number, layout.TRAINER
+            if stream.loop and not stream.own_steps:
+                stream.loop.rest(failed=False)
+            stream.own_steps, stream.ring.header[layout.ROLE] = True, layout.TRAINER
+            number = stream.open_step(self._number)
         self._entries.append((stream, span("step", "step").__enter__(), number))
 
     def __exit__(self, *exception: object) -> None:
@@ -58,11 +57,7 @@ class _Step:
         else:
             timed._cancel()
         if stream and stream is process.stream:
-            if not keep and stream.next_step == number + 1:
-                stream.next_step = number
-            # Not always the innermost: a loop left by `break` may be closed during a later step.
-            stream.open_steps.remove(number)
-            stream.ring.header[layout.STEP] = (stream.open_steps or [layout.NO_STEP])[-1]
+            stream.close_step(number, keep)
 
 
 def step(number: int | None = None) -> _Step:
@@ -124,26 +119,38 @@ def _in_steps(items: Iterable[_T]) -> Iterator[_T]:
             yield item.pop()  # This frame must not keep a batch in memory.
 
 
+def next_seq(stream: Stream, group: str, ranks: object) -> int:
+    stream.ring.header[layout.ROLE] = layout.TRAINER
+    if (group, ranks) not in stream.groups and len(stream.groups) >= _MOST_GROUPS:
+        stream.groups.pop(next(iter(stream.groups)), None)
+    return stream.groups.setdefault((group, ranks), count().__next__)()
+
+
+def encode_ranks(ranks: Iterable[int]) -> Encoded:
+    return Encoded(repr(sorted(set(map(int, ranks)))).replace(" ", ""))
+
+
 class _Collective:
     def __init__(self, name: str, group: str, ranks: object, args: dict[str, object]) -> None:
         self._name, self._group, self._ranks, self._args = name, group, ranks, args
-        self._entries: list[Span] = []
+        self._entries: list[tuple[Stream | None, Span]] = []
 
     def __enter__(self) -> None:
         args: dict[str, object] = {}
         if stream := process.current():
-            stream.ring.header[layout.ROLE] = layout.TRAINER
-            key = (self._group, self._ranks)
-            if key not in stream.groups and len(stream.groups) >= _MOST_GROUPS:
-                stream.groups.pop(next(iter(stream.groups)), None)
-            next_seq = stream.groups.setdefault(key, count().__next__)
+            stream.own_collectives += 1
+            seq = next_seq(stream, self._group, self._ranks)
             # An open span shows only the beginning of its arguments, so the long one is last.
-            args = {"group": self._group, "seq": next_seq(), "ranks": self._ranks, **self._args}
-        self._entries.append(process.make_span(self._name, "collective", args).__enter__())
+            args = {"group": self._group, "seq": seq, "ranks": self._ranks, **self._args}
+        timed = process.make_span(self._name, "collective", args).__enter__()
+        self._entries.append((stream, timed))
 
     def __exit__(self, *exception: object) -> None:
         if self._entries:
-            self._entries.pop().__exit__()
+            stream, timed = self._entries.pop()
+            timed.__exit__()
+            if stream:
+                stream.own_collectives -= 1
 
     def __call__(self, function: _F) -> _F:
         return decorate(  # type: ignore[no-any-return]
@@ -164,7 +171,7 @@ def collective(
     members = None
     if ranks is not None:
         try:
-            members = Encoded(repr(sorted(set(map(int, ranks)))).replace(" ", ""))
+            members = encode_ranks(ranks)
         except Exception:
             warn_once("ranks", f"ranks of {as_name(name)!r} are not numbers; assuming every rank")
     return _Collective(name, as_name(group), members, args)

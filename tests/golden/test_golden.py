@@ -101,7 +101,7 @@ class TestEachFormatOpensWhole:
         unpack(release / "rings", local.rings)
         for path in local.rings.iterdir() if later else ():
             content = bytearray(path.read_bytes())
-            content[8 * 6 : 8 * 8] = content[8 * 20 : 8 * 22] = b"\x07" * 16
+            content[8 * 6 : 8 * 8] = content[8 * 22 : 8 * 24] = b"\x07" * 16
             path.write_bytes(content)
         assert_whole(local, release, but=("start_ns", "duration_ns"))
 

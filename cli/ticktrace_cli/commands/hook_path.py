@@ -1,0 +1,6 @@
+from ticktrace_cli.settings import HOOK_PATH
+
+
+def hook_path() -> None:
+    """Print the folder that traces PyTorch and MindSpore when it is on PYTHONPATH."""
+    print(HOOK_PATH)

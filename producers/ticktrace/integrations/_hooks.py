@@ -1,0 +1,80 @@
+"""Wraps a framework's functions so that a fault of ours never reaches the job."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable, Optional
+
+from ticktrace._compiler import compiling
+from ticktrace._imports import when_imported
+from ticktrace._warn import fault, warn_once
+
+NAMES = (
+    *("data", "forward", "backward", "optimizer", "loader", "collectives", "ddp"),
+    *("checkpoint", "gc", "cuda", "profiler", "mstx"),
+)
+RAISED = object()
+
+# A `Begin` takes the call's arguments. The `End` that it may give takes its result, or RAISED.
+End = Callable[[Any], None]
+Begin = Callable[..., Optional[End]]
+
+
+class Hook:
+    """Its first fault switches it off, with one warning."""
+
+    def __init__(self, framework: str, name: str) -> None:
+        self._title = f"the {name} hook does not fit this {framework}, and is off"
+        self.off = name in _switched_off()
+
+    def attach(self, module: str, patch: Callable[[Hook, Any], None]) -> None:
+        """Calls `patch` with the module, once that is imported."""
+
+        def attempt(imported: Any) -> None:
+            try:
+                if not self.off:
+                    patch(self, imported)
+            except Exception as error:
+                self.fail(error)
+
+        when_imported(module, attempt)
+
+    def fail(self, error: Exception) -> None:
+        fault(self._title, error)
+        self.off = True
+
+    def patch(self, owner: Any, name: str, begin: Begin) -> None:
+        setattr(owner, name, self.wrap(getattr(owner, name), begin))
+
+    def wrap(self, original: Any, begin: Begin) -> Any:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if compiling() or self.off:
+                return original(*args, **kwargs)
+            try:
+                end = begin(*args, **kwargs)
+            except Exception as error:
+                end = None
+                self.fail(error)
+            if end is None:
+                return original(*args, **kwargs)
+            result = RAISED
+            try:
+                result = original(*args, **kwargs)
+                return result
+            finally:
+                try:
+                    end(result)
+                except Exception as error:
+                    self.fail(error)
+
+        return wrapper
+
+
+def _switched_off() -> set[str]:
+    names = set(os.environ.get("TICKTRACE_HOOKS_OFF", "").replace(",", " ").split())
+    if unknown := sorted(names - {"all", *NAMES}):
+        expected = f"expected all, or some of {', '.join(NAMES)}"
+        warn_once("hooks off", f"TICKTRACE_HOOKS_OFF has {unknown[0]!r}, {expected}")
+    return set(NAMES) if "all" in names else names

@@ -1,0 +1,41 @@
+"""The hooks for PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ticktrace.integrations import _pauses
+from ticktrace.integrations._hooks import Hook
+from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phases, profiler
+
+
+def install() -> None:
+    def hook(name: str) -> Hook:
+        return Hook("PyTorch", name)
+
+    hook("data").attach("torch.utils.data.dataloader", loaders.hook_wait)
+    hook("loader").attach("torch.utils.data.dataloader", loaders.hook_workers)
+    hook("forward").attach("torch", phases.hook_forward)
+    hook("backward").attach("torch", phases.hook_backward)
+    hook("optimizer").attach("torch", phases.hook_optimizers)
+    hook("gc").attach("gc", _pauses.watch_collector)
+    hook("cuda").attach("torch.cuda", cuda.attach)
+    hook("profiler").attach("torch.autograd.profiler", profiler.watch_scripts_own)
+    if not (communication := hook("collectives")).off:
+        communication.attach("torch.distributed.distributed_c10d", collectives.hook_groups)
+        hook("ddp").attach("torch.nn.parallel.distributed", ddp.hook_reducers)
+    saves = hook("checkpoint")
+    saves.attach("torch", _hook_save)
+    saves.attach("torch.distributed.checkpoint", _hook_sharded_save)
+    saves.attach("safetensors.torch", lambda h, m: h.patch(m, "save_file", _pauses.begin_checkpoint))
+
+
+def _hook_save(hook: Hook, torch: Any) -> None:
+    hook.patch(torch.serialization, "save", _pauses.begin_checkpoint)
+    torch.save = torch.serialization.save
+
+
+def _hook_sharded_save(hook: Hook, checkpoint: Any) -> None:
+    for name in ("save", "async_save"):
+        hook.patch(checkpoint.state_dict_saver, name, _pauses.begin_checkpoint)
+        setattr(checkpoint, name, getattr(checkpoint.state_dict_saver, name))

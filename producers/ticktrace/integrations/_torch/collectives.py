@@ -1,0 +1,179 @@
+"""Collectives, at the methods of ProcessGroup.
+
+The functions of `torch.distributed` stay as they are, since `torch.compile` and
+`batch_isend_irecv` know them by identity.
+"""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+from ticktrace import _identity
+from ticktrace._stream import init, process
+from ticktrace._text import encode
+from ticktrace._training import encode_ranks, next_seq
+from ticktrace._writer import backend
+from ticktrace.integrations._hooks import RAISED, End, Hook
+from ticktrace.integrations._torch import cuda
+
+# By name, the methods: each with the position of the argument that has this rank's part.
+_METHODS = {
+    "all_reduce": {"allreduce": 0, "allreduce_coalesced": 0},
+    "all_gather": dict.fromkeys(
+        (
+            *("allgather", "allgather_coalesced", "_allgather_base"),
+            *("allgather_into_tensor_coalesced", "all_gather_single"),
+            "all_gather_single_coalesced",
+        ),
+        1,
+    ),
+    "reduce_scatter": dict.fromkeys(
+        (
+            *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+            *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+        ),
+        1,
+    ),
+    "all_to_all": {"alltoall": 1, "alltoall_base": 1, "all_to_all_single": 1},
+    "broadcast": {"broadcast": 0},
+    "reduce": {"reduce": 0},
+    "gather": {"gather": 1},
+    "scatter": {"scatter": 0},
+    "barrier": {"barrier": 0, "monitored_barrier": 0},
+    "send": {"send": 0},
+    "recv": {"recv": 0},
+}
+
+
+class _Group(NamedTuple):
+    name: str
+    members: list[int]
+    ranks: str | None  # as JSON; None is every rank
+    is_nccl: bool
+
+
+# What to call when the job has waited for a Work, or has let go of it, by its id.
+_awaited: dict[int, tuple[Callable[[], None], object]] = {}
+
+
+def hook_groups(hook: Hook, c10d: Any) -> None:
+    groups: weakref.WeakKeyDictionary[Any, _Group | None] = weakref.WeakKeyDictionary()
+
+    def begin(name: str, at: int, process_group: Any, /, *args: Any, **kwargs: Any) -> End | None:
+        try:
+            group = groups[process_group]
+        except KeyError:
+            group = groups[process_group] = _describe(c10d, process_group)
+        if group is None:
+            return None
+        if name in ("send", "recv"):
+            group = _pair(group, process_group.rank(), args[1], name == "send")
+        options = kwargs.get("opts") or (args[-1] if args else None)
+        return _begin(name, group, args[at : at + 1], getattr(options, "asyncOp", True))
+
+    def begin_wait(work: Any, *args: Any, **kwargs: Any) -> End | None:
+        return (lambda result: _waited(id(work))) if id(work) in _awaited else None
+
+    def take_rank(world: Any) -> None:
+        """`mp.spawn` gives the rank to `init_process_group` alone."""
+        if isinstance(world, c10d.ProcessGroup) and not _identity.is_rank_given():
+            init(rank=world.rank(), world_size=world.size())
+
+    def begin_buffers(process_group: Any, tensors: Any, *args: Any) -> End | None:
+        return begin("broadcast", 0, process_group, tensors)
+
+    hook.patch(c10d.Work, "wait", begin_wait)
+    hook.patch(c10d, "_update_default_pg", take_rank)
+    hook.patch(c10d.torch.distributed, "_broadcast_coalesced", begin_buffers)
+    for name, methods in _METHODS.items():
+        for method, at in methods.items():
+            if hasattr(c10d.ProcessGroup, method):
+                hook.patch(c10d.ProcessGroup, method, partial(begin, name, at))
+
+
+def _describe(c10d: Any, group: Any) -> _Group | None:
+    """None for a group that was not made by `new_group` or the like, so has no known members."""
+    if group not in c10d._world.pg_group_ranks:
+        return None
+    members = c10d.get_process_group_ranks(group)
+    name = "world" if group is c10d._world.default_pg else str(group.group_name)
+    if getattr(group, "group_desc", "undefined") not in ("undefined", "default_pg", ""):
+        name = f"{group.group_desc} {name}"
+    ranks = None if len(members) == c10d.get_world_size() else encode_ranks(members)
+    return _Group(name, members, ranks, "nccl" in str(c10d.get_backend(group)))
+
+
+def _pair(group: _Group, own: int, other: int, sends: bool) -> _Group:
+    """Each direction counts by itself: the two ranks may post theirs in different orders."""
+    pair = [group.members[rank] for rank in ((own, other) if sends else (other, own))]
+    return _Group(f"{group.name} {pair[0]}>{pair[1]}", pair, encode_ranks(pair), group.is_nccl)
+
+
+def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
+    stream = process.current()
+    if stream is None or stream.own_collectives:
+        return None
+    size, tensor = _measure(given)
+    seq = next_seq(stream, group.name, group.ranks)
+    members = f'"group":{encode(group.name)},"seq":{seq},"bytes":{size}'
+    args = f'{{{members},"ranks":{group.ranks or "null"}}}'.encode()
+    timed, is_direct = backend.make_span(name, "collective", args), name in ("send", "recv")
+    on_device = None
+    if group.is_nccl and tensor is not None and tensor.is_cuda:
+        on_device = cuda.begin_collective(tensor.device, timed, group.name, seq)
+    if on_device is None:
+        timed._range() if is_async and not is_direct else timed.__enter__()
+    finish = on_device.end if on_device else timed.__exit__
+
+    def end(work: Any) -> None:
+        if on_device:
+            on_device.launched()
+        if work is RAISED or work is None:
+            finish()
+        # Neither gloo's send nor a barrier of NCCL has a future that tells its end.
+        elif not is_async or is_direct or (group.is_nccl and not on_device):
+            _finish_after_wait(work, finish)
+        else:
+            try:
+                future = work.get_future()
+            except RuntimeError:  # Not every back end has futures.
+                _finish_after_wait(work, finish)
+                return
+            if not on_device:
+                future.add_done_callback(timed.__exit__)
+            elif not on_device.end_after(future):
+                _finish_after_wait(work, finish, on_device.end_with_phase)
+
+    return end
+
+
+def _finish_after_wait(
+    work: Any, finish: Callable[[], None], if_dropped: Callable[[], None] | None = None
+) -> None:
+    key = id(work)
+
+    def dropped(reference: object) -> None:
+        if _awaited.pop(key, None):
+            (if_dropped or finish)()
+
+    _awaited[key] = finish, weakref.ref(work, dropped)
+
+
+def _waited(key: int) -> None:
+    if found := _awaited.pop(key, None):
+        found[0]()
+
+
+def _measure(given: Any) -> tuple[int, Any]:
+    """The bytes of these tensors, in lists or not, and one of them."""
+    size, tensor = 0, None
+    for item in given:
+        if isinstance(item, (list, tuple)):
+            more, inner = _measure(item)
+            size, tensor = size + more, inner if tensor is None else tensor
+        elif hasattr(item, "element_size"):
+            values = item._values() if item.is_sparse else item
+            size, tensor = size + values.numel() * values.element_size(), item
+    return size, tensor

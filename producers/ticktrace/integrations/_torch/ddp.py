@@ -1,0 +1,47 @@
+"""The collectives that DistributedDataParallel issues from C++, where no wrapper sees them.
+
+Its reducer gets a stand-in for its process group. A comm hook would see them too, but it takes
+over the averaging: that costs a pass over the gradients, rounds differently with
+`gradient_as_bucket_view`, divides wrongly under `join`, and takes the place of the user's hook.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from ticktrace.integrations._hooks import RAISED, End, Hook
+
+
+def hook_reducers(hook: Hook, module: Any) -> None:
+    base = getattr(sys.modules["torch.distributed"], "ProcessGroup", object)
+    # The reducer holds only the C++ half of a stand-in.
+    kept: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+    class StandIn(base):  # type: ignore[misc, valid-type]
+        def __init__(self, group: Any) -> None:
+            super().__init__(group.rank(), group.size())
+            self._group = group
+
+        def allreduce(self, *args: Any) -> Any:
+            return self._group.allreduce(*args)
+
+        def broadcast(self, *args: Any) -> Any:
+            return self._group.broadcast(*args)
+
+        def getBackendName(self) -> Any:  # noqa: N802
+            return self._group.name()
+
+    def after_new_group(ddp: Any, *args: Any, **kwargs: Any) -> End:
+        def adopt(result: object) -> None:
+            # A group that is written in Python has its own idea of these calls.
+            if result is not RAISED and type(ddp.process_group) is base:
+                stand_in = StandIn(ddp.process_group)
+                ddp.reducer._update_process_group(stand_in)
+                kept[ddp.reducer] = stand_in
+
+        return adopt
+
+    hook.patch(module.DistributedDataParallel, "_ddp_init_helper", after_new_group)
+    hook.patch(module.DistributedDataParallel, "_update_process_group", after_new_group)

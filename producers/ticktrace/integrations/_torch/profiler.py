@@ -1,0 +1,67 @@
+"""PyTorch's profiler, for a capture."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from ticktrace._stream import process
+from ticktrace._warn import warn_once
+
+if TYPE_CHECKING:
+    from ticktrace._capture.settings import Settings
+    from ticktrace.integrations._hooks import Hook
+
+_NOT_PYTORCHS = ("l2_cache", "sys_interconnection", "hbm_ddr", "pcie", "parallel_strategy")
+_scripts_own: weakref.WeakSet[Any] = weakref.WeakSet()
+_starting = False
+
+
+def watch_scripts_own(hook: Hook, module: Any) -> None:
+    """A process has room for one profiler, and the script's own comes first."""
+
+    def begin(profile: Any) -> None:
+        if not _starting:
+            _scripts_own.add(profile)
+            for capture in process.stream.captures if process.stream else ():
+                capture.give_way()
+
+    hook.patch(module.profile, "_prepare_trace", begin)
+    hook.patch(module.profile, "__exit__", lambda profile, *error: _scripts_own.discard(profile))
+
+
+class Profiler:
+    def __init__(self, settings: Settings, folder: str) -> None:
+        global _starting
+        torch, self._folder = sys.modules["torch"], folder
+        if _scripts_own or torch.autograd._profiler_enabled():
+            raise RuntimeError("the script's own profiler is running")
+        if ignored := [name for name in _NOT_PYTORCHS if getattr(settings, name)]:
+            warn_once("not PyTorch's", f"PyTorch's profiler has no {', '.join(ignored)}")
+        kinds = torch.profiler.ProfilerActivity
+        on_device = torch.cuda.is_initialized() and {"GPU", "NPU"} & set(settings.activities)
+        on_host = "CPU" in settings.activities or not on_device
+        self._profile = torch.profiler.profile(
+            activities=[kinds.CPU] * on_host + [kinds.CUDA] * bool(on_device),
+            record_shapes=settings.record_shapes,
+            with_stack=settings.with_stack,
+            profile_memory=settings.profile_memory,
+        )
+        _starting = True
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They are about options that we do not use.
+                self._profile.start()
+        finally:
+            _starting = False
+
+    def stop(self, export: bool) -> str | None:
+        """The path of its Chrome trace."""
+        self._profile.stop()
+        if not export:
+            return None
+        self._profile.export_chrome_trace(path := os.path.join(self._folder, "trace.json"))
+        return path
