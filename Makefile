@@ -4,18 +4,25 @@ TEST_PROCESSES ?= 3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow drill lint bench bench-scale bench-outage kafka clean
+.PHONY: demo test test-slow test-frameworks test-cuda drill lint bench bench-hooks bench-scale bench-outage kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
 
 test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Prometheus
 	devtools/install kafka prometheus
-	$(BIN)/pytest -n $(TEST_PROCESSES) -m "not slow"
+	$(BIN)/pytest -n $(TEST_PROCESSES) -m "not slow and not frameworks and not cuda"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
 	devtools/install kafka s3 node
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m slow
+
+test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch and MindSpore
+	devtools/install kafka node pytorch mindspore
+	$(BIN)/pytest -n 2 --dist worksteal -m frameworks
+
+test-cuda: .venv/dev-installed ## On a GPU, with the Python that TICKTRACE_TEST_PYTORCH names
+	$(BIN)/pytest -m cuda
 
 drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL
 	devtools/install kafka
@@ -30,6 +37,10 @@ lint: .venv/dev-installed
 bench: .venv/installed ## The cost of a span, and the pipeline's throughput
 	devtools/install kafka
 	$(BIN)/python -m benchmarks
+
+bench-hooks: .venv/installed ## What the PyTorch hooks add to a step
+	devtools/install pytorch
+	$(BIN)/python -m benchmarks.hooks
 
 bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
 	devtools/install kafka

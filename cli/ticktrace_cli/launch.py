@@ -21,7 +21,7 @@ from ticktrace_shipper.folder import Backlog, holder, last_words, outage, ring_n
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.stats import Stopped
 
-_SHIP_SECONDS, _SPOOL_SECONDS = 20, 0.5
+_SHIP_SECONDS, _CAPTURE_SECONDS, _SPOOL_SECONDS = 20, 300, 0.5
 
 
 @dataclass
@@ -99,13 +99,14 @@ class _Rings:
     def wait_until_shipped(self) -> None:
         """Gives up as soon as the shipper says that the log is away."""
         backlog, began = Backlog(self._folder, self._spool), time.monotonic()
+        had_captures = bool(backlog.captures)
         while not backlog.shipped():
             waited = time.monotonic() - began
             if waited >= _SPOOL_SECONDS and (cause := outage(self._folder)):
                 raise RetryLater(
                     f"{cause}; {holder(self._folder)} keeps the events, and goes on trying"
                 )
-            if waited >= _SHIP_SECONDS:
+            if waited >= (_CAPTURE_SECONDS if had_captures else _SHIP_SECONDS):
                 raise RetryLater(
                     f"events are still in {self._folder} or {self._spool}, where the shipper"
                     f" keeps trying; it last said: {last_words(self._folder) or 'nothing'}"

@@ -9,6 +9,7 @@ import typer
 import ticktrace
 from ticktrace_cli import console
 from ticktrace_cli.commands import (
+    capture,
     dead_letters,
     demo,
     doctor,
@@ -37,6 +38,7 @@ app = typer.Typer(
 _USE, _OPERATE = "Trace and look", "Run the pipeline"
 app.command(rich_help_panel=_USE)(demo.demo)
 app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": False})(run.run)
+app.command(rich_help_panel=_USE)(capture.capture)
 app.command("hook-path", rich_help_panel=_USE)(hook_path.hook_path)
 app.command("import", rich_help_panel=_USE)(import_.import_)
 app.command(rich_help_panel=_USE)(export.export)

@@ -5,6 +5,7 @@ import time
 from datetime import datetime
 from decimal import Decimal
 
+from ticktrace._capture import selectors
 from ticktrace._text import as_name, clean
 from ticktrace_schemas.errors import BadInput
 
@@ -25,19 +26,12 @@ def names(texts: list[str] | None) -> list[str]:
     return [clean(text) for text in texts or ()]
 
 
-def ranges(flag: str, text: str | None) -> list[tuple[int, int]]:
-    found = []
-    for part in [] if text is None else text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise BadInput(f"{flag} has {part!r}, expected numbers and rising ranges such as 0-3,8")
-        found.append((int(match[1]), int(match[2] or match[1])))
-    return found
-
-
-def selects(wanted: list[tuple[int, int]], number: int) -> bool:
-    """No ranges at all select everything."""
-    return not wanted or any(first <= number <= last for first, last in wanted)
+def ranges(flag: str, text: str | None) -> selectors.Ranges:
+    try:
+        return [] if text is None else selectors.parse(text)
+    except ValueError as part:
+        expected = "expected numbers and rising ranges such as 0-3,8"
+        raise BadInput(f"{flag} has {str(part)!r}, {expected}") from None
 
 
 def age_ns(flag: str, text: str) -> int:

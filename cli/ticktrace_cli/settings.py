@@ -19,7 +19,7 @@ from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
 
 PROBE_JOB = "ticktrace-doctor"
 HOOK_PATH = str(Path(_folder.__file__).resolve().with_name("_hook"))
-SPOOL_MEGABYTES, SESSION_SECONDS = 1000, 15
+SPOOL_MEGABYTES, SESSION_SECONDS, HOST_SECONDS = 1000, 15, 1
 
 # By field. Each has a flag and a variable of the same name, but for those in _FLAGS.
 _GENERAL = {
@@ -30,6 +30,8 @@ _GENERAL = {
     "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
     "spool_dir": "Where the shipper keeps events while the log is away. Default: /var/tmp.",
     "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {SPOOL_MEGABYTES}.",
+    "host_seconds": f"Between samples of the host; 0 is none. Default: {HOST_SECONDS}.",
+    "profiler_config_dir": "A folder whose profiler_config.json the shipper watches for captures.",
 }
 _KAFKA = {
     "session_seconds": f"A silent worker is replaced after this. Default: {SESSION_SECONDS}.",
@@ -44,7 +46,10 @@ _KAFKA = {
 }
 _FLAGS = {field: field.replace("_", "-") for field in _GENERAL | _KAFKA}
 _FLAGS |= {"data_dir": "dir", "prefix": "topic-prefix"}
-_OF_WORKERS_ALONE = ("ring_dir", "spool_dir", "spool_megabytes", "session_seconds")
+_OF_WORKERS_ALONE = (
+    *("ring_dir", "spool_dir", "spool_megabytes", "session_seconds"),
+    *("host_seconds", "profiler_config_dir"),
+)
 
 
 def option(flag: str, help: str, **more: Any) -> Any:
@@ -66,6 +71,8 @@ class Settings:
     spool_dir: Path | None
     spool_megabytes: float
     session_seconds: float
+    host_seconds: float
+    profiler_config_dir: Path | None
     security: Security
 
     @classmethod
@@ -97,9 +104,11 @@ class Settings:
             store if "://" in store else os.path.abspath(store),
             Path(rings),
             prefix,
-            Path(os.path.abspath(spool)) if (spool := given.get("spool_dir")) else None,
+            _path(given.get("spool_dir")),
             _number(given, "spool_megabytes", SPOOL_MEGABYTES, 0, 1e9),
             _number(given, "session_seconds", SESSION_SECONDS, 6, 25),
+            _number(given, "host_seconds", HOST_SECONDS, 0, 86_400),
+            _path(given.get("profiler_config_dir")),
             Security(**security),
         )
 
@@ -140,6 +149,10 @@ class Settings:
         from ticktrace_transport.embedded import EmbeddedLog
 
         return EmbeddedLog(self.data_dir, self.prefix)
+
+
+def _path(text: str | None) -> Path | None:
+    return Path(os.path.abspath(text)) if text else None
 
 
 def _number(

@@ -1,5 +1,6 @@
 """Makes each worker from the settings, and declares the flags that workers share."""
 
+import os
 import resource
 from contextlib import suppress
 from enum import StrEnum
@@ -45,13 +46,17 @@ MaxHalves = Annotated[int, option("max-halves", "Most halves held for each parti
 
 
 def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
+    from ticktrace_shipper.requests.desk import Sources
     from ticktrace_shipper.shipper import Shipper
 
     with suppress(ValueError, OSError):  # Each ring takes a descriptor.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     spool = settings.spool, round(settings.spool_megabytes * 1e6)
-    return Shipper(settings.open_log(), settings.ring_dir, *spool, exit_when_idle)
+    dyno = os.environ.get("MSMONITOR_USE_DAEMON") == "1"
+    sources = Sources(settings.open_log, settings.profiler_config_dir, dyno)
+    log = settings.open_log()
+    return Shipper(log, settings.ring_dir, *spool, sources, settings.host_seconds, exit_when_idle)
 
 
 def hand_over_rings(settings: Settings) -> None:

@@ -80,7 +80,7 @@ class Ring:
         return at
 
     def is_open(self, name: int) -> bool:
-        """Whether a span of this name is open. The first slots are taken first, so it ends there."""
+        """Whether a span of this name is open in the first slots, which are used first."""
         return name in compress(self._open_names, self._serials)
 
     def abandon(self) -> None:

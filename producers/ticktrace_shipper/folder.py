@@ -18,8 +18,16 @@ _LEFTOVER_SECONDS, _UNREADABLE_SECONDS, _UNUSED_SECONDS = 60, 7 * 86_400, 86_400
 
 
 def ring_names(folder: Path) -> set[str]:
+    return _names(folder, ".ring")
+
+
+def capture_names(folder: Path) -> set[str]:
+    return _names(folder, ".capture")
+
+
+def _names(folder: Path, suffix: str) -> set[str]:
     try:
-        return {name for name in os.listdir(folder) if name.endswith(".ring")}
+        return {name for name in os.listdir(folder) if name.endswith(suffix)}
     except FileNotFoundError:
         return set()
 
@@ -99,6 +107,11 @@ def tidy(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
             if _abandoned(lock, _LEFTOVER_SECONDS) and not lock.with_suffix(".ring").exists():
                 lock.with_suffix(".new").unlink(missing_ok=True)
                 lock.unlink()
+    for suffix, seconds in ((".new", _UNUSED_SECONDS), (".bad", _UNREADABLE_SECONDS)):  # captures
+        for path in folder.glob(_ID + suffix):
+            with suppress(OSError):
+                if _abandoned(path, seconds):
+                    path.unlink()
     for ring in (folder / name for name in unreadable):
         with suppress(OSError):
             if ring.match(f"{_ID}.ring") and _abandoned(ring, _UNREADABLE_SECONDS):
@@ -129,11 +142,12 @@ def _remove_if_unused(folder: Path) -> None:
 
 
 class Backlog:
-    """What the rings and the spool hold now. Asks the shipper, whichever that is, to hurry."""
+    """What the rings, captures and spool hold now. Asks their shipper to hurry."""
 
     def __init__(self, folder: Path, spool_folder: Path) -> None:
         self._token, self._rings = time.monotonic_ns(), []
         self._spool_folder = spool_folder
+        self.captures = [folder / name for name in capture_names(folder)]
         self._spooled: list[spool.SpoolFile] | None = None
         for name in ring_names(folder):
             with suppress(OSError, ValueError):  # The shipper reports a ring that it cannot read.
@@ -142,7 +156,8 @@ class Backlog:
     def shipped(self, ignored: Container[str] = ()) -> bool:
         """Whether it is all in the log."""
         self._rings = [r for r in self._rings if r.path.name not in ignored and not self._ask(r)]
-        if self._rings:
+        self.captures = [path for path in self.captures if path.exists()]
+        if self._rings or self.captures:
             return False
         if self._spooled is None:  # Only now: the rings may have gone there.
             self._spooled = spool.waiting(self._spool_folder)

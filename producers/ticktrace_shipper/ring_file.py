@@ -66,6 +66,10 @@ class RingFile:
         self._read_names()
         self.identity: dict[str, Any] = json.loads(self.names.get(0, ""))
 
+    @property
+    def is_trainer(self) -> bool:
+        return self.header[layout.ROLE] == layout.TRAINER
+
     def alive(self) -> bool:
         return is_locked(self.path.with_suffix(".lock"))
 
@@ -83,6 +87,11 @@ class RingFile:
         head = self.header[layout.HEAD]
         event = self._events[(head - 1) % self.capacity]
         return int(event["payload" if event["kind"] == layout.SPAN else "start"]) if head else 0
+
+    def last_step(self) -> int:
+        """Of the newest event."""
+        head = self.header[layout.HEAD]
+        return int(self._events["step"][(head - 1) % self.capacity]) if head else layout.NO_STEP
 
     def snapshot(self, alive: bool) -> Snapshot:
         serials = self._slots["serial"].copy()
@@ -147,9 +156,8 @@ class RingFile:
                 self._file.madvise(mmap.MADV_REMOVE, start, end - start)
 
     def remove(self) -> None:
-        for path in (self.path, self.path.with_suffix(".lock")):
-            with suppress(FileNotFoundError):
-                path.unlink()
+        for suffix in (".requests", ".ring", ".lock"):
+            self.path.with_suffix(suffix).unlink(missing_ok=True)
 
     def _texts(self, events: Array) -> dict[int, bytes]:
         positions = np.flatnonzero(events["text_size"])

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -10,15 +10,18 @@ from pathlib import Path
 from ticktrace import _folder
 from ticktrace import _layout as layout
 from ticktrace_schemas import codec, metrics
-from ticktrace_schemas.batch import concat
+from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as ring_folder
 from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import Counter
-from ticktrace_shipper.folder import Backlog, Election, ring_names
+from ticktrace_shipper.captures import Captures
+from ticktrace_shipper.folder import Backlog, Election, capture_names, ring_names
+from ticktrace_shipper.host import HostSamples
 from ticktrace_shipper.outbox import Outbox
+from ticktrace_shipper.requests.desk import Desk, Sources
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import Shipment, Stream
 from ticktrace_transport.log import Log
@@ -38,12 +41,16 @@ class Shipper:
         folder: Path,
         spool_folder: Path,
         spool_bytes: int,
+        sources: Sources,
+        host_seconds: float,
         exit_when_idle: bool = False,
     ) -> None:
         self.stats = Stats("ship")
         self._folder, self._exit_when_idle = folder, exit_when_idle
         self._outbox = Outbox(log, folder, spool_folder, spool_bytes, self.stats)
         self._election, self._counter = Election(folder), cache(Counter)
+        self._desk, self._host = Desk(sources, self.stats), HostSamples(host_seconds)
+        self._captures, self._has_more = Captures(folder, self.stats), False
         self._streams: dict[str, Stream] = {}
         self._unreadable: set[str] = set()
         self._elected, self._dropped_by_ended = False, 0
@@ -63,7 +70,7 @@ class Shipper:
         It stands by while another shipper serves the folder, and ships once more as it stops.
         """
         backlog = Backlog(self._folder, self._outbox.folder) if drain else None
-        with closing(self._election), closing(self._outbox):
+        with closing(self._election), closing(self._outbox), closing(self._desk):
             while not stop.is_set():
                 self._turn(everything=False)
                 if backlog and backlog.shipped(self._unreadable):
@@ -72,18 +79,18 @@ class Shipper:
                     self._see_spool_off(stop)
                     return
                 self._raise_if_failing_for(self.stats.patience_seconds)
-                stop.wait(_POLL_SECONDS)
+                stop.wait(0 if self._has_more else _POLL_SECONDS)
             self._ship_the_rest()
 
     def _ship_the_rest(self) -> None:
         outbox, deadline = self._outbox, time.monotonic() + _STOPPING_SECONDS
         self._turn(everything=True)
-        while not outbox.empty or outbox.full:
+        while not outbox.empty or outbox.full or self._has_more:
             self._raise_if_failing_for(0)
             if time.monotonic() >= deadline:
                 raise self._stopped(f"the log has not taken everything in {_STOPPING_SECONDS} s")
             time.sleep(_POLL_SECONDS)
-            if outbox.full:
+            if outbox.full or self._has_more:
                 self._turn(everything=True)
 
     def _turn(self, everything: bool) -> None:
@@ -93,13 +100,19 @@ class Shipper:
                 self._outbox.adopt_spool()
             self._find_rings()
             self._ship(everything)
+            self._has_more = not self._outbox.refusing and self._captures.turn(self._put)
             self._note_outage()
         else:
             self._streams.clear()
+            self._has_more = False
             if not ring_folder.outage(self._folder):
                 self._other_worked_at = time.monotonic()
         self.stats.ready = not self._outbox.error
+        self._desk.turn(self._rings(), self.stats.ready and self._outbox.delivered > 0)
         self.stats.beat()
+
+    def _rings(self) -> list[RingFile]:
+        return [stream.ring for stream in self._streams.values()]
 
     def _note_outage(self) -> None:
         error = self._outbox.error
@@ -108,7 +121,7 @@ class Shipper:
             self._noted = cause
 
     def _resigns(self) -> bool:
-        if self._streams:
+        if self._streams or (self._elected and capture_names(self._folder)):
             self._busy_at = time.monotonic()
         if not self._exit_when_idle or time.monotonic() - self._busy_at < _IDLE_SECONDS:
             return False
@@ -164,22 +177,32 @@ class Shipper:
             if size >= _BYTES_PER_PARCEL:
                 self._send(shipments)
                 shipments, size = {}, 0
-        self._send(shipments)
+        # A job's last samples go with its last events, for which `run` waits.
+        ended = [self._streams[name].ring for name, s in shipments.items() if s.last]
+        self._host.turn([ring for ring in self._rings() if ring not in ended])
+        samples = [] if outbox.refusing else self._host.batches(everything)
+        if self._send(shipments, samples) and samples:
+            self._host.acknowledge(everything)
 
-    def _send(self, shipments: dict[str, Shipment]) -> None:
-        if not shipments:
-            return
+    def _put(self, batch: Batch) -> bool:
+        return self._send({}, [batch])
+
+    def _send(self, shipments: dict[str, Shipment], others: Sequence[Batch] = ()) -> bool:
+        """False if neither the log nor the spool has taken them."""
+        if not shipments and not others:
+            return True
         with self.stats.timing("process"):
-            batch = concat([shipment.batch for shipment in shipments.values()])
+            batch = concat([*(shipment.batch for shipment in shipments.values()), *others])
             ticket = self._outbox.put(codec.encode(Topic.RAW, batch))
         if ticket is None:
             self._free_shared_memory()
-            return
+            return False
         self.stats.counts[metrics.WORKER_EVENTS] += len(batch.events)
         for name, shipment in shipments.items():
             self._streams[name].acknowledge(shipment, ticket)
             if shipment.last:
                 self._dropped_by_ended += self._streams.pop(name).dropped
+        return True
 
     def _free_shared_memory(self) -> None:
         """With nowhere to ship to, ended processes' rings would crowd out the job's loaders."""

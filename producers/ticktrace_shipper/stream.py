@@ -138,7 +138,7 @@ class Stream:
         return self._anchors.lines(used)
 
     def _report(self, strings: Strings, alive: bool, events: int, seen_ns: int) -> Array:
-        header, identity = self.ring.header, self.ring.identity
+        header = self.ring.header
         # A process can record more after its exit handler, so only the lock says that it has ended.
         ended = {layout.FINISHED: State.FINISHED, layout.FAILED: State.FAILED}
         values = {
@@ -147,13 +147,12 @@ class Stream:
             "dropped": header[layout.DROPPED],
             "hidden": header[layout.HIDDEN],
             "step": header[layout.STEP],
-            "role": header[layout.ROLE] == layout.TRAINER,
+            "role": self.ring.is_trainer,
             "state": State.RUNNING if alive else ended.get(header[layout.STATE], State.DEAD),
             "started_ns": self._anchors.started_ns,
             "seen_ns": seen_ns,
             "origin_ns": self._anchors.origin_ns,
-            **{name: strings(str(identity[name])) for name in ("job", "attempt", "host", "pod")},
-            **{name: identity[name] for name in ("rank", "world_size", "pid")},
+            **rows.identity_columns(self.ring.identity, strings),
         }
         return rows.one(rows.STREAM, values)
 

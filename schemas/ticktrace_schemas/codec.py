@@ -13,7 +13,16 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.messages import Barrier, DeadLetter, Flush, Flushed, Message, Sweep, Tick
+from ticktrace_schemas.messages import (
+    Barrier,
+    CaptureRequest,
+    DeadLetter,
+    Flush,
+    Flushed,
+    Message,
+    Sweep,
+    Tick,
+)
 from ticktrace_schemas.packing import LONGEST_NAME, Packed, pack, unpack
 from ticktrace_schemas.topics import Topic
 
@@ -26,7 +35,7 @@ SCHEMA_FILES: dict[Topic, dict[type, str]] = {
     Topic.RAW: {Packed: "raw.v1", Flush: "flush.v1", Sweep: "sweep.v1"},
     Topic.HALVES: {Packed: "events.v1", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
     Topic.TIMELINE: {Packed: "events.v1", Flush: "flush.v1"},
-    Topic.CONTROL: {Flushed: "flushed.v1"},
+    Topic.CONTROL: {Flushed: "flushed.v1", CaptureRequest: "capture.v1"},
     Topic.DEAD_LETTERS: {DeadLetter: "dead-letter.v1"},
 }
 

@@ -25,6 +25,15 @@ class Flushed:
 
 
 @dataclass(frozen=True, slots=True)
+class CaptureRequest:
+    id: str
+    job: str
+    streams: list[str]
+    lifetime_ms: int
+    settings: str
+
+
+@dataclass(frozen=True, slots=True)
 class Tick:
     pass
 
@@ -53,7 +62,7 @@ class DeadLetter:
 
 # Each vouches for all that came before it, so a stage passes it on behind its data.
 Barrier: TypeAlias = Flush | Sweep
-Message: TypeAlias = Batch | Packed | Barrier | Flushed | Tick | DeadLetter
+Message: TypeAlias = Batch | Packed | Barrier | Flushed | CaptureRequest | Tick | DeadLetter
 
 
 class Barriers:

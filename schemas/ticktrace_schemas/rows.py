@@ -3,6 +3,7 @@
 The `.avsc` files say what each column means. A stored layout never changes.
 """
 
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, Final, TypeAlias
 
@@ -41,6 +42,8 @@ class Flag:
 class Role(IntEnum):
     WORKER = 0
     TRAINER = 1
+    CAPTURE = 2
+    HOST = 3
 
 
 class State(IntEnum):
@@ -114,6 +117,12 @@ def sum_overflows(first: Array, second: Array) -> bool:
     """Whether any of the sums of these int64 columns wraps around."""
     sums = first + second
     return bool(((sums ^ first) & (sums ^ second) < 0).any())
+
+
+def identity_columns(identity: Mapping[str, Any], strings: Callable[[str], int]) -> dict[str, int]:
+    """Who a process is, for its row of STREAM."""
+    texts = {name: strings(str(identity[name])) for name in REFERENCES["streams"]}
+    return texts | {name: identity[name] for name in ("rank", "world_size", "pid")}
 
 
 def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:

@@ -10,7 +10,7 @@ from ticktrace_analysis.steps import PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Metric, Sample
-from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_schemas.rows import Array, Flag, Kind, Role
 from ticktrace_sinks.totals import Totals
 
 MAX_NAMES, MAX_RANKS_WITH_PHASES, MAX_LABEL_CHARACTERS = 100, 256, 200
@@ -47,6 +47,8 @@ class JobMetrics:
         return sum(map(len, self._named.values()))
 
     def observe(self, batch: Batch, new: Array) -> None:
+        # A capture's operators would use up the room for names.
+        new = new[batch.for_each_event(batch.streams["role"] != Role.CAPTURE)[new]]
         events, ranks = batch.events.take(new), batch.for_each_event(batch.streams["rank"])[new]
         is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
         spans, ranks = events.take(np.flatnonzero(is_span)), ranks[is_span]

@@ -33,9 +33,11 @@ def select(reader: JobReader, query: Query, patterns: Patterns) -> pa.Table:
 
 
 def _of_workers(reader: JobReader, query: Query, rows: pa.Table) -> pa.Table:
-    """Loaders have no steps, so they are taken by time, back to where the steps' flows start."""
+    """Loaders and hosts have no steps, so they are taken by time."""
     stepping = set(pc.unique(rows["stream"]).to_pylist())
-    workers = [s for s in query.streams if s.role == "worker" and s.stream not in stepping]
+    workers = [
+        s for s in query.streams if s.role in ("worker", "host") and s.stream not in stepping
+    ]
     first = pc.min(rows["start_ns"]).as_py()
     last = pc.max(pc.add(rows["start_ns"], rows["duration_ns"])).as_py()
     during = replace(

@@ -6,10 +6,10 @@ import pytest
 
 from tests.fuzz.mutations import overwrite, rounds
 from ticktrace import _layout as layout
+from ticktrace_cli import wiring
 from ticktrace_schemas import metrics
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import anchors
-from ticktrace_shipper.shipper import Shipper
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 JOB = """
@@ -41,7 +41,7 @@ def test_a_damaged_ring_is_shipped_or_named_and_never_stops_the_shipper(trainer,
         data = overwrite(chance, whole, range(at, at + size))
         path.unlink(missing_ok=True)
         path.write_bytes(data[: chance.randrange(len(data))] if chance.random() < 0.03 else data)
-        shipper = Shipper(trainer.settings.open_log(), trainer.rings, trainer.spool, 10**9)
+        shipper = wiring.shipper(trainer.settings)
         shipper.run(stopping)
         assert path.exists() == bool(shipper.stats.counts[metrics.BAD_RECORDS])
         outcomes[path.exists()] += 1

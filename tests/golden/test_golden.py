@@ -19,7 +19,7 @@ from tests.transport.test_worker import publish
 from ticktrace import _layout as layout
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Sweep, Tick
+from ticktrace_schemas.messages import CaptureRequest, DeadLetter, Flush, Flushed, Sweep, Tick
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
 from ticktrace_store import layout as store_layout
@@ -33,6 +33,7 @@ SMALL = {
     "sweep.v1": Sweep(0, 7, 1, 2),
     "tick.v1": Tick(),
     "flushed.v1": Flushed("id", "golden", 3),
+    "capture.v1": CaptureRequest("id", "golden", ["00ff"], 1000, '{"steps": "3-5"}'),
     "dead-letter.v1": DeadLetter("raw", 1, 2, "convert", "why", b"\xff"),
 }
 

@@ -24,6 +24,7 @@ FINGERPRINTS = {
     "sweep.v1": "9d2ab4fa6139ad7f",
     "tick.v1": "54ad1561d410b1c5",
     "flushed.v1": "f90dc9466e0edaa7",
+    "capture.v1": "62e0b7f6d6db79cc",
     "dead-letter.v1": "000812b86f3ce499",
 }
 

@@ -49,6 +49,7 @@ class Deployment:
             "TICKTRACE_RING_DIR": str(self.rings),
             "TICKTRACE_SPOOL_DIR": str(spools),
             "TICKTRACE_SESSION_SECONDS": "6",
+            "TICKTRACE_HOST_SECONDS": "0",  # so that a job's events are those that it records
             "TICKTRACE_BROKERS": brokers,
             "TICKTRACE_TOPIC_PREFIX": prefix,
         }

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ticktrace._capture import selectors
 from ticktrace_cli import console, parsing, wiring
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput, BadRecord
@@ -78,7 +79,7 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
     for record, letter in tail.messages(log, Topic.DEAD_LETTERS, [0]):
         assert isinstance(letter, DeadLetter)
         place = letter.topic, letter.partition, letter.offset
-        if parsing.selects(wanted, record.offset) and place not in given:
+        if selectors.selects(wanted, record.offset) and place not in given:
             given.add(place)
             yield record, letter
     if wanted and not given:

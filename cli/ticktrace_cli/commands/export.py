@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing
+from ticktrace_cli import parsing
 from ticktrace_cli.settings import Settings, option, with_settings
 
 _TIME = "RFC 3339, or an age such as 10m."
@@ -18,7 +18,9 @@ def export(
     output: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", help="A name that ends in .json or .pftrace, and maybe .gz."
+            "--output",
+            "-o",
+            help="A name that ends in .json or .pftrace, and maybe .gz; or in .db.",
         ),
     ],
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
@@ -46,13 +48,7 @@ def export(
         query = replace(query, until_ns=parsing.time_ns("--until", until))
 
     reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
-    streams = [stream for stream in chosen.streams if parsing.selects(wanted_ranks, stream.rank)]
+    streams = source.of_ranks(chosen, wanted_ranks)
     patterns = Patterns(parsing.names(thread), parsing.names(name))
     counts = trace_file.write(output, reader, replace(query, streams=streams), patterns)
-    kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}
-    told = ", ".join(f"{words}: {counts.get(kind, 0):,}" for kind, words in kinds.items())
-    print(console.printable(f"Wrote {output} from {chosen}; {told}"))
-    if counts:
-        print(trace_file.HOW_TO_OPEN)
-    else:
-        console.say("warning: nothing matches the selection, so the trace is empty")
+    trace_file.announce(output, chosen, counts)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 
+from ticktrace._capture import selectors
 from ticktrace_analysis.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
@@ -42,6 +43,13 @@ def open_job(settings: Settings, job: str, attempt: str | None) -> tuple[JobRead
         names = ", ".join(repr(one.name) for one in found[-10:])
         raise BadInput(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
     return reader, named[-1]
+
+
+def of_ranks(attempt: Attempt, ranks: selectors.Ranges) -> list[Status]:
+    """With the samples of the hosts that they are on."""
+    chosen = [s for s in attempt.streams if s.role != "host" and selectors.selects(ranks, s.rank)]
+    hosts = {stream.host for stream in chosen}
+    return chosen + [s for s in attempt.streams if s.role == "host" and s.host in hosts]
 
 
 def _tail(settings: Settings) -> Iterator[Batch]:

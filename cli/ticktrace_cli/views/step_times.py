@@ -12,7 +12,7 @@ _RECENT_NS, _MOST_RANKS = 600 * 10**9, 32
 
 
 def show(reader: JobReader, attempt: Attempt, file: TextIO) -> list[RankSummary]:
-    streams = attempt.streams
+    streams = [s for s in attempt.streams if s.role != "capture"] or attempt.streams
     title = f"{attempt}, {attempt.state}: {attempt.events:,} events, {attempt.dropped:,} dropped"
     print(console.printable(title), file=file)
     since_ns = max(stream.seen_ns for stream in streams) - _RECENT_NS

@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow.compute as pc
 
+from ticktrace._capture import database
 from ticktrace_cli import console
 from ticktrace_schemas.errors import BadInput
 from ticktrace_store.reader import JobReader, Query
@@ -17,11 +19,19 @@ HOW_TO_OPEN = (
 )
 
 
+def _write_database(trace: Trace, file: BinaryIO) -> None:
+    batches = trace.rows.select(list(database.COLUMNS)).to_batches(65_536)
+    database.write(file.name, (tuple(row.values()) for b in batches for row in b.to_pylist()))
+
+
+_WRITERS = WRITERS | {".db": _write_database}
+
+
 def writer_for(path: Path) -> Writer:
-    for suffix, writer in WRITERS.items():
+    for suffix, writer in _WRITERS.items():
         if path.name.lower().endswith(suffix):
             return writer
-    raise BadInput(f"{path}: expected a name that ends in {', '.join(WRITERS)}")
+    raise BadInput(f"{path}: expected a name that ends in {', '.join(_WRITERS)}")
 
 
 def write(path: Path, reader: JobReader, query: Query, patterns: Patterns) -> dict[str, int]:
@@ -42,3 +52,13 @@ def write(path: Path, reader: JobReader, query: Query, patterns: Patterns) -> di
     if lost := sum(missing.values()) + sum(stream.dropped for stream in query.streams):
         console.say(f'warning: {lost:,} events were lost; see the "events lost" marks')
     return {row["values"]: row["counts"] for row in pc.value_counts(rows["kind"]).to_pylist()}
+
+
+def announce(path: Path, source: object, counts: dict[str, int]) -> None:
+    kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}
+    told = ", ".join(f"{words}: {counts.get(kind, 0):,}" for kind, words in kinds.items())
+    print(console.printable(f"Wrote {path} from {source}; {told}"))
+    if not counts:
+        console.say("warning: nothing matches the selection, so the trace is empty")
+    elif writer_for(path) is not _write_database:
+        print(HOW_TO_OPEN)

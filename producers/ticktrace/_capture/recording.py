@@ -37,7 +37,8 @@ class Recording:
         global running
         if running and running.stream is stream:
             raise RuntimeError("another capture is running")
-        self.stream, self.settings = stream, settings
+        self.stream: Stream = stream
+        self.settings = settings
         self.windows: list[list[int]] = []
         self.first_event = stream.ring.header[layout.HEAD]
         self.trace: str | None = None  # the framework's file, once it has stopped

@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 ANSWER = "capture request"  # the name of the marks
-SAVED, DONE, MISSED, EXPIRED, ENDED, FAILED = "saved", "done", "missed", "expired", "ended", "failed"
+SAVED, DONE, MISSED, EXPIRED, ENDED, FAILED = (
+    "saved",
+    "done",
+    "missed",
+    "expired",
+    "ended",
+    "failed",
+)
 
 
 def action_at(settings: Settings, step: int) -> Action:

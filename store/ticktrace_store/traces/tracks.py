@@ -88,11 +88,13 @@ class Trace:
 
     @property
     def ranks(self) -> list[int]:
-        return sorted(pc.unique(self.rows["rank"]).to_pylist())
+        hosts = pa.array([key for key, s in self.streams.items() if s.role == "host"], pa.string())
+        rows = self.rows.select(["stream", "rank"]).filter(~pc.field("stream").isin(hosts))
+        return sorted(pc.unique(rows["rank"]).to_pylist())
 
     def tracks(self) -> Iterator[tuple[Process, Track]]:
         """One thread at a time, so that only one is ever held as Python objects."""
-        rows, pids = _in_order(with_plain_args(self.rows)), Ids()
+        rows, pids = _in_order(with_plain_args(self.rows), self._owners()), Ids()
         processes: dict[tuple[str, int], tuple[Process, Ids]] = {}
         told_of_loss: set[str] = set()
         one_rank = len(self.ranks) == 1
@@ -131,6 +133,18 @@ class Trace:
             )
             yield process, track
 
+    def _owners(self) -> dict[str, str]:
+        """A capture is drawn on the threads of its process, where operators nest in its spans."""
+        latest: dict[tuple[object, ...], str] = {}
+        owners = {}
+        for status in sorted(self.streams.values(), key=lambda status: status.started_ns):
+            process = status.attempt, status.rank, status.host, status.pid
+            if status.role != "capture":
+                latest[process] = status.stream
+            elif process in latest:
+                owners[status.stream] = latest[process]
+        return owners
+
     def _lost_without_rows(self) -> list[Status]:
         lost = [s for key, n in self.missing.items() if (s := self.streams[key]).dropped or n]
         if not lost:
@@ -143,6 +157,8 @@ class Trace:
 
     def _process_name(self, about: dict[str, Any]) -> str:
         name, status = f"rank {about['rank']}", self.streams.get(about["stream"])
+        if status and status.role == "host":
+            return f"host {about['host']}"
         if about["process"] or (status and status.imported):
             return f"{name}: {about['process'] or about['pid']}"
         role = " worker" if status and status.role == "worker" else ""
@@ -155,7 +171,7 @@ class Trace:
             track.slices.append(Slice(ns, None, "events lost", "ticktrace", to_json(lost)))
 
 
-def _in_order(rows: pa.Table) -> pa.Table:
+def _in_order(rows: pa.Table, owners: dict[str, str]) -> pa.Table:
     """The rows that are drawn, and the two points of each flow, by thread and time."""
     drawn = rows.filter(pc.field("kind").isin(_DRAWN)).select(_THREAD + _PROCESS + _EVENT)
     flows = rows.filter(pc.field("kind") == "flow")
@@ -169,6 +185,10 @@ def _in_order(rows: pa.Table) -> pa.Table:
             point["start_ns"] = pc.add(flows["start_ns"], flows["duration_ns"])
         parts.append(point)
     rows = pa.concat_tables(map(pa.table, parts)).unify_dictionaries().combine_chunks()
+    if owners and len(rows):
+        names = rows["stream"].chunk(0).dictionary.to_pylist()
+        shown = pa.array([owners.get(name, name) for name in names]).dictionary_encode()
+        rows = rows.set_column(0, "stream", shown.take(_codes(rows["stream"])))
     stream, pid, tid = _codes(rows["stream"]), rows["pid"].to_numpy(), rows["tid"].to_numpy()
     by_time = -rows["duration_ns"].to_numpy(), rows["start_ns"].to_numpy()
     return rows.take(np.lexsort((*by_time, tid, pid, stream, rows["rank"].to_numpy())))

@@ -27,7 +27,9 @@ def install() -> None:
     saves = hook("checkpoint")
     saves.attach("torch", _hook_save)
     saves.attach("torch.distributed.checkpoint", _hook_sharded_save)
-    saves.attach("safetensors.torch", lambda h, m: h.patch(m, "save_file", _pauses.begin_checkpoint))
+    saves.attach(
+        "safetensors.torch", lambda h, m: h.patch(m, "save_file", _pauses.begin_checkpoint)
+    )
 
 
 def _hook_save(hook: Hook, torch: Any) -> None:

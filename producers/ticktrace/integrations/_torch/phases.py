@@ -59,7 +59,9 @@ def _first_weight(module: Any) -> Any:
 
 def hook_backward(hook: Hook, torch: Any) -> None:
     tracing_context = torch._guards.TracingContext.try_get
-    hook.patch(torch.autograd, "backward", lambda *a, **k: None if tracing_context() else loop.backward())
+    hook.patch(
+        torch.autograd, "backward", lambda *a, **k: None if tracing_context() else loop.backward()
+    )
 
 
 def hook_optimizers(hook: Hook, torch: Any) -> None:

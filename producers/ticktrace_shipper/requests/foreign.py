@@ -1,0 +1,52 @@
+"""Settings as MindSpore's profiler_config.json and the dyno daemon spell them."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+
+from ticktrace._capture import settings as own
+from ticktrace._capture.settings import Settings
+from ticktrace_transport.stats import logger
+
+_ALIASES = {"msprof_tx": "mstx", "report_input_shapes": "record_shapes", "rank_list": "ranks"}
+_NUMBERED: dict[str, dict[int, object]] = {
+    "profiler_level": dict(enumerate(own.LEVELS, -1)),
+    "activities": {0: ["CPU", "NPU"], 1: ["CPU"], 2: ["NPU"]},
+    "export_type": {0: ["text"], 1: ["db"], 2: ["text", "db"]},
+    "aic_metrics": dict(enumerate(own.AIC_METRICS, -1)),
+}
+_DEFAULTS = vars(Settings())
+_TAKEN = {each.name for each in fields(Settings)} - {*own.NOT_IN_REQUESTS, "steps", "first_step"}
+
+
+def read_settings(source: str, values: Mapping[str, object]) -> Settings:
+    """Other keys, such as the paths, are left out. An invalid value is logged, and not used."""
+    named = {_ALIASES.get(name, name): value for name, value in values.items()}
+    return Settings.read(
+        {name: _plain(name, value) for name, value in named.items() if name in _TAKEN},
+        lambda wrong, instead: logger.warning("%s: %s; using %s", source, wrong, instead),
+        lambda change: logger.warning("%s: %s", source, change),
+    )
+
+
+def whole_number(values: Mapping[str, object], name: str, default: int) -> int:
+    """Raises ValueError."""
+    value = values.get(name, default)
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    text = str(value).strip()
+    if not (text.isascii() and text.removeprefix("-").isdecimal() and len(text) <= 18):
+        raise ValueError(f"{name} is {text[:100]!r}, expected a whole number")
+    return int(text)
+
+
+def _plain(name: str, value: object) -> object:
+    if type(value) is int:
+        return _NUMBERED.get(name, {}).get(value, value)
+    if not isinstance(value, str):
+        return value
+    value = value.strip()
+    if isinstance(_DEFAULTS[name], bool):
+        return {"true": True, "false": False}.get(value.lower(), value)
+    if isinstance(_DEFAULTS[name], list):
+        return [] if value in ("None", "") else [item.strip() for item in value.split(",")]
+    return value

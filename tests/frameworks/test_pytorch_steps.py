@@ -1,0 +1,267 @@
+"""Steps are spelt by their phases: data, forward, backward, optimizer, evaluation, Other data."""
+
+import textwrap
+from contextlib import closing
+
+import pytest
+
+from tests.frameworks.conftest import EXAMPLES, TORCH, Framework
+from tests.support.deployment import Deployment
+
+pytestmark = pytest.mark.frameworks
+
+# Making a loader's iterator is a wait for data too, so an epoch begins with two.
+LOOPS = {
+    "plain": (
+        "for batch in batches(3): train(model, optimizer, batch)",
+        {0: "ddfbo", 1: "dfbo", 2: "dfbo", None: "O"},
+    ),
+    "without a loader": (
+        "for _ in range(3): train(model, optimizer, x)",
+        {0: "fbo", 1: "fbo", 2: "fbo"},
+    ),
+    "left by break": (
+        """
+        for n, batch in enumerate(batches(9)):
+            if n == 2: break
+            train(model, optimizer, batch)
+        """,
+        {0: "ddfbo", 1: "dfbo", None: "O"},
+    ),
+    "accumulation": (
+        """
+        for n, batch in enumerate(batches(4)):
+            model(batch).sum().backward()
+            if n % 2: optimizer.step()
+        """,
+        {0: "ddfbdfbo", 1: "dfbdfbo", None: "O"},
+    ),
+    "evaluation between epochs": (
+        """
+        loader, held_out = batches(1), batches(2)
+        for epoch in range(2):
+            for batch in loader: train(model.train(), optimizer, batch)
+            for batch in held_out:
+                with torch.no_grad(): model.eval()(batch)
+        """,
+        {0: "ddfbo", 1: "ddfbo", None: "OOOeOeO" * 2},
+    ),
+    "evaluation first, and with gradients left on": (
+        """
+        for batch in batches(2): model.eval()(batch)
+        for batch in batches(1): train(model.train(), optimizer, batch)
+        """,
+        {0: "ddfbo", None: "OOeOeOO"},
+    ),
+    "evaluation without a loader": (
+        """
+        for _ in range(2):
+            with torch.no_grad(): model.eval()(x); model(x)
+            train(model.train(), optimizer, x)
+        """,
+        {0: "fbo", 1: "fbo", None: "eeee"},
+    ),
+    "training in eval mode": (
+        "for _ in range(2): train(model.eval(), optimizer, x)",
+        {0: "fbo", 1: "fbo"},
+    ),
+    "a teacher": (
+        """
+        teacher = copy.deepcopy(model).eval()
+        for batch in batches(2):
+            with torch.no_grad(): teacher(batch)
+            train(model, optimizer, batch)
+        """,
+        {0: "ddffbo", 1: "dffbo", None: "O"},
+    ),
+    "two optimizers": (
+        """
+        other, second = make()
+        for batch in batches(2):
+            train(model, optimizer, batch); train(other, second, batch)
+        for _ in range(2):
+            train(model, optimizer, x); train(other, second, x)
+        """,
+        {0: "ddfbofbo", 1: "dfbofbo", 2: "dfbofbo", 3: "fbofbo"},
+    ),
+    "several updates on one batch": (
+        """
+        for batch in batches(2):
+            for _ in range(2): train(model, optimizer, batch)
+        """,
+        {0: "ddfbo", 1: "fbo", 2: "dfbo", 3: "fbo", None: "O"},
+    ),
+    "a closure": (
+        "for _ in range(2): optimizer.step(lambda: model(x).sum().backward())",
+        {0: "fbo", 1: "fbo"},
+    ),
+    "an update that the scaler skips": (
+        """
+        scaler = torch.amp.GradScaler("cpu")
+        for scale in (float("inf"), 1):
+            optimizer.zero_grad(); scaler.scale(model(x).sum() * scale).backward()
+            scaler.step(optimizer); scaler.update()
+        """,
+        {0: "fbo", 1: "fbo"},
+    ),
+    "no optimizer": (
+        """
+        del optimizer; gc.collect()
+        for _ in range(2): model(x).sum().backward()
+        """,
+        {0: "fb", 1: "fb"},
+    ),
+    "no module": (
+        """
+        for batch in batches(2):
+            (batch @ model[0].weight.T).sum().backward(); optimizer.step()
+        """,
+        {0: "ddfbo", 1: "dfbo", None: "O"},
+    ),
+    "a loader on another thread": (
+        """
+        with ThreadPoolExecutor(1) as pool:
+            loader = pool.submit(iter, batches(2)).result()
+            for _ in range(2): train(model, optimizer, pool.submit(next, loader).result())
+        """,
+        {0: "fbo", 1: "fbo"},
+    ),
+    "the script's own steps and spans": (
+        """
+        for batch in ticktrace.steps(batches(2)):
+            with ticktrace.span("forward", "model"): loss = model(batch).sum()
+            loss.backward(); optimizer.step()
+        with torch.no_grad(): model(x)
+        """,
+        {0: "dfbo", 1: "dfbo", None: "e"},
+    ),
+    "inference": (
+        """
+        del optimizer; gc.collect()
+        with torch.inference_mode(): model(x); model.eval()(x)
+        """,
+        {None: "ee"},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def loops(tmp_path_factory):
+    """One process runs them all, each as a job of its own."""
+    source = "import gc\nfrom concurrent.futures import ThreadPoolExecutor\n"
+    for number, (loop, _) in enumerate(LOOPS.values()):
+        body = "model, optimizer = make(); x = torch.ones(4, 8)\n" + textwrap.dedent(loop)
+        source += f"def loop():\n{textwrap.indent(body, '    ')}\n"
+        source += f"gc.collect(); ticktrace.init('{number}'); loop()\n"
+    with closing(Deployment(tmp_path_factory.mktemp("loops"))) as deployment:
+        framework = Framework(deployment, "pytorch", TORCH)
+        framework.trace(source)
+        yield {name: str(number) for number, name in enumerate(LOOPS)}, framework
+
+
+def test_each_kind_of_loop_has_the_right_steps(loops):
+    jobs, framework = loops
+    assert {name: framework.steps(job) for name, job in jobs.items()} == {
+        name: steps for name, (_, steps) in LOOPS.items()
+    }
+
+
+def test_the_trainer_of_hugging_face_has_its_own_number_of_steps_with_every_phase(pytorch):
+    assert "steps 24\n" in pytorch.trace(EXAMPLES / "huggingface_trainer.py").stdout
+    steps = pytorch.steps()
+    assert steps.pop(None).count("e") == 5 * 3
+    assert {n: phases.replace("d", "") for n, phases in steps.items()} == dict.fromkeys(
+        range(24), "fbfbo"
+    )
+    assert all(phases.startswith("dd") for phases in steps.values())
+    saved = [span["path"] for span in pytorch.spans(where="name = 'checkpoint'")]
+    assert sum(path.endswith("model.safetensors") for path in saved) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["persistent_workers=True", "multiprocessing_context='spawn'", "in_order=False"],
+)
+def test_a_flow_joins_the_worker_that_made_a_batch_to_the_step_that_used_it(pytorch, options):
+    pytorch.trace(f"""
+        class Rows(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                for n in range(2 + torch.utils.data.get_worker_info().id):
+                    ticktrace.mark("made", row=(row := f"{{os.getpid()}} {{time.time_ns()}}"))
+                    yield row
+
+        if __name__ == "__main__":
+            model, optimizer = make()
+            loader = DataLoader(Rows(), None, num_workers=2, {options})
+            for last in (1, 9):
+                for n, row in enumerate(loader):
+                    train(model, optimizer, torch.ones(8))
+                    ticktrace.mark("used", row=row)
+                    if n == last: break
+        """)
+    query = pytorch.deployment.query
+    flows = query("""
+        SELECT used.args = made.args AS same FROM events flow
+        JOIN events used ON used.name = 'used' AND used.step = flow.step
+        JOIN events made ON made.stream = flow.peer_stream AND made.index = flow.peer_index - 1
+        WHERE flow.kind = 'flow'""")
+    assert flows == [{"same": True}] * 7
+    depths = query("SELECT value, args FROM events WHERE name = 'prefetch queue'")
+    assert len(depths) >= 7
+    assert all(0 <= d["value"] <= 4 and d["args"] == '{"capacity":4}' for d in depths)
+    assert [job["ranks"] for job in pytorch.deployment.jobs()] == [1]
+
+
+def test_checkpoints_and_collections_show_and_the_model_carries_no_trace_of_the_hooks(pytorch):
+    pytorch.trace(
+        """
+        import gc, pickle
+        model, optimizer = make()
+        for batch in batches(2):
+            train(model, optimizer, batch)
+            gc.collect()
+        torch.save((model, optimizer), "model.pt")
+        assert b"ticktrace" not in open("model.pt", "rb").read() + pickle.dumps(model)
+        assert torch.equal(torch.jit.script(model)(batch), torch.fx.symbolic_trace(model)(batch))
+        """,
+        TICKTRACE_FIRST_STEP="1000",
+    )
+    assert [span["path"] for span in pytorch.spans(where="name = 'checkpoint'")] == ["model.pt"]
+    collections = [span for span in pytorch.spans(where="name = 'gc'") if span["generation"] == 2]
+    assert {span["step"] for span in collections} >= {1000, 1001}
+
+
+def test_an_error_in_the_job_is_its_own_and_a_kill_leaves_the_step_and_phase_open(pytorch):
+    source = """
+        class Faulty(nn.Linear):
+            def forward(self, x):
+                if x is None: raise KeyError("ours")
+                if len(x) == 1: os._exit(3)
+                return super().forward(x)
+        model = Faulty(8, 1); optimizer = torch.optim.SGD(model.parameters())
+        try: model(None)
+        except KeyError as error: print(error, flush=True)
+        for size in (2, 1): train(model, optimizer, torch.ones(size, 8))
+        """
+    assert pytorch.trace(source, code=3).stdout == "'ours'\n"
+    unfinished = pytorch.spans(where="unfinished")
+    assert [(span["name"], span["step"]) for span in unfinished] == [("step", 1), ("forward", 1)]
+
+
+def test_a_hook_that_does_not_fit_warns_once_and_the_others_go_on(pytorch):
+    source = """
+        from torch.utils.data import dataloader
+        queue = dataloader.multiprocessing.queues.Queue
+        def qsize(self): raise NotImplementedError("no size")
+        queue.qsize = qsize
+        model, optimizer = make()
+        for batch in batches(3, num_workers=1): train(model, optimizer, batch)
+        """
+    assert "the loader hook does not fit this PyTorch" in pytorch.trace(source, warnings=1).stderr
+    assert pytorch.steps() == {0: "ddfbo", 1: "dfbo", 2: "dfbo", None: "O"}
+
+
+def test_hooks_can_be_switched_off_by_name(pytorch):
+    source = "model, optimizer = make()\nfor batch in batches(2): train(model, optimizer, batch)"
+    pytorch.trace(source, TICKTRACE_HOOKS_OFF="data, gc")
+    assert pytorch.steps() == {0: "fbo", 1: "fbo"}
