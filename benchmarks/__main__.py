@@ -3,18 +3,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import pipeline, span
+from benchmarks.report import spread, verdict
 from devtools.broker import broker
 
 RUNS = 5
-
-
-def spread(values, digits=2):
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
-
-
-def verdict(met):
-    return "met" if met else "MISSED"
 
 
 def main():

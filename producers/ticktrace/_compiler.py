@@ -59,7 +59,7 @@ def _teach(dynamo: Any) -> None:
     ranges = _events.range_start, _events.range_end
     stand_ins = {
         block: (backend.span, _training.step, _training.collective),
-        nothing: (*instants, *ranges, backend.Span.__enter__, backend.Span.__exit__),
+        nothing: (*instants, *ranges),
         true: (compiling,),
     }
     try:

@@ -76,7 +76,9 @@ class Framework:
         found = defaultdict(str)
         for span in (span for span in spans if span["name"] not in ("step", "fetch")):
             assert span["step"] is None or inside(span, steps[span["step"]]), span
-            found[span["step"]] += span["name"][0].upper() if " " in span["name"] else span["name"][0]
+            found[span["step"]] += (
+                span["name"][0].upper() if " " in span["name"] else span["name"][0]
+            )
         return dict(found)
 
 

@@ -10,10 +10,8 @@ WITH_CALLS_INSIDE = """
         return x * 2
 
     class Model(nn.Linear):
-        shared = ticktrace.span("shared")
-
         def forward(self, x):
-            with ticktrace.span("inner", category="model", rows=len(x)), self.shared:
+            with ticktrace.span("inner", category="own", rows=len(x)):
                 x = double(super().forward(x))
             with ticktrace.collective("none"):
                 handle = ticktrace.range_start("range")

@@ -39,7 +39,9 @@ def test_the_example_has_every_phase_in_every_step_and_its_collectives_match(pyt
         assert min(s["end_ns"] for s in spans.values()) > max(s["start_ns"] for s in spans.values())
 
     pytorch.deployment.command("export", "--job=train", "-o", "t.pftrace")
-    (flows,) = perfetto.query(pytorch.deployment.folder / "t.pftrace", "select count(*) n from flow")
+    (flows,) = perfetto.query(
+        pytorch.deployment.folder / "t.pftrace", "select count(*) n from flow"
+    )
     assert flows == [{"n": 60}]
     plain = pytorch.deployment.run(pytorch.command(EXAMPLES / "pytorch_ddp.py", ranks=3))
     assert traced.stdout == plain.stdout
@@ -83,6 +85,7 @@ VARIANTS = """
     run("compiled", wrap=lambda ddp: torch.compile(ddp, backend="aot_eager"))
     run("hook", hook_at=0)
     run("late hook", hook_at=2)
+    time.sleep(0.2)  # Traced or not, a Python hook that is still running aborts the exit.
     dist.destroy_process_group()
     """
 

@@ -250,10 +250,9 @@ def test_an_error_in_the_job_is_its_own_and_a_kill_leaves_the_step_and_phase_ope
 
 def test_a_hook_that_does_not_fit_warns_once_and_the_others_go_on(pytorch):
     source = """
-        from torch.utils.data import dataloader
-        queue = dataloader.multiprocessing.queues.Queue
+        from multiprocessing.queues import Queue
         def qsize(self): raise NotImplementedError("no size")
-        queue.qsize = qsize
+        Queue.qsize = qsize
         model, optimizer = make()
         for batch in batches(3, num_workers=1): train(model, optimizer, batch)
         """

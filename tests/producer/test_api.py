@@ -23,7 +23,9 @@ def end(event):
 
 def test_the_c_extension_is_built_and_every_public_name_exists():
     assert _writer.native
-    assert all(callable(getattr(ticktrace, name)) for name in ticktrace.__all__)
+    assert [name for name in ticktrace.__all__ if not callable(getattr(ticktrace, name))] == [
+        "mstx"
+    ]
 
 
 def test_spans_nest_and_keep_their_category_and_arguments(trainer):

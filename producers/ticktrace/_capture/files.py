@@ -107,6 +107,7 @@ def _own_events(recording: Recording) -> Iterator[Event]:
     tick, monotonic, _ = _clock.read_anchor(header[layout.CLOCK])
     capacity, text_capacity = header[layout.CAPACITY], header[layout.TEXT_CAPACITY]
     names = {ref: name for name, ref in recording.stream.names.copy().items()}
+    steps = {step for step, _, _ in recording.windows} - {layout.NO_STEP}
 
     def to_ns(ticks: int) -> int:
         elapsed = (ticks - first_tick) * (monotonic - first_monotonic) // (tick - first_tick)
@@ -120,7 +121,7 @@ def _own_events(recording: Recording) -> Iterator[Event]:
     for start, payload, step, name, category, tid, text_at, size, kind, _ in rows:
         if kind not in _PHASES or name not in names or category not in names:
             continue
-        if to_ns(start) < recording.windows[0][1] - 10**6:
+        if to_ns(start) < recording.windows[0][1] and step not in steps:
             continue
         is_intact = size and (text_head - text_at) & 0xFFFFFFFF <= text_capacity
         args = json.loads(texts[(at := text_at % text_capacity) : at + size]) if is_intact else {}

@@ -25,7 +25,8 @@ def range_start(message: str, stream: object = None, domain: str = "default") ->
     """Start a range. Returns its id, or 0 if it is not recorded."""
     if not _is_wanted(message, domain) or len(_open) >= _MOST_OPEN:
         return 0
-    _open[range_id := next(_ids)] = _events.range_start(message, "mstx", domain=domain)
+    range_id = next(_ids)
+    _open[range_id] = _events.range_start(message, "mstx", domain=domain)
     return range_id
 
 

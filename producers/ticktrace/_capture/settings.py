@@ -101,10 +101,10 @@ def _ranges(value: object) -> Ranges:
 
 
 def _token_range(value: object) -> tuple[int, int]:
-    found = _ranges("-".join(map(as_name, _items(value))))
-    if len(found) != 1 or len(_items(value)) != (1 if isinstance(value, str) else 2):
-        raise _WrongError("a first and a last number, such as [2, 5]")
-    return found[0]
+    text = "-".join(map(as_name, _items(value)))
+    if text.count("-") != 1 or "," in text:
+        raise _WrongError("a first and a last number, such as 2-5")
+    return _ranges(text)[0]
 
 
 def _schedule(value: Any, complain: Complain) -> object:

@@ -100,14 +100,14 @@ class Loop:
         if trains or self.updated:
             self._train(stream)
             return self._begin(FORWARD, args)
-        if not (gradients or training_mode or self._held):
+        if not (gradients or self._held or (training_mode and self.optimizers)):
             if not self._step:
                 self._pause_captures()
             return self._begin(_EVALUATION, args)
-        if not self._step and not self._held and self.optimizers:
+        if not self._step and not self._held:
             self._step = _Step(stream, None)
         self._held_is_spent = True
-        return self._begin(FORWARD, args, hold=bool(self._held or self.optimizers or gradients))
+        return self._begin(FORWARD, args, hold=True)
 
     def loss(self, module: str) -> End | None:
         """A module without weights: a part of the forward pass if it follows one."""
@@ -140,6 +140,8 @@ class Loop:
             return None
         key, previous = id(optimizer), self._last_optimizer
         if not stream.own_steps:
+            if key not in self.optimizers:  # It is older than the hooks.
+                self.optimizers[key] = optimizer
             if len(self._follows) > _MOST_REMEMBERED:
                 self._follows.clear()
             if previous and self._follows.get(previous) != previous:

@@ -32,7 +32,7 @@ def hook_cells(hook: Hook, mindspore: Any) -> None:
             return loop.optimizer(cell)
         if loop.inside:
             return None
-        name, gradients = type(cell).__name__, executor.grad_flag()
+        name, gradients = type(cell).__name__, cell.requires_grad or executor.grad_flag()
         if holds_optimizer(cell):  # Such as TrainOneStepCell, which has all the phases in it.
             is_compiled = mindspore.context._get_mode() == mindspore.GRAPH_MODE
             return loop.graph(name, updates=True) if is_compiled else None

@@ -6,9 +6,11 @@ The functions of `torch.distributed` stay as they are, since `torch.compile` and
 
 from __future__ import annotations
 
+import atexit
+import time
 import weakref
 from functools import partial
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _identity
 from ticktrace._stream import init, process
@@ -17,6 +19,9 @@ from ticktrace._training import encode_ranks, next_seq
 from ticktrace._writer import backend
 from ticktrace.integrations._hooks import RAISED, End, Hook
 from ticktrace.integrations._torch import cuda
+
+if TYPE_CHECKING:
+    from ticktrace._native import Span
 
 # By name, the methods: each with the position of the argument that has this rank's part.
 _METHODS = {
@@ -56,6 +61,9 @@ class _Group(NamedTuple):
 
 # What to call when the job has waited for a Work, or has let go of it, by its id.
 _awaited: dict[int, tuple[Callable[[], None], object]] = {}
+_in_flight: set[Span] = set()
+_has_called_back = False
+_EXIT_TURNS, _EXIT_SECONDS = 50, 0.02
 
 
 def hook_groups(hook: Hook, c10d: Any) -> None:
@@ -84,6 +92,7 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
     def begin_buffers(process_group: Any, tensors: Any, *args: Any) -> End | None:
         return begin("broadcast", 0, process_group, tensors)
 
+    atexit.register(_let_callbacks_finish)
     hook.patch(c10d.Work, "wait", begin_wait)
     hook.patch(c10d, "_update_default_pg", take_rank)
     hook.patch(c10d.torch.distributed, "_broadcast_coalesced", begin_buffers)
@@ -142,11 +151,31 @@ def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
                 _finish_after_wait(work, finish)
                 return
             if not on_device:
-                future.add_done_callback(timed.__exit__)
+                _finish_after(future, timed)
             elif not on_device.end_after(future):
                 _finish_after_wait(work, finish, on_device.end_with_phase)
 
     return end
+
+
+def _finish_after(future: Any, timed: Span) -> None:
+    def done(future: object) -> None:
+        timed.__exit__()
+        _in_flight.discard(timed)
+
+    global _has_called_back
+    _has_called_back = True
+    _in_flight.add(timed)
+    future.add_done_callback(done)
+
+
+def _let_callbacks_finish() -> None:
+    """They run on the back end's threads, which abort a Python that is shutting down."""
+    for _ in range(_EXIT_TURNS if _has_called_back else 0):
+        was_idle = not _in_flight
+        time.sleep(_EXIT_SECONDS)
+        if was_idle:
+            return
 
 
 def _finish_after_wait(

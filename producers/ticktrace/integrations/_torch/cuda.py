@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections import deque
 from typing import TYPE_CHECKING, Any, Callable
@@ -27,6 +28,13 @@ _device: _Device | None = None
 def attach(hook: Hook, cuda: Any) -> None:
     global _hook, _cuda
     _hook, _cuda, loop.on_device = hook, cuda, _begin_phase
+    atexit.register(finish)
+
+
+def finish() -> None:
+    """What the device has not done by now stays open, and shows as unfinished."""
+    if _device and _device.stream is process.stream and _guarded(_may_record):
+        _guarded(_device.read)
 
 
 def use(device: Any) -> None:

@@ -49,7 +49,7 @@ def hook_workers(hook: Hook, module: Any) -> None:
         capacity = iterator._prefetch_factor * iterator._num_workers
         if iterator._task_info:  # At the end of an epoch an empty queue says nothing.
             depth = span("prefetch queue", "data", capacity=capacity)
-            depth._instant(layout.COUNTER, 0, max(ready, 0))
+            depth._instant(layout.COUNTER, 0, min(max(ready, 0), capacity))
 
     def take(iterator: Any, data: Any, worker: int) -> None:
         if counts := vars(iterator).get(_COUNT):
