@@ -6,6 +6,8 @@ import duckdb
 import typer
 
 import ticktrace
+from ticktrace._capture.settings import Settings
+from ticktrace.integrations._hooks import NAMES as HOOKS
 from ticktrace_cli.main import app
 from ticktrace_schemas.metrics import CATALOGUE
 from ticktrace_store.table import SCHEMA
@@ -39,9 +41,11 @@ def test_every_command_and_flag_has_help_and_is_documented_and_no_other_flag_is(
 
 
 def test_every_function_variable_and_column_is_documented():
-    assert [name for name in ticktrace.__all__ if f"| `{name}(" not in page("api")] == []
+    assert [name for name in ticktrace.__all__ if f"| `{name}" not in page("api")] == []
+    assert [name for name in vars(Settings()) if f"`{name}`" not in page("captures")] == []
+    assert [name for name in HOOKS if f"`{name}`" not in page("hooks")] == []
     assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []
-    source = "".join(path.read_text() for path in (ROOT / "producers/ticktrace").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "producers/ticktrace").rglob("*.py"))
     variables = set(re.findall(r'"(TICKTRACE_\w+)', source))
     assert [name for name in variables if name not in page("api") + page("commands")] == []
 

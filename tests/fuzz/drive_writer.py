@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from functools import partial
 
 import ticktrace
 from tests.fuzz.mutations import number, rounds
@@ -36,7 +37,7 @@ def act(chance, spans):
     arguments = {text(chance)[:600]: value(chance) for _ in range(chance.choice([0, 0, 1, 3, 40]))}
     stream = _stream.process.current()
     header = stream.ring.header
-    match chance.randrange(13):
+    match chance.randrange(14):
         case 0 | 1 | 2:
             spans.append(ticktrace.span(text(chance), value(chance), **arguments).__enter__())
         case 3 if spans:
@@ -67,6 +68,9 @@ def act(chance, spans):
         case 11:
             Reentering().cycle = [cycle := Reentering()]
             cycle.cycle = cycle
+        case 12 if spans:
+            ticks = (number(chance) % (1 << 64) for _ in range(2))
+            chance.choice(spans)._record(*ticks, chance.choice([-1, 0, 1 << 62]))
 
 
 def work(chance):
@@ -90,6 +94,7 @@ def deep(entries):
 
 if __name__ == "__main__":
     gc.set_threshold(5)
+    gc.callbacks.append(partial(_native.time_collection, lambda note: None))
     sys.setswitchinterval(1e-5)
     ticktrace.mark("first")
     signal.signal(signal.SIGALRM, lambda *_: ticktrace.mark("signal", n=[1]))

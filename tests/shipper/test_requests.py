@@ -128,7 +128,8 @@ def assert_three_steps_from_a_tenth(job):
     eventually(lambda: [state for _, state in job.answers()].count("done") == 2)
     job.stop()
     first = job.captured()[0][0]
-    assert (first % 10, job.captured()) == (0, dict.fromkeys((0, 1), [*range(first, first + 3)]))
+    steps = [*range(first, first + 3)]
+    assert (first % 10, job.captured()) == (0, {0: steps, 1: steps})
 
 
 def test_a_daemon_is_asked_on_behalf_of_each_trainer(local, tmp_path_factory):
@@ -142,7 +143,8 @@ def test_a_daemon_is_asked_on_behalf_of_each_trainer(local, tmp_path_factory):
         while len(polls) < 2 or min(polls.values()) < 4:
             datagram, client = daemon.recvfrom(4096)
             size, kind = struct.unpack_from("=Q32s", datagram)
-            assert size == len(payload := datagram[40:])
+            payload = datagram[40:]
+            assert size == len(payload)
             if kind.rstrip(b"\0") == b"ctxt":
                 polls[struct.unpack("=iiq", payload)[1]], answer = 0, struct.pack("=i", 1)
             else:

@@ -64,6 +64,9 @@ def test_the_producer_alone_writes_rings_that_ship(local, source, compiler):
     programs = environment_with(local.folder / "venv", built)
     installed = {path.name.split("-")[0] for path in programs.parent.glob("lib/*/site-packages/*")}
     assert installed == {"ticktrace", "ticktrace_producer"}
+    with zipfile.ZipFile(built) as archive:
+        modules = (source / "producers").glob("ticktrace/**/*.py")
+        assert {str(m.relative_to(source / "producers")) for m in modules} <= {*archive.namelist()}
 
     errors = local.run([programs / "python", "-c", TRAIN], PATH=str(programs)).stderr
     assert f"ticktrace ship --ring-dir {local.rings}" in errors

@@ -10,6 +10,7 @@ from kafka import admin
 from devtools.broker import TOOLS, Cluster
 from tests.conftest import require
 from tests.support.deployment import Deployment, eventually, scrape, total
+from tests.support.jobs import Job
 from tests.support.services import certificate
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Entry
@@ -208,6 +209,9 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     eventually(lambda: total(scrape(workers[2].url), "ticktrace_pair_unpaired_halves_total"))
     assert secured.command("export", *user("export"), "--job=train", "-o", "t.json").stderr == ""
     assert secured.count("job = 'train'") == 4
+    job = Job(secured, ranks=1, TICKTRACE_JOB="long")
+    secured.command("capture", *user("capture"), "--job=long", "--steps=1", "--mstx", "-o=c.json")
+    job.stop()
     replayed = secured.command("dead-letters", "replay", *user("dead-letters")).stdout
     assert replayed == "replayed: 0, still unreadable: 3\n"
     assert [w.log.read_text() for w in workers if "ACL" in w.log.read_text()] == []

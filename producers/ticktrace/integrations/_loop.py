@@ -12,6 +12,7 @@ import os
 import threading
 import weakref
 from _thread import get_ident
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _layout as layout
@@ -49,7 +50,7 @@ class Loop:
     """The methods named for a phase begin it, and give what ends it."""
 
     def __init__(self) -> None:
-        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.optimizers: dict[int, object] = {}  # weak references, by id
         self.on_device: Callable[[str], Callable[[], None] | None] | None = None
         self._reset(None)
 
@@ -141,7 +142,7 @@ class Loop:
         key, previous = id(optimizer), self._last_optimizer
         if not stream.own_steps:
             if key not in self.optimizers:  # It is older than the hooks.
-                self.optimizers[key] = optimizer
+                self.add_optimizer(optimizer)
             if len(self._follows) > _MOST_REMEMBERED:
                 self._follows.clear()
             if previous and self._follows.get(previous) != previous:
@@ -169,14 +170,18 @@ class Loop:
             self._close_if_complete(_now())
             self._train(stream)
 
+    def add_optimizer(self, optimizer: object) -> None:
+        key = id(optimizer)
+        self.optimizers[key] = weakref.ref(optimizer, partial(self.optimizers.pop, key))
+
     def note_update(self, optimizer: object) -> None:
         if self._step and self._step.trains:
             self._step.updates.add(id(optimizer))
 
     def note_updates(self) -> None:
         """The framework says that the step has made all its updates."""
-        for optimizer in (None, *self.optimizers.values()):
-            self.note_update(optimizer)
+        if self._step and self._step.trains:
+            self._step.updates.update(self.optimizers, [id(None)])
 
     def rest(self, failed: bool) -> None:
         """No further step follows. After a failure the open one stays, to show as unfinished."""

@@ -69,7 +69,7 @@ def hook_backward(hook: Hook, mindspore: Any) -> None:
 
 def hook_updates(hook: Hook, mindspore: Any) -> None:
     def note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        loop.optimizers[id(optimizer)] = optimizer
+        loop.add_optimizer(optimizer)
 
     for kind in _optimizer_types(mindspore):
         hook.patch(kind, "__init__", note)

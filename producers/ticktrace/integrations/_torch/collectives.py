@@ -9,7 +9,7 @@ from __future__ import annotations
 import atexit
 import time
 import weakref
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _identity
@@ -61,7 +61,7 @@ class _Group(NamedTuple):
 
 # What to call when the job has waited for a Work, or has let go of it, by its id.
 _awaited: dict[int, tuple[Callable[[], None], object]] = {}
-_in_flight: set[Span] = set()
+_in_flight: set[object] = set()
 _has_called_back = False
 _EXIT_TURNS, _EXIT_SECONDS = 50, 0.02
 
@@ -126,8 +126,7 @@ def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
         return None
     size, tensor = _measure(given)
     seq = next_seq(stream, group.name, group.ranks)
-    members = f'"group":{encode(group.name)},"seq":{seq},"bytes":{size}'
-    args = f'{{{members},"ranks":{group.ranks or "null"}}}'.encode()
+    args = _template(group.name, group.ranks) % (seq, size)
     timed, is_direct = backend.make_span(name, "collective", args), name in ("send", "recv")
     on_device = None
     if group.is_nccl and tensor is not None and tensor.is_cuda:
@@ -158,14 +157,17 @@ def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
     return end
 
 
-def _finish_after(future: Any, timed: Span) -> None:
-    def done(future: object) -> None:
-        timed.__exit__()
-        _in_flight.discard(timed)
+@lru_cache(maxsize=1024)
+def _template(group: str, ranks: str | None) -> bytes:
+    name = encode(group).replace("%", "%%")
+    return f'{{"group":{name},"seq":%d,"bytes":%d,"ranks":{ranks or "null"}}}'.encode()
 
+
+def _finish_after(future: Any, timed: Span) -> None:
+    """With no Python frame, which is slow to set up on a thread of the back end's."""
     global _has_called_back
-    _has_called_back = True
-    _in_flight.add(timed)
+    done, _has_called_back = partial(timed.__exit__), True
+    _in_flight.add(weakref.ref(done, _in_flight.discard))
     future.add_done_callback(done)
 
 

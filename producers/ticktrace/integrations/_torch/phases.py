@@ -89,9 +89,6 @@ def hook_optimizers(hook: Hook, torch: Any) -> None:
         # Libraries wrap the optimizer, and it is the inner one that they step without a scaler.
         return begin(getattr(optimizer, "optimizer", optimizer), *args, **kwargs)
 
-    def note(optimizer: Any) -> None:
-        loop.optimizers[id(optimizer)] = optimizer
-
-    hook.patch(base, "_patch_step_function", note)
+    hook.patch(base, "_patch_step_function", loop.add_optimizer)
     hook.patch(torch.amp.GradScaler, "step", begin_scaled)
     base.profile_hook_step = staticmethod(lambda step: hook.wrap(add_own_hooks(step), begin))
