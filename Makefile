@@ -3,6 +3,8 @@ KAFKA_PORT ?= 9092
 TEST_PROCESSES ?= 3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
+# The tests start thousands of Pythons, each of which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-frameworks test-cuda drill lint bench bench-hooks bench-scale bench-outage kafka clean
 

@@ -37,7 +37,7 @@ def test_every_command_and_flag_has_help_and_is_documented_and_no_other_flag_is(
     assert [name for name in found if f"## {name}\n" not in text and f"`{name}`" not in text] == []
     assert all(c.help and all(p.help for p in c.params) for c in found.values())
     flags = {o for c in found.values() for p in c.params for o in p.opts if o.startswith("--")}
-    assert set(re.findall(r"--[a-z][a-z-]*", text)) == flags | {"--help"}
+    assert set(re.findall(r"--[a-z][a-z0-9-]*", text)) == flags | {"--help"}
 
 
 def test_every_function_variable_and_column_is_documented():

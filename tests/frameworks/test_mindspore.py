@@ -38,10 +38,12 @@ def test_a_compiled_step_is_one_span_and_an_evaluation_is_no_step(mindspore):
     def loss_of(x):
         return criterion(network(x), x)
     gradients = mindspore.value_and_grad(loss_of, None, optimizer.parameters)
+    def update(found):
+        return optimizer(found)
     @mindspore.jit
     def train(batch):
         loss, found = gradients(batch)
-        optimizer(found)
+        update(found)
         return loss
     for batch, _ in data.create_tuple_iterator(num_epochs=1): train(batch)
     ticktrace.init("graph")

@@ -141,3 +141,15 @@ def test_the_scripts_own_profiler_comes_first(pytorch):
     done = pytorch.trace(source, warnings=1)
     assert (done.stdout, "its own profiler" in done.stderr) == ("2\n", True)
     assert pytorch.deployment.count("name LIKE 'aten%'") == 0
+
+
+def test_a_range_that_outlives_a_cycle_does_not_write_into_freed_memory(pytorch):
+    source = """
+        model, optimizer = make()
+        with ticktrace.profile(schedule=ticktrace.schedule(wait=0, active=1)):
+            with torch.profiler.record_function("epoch"):
+                for _ in range(6): optimizer.step(lambda: model(torch.ones(8)).backward())
+        """
+    pytorch.trace(source, MALLOC_MMAP_THRESHOLD_="65536")  # Freed events are then unmapped.
+    steps = [span["step"] for span in pytorch.spans(where="name = 'aten::tanh'")]
+    assert steps == list(range(6))

@@ -75,6 +75,9 @@ VARIANTS = """
                 optimizer.step()
         weights = b"".join(weight.detach().numpy().tobytes() for weight in ddp.parameters())
         if rank == 0: print(name, hashlib.sha256(weights).hexdigest(), len(calls))
+        # A collective's callbacks run after its wait has returned. Traced or not, a Python hook
+        # that is still running aborts the exit.
+        time.sleep(0.3)
 
     run("plain")
     run("views", gradient_as_bucket_view=True)
@@ -85,7 +88,6 @@ VARIANTS = """
     run("compiled", wrap=lambda ddp: torch.compile(ddp, backend="aot_eager"))
     run("hook", hook_at=0)
     run("late hook", hook_at=2)
-    time.sleep(0.2)  # Traced or not, a Python hook that is still running aborts the exit.
     dist.destroy_process_group()
     """
 

@@ -223,6 +223,13 @@ def test_checkpoints_and_collections_show_and_the_model_carries_no_trace_of_the_
         torch.save((model, optimizer), "model.pt")
         assert b"ticktrace" not in open("model.pt", "rb").read() + pickle.dumps(model)
         assert torch.equal(torch.jit.script(model)(batch), torch.fx.symbolic_trace(model)(batch))
+        @torch.jit.script
+        def scripted(x):
+            torch.autograd.backward([x.sum()]); torch.save(x, "x.pt")
+        class Group(dist.ProcessGroup):
+            def allreduce(self, *args): return super().allreduce(*args)
+        try: Group(0, 1).allreduce([batch])
+        except RuntimeError as error: assert "No backend" in str(error)
         """,
         TICKTRACE_FIRST_STEP="1000",
     )

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-from functools import partial
 
 import ticktrace
 from tests.fuzz.mutations import number, rounds
@@ -71,6 +70,7 @@ def act(chance, spans):
         case 12 if spans:
             ticks = (number(chance) % (1 << 64) for _ in range(2))
             chance.choice(spans)._record(*ticks, chance.choice([-1, 0, 1 << 62]))
+            _native.time_collection([].append, chance.choice(["start", "stop", ""]), {})
 
 
 def work(chance):
@@ -94,11 +94,10 @@ def deep(entries):
 
 if __name__ == "__main__":
     gc.set_threshold(5)
-    gc.callbacks.append(partial(_native.time_collection, lambda note: None))
     sys.setswitchinterval(1e-5)
     ticktrace.mark("first")
     signal.signal(signal.SIGALRM, lambda *_: ticktrace.mark("signal", n=[1]))
-    signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
     for chance in rounds(5):
         marks = threading.Thread(target=lambda: [ticktrace.mark(str(n), n=n) for n in range(300)])
         marks.start()

@@ -171,3 +171,8 @@ class PyDynamicMonitorProxy:
     local.worker("ship")
     assert_three_steps_from_a_tenth(job)
     eventually((local.folder / "finalized").exists)
+
+
+def test_a_list_with_spaces_or_decimal_points_reads_like_a_clean_one():
+    found = foreign.read_settings("file", {"rank_list": [0.0, 2.0], "activities": [" CPU "]})
+    assert (found.ranks, found.activities) == ([(0, 0), (2, 2)], ["CPU"])

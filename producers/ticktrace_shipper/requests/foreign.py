@@ -30,21 +30,24 @@ def read_settings(source: str, values: Mapping[str, object]) -> Settings:
 
 def whole_number(values: Mapping[str, object], name: str, default: int) -> int:
     """Raises ValueError."""
-    value = values.get(name, default)
-    if type(value) is float and value.is_integer():
-        value = int(value)
-    text = str(value).strip()
+    text = str(_tidy(values.get(name, default)))
     if not (text.isascii() and text.removeprefix("-").isdecimal() and len(text) <= 18):
         raise ValueError(f"{name} is {text[:100]!r}, expected a whole number")
     return int(text)
 
 
+def _tidy(value: object) -> object:
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return value.strip() if isinstance(value, str) else value
+
+
 def _plain(name: str, value: object) -> object:
+    value = [*map(_tidy, value)] if isinstance(value, list) else _tidy(value)
     if type(value) is int:
         return _NUMBERED.get(name, {}).get(value, value)
     if not isinstance(value, str):
         return value
-    value = value.strip()
     if isinstance(_DEFAULTS[name], bool):
         return {"true": True, "false": False}.get(value.lower(), value)
     if isinstance(_DEFAULTS[name], list):

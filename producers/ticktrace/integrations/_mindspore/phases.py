@@ -42,10 +42,14 @@ def hook_cells(hook: Hook, mindspore: Any) -> None:
 
     def updates(function: Any) -> bool:
         if function not in functions:
+            functions[function] = False  # It may call itself.
             found = inspect.getclosurevars(function)
             used = (*found.nonlocals.values(), *found.globals.values())
             cells = [value for value in used if isinstance(value, mindspore.nn.Cell)]
-            functions[function] = any(map(holds_optimizer, cells))
+            helpers = [
+                f for f in used if inspect.isfunction(f) and f.__module__ == function.__module__
+            ]
+            functions[function] = any(map(holds_optimizer, cells)) or any(map(updates, helpers))
         return functions[function]
 
     def begin_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> End | None:

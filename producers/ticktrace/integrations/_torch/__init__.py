@@ -35,6 +35,7 @@ def install() -> None:
 def _hook_save(hook: Hook, torch: Any) -> None:
     hook.patch(torch.serialization, "save", _pauses.begin_checkpoint)
     torch.save = torch.serialization.save
+    phases.keep_scriptable(torch, torch.save)
 
 
 def _hook_sharded_save(hook: Hook, checkpoint: Any) -> None:

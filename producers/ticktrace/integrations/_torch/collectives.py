@@ -98,8 +98,20 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
     hook.patch(c10d.torch.distributed, "_broadcast_coalesced", begin_buffers)
     for name, methods in _METHODS.items():
         for method, at in methods.items():
-            if hasattr(c10d.ProcessGroup, method):
-                hook.patch(c10d.ProcessGroup, method, partial(begin, name, at))
+            if original := getattr(c10d.ProcessGroup, method, None):
+                wrapper = hook.wrap(original, partial(begin, name, at))
+                setattr(c10d.ProcessGroup, method, _Method(c10d.ProcessGroup, method, wrapper))
+
+
+class _Method:
+    """Subclasses keep the original: C++ would take a wrapper for their override, and loop."""
+
+    def __init__(self, owner: type, name: str, wrapper: Any) -> None:
+        self._owner, self._original, self._wrapper = owner, vars(owner)[name], wrapper
+
+    def __get__(self, group: object, owner: type | None = None) -> Any:
+        method = self._wrapper if type(group) is self._owner else self._original
+        return method.__get__(group, owner)
 
 
 def _describe(c10d: Any, group: Any) -> _Group | None:

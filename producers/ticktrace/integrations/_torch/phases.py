@@ -62,6 +62,13 @@ def hook_backward(hook: Hook, torch: Any) -> None:
     hook.patch(
         torch.autograd, "backward", lambda *a, **k: None if tracing_context() else loop.backward()
     )
+    keep_scriptable(torch, torch.autograd.backward)
+
+
+def keep_scriptable(torch: Any, wrapper: Any) -> None:
+    """TorchScript knows its built-in functions by identity."""
+    if operator := torch.jit._builtins._find_builtin(wrapper.__wrapped__):
+        torch.jit._builtins._register_builtin(wrapper, operator)
 
 
 def hook_optimizers(hook: Hook, torch: Any) -> None:

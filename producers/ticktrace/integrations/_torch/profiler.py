@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import warnings
@@ -60,8 +61,23 @@ class Profiler:
 
     def stop(self, export: bool) -> str | None:
         """The path of its Chrome trace."""
+        _end_open_ranges(sys.modules["torch"])
         self._profile.stop()
         if not export:
             return None
         self._profile.export_chrome_trace(path := os.path.join(self._folder, "trace.json"))
         return path
+
+
+def _end_open_ranges(torch: Any) -> None:
+    """One that ended under a later profiler would write into this one's freed events.
+
+    Steps turn inside the script's ranges, and inside the optimizer's if it has a closure. To end a
+    range a second time does nothing.
+    """
+    kinds = [torch.autograd.profiler.record_function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for found in gc.get_referrers(*kinds):
+        if type(found) in kinds and found.record is not None and found.run_callbacks_on_exit:
+            torch.ops.profiler._record_function_exit._RecordFunction(found.record)
