@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-frameworks test-cuda drill lint bench bench-hooks bench-scale bench-outage kafka clean
+.PHONY: demo test test-slow test-frameworks test-cuda drill lint bench bench-hooks bench-diagnosis bench-scale bench-outage kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -43,6 +43,10 @@ bench: .venv/installed ## The cost of a span, and the pipeline's throughput
 bench-hooks: .venv/installed ## What the PyTorch hooks add to a step
 	devtools/install pytorch
 	$(BIN)/python -m benchmarks.hooks
+
+bench-diagnosis: .venv/installed ## Plant faults, and score the report; options in DIAGNOSIS
+	devtools/install pytorch
+	$(BIN)/python -m benchmarks.diagnosis $(DIAGNOSIS)
 
 bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
 	devtools/install kafka

@@ -36,7 +36,10 @@ def compare(label, plain, traced):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        options = {"env": processes.environment(folder, files="none") | variables, "cwd": folder}
+        options = {
+            "env": processes.environment(folder, files="none", hooks_off="") | variables,
+            "cwd": folder,
+        }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
             subprocess.Popen(JOB, **options, **pipes) as plain,

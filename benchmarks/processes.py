@@ -13,7 +13,13 @@ class Cost(NamedTuple):
 
 def environment(folder, **settings):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TICKTRACE_")}
-    settings = {"host_seconds": 0, **settings, "dir": folder, "spool_dir": f"{folder}/spool"}
+    settings = {
+        "host_seconds": 0,
+        "hooks_off": "gc",
+        **settings,
+        "dir": folder,
+        "spool_dir": f"{folder}/spool",
+    }
     return inherited | {f"TICKTRACE_{name.upper()}": str(v) for name, v in settings.items()}
 
 

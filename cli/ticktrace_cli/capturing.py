@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ticktrace._capture import requests, selectors
+from ticktrace import _selectors as selectors
+from ticktrace._capture import requests
 from ticktrace._capture.schedules import Action
 from ticktrace._capture.settings import Settings as CaptureSettings
 from ticktrace_analysis.attempts import attempts
@@ -49,10 +50,7 @@ def take(settings: Settings, wanted: Wanted, outputs: list[Path]) -> None:
         )
     if wanted.detail.schedule and not _recorded(replace(wanted.detail, steps=steps)):
         raise BadInput("--schedule records none of --steps")
-    if not settings.brokers and not (settings.data_dir / "log").is_dir():
-        raise BadInput(
-            f"there is no log in {settings.data_dir}; set --dir or --brokers to the job's"
-        )
+    source.require_log(settings)
     with (
         closing(Pipeline(settings, TraceFiles.CHROME)),
         closing(settings.open_log()) as log,

@@ -1,11 +1,13 @@
 """Output for people. Names from jobs and files are shown as text, never as markup or controls."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import TextIO
+from pathlib import Path
+from typing import BinaryIO, TextIO
 
 
 def set_up_logging() -> None:
@@ -38,6 +40,22 @@ def print_table(header: list[str], rows: list[list[str]], left: int, file: TextI
             c + p if n < left else p + c for n, (c, p) in enumerate(zip(row, pads, strict=True))
         ]
         print("  ".join(parts).rstrip(), file=file)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole, or an older one stays."""
+    temporary = path.with_name(f".{os.getpid()}.ticktrace")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            yield file
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()
 
 
 @contextmanager

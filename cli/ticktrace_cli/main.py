@@ -10,6 +10,7 @@ import ticktrace
 from ticktrace_cli import console
 from ticktrace_cli.commands import (
     capture,
+    compare,
     dead_letters,
     demo,
     doctor,
@@ -18,10 +19,12 @@ from ticktrace_cli.commands import (
     import_,
     jobs,
     process,
+    report,
     run,
     serve,
     ship,
     sink,
+    top,
     topics,
 )
 from ticktrace_schemas.errors import BadInput, RetryLater
@@ -38,6 +41,9 @@ app = typer.Typer(
 _USE, _OPERATE = "Trace and look", "Run the pipeline"
 app.command(rich_help_panel=_USE)(demo.demo)
 app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": False})(run.run)
+app.command(rich_help_panel=_USE)(report.report)
+app.command(rich_help_panel=_USE)(top.top)
+app.command(rich_help_panel=_USE)(compare.compare)
 app.command(rich_help_panel=_USE)(capture.capture)
 app.command("hook-path", rich_help_panel=_USE)(hook_path.hook_path)
 app.command("import", rich_help_panel=_USE)(import_.import_)

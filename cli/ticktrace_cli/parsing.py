@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 from decimal import Decimal
 
-from ticktrace._capture import selectors
+from ticktrace import _selectors as selectors
 from ticktrace._text import as_name, clean
 from ticktrace_schemas.errors import BadInput
 

@@ -7,6 +7,7 @@ nothing outside the standard library.
 
 from ticktrace import _compiler
 from ticktrace._events import counter, flow_end, flow_start, mark, range_end, range_start
+from ticktrace._probe import probe
 from ticktrace._stream import flush, init
 from ticktrace._training import collective, step, steps
 from ticktrace._writer import span
@@ -26,6 +27,7 @@ __all__ = [
     "init",
     "mark",
     "mstx",
+    "probe",
     "profile",
     "range_end",
     "range_start",

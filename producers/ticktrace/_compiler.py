@@ -43,7 +43,7 @@ def _teach(dynamo: Any) -> None:
     global _taught
     from contextlib import nullcontext
 
-    from ticktrace import _events, _training
+    from ticktrace import _events, _probe, _training
     from ticktrace._writer import backend
 
     def block(*args: object, **kwargs: object) -> object:
@@ -59,7 +59,7 @@ def _teach(dynamo: Any) -> None:
     ranges = _events.range_start, _events.range_end
     stand_ins = {
         block: (backend.span, _training.step, _training.collective),
-        nothing: (*instants, *ranges),
+        nothing: (*instants, *ranges, _probe.probe),
         true: (compiling,),
     }
     try:

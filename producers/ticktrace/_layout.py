@@ -29,7 +29,7 @@ NO_STEP = -1
 CLOCK_MONOTONIC, CLOCK_TSC, CLOCK_CNTVCT = range(3)
 
 # These go into records unchanged, so they equal the enumerations of `ticktrace_schemas.rows`.
-SPAN, MARK, COUNTER, FLOW_START, FLOW_END = 1, 2, 3, 5, 6
+SPAN, MARK, COUNTER, PROBE, FLOW_START, FLOW_END = range(1, 7)
 RANGE = 2
 SCOPES = {"job": 0, "rank": 4, "process": 8}
 WORKER, TRAINER = 0, 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import count
 
+from ticktrace import _collector
 from ticktrace import _layout as layout
 from ticktrace._decorate import decorate, is_function
 from ticktrace._stream import process
@@ -35,6 +36,8 @@ class _Step:
         if stream := process.current():
             if stream.loop and not stream.own_steps:
                 stream.loop.rest(failed=False)
+            _collector.watch()
+            _collector.record(stream.ring.header[layout.STEP], 0)
             stream.own_steps, stream.ring.header[layout.ROLE] = True, layout.TRAINER
             number = stream.open_step(self._number)
         self._entries.append((stream, span("step", "step").__enter__(), number))
@@ -57,6 +60,7 @@ class _Step:
         else:
             timed._cancel()
         if stream and stream is process.stream:
+            _collector.record(number if keep else layout.NO_STEP, 0)
             stream.close_step(number, keep)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array, Flag, Kind, State
+from ticktrace_schemas.status import STACK_SAMPLE
 from ticktrace_shipper.anchors import Anchors, Counter
-from ticktrace_shipper.ring_file import RingFile, Snapshot
+from ticktrace_shipper.ring_file import EVENT, RingFile, Snapshot
+from ticktrace_shipper.stacks import Watch
 
 _SHIP_EARLY_AT = 0.25
 
@@ -29,7 +31,7 @@ class Shipment:
 class Stream:
     def __init__(self, ring: RingFile, counter: Counter) -> None:
         self.ring, self._counter = ring, counter
-        self._anchors = Anchors(ring.anchors, counter)
+        self._anchors, self._watch = Anchors(ring.anchors, counter), Watch(ring)
         self._other_boot = ring.identity.get("boot") != _clock.boot_id()
         self._alive_tick = np.frombuffer(ring.header, np.uint64)[layout.ALIVE_TICK :]
         self._flushes: deque[tuple[int, int]] = deque()  # (ticket, token) of those on their way
@@ -51,7 +53,7 @@ class Stream:
         """Changes nothing but anchors, so a shipment that is not acknowledged is read again."""
         ring = self.ring
         flush, alive = ring.header[layout.FLUSH_ASKED], self._check_alive()
-        snapshot = ring.snapshot(alive)
+        snapshot = self._with_stack_sample(ring.snapshot(alive), alive)
         self._anchors.extend(rebooted=self._other_boot and not alive)
         known = [int(self._alive_tick[0]), *snapshot.open_spans["start"].tolist()]
         known += [int(ring.anchors["tick"][0])] + ([] if alive else [ring.last_tick()])
@@ -89,6 +91,29 @@ class Stream:
     def confirm(self, ticket: int) -> None:
         while self._flushes and self._flushes[0][0] <= ticket:
             self.ring.header[layout.FLUSH_DONE] = self._flushes.popleft()[1]
+
+    def _with_stack_sample(self, snapshot: Snapshot, alive: bool) -> Snapshot:
+        """As the last open span, so that the others' indexes are the same with or without it."""
+        header = self.ring.header
+        if alive:
+            self._watch.turn(int(self._alive_tick[0]))
+        sample = self._watch.sample
+        if not sample or (not alive and header[layout.STATE] == layout.FINISHED):
+            return snapshot
+        fields = {
+            "start": sample.tick,
+            "step": header[layout.STEP],
+            "tid": self.ring.identity["pid"],
+        }
+        fields |= {"kind": Kind.SPAN, "flags": Flag.RANGE}
+        span = rows.one(EVENT, fields | dict.fromkeys(("name", "category"), layout.INLINE_NAME))
+        text = layout.INLINE_END.join([STACK_SAMPLE.encode(), b"ticktrace", sample.args])
+        return replace(
+            snapshot,
+            open_spans=rows.join([snapshot.open_spans, span]),
+            open_texts=[*snapshot.open_texts, text],
+            held_starts=np.r_[snapshot.held_starts, span["start"]],
+        )
 
     def _last_flush(self) -> int:
         return self._flushes[-1][1] if self._flushes else self.ring.header[layout.FLUSH_DONE]

@@ -59,6 +59,9 @@ RANK_PHASE_SECONDS = _declare(
 RANK_SEEN = _declare(
     "rank_last_seen_timestamp_seconds", _RANK, "When the log took the rank's last heartbeat."
 )
+FINDING = _declare(
+    "finding", "training_job kind severity rank host", "1 while a finding holds for the rank."
+)
 OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
 ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
 

@@ -8,6 +8,8 @@ import numpy as np
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import Kind, Role, State
 
+STACK_SAMPLE = "stack sample"  # an open span that the shipper adds to a quiet trainer's own
+
 
 @dataclass(frozen=True, slots=True)
 class OpenSpan:

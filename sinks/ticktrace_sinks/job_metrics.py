@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ticktrace_analysis.steps import PHASES
+from ticktrace_analysis.spans import PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Array, Flag, Kind, Role
+from ticktrace_sinks.job_findings import JobFindings
 from ticktrace_sinks.totals import Totals
 
 MAX_NAMES, MAX_RANKS_WITH_PHASES, MAX_LABEL_CHARACTERS = 100, 256, 200
@@ -33,7 +34,7 @@ class _Histogram:
 class JobMetrics:
     def __init__(self, job: str, overflow: Counter[str], histograms: Callable[[], int]) -> None:
         """`histograms` counts those of all the sink's jobs."""
-        self.totals = Totals(job, overflow)
+        self.totals, self.findings = Totals(job, overflow), JobFindings(job)
         self.heard_at = 0.0
         self._job, self._overflow, self._all_histograms = job, overflow, histograms
         self._steps, self._skewed = _Histogram(), 0
@@ -78,6 +79,7 @@ class JobMetrics:
             for name, histogram in histograms.items():
                 yield Sample(metric, (job, name), histogram.seconds, histogram.buckets.tolist())
         yield from self.totals.samples()
+        yield from self.findings.samples
         for number, rank in self.totals.ranks.items():
             labels = job, str(number)
             yield Sample(metrics.RANK_STEPS, labels, rank.steps)

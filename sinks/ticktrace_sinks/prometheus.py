@@ -57,6 +57,8 @@ class PrometheusSink(Step):
                 }
                 for job in self._jobs.values():
                     job.totals.forget(before)
+        for job in self._jobs.values():
+            job.findings.review(now)
         return []
 
     def samples(self) -> list[Sample]:
@@ -80,5 +82,6 @@ class PrometheusSink(Step):
         room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._jobs.values())
         job.heard_at = max(heard_at, job.heard_at)
         new = job.totals.admit(batch, delivery.time_ms, job.heard_at, room)
+        job.findings.take(batch, new, heard_at)
         if not delivery.repeat:
             job.observe(batch, new)

@@ -1,8 +1,9 @@
 """Reads a job: what the store has, with the log's tail on top."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import Flag, State
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
 from ticktrace_store import datafile, heartbeats, layout
@@ -30,27 +31,27 @@ class Query:
     since_ns: int = _EARLIEST
     until_ns: int = _LATEST
     columns: list[str] = field(default_factory=lambda: list(SCHEMA.names))
+    with_stepless: bool = False  # `steps` also takes the rows in no step that are stored near them.
+
+    @property
+    def needed(self) -> set[str]:
+        return {*self.columns, "stream", "start_ns", "duration_ns", "step"}
 
     def keep(self, rows: pa.Table) -> pa.Table:
         start = pc.field("start_ns")
-        wanted = pc.field("stream").isin(pa.array([s.stream for s in self.streams], pa.string()))
+        wanted = pc.field("stream").isin(self._ids)
         wanted &= (start <= self.until_ns) & (start + pc.field("duration_ns") >= self.since_ns)
         if self.steps:
-            step, within = pc.field("step"), pc.scalar(False)
+            step, within = pc.field("step"), pc.field("step").is_null() & self.with_stepless
             for first, last in self.steps:
                 within |= (step >= first) & (step <= last)
             wanted &= within
         return with_plain_args(rows.filter(wanted).select(self.columns))
 
     def may_match(self, group: pq.RowGroupMetaData) -> bool:
-        columns = (group.column(n) for n in range(group.num_columns))
-        known = {
-            column.path_in_schema: (column.statistics.min, column.statistics.max)
-            for column in columns
-            if column.is_stats_set and column.statistics.has_min_max
-        }
+        known = _ranges(group)
         (low_rank, high_rank), (first, last) = known["rank"], known["start_ns"]
-        low_step, high_step = known.get("step", (0, -1))
+        low_step, high_step = known.get("step", (0, _LATEST if self.with_stepless else -1))
         return (
             first <= self.until_ns
             and last + known["duration_ns"][1] >= self.since_ns
@@ -58,11 +59,32 @@ class Query:
             and (not self.steps or any(a <= high_step and b >= low_step for a, b in self.steps))
         )
 
+    @cached_property
+    def _ids(self) -> pa.Array:
+        return pa.array([stream.stream for stream in self.streams], pa.string())
+
+
+def _ranges(group: pq.RowGroupMetaData) -> dict[str, tuple[int, int]]:
+    columns = (group.column(n) for n in range(group.num_columns))
+    return {
+        column.path_in_schema: (column.statistics.min, column.statistics.max)
+        for column in columns
+        if column.is_stats_set and column.statistics.has_min_max
+    }
+
 
 class JobReader:
-    def __init__(self, files: Files, job: str, tail: Iterable[Batch]) -> None:
-        """The tail is read before the files are listed, so a commit meanwhile leaves no gap."""
-        batches = [batch for batch in tail if batch.job == job]
+    def __init__(self, files: Files, job: str, tail: Iterable[tuple[int, Batch]]) -> None:
+        """The tail is read before the files are listed, so a commit meanwhile leaves no gap.
+
+        Each of its batches comes with the Unix ms at which the log took it.
+        """
+        batches, self._heard_ms = [], dict[int, int]()
+        for time_ms, batch in tail:
+            if batch.job == job:
+                batches.append(batch)
+                reported = batch.streams["id"][batch.streams["state"] != State.UNREPORTED]
+                self._heard_ms |= dict.fromkeys(reported.tolist(), time_ms)
         self._files, self._seen = files, Seen()
         self.streams = heartbeats.load(files, job)
         found = layout.data_files(files.names(layout.events_folder(job)))
@@ -84,19 +106,46 @@ class JobReader:
         """Events that have not arrived, though later ones or a report that counts them has."""
         return self._seen.missing(stream.stream, stream.events)
 
+    def heard_ns(self, stream: Status) -> int:
+        """When its last heartbeat came, by the log's or the sink's clock."""
+        return self._heard_ms.get(int(stream.stream, 16), 0) * 10**6 or stream.stored_ns
+
     def read(self, query: Query) -> pa.Table:
         """The matching rows, with the spans that are open now among them as unfinished."""
-        parts = [query.keep(rows) for rows in self._row_groups(query)]
+        parts = []
+        for _, parquet, number in self._matching(query):
+            with suppress(Gone):
+                parts.append(query.keep(parquet.read_row_group(number, columns=query.needed)))
         parts += [query.keep(self._tail), query.keep(_open_spans(query.streams))]
         return pa.concat_tables(parts).unify_dictionaries()
 
-    def _row_groups(self, query: Query) -> Iterator[pa.Table]:
-        needed = {*query.columns, "stream", "start_ns", "duration_ns", "step"}
+    def scan(
+        self, query: Query, progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> Iterator[tuple[pa.Table, float]]:
+        """The matching events in pieces, each with a step below which no more will come."""
+        found = []
+        for path, parquet, number in self._matching(query):
+            found.append(
+                (_ranges(parquet.metadata.row_group(number)).get("step", (-1,))[0], path, number)
+            )
+        tail = query.keep(self._tail)
+        in_tail = pc.min(self._tail["step"]).as_py() if len(tail) else None
+        pieces = sorted([*found, (-1 if in_tail is None else in_tail, "", 0)])
+        next_steps = [step for step, _, _ in pieces[1:]] + [float("inf")]
+        for done, (_, path, number) in enumerate(pieces):
+            rows = tail if not path else tail.slice(0, 0)
+            if path:
+                with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
+                    rows = query.keep(parquet.read_row_group(number, columns=query.needed))
+            yield rows, next_steps[done]
+            progress(done + 1, len(pieces))
+
+    def _matching(self, query: Query) -> Iterator[tuple[str, pq.ParquetFile, int]]:
         for path in self._paths:
             with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
                 for number in range(parquet.num_row_groups):
                     if query.may_match(parquet.metadata.row_group(number)):
-                        yield parquet.read_row_group(number, columns=needed)
+                        yield path, parquet, number
 
 
 def _open_spans(streams: list[Status]) -> pa.Table:

@@ -19,11 +19,15 @@ class Patterns:
     names: list[str]
 
 
-def select(reader: JobReader, query: Query, patterns: Patterns) -> pa.Table:
-    """The matching events, and the flows whose two halves are both among them."""
+def read(reader: JobReader, query: Query) -> pa.Table:
     rows = reader.read(query)
     if query.steps and len(rows):
         rows = pa.concat_tables([rows, _of_workers(reader, query, rows)]).unify_dictionaries()
+    return rows
+
+
+def narrow(rows: pa.Table, patterns: Patterns) -> pa.Table:
+    """The matching events, and the flows whose two halves are both among them."""
     if patterns.names:
         rows = rows.filter(_matches(rows["name"], patterns.names))
     if patterns.threads:

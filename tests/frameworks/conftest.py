@@ -45,7 +45,7 @@ class Framework:
         require(Path(self.python).exists(), f"{name} (devtools/install {name})")
         self.deployment, self._prelude = deployment, prelude
         deployment.environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        deployment.environment["HF_HUB_OFFLINE"] = "1"
+        deployment.environment |= {"HF_HUB_OFFLINE": "1", "TICKTRACE_HOOKS_OFF": ""}
 
     def command(self, source, ranks=0):
         path = source

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ticktrace
 from tests.support.traces import load_trace
-from ticktrace._capture import selectors
+from ticktrace import _selectors as selectors
 from ticktrace._capture.settings import Settings
 
 READY = """

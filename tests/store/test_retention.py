@@ -82,7 +82,7 @@ def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
         return Files.open(files, path)
 
     monkeypatch.setattr(files, "open", expiring)
-    reader = JobReader(files, JOB, [events(0, 5, job=JOB)])
+    reader = JobReader(files, JOB, [(0, events(0, 5, job=JOB))])
     assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [4]
 
 

@@ -31,10 +31,11 @@ def has_events(log: Log, group: str, topic: Topic) -> bool:
     return any(isinstance(m, Batch | Packed) for _, m in messages(log, topic, starts))
 
 
-def uncommitted(log: Log, group: str) -> Iterator[Batch]:
-    """The batches of `timeline` from the group's commit to the present end."""
+def uncommitted(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
+    """The batches of `timeline` from the group's commit to the present end, each with its time."""
     starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
-    return (m for _, m in messages(log, Topic.TIMELINE, starts) if isinstance(m, Batch))
+    found = messages(log, Topic.TIMELINE, starts)
+    return ((record.time_ms, m) for record, m in found if isinstance(m, Batch))
 
 
 def messages(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ticktrace._capture import selectors
+from ticktrace import _selectors as selectors
 from ticktrace_cli import console, parsing, wiring
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput, BadRecord

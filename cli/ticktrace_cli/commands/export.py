@@ -31,7 +31,7 @@ def export(
     thread: Annotated[list[str] | None, typer.Option(help=f"An id or a name. {_PATTERN}")] = None,
     name: Annotated[list[str] | None, typer.Option(help=f"An event's name. {_PATTERN}")] = None,
     no_align: Annotated[
-        bool, typer.Option("--no-align", help="Keep each host's own clock, as is always done now.")
+        bool, typer.Option("--no-align", help="Keep each host's own clock.")
     ] = False,
 ) -> None:
     """Write a job, or a part of it, as one trace for Perfetto or chrome://tracing."""
@@ -50,5 +50,7 @@ def export(
     reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
     streams = source.of_ranks(chosen, wanted_ranks)
     patterns = Patterns(parsing.names(thread), parsing.names(name))
-    counts = trace_file.write(output, reader, replace(query, streams=streams), patterns)
+    counts = trace_file.write(
+        output, reader, replace(query, streams=streams), patterns, not no_align
+    )
     trace_file.announce(output, chosen, counts)

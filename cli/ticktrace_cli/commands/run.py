@@ -8,6 +8,8 @@ from ticktrace_cli import console, parsing, wiring
 from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import BadInput, RetryLater
 
+_LAST_STEPS = 2000  # A job's end should not wait for a long report.
+
 
 @with_settings
 def run(
@@ -18,7 +20,7 @@ def run(
 ) -> None:
     """Run a command traced, and exit with its code.
 
-    Without brokers this also runs the pipeline, and returns when everything is stored.
+    Without brokers this also runs the pipeline, and ends with the report once all is stored.
     """
     from ticktrace_cli.launch import launch
 
@@ -36,7 +38,7 @@ def run(
 
 
 def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
-    from ticktrace_cli.views import source, step_times
+    from ticktrace_cli.views import report, report_text, source
 
     new = [s for s in source.all_streams(settings) if s.started_ns >= since_ns and not s.imported]
     # Other jobs may be running too, and a script may name its own attempt.
@@ -44,7 +46,8 @@ def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
     if not jobs:
         console.say("no events were recorded: tracing was off, or the command makes none")
     for job in jobs:
-        step_times.show(*source.open_job(settings, job, None), sys.stderr)
+        opened = source.open_job(settings, job, None)
+        report_text.show(report.of_store(settings, *opened, [], _LAST_STEPS), sys.stderr)
         _hint(settings, job)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from ticktrace._capture import selectors
+from ticktrace import _selectors as selectors
 from ticktrace_analysis.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
@@ -26,7 +26,7 @@ _CATCH_UP_SECONDS = 2.0
 
 def all_streams(settings: Settings) -> list[Status]:
     known: dict[str, Status] = {}
-    for batch in _tail(settings):
+    for _, batch in _tail(settings):
         status.merge(known, status.reports(batch))
     status.merge(known, heartbeats.load(Files(settings.store), None).values())
     return list(known.values())
@@ -52,12 +52,23 @@ def of_ranks(attempt: Attempt, ranks: selectors.Ranges) -> list[Status]:
     return chosen + [s for s in attempt.streams if s.role == "host" and s.host in hosts]
 
 
-def _tail(settings: Settings) -> Iterator[Batch]:
-    if not settings.brokers and not (settings.data_dir / "log").is_dir():
+def require_log(settings: Settings) -> None:
+    if not _has_log(settings):
+        raise BadInput(
+            f"there is no log in {settings.data_dir}; set --dir or --brokers to the job's"
+        )
+
+
+def _has_log(settings: Settings) -> bool:
+    return bool(settings.brokers) or (settings.data_dir / "log").is_dir()
+
+
+def _tail(settings: Settings) -> Iterator[tuple[int, Batch]]:
+    if not _has_log(settings):
         return
     try:
         with closing(settings.open_log()) as log:
-            _warn_of_lag(log, settings)
+            warn_of_lag(log, settings)
             if settings.brokers and not Files(settings.store).names("streams"):
                 _warn_if_stored_elsewhere(log, settings.store)
             yield from tail.uncommitted(log, TraceSink.stage)
@@ -65,7 +76,7 @@ def _tail(settings: Settings) -> Iterator[Batch]:
         console.say(f"warning: showing the store alone, which may be minutes behind: {error}")
 
 
-def _warn_of_lag(log: Log, settings: Settings) -> None:
+def warn_of_lag(log: Log, settings: Settings) -> None:
     fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
     for step in (Convert, Pair):
         # Workers on the embedded log come and go, and may leave a tick or a sweep behind.

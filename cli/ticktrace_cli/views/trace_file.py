@@ -1,16 +1,18 @@
 """Writes the selected part of a job as one trace file."""
 
-import os
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow.compute as pc
 
 from ticktrace._capture import database
+from ticktrace_analysis import clocks
 from ticktrace_cli import console
+from ticktrace_cli.views import alignment
 from ticktrace_schemas.errors import BadInput
+from ticktrace_store import selection
 from ticktrace_store.reader import JobReader, Query
-from ticktrace_store.selection import Patterns, select
+from ticktrace_store.selection import Patterns
 from ticktrace_store.traces import WRITERS, Writer
 from ticktrace_store.traces.tracks import Trace
 
@@ -34,21 +36,18 @@ def writer_for(path: Path) -> Writer:
     raise BadInput(f"{path}: expected a name that ends in {', '.join(_WRITERS)}")
 
 
-def write(path: Path, reader: JobReader, query: Query, patterns: Patterns) -> dict[str, int]:
-    """The number of rows of each kind. The file appears whole, or an older one stays."""
+def write(
+    path: Path, reader: JobReader, query: Query, patterns: Patterns, align: bool = True
+) -> dict[str, int]:
+    """The number of rows of each kind."""
     missing = {stream.stream: reader.missing(stream) for stream in query.streams}
-    temporary = path.with_name(f".{os.getpid()}.ticktrace")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file, console.progress("Exporting") as progress:
-            rows = select(reader, query, patterns)
-            writer_for(path)(Trace(rows, reader.streams, missing, progress), file)
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+    with console.writing(path) as file, console.progress("Exporting") as progress:
+        rows = selection.read(reader, query)
+        found = clocks.estimate(rows) if align else {}
+        rows = selection.narrow(rows, patterns)
+        drawn = alignment.apply(rows, found) if found and len(rows) else rows
+        writer_for(path)(Trace(drawn, reader.streams, missing, progress), file)
+    alignment.announce(found)
     if lost := sum(missing.values()) + sum(stream.dropped for stream in query.streams):
         console.say(f'warning: {lost:,} events were lost; see the "events lost" marks')
     return {row["values"]: row["counts"] for row in pc.value_counts(rows["kind"]).to_pylist()}

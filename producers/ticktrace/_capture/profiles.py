@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ticktrace import _layout as layout
+from ticktrace import _selectors as selectors
 from ticktrace import integrations
-from ticktrace._capture import files, schedules, selectors
+from ticktrace._capture import files, schedules
 from ticktrace._capture.capture import Capture, guarded
 from ticktrace._capture.schedules import Action
 from ticktrace._capture.settings import Settings

@@ -10,7 +10,8 @@ import json
 import time
 from typing import TYPE_CHECKING, Any
 
-from ticktrace._capture import schedules, selectors
+from ticktrace import _selectors as selectors
+from ticktrace._capture import schedules
 from ticktrace._capture.capture import Capture, guarded
 from ticktrace._capture.schedules import Action
 from ticktrace._capture.settings import NOT_IN_REQUESTS, Settings

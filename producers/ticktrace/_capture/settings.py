@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Callable
 
-from ticktrace._capture import schedules, selectors
+from ticktrace import _selectors as selectors
+from ticktrace._capture import schedules
 from ticktrace._capture.schedules import Complain, Schedule
-from ticktrace._capture.selectors import Ranges
+from ticktrace._selectors import Ranges
 from ticktrace._text import as_name
 
 LEVELS = ("LevelNone", "Level0", "Level1", "Level2")
@@ -92,10 +93,8 @@ def _domains(value: object) -> list[str]:
 
 
 def _ranges(value: object) -> Ranges:
-    if isinstance(value, range) and value.step == 1 and value:
-        value = f"{value[0]}-{value[-1]}"
     try:
-        return [one for item in _items(value) for one in selectors.parse(as_name(item))]
+        return selectors.read(value)
     except ValueError:
         raise _WrongError("numbers and rising ranges such as 0,4-7") from None
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any, Callable, Optional
 
+from ticktrace._collector import hooks_off
 from ticktrace._compiler import compiling
 from ticktrace._imports import when_imported
 from ticktrace._warn import fault, warn_once
@@ -73,7 +73,7 @@ class Hook:
 
 
 def _switched_off() -> set[str]:
-    names = set(os.environ.get("TICKTRACE_HOOKS_OFF", "").replace(",", " ").split())
+    names = hooks_off()
     if unknown := sorted(names - {"all", *NAMES}):
         expected = f"expected all, or some of {', '.join(NAMES)}"
         warn_once("hooks off", f"TICKTRACE_HOOKS_OFF has {unknown[0]!r}, {expected}")

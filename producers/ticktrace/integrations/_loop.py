@@ -15,10 +15,10 @@ from _thread import get_ident
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from ticktrace import _collector
 from ticktrace import _layout as layout
 from ticktrace._stream import Stream, process
 from ticktrace._writer import backend, span
-from ticktrace.integrations import _pauses
 from ticktrace.integrations._hooks import RAISED, End
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Loop:
         self._source = self._last_optimizer = 0
         self._sources: dict[int, bool] = {}  # whether each loader's last batch was for training
         self._follows: dict[int, int] = {}  # which optimizer comes next on the same batch
-        _pauses.forget_collections()
+        _collector.forget()
 
     @property
     def updated(self) -> bool:
@@ -191,7 +191,7 @@ class Loop:
         elif step and not (failed and step.trains):
             self._close(None)
         self._release()
-        _pauses.record_collections(layout.NO_STEP, 0)
+        _collector.record(layout.NO_STEP, 0)
 
     def _enter(self, claim: bool) -> Stream | None:
         """Other threads are passed over, such as one that prefetches, unless they `claim`."""
@@ -236,7 +236,7 @@ class Loop:
             if len(self._held) >= _MOST_HELD:
                 self._release()
             if not hold:
-                _pauses.record_collections(step, self._step.start if self._step else 0)
+                _collector.record(step, self._step.start if self._step else 0)
             for capture in stream.captures:
                 capture.after_phase()
 
@@ -289,7 +289,7 @@ class Loop:
         assert step
         assert stream
         if at is not None:
-            _pauses.record_collections(step.number, step.start)
+            _collector.record(step.number, step.start)
             span("step", "step")._record(step.start, at, step.number)
         step.visible._cancel()
         stream.close_step(step.number, at is not None)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ticktrace._capture import selectors
+from ticktrace import _selectors as selectors
 from ticktrace._capture.settings import Settings
 from ticktrace_shipper.requests import foreign
 from ticktrace_shipper.requests.mailbox import Mailbox, Request

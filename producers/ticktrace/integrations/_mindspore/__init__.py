@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ticktrace.integrations import _pauses
+from ticktrace import _collector
+from ticktrace.integrations import _checkpoints
 from ticktrace.integrations._hooks import Hook
 from ticktrace.integrations._mindspore import phases
 
@@ -18,7 +19,7 @@ def install() -> None:
     hook("forward").attach("mindspore", phases.hook_cells)
     hook("backward").attach("mindspore", phases.hook_backward)
     hook("optimizer").attach("mindspore", phases.hook_updates)
-    hook("gc").attach("gc", _pauses.watch_collector)
+    _collector.watch()
     hook("checkpoint").attach("mindspore", _hook_save)
     hook("mstx").attach("mindspore.profiler", _hook_mstx)
 
@@ -26,7 +27,7 @@ def install() -> None:
 def _hook_save(hook: Hook, mindspore: Any) -> None:
     """Several of its modules have taken the function by name."""
     original = mindspore.save_checkpoint
-    wrapper = hook.wrap(original, _pauses.begin_checkpoint)
+    wrapper = hook.wrap(original, _checkpoints.begin)
     for name, module in list(sys.modules.items()):
         if name.startswith("mindspore") and vars(module).get("save_checkpoint") is original:
             vars(module)["save_checkpoint"] = wrapper

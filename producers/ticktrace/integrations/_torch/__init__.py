@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ticktrace.integrations import _pauses
+from ticktrace import _collector
+from ticktrace.integrations import _checkpoints
 from ticktrace.integrations._hooks import Hook
 from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phases, profiler
 
@@ -18,7 +19,7 @@ def install() -> None:
     hook("forward").attach("torch", phases.hook_forward)
     hook("backward").attach("torch", phases.hook_backward)
     hook("optimizer").attach("torch", phases.hook_optimizers)
-    hook("gc").attach("gc", _pauses.watch_collector)
+    _collector.watch()
     hook("cuda").attach("torch.cuda", cuda.attach)
     hook("profiler").attach("torch.autograd.profiler", profiler.watch_scripts_own)
     if not (communication := hook("collectives")).off:
@@ -27,18 +28,16 @@ def install() -> None:
     saves = hook("checkpoint")
     saves.attach("torch", _hook_save)
     saves.attach("torch.distributed.checkpoint", _hook_sharded_save)
-    saves.attach(
-        "safetensors.torch", lambda h, m: h.patch(m, "save_file", _pauses.begin_checkpoint)
-    )
+    saves.attach("safetensors.torch", lambda h, m: h.patch(m, "save_file", _checkpoints.begin))
 
 
 def _hook_save(hook: Hook, torch: Any) -> None:
-    hook.patch(torch.serialization, "save", _pauses.begin_checkpoint)
+    hook.patch(torch.serialization, "save", _checkpoints.begin)
     torch.save = torch.serialization.save
     phases.keep_scriptable(torch, torch.save)
 
 
 def _hook_sharded_save(hook: Hook, checkpoint: Any) -> None:
     for name in ("save", "async_save"):
-        hook.patch(checkpoint.state_dict_saver, name, _pauses.begin_checkpoint)
+        hook.patch(checkpoint.state_dict_saver, name, _checkpoints.begin)
         setattr(checkpoint, name, getattr(checkpoint.state_dict_saver, name))

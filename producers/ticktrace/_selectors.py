@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ticktrace._text import as_name
+
 Ranges = list[tuple[int, int]]  # with both ends
 
 
@@ -16,6 +18,14 @@ def parse(text: str) -> Ranges:
             raise ValueError(part)
         found.append((int(match[1]), int(match[2] or match[1])))
     return found
+
+
+def read(value: object) -> Ranges:
+    """Text, a number, a `range`, or a list of the first two. Raises as `parse` does."""
+    if isinstance(value, range) and value.step == 1 and value:
+        value = f"{value[0]}-{value[-1]}"
+    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    return [one for item in items for one in parse(as_name(item))]
 
 
 def spell(ranges: Ranges) -> str:

@@ -1,0 +1,139 @@
+"""What the rules know of one attempt. The store and the live log both feed it, in pieces."""
+
+from collections import defaultdict, deque
+from collections.abc import Container
+
+import numpy as np
+import pyarrow as pa
+
+from ticktrace_analysis import spans
+from ticktrace_analysis.accounting import Cells, account
+from ticktrace_analysis.arrays import greatest_by, mapped, numbers
+from ticktrace_analysis.groups import Groups
+from ticktrace_analysis.probes import Probes
+from ticktrace_analysis.spans import Part, Trait
+from ticktrace_analysis.step_times import StepTimes
+from ticktrace_analysis.supply import Supply
+from ticktrace_schemas.rows import Array, Flag, join
+from ticktrace_schemas.status import OpenSpan
+
+COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
+MOST_CELLS, FEWEST_STEPS = 1_000_000, 64
+_TREND_STEPS, _MOST_WAITING, _MOST_STEPLESS = 20_000, 5_000_000, 200_000
+
+
+def steps_that_fit(ranks: int, most_steps: int) -> int:
+    return min(max(MOST_CELLS // max(ranks, 1), FEWEST_STEPS), most_steps)
+
+
+class History:
+    """It keeps each rank's last `most_steps`, or as many as fit, and the job's median for longer.
+
+    Times are on each rank's own clock.
+    """
+
+    def __init__(self, most_steps: int) -> None:
+        self.groups, self.probes, self.supply = Groups(), Probes(), Supply(max(most_steps, 600))
+        self.last_step: dict[int, int] = {}  # by rank: that it has finished
+        self.progress_ns: dict[int, int] = {}  # by rank: when its last span ended
+        self.first_heard_ns: dict[int, int] = {}  # by rank, where its past is not known
+        self.unfinished: dict[int, list[OpenSpan]] = defaultdict(list)  # by rank
+        self.seen_from_start: set[int] = set()  # ranks
+        self.uses_device = False
+        self.settled_below: float = 0
+        self._most_steps, self._longest_step_ns = most_steps, 0
+        self._waiting = [np.zeros(0, spans.SPAN)]
+        self._last: dict[int, tuple[int, int]] = {}
+        self._blocks: deque[StepTimes] = deque()
+        self.trend = StepTimes.join([])
+
+    def add(self, rows: pa.Table, trainers: Container[str]) -> None:
+        """Each event comes once. Only the spans of the streams in `trainers` count."""
+        if not len(rows):
+            return
+        kind = mapped(rows["kind"], lambda text: _KINDS.get(text, 0), int)
+        is_trainers = mapped(rows["stream"], trainers.__contains__)
+        firsts = numbers(rows["rank"])[is_trainers & (numbers(rows["index"]) == 0)]
+        self.seen_from_start.update(firsts.tolist())
+        if (counters := kind == _KINDS["counter"]).any():
+            self.supply.add(rows.filter(counters))
+        if (probes := kind == _KINDS["probe"]).any():
+            self.probes.add(rows.filter(probes))
+        is_span = (kind == _KINDS["span"]) & is_trainers
+        is_unfinished = numbers(rows["flags"]) & Flag.UNFINISHED > 0
+        if (unfinished := is_span & is_unfinished).any():
+            self._add_unfinished(rows.filter(unfinished))
+        if (finished := is_span & ~is_unfinished).any():
+            self._add_spans(rows.filter(finished))
+
+    def settle(self, below: float) -> None:
+        """Accounts for the steps below this one. What comes for them later is left out."""
+        self.probes.review(below)
+        waiting = join(self._waiting)
+        step = waiting["step"]
+        due, stepless = waiting[(step >= self.settled_below) & (step < below)], waiting[step < 0]
+        if len(steps := due[due["part"] == Part.STEP]):
+            cells = Cells(steps, self._last)
+            adopted, stepless = cells.adopt(stepless)
+            due = join([due, adopted])
+            talks = due[due["part"] >= Part.COLLECTIVE]
+            self.groups.note_use(talks, talks["part"] == Part.MESSAGE)
+            self._keep(account(cells, due))
+        self.settled_below = max(below, self.settled_below)
+        later = waiting[step >= self.settled_below]
+        self._waiting = [stepless[-_MOST_STEPLESS:], later[-_MOST_WAITING:]]
+
+    def times(self) -> StepTimes:
+        if len(self._blocks) != 1:
+            self._blocks = deque([StepTimes.join(self._blocks)])
+        return self._blocks[0]
+
+    @property
+    def usual_step_ns(self) -> float:
+        recent = self.trend.during(slice(-100, None))
+        return float(np.median(recent.step_ns)) if len(recent) else self._longest_step_ns
+
+    def _add_spans(self, rows: pa.Table) -> None:
+        found = spans.read(rows, self.groups)
+        part = found["part"]
+        # A thread that logs or polls goes on through a hang, and may set off the collector.
+        moves = (part != Part.GC) & ((part != Part.NONE) | (found["tid"] == numbers(rows["pid"])))
+        steps = found[(part == Part.STEP) & (found["step"] >= 0)]
+        _raise_to(self.progress_ns, found["rank"][moves], found["end"][moves])
+        _raise_to(self.last_step, steps["rank"], steps["step"])
+        longest = (steps["end"] - steps["start"]).max(initial=self._longest_step_ns)
+        self._longest_step_ns = int(longest)
+        self.groups.note_finished(found[part >= Part.COLLECTIVE])
+        self.uses_device |= bool((found["traits"] & Trait.ON_DEVICE).any())
+        self._waiting.append(
+            found[(part != Part.NONE) & ((part != Part.STEP) | (found["step"] >= 0))]
+        )
+
+    def _add_unfinished(self, rows: pa.Table) -> None:
+        for row in rows.to_pylist():
+            about = {
+                key: row[key] for key in ("name", "category", "args", "start_ns", "tid", "flags")
+            }
+            step = -1 if row["step"] is None else row["step"]
+            self.unfinished[row["rank"]].append(OpenSpan(**about, step=step, thread=""))
+
+    def _keep(self, block: StepTimes) -> None:
+        trend = StepTimes.join([self.trend, block.typical()])
+        self.trend = trend.during(slice(-max(_TREND_STEPS, self._most_steps), None))
+        self._blocks.append(block)
+        most = steps_that_fit(len(self.last_step), self._most_steps)
+        extra = sum(map(len, self._blocks)) - most
+        while extra > 0:
+            oldest = self._blocks.popleft()
+            if len(oldest) > extra:
+                self._blocks.appendleft(oldest.during(slice(extra, None)))
+            extra -= len(oldest)
+        first = next(int(block.steps[0]) for block in self._blocks if len(block))
+        self.supply.keep(first, 2 * MOST_CELLS)
+
+
+_KINDS = {"span": 1, "counter": 2, "probe": 3}
+
+
+def _raise_to(known: dict[int, int], ranks: Array, values: Array) -> None:
+    known |= {r: max(v, known.get(r, v)) for r, v in greatest_by(ranks, values).items()}

@@ -1,0 +1,138 @@
+"""Diagnoses one job as its batches come off the log."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from ticktrace_analysis.attempts import Attempt, attempts
+from ticktrace_analysis.diagnosis import diagnose
+from ticktrace_analysis.findings import Finding
+from ticktrace_analysis.history import History
+from ticktrace_analysis.job import Job, trainers
+from ticktrace_schemas import status
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.rows import Array, Kind, Role
+from ticktrace_schemas.status import Status
+
+MOST_STEPS, MOST_ATTEMPTS = 300, 4
+_LOSS_SECONDS, _FORGET_SECONDS, _STALLED_SECONDS, _DEVICE_LAG_STEPS = 300, 600, 15, 2
+
+
+class LiveJob:
+    """Times are seconds on the clock of whoever reads the log."""
+
+    def __init__(self, to_table: Callable[[Batch, Array], pa.Table]) -> None:
+        self._to_table = to_table
+        self._attempts: dict[str, _LiveAttempt] = {}
+
+    def take(self, batch: Batch, new: Array, now: float) -> None:
+        """`new` has the positions of the events that have not come before."""
+        streams, reports = batch.streams, dict[str, list[Status]]()
+        is_live = (streams["role"] != Role.CAPTURE) & (streams["imported"] == 0)
+        for report in status.reports(batch):
+            if not report.imported and report.role != "capture":
+                reports.setdefault(report.attempt, []).append(report)
+        names = np.array([batch.strings[number] for number in streams["attempt"].tolist()], object)
+        new = new[batch.events["kind"][new] <= Kind.PROBE]
+        for name in set(names[is_live]):
+            attempt = self._attempts.pop(name) if name in self._attempts else _LiveAttempt()
+            self._attempts[name] = attempt
+            attempt.hear(reports.get(name, []), now)
+            ours = is_live & (names == name)
+            ids = streams["id"][ours & (streams["role"] == Role.TRAINER)].tolist()
+            if len(at := new[batch.for_each_event(ours)[new]]):
+                attempt.history.add(self._to_table(batch, at), {f"{n:016x}" for n in ids})
+        self._attempts = dict(list(self._attempts.items())[-MOST_ATTEMPTS:])
+
+    def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
+        """The findings that hold, of the latest attempt and of any other that still reports."""
+        found = [
+            (live, attempt) for live in self._attempts.values() if (attempt := live.latest(now))
+        ]
+        found.sort(key=lambda pair: pair[1].started_ns)
+        for live, attempt in found:
+            is_heard = attempt.state == "running" and now - live.heard_at < _STALLED_SECONDS
+            if attempt is found[-1][1] or is_heard:
+                yield live.diagnose(attempt, now)
+
+
+class _LiveAttempt:
+    def __init__(self) -> None:
+        self.heard_at = 0.0
+        self._streams: dict[str, Status] = {}
+        self._heard_at: dict[str, float] = {}
+        self._dropped_at: dict[str, float] = {}
+        self._trainers: dict[int, Status] = {}
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self.history = History(MOST_STEPS)
+        self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
+        self._onsets: dict[object, Finding] = {}
+
+    def hear(self, reports: list[Status], now: float) -> None:
+        self.heard_at = max(now, self.heard_at)
+        for report in reports:
+            known = self._streams.get(report.stream)
+            self._heard_at[report.stream] = now
+            if report.dropped > (known.dropped if known else 0):
+                self._dropped_at[report.stream] = now
+            if report.role == "trainer":
+                self._follow(report, known)
+        status.merge(self._streams, reports)
+
+    def latest(self, now: float) -> Attempt | None:
+        current = {stream.stream for stream in self._trainers.values()}
+        for key, heard_at in list(self._heard_at.items()):
+            if now - heard_at > _FORGET_SECONDS and key not in current:
+                del self._streams[key], self._heard_at[key]
+                self._dropped_at.pop(key, None)
+        return attempts(self._streams.values())[-1] if self._streams else None
+
+    def diagnose(self, attempt: Attempt, now: float) -> tuple[Job, list[Finding]]:
+        self.history.settle(self._complete_below(attempt, now))
+        silence = {key: now - heard_at for key, heard_at in self._heard_at.items()}
+        dropping = (key for key, at in self._dropped_at.items() if now - at < _LOSS_SECONDS)
+        lost = {key: (self._streams[key].dropped, 0) for key in dropping}
+        job = Job(attempt, self.history, silence, lost, is_live=True)
+        found = [finding for finding in diagnose(job) if finding.holds]
+        self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
+        return job, found
+
+    def _follow(self, report: Status, known: Status | None) -> None:
+        """What is known of steps is void when a rank starts again, or its numbers do."""
+        last = self._trainers.get(report.rank, report)
+        if report.started_ns < last.started_ns:
+            return
+        is_new = report.stream != last.stream
+        counts_again = known and report.events > known.events and 0 <= report.step < known.step - 1
+        if is_new or (counts_again and report.step < self.history.settled_below):
+            self._trainers = {} if is_new else self._trainers
+            self._start_anew()
+        self._trainers[report.rank] = report
+        if not known and not report.ended:  # Its earlier events may never be read.
+            self.history.first_heard_ns[report.rank] = report.seen_ns
+
+    def _complete_below(self, attempt: Attempt, now: float) -> float:
+        """A rank that has stopped while the others go on is not waited for."""
+        history = self.history
+        running = [s.rank for s in trainers(attempt.streams).values() if not s.ended]
+        if not running:
+            return max(history.last_step.values(), default=-1) + 1
+        for rank in running:
+            if (step := history.last_step.get(rank, -1)) != self._stepped.get(rank, (None,))[0]:
+                self._stepped[rank] = step, now
+        stepped = [self._stepped[rank] for rank in running]
+        latest = max(at for _, at in stepped)
+        lag = _DEVICE_LAG_STEPS * history.uses_device
+        return min(step for step, at in stepped if latest - at < _STALLED_SECONDS) + 1 - lag
+
+    def _with_onset(self, finding: Finding) -> Finding:
+        """A cause may be older than the steps that are kept."""
+        old = self._onsets.get((finding.kind, finding.phase, *finding.ranks))
+        if old and old.steps and finding.steps and old.steps[0] < finding.steps[0]:
+            since = (f"since step {f.steps[0]}" for f in (finding, old) if f.steps)
+            finding.summary = finding.summary.replace(next(since), next(since), 1)
+            finding.steps, finding.since_ns = (old.steps[0], finding.steps[1]), old.since_ns
+        return finding

@@ -1,0 +1,1 @@
+"""One module for each cause. `diagnosis` runs them in order."""

@@ -1,0 +1,71 @@
+"""Probes that are not finite, and replicas that differ."""
+
+from ticktrace_analysis.episodes import HELD_STEPS
+from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
+from ticktrace_analysis.job import Job
+from ticktrace_analysis.probes import Probe, Probes
+
+
+def find(job: Job) -> list[Finding]:
+    probes = job.history.probes
+    found = [_non_finite(probes)] if probes.non_finite else []
+    # Replicas differ anyway once one of them has had a value that is not finite.
+    if probes.diverged and not (found and probes.non_finite[0].step <= probes.diverged[0][0].step):
+        found.append(_divergence(probes))
+    return found
+
+
+def _non_finite(probes: Probes) -> Finding:
+    first, ranks = probes.non_finite[0], sorted({probe.rank for probe in probes.non_finite})
+    finding = _of_probe(
+        "non_finite",
+        probes,
+        first,
+        probes.last_non_finite,
+        f"`{first.name}` is the first value that is not finite, on {name_ranks(ranks)}",
+        "Probe that value's inputs in this step. On one rank, suspect its batch or its device; on"
+        " all, the learning rate or the loss scale.",
+    )
+    finding.ranks = ranks
+    return finding
+
+
+def _divergence(probes: Probes) -> Finding:
+    usual, *others = probes.diverged
+    odd = [probe for same in others for probe in same]
+    ranks, has_majority = sorted({probe.rank for probe in odd}), len(usual) > len(odd)
+    summary = f"`{odd[0].name}` on {name_ranks(ranks)} differs from its replicas"
+    if not has_majority:
+        ranks = sorted({probe.rank for probe in usual + odd})
+        summary = f"{NO_CULPRIT}: the replicas of `{odd[0].name}` on {name_ranks(ranks)} differ"
+    finding = _of_probe(
+        "divergence",
+        probes,
+        odd[0],
+        probes.last_diverged,
+        summary,
+        "Look for an update that is not reduced across ranks, or for different seeds. If one rank"
+        " alone goes wrong with the same code, test its device for silent corruption.",
+    )
+    finding.ranks, finding.witnesses = ranks, [usual[0].rank]
+    finding.evidence["replicas"] = usual[0].summary
+    return finding
+
+
+def _of_probe(
+    kind: str, probes: Probes, probe: Probe, last: int, summary: str, advice: str
+) -> Finding:
+    """A value that has been right again for a while, as after a loss scaler's overflow, warns."""
+    holds, in_step = probes.last_step - last < HELD_STEPS, probe.step >= 0
+    stack = {"stack": probe.about["stack"]} if "stack" in probe.about else {}
+    return Finding(
+        kind,
+        "critical" if holds else "warning",
+        summary + (f" in step {probe.step}" if in_step else " outside the steps"),
+        advice,
+        steps=(probe.step, last) if in_step else None,
+        since_ns=probe.start_ns,
+        evidence={"name": probe.name, **probe.summary, **stack},
+        holds=holds,
+        example=(max(probe.step - 1, 0), probe.step) if in_step else None,
+    )

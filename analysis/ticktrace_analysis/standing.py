@@ -1,0 +1,114 @@
+"""Where a rank stands: what it has open, and for how long it has made no progress."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ticktrace_analysis.job import SILENT_SECONDS, Job
+from ticktrace_analysis.spans import PHASES, Part, classify
+from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, Status
+
+_BEHIND_SECONDS = 5.0  # Heartbeats come every second.
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    job: Job
+    stream: Status
+
+    @property
+    def rank(self) -> int:
+        return self.stream.rank
+
+    @cached_property
+    def spans(self) -> list[tuple[int, OpenSpan]]:
+        """With their parts, outermost first. Those of other threads say nothing of the training."""
+        ordered = sorted(self._open, key=lambda span: span.start_ns)
+        parts = ((classify(s.category, s.name)[0], s) for s in ordered if s.name != STACK_SAMPLE)
+        return [
+            (part, span)
+            for part, span in parts
+            if part != Part.NONE or (span.tid == self.stream.pid and not span.flags & Flag.RANGE)
+        ]
+
+    @cached_property
+    def collectives(self) -> list[OpenSpan]:
+        return [span for part, span in self.spans if part >= Part.COLLECTIVE]
+
+    @property
+    def innermost(self) -> OpenSpan | None:
+        """A collective that runs beside the thread is not where the thread is."""
+        on_thread = [span for _, span in self.spans if not span.flags & Flag.RANGE]
+        return on_thread[-1] if on_thread else None
+
+    @property
+    def phase(self) -> str | None:
+        return next((span.name for _, span in reversed(self.spans) if span.name in PHASES), None)
+
+    @property
+    def step(self) -> int:
+        steps = (span.step for _, span in self.spans)
+        return max(self.stream.step, self.job.history.last_step.get(self.rank, -1), *steps)
+
+    @property
+    def place(self) -> str:
+        span = self.innermost
+        if span is None:
+            return f"after step {self.step}" if self.step >= 0 else "outside any span"
+        if span.name == "step":
+            return f"in step {self.step}, outside its phases"
+        return f"in `{span.name}`" + f" of step {span.step}" * (span.step >= 0)
+
+    @cached_property
+    def progress_ns(self) -> int:
+        history = self.job.history
+        unknown = history.first_heard_ns.get(self.rank, self.stream.started_ns)
+        ended = history.progress_ns.get(self.rank, unknown)
+        return max([ended, *(span.start_ns for _, span in self.spans)])
+
+    @property
+    def idle_ns(self) -> int:
+        """Up to its last heartbeat, and on its own clock: late news does not look like a hang."""
+        return max(self.stream.seen_ns - self.progress_ns, 0)
+
+    @cached_property
+    def excuse(self) -> str | None:
+        """Why it may be quiet for long."""
+        history = self.job.history
+        if pauses := [span.name for part, span in self.spans if part == Part.PAUSE]:
+            return pauses[0]
+        has_just_begun = self.rank in history.seen_from_start or not self.stream.events
+        return "first step" if has_just_begun and self.rank not in history.last_step else None
+
+    @property
+    def silence(self) -> float:
+        return 0 if self.stream.ended else (self.job.silence or {}).get(self.stream.stream, 0)
+
+    def is_silent(self, freshest: float) -> bool:
+        """`freshest` is the least silence of any rank."""
+        return self.silence > min(freshest + _BEHIND_SECONDS, SILENT_SECONDS)
+
+    @cached_property
+    def sample(self) -> dict[str, Any]:
+        """What the shipper has seen from outside: `stopped`, `cpu_percent` and `stack`."""
+        for span in self._open:
+            if span.name == STACK_SAMPLE:
+                try:
+                    return dict(json.loads(span.args))
+                except (ValueError, TypeError, RecursionError):
+                    break
+        return {}
+
+    @property
+    def _open(self) -> list[OpenSpan]:
+        if self.stream.ended:
+            return self.job.history.unfinished.get(self.rank, [])
+        return self.stream.open_spans
+
+
+def standings(job: Job) -> dict[int, Standing]:
+    """None for imported files, which end where their profiler stopped."""
+    streams = job.trainers.items() if job.silence is not None else ()
+    return {rank: Standing(job, stream) for rank, stream in sorted(streams) if not stream.imported}

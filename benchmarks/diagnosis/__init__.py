@@ -1,0 +1,1 @@
+"""Plants faults in real and simulated jobs, and scores what the report puts first."""

@@ -1,0 +1,45 @@
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from ticktrace_cli import parsing
+from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_schemas.errors import BadInput
+
+_ATTEMPT = "Default: the latest, or the one before it if both jobs are the same."
+
+
+@with_settings
+def compare(
+    settings: Settings,
+    a: Annotated[str, typer.Argument(metavar="A", help="A job.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The job to compare with it.")],
+    attempt_a: Annotated[str | None, typer.Option(help=_ATTEMPT)] = None,
+    attempt_b: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
+    steps: Annotated[str | None, typer.Option(help="Such as 100-200, both included.")] = None,
+    rtol: Annotated[
+        float, typer.Option(help="Probes that are this close, relatively, agree.", min=0)
+    ] = 1e-6,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Compare two jobs' step times by phase, and find the first probe that differs."""
+    from ticktrace_analysis.attempts import attempts
+    from ticktrace_cli.views import comparison, source
+
+    chosen = parsing.ranges("--steps", steps)
+    reader, attempt = second = source.open_job(settings, parsing.job_name(b), attempt_b)
+    if a == b and attempt_a is None:
+        earlier = [
+            x for x in attempts(reader.streams.values()) if x.started_ns < attempt.started_ns
+        ]
+        if not earlier:
+            raise BadInput(f"job {a!r} has no attempt before {attempt.name!r} to compare it with")
+        attempt_a = earlier[-1].name
+    first = source.open_job(settings, parsing.job_name(a), attempt_a)
+    compared = comparison.compare(settings, first, second, chosen, rtol)
+    if as_json:
+        print(json.dumps(compared, indent=2))
+    else:
+        comparison.show(compared, sys.stdout)

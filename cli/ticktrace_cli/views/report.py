@@ -1,0 +1,126 @@
+"""Diagnoses a job from the store, and puts the result in the form that every view shows."""
+
+import shlex
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ticktrace import _selectors as selectors
+from ticktrace_analysis import history
+from ticktrace_analysis.arrays import mean, numbers
+from ticktrace_analysis.attempts import Attempt
+from ticktrace_analysis.diagnosis import diagnose
+from ticktrace_analysis.findings import Finding, ms
+from ticktrace_analysis.history import History
+from ticktrace_analysis.job import Job, trainers
+from ticktrace_analysis.rules.inputs import cpu_during
+from ticktrace_analysis.step_times import StepTimes
+from ticktrace_cli import console
+from ticktrace_cli.settings import Settings
+from ticktrace_schemas.status import Status
+from ticktrace_store.reader import JobReader, Query
+
+MOST_STEPS = 50_000
+_NO_END, _MOST_EXPORTED, _ASKED_RANKS, _LAST_MINUTE_NS = 1 << 62, 8, 4, 60 * 10**9
+_YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a zero of its own.
+
+
+@dataclass(frozen=True)
+class Report:
+    job: Job
+    findings: list[Finding]
+    flags: list[str]  # with which another command finds the same job
+
+    @property
+    def times(self) -> StepTimes:
+        return self.job.history.times()
+
+    def export_command(self, finding: Finding) -> str:
+        attempt = self.job.attempt
+        words = ["ticktrace", "export", *self.flags, f"--job={attempt.streams[0].job}"]
+        words.append(f"--attempt={attempt.name}")
+        if ranks := finding.ranks[:_MOST_EXPORTED] + finding.witnesses:
+            words.append(f"--ranks={selectors.spell([(rank, rank) for rank in ranks])}")
+        if finding.example:
+            words.append(f"--steps={selectors.spell([finding.example])}")
+        return shlex.join([*words, "-o", f"{finding.kind}.pftrace"])
+
+    def as_json(self) -> dict[str, Any]:
+        attempt, times, supply = self.job.attempt, self.times, self.job.history.supply
+        queues = supply.queues(supply.ranks, times.steps if len(times) else None)
+        by_rank = zip(times.ranks.tolist(), breakdown(self.job), strict=True)
+        counts = (~np.isnan(times["step"])).sum(axis=0).tolist()
+        return {
+            "job": attempt.streams[0].job,
+            "attempt": attempt.name,
+            "state": attempt.state,
+            "ranks": attempt.ranks,
+            "steps": len(times),
+            "step_range": times.steps[[0, -1]].tolist() if len(times) else None,
+            "findings": [self._finding(finding) for finding in self.findings],
+            "by_rank": [
+                {"rank": rank, "host": self.job.hosts.get(rank), "steps": count, "mean_ms": parts}
+                for (rank, parts), count in zip(by_rank, counts, strict=True)
+            ],
+            "queues": {name: asdict(queue) for name, queue in queues.items()},
+            "cpu_busy_percent": {h: round(v) for h, v in cpu_during(self.job, None).items()},
+        }
+
+    def _finding(self, finding: Finding) -> dict[str, Any]:
+        since_ns = finding.since_ns or 0
+        names = "kind", "severity", "summary", "ranks", "hosts", "steps", "phase", "holds"
+        return {name: getattr(finding, name) for name in (*names, "evidence", "advice")} | {
+            "since": console.rfc3339(since_ns) if since_ns >= _YEAR_2000_NS else None,
+            "export": self.export_command(finding),
+        }
+
+
+def breakdown(job: Job) -> list[dict[str, float]]:
+    """For each rank, the mean ms of a step and of each part that any rank has."""
+    times = job.history.times()
+    times = times.during(slice(len(times) - len(job.times), None)) if len(job.times) else times
+    means = {part: mean(times[part], axis=0) for part in ("step", *times.used)}
+    return [{part: ms(ns[at]) for part, ns in means.items()} for at in range(len(times.ranks))]
+
+
+def of_store(
+    settings: Settings,
+    reader: JobReader,
+    attempt: Attempt,
+    steps: selectors.Ranges,
+    last: int = MOST_STEPS,
+) -> Report:
+    """Of `steps`, or without them of the newest, as many as `last` and as fit in memory."""
+    current = {stream.stream for stream in trainers(attempt.streams).values()}
+    # A rank may have several imported files, each with steps of its own.
+    current |= {s.stream for s in attempt.streams if s.imported and s.role == "trainer"}
+    streams = [s for s in attempt.streams if s.role != "capture"]
+    count = history.steps_that_fit(attempt.ranks, last)
+    newest = _newest_step(reader, [s for s in streams if s.stream in current])
+    chosen = steps or [(max(newest - count + 1, 0), _NO_END)]
+    past = History(count)
+    query = Query(streams, chosen, columns=history.COLUMNS, with_stepless=True)
+    with console.progress("Reading") as progress:
+        for rows, complete_below in reader.scan(query, progress):
+            past.add(rows, current)
+            past.settle(complete_below)
+    silence = {s.stream: time.time() - reader.heard_ns(s) / 1e9 for s in streams}
+    lost = {s.stream: (s.dropped, reader.missing(s)) for s in attempt.streams}
+    reaches_end = max(last for _, last in chosen) > newest
+    job = Job(attempt, past, silence if reaches_end else None, lost, bool(steps) or newest >= count)
+    return Report(job, diagnose(job), settings.flags())
+
+
+def _newest_step(reader: JobReader, streams: list[Status]) -> int:
+    """That has finished. A few ranks' last minute usually tells."""
+    asked = sorted(streams, key=lambda stream: stream.seen_ns)[-_ASKED_RANKS:]
+    recently = min((stream.seen_ns for stream in asked), default=0) - _LAST_MINUTE_NS
+    for query in (Query(asked, since_ns=recently), Query(asked)):
+        rows = reader.read(Query(query.streams, [], query.since_ns, columns=["step", "unfinished"]))
+        steps = numbers(rows["step"])
+        if (steps >= 0).any():
+            is_open = numbers(rows["unfinished"]) & (steps == steps.max())
+            return int(steps.max() - is_open.any())
+    return -1

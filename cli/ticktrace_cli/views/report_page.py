@@ -1,0 +1,125 @@
+"""The report as one HTML page. It has no script, and fetches nothing."""
+
+from collections.abc import Iterator
+from html import escape
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ticktrace_analysis.arrays import mean
+from ticktrace_analysis.episodes import CRITICAL, WARNING
+from ticktrace_analysis.rules.lateness import Lateness
+from ticktrace_cli import console
+from ticktrace_cli.views import report_text
+from ticktrace_cli.views.report import Report
+from ticktrace_schemas.rows import Array
+
+_MOST_ROWS, _MOST_COLUMNS, _MOST_BARS = 48, 120, 32
+_LEVELS = (0.025, WARNING / 2, WARNING, CRITICAL, 2 * CRITICAL)
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def write(report: Report, path: Path) -> None:
+    with console.writing(path) as file:
+        file.write(render(report).encode())
+
+
+def render(report: Report) -> str:
+    about = report.as_json()
+    style = resources.files(__package__).joinpath("report.css").read_text()
+    steps = "steps {}-{}".format(*about["step_range"]) if about["steps"] else "no steps"
+    lines = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<link rel="icon" href="data:,">',
+        f"<title>{_text(about['job'])}: ticktrace report</title><style>{style}</style>",
+        "</head><body>",
+        f"<h1>{_text(about['job'])}</h1>",
+        f'<p class="quiet">attempt {_text(about["attempt"])}, {about["state"]},'
+        f" {about['ranks']:,} rank{'s' * (about['ranks'] != 1)}, {steps}</p>",
+        *map(_finding, about["findings"]),
+        *([] if about["findings"] else [f'<p class="card">{report_text.no_findings(about)}</p>']),
+        *(_heat_map(report) if len(report.job.times) else ()),
+        *(_phases(about) if about["by_rank"] else ()),
+        *(f'<p class="quiet">{_text(line)}</p>' for line in report_text.supply_lines(about)),
+        "</body></html>",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _text(value: object) -> str:
+    return escape(console.printable(str(value)))
+
+
+def _prose(text: str) -> str:
+    """What stands between backticks is code."""
+    parts = _text(text).split("`")
+    if len(parts) % 2 == 0:
+        return "`".join(parts)
+    return "".join(f"<code>{part}</code>" if n % 2 else part for n, part in enumerate(parts))
+
+
+def _finding(finding: dict[str, Any]) -> str:
+    facts = report_text.facts(finding).items()
+    rows = "".join(f"<dt>{label}</dt><dd>{_prose(text)}</dd>" for label, text in facts)
+    return (
+        f'<section class="card {finding["severity"]}"><p class="kind">{finding["severity"]}:'
+        f" {finding['kind'].replace('_', ' ')}</p><h2>{_prose(finding['summary'])}</h2><dl>{rows}"
+        f'<dt>See it</dt><dd><code class="command">{_text(finding["export"])}</code></dd></dl>'
+        "</section>"
+    )
+
+
+def _heat_map(report: Report) -> Iterator[str]:
+    """Where there are too many, a column is the mean of its steps and a row its latest rank."""
+    times = report.job.times
+    late = Lateness(report.job).late_with_collections / times.step_ns[:, None]
+    columns = np.array_split(np.arange(len(times)), min(len(times), _MOST_COLUMNS))
+    rows = np.array_split(np.arange(len(times.ranks)), min(len(times.ranks), _MOST_ROWS))
+    by_column = np.array([mean(late[at].clip(0), axis=0) for at in columns])
+    paces = [float(np.mean(times.step_ns[at])) / 1e6 for at in columns]
+    labels = [_span("step", times.steps[at]) for at in columns]
+    yield "<h3>Lateness, by rank and step</h3>"
+    yield f'<div class="map {"dense" * (len(rows) > 16)}"><span>step time</span><div class="pace">'
+    for pace, label in zip(paces, labels, strict=True):
+        yield f'<i style="height:{pace / max(paces):.0%}" title="{label}: {pace:,.1f} ms"></i>'
+    yield "</div>"
+    for at in rows:
+        shares, who = by_column[:, at].max(axis=1), times.ranks[at[by_column[:, at].argmax(axis=1)]]
+        cells = (
+            f'<i class="l{level}" title="rank {rank}, {label}: {share:.0%} late"></i>'
+            for level, rank, label, share in zip(
+                np.digitize(shares, _LEVELS), who, labels, shares, strict=True
+            )
+        )
+        yield f"<span>{_span('rank', times.ranks[at])}</span><div>{''.join(cells)}</div>"
+    ticks = times.steps[np.unique(np.linspace(0, len(times) - 1, 5).astype(int))]
+    yield f'<span>step</span><div class="axis">{"".join(f"<b>{n}</b>" for n in ticks)}</div></div>'
+    keys = (f'<span><i class="l{n}"></i>{level:.1%}</span>' for n, level in enumerate(_LEVELS, 1))
+    yield f'<p class="legend">Share of the step behind its peers, from {"".join(keys)}</p>'
+
+
+def _span(what: str, numbers: Array) -> str:
+    return f"{what} {numbers[0]}" if len(numbers) == 1 else f"{what}s {numbers[0]}-{numbers[-1]}"
+
+
+def _phases(about: dict[str, Any]) -> Iterator[str]:
+    rows = report_text.chosen_ranks(about, _MOST_BARS)
+    longest = max(max(row["mean_ms"]["step"] for row in rows), 1e-9)
+    parts = [part for part in rows[0]["mean_ms"] if part != "step"]
+    some = f", on {len(rows)} of the ranks" * (len(rows) < len(about["by_rank"]))
+    yield f'<h3>The mean step, by phase{some}</h3><div class="bars">'
+    for row in rows:
+        times = row["mean_ms"]
+        bars = (
+            f'<i class="{part}" style="width:{times[part] / longest:.2%}"'
+            f' title="{part}: {times[part]:,.1f} ms"></i>'
+            for part in parts
+        )
+        yield f'<span title="{_text(row["host"] or "")}">rank {row["rank"]}</span>'
+        yield f"<div>{''.join(bars)}</div><b>{times['step']:,.1f} ms</b>"
+    keys = (f'<span><i class="{part}"></i>{part}</span>' for part in parts)
+    yield f'</div><p class="legend">{"".join(keys)}</p>'

@@ -1,0 +1,104 @@
+"""The report for a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from ticktrace_cli import console
+from ticktrace_cli.views.report import Report
+
+MOST_RANKS = 16
+_IN_SUMMARY = ("pattern", "state", "stack")
+
+
+def show(report: Report, file: TextIO) -> None:
+    about, attempt = report.as_json(), report.job.attempt
+    title = f"{attempt}, {attempt.state}: {attempt.events:,} events, {attempt.dropped:,} dropped"
+    print(console.printable(title), file=file)
+    if rows := chosen_ranks(about):
+        first, last = about["step_range"]
+        print(f"\nMean time in a step, of steps {first}-{last}:", file=file)
+        header = ["", "steps", *(f"{part} ms" for part in rows[0]["mean_ms"])]
+        cells = [
+            [
+                f"rank {row['rank']}",
+                str(row["steps"]),
+                *(f"{t:.1f}" for t in row["mean_ms"].values()),
+            ]
+            for row in rows
+        ]
+        console.print_table(header, cells, 1, file)
+        if rest := len(about["by_rank"]) - len(rows):
+            print(f"and {rest:,} more ranks", file=file)
+    for line in supply_lines(about):
+        print(console.printable(line), file=file)
+    for finding in about["findings"]:
+        print("", *_lines(finding), sep="\n", file=file)
+    if not about["findings"]:
+        print(f"\n{no_findings(about)}", file=file)
+
+
+def no_findings(about: dict[str, Any]) -> str:
+    return "No findings." if about["steps"] else "No findings, and no finished step to compare."
+
+
+def chosen_ranks(about: dict[str, Any], most: int = MOST_RANKS) -> list[dict[str, Any]]:
+    """Of a large job: some that the findings name, and those that wait least and most."""
+    rows = sorted(about["by_rank"], key=lambda row: row["mean_ms"].get("wait", 0))
+    named = {rank for finding in about["findings"] for rank in finding["ranks"][: most // 4]}
+    longest = [row for row in rows[-most // 4 :] if row["rank"] not in named]
+    rows = [row for row in rows if row["rank"] in named] + longest + rows
+    kept = list({row["rank"]: row for row in rows}.values())[:most]
+    return sorted(kept, key=lambda row: row["rank"])
+
+
+def supply_lines(about: dict[str, Any]) -> Iterator[str]:
+    for name, queue in about["queues"].items():
+        yield (
+            f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"
+            f" {queue['full']:,} full."
+        )
+    if loads := about["cpu_busy_percent"]:
+        busiest = max(loads, key=loads.get)
+        yield (
+            f"The CPU is {loads[busiest]}% busy on {busiest}"
+            + ", the busiest host" * (len(loads) > 1)
+            + "."
+        )
+
+
+def facts(finding: dict[str, Any]) -> dict[str, str]:
+    """By label, what follows a finding's summary."""
+    hosts, evidence = finding["hosts"], finding["evidence"]
+    numbers = (f"{k}={_plain(v)}" for k, v in evidence.items() if k not in _IN_SUMMARY)
+    found = {
+        "Hosts": ", ".join(hosts[:8]) + f" and {len(hosts) - 8} more" * (len(hosts) > 8),
+        "Since": finding["since"] or "",
+        "Evidence": " ".join(numbers),
+        "Stack": " < ".join(map(str, evidence.get("stack", [])[:6])),
+        "Advice": finding["advice"],
+    }
+    return {label: text for label, text in found.items() if text}
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return "(" + ",".join(f"{key}={item}" for key, item in value.items()) + ")"
+    if isinstance(value, str) and " " in value:
+        return f'"{value}"'
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _lines(finding: dict[str, Any]) -> Iterator[str]:
+    width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
+
+    def wrapped(label: str, text: str, indent: int) -> str:
+        options = {"break_long_words": False, "break_on_hyphens": False}
+        wrapper = textwrap.TextWrapper(width, label, " " * indent, **options)  # type: ignore[arg-type]
+        return wrapper.fill(console.printable(text))
+
+    yield wrapped(f"{finding['severity'].upper()} {finding['kind']}: ", finding["summary"], 2)
+    for label, text in facts(finding).items():
+        yield wrapped(f"  {label}:".ljust(12), text, 12)
+    yield f"  See it:   {console.printable(finding['export'])}"

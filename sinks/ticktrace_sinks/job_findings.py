@@ -1,0 +1,59 @@
+"""One job's findings, as series."""
+
+import logging
+import time
+
+from ticktrace_analysis.findings import Finding
+from ticktrace_analysis.job import Job
+from ticktrace_analysis.live import LiveJob
+from ticktrace_schemas import metrics
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.metrics import Sample
+from ticktrace_schemas.rows import Array
+from ticktrace_store.table import to_table
+
+MAX_RANKS_NAMED = 64
+_EVERY_SECONDS, _PAUSE_FOR_EACH_SECOND = 1.0, 4
+
+logger = logging.getLogger("ticktrace")
+
+
+class JobFindings:
+    """A job's odd events may defeat a rule. That costs its findings, and not the sink."""
+
+    def __init__(self, job: str) -> None:
+        self.samples: list[Sample] = []
+        self._job, self._live, self._due_at = job, LiveJob(to_table), 0.0
+        self._has_failed = False
+
+    def take(self, batch: Batch, new: Array, now: float) -> None:
+        try:
+            self._live.take(batch, new, now)
+        except Exception:
+            self._start_anew()
+
+    def review(self, now: float) -> None:
+        """Every second, or so that a large job takes at most a fifth of the time."""
+        if now < self._due_at:
+            return
+        began, labels = time.thread_time(), set[tuple[str, ...]]()
+        try:
+            for job, findings in self._live.diagnose(now):
+                labels |= {(f.kind, f.severity, *who) for f in findings for who in _named(job, f)}
+        except Exception:
+            self._start_anew()
+        self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
+        pause = _PAUSE_FOR_EACH_SECOND * (time.thread_time() - began)
+        self._due_at = now + max(_EVERY_SECONDS, pause)
+
+    def _start_anew(self) -> None:
+        if not self._has_failed:
+            logger.exception("the diagnosis of job %r has failed, and starts anew", self._job)
+        self._live, self._has_failed = LiveJob(to_table), True
+
+
+def _named(job: Job, finding: Finding) -> list[tuple[str, str]]:
+    """Ranks and their hosts. One of no single rank, or of too many, has empty labels."""
+    if not 0 < len(finding.ranks) <= MAX_RANKS_NAMED:
+        return [("", "")]
+    return [(str(rank), job.hosts.get(rank, "")) for rank in finding.ranks]
