@@ -27,7 +27,7 @@ class Cells:
         self.steps = np.unique(steps["step"])[-max(_MOST_CELLS // len(self.ranks), 1) :]
         self.count = len(self.ranks) * len(self.steps)
         cell = self.of(steps)
-        steps, cell = steps[cell >= 0], cell[cell >= 0]
+        steps, cell = steps.compress(cell >= 0), cell[cell >= 0]
         self.start, self.end = np.full((2, self.count), [[(1 << 63) - 1], [-(1 << 63)]])
         np.minimum.at(self.start, cell, steps["start"])
         np.maximum.at(self.end, cell, steps["end"])

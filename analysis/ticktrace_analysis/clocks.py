@@ -79,7 +79,8 @@ def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
     starts = numbers(rows["start_ns"])
     ends, is_flow = starts + numbers(rows["duration_ns"]), mapped(rows["kind"], "flow".__eq__)
     new_starts, new_ends = _aligned(starts, rows, "", clocks), _aligned(ends, rows, "", clocks)
-    new_starts[is_flow] = _aligned(starts[is_flow], rows.filter(is_flow), "peer_", clocks)
+    if is_flow.any():
+        new_starts[is_flow] = _aligned(starts[is_flow], rows.filter(is_flow), "peer_", clocks)
     for name, column in (("start_ns", new_starts), ("duration_ns", new_ends - new_starts)):
         rows = rows.set_column(rows.column_names.index(name), rows.field(name), pa.array(column))
     return rows

@@ -66,7 +66,7 @@ class Groups:
         for group, own in self._each(spans):
             group.steps += len(np.unique(own["step"]))
             group.traffic += np.maximum(own["bytes"], 0).sum() / len(np.unique(own["rank"]))
-        for number in np.setdiff1d(spans["group"], [-1, *spans["group"][~is_message]]).tolist():
+        for number in np.setdiff1d(spans["group"], np.r_[-1, spans["group"][~is_message]]).tolist():
             self.all[number].is_direct = True
 
     def peers(self, ranks: Array) -> list[Array]:
@@ -94,7 +94,7 @@ class Groups:
     def _each(self, spans: Array) -> Iterator[tuple[Group, Array]]:
         for number, at in groups(spans["group"]).items():
             if number >= 0:
-                yield self.all[number], spans[at]
+                yield self.all[number], spans.take(at)
 
     def _number(self, name: str, members: str) -> int:
         if (name, members) not in self._numbers and len(self.all) < MOST_GROUPS:

@@ -71,16 +71,17 @@ class History:
         self.probes.review(below)
         waiting = join(self._waiting)
         step = waiting["step"]
-        due, stepless = waiting[(step >= self.settled_below) & (step < below)], waiting[step < 0]
-        if len(steps := due[due["part"] == Part.STEP]):
+        due = waiting.compress((step >= self.settled_below) & (step < below))
+        stepless = waiting.compress(step < 0)
+        if len(steps := due.compress(due["part"] == Part.STEP)):
             cells = Cells(steps, self._last)
             adopted, stepless = cells.adopt(stepless)
             due = join([due, adopted])
-            talks = due[due["part"] >= Part.COLLECTIVE]
+            talks = due.compress(due["part"] >= Part.COLLECTIVE)
             self.groups.note_use(talks, talks["part"] == Part.MESSAGE)
             self._keep(account(cells, due))
         self.settled_below = max(below, self.settled_below)
-        later = waiting[step >= self.settled_below]
+        later = waiting.compress(step >= self.settled_below)
         self._waiting = [stepless[-_MOST_STEPLESS:], later[-_MOST_WAITING:]]
 
     def times(self) -> StepTimes:
@@ -98,15 +99,15 @@ class History:
         part = found["part"]
         # A thread that logs or polls goes on through a hang, and may set off the collector.
         moves = (part != Part.GC) & ((part != Part.NONE) | (found["tid"] == numbers(rows["pid"])))
-        steps = found[(part == Part.STEP) & (found["step"] >= 0)]
+        steps = found.compress((part == Part.STEP) & (found["step"] >= 0))
         _raise_to(self.progress_ns, found["rank"][moves], found["end"][moves])
         _raise_to(self.last_step, steps["rank"], steps["step"])
         longest = (steps["end"] - steps["start"]).max(initial=self._longest_step_ns)
         self._longest_step_ns = int(longest)
-        self.groups.note_finished(found[part >= Part.COLLECTIVE])
+        self.groups.note_finished(found.compress(part >= Part.COLLECTIVE))
         self.uses_device |= bool((found["traits"] & Trait.ON_DEVICE).any())
         self._waiting.append(
-            found[(part != Part.NONE) & ((part != Part.STEP) | (found["step"] >= 0))]
+            found.compress((part != Part.NONE) & ((part != Part.STEP) | (found["step"] >= 0)))
         )
 
     def _add_unfinished(self, rows: pa.Table) -> None:

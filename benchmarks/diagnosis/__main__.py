@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -21,8 +22,13 @@ REAL_RANKS, SIMULATED_RANKS = 4, 1024
 
 
 def simulated(seed, count):
-    for plan in plans.draw_many(seed, count, SIMULATED_RANKS, stages=4):
-        yield plan, Simulation(plan).findings()
+    drawn = list(plans.draw_many(seed, count, SIMULATED_RANKS, stages=4))
+    with ProcessPoolExecutor() as pool:
+        yield from zip(drawn, pool.map(simulate, drawn), strict=True)
+
+
+def simulate(plan):
+    return Simulation(plan).findings()
 
 
 def real(seed, count):
@@ -39,16 +45,24 @@ def real(seed, count):
             "text": True,
         }
         with subprocess.Popen([*TICKTRACE, "run", "--", *JOB], **options, **pipes) as driver:
+
+            def report(plan, step_seconds):
+                name = f"{plan.fault} {plan.seed}"
+                more = {"job": name, "extra": plan.extra, "step_seconds": step_seconds}
+                print(json.dumps(asdict(plan) | more), file=driver.stdin, flush=True)
+                assert driver.stdout.readline(), Path(errors.name).read_text()
+                command = [*TICKTRACE, "report", "--json", "--job", name]
+                found = json.loads(subprocess.check_output(command, **options))
+                print(file=driver.stdin, flush=True)
+                return found
+
+            # A fault's strength goes by the step time that this machine gives a healthy job.
+            usual = report(plans.draw(seed - 1, plans.HEALTHY, REAL_RANKS, 1), 0)
+            step_seconds = usual["by_rank"][0]["mean_ms"]["step"] / 1000
             for plan in plans.draw_many(seed, count, REAL_RANKS, stages=2):
                 if plan.fault == "divergence":  # Of two replicas, nobody can tell which is wrong.
                     plan = replace(plan, stages=1)
-                name = f"{plan.fault} {plan.seed}"
-                message = asdict(plan) | {"job": name, "extra": plan.extra}
-                print(json.dumps(message), file=driver.stdin, flush=True)
-                assert driver.stdout.readline(), Path(errors.name).read_text()
-                command = [*TICKTRACE, "report", "--json", "--job", name]
-                yield plan, json.loads(subprocess.check_output(command, **options))["findings"]
-                print(file=driver.stdin, flush=True)
+                yield plan, report(plan, step_seconds)["findings"]
 
 
 def score(title, results, host_ranks, most_false):
@@ -77,8 +91,8 @@ def score(title, results, host_ranks, most_false):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
-    parser.add_argument("--simulated", type=int, default=208, help="faulty jobs")
-    parser.add_argument("--real", type=int, default=52, help="faulty jobs")
+    parser.add_argument("--simulated", type=int, default=200, help="faulty jobs")
+    parser.add_argument("--real", type=int, default=40, help="faulty jobs")
     given = parser.parse_args()
     if given.simulated:
         score(
@@ -88,4 +102,5 @@ def main():
         score("Real", real(given.seed, given.real), REAL_RANKS, 1)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader
 import ticktrace
 
 SECONDS = {"data": 0.0, "forward": 0.016, "backward": 0.03, "optimizer": 0.005}
-STEP_SECONDS = 0.062  # with what gloo and Python add
 forks = multiprocessing.get_context("fork")
 
 
@@ -38,23 +37,23 @@ class Rank:
         plan, noise = self.plan, random.Random(f"{self.plan.seed} {self.rank} {step} {phase}")
         seconds = SECONDS[phase] * noise.lognormvariate(0, 0.04)
         seconds += (noise.random() < 0.004) * noise.uniform(0.005, 0.03)
-        has_begun, extra = step >= plan.onset, plan.extra * STEP_SECONDS
+        has_begun, extra = step >= plan.onset, plan.extra * plan.step_seconds
         is_place = has_begun and phase == plan.phase
         part = SECONDS[phase] / (SECONDS["forward"] + SECONDS["backward"]) * (phase != "optimizer")
         match plan.fault:
             case "straggler" if is_place and self.rank == plan.rank:
-                seconds += extra + STEP_SECONDS * (phase == "data")  # A loader works ahead.
+                seconds += extra + plan.step_seconds * (phase == "data")  # A loader works ahead.
             case "rotating straggler" if is_place and self.rank == self.someone(step):
                 seconds += extra
             case "stage imbalance" if self.stage == plan.rank * plan.stages // plan.ranks:
-                seconds += part * STEP_SECONDS * min(plan.cost / max(0.5 - plan.cost, 0.01), 2)
+                seconds += part * plan.step_seconds * min(plan.cost / max(0.5 - plan.cost, 0.01), 2)
             case "sequence imbalance":
                 length = random.Random(f"{plan.seed} {self.rank} {step}").expovariate(1)
-                seconds += part * length * min(extra / (1.08 - plan.cost), 2 * STEP_SECONDS)
+                seconds += part * length * min(extra / (1.08 - plan.cost), 2 * plan.step_seconds)
             case "slowdown" if has_begun and phase == plan.phase.replace("data", "forward"):
                 seconds += extra
             case "input starvation" if has_begun and phase == "data":
-                seconds += extra + STEP_SECONDS
+                seconds += extra + plan.step_seconds
             case "CPU saturation" if phase == "forward":
                 self.signals.onset.set() if has_begun else None
                 spin(0.01)
@@ -114,7 +113,7 @@ class Rank:
         self.kept = [
             []
             for _ in range(
-                is_garbage * round(2 * plan.extra * STEP_SECONDS / self.signals.list_seconds)
+                is_garbage * round(2 * plan.extra * plan.step_seconds / self.signals.list_seconds)
             )
         ]
         for self.step, batch in enumerate(DataLoader(self, None, num_workers=1)):  # noqa: B020

@@ -24,7 +24,8 @@ def test_the_demo_trains_names_its_slow_rank_and_leaves_a_trace(local):
     before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert after < before / 2
     assert re.findall(r"^rank (\d) +30 ", output, re.MULTILINE) == list("0123")
-    assert "rank 2, whose backward" in output
+    assert re.search(r"straggler: rank 2 .*its backward pass", output)
+    assert "rank 2" in (local.folder / re.search(r"page: (.*)", output)[1]).read_text()
     assert (local.folder / re.search(r"Trace: (.*)", output)[1]).stat().st_size > 0
     flows = "kind = 'flow' AND rank = peer_rank AND pid != peer_pid AND duration_ns > 0"
     assert local.count(flows) == local.count("name = 'all_reduce'") == 4 * 30

@@ -46,6 +46,8 @@ def test_a_compiled_step_is_one_span_and_an_evaluation_is_no_step(mindspore):
         update(found)
         return loss
     for batch, _ in data.create_tuple_iterator(num_epochs=1): train(batch)
+    six = mindspore.ops.arange(6.0)
+    ticktrace.probe("six", [six, six.astype(mindspore.bfloat16)], checksum=True)
     ticktrace.init("graph")
     mindspore.set_context(mode=mindspore.GRAPH_MODE)
     model.train(1, data, dataset_sink_mode=False)
@@ -54,6 +56,7 @@ def test_a_compiled_step_is_one_span_and_an_evaluation_is_no_step(mindspore):
     mindspore.trace(SET_UP + source)
     steps = dict.fromkeys(range(3), "dg")
     assert mindspore.steps("jit") == steps | {None: "O"}
+    assert mindspore.deployment.count("kind = 'probe' AND args LIKE '%2.5%91e79017%'") == 2
     assert mindspore.steps("graph") == steps | {None: "O" + "Oe" * 3 + "O"}
 
 

@@ -1,5 +1,6 @@
 """Steps are spelt by their phases: data, forward, backward, optimizer, evaluation, Other data."""
 
+import json
 import textwrap
 from contextlib import closing
 
@@ -271,3 +272,18 @@ def test_hooks_can_be_switched_off_by_name(pytorch):
     source = "model, optimizer = make()\nfor batch in batches(2): train(model, optimizer, batch)"
     pytorch.trace(source, TICKTRACE_HOOKS_OFF="data, gc")
     assert pytorch.steps() == {0: "fbo", 1: "fbo"}
+
+
+def test_a_probe_of_a_tensor_equals_that_of_its_array_and_leaves_its_graph_alone(pytorch):
+    pytorch.trace("""
+        x = torch.arange(6.0, requires_grad=True).reshape(3, 2)
+        same = [x, x.bfloat16(), x.T.contiguous().T, x.detach().numpy()]
+        ticktrace.probe("same", same, checksum=True)
+        ticktrace.probe("odd", [x.to_sparse(), x > 2, x[:0], x.sum(), x * 1j, x.half() * 1e4], checksum=True)
+        torch.compile(lambda x: ticktrace.probe("no", x) or x + 1, fullgraph=True, backend="eager")(x)
+        x.sum().backward()
+        """)
+    rows = pytorch.deployment.query("SELECT args FROM events WHERE kind = 'probe' ORDER BY index")
+    found = [json.loads(row["args"]) for row in rows]
+    assert {(p["crc32"], p["mean"], *p["shape"]) for p in found[:4]} == {("91e79017", 2.5, 3, 2)}
+    assert [p["max"] for p in found[4:]] == [5, 1, 0, 15, 5, 49984]

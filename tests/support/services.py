@@ -2,7 +2,9 @@
 
 import json
 import subprocess
-from contextlib import contextmanager
+import urllib.parse
+import urllib.request
+from contextlib import contextmanager, suppress
 
 import s3fs
 
@@ -70,3 +72,21 @@ def certificate(folder, name, authority=None, password=None):
     else:
         command += ["-addext", "keyUsage=keyCertSign"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+
+def start_prometheus(deployment, program, workers):
+    targets = [worker.url.removeprefix("http://") for worker in workers]
+    scraping = {"job_name": "ticktrace", "static_configs": [{"targets": targets}]}
+    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scraping]}
+    (deployment.folder / "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
+    deployment.start([program, *flags, f"--web.listen-address={address}"])
+
+    def query(expression):
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with suppress(OSError), urllib.request.urlopen(url) as response:
+            return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
+        return []
+
+    return query

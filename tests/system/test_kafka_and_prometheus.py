@@ -1,36 +1,14 @@
 """The demo's job on a real broker, with each worker a process, scraped by a real Prometheus."""
 
-import json
 import sys
-import urllib.parse
-import urllib.request
-from contextlib import suppress
 
-from devtools.broker import free_port
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
+from tests.support.services import start_prometheus
 
 RANKS, STEPS = 4, 150
 # In each step: step, data, forward, backward, all_reduce, optimizer, the loss and the flow's end.
 # For each batch: its span and the flow's start.
 EVENTS = RANKS * STEPS * (8 + 2)
-
-
-def start_prometheus(deployment, program, workers):
-    targets = [worker.url.removeprefix("http://") for worker in workers]
-    scraping = {"job_name": "ticktrace", "static_configs": [{"targets": targets}]}
-    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scraping]}
-    (deployment.folder / "prometheus.yml").write_text(json.dumps(config))
-    address = f"127.0.0.1:{free_port()}"
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
-    deployment.start([program, *flags, f"--web.listen-address={address}"])
-
-    def query(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with suppress(OSError), urllib.request.urlopen(url) as response:
-            return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
-        return []
-
-    return query
 
 
 def owned(worker):

@@ -50,7 +50,7 @@ def environment_with(folder, *requirement):
 def test_the_demo_works_from_an_installed_package(local, source, origin):
     package = wheel(source, local.folder / "dist") if origin == "wheel" else f"git+file://{source}"
     done = local.run([environment_with(local.folder / "venv", package) / "ticktrace", "demo"])
-    assert "rank 2, whose backward" in done.stdout
+    assert "straggler: rank 2 " in done.stdout
     assert done.stderr == ""
 
 

@@ -1,6 +1,7 @@
 """Traces from other tools, against counts that were made independently."""
 
 import json
+import sys
 from collections import Counter
 
 import pytest
@@ -85,3 +86,31 @@ def test_perfetto_finds_the_slices_and_flows_in_both_formats(
                 [{"flows": forwards}],
                 [{"counters": len(trace.phase("C"))}],
             ], (name, file)
+
+
+def diagnosed(deployment, job, path):
+    deployment.command("import", "--files=none", "--job", job, path)
+    findings = json.loads(deployment.command("report", "--json", "--job", job).stdout)["findings"]
+    return [(finding["kind"], finding["ranks"]) for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "culprits"), [("AR", "straggler", [0]), ("ST", "stage_imbalance", [6, 7])]
+)
+def test_the_straggler_study_gets_its_authors_causes(local, real_traces, name, kind, culprits):
+    converter = real_traces.parents[1] / "tools" / "straggler_to_chrome.py"
+    source = real_traces / "straggler" / f"trace-{name}.parquet"
+    shuffled = json.loads(local.run([sys.executable, converter, source, "ranks", 11]).stdout)
+    expected = sorted(shuffled[str(rank)] for rank in culprits)
+    assert (diagnosed(local, name, "ranks"), expected != culprits) == ([(kind, expected)], True)
+
+
+def test_traces_of_pytorchs_profiler_get_their_known_causes(local, real_traces):
+    expected = {
+        "kineto-resnet50/workers-0.json.gz": [("input_starvation", [0])],
+        "kineto-resnet50/workers-4.json.gz": [],
+        "ddp-gloo-stall": [("straggler", [1])],
+        "kineto-2-of-128-ranks": [],
+        "chrome/flow_simple.json": [],
+    }
+    assert {name: diagnosed(local, name, real_traces / name) for name in expected} == expected

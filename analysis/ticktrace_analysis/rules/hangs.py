@@ -57,8 +57,12 @@ def find(job: Job) -> list[Finding]:
     if not stuck:
         return []
     awaited = {rank for wait in waits if wait.waiting & heard.keys() for rank in wait.absent}
-    held_up = {rank for wait in waits if wait.absent for rank in wait.waiting}
-    if culprits := (awaited & stuck) - held_up:
+    held_up = _waiting([wait for wait in waits if wait.absent])
+    # One that is awaited may itself wait for a message, from a rank that the trace does not name.
+    unknown = {rank for rank in stuck if heard[rank].collectives} - _waiting(waits)
+    free = {rank for rank in stuck if not heard[rank].collectives} if unknown else set()
+    held_up |= unknown
+    if culprits := (awaited & stuck) - held_up or free:
         return [_blame(job, ranks, culprits, "stuck", waits)]
     overdue = {rank for wait in waits if wait.waiting & stuck for rank in wait.absent}
     finished = {rank for rank, standing in ranks.items() if standing.stream.ended}
@@ -74,6 +78,10 @@ def find(job: Job) -> list[Finding]:
     return [
         _no_culprit(job, [heard[rank] for rank in sorted(stuck)], waits, overdue - ranks.keys())
     ]
+
+
+def _waiting(waits: list[_Wait]) -> set[int]:
+    return {rank for wait in waits for rank in wait.waiting}
 
 
 def _waits(job: Job, ranks: dict[int, Standing]) -> list[_Wait]:

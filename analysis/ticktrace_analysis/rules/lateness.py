@@ -14,7 +14,7 @@ from ticktrace_analysis.step_times import WORK
 from ticktrace_schemas.rows import Array
 
 OWN = (*WORK, "other")
-_STANDS_OUT = 6  # standard deviations: the greatest of 10,000 normal values is about 4
+_STANDS_OUT = 2  # standard deviations beyond the greatest that noise would give
 
 
 class Lateness:
@@ -45,7 +45,8 @@ class Lateness:
     def standing_out(self) -> Array:
         """`late`, where that is more than the ranks vary anyway."""
         noise = spread(self.own - median(self.own, axis=0))
-        return np.where(self.late > _STANDS_OUT * noise, self.late, 0)
+        greatest = np.sqrt(2 * np.log(len(self._times.ranks)))
+        return np.where(self.late > (greatest + _STANDS_OUT) * noise, self.late, 0)
 
     def phase(self, steps: Array, ranks: Array | int) -> str:
         """That explains the most of the lateness at these places."""

@@ -1,0 +1,135 @@
+"""Four ranks have made five steps of 100 ms. Each case is where they stand some seconds later."""
+
+import pytest
+
+from tests.support.timelines import MS, Timeline, arguments, collective, opened, span
+from ticktrace_schemas.rows import Flag, State
+from ticktrace_schemas.status import STACK_SAMPLE
+
+STEP = opened("step", 500, 5)
+WAITS = [STEP, opened("all_reduce", 596, 5, arguments(5))]
+LOADS = [STEP, opened("data", 500, 5)]
+STOPPED = opened(STACK_SAMPLE, 7000, 5, '{"stopped":true,"stack":["f (a.py:1)"]}')
+
+
+def found(*ranks, seconds=11, timeline=None, silence=None):
+    """Each rank is its open spans, or fields of its heartbeat."""
+    usual = {"seen_ns": round((600 + 1000 * seconds) * MS), "state": "running"}
+    changes = [usual | (r if isinstance(r, dict) else {"open_spans": r}) for r in ranks]
+    return (timeline or Timeline().train(5)).findings(dict(enumerate(changes)), silence)
+
+
+def verdict(*ranks, **more):
+    return [(f.kind, f.ranks, f.evidence["state"]) for f in found(*ranks, **more)]
+
+
+def test_the_rank_that_has_not_entered_is_blamed_with_its_open_span():
+    assert found(WAITS, WAITS, LOADS, WAITS, seconds=9.8) == []
+    (hang,) = found(WAITS, WAITS, LOADS, WAITS)
+    assert hang.summary == (
+        "rank 2 has been stuck in `data` of step 5 for 11 s; ranks 0-1, 3 wait in `all_reduce`"
+    )
+    assert (hang.hosts, hang.phase, hang.since_ns, hang.evidence["seq"]) == (
+        ["h2"],
+        "data",
+        500 * MS,
+        5,
+    )
+
+
+def test_a_job_of_long_steps_gets_five_of_them():
+    def after(seconds):
+        timeline = Timeline().train(5, lambda step, rank: {"forward": 9900})
+        return found(WAITS, WAITS, LOADS, WAITS, seconds=50 + seconds, timeline=timeline)
+
+    assert (len(after(49)), len(after(51))) == (0, 1)
+
+
+def test_a_checkpoint_and_a_first_compile_get_half_an_hour():
+    saves = [STEP, opened("checkpoint", 500, 5)]
+    assert verdict(saves, WAITS, WAITS, WAITS, seconds=1700) == []
+    assert verdict(saves, LOADS, LOADS, LOADS, seconds=1700) == []
+    assert verdict(saves, WAITS, WAITS, WAITS, seconds=1900) == [("hang", [0], "stuck")]
+    compiles = [opened("step", 0, 0), opened("forward", 1, 0)]
+    assert verdict(*[compiles] * 4, seconds=1700, timeline=Timeline()) == []
+
+
+def test_a_rank_that_is_busy_with_other_work_is_waited_for_but_its_other_threads_do_not_count():
+    for tid, expected in ((101, []), (7, [("hang", [0], "stuck")])):
+        timeline = Timeline().train(5)
+        timeline.events[0].append(span("generate samples", 10_000, 11_000, tid=tid))
+        assert verdict([], WAITS, WAITS, WAITS, timeline=timeline) == expected
+
+
+def test_a_rank_that_is_stopped_inside_the_collective_is_found_too():
+    assert verdict(WAITS, WAITS, WAITS, WAITS) == [("hang", [], "stuck")]
+    (hang,) = found(WAITS, [*WAITS, STOPPED], WAITS, WAITS)
+    assert (hang.ranks, hang.evidence["state"], hang.evidence["stack"]) == (
+        [1],
+        "stopped",
+        ["f (a.py:1)"],
+    )
+
+
+def test_on_a_device_the_rank_that_has_not_completed_is_behind_though_all_have_enqueued():
+    timeline, sixth = Timeline().train(5), opened("all_reduce", 597, 5, arguments(6))
+    for rank in range(3):
+        timeline.events[rank].append(collective(596, 597, 5, 5))
+    others = [[STEP, sixth]] * 3
+    assert verdict(*others, [*WAITS, sixth], timeline=timeline) == [("hang", [3], "stuck")]
+
+
+def test_waits_are_followed_through_groups_and_messages_to_their_root():
+    def waits(name, *ranks):
+        return [STEP, opened(name, 596, 5, arguments(0, name, ranks))]
+
+    chain = waits("a", 0, 1), waits("b", 1, 2), waits("c", 2, 3), LOADS
+    assert verdict(*chain) == [("hang", [3], "stuck")]
+    receives = [STEP, opened("recv", 596, 5, category="communication")]
+    assert verdict(waits("a", 0, 1), receives, waits("c", 2, 3), LOADS) == [("hang", [3], "stuck")]
+    (deadlock,) = found(*[waits("a", 0, 1, 2, 3)] * 2, *[waits("b", 0, 1, 2, 3)] * 2)
+    assert (deadlock.ranks, "different collectives" in deadlock.summary) == ([], True)
+
+
+def test_without_traced_collectives_the_rank_that_stands_elsewhere_is_blamed():
+    computes = [STEP, opened("backward", 530, 5)]
+    assert verdict(computes, computes, LOADS, computes) == [("hang", [2], "stuck")]
+    assert verdict(*[LOADS] * 4) == [("hang", [], "stuck")]
+
+
+def test_stuck_dead_finished_and_late_news_are_kept_apart():
+    old = {"seen_ns": 600 * MS}
+    assert verdict(WAITS, WAITS, WAITS, old | {"state": "finished"}) == [("hang", [3], "finished")]
+    assert verdict(WAITS, WAITS, WAITS, old | {"state": "dead"}) == [("dead", [3], "dead")]
+    assert verdict(WAITS, WAITS, WAITS, old, silence={3: 11}) == [("hang", [3], "silent")]
+    assert verdict(*[old | {"state": "finished"}] * 4) == []
+    assert verdict(*[old] * 4, silence={3: 29}) == []
+    assert verdict(*[old] * 4, silence={3: 31}) == [("data_loss", [3], "telemetry late")]
+    everyone = verdict(*[old] * 4, silence=dict.fromkeys(range(4), 600))
+    assert everyone == [("data_loss", [0, 1, 2, 3], "telemetry late")]
+
+
+@pytest.mark.parametrize("state", ["dead", "failed"])
+def test_the_first_to_die_is_blamed_and_not_those_that_it_took_along(state):
+    def ends(ms, state):
+        return {"seen_ns": ms * MS, "state": state}
+
+    (death,) = found(ends(900, "dead"), ends(600, state), ends(700, "failed"), ends(900, "dead"))
+    assert (death.kind, death.ranks, death.summary[-19:]) == ("dead", [1], "and 3 more followed")
+
+
+def test_a_job_that_was_killed_in_a_hang_still_tells_of_it():
+    timeline = Timeline().train(5)
+    timeline.now = 60_000
+    for rank in range(4):
+        last = span("data", 500, 60_000, 5) if rank == 1 else collective(596, 60_000, 5, 5)
+        timeline.events[rank].append(last | {"flags": Flag.UNFINISHED})
+    (hang,) = timeline.findings(state=State.DEAD)
+    assert hang.summary == "rank 1 was stuck in `data` of step 5 for 60 s, until the job ended"
+
+
+def test_ranks_that_an_imported_set_lacks_are_not_hung():
+    timeline = Timeline(2).train(5)
+    timeline.events[0].append(collective(596, 60_000, 5, 5, flags=Flag.UNFINISHED))
+    timeline.now = 60_000
+    assert timeline.findings(imported=True, world_size=128, state=State.RUNNING) == []

@@ -1,0 +1,178 @@
+import struct
+
+import pytest
+
+from benchmarks.diagnosis import plans
+from benchmarks.diagnosis.simulation import HOST_RANKS, Simulation
+from tests.support.batches import event
+from tests.support.timelines import MS, Timeline, brief, collective, span
+
+
+def late(share, steps=range(1000), ranks=(2,), phase="forward"):
+    """So that the lateness is this share of the step."""
+    added = {phase: 100 * share / (1 - share)}
+    return lambda step, rank: added if step in steps and rank in ranks else {}
+
+
+def counter(timeline, rank, name, value, ms, step=-1, **more):
+    (bits,) = struct.unpack("<Q", struct.pack("<d", value))
+    made = event(name, round(ms * MS), kind="counter", payload=bits, step=step, **more)
+    timeline.events[rank].append(made)
+
+
+@pytest.mark.parametrize("fault", [*plans.KINDS, plans.HEALTHY])
+def test_each_planted_fault_comes_first_in_a_noisy_job_and_nothing_else_is_said(fault):
+    for seed in range(3):
+        plan = plans.draw(seed, fault, ranks=32, stages=4)
+        findings = Simulation(plan).findings()
+        assert plan.is_met_by(findings, HOST_RANKS), (plan, findings)
+        assert len(findings) <= 1, (plan, findings)
+
+
+@pytest.mark.parametrize(
+    ("share", "severities"),
+    [(0.095, []), (0.105, ["warning"]), (0.195, ["warning"]), (0.205, ["critical"])],
+)
+def test_lateness_warns_at_a_tenth_of_a_step_and_is_critical_at_a_fifth(share, severities):
+    assert [f.severity for f in Timeline().train(60, late(share)).findings()] == severities
+
+
+def test_it_has_to_hold_for_twenty_steps_and_the_finding_says_which():
+    assert Timeline().train(80, late(0.4, range(30, 49))).findings() == []
+    (over,) = Timeline().train(80, late(0.4, range(30, 50))).findings()
+    assert (over.steps, over.holds, over.hosts) == ((30, 49), False, ["h2"])
+    assert over.summary.startswith(
+        "rank 2 was 40% late in steps 30-49: its forward pass takes 96.7"
+    )
+    (going,) = Timeline().train(80, late(0.4, range(30, 80), phase="data")).findings()
+    assert going.summary.startswith("rank 2 has been 40% late since step 30: its data loader")
+    assert (going.kind, going.since_ns, going.holds) == ("straggler", 3000 * MS, True)
+    lost = 50 * 200 / 3
+    assert going.evidence["share_of_job"] == round(lost / (7900 + lost), 3)
+    assert [going.evidence[f"{n}_ms"] for n in ("wait", "peers_wait", "transfer")] == [0, 66.67, 4]
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("hidden", [False, True], ids=["collectives", "none traced"])
+def test_the_late_rank_is_blamed_and_not_those_that_wait(ranks, hidden):
+    timeline = Timeline(ranks).train(40, late(0.3, ranks=[1]), hidden)
+    assert brief(timeline.findings()) == [("straggler", [1], "forward")]
+
+
+def test_half_of_the_ranks_being_late_is_one_finding():
+    findings = Timeline().train(40, late(0.3, ranks=[2, 3], phase="backward")).findings()
+    assert (brief(findings), findings[0].hosts) == (
+        [("straggler", [2, 3], "backward")],
+        ["h2", "h3"],
+    )
+
+
+def test_a_rank_that_stalls_again_and_again_is_a_straggler_and_one_stall_is_not():
+    assert Timeline().train(60, late(0.9, [30])).findings() == []
+    (found,) = Timeline().train(60, late(0.6, range(5, 60, 5))).findings()
+    assert (found.ranks, found.evidence["pattern"], found.share) == (
+        [2],
+        "recurring",
+        pytest.approx(150 / 650),
+    )
+
+
+def test_in_a_short_capture_one_stall_counts_and_the_finding_says_so():
+    (found,) = Timeline().train(11, late(0.6, [5], phase="other")).findings()
+    assert (found.ranks, found.steps, found.severity) == ([2], (5, 5), "warning")
+    assert found.summary.endswith("(one stall in a short capture of 10)")
+    assert Timeline().train(11, late(0.5, [5])).findings() == []
+    assert Timeline().train(11, late(0.9, [0])).findings() == []
+    assert Timeline().train(11, late(0.6, [5])).findings(state=1) == []
+
+
+def test_a_long_stall_in_the_night_is_a_hang_that_has_passed():
+    (found,) = Timeline().train(60, late(0.998, [30], phase="data")).findings()
+    assert (found.kind, found.ranks, found.steps, found.holds) == ("hang", [2], (30, 30), False)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "evaluation", "save_checkpoint", "Validation"])
+def test_a_checkpoint_or_an_evaluation_on_one_rank_is_no_lateness(name):
+    assert Timeline().train(60, late(0.998, range(5, 60, 5), phase=name)).findings() == []
+
+
+def test_ranks_that_take_turns_have_no_single_culprit_unless_they_are_few():
+    def turns(among):
+        return lambda step, rank: {"optimizer": 50} if rank == among[step % len(among)] else {}
+
+    (found,) = Timeline(8).train(60, turns(range(8))).findings()
+    assert (found.ranks, found.phase, found.summary[:17]) == ([], "optimizer", "no single culprit")
+    assert brief(Timeline(8).train(60, turns([1, 4, 6])).findings())[0][:2] == (
+        "straggler",
+        [1, 4, 6],
+    )
+
+
+def test_a_slowdown_is_told_beside_an_older_straggler_but_not_beside_its_own_cause():
+    def both(step, rank):
+        return {"forward": 30 * (rank == 2), "backward": 60 * (step >= 60)}
+
+    found = Timeline().train(120, both).findings()
+    assert brief(found) == [("slowdown", [], "backward"), ("straggler", [2], "forward")]
+    assert found[0].steps == (60, 119)
+
+
+def test_lateness_that_is_inherited_in_an_untraced_wait_is_not_blamed():
+    timeline = Timeline()
+    for step in range(30):
+        at = 200 * step
+        for rank, (computes, ready) in enumerate([(100, 100), (190, 190), (100, 100), (100, 195)]):
+            peers = [rank // 2 * 2, rank // 2 * 2 + 1]
+            timeline.events[rank] += [
+                span("step", at, at + 200, step),
+                span("forward", at, at + computes, step),
+                collective(at + ready, at + 200, step, step, group="dp", ranks=peers),
+            ]
+    assert brief(timeline.findings()) == [("straggler", [1], "forward")]
+
+
+@pytest.mark.parametrize(
+    ("host", "device", "cpu", "stage", "advice"),
+    [
+        (0, None, 80.4, "data processing", "more workers (`num_workers`"),
+        (0, 0, 81, "data processing", "The CPU is already saturated"),
+        (4, 0, 50, "data transmission", "late on the device"),
+        (4, None, 50, "the trainer", "taking one is slow"),
+    ],
+)
+def test_starvation_names_the_stage_and_its_advice_fits(host, device, cpu, stage, advice):
+    timeline = Timeline(2).train(31, late(0.5, ranks=[0, 1], phase="data"))
+    for step in range(31):
+        counter(timeline, 0, "prefetch queue", host, 200 * step, step, args='{"capacity":4}')
+        counter(timeline, 0, "cpu_busy_percent", cpu, 200 * step)
+        if device is not None:
+            counter(timeline, 0, "device queue", device, 200 * step, step)
+    (found,) = timeline.findings()
+    assert (found.kind, found.ranks, found.evidence["stage"]) == ("input_starvation", [0, 1], stage)
+    assert found.evidence["host_queue"] == {
+        "empty": 30 * (not host),
+        "full": 30 * bool(host),
+        "total": 30,
+    }
+    assert (found.evidence["share_of_step"], advice in found.advice) == (0.505, True)
+
+
+@pytest.mark.parametrize(("empty", "severities"), [(30, []), (31, ["warning"]), (71, ["critical"])])
+def test_without_the_wait_the_share_of_empty_queues_decides(empty, severities):
+    timeline = Timeline(1)
+    for batch in range(100):
+        counter(timeline, 0, "host queue", batch >= empty, batch)
+    assert [finding.severity for finding in timeline.findings()] == severities
+
+
+def test_a_full_cpu_is_healthy_for_a_job_that_computes_on_it_until_it_slows_the_job():
+    def findings(extra, busy):
+        timeline = Timeline(2).train(80, extra)
+        for second in range(11):
+            counter(timeline, 1, "cpu_busy_percent", busy(second), 1000 * second + 500)
+        return brief(timeline.findings())
+
+    slower = late(0.4, range(40, 80), ranks=[0, 1])
+    assert findings(late(0), lambda second: 100) == []
+    assert findings(slower, lambda second: 100) == [("slowdown", [], "forward")]
+    assert findings(slower, lambda s: 40 if s < 4 else 100) == [("cpu_saturation", [1], "forward")]

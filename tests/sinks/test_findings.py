@@ -1,0 +1,66 @@
+from tests.sinks.test_prometheus import Harness
+from tests.support.timelines import MS, Timeline
+from ticktrace_analysis import live
+from ticktrace_analysis.live import LiveJob
+from ticktrace_schemas.rows import State
+from ticktrace_schemas.seen import Seen
+from ticktrace_store.table import to_table
+
+EVENTS = 6  # of a step
+
+
+def pieces(timeline, first, last, **about):
+    """The batches of these steps."""
+    for rank in range(timeline.ranks):
+        events = timeline.events[rank][EVENTS * first : EVENTS * last]
+        seen = {"seen_ns": events[-1]["payload"], "state": State.RUNNING, "step": last}
+        yield timeline.batch(rank, events, first=EVENTS * first, **seen | about)
+
+
+def slow(steps):
+    return lambda step, rank: {"forward": 50} if rank == 2 and step in steps else {}
+
+
+def findings(harness, batches):
+    harness.now += 5
+    samples = harness.feed(*batches)
+    return [s.labels for s in samples if s.name == "ticktrace_finding" and s.value == 1]
+
+
+def test_a_finding_is_a_series_while_it_holds_whatever_is_sent_twice():
+    harness, timeline = Harness(), Timeline().train(100, slow(range(30, 60)))
+    labels = {"training_job": "job", "kind": "straggler", "severity": "critical"}
+    seen = [findings(harness, [*pieces(timeline, n, n + 10)] * 2) for n in range(0, 80, 10)]
+    assert seen == [[]] * 4 + [[labels | {"rank": "2", "host": "h2"}]] * 2 + [[]] * 2
+
+
+def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
+    for again in ({"attempt": "second"}, {}):
+        harness = Harness()
+        assert findings(
+            harness, pieces(Timeline().train(40, slow(range(40))), 0, 40, state=State.DEAD)
+        )
+        fresh = Timeline().train(40)
+        batches = [
+            fresh.batch(rank, stream=rank + 11, started_ns=10**5 * MS, state=State.RUNNING, **again)
+            for rank in range(4)
+        ]
+        assert findings(harness, batches) == []
+
+
+def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
+    monkeypatch.setattr(live, "MOST_STEPS", 30)
+    job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(120, slow(range(15, 120)))
+    for first in range(0, 120, 10):
+        for batch in pieces(timeline, first, first + 10):
+            job.take(batch, seen.admit(batch), first)
+        ((diagnosed, found),) = job.diagnose(first)
+    assert (len(diagnosed.times), found[0].steps) == (30, (15, 119))
+    assert "since step 15:" in found[0].summary
+
+
+def test_a_fault_in_a_rule_costs_the_findings_and_not_the_sink(monkeypatch, caplog):
+    monkeypatch.setattr(live, "diagnose", lambda job: 1 / 0)
+    harness, timeline = Harness(), Timeline().train(20)
+    assert [findings(harness, pieces(timeline, n, n + 10)) for n in (0, 10)] == [[], []]
+    assert caplog.text.count("has failed, and starts anew") == 1

@@ -1,0 +1,87 @@
+"""Small jobs with exact times, in ms, and what the rules make of them."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from tests.support.batches import converted, event
+from ticktrace_analysis.attempts import Attempt
+from ticktrace_analysis.diagnosis import diagnose
+from ticktrace_analysis.history import History
+from ticktrace_analysis.job import Job
+from ticktrace_schemas.rows import Role, State
+from ticktrace_schemas.status import OpenSpan, reports
+from ticktrace_store.table import to_table
+
+MS = 10**6
+USUAL = {"data": 1, "forward": 30, "backward": 60, "optimizer": 5}
+
+
+def span(name, start, end, step=-1, **more):
+    return event(name, round(start * MS), round(end * MS), step=step, **more)
+
+
+def arguments(seq, group="world", ranks=None):
+    return json.dumps({"group": group, "seq": seq, "ranks": ranks}, separators=(",", ":"))
+
+
+def collective(start, end, step, seq, name="all_reduce", group="world", ranks=None, **more):
+    args = arguments(seq, group, ranks)
+    return span(name, start, end, step, category="collective", args=args, **more)
+
+
+def opened(name, start, step=-1, args="", category="", tid=None):
+    category = category or ("collective" if "seq" in args else "user")
+    return OpenSpan(name, category, args, round(start * MS), step, tid, "", 0)
+
+
+class Timeline:
+    def __init__(self, ranks=4):
+        self.ranks, self.events, self.now = ranks, defaultdict(list), 0
+
+    def train(self, steps, extra=lambda step, rank: {}, hidden=False):
+        """Each step is 100 ms, with what `extra` adds to a rank's phases or between them."""
+        for step in range(steps):
+            start, ready = self.now, []
+            for rank in range(self.ranks):
+                now, more = start, extra(step, rank)
+                for name in {**more, **USUAL}:
+                    now += (took := USUAL.get(name, 0) + more.get(name, 0))
+                    if name != "other":
+                        self.events[rank].append(span(name, now - took, now, step))
+                ready.append(now)
+            self.now = max(ready) + 4
+            for rank in range(self.ranks):
+                if not hidden:
+                    self.events[rank].append(collective(ready[rank], self.now, step, step))
+                self.events[rank].append(span("step", start, self.now, step))
+        return self
+
+    def batch(self, rank, events=None, **about):
+        """Each rank is on a host of its own."""
+        who = {"stream": rank + 1, "rank": rank, "world_size": self.ranks, "host": f"h{rank}"}
+        who |= {"role": Role.TRAINER, "state": State.FINISHED, "seen_ns": round(self.now * MS)}
+        return converted(*(self.events[rank] if events is None else events), **who | about)
+
+    def job(self, changes=None, silence=None, **about):
+        """`changes` has, by rank, fields of its last heartbeat."""
+        history, streams = History(1000), []
+        for rank in range(self.ranks):
+            batch = self.batch(rank, **about)
+            (report,) = reports(batch)
+            report = replace(report, **(changes or {}).get(rank, {}))
+            spans = [replace(s, tid=s.tid or report.pid) for s in report.open_spans]
+            streams.append(replace(report, open_spans=spans))
+            history.add(to_table(batch, np.arange(len(batch.events))), {report.stream})
+        history.settle(float("inf"))
+        silence = {streams[rank].stream: seconds for rank, seconds in (silence or {}).items()}
+        return Job(Attempt("1", streams), history, silence)
+
+    def findings(self, *changes, **about):
+        return diagnose(self.job(*changes, **about))
+
+
+def brief(findings):
+    return [(finding.kind, finding.ranks, finding.phase) for finding in findings]
