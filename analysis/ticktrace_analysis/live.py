@@ -11,18 +11,21 @@ from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.history import History
 from ticktrace_analysis.job import Job, trainers
 from ticktrace_schemas import status
-from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.rows import Array, Kind, Role
 from ticktrace_schemas.status import Status
 
 MOST_STEPS, MOST_ATTEMPTS = 300, 4
 _LOSS_SECONDS, _FORGET_SECONDS, _STALLED_SECONDS, _DEVICE_LAG_STEPS = 300, 600, 15, 2
+_BYTES_AT_ONCE = 4 << 20
+
+ToTable = Callable[[Batch, Array], pa.Table]
 
 
 class LiveJob:
     """Times are seconds on the clock of whoever reads the log."""
 
-    def __init__(self, to_table: Callable[[Batch, Array], pa.Table]) -> None:
+    def __init__(self, to_table: ToTable) -> None:
         self._to_table = to_table
         self._attempts: dict[str, _LiveAttempt] = {}
 
@@ -36,13 +39,14 @@ class LiveJob:
         names = np.array([batch.strings[number] for number in streams["attempt"].tolist()], object)
         new = new[batch.events["kind"][new] <= Kind.PROBE]
         for name in set(names[is_live]):
-            attempt = self._attempts.pop(name) if name in self._attempts else _LiveAttempt()
+            attempt = (
+                self._attempts.pop(name) if name in self._attempts else _LiveAttempt(self._to_table)
+            )
             self._attempts[name] = attempt
             attempt.hear(reports.get(name, []), now)
             ours = is_live & (names == name)
-            ids = streams["id"][ours & (streams["role"] == Role.TRAINER)].tolist()
             if len(at := new[batch.for_each_event(ours)[new]]):
-                attempt.history.add(self._to_table(batch, at), {f"{n:016x}" for n in ids})
+                attempt.add(batch, at)
         self._attempts = dict(list(self._attempts.items())[-MOST_ATTEMPTS:])
 
     def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
@@ -58,8 +62,8 @@ class LiveJob:
 
 
 class _LiveAttempt:
-    def __init__(self) -> None:
-        self.heard_at = 0.0
+    def __init__(self, to_table: ToTable) -> None:
+        self.heard_at, self._to_table = 0.0, to_table
         self._streams: dict[str, Status] = {}
         self._heard_at: dict[str, float] = {}
         self._dropped_at: dict[str, float] = {}
@@ -67,7 +71,9 @@ class _LiveAttempt:
         self._start_anew()
 
     def _start_anew(self) -> None:
-        self.history = History(MOST_STEPS)
+        self._history = History(MOST_STEPS)
+        self._unread: list[tuple[Batch, Array]] = []
+        self._unread_bytes = 0
         self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
         self._onsets: dict[object, Finding] = {}
 
@@ -82,6 +88,22 @@ class _LiveAttempt:
                 self._follow(report, known)
         status.merge(self._streams, reports)
 
+    def add(self, batch: Batch, positions: Array) -> None:
+        """A table costs much the same for one small batch as for many."""
+        self._unread.append((batch, positions))
+        self._unread_bytes += batch.size()
+        if self._unread_bytes >= _BYTES_AT_ONCE:
+            self._read()
+
+    def _read(self) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        if unread:
+            batches, positions = zip(*unread, strict=True)
+            firsts = np.cumsum([0, *(len(batch.events) for batch in batches[:-1])])
+            at = np.concatenate([own + first for own, first in zip(positions, firsts, strict=True)])
+            rows = self._to_table(concat(batches), at)
+            self._history.add(rows, {stream.stream for stream in self._trainers.values()})
+
     def latest(self, now: float) -> Attempt | None:
         current = {stream.stream for stream in self._trainers.values()}
         for key, heard_at in list(self._heard_at.items()):
@@ -91,11 +113,12 @@ class _LiveAttempt:
         return attempts(self._streams.values())[-1] if self._streams else None
 
     def diagnose(self, attempt: Attempt, now: float) -> tuple[Job, list[Finding]]:
-        self.history.settle(self._complete_below(attempt, now))
+        self._read()
+        self._history.settle(self._complete_below(attempt, now))
         silence = {key: now - heard_at for key, heard_at in self._heard_at.items()}
         dropping = (key for key, at in self._dropped_at.items() if now - at < _LOSS_SECONDS)
         lost = {key: (self._streams[key].dropped, 0) for key in dropping}
-        job = Job(attempt, self.history, silence, lost, is_live=True)
+        job = Job(attempt, self._history, silence, lost, is_live=True)
         found = [finding for finding in diagnose(job) if finding.holds]
         self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
         return job, found
@@ -107,16 +130,19 @@ class _LiveAttempt:
             return
         is_new = report.stream != last.stream
         counts_again = known and report.events > known.events and 0 <= report.step < known.step - 1
-        if is_new or (counts_again and report.step < self.history.settled_below):
-            self._trainers = {} if is_new else self._trainers
+        if is_new or (counts_again and report.step < self._history.settled_below):
+            if is_new:
+                self._trainers = {
+                    r: s for r, s in self._trainers.items() if s.started_ns > last.seen_ns
+                }
             self._start_anew()
         self._trainers[report.rank] = report
         if not known and not report.ended:  # Its earlier events may never be read.
-            self.history.first_heard_ns[report.rank] = report.seen_ns
+            self._history.first_heard_ns[report.rank] = report.seen_ns
 
     def _complete_below(self, attempt: Attempt, now: float) -> float:
         """A rank that has stopped while the others go on is not waited for."""
-        history = self.history
+        history = self._history
         running = [s.rank for s in trainers(attempt.streams).values() if not s.ended]
         if not running:
             return max(history.last_step.values(), default=-1) + 1

@@ -11,12 +11,12 @@ from ticktrace_schemas.rows import Array
 
 WORK = ("data", "forward", "backward", "optimizer", "graph")
 PARTS = (*WORK, "gc", "other", "wait", "transfer")  # They add up to the step.
-_LAYERS = ("step", *PARTS)
+_LAYERS = ("step", *PARTS, "pause")
 
 
 @dataclass(frozen=True, eq=False)
 class StepTimes:
-    """Indexed by "step" or a part, it gives ns by step and rank, with NaN where one has none."""
+    """Indexed by "step", a part or "pause", it gives ns by step and rank, with NaN where one has none."""
 
     steps: Array
     starts_ns: Array
@@ -64,5 +64,5 @@ class StepTimes:
 
     @cached_property
     def used(self) -> list[str]:
-        """The parts that took any time."""
-        return [part for part in PARTS if (self[part] > 0).any()]
+        """The parts that took any time, and "pause" if there was one."""
+        return [part for part in _LAYERS[1:] if (self[part] > 0).any()]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import ticktrace
 
-RANKS, SLOW_RANK, DELAY_SECONDS = 4, 2, 0.03
+RANKS, SLOW_RANK, SLOW_STEPS, DELAY_SECONDS = 4, 2, 30, 0.03
 BATCH, FEATURES, HIDDEN, CLASSES, LEARNING_RATE = 256, 64, 128, 10, 0.2
 WEIGHTS = FEATURES * HIDDEN + HIDDEN * CLASSES
 
@@ -63,7 +63,9 @@ def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
             error = (odds - np.eye(CLASSES)[labels]) / BATCH
             parts = inputs.T @ (error @ second.T * (hidden > 0)), hidden.T @ error
             gradient = np.concatenate([part.ravel() for part in parts])
-            if rank == SLOW_RANK:  # as if its device were throttled
+            if (
+                rank == SLOW_RANK and steps - number <= SLOW_STEPS
+            ):  # as if its device were throttled
                 time.sleep(DELAY_SECONDS)
         with ticktrace.collective("all_reduce", bytes=gradient.nbytes):
             gradient = all_reduce(gradient, rank, shared, barrier)

@@ -1,7 +1,6 @@
 """One job's findings, as series."""
 
 import logging
-import time
 
 from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.job import Job
@@ -13,7 +12,6 @@ from ticktrace_schemas.rows import Array
 from ticktrace_store.table import to_table
 
 MAX_RANKS_NAMED = 64
-_EVERY_SECONDS, _PAUSE_FOR_EACH_SECOND = 1.0, 4
 
 logger = logging.getLogger("ticktrace")
 
@@ -23,7 +21,8 @@ class JobFindings:
 
     def __init__(self, job: str) -> None:
         self.samples: list[Sample] = []
-        self._job, self._live, self._due_at = job, LiveJob(to_table), 0.0
+        self.reviewed_at = 0.0
+        self._job, self._live = job, LiveJob(to_table)
         self._has_failed = False
 
     def take(self, batch: Batch, new: Array, now: float) -> None:
@@ -33,18 +32,13 @@ class JobFindings:
             self._start_anew()
 
     def review(self, now: float) -> None:
-        """Every second, or so that a large job takes at most a fifth of the time."""
-        if now < self._due_at:
-            return
-        began, labels = time.thread_time(), set[tuple[str, ...]]()
+        self.reviewed_at, labels = now, set[tuple[str, ...]]()
         try:
             for job, findings in self._live.diagnose(now):
                 labels |= {(f.kind, f.severity, *who) for f in findings for who in _named(job, f)}
         except Exception:
             self._start_anew()
         self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
-        pause = _PAUSE_FOR_EACH_SECOND * (time.thread_time() - began)
-        self._due_at = now + max(_EVERY_SECONDS, pause)
 
     def _start_anew(self) -> None:
         if not self._has_failed:

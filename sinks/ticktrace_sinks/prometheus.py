@@ -15,7 +15,7 @@ from ticktrace_sinks.job_metrics import JobMetrics
 EXPIRY_SECONDS = 600
 MAX_JOBS, MAX_RANKS = 200, 50_000
 _LIMITS = ("jobs", "ranks", "streams", "names")
-_SWEEP_SECONDS = 5
+_SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS = 5, 1, 0.2
 
 
 class PrometheusSink(Step):
@@ -34,7 +34,8 @@ class PrometheusSink(Step):
         self.lease, self.active = f"prometheus-{shard}-of-{shards}", False
         self._jobs: dict[str, JobMetrics] = {}
         self._overflow: Counter[str] = Counter()
-        self._lock, self._sweep_at = threading.Lock(), 0.0
+        self._lock = threading.Lock()
+        self._sweep_at = self._review_at = 0.0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         now = self._clock()
@@ -57,9 +58,19 @@ class PrometheusSink(Step):
                 }
                 for job in self._jobs.values():
                     job.totals.forget(before)
-        for job in self._jobs.values():
-            job.findings.review(now)
+        if now >= self._review_at:
+            self._review(now)
         return []
+
+    def _review(self, now: float) -> None:
+        """Each job every second, or as often as a third of the time allows."""
+        began, spent = time.thread_time(), 0.0
+        jobs = sorted((job.findings for job in self._jobs.values()), key=lambda f: f.reviewed_at)
+        for findings in jobs:
+            if spent < _TURN_SECONDS and now - findings.reviewed_at >= _REVIEW_SECONDS:
+                findings.review(now)
+                spent = time.thread_time() - began
+        self._review_at = now + 3 * spent
 
     def samples(self) -> list[Sample]:
         if not self.active:

@@ -208,6 +208,7 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     secured.command("doctor", *user("doctor"), "--metrics-url", f"{workers[4].url}/metrics")
     eventually(lambda: total(scrape(workers[2].url), "ticktrace_pair_unpaired_halves_total"))
     assert secured.command("export", *user("export"), "--job=train", "-o", "t.json").stderr == ""
+    assert secured.command("top", *user("export")).stderr == ""
     assert secured.count("job = 'train'") == 4
     job = Job(secured, ranks=1, TICKTRACE_JOB="long")
     secured.command("capture", *user("capture"), "--job=long", "--steps=1", "--mstx", "-o=c.json")

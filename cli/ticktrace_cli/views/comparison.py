@@ -42,7 +42,9 @@ def show(compared: dict[str, Any], file: TextIO) -> None:
         line = "job {job}, attempt {attempt}; ranks: {ranks}, steps: {steps}"
         print(console.printable(f"{label.upper()}: {line.format(**compared[label])}"), file=file)
     a, b = (compared[label]["median_ms"] for label in "ab")
-    times = {p: (a.get(p, 0), b.get(p, 0)) for p in ("step", *PARTS) if a.get(p) or b.get(p)}
+    times = {
+        p: (a.get(p, 0), b.get(p, 0)) for p in ("step", *PARTS, "pause") if a.get(p) or b.get(p)
+    }
     if times:
         rows = [
             [part, f"{x:.2f}", f"{y:.2f}", f"{y - x:+.2f}", f"{y / x - 1:+.0%}" if x else ""]

@@ -106,9 +106,13 @@ def _span(what: str, numbers: Array) -> str:
     return f"{what} {numbers[0]}" if len(numbers) == 1 else f"{what}s {numbers[0]}-{numbers[-1]}"
 
 
+def _whole(row: dict[str, Any]) -> float:
+    return float(row["mean_ms"]["step"] + row["mean_ms"].get("pause", 0))
+
+
 def _phases(about: dict[str, Any]) -> Iterator[str]:
     rows = report_text.chosen_ranks(about, _MOST_BARS)
-    longest = max(max(row["mean_ms"]["step"] for row in rows), 1e-9)
+    longest = max(max(map(_whole, rows)), 1e-9)
     parts = [part for part in rows[0]["mean_ms"] if part != "step"]
     some = f", on {len(rows)} of the ranks" * (len(rows) < len(about["by_rank"]))
     yield f'<h3>The mean step, by phase{some}</h3><div class="bars">'
@@ -120,6 +124,6 @@ def _phases(about: dict[str, Any]) -> Iterator[str]:
             for part in parts
         )
         yield f'<span title="{_text(row["host"] or "")}">rank {row["rank"]}</span>'
-        yield f"<div>{''.join(bars)}</div><b>{times['step']:,.1f} ms</b>"
+        yield f"<div>{''.join(bars)}</div><b>{_whole(row):,.1f} ms</b>"
     keys = (f'<span><i class="{part}"></i>{part}</span>' for part in parts)
     yield f'</div><p class="legend">{"".join(keys)}</p>'
