@@ -8,6 +8,7 @@ from ticktrace_analysis.rules import (
     hangs,
     inputs,
     losses,
+    past_hangs,
     slowdown,
     stages,
     stragglers,
@@ -28,7 +29,7 @@ def diagnose(job: Job) -> list[Finding]:
         timing += collector.find(job) + stages.find(job)
         timing += inputs.find_starvation(job, timing)
         timing += unevenness.find(job, lateness, timing)
-        timing += stragglers.find_past_hangs(job, lateness, timing)
+        timing += past_hangs.find(job, lateness, timing)
         timing += slowdown.find(job, timing)
         timing = inputs.add_saturation(job, timing)
     else:

@@ -39,7 +39,7 @@ class History:
         self.first_heard_ns: dict[int, int] = {}  # by rank, where its past is not known
         self.unfinished: dict[int, list[OpenSpan]] = defaultdict(list)  # by rank
         self.seen_from_start: set[int] = set()  # ranks
-        self.uses_device = False
+        self.uses_device = self.repeats_steps = False
         self.settled_below: float = 0
         self._most_steps, self._longest_step_ns = most_steps, 0
         self._waiting = [np.zeros(0, spans.SPAN)]
@@ -75,6 +75,7 @@ class History:
         stepless = waiting.compress(step < 0)
         if len(steps := due.compress(due["part"] == Part.STEP)):
             cells = Cells(steps, self._last)
+            self.repeats_steps |= bool(len(steps) > 1.5 * cells.exists.sum())
             adopted, stepless = cells.adopt(stepless)
             due = join([due, adopted])
             talks = due.compress(due["part"] >= Part.COLLECTIVE)

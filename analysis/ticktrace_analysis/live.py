@@ -43,7 +43,8 @@ class LiveJob:
                 self._attempts.pop(name) if name in self._attempts else _LiveAttempt(self._to_table)
             )
             self._attempts[name] = attempt
-            attempt.hear(reports.get(name, []), now)
+            if not attempt.hear(reports.get(name, []), now):
+                continue
             ours = is_live & (names == name)
             if len(at := new[batch.for_each_event(ours)[new]]):
                 attempt.add(batch, at)
@@ -68,6 +69,7 @@ class _LiveAttempt:
         self._heard_at: dict[str, float] = {}
         self._dropped_at: dict[str, float] = {}
         self._trainers: dict[int, Status] = {}
+        self._in_step: dict[int, int] = {}  # by rank: the last that a heartbeat found it in
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -77,16 +79,21 @@ class _LiveAttempt:
         self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
         self._onsets: dict[object, Finding] = {}
 
-    def hear(self, reports: list[Status], now: float) -> None:
-        self.heard_at = max(now, self.heard_at)
+    def hear(self, reports: list[Status], now: float) -> bool:
+        """False if step numbers have begun again, so that the batch mixes two countings."""
+        self.heard_at, counts_again = max(now, self.heard_at), False
         for report in reports:
             known = self._streams.get(report.stream)
             self._heard_at[report.stream] = now
             if report.dropped > (known.dropped if known else 0):
                 self._dropped_at[report.stream] = now
             if report.role == "trainer":
+                counts_again |= self._counts_again(report, known)
                 self._follow(report, known)
         status.merge(self._streams, reports)
+        if counts_again:
+            self._start_anew()
+        return not counts_again
 
     def add(self, batch: Batch, positions: Array) -> None:
         """A table costs much the same for one small batch as for many."""
@@ -123,18 +130,21 @@ class _LiveAttempt:
         self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
         return job, found
 
+    def _counts_again(self, report: Status, known: Status | None) -> bool:
+        if report.step < 0 or (known and report.events <= known.events):
+            return False
+        before, self._in_step[report.rank] = self._in_step.get(report.rank, 0), report.step
+        return bool(known) and report.step < before - 1
+
     def _follow(self, report: Status, known: Status | None) -> None:
-        """What is known of steps is void when a rank starts again, or its numbers do."""
+        """What is known of steps is void when a rank starts again."""
         last = self._trainers.get(report.rank, report)
         if report.started_ns < last.started_ns:
             return
-        is_new = report.stream != last.stream
-        counts_again = known and report.events > known.events and 0 <= report.step < known.step - 1
-        if is_new or (counts_again and report.step < self._history.settled_below):
-            if is_new:
-                self._trainers = {
-                    r: s for r, s in self._trainers.items() if s.started_ns > last.seen_ns
-                }
+        if report.stream != last.stream:
+            self._trainers = {
+                r: s for r, s in self._trainers.items() if s.started_ns > last.seen_ns
+            }
             self._start_anew()
         self._trainers[report.rank] = report
         if not known and not report.ended:  # Its earlier events may never be read.

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ from ticktrace_analysis.arrays import numbers
 
 COLUMNS = ["rank", "step", "start_ns", "name", "value", "args"]
 _STATISTICS = ("max", "min", "mean", "norm")
-_MOST_WAITING = 2_000_000
+_MOST_WAITING, _MOST_RUNS = 2_000_000, 100
 ROUNDING = 1e-6  # A sum of the same numbers depends on how many threads make it.
 
 
@@ -69,29 +70,38 @@ def read(rows: pa.Table) -> Iterator[Probe]:
     return map(Probe, *places, names, numbers(rows["value"], 0).tolist(), args)
 
 
-def in_order(probes: Iterable[Probe]) -> Iterator[tuple[int, int, Probe]]:
-    """Each with its place in its rank's step, and among those of its name there."""
-    counts: Counter[object] = Counter()
+def in_order(probes: Iterable[Probe]) -> list[tuple[int, int, Probe]]:
+    """Each with its place in its step, and among those of its name on its rank.
+
+    Ranks may record different probes, so the place is the latest that any rank gives it.
+    """
+    counts, places, found = Counter[object](), dict[object, int](), []
     for probe in sorted(probes):
         cell = probe.rank, probe.step
-        yield counts[cell], counts[cell, probe.name], probe
+        key = probe.step, probe.name, counts[cell, probe.name]
+        places[key] = max(places.get(key, 0), counts[cell])
+        found.append((key, probe))
         counts.update([cell, (cell, probe.name)])
+    return [(places[key], key[2], probe) for key, probe in found]
 
 
 class Probes:
     """Orders by step and by place in the step, so the hosts' clocks play no part."""
 
     def __init__(self) -> None:
-        self.non_finite: list[Probe] = []  # the first, on each rank that had it at that place
+        # By step, the first on each rank that had it at that place. None in a finite step.
+        self._non_finite: dict[int, list[Probe]] = {}
         self.diverged: list[list[Probe]] = []  # the first, by value, the most common first
-        self.last_step = self.last_non_finite = self.last_diverged = -1
+        self.last_step = self.last_diverged = -1
         self._waiting: dict[int, list[Probe]] = defaultdict(list)
         self._changed: set[int] = set()
         self._count = 0
 
     def add(self, rows: pa.Table) -> None:
         for probe in read(rows):
-            if self._count < _MOST_WAITING or not (probe.is_finite or self.non_finite):
+            if self._count < _MOST_WAITING or not (
+                probe.is_finite or self._non_finite.get(probe.step)
+            ):
                 self._waiting[probe.step].append(probe)
                 self._changed.add(probe.step)
                 self._count += 1
@@ -99,20 +109,37 @@ class Probes:
     def review(self, complete_below: float) -> None:
         """Looks at all that has come, and lets go of the steps that can get no more."""
         for step in sorted(self._changed):
-            placed = list(in_order(self._waiting[step]))
+            placed = in_order(self._waiting[step])
             self._find_non_finite(step, placed)
             self._find_diverged(step, placed)
             self.last_step = max(self.last_step, step)
         self._changed.clear()
+        if len(self._non_finite) > 4 * _MOST_RUNS:
+            self._forget_inner_steps()
         for step in [step for step in self._waiting if 0 <= step < complete_below]:
             self._count -= len(self._waiting.pop(step))
 
+    def non_finite_runs(self) -> list[tuple[list[Probe], int]]:
+        """Of each run of such steps: its first probes, and its last step."""
+        steps = sorted(self._non_finite)
+        runs = (
+            list(run)
+            for is_bad, run in groupby(steps, lambda s: bool(self._non_finite[s]))
+            if is_bad
+        )
+        return [(self._non_finite[run[0]], run[-1]) for run in runs]
+
     def _find_non_finite(self, step: int, placed: list[tuple[int, int, Probe]]) -> None:
-        if bad := [(place, probe) for place, _, probe in placed if not probe.is_finite]:
-            self.last_non_finite = max(self.last_non_finite, step)
-            first = [probe for place, probe in bad if place == min(bad)[0]]
-            if not self.non_finite or _is_no_later(first[0], self.non_finite[0]):
-                self.non_finite = first
+        bad = [(place, probe) for place, _, probe in placed if not probe.is_finite]
+        earliest = min((place for place, _ in bad), default=0)
+        self._non_finite[step] = [probe for place, probe in bad if place == earliest]
+
+    def _forget_inner_steps(self) -> None:
+        """Of a run of steps that are all finite, or all not, its ends are enough."""
+        steps = sorted(self._non_finite)
+        runs = [list(run) for _, run in groupby(steps, lambda s: bool(self._non_finite[s]))]
+        kept = (step for run in runs[:2] + runs[-_MOST_RUNS:] for step in (run[0], run[-1]))
+        self._non_finite = {step: self._non_finite[step] for step in kept}
 
     def _find_diverged(self, step: int, placed: list[tuple[int, int, Probe]]) -> None:
         replicas: dict[tuple[str, int], list[Probe]] = defaultdict(list)

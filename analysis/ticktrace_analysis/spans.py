@@ -58,7 +58,7 @@ _BY_PREFIX = {
     "gloo:": Part.COLLECTIVE,
 }
 _PAUSE = re.compile(
-    r"(save[ _-]?)?(checkpoint(ing)?|ckpt|eval(uate|uation)?|validat(e|ion)|compil(e|ation))"
+    r"(sav(e|ing)|checkpoint(ing)?|ckpt|eval(uate|uation)?|validat(e|ion)|compil(e|ation))"
     r"([ _/-].*)?",
     re.IGNORECASE,
 )

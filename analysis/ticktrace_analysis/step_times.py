@@ -16,7 +16,7 @@ _LAYERS = ("step", *PARTS, "pause")
 
 @dataclass(frozen=True, eq=False)
 class StepTimes:
-    """Indexed by "step", a part or "pause", it gives ns by step and rank, with NaN where one has none."""
+    """For "step", "pause" or a part, it gives ns by step and rank: NaN where one has none."""
 
     steps: Array
     starts_ns: Array

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
-from itertools import islice
+from itertools import count
 
 from ticktrace import _layout as layout
 from ticktrace._stream import process
 from ticktrace._text import as_name
-from ticktrace._warn import warn_once
+from ticktrace._warn import fault, warn_once
 from ticktrace._writer import span
 
 TYPE_CHECKING = False
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
     from ticktrace._stream import Stream
 
-MOST_DEPTH, MOST_LEAVES, MOST_FRAMES = 8, 4096, 32
+MOST_DEPTH, MOST_ITEMS, MOST_FRAMES = 8, 10_000, 32
 
 
 def probe(
@@ -39,44 +38,49 @@ def probe(
     rank that records this name should have the same value.
     """
     stream, name = process.current(), as_name(name)
-    if stream is None or not _is_selected(stream, ranks, steps):
-        return
+    try:
+        if stream is None or not _is_selected(stream, ranks, steps):
+            return
+        extra: dict[str, object] = {"replicated": True} if replicated else {}
+        extra |= {"stack": _stack()} if stack else {}
+        for path, leaf in _leaves(name, value):
+            _record(path, leaf, checksum, extra)
+    except Exception as error:
+        fault(f"probe {name!r} is not whole", error)
+
+
+def _record(name: str, leaf: object, checksum: bool, extra: dict[str, object]) -> None:
     from ticktrace._tensors import describe
 
-    extra: dict[str, object] = {"replicated": True} if replicated else {}
-    extra |= {"stack": _stack()} if stack else {}
     try:
-        for count, (path, leaf) in enumerate(_leaves(name, value, 0)):
-            if count == MOST_LEAVES:
-                raise ValueError(
-                    f"it has more than {MOST_LEAVES:,} values, and the rest are left out"
-                )
-            about = describe(leaf, checksum)
-            norm = about["norm"] if isinstance(about["norm"], float) else math.nan
-            span(path, "probe", **about, **extra)._instant(layout.PROBE, 0, norm)
-    # Not every Exception: a watchdog's signal handler may raise while this waits for a device.
-    except (TypeError, ValueError, ArithmeticError, RuntimeError, LookupError, AttributeError) as e:
-        warn_once(f"probe {name}", f"probe {name!r} is not whole: {as_name(e)}")
-    except MemoryError:
-        warn_once(f"probe {name}", f"probe {name!r} is not whole: there is no memory for it")
+        about: Any = describe(leaf, checksum)
+    except Exception as error:
+        fault(f"probe {name!r} is not recorded", error)
+        return
+    span(name, "probe", **about, **extra)._instant(layout.PROBE, 0, about["norm"])
 
 
-def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, root: Any) -> Iterator[tuple[str, Any]]:
     """What is neither a number, a tensor nor a container of them is passed over."""
-    if isinstance(value, (int, float)) or (hasattr(value, "shape") and hasattr(value, "dtype")):
-        yield path, value
-    elif isinstance(value, (list, tuple)) or hasattr(value, "items"):
-        if depth == MOST_DEPTH:
-            warn_once(
-                "deep probe", f"probe {path!r} is left out: it is over {MOST_DEPTH} levels deep"
-            )
-            return
-        items = enumerate(value) if isinstance(value, (list, tuple)) else value.items()
-        # A container that holds itself would branch at every level.
-        for key, item in islice(((k, v) for k, v in items if v is not value), MOST_LEAVES + 1):
-            yield from _leaves(f"{path}.{as_name(key)}", item, depth + 1)
-    elif not depth and value is not None:
-        raise TypeError(f"it is a {type(value).__name__}, expected a tensor, number, list or dict")
+    visits = count(1)
+
+    def below(path: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        if next(visits) > MOST_ITEMS:
+            raise ValueError(f"it has more than {MOST_ITEMS:,} items")
+        if isinstance(value, (int, float)) or (hasattr(value, "shape") and hasattr(value, "dtype")):
+            yield path, value
+        elif not (isinstance(value, (list, tuple)) or hasattr(value, "items")):
+            if not above and value is not None:
+                raise TypeError(f"it is a {type(value).__name__}, expected a tensor or a container")
+        elif len(above) == MOST_DEPTH:
+            warn_once("deep probe", f"probe {path!r} is left out: it is over {MOST_DEPTH} deep")
+        elif id(value) not in above:
+            for key, item in (
+                enumerate(value) if isinstance(value, (list, tuple)) else value.items()
+            ):
+                yield from below(f"{path}.{as_name(key)}", item, (*above, id(value)))
+
+    return below(name, root, ())
 
 
 def _is_selected(stream: Stream, ranks: object, steps: object) -> bool:
@@ -96,7 +100,9 @@ def _has(wanted: Any, number: Any) -> bool:
     if isinstance(wanted, range):
         return number in wanted
     try:
-        return selectors.selects(selectors.read(wanted), number)
+        return selectors.selects(
+            selectors.read(wanted.tolist() if hasattr(wanted, "tolist") else wanted), number
+        )
     except ValueError as part:
         expected = "expected numbers and rising ranges such as 0,4-7"
         warn_once("selection", f"a probe's selection has {str(part)!r}, {expected}; taking all")

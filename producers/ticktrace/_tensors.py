@@ -67,15 +67,15 @@ def _of_array(value: Any, checksum: bool) -> tuple[list[_Part], int, int]:
     array = array.astype("float32") if array.dtype.name == "bfloat16" else array
     if array.dtype.kind not in "biufc":
         raise TypeError(f"its dtype is {array.dtype}, expected numbers")
-    flat = array.ravel()
+    flat = array.ravel() if array.flags.c_contiguous else array.flat
     with numpy.errstate(all="ignore"):
-        for at in range(0, flat.size, _AT_ONCE):
+        for at in range(0, array.size, _AT_ONCE):
             piece = flat[at : at + _AT_ONCE]
             crc = zlib.crc32(piece.view("u1"), crc) if checksum else 0
             piece = (abs(piece) if piece.dtype.kind == "c" else piece).astype("float64")
             found = piece.max(), piece.min(), piece.sum(), numpy.sqrt(numpy.square(piece).sum())
             parts.append((float(found[0]), float(found[1]), float(found[2]), float(found[3])))
-    return parts, flat.size, crc
+    return parts, array.size, crc
 
 
 skip_loaded_code()

@@ -133,3 +133,7 @@ def test_ranks_that_an_imported_set_lacks_are_not_hung():
     timeline.events[0].append(collective(596, 60_000, 5, 5, flags=Flag.UNFINISHED))
     timeline.now = 60_000
     assert timeline.findings(imported=True, world_size=128, state=State.RUNNING) == []
+
+
+def test_a_rank_that_tidies_up_after_the_others_have_finished_is_not_hung():
+    assert verdict([], *[{"state": "finished"}] * 3, seconds=100) == []

@@ -176,3 +176,22 @@ def test_a_full_cpu_is_healthy_for_a_job_that_computes_on_it_until_it_slows_the_
     assert findings(late(0), lambda second: 100) == []
     assert findings(slower, lambda second: 100) == [("slowdown", [], "forward")]
     assert findings(slower, lambda s: 40 if s < 4 else 100) == [("cpu_saturation", [1], "forward")]
+
+
+@pytest.mark.parametrize(("ranks", "slow"), [(3, [0, 2]), (8, [1, 2, 3, 4, 5])])
+def test_a_slow_majority_is_measured_by_the_fast(ranks, slow):
+    timeline = Timeline(ranks).train(40, late(0.5, ranks=slow))
+    assert brief(timeline.findings()) == [("straggler", slow, "forward")]
+
+
+@pytest.mark.parametrize("turn", [1, 10])
+def test_two_ranks_that_take_turns_are_found(turn):
+    timeline = Timeline(2).train(
+        60, lambda step, rank: {"forward": 99 * (step // turn % 2 == rank)}
+    )
+    assert brief(timeline.findings()) == [("straggler", [], "forward")]
+
+
+def test_a_stall_of_all_ranks_is_a_hang_that_has_passed():
+    (found,) = Timeline().train(60, late(0.998, [30], ranks=range(4))).findings()
+    assert (found.kind, found.ranks, found.steps, found.holds) == ("hang", [], (30, 30), False)

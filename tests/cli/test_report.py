@@ -2,9 +2,9 @@ import json
 import os
 import pty
 import select
-import signal
 import shlex
 import shutil
+import signal
 import subprocess
 from html.parser import HTMLParser
 

@@ -279,8 +279,10 @@ def test_a_probe_of_a_tensor_equals_that_of_its_array_and_leaves_its_graph_alone
         x = torch.arange(6.0, requires_grad=True).reshape(3, 2)
         same = [x, x.bfloat16(), x.T.contiguous().T, x.detach().numpy()]
         ticktrace.probe("same", same, checksum=True)
-        ticktrace.probe("odd", [x.to_sparse(), x > 2, x[:0], x.sum(), x * 1j, x.half() * 1e4], checksum=True)
-        torch.compile(lambda x: ticktrace.probe("no", x) or x + 1, fullgraph=True, backend="eager")(x)
+        odd = x.to_sparse(), x > 2, x[:0], x.sum(), x * 1j, x.half() * 1e4
+        ticktrace.probe("odd", odd, checksum=True)
+        inside = lambda x: ticktrace.probe("no", x) or x + 1
+        torch.compile(inside, fullgraph=True, backend="eager")(x)
         x.sum().backward()
         """)
     rows = pytorch.deployment.query("SELECT args FROM events WHERE kind = 'probe' ORDER BY index")

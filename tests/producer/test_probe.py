@@ -47,16 +47,27 @@ def test_containers_give_a_probe_for_each_leaf_and_nothing_raises(trainer):
 loop = [1]; loop.append(loop); deep = 1
 for _ in range(9): deep = [deep]
 ticktrace.probe("x", {"a": [np.float32("inf"), None, "text"], 3: (2, np.ones(0))})
-for name, value in dict(loop=loop, deep=deep, text="no", words=np.array(["a"]), big=10**400).items():
-    ticktrace.probe(name, value)"""
+class Broken:
+    def items(self): raise OSError("gone")
+odd = dict(loop=loop, deep=deep, text="no", big=10**400, file=Broken(), many=[["a"] * 999] * 999)
+for name, value in odd.items(): ticktrace.probe(name, value)
+ticktrace.probe("word", [np.array(["a"]), 7])"""
     found, warnings = probes(trainer, source)
     assert {p["name"]: p["max"] for p in found} == {
         "x.a.0": "Infinity",
         "x.3.0": 2,
         "x.3.1": 0,
         "loop.0": 1,
+        "word.1": 7,
     }
-    assert [warning.split("'")[1][:4] for warning in warnings] == ["deep", "text", "word", "big"]
+    assert [warning.split("'")[1][:4] for warning in warnings] == [
+        "deep",
+        "text",
+        "big",
+        "file",
+        "many",
+        "word",
+    ]
 
 
 def test_ranks_and_steps_are_selected_by_argument_or_by_variable(trainer):

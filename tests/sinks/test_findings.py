@@ -64,3 +64,10 @@ def test_a_fault_in_a_rule_costs_the_findings_and_not_the_sink(monkeypatch, capl
     harness, timeline = Harness(), Timeline().train(20)
     assert [findings(harness, pieces(timeline, n, n + 10)) for n in (0, 10)] == [[], []]
     assert caplog.text.count("has failed, and starts anew") == 1
+
+
+def test_step_numbers_that_begin_again_start_the_diagnosis_anew():
+    harness, timeline = Harness(), Timeline().train(100).train(60, slow(range(60)))
+    for first in range(5, 155, 10):
+        found = findings(harness, pieces(timeline, first, first + 10, step=(first + 10) % 100))
+    assert [labels["rank"] for labels in found] == ["2"]

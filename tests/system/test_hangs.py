@@ -24,7 +24,8 @@ JOB = """
             with ticktrace.step():
                 with ticktrace.span("forward"):
                     time.sleep(0.02)
-                    if rank == 1 and os.path.exists(os.environ["TICKTRACE_JOB"]): spin_with_the_gil()
+                    if rank == 1 and os.path.exists(os.environ["TICKTRACE_JOB"]):
+                        spin_with_the_gil()
                 with ticktrace.collective("all_reduce"):
                     barrier.wait()
     forks = multiprocessing.get_context("fork")

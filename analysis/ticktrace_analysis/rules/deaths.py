@@ -23,7 +23,9 @@ def find(job: Job) -> list[Finding]:
     one, numbers = first[0], [s.rank for s in first]
     was_killed, is_all = one.stream.state == "dead", len(first) == len(ranks) > 1
     verbs = ("was killed", "were killed") if was_killed else ("crashed", "crashed")
-    summary = f"{agree(numbers, *verbs)} {one.place}"
+    # An exception closes every span on its way out.
+    place = one.place if was_killed or one.innermost or one.step < 0 else f"in or {one.place}"
+    summary = f"{agree(numbers, *verbs)} {place}"
     advice = "Its standard error has the traceback."
     if was_killed:
         advice = (

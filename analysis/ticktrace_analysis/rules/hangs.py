@@ -69,6 +69,12 @@ def find(job: Job) -> list[Finding]:
     for state, culprits in (("finished", overdue & finished), ("silent", overdue & silent)):
         if culprits:
             return [_blame(job, ranks, culprits, state, waits)]
+    if (
+        not waits
+        and finished
+        and min(heard[r].step for r in stuck) >= max(ranks[r].step for r in finished)
+    ):
+        return []  # Training is over, and a rank is tidying up.
     if busy := heard.keys() - stuck:  # They may be waiting for these, unless these step on.
         newest = max(heard[rank].step for rank in busy)
         left_behind = {rank for rank in stuck - held_up if heard[rank].step < newest - 1}

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ticktrace_analysis.arrays import mean, median, spread
+from ticktrace_analysis.arrays import mean, median, quantile, spread
+from ticktrace_analysis.episodes import CRITICAL, HELD_STEPS
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.step_times import WORK
 from ticktrace_schemas.rows import Array
@@ -22,8 +23,8 @@ class Lateness:
 
     def __init__(self, job: Job) -> None:
         times = self._times = job.times
-        self._peers = job.peers
         self.own = times.total(OWN)
+        self._peers = [(peers, self._measure(peers)) for peers in job.peers]
         self.late = self.beyond_peers(self.own)
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
         if (hidden := ~(times.total(("wait", "transfer")) > 0).any(axis=0)).any():
@@ -31,10 +32,19 @@ class Lateness:
             leads = np.max([self.beyond_peers(ns) for ns in so_far], axis=0)
             self.late[:, hidden] = np.maximum(leads, self.late)[:, hidden]
 
+    def _measure(self, peers: Array) -> Array:
+        """Those that the peers are measured by: all, unless most of them are the slow ones."""
+        recent = slice(-HELD_STEPS, None)
+        own, waits = (median(ns[recent, peers], axis=0) for ns in (self.own, self._times["wait"]))
+        fast, usual = quantile(own, 0.25), median(own)
+        is_fast = own < (fast + usual) / 2
+        least = CRITICAL * np.median(self._times.step_ns[recent])
+        return peers[is_fast] if usual - fast >= least and waits[is_fast].min() >= least else peers
+
     def beyond_peers(self, ns: Array) -> Array:
         beyond = np.zeros_like(ns)
-        for peers in self._peers:
-            beyond[:, peers] = ns[:, peers] - median(ns[:, peers])[:, None]
+        for peers, measure in self._peers:
+            beyond[:, peers] = ns[:, peers] - median(ns[:, measure])[:, None]
         return np.nan_to_num(beyond)
 
     @property
@@ -44,7 +54,7 @@ class Lateness:
     @cached_property
     def standing_out(self) -> Array:
         """`late`, where that is more than the ranks vary anyway."""
-        noise = spread(self.own - median(self.own, axis=0))
+        noise = spread(self.own - quantile(self.own, 0.1, axis=0))
         greatest = np.sqrt(2 * np.log(len(self._times.ranks)))
         return np.where(self.late > (greatest + _STANDS_OUT) * noise, self.late, 0)
 

@@ -1,4 +1,4 @@
-"""Ranks that are late again and again, and one that once held up the job for long."""
+"""Ranks that are later than their peers, step after step."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from ticktrace_analysis import episodes, findings
 from ticktrace_analysis.episodes import HELD_STEPS, WARNING, Episode
 from ticktrace_analysis.findings import Finding, agree, name_ranks
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.rules import hangs, inputs
+from ticktrace_analysis.rules import inputs
 from ticktrace_analysis.rules.lateness import Lateness
 from ticktrace_schemas.rows import Array
 
@@ -77,32 +77,6 @@ def describe(job: Job, lateness: Lateness, culprits: dict[int, Episode], phase: 
         evidence=evidence | more,
         witnesses=witnesses,
     )
-
-
-def find_past_hangs(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
-    """The longest, if the job went on afterwards."""
-    times, late = job.times, lateness.late
-    step, rank = np.unravel_index(np.argmax(late), late.shape)
-    number, ranks = int(times.steps[step]), [int(times.ranks[rank])]
-    if late[step, rank] < hangs.limit_ns(float(np.median(times.step_ns))):
-        return []
-    phase, seconds = lateness.phase(np.array([step]), int(rank)), float(late[step, rank]) / 1e9
-    finding = Finding(
-        "hang",
-        "warning",
-        f"{name_ranks(ranks)} held the job up for {seconds:,.0f} s in step {number}, in its"
-        f" {PLACES[phase]}, and then went on",
-        "Look in its host's logs at that time for a file system, network or device that stalled."
-        " If it was a checkpoint or an evaluation, put a span of that name around it.",
-        ranks,
-        steps=(number, number),
-        since_ns=int(times.starts_ns[step]),
-        phase=phase,
-        evidence={"state": "recovered", "idle_seconds": round(seconds, 1)},
-        holds=False,
-        example=(number, number),
-    )
-    return [] if any(f.ranks == ranks and f.overlaps(finding) for f in known) else [finding]
 
 
 def _suspects(is_late: Array, is_capture: bool) -> Array:

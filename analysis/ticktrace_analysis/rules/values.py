@@ -8,25 +8,30 @@ from ticktrace_analysis.probes import Probe, Probes
 
 def find(job: Job) -> list[Finding]:
     probes = job.history.probes
-    found = [_non_finite(probes)] if probes.non_finite else []
-    # Replicas differ anyway once one of them has had a value that is not finite.
-    if probes.diverged and not (found and probes.non_finite[0].step <= probes.diverged[0][0].step):
-        found.append(_divergence(probes))
+    runs = probes.non_finite_runs()
+    found = [_non_finite(probes, runs)] if runs else []
+    if probes.diverged:
+        step = probes.diverged[0][0].step
+        # Replicas differ anyway once one of them has had a value that is not finite.
+        if not any(first[0].step <= step <= last + 1 for first, last in runs):
+            found.append(_divergence(probes))
     return found
 
 
-def _non_finite(probes: Probes) -> Finding:
-    first, ranks = probes.non_finite[0], sorted({probe.rank for probe in probes.non_finite})
+def _non_finite(probes: Probes, runs: list[tuple[list[Probe], int]]) -> Finding:
+    """A loss scaler overflows now and then, so a run that has not ended comes before the first."""
+    firsts, last = runs[-1] if runs[-1][1] == probes.last_step else runs[0]
+    first, ranks = firsts[0], sorted({probe.rank for probe in firsts})
     finding = _of_probe(
         "non_finite",
         probes,
         first,
-        probes.last_non_finite,
+        last,
         f"`{first.name}` is the first value that is not finite, on {name_ranks(ranks)}",
         "Probe that value's inputs in this step. On one rank, suspect its batch or its device; on"
         " all, the learning rate or the loss scale.",
     )
-    finding.ranks = ranks
+    finding.ranks, finding.evidence["first_step_ever"] = ranks, runs[0][0][0].step
     return finding
 
 

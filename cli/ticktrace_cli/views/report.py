@@ -106,6 +106,8 @@ def of_store(
         for rows, complete_below in reader.scan(query, progress):
             past.add(rows, current)
             past.settle(complete_below)
+    if past.repeats_steps:
+        console.say("warning: the job's step numbers repeat, and steps of one number are added up")
     silence = {s.stream: time.time() - reader.heard_ns(s) / 1e9 for s in streams}
     lost = {s.stream: (s.dropped, reader.missing(s)) for s in attempt.streams}
     reaches_end = max(last for _, last in chosen) > newest

@@ -1,0 +1,42 @@
+"""The longest hang that the job has come out of."""
+
+import numpy as np
+
+from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
+from ticktrace_analysis.job import Job
+from ticktrace_analysis.rules import hangs
+from ticktrace_analysis.rules.lateness import Lateness
+from ticktrace_analysis.rules.stragglers import PLACES
+
+
+def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
+    times, usual = job.times, float(np.median(job.times.step_ns))
+    paused = np.nan_to_num(times["pause"]).max(axis=1)
+    paused[1:] += paused[:-1]  # The others wait for it in the next step.
+    at, rank = map(int, np.unravel_index(np.argmax(lateness.late), lateness.late.shape))
+    lost, ranks, phase = float(lateness.late[at, rank]), [int(times.ranks[rank])], None
+    if lost >= hangs.limit_ns(usual):
+        phase = lateness.phase(np.array([at]), rank)
+        what = f"{name_ranks(ranks)}, in its {PLACES[phase]}, held the job up"
+    else:
+        beyond = times.step_ns - paused - usual
+        at, ranks, what = int(beyond.argmax()), [], f"{NO_CULPRIT}: the job stood still"
+        if (lost := float(beyond[at])) < hangs.limit_ns(usual):
+            return []
+    step = int(times.steps[at])
+    finding = Finding(
+        "hang",
+        "warning",
+        f"{what} for {lost / 1e9:,.0f} s in step {step}, and then went on",
+        "Look in the hosts' logs at that time for a file system, network or device that stalled."
+        " If it was a checkpoint or an evaluation, put a span of that name around it.",
+        ranks,
+        steps=(step, step),
+        since_ns=int(times.starts_ns[at]),
+        phase=phase,
+        evidence={"state": "recovered", "idle_seconds": round(lost / 1e9, 1)},
+        holds=False,
+        example=(step, step),
+    )
+    is_told = any(ranks in ([], other.ranks) and other.overlaps(finding) for other in known)
+    return [] if is_told else [finding]
