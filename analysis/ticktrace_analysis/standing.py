@@ -11,6 +11,7 @@ from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, Status
 
 _BEHIND_SECONDS = 5.0  # Heartbeats come every second.
+_SET_UP_COLLECTIVES = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,9 @@ class Standing:
         if pauses := [span.name for part, span in self.spans if part == Part.PAUSE]:
             return pauses[0]
         has_just_begun = self.rank in history.seen_from_start or not self.stream.events
+        if self.step < 0:  # It may never count steps, and be long past its start.
+            numbers = (group.finished.get(self.rank, 0) for group in history.groups.all)
+            has_just_begun &= max(numbers, default=0) < _SET_UP_COLLECTIVES
         return "first step" if has_just_begun and self.rank not in history.last_step else None
 
     @property

@@ -12,9 +12,9 @@ LOADS = [STEP, opened("data", 500, 5)]
 STOPPED = opened(STACK_SAMPLE, 7000, 5, '{"stopped":true,"stack":["f (a.py:1)"]}')
 
 
-def found(*ranks, seconds=11, timeline=None, silence=None):
+def found(*ranks, seconds=11, timeline=None, silence=None, step=0):
     """Each rank is its open spans, or fields of its heartbeat."""
-    usual = {"seen_ns": round((600 + 1000 * seconds) * MS), "state": "running"}
+    usual = {"seen_ns": round((600 + 1000 * seconds) * MS), "state": "running", "step": step}
     changes = [usual | (r if isinstance(r, dict) else {"open_spans": r}) for r in ranks]
     return (timeline or Timeline().train(5)).findings(dict(enumerate(changes)), silence)
 
@@ -137,3 +137,11 @@ def test_ranks_that_an_imported_set_lacks_are_not_hung():
 
 def test_a_rank_that_tidies_up_after_the_others_have_finished_is_not_hung():
     assert verdict([], *[{"state": "finished"}] * 3, seconds=100) == []
+
+
+def test_a_job_without_steps_is_past_its_start_after_many_collectives():
+    for count, expected in ((3, []), (30, [("hang", [2], "stuck")])):
+        timeline, waits = Timeline(), [opened("all_reduce", 596, args=arguments(count))]
+        for rank in range(4):
+            timeline.events[rank] += [collective(n, n + 1, -1, n) for n in range(count)]
+        assert verdict(waits, waits, [], waits, timeline=timeline, step=-1) == expected

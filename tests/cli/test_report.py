@@ -43,7 +43,14 @@ def report(deployment, job, *arguments):
 @pytest.fixture
 def slow_job(local):
     late = lambda step, rank: {"data": 15} if rank == 2 and step >= 30 else {}  # noqa: E731
-    import_timeline(local, Timeline().train(60, late), JOB)
+    whole = Timeline().train(60, late)
+    for steps in (
+        range(40, 60),
+        range(40),
+    ):  # so that the store has them in two files, out of order
+        part = Timeline()
+        part.events |= {r: [e for e in es if e["step"] in steps] for r, es in whole.events.items()}
+        import_timeline(local, part, JOB)
     return local
 
 

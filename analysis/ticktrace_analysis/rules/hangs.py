@@ -1,23 +1,19 @@
 """A job that has stopped moving, and the rank that the others wait for."""
 
-import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import Counter
 
 from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.standing import Standing, standings
+from ticktrace_analysis.waits import Wait, awaited_by, open_collectives, waiting_in
 
 LEAST_SECONDS, USUAL_STEPS, EXCUSED_SECONDS = 10, 5, 1800
-_STUCK = (
-    "Its open span says where. For the Python stack, install py-spy where the shipper runs, or run"
-    " `py-spy dump --pid {pid}` on its host."
-)
 _ADVICE = {
     "stopped": "It has had SIGSTOP, or a debugger holds it. `kill -CONT {pid}` resumes it.",
     "finished": "Give every rank the same number of batches, or use DDP's `join`.",
     "silent": "Its host is lost or cut off, or its shipper has stopped too. Check the host.",
-    "stuck": _STUCK,
+    "stuck": "Its open span says where. For the Python stack, run `py-spy dump --pid {pid}` on its"
+    " host, or install py-spy where the shipper runs.",
 }
 
 
@@ -25,93 +21,46 @@ def limit_ns(usual_step_ns: float) -> float:
     return max(LEAST_SECONDS * 1e9, USUAL_STEPS * usual_step_ns)
 
 
-@dataclass
-class _Wait:
-    """One collective that ranks are in."""
-
-    name: str
-    group: str
-    seq: int
-    waiting: set[int] = field(default_factory=set)
-    absent: set[int] = field(default_factory=set)
-
-
 def find(job: Job) -> list[Finding]:
     ranks, limit = standings(job), limit_ns(job.history.usual_step_ns)
-    running = [s for s in ranks.values() if not s.stream.ended]
-    freshest = min((s.silence for s in running), default=0)
-    progress = job.history.progress_ns
+    running, progress = [s for s in ranks.values() if not s.stream.ended], job.history.progress_ns
     if all(s.stream.seen_ns - progress.get(s.rank, 0) <= limit for s in running):
         return []
+    freshest = min(s.silence for s in running)
     silent = {s.rank for s in running if s.is_silent(freshest)}
-    heard = {s.rank: s for s in running if s.rank not in silent}
-    quiet = {rank for rank, s in heard.items() if s.idle_ns > limit}
-    stuck = {
-        rank
-        for rank in quiet
-        if not heard[rank].excuse or heard[rank].idle_ns > EXCUSED_SECONDS * 1e9
-    }
-    waits = _waits(job, ranks)
-    if stopped := {rank for rank in quiet if heard[rank].sample.get("stopped")}:
-        return [_blame(job, ranks, stopped, "stopped", waits)]
-    if not stuck:
+    heard = {s.rank for s in running} - silent
+    finished = ranks.keys() - heard - silent
+    quiet = [ranks[rank] for rank in heard if ranks[rank].idle_ns > limit]
+    stopped = {s.rank for s in quiet if s.sample.get("stopped")}
+    stuck = {s.rank for s in quiet if not s.excuse or s.idle_ns > EXCUSED_SECONDS * 1e9}
+    if not stuck | stopped:
         return []
-    awaited = {rank for wait in waits if wait.waiting & heard.keys() for rank in wait.absent}
-    held_up = _waiting([wait for wait in waits if wait.absent])
-    # One that is awaited may itself wait for a message, from a rank that the trace does not name.
-    unknown = {rank for rank in stuck if heard[rank].collectives} - _waiting(waits)
-    free = {rank for rank in stuck if not heard[rank].collectives} if unknown else set()
-    held_up |= unknown
-    if culprits := (awaited & stuck) - held_up or free:
-        return [_blame(job, ranks, culprits, "stuck", waits)]
-    overdue = {rank for wait in waits if wait.waiting & stuck for rank in wait.absent}
-    finished = {rank for rank, standing in ranks.items() if standing.stream.ended}
-    for state, culprits in (("finished", overdue & finished), ("silent", overdue & silent)):
+    waits = open_collectives(job, ranks)
+    # A rank may wait for a message from one that the trace does not name.
+    blind = {rank for rank in stuck if ranks[rank].collectives} - waiting_in(waits)
+    free = stuck - blind - waiting_in(wait for wait in waits if wait.absent)
+    overdue = awaited_by(stuck, waits)
+    for state, culprits in (
+        ("stopped", stopped),
+        ("stuck", free & awaited_by(heard, waits)),
+        ("stuck", free - waiting_in(waits) if blind else set()),
+        ("finished", overdue & finished),
+        ("silent", overdue & silent),
+    ):
         if culprits:
             return [_blame(job, ranks, culprits, state, waits)]
-    if (
-        not waits
-        and finished
-        and min(heard[r].step for r in stuck) >= max(ranks[r].step for r in finished)
-    ):
+
+    last_step = max((ranks[rank].step for rank in finished), default=float("inf"))
+    if not waits and all(ranks[rank].step >= last_step for rank in stuck):
         return []  # Training is over, and a rank is tidying up.
-    if busy := heard.keys() - stuck:  # They may be waiting for these, unless these step on.
-        newest = max(heard[rank].step for rank in busy)
-        left_behind = {rank for rank in stuck - held_up if heard[rank].step < newest - 1}
+    if busy := heard - stuck:  # The stuck may be waiting for these, unless these step on.
+        newest = max(ranks[rank].step for rank in busy)
+        left_behind = {rank for rank in free if ranks[rank].step < newest - 1}
         return [_blame(job, ranks, left_behind, "stuck", waits)] if left_behind else []
-    if culprits := _odd_ones(job, [heard[rank] for rank in stuck]):
+    everyone = [ranks[rank] for rank in sorted(stuck)]
+    if culprits := _odd_ones(job, everyone):
         return [_blame(job, ranks, culprits, "stuck", waits)]
-    return [
-        _no_culprit(job, [heard[rank] for rank in sorted(stuck)], waits, overdue - ranks.keys())
-    ]
-
-
-def _waiting(waits: list[_Wait]) -> set[int]:
-    return {rank for wait in waits for rank in wait.waiting}
-
-
-def _waits(job: Job, ranks: dict[int, Standing]) -> list[_Wait]:
-    """On a device a collective is open until it has completed there, so a rank may have several."""
-    groups, waits = job.history.groups, dict[tuple[int, int], _Wait]()
-    entered: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank: the newest
-    for rank, standing in ranks.items():
-        for span in () if standing.stream.ended else standing.collectives:
-            number, seq = groups.of_open_span(rank, span.args)
-            if min(number, seq) >= 0:
-                wait = waits.setdefault(
-                    (number, seq), _Wait(span.name, groups.all[number].name, seq)
-                )
-                wait.waiting.add(rank)
-                entered[number][rank] = max(seq, entered[number].get(rank, -1))
-    world = range(min(max(s.stream.world_size for s in ranks.values()), 1 << 20))
-    for (number, seq), wait in waits.items():
-        group, newest = groups.all[number], entered[number]
-        members = {*group.finished, *map(int, re.findall("[0-9]{1,9}", group.members))}
-        members |= {*ranks, *world} if group.members == "null" else set()
-        wait.absent = {
-            r for r in members if max(newest.get(r, -1), group.finished.get(r, -1)) < seq
-        }
-    return sorted(waits.values(), key=lambda wait: (-len(wait.waiting), wait.seq))
+    return [_no_culprit(job, everyone, waits, overdue - ranks.keys())]
 
 
 def _odd_ones(job: Job, stuck: list[Standing]) -> set[int]:
@@ -143,7 +92,7 @@ def _how_far(job: Job, standing: Standing) -> tuple[int, ...]:
 
 
 def _blame(
-    job: Job, ranks: dict[int, Standing], culprits: set[int], state: str, waits: list[_Wait]
+    job: Job, ranks: dict[int, Standing], culprits: set[int], state: str, waits: list[Wait]
 ) -> Finding:
     first, numbers = ranks[min(culprits)], sorted(culprits)
     wait = next((w for w in waits if w.absent & culprits), None)
@@ -168,7 +117,7 @@ def _blame(
     return finding
 
 
-def _no_culprit(job: Job, stuck: list[Standing], waits: list[_Wait], unknown: set[int]) -> Finding:
+def _no_culprit(job: Job, stuck: list[Standing], waits: list[Wait], unknown: set[int]) -> Finding:
     first = stuck[0]
     summary = f"{NO_CULPRIT}: no rank has moved for {first.idle_ns / 1e9:,.0f} s"
     advice = "Look for something that all ranks use: a file system, a server, a lock."
@@ -213,7 +162,7 @@ def describe(job: Job, timed: Standing, summary: str, advice: str, culprit: Stan
     )
 
 
-def _about(wait: _Wait) -> dict[str, object]:
+def _about(wait: Wait) -> dict[str, object]:
     return {
         "collective": wait.name,
         "group": wait.group,
