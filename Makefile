@@ -13,7 +13,7 @@ demo: .venv/installed ## Train a small job, traced, and explain it
 
 test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Prometheus
 	devtools/install kafka prometheus
-	$(BIN)/pytest -n $(TEST_PROCESSES) -m "not slow and not frameworks and not cuda"
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m "not slow and not frameworks and not cuda"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
 	devtools/install kafka prometheus s3 node chromium

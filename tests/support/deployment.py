@@ -13,10 +13,12 @@ from itertools import count
 import duckdb
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import warm
 from tests.support.traces import load_trace
 from ticktrace_cli.settings import Settings
 
 TICKTRACE = [sys.executable, "-m", "ticktrace_cli"]
+_SECONDS = 240
 _LAUNCHERS = ("TICKTRACE_", "_TICKTRACE", "SLURM_", "OMPI_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
 
 
@@ -36,6 +38,12 @@ def eventually(check, seconds=60):
     return result
 
 
+def _checked(done, code):
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr or code, done.stderr
+    return done
+
+
 class Deployment:
     def __init__(self, folder, brokers="", prefix="ticktrace"):
         self.folder, self.rings = folder, folder / "rings"
@@ -51,13 +59,16 @@ class Deployment:
             "TICKTRACE_SESSION_SECONDS": "6",
             "TICKTRACE_HOST_SECONDS": "0",  # so that a job's events are those that it records
             "TICKTRACE_HOOKS_OFF": "gc",
+            "OPENBLAS_NUM_THREADS": "1",  # Its threads spin as NumPy loads.
             "TICKTRACE_BROKERS": brokers,
             "TICKTRACE_TOPIC_PREFIX": prefix,
         }
         self._processes, self._numbers = [], count()
 
     def command(self, *arguments, code=0, **variables):
-        return self.run([*TICKTRACE, *arguments], code, **variables)
+        if not warm.can_run(environment := self.environment | variables):
+            return self.run([*TICKTRACE, *arguments], code, **variables)
+        return _checked(warm.run([*map(str, arguments)], environment, self.folder, _SECONDS), code)
 
     def run(self, command, code=0, **variables):
         done = subprocess.run(
@@ -66,11 +77,9 @@ class Deployment:
             cwd=self.folder,
             capture_output=True,
             text=True,
-            timeout=240,
+            timeout=_SECONDS,
         )
-        assert done.returncode == code, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr or code, done.stderr
-        return done
+        return _checked(done, code)
 
     def script(self, source, name="train.py"):
         """The command that runs this source, which may use `ticktrace` without importing it."""
