@@ -23,7 +23,6 @@ _MOST_DRIFT = 1e-3  # between two clocks, each of which NTP slews by at most 500
 class Clock:
     """Of one host. Its offsets from the reference are linear between the knots."""
 
-    rank: int  # its lowest
     origin_ns: int
     knots: Array  # on its own clock, from the origin
     offsets: Array
@@ -108,7 +107,7 @@ class _Host:
         np.minimum.at(self.ends, places, ends)
 
     def unmoved(self, error_bound_ns: int | None) -> Clock:
-        return Clock(self.rank, self.origin_ns, np.zeros(1), np.zeros(1), error_bound_ns)
+        return Clock(self.origin_ns, np.zeros(1), np.zeros(1), error_bound_ns)
 
     def fit(self, starts: Array, ends: Array, errors: Array) -> Clock:
         """Takes its collectives' times on the reference, with their errors, or -1 where unknown."""
@@ -135,9 +134,7 @@ class _Host:
         )
         # The limits hold at some moment of each collective, and an offset moves a little meanwhile.
         bound += _MOST_DRIFT * float((self.ends[at] - self.starts[at]).mean())
-        return Clock(
-            self.rank, self.origin_ns, knots, offsets, int(bound) + 1, int(spread), len(at)
-        )
+        return Clock(self.origin_ns, knots, offsets, int(bound) + 1, int(spread), len(at))
 
 
 def _chain(hosts: list[_Host], count: int) -> dict[str, Clock]:

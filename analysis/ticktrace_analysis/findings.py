@@ -21,6 +21,14 @@ _TIERS = (
 )
 KINDS = tuple(kind for tier in _TIERS for kind in tier)
 NO_CULPRIT = "no single culprit"
+PLACES = {
+    "data": "data loader",
+    "forward": "forward pass",
+    "backward": "backward pass",
+    "optimizer": "optimizer",
+    "graph": "compiled graph",
+    "other": "time outside the traced phases",
+}
 _STEPS_SHOWN, _MOST_NAMED = 10, 6
 
 

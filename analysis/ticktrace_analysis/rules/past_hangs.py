@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import hangs
 from ticktrace_analysis.rules.lateness import Lateness
-from ticktrace_analysis.rules.stragglers import PLACES
 
 
 def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:

@@ -5,9 +5,8 @@ import numpy as np
 from ticktrace_analysis import episodes, findings
 from ticktrace_analysis.arrays import spread
 from ticktrace_analysis.episodes import HELD_STEPS, WARNING
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, ms
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, ms
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.rules.stragglers import PLACES
 from ticktrace_analysis.step_times import PARTS
 
 _PAST_STEPS = 200

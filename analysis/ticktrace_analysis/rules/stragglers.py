@@ -6,20 +6,12 @@ import numpy as np
 
 from ticktrace_analysis import episodes, findings
 from ticktrace_analysis.episodes import HELD_STEPS, WARNING, Episode
-from ticktrace_analysis.findings import Finding, agree, name_ranks
+from ticktrace_analysis.findings import PLACES, Finding, agree, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import inputs
 from ticktrace_analysis.rules.lateness import Lateness
 from ticktrace_schemas.rows import Array
 
-PLACES = {
-    "data": "data loader",
-    "forward": "forward pass",
-    "backward": "backward pass",
-    "optimizer": "optimizer",
-    "graph": "compiled graph",
-    "other": "time outside the traced phases",
-}
 _ON_HOST = (
     "Check its device for throttling and errors, and its host for other load. If the fault stays"
     " with the host after a restart, drain the host."

@@ -6,7 +6,7 @@ import numpy as np
 
 from ticktrace_analysis import episodes, findings
 from ticktrace_analysis.episodes import WARNING, Episode
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import inputs, stragglers
 from ticktrace_analysis.rules.lateness import Lateness
@@ -71,8 +71,7 @@ def _rotating(job: Job, lateness: Lateness, episode: Episode, culprits: Array) -
         "input_starvation" if phase == "data" else "straggler",
         episode,
         job.times,
-        f"{who}, in their {stragglers.PLACES[phase]}, which costs {episode.share:.0%} of the time"
-        " {when}",
+        f"{who}, in their {PLACES[phase]}, which costs {episode.share:.0%} of the time {{when}}",
         advice,
         ranks=usual if few else [],
         phase=phase,

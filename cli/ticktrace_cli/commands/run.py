@@ -9,6 +9,7 @@ from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 _LAST_STEPS = 2000  # A job's end should not wait for a long report.
+_TRACE = "trace", "export", "-o", "trace.pftrace"
 
 
 @with_settings
@@ -33,7 +34,8 @@ def run(
             console.say(str(error))
     else:
         for flushed in sorted(outcome.flushed):
-            _hint(settings, flushed)
+            _hint(settings, flushed, "report", "report")
+            _hint(settings, flushed, *_TRACE)
     raise typer.Exit(outcome.code)
 
 
@@ -48,9 +50,9 @@ def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
     for job in jobs:
         opened = source.open_job(settings, job, None)
         report_text.show(report.of_store(settings, *opened, [], _LAST_STEPS), sys.stderr)
-        _hint(settings, job)
+        _hint(settings, job, *_TRACE)
 
 
-def _hint(settings: Settings, job: str) -> None:
-    command = ["ticktrace", "export", *settings.flags(), f"--job={job}", "-o", "trace.pftrace"]
-    print(f"\nFor its trace: {console.printable(shlex.join(command))}", file=sys.stderr)
+def _hint(settings: Settings, job: str, what: str, command: str, *more: str) -> None:
+    words = ["ticktrace", command, *settings.flags(), f"--job={job}", *more]
+    print(f"\nFor its {what}: {console.printable(shlex.join(words))}", file=sys.stderr)

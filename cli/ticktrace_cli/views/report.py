@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -119,8 +119,9 @@ def _newest_step(reader: JobReader, streams: list[Status]) -> int:
     """That has finished. A few ranks' last minute usually tells."""
     asked = sorted(streams, key=lambda stream: stream.seen_ns)[-_ASKED_RANKS:]
     recently = min((stream.seen_ns for stream in asked), default=0) - _LAST_MINUTE_NS
-    for query in (Query(asked, since_ns=recently), Query(asked)):
-        rows = reader.read(Query(query.streams, [], query.since_ns, columns=["step", "unfinished"]))
+    ever = Query(asked, columns=["step", "unfinished"])
+    for query in (replace(ever, since_ns=recently), ever):
+        rows = reader.read(query)
         steps = numbers(rows["step"])
         if (steps >= 0).any():
             is_open = numbers(rows["unfinished"]) & (steps == steps.max())
