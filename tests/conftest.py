@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import uuid
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from devtools.broker import TOOLS, broker
+from tests.support.charts import Helm
 from tests.support.deployment import Deployment
 from tests.support.services import seaweedfs
 from tests.support.traces import Perfetto
@@ -21,6 +23,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def require(found, what):
@@ -44,6 +48,23 @@ def program(name, tool):
 @pytest.fixture(scope="session")
 def prometheus_program():
     return program("prometheus", "prometheus")
+
+
+@pytest.fixture(scope="session")
+def helm():
+    return Helm(program("helm", "kubernetes"))
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """Chromium, which can reach loopback alone."""
+    from playwright.sync_api import sync_playwright
+
+    flags = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    flags.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    path = program("chromium", "chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def diagnose(job: Job) -> list[Finding]:
     found += losses.find(job, found) + values.find(job)
     timing: list[Finding] = []
     if len(job.times):
-        lateness = Lateness(job)
+        lateness = Lateness(job.times, job.peers)
         timing += stragglers.find(job, lateness)
         timing += collector.find(job) + stages.find(job)
         timing += inputs.find_starvation(job, timing)

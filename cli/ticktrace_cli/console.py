@@ -5,9 +5,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO, TextIO
+
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 def set_up_logging() -> None:
@@ -25,7 +28,20 @@ def rfc3339(ns: int) -> str:
 
 
 def say(message: str) -> None:
-    print(f"ticktrace: {printable(message)}", file=sys.stderr, flush=True)
+    if (collected := _collected.get()) is None:
+        print(f"ticktrace: {printable(message)}", file=sys.stderr, flush=True)
+    else:
+        collected.append(printable(message))
+
+
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """What this thread says goes into the list, for a page."""
+    before = _collected.set(collected := list[str]())
+    try:
+        yield collected
+    finally:
+        _collected.reset(before)
 
 
 def print_table(header: list[str], rows: list[list[str]], left: int, file: TextIO) -> None:
@@ -61,7 +77,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
 @contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int], None]]:
     """A bar that takes (done, total), shown only on a terminal."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or _collected.get() is not None:
         yield lambda done, total: None
         return
     from rich.console import Console

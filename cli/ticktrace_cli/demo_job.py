@@ -51,7 +51,7 @@ def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
     first = weights[: FEATURES * HIDDEN].reshape(FEATURES, HIDDEN)
     second = weights[FEATURES * HIDDEN :].reshape(HIDDEN, CLASSES)
 
-    losses = []
+    losses, healthy_steps = [], min(steps // 4, steps - SLOW_STEPS)
     for number, inputs, labels in ticktrace.steps(queue.get(timeout=60) for _ in range(steps)):
         with ticktrace.span("forward", category="model"):
             ticktrace.flow_end(number, name="batch", scope="rank")
@@ -63,9 +63,7 @@ def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
             error = (odds - np.eye(CLASSES)[labels]) / BATCH
             parts = inputs.T @ (error @ second.T * (hidden > 0)), hidden.T @ error
             gradient = np.concatenate([part.ravel() for part in parts])
-            if (
-                rank == SLOW_RANK and steps - number <= SLOW_STEPS
-            ):  # as if its device were throttled
+            if rank == SLOW_RANK and number >= healthy_steps:  # as if its device were throttled
                 time.sleep(DELAY_SECONDS)
         with ticktrace.collective("all_reduce", bytes=gradient.nbytes):
             gradient = all_reduce(gradient, rank, shared, barrier)

@@ -17,6 +17,7 @@ from ticktrace_cli.commands import (
     export,
     hook_path,
     import_,
+    inject,
     jobs,
     process,
     report,
@@ -26,6 +27,7 @@ from ticktrace_cli.commands import (
     sink,
     top,
     topics,
+    web,
 )
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_transport.stats import Stopped
@@ -49,6 +51,9 @@ app.command("hook-path", rich_help_panel=_USE)(hook_path.hook_path)
 app.command("import", rich_help_panel=_USE)(import_.import_)
 app.command(rich_help_panel=_USE)(export.export)
 app.command(rich_help_panel=_USE)(jobs.jobs)
+app.command(rich_help_panel=_USE)(web.web)
+app.command(rich_help_panel=_USE)(inject.inject)
+app.command("prepare-pod", rich_help_panel=_OPERATE)(inject.prepare_pod)
 app.command(rich_help_panel=_OPERATE)(doctor.doctor)
 app.command(rich_help_panel=_OPERATE)(serve.serve)
 app.command(rich_help_panel=_OPERATE)(ship.ship)

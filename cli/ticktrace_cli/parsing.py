@@ -12,7 +12,7 @@ from ticktrace_schemas.errors import BadInput
 _UNIT_NS = {"ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "d": 86400 * 10**9}
 _AGE = r"([0-9]{1,12}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)"
 _TIME = r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:\d\d)"
-_LATEST = (1 << 63) - 1
+LATEST_NS = (1 << 63) - 1
 
 
 def job_name(text: str) -> str:
@@ -58,4 +58,4 @@ def time_ns(flag: str, text: str) -> int:
         ns = seconds * 10**9 + int((match[2] or ".")[1:10].ljust(9, "0"))
     else:
         raise wrong
-    return min(max(ns, -_LATEST), _LATEST)
+    return min(max(ns, -LATEST_NS), LATEST_NS)

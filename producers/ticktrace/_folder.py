@@ -64,8 +64,11 @@ def prepare(folder: str) -> None:
 
 
 def create(folder: str, name: str, flags: int = 0) -> int:
-    """Opens a file that is private to the user, or to the group if the folder is the group's."""
-    mode = 0o660 if os.stat(folder).st_mode & stat.S_IWGRP else 0o600
+    """Opens a file that is private to the user, or to those who could replace it anyway."""
+    rights = os.stat(folder).st_mode
+    mode = 0o660 if rights & stat.S_IWGRP else 0o600
+    if rights & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:  # A pod's, but not /tmp.
+        mode = 0o666
     fd = os.open(os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | flags, mode)
     if os.fstat(fd).st_uid == os.geteuid():
         os.fchmod(fd, mode)

@@ -59,6 +59,15 @@ RANK_PHASE_SECONDS = _declare(
 RANK_SEEN = _declare(
     "rank_last_seen_timestamp_seconds", _RANK, "When the log took the rank's last heartbeat."
 )
+RANK_LATENESS = _declare(
+    "rank_lateness_ratio", _RANK, "Share of the recent steps that the rank was behind its peers."
+)
+STEP_PART = _declare("step_part_seconds", "training_job part", "The mean recent step, by part.")
+INPUT_QUEUE = _declare(
+    "input_queue_ratio",
+    "training_job queue state",
+    "Share of the recent batches that found the queue `empty`, or `full`.",
+)
 FINDING = _declare(
     "finding", "training_job kind severity rank host", "1 while a finding holds for the rank."
 )

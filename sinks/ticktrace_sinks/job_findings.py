@@ -1,10 +1,12 @@
-"""One job's findings, as series."""
+"""One job's findings and the numbers behind them, as series."""
 
 import logging
+from collections.abc import Iterator
 
 from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.live import LiveJob
+from ticktrace_analysis.recent import Recent
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
@@ -33,12 +35,25 @@ class JobFindings:
 
     def review(self, now: float) -> None:
         self.reviewed_at, labels = now, set[tuple[str, ...]]()
+        recent: list[Sample] = []
         try:
             for job, findings in self._live.diagnose(now):
                 labels |= {(f.kind, f.severity, *who) for f in findings for who in _named(job, f)}
+                is_stepping = job.attempt.state == "running" and len(job.times)
+                recent = list(self._recent(Recent.of(job))) if is_stepping else []
         except Exception:
             self._start_anew()
         self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
+        self.samples += recent
+
+    def _recent(self, recent: Recent) -> Iterator[Sample]:
+        for rank, share in recent.lateness().items():
+            yield Sample(metrics.RANK_LATENESS, (self._job, str(rank)), share)
+        for part, ns in recent.parts_ns().items():
+            yield Sample(metrics.STEP_PART, (self._job, part), ns / 1e9)
+        for name, queue in recent.queues().items():
+            for state, count in (("empty", queue.empty), ("full", queue.full)):
+                yield Sample(metrics.INPUT_QUEUE, (self._job, name, state), count / queue.total)
 
     def _start_anew(self) -> None:
         if not self._has_failed:

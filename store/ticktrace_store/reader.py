@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import Flag, State
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
@@ -20,6 +21,10 @@ from ticktrace_store.files import Files, Gone
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _EARLIEST, _LATEST = -(1 << 63), (1 << 63) - 1
+
+
+class TooMany(BadInput):
+    """The caller has to select less."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Query:
     until_ns: int = _LATEST
     columns: list[str] = field(default_factory=lambda: list(SCHEMA.names))
     with_stepless: bool = False  # `steps` also takes the rows in no step that are stored near them.
+    most_rows: int = _LATEST  # `read` raises TooMany as soon as it has found more
 
     @property
     def needed(self) -> set[str]:
@@ -112,11 +118,14 @@ class JobReader:
 
     def read(self, query: Query) -> pa.Table:
         """The matching rows, with the spans that are open now among them as unfinished."""
-        parts = []
-        for _, parquet, number in self._matching(query):
-            with suppress(Gone):
-                parts.append(query.keep(parquet.read_row_group(number, columns=query.needed)))
-        parts += [query.keep(self._tail), query.keep(_open_spans(query.streams))]
+        parts, count = [], 0
+        for rows in self._candidates(query):
+            parts.append(query.keep(rows))
+            if (count := count + len(parts[-1])) > query.most_rows:
+                raise TooMany(
+                    f"the selection has over {query.most_rows:,} events; choose fewer ranks, fewer"
+                    " steps or a shorter time"
+                )
         return pa.concat_tables(parts).unify_dictionaries()
 
     def scan(
@@ -139,6 +148,13 @@ class JobReader:
                     rows = query.keep(parquet.read_row_group(number, columns=query.needed))
             yield rows, next_steps[done]
             progress(done + 1, len(pieces))
+
+    def _candidates(self, query: Query) -> Iterator[pa.Table]:
+        for _, parquet, number in self._matching(query):
+            with suppress(Gone):
+                yield parquet.read_row_group(number, columns=query.needed)
+        yield self._tail
+        yield _open_spans(query.streams)
 
     def _matching(self, query: Query) -> Iterator[tuple[str, pq.ParquetFile, int]]:
         for path in self._paths:

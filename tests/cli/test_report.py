@@ -3,14 +3,12 @@ import os
 import pty
 import select
 import shlex
-import shutil
 import signal
 import subprocess
 from html.parser import HTMLParser
 
 import pytest
 
-from tests.conftest import require
 from tests.support.deployment import TICKTRACE, eventually
 from tests.support.timelines import Timeline
 from tests.support.traces import load_trace
@@ -89,14 +87,11 @@ class Page(HTMLParser):
 
 
 @pytest.mark.slow
-def test_chromium_shows_the_page_with_names_as_text_and_it_needs_nothing_else(slow_job):
-    chromium = require(shutil.which("chromium"), "Chromium (devtools/install chromium)")
+def test_chromium_shows_the_page_with_names_as_text_and_it_needs_nothing_else(slow_job, browser):
     slow_job.command("report", "--job", JOB, "--html", "report.html")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update --user-data-dir=profile"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    nowhere = "--host-resolver-rules=MAP * ~NOTFOUND"
-    page = Page(slow_job.run([chromium, *flags.split(), nowhere, "report.html"]).stdout)
+    with browser.new_page() as tab:
+        tab.goto((slow_job.folder / "report.html").as_uri())
+        page = Page(tab.content())
     assert "<script>\"a\\x1b[31m' b" in page.text
     assert [
         t for t, a in page.tags if t == "script" or "src" in a or "//" in a.get("href", "")

@@ -1,5 +1,7 @@
+import pytest
+
 from tests.sinks.test_prometheus import Harness
-from tests.support.timelines import MS, Timeline
+from tests.support.timelines import MS, USUAL, Timeline
 from ticktrace_analysis import live
 from ticktrace_analysis.live import LiveJob
 from ticktrace_schemas.rows import State
@@ -71,3 +73,19 @@ def test_step_numbers_that_begin_again_start_the_diagnosis_anew():
     for first in range(5, 155, 10):
         found = findings(harness, pieces(timeline, first, first + 10, step=(first + 10) % 100))
     assert [labels["rank"] for labels in found] == ["2"]
+
+
+def test_the_recent_steps_are_series_while_the_job_runs():
+    harness, timeline = Harness(), Timeline().train(400, slow(range(200, 400)))
+    samples = harness.feed(*pieces(timeline, 0, 399))
+    late = {s.labels["rank"]: s.value for s in samples if s.name == "ticktrace_rank_lateness_ratio"}
+    parts = {s.labels["part"]: s.value for s in samples if s.name == "ticktrace_step_part_seconds"}
+    assert late == pytest.approx({"0": 0, "1": 0, "2": 1 / 3, "3": 0}, abs=1e-5)
+    in_ms = USUAL | {"forward": 30 + 50 / 4, "wait": 50 * 3 / 4, "transfer": 4}
+    assert parts == pytest.approx({part: ms / 1000 for part, ms in in_ms.items()}, abs=1e-6)
+    harness.now += 5
+    samples = harness.feed(*pieces(timeline, 399, 400, state=State.FINISHED))
+    assert not {s.name for s in samples} & {
+        "ticktrace_rank_lateness_ratio",
+        "ticktrace_step_part_seconds",
+    }

@@ -82,11 +82,12 @@ def start_prometheus(deployment, program, workers):
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
     deployment.start([program, *flags, f"--web.listen-address={address}"])
+    return lambda expression: [value for _, value in ask_prometheus(address, expression)]
 
-    def query(expression):
-        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
-        with suppress(OSError), urllib.request.urlopen(url) as response:
-            return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
-        return []
 
-    return query
+def ask_prometheus(address, expression):
+    """Each series' labels and value. There are none while it starts, or if the query is wrong."""
+    url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+    with suppress(OSError), urllib.request.urlopen(url) as response:
+        return [(s["metric"], float(s["value"][1])) for s in json.load(response)["data"]["result"]]
+    return []

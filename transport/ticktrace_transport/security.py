@@ -48,7 +48,7 @@ class Security:
                 raise BadInput("SASL needs --sasl-username and --sasl-password-file")
             settings["sasl_mechanism"] = mechanism
             settings["sasl_plain_username"] = self.sasl_username
-            settings["sasl_plain_password"] = _password(self.sasl_password_file)
+            settings["sasl_plain_password"] = read_secret(self.sasl_password_file)
         return settings
 
     def _given(self, group: str) -> list[str]:
@@ -66,7 +66,7 @@ class Security:
             for path in (self.tls_cert_file, key_file):
                 _text(path)  # OpenSSL would not say which of the two it cannot open.
             # Without a password, OpenSSL would ask the terminal for one.
-            password = self.tls_key_password_file and _password(self.tls_key_password_file)
+            password = self.tls_key_password_file and read_secret(self.tls_key_password_file)
             cause = (
                 f"expected the key of the certificate {self.tls_cert_file}, both in PEM,"
                 " and --tls-key-password-file if the key is encrypted"
@@ -84,10 +84,10 @@ def _one_of(flag: str, value: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _password(path: str) -> str:
+def read_secret(path: str) -> str:
     lines = [line for line in re.split("[\r\n]", _text(path)) if line.strip()]
     if len(lines) != 1:
-        raise BadInput(f"{path}: expected a password on one line, and it has {len(lines)}")
+        raise BadInput(f"{path}: expected a secret on one line, and it has {len(lines)}")
     return lines[0]
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from ticktrace_analysis.arrays import mean, median, quantile, spread
 from ticktrace_analysis.episodes import CRITICAL, HELD_STEPS
-from ticktrace_analysis.job import Job
-from ticktrace_analysis.step_times import WORK
+from ticktrace_analysis.step_times import WORK, StepTimes
 from ticktrace_schemas.rows import Array
 
 OWN = (*WORK, "other")
@@ -21,10 +20,9 @@ _STANDS_OUT = 2  # standard deviations beyond the greatest that noise would give
 class Lateness:
     """Arrays are ns by step and rank."""
 
-    def __init__(self, job: Job) -> None:
-        times = self._times = job.times
-        self.own = times.total(OWN)
-        self._peers = [(peers, self._measure(peers)) for peers in job.peers]
+    def __init__(self, times: StepTimes, peers: list[Array]) -> None:
+        self._times, self.own = times, times.total(OWN)
+        self._peers = [(ranks, self._measure(ranks)) for ranks in peers]
         self.late = self.beyond_peers(self.own)
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
         if (hidden := ~(times.total(("wait", "transfer")) > 0).any(axis=0)).any():

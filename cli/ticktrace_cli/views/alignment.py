@@ -32,6 +32,9 @@ def announce(found: dict[str, Clock]) -> None:
     if len(bounds) > 1:
         line = f"Aligned {len(bounds) - 1} clocks to that of {next(iter(found))}"
         print(console.printable(f"{line}, each to within {max(bounds) / 1e6:.3f} ms"))
+
+
+def warn_of_unaligned(found: dict[str, Clock]) -> None:
     if alone := [name for name, clock in found.items() if clock.error_bound_ns is None]:
         named = ", ".join(alone[:5]) + f" and {len(alone) - 5} more" * (len(alone) > 5)
         console.say(f"warning: not aligned, for want of a collective with the others: {named}")

@@ -19,11 +19,13 @@ from ticktrace_analysis.rules.inputs import cpu_during
 from ticktrace_analysis.step_times import StepTimes
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
+from ticktrace_schemas.rows import Array
 from ticktrace_schemas.status import Status
 from ticktrace_store.reader import JobReader, Query
 
 MOST_STEPS = 50_000
 _NO_END, _MOST_EXPORTED, _ASKED_RANKS, _LAST_MINUTE_NS = 1 << 62, 8, 4, 60 * 10**9
+_LATELY_NS = 30 * 10**9
 _YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a zero of its own.
 
 
@@ -37,15 +39,20 @@ class Report:
     def times(self) -> StepTimes:
         return self.job.history.times()
 
-    def export_command(self, finding: Finding) -> str:
+    def selection(self, finding: Finding) -> dict[str, str]:
+        """The part of the trace that shows it, by the names of `export`'s flags."""
         attempt = self.job.attempt
-        words = ["ticktrace", "export", *self.flags, f"--job={attempt.streams[0].job}"]
-        words.append(f"--attempt={attempt.name}")
+        chosen = {"job": attempt.streams[0].job, "attempt": attempt.name}
         if ranks := finding.ranks[:_MOST_EXPORTED] + finding.witnesses:
-            words.append(f"--ranks={selectors.spell([(rank, rank) for rank in ranks])}")
+            chosen["ranks"] = selectors.spell([(rank, rank) for rank in ranks])
         if finding.example:
-            words.append(f"--steps={selectors.spell([finding.example])}")
-        return shlex.join([*words, "-o", f"{finding.kind}.pftrace"])
+            chosen["steps"] = selectors.spell([finding.example])
+        return chosen
+
+    def export_command(self, finding: Finding) -> str:
+        chosen = (f"--{flag}={value}" for flag, value in self.selection(finding).items())
+        output = f"{finding.kind}.pftrace"
+        return shlex.join(["ticktrace", "export", *self.flags, *chosen, "-o", output])
 
     def as_json(self) -> dict[str, Any]:
         attempt, times, supply = self.job.attempt, self.times, self.job.history.supply
@@ -115,9 +122,41 @@ def of_store(
     return Report(job, diagnose(job), settings.flags())
 
 
+def steps_of(reader: JobReader, attempt: Attempt, query: Query, most: int) -> selectors.Ranges:
+    """The last steps of the query's time or steps, for `of_store`; none if it has neither."""
+    if query == Query([]):
+        return []
+    streams = list(trainers(attempt.streams).values())
+    asked = replace(query, streams=_last_heard(streams), columns=["step"])
+    found = [step for rows, _ in reader.scan(asked) for step in _ends(numbers(rows["step"]))]
+    if not found:
+        console.say("no step has finished in this selection, so these are the newest")
+        return []
+    first = max(min(found), max(found) - history.steps_that_fit(attempt.ranks, most) + 1)
+    # A running job has gone on since the link to it was made.
+    is_now = attempt.state == "running" and query.until_ns >= time.time_ns() - _LATELY_NS
+    return [
+        (
+            first,
+            _NO_END
+            if (is_now and not query.steps) or max(found) >= _newest_step(reader, streams)
+            else max(found),
+        )
+    ]
+
+
+def _ends(steps: Array) -> list[int]:
+    steps = steps[steps >= 0]
+    return [int(steps.min()), int(steps.max())] if len(steps) else []
+
+
+def _last_heard(streams: list[Status]) -> list[Status]:
+    return sorted(streams, key=lambda stream: stream.seen_ns)[-_ASKED_RANKS:]
+
+
 def _newest_step(reader: JobReader, streams: list[Status]) -> int:
     """That has finished. A few ranks' last minute usually tells."""
-    asked = sorted(streams, key=lambda stream: stream.seen_ns)[-_ASKED_RANKS:]
+    asked = _last_heard(streams)
     recently = min((stream.seen_ns for stream in asked), default=0) - _LAST_MINUTE_NS
     ever = Query(asked, columns=["step", "unfinished"])
     for query in (replace(ever, since_ns=recently), ever):

@@ -1,8 +1,6 @@
 """The report as one HTML page. It has no script, and fetches nothing."""
 
-from collections.abc import Iterator
-from html import escape
-from importlib import resources
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,15 @@ from ticktrace_analysis.arrays import mean
 from ticktrace_analysis.episodes import CRITICAL, WARNING
 from ticktrace_analysis.rules.lateness import Lateness
 from ticktrace_cli import console
-from ticktrace_cli.views import report_text
+from ticktrace_cli.views import page, report_text
+from ticktrace_cli.views.page import text
 from ticktrace_cli.views.report import Report
 from ticktrace_schemas.rows import Array
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_BARS = 48, 120, 32
 _LEVELS = (0.025, WARNING / 2, WARNING, CRITICAL, 2 * CRITICAL)
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+Link = Callable[[dict[str, str]], str]
 
 
 def write(report: Report, path: Path) -> None:
@@ -26,57 +26,48 @@ def write(report: Report, path: Path) -> None:
         file.write(render(report).encode())
 
 
-def render(report: Report) -> str:
+def render(report: Report, top: Sequence[str] = (), link: Link | None = None) -> str:
+    """`top` is HTML that goes first. `link` gives each finding's, instead of its command."""
     about = report.as_json()
-    style = resources.files(__package__).joinpath("report.css").read_text()
     steps = "steps {}-{}".format(*about["step_range"]) if about["steps"] else "no steps"
-    lines = [
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        '<link rel="icon" href="data:,">',
-        f"<title>{_text(about['job'])}: ticktrace report</title><style>{style}</style>",
-        "</head><body>",
-        f"<h1>{_text(about['job'])}</h1>",
-        f'<p class="quiet">attempt {_text(about["attempt"])}, {about["state"]},'
+    links = [link and link(report.selection(finding)) for finding in report.findings]
+    body = [
+        *top,
+        f"<h1>{text(about['job'])}</h1>",
+        f'<p class="quiet">attempt {text(about["attempt"])}, {about["state"]},'
         f" {about['ranks']:,} rank{'s' * (about['ranks'] != 1)}, {steps}</p>",
-        *map(_finding, about["findings"]),
+        *map(_finding, about["findings"], links),
         *([] if about["findings"] else [f'<p class="card">{report_text.no_findings(about)}</p>']),
         *(_heat_map(report) if len(report.job.times) else ()),
         *(_phases(about) if about["by_rank"] else ()),
-        *(f'<p class="quiet">{_text(line)}</p>' for line in report_text.supply_lines(about)),
-        "</body></html>",
+        *(f'<p class="quiet">{text(line)}</p>' for line in report_text.supply_lines(about)),
     ]
-    return "\n".join(lines) + "\n"
+    return page.document(f"{about['job']}: ticktrace report", body)
 
 
-def _text(value: object) -> str:
-    return escape(console.printable(str(value)))
-
-
-def _prose(text: str) -> str:
+def _prose(words: str) -> str:
     """What stands between backticks is code."""
-    parts = _text(text).split("`")
+    parts = text(words).split("`")
     if len(parts) % 2 == 0:
         return "`".join(parts)
     return "".join(f"<code>{part}</code>" if n % 2 else part for n, part in enumerate(parts))
 
 
-def _finding(finding: dict[str, Any]) -> str:
+def _finding(finding: dict[str, Any], link: str | None) -> str:
     facts = report_text.facts(finding).items()
-    rows = "".join(f"<dt>{label}</dt><dd>{_prose(text)}</dd>" for label, text in facts)
+    rows = "".join(f"<dt>{label}</dt><dd>{_prose(words)}</dd>" for label, words in facts)
+    see_it = link or f'<code class="command">{text(finding["export"])}</code>'
     return (
         f'<section class="card {finding["severity"]}"><p class="kind">{finding["severity"]}:'
         f" {finding['kind'].replace('_', ' ')}</p><h2>{_prose(finding['summary'])}</h2><dl>{rows}"
-        f'<dt>See it</dt><dd><code class="command">{_text(finding["export"])}</code></dd></dl>'
-        "</section>"
+        f"<dt>See it</dt><dd>{see_it}</dd></dl></section>"
     )
 
 
 def _heat_map(report: Report) -> Iterator[str]:
     """Where there are too many, a column is the mean of its steps and a row its latest rank."""
     times = report.job.times
-    late = Lateness(report.job).late_with_collections / times.step_ns[:, None]
+    late = Lateness(times, report.job.peers).late_with_collections / times.step_ns[:, None]
     columns = np.array_split(np.arange(len(times)), min(len(times), _MOST_COLUMNS))
     rows = np.array_split(np.arange(len(times.ranks)), min(len(times.ranks), _MOST_ROWS))
     by_column = np.array([mean(late[at].clip(0), axis=0) for at in columns])
@@ -123,7 +114,7 @@ def _phases(about: dict[str, Any]) -> Iterator[str]:
             f' title="{part}: {times[part]:,.1f} ms"></i>'
             for part in parts
         )
-        yield f'<span title="{_text(row["host"] or "")}">rank {row["rank"]}</span>'
+        yield f'<span title="{text(row["host"] or "")}">rank {row["rank"]}</span>'
         yield f"<div>{''.join(bars)}</div><b>{_whole(row):,.1f} ms</b>"
     keys = (f'<span><i class="{part}"></i>{part}</span>' for part in parts)
     yield f'</div><p class="legend">{"".join(keys)}</p>'

@@ -1,5 +1,6 @@
 """What every view reads: the store, and the part of the log that is not in it yet."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -24,6 +25,10 @@ from ticktrace_transport.log import Log
 _CATCH_UP_SECONDS = 2.0
 
 
+class Unknown(BadInput):
+    """What was asked for is not in the store."""
+
+
 def all_streams(settings: Settings) -> list[Status]:
     known: dict[str, Status] = {}
     for _, batch in _tail(settings):
@@ -32,17 +37,19 @@ def all_streams(settings: Settings) -> list[Status]:
     return list(known.values())
 
 
-def open_job(settings: Settings, job: str, attempt: str | None) -> tuple[JobReader, Attempt]:
-    """The latest attempt, unless one is named."""
+def open_job(
+    settings: Settings, job: str, attempt: str | None, until_ns: float = math.inf
+) -> tuple[JobReader, Attempt]:
+    """The latest attempt that had started by then, unless one is named."""
     reader = JobReader(Files(settings.store), job, _tail(settings))
     found = attempts(reader.streams.values())
     if not found:
-        raise BadInput(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
+        raise Unknown(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
     named = [one for one in found if attempt in (None, one.name)]
     if not named:
         names = ", ".join(repr(one.name) for one in found[-10:])
-        raise BadInput(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
-    return reader, named[-1]
+        raise Unknown(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
+    return reader, ([one for one in named if one.started_ns <= until_ns] or named)[-1]
 
 
 def of_ranks(attempt: Attempt, ranks: selectors.Ranges) -> list[Status]:

@@ -14,7 +14,7 @@ from ticktrace_analysis.arrays import mean
 from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.live import LiveJob
-from ticktrace_analysis.rules.lateness import Lateness
+from ticktrace_analysis.recent import Recent
 from ticktrace_analysis.standing import Standing, standings
 from ticktrace_cli.console import printable
 from ticktrace_cli.settings import PROBE_JOB
@@ -117,11 +117,10 @@ def _jobs(jobs: list[tuple[Job, list[Finding]]]) -> Table:
 
 def _ranks(job: Job, findings: list[Finding], most: int) -> Table:
     """Over the last steps. The ranks that findings name come first, and then the latest."""
-    times, recent = job.times, slice(-RECENT_STEPS, None)
-    parts = times.used if len(times) else []
-    columns = {part: mean(times[part][recent], axis=0) / 1e6 for part in parts}
-    shares = Lateness(job).late[recent] / times.step_ns[recent, None] if parts else np.zeros((1, 0))
-    late = dict(zip(times.ranks.tolist(), mean(shares, axis=0).clip(0).tolist(), strict=False))
+    times = job.times.during(slice(-RECENT_STEPS, None))
+    parts = job.times.used if len(times) else []
+    columns = {part: mean(times[part], axis=0) / 1e6 for part in parts}
+    late = Recent(job, times).lateness() if parts else {}
     places = {rank: at for at, rank in enumerate(late)}
     named = {rank: finding.severity for finding in findings[::-1] for rank in finding.ranks}
 

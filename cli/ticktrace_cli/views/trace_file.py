@@ -1,12 +1,13 @@
 """Writes the selected part of a job as one trace file."""
 
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import pyarrow.compute as pc
 
 from ticktrace._capture import database
 from ticktrace_analysis import clocks
+from ticktrace_analysis.clocks import Clock
 from ticktrace_cli import console
 from ticktrace_cli.views import alignment
 from ticktrace_schemas.errors import BadInput
@@ -36,21 +37,41 @@ def writer_for(path: Path) -> Writer:
     raise BadInput(f"{path}: expected a name that ends in {', '.join(_WRITERS)}")
 
 
+class Drawn(NamedTuple):
+    counts: dict[str, int]  # of rows, by kind
+    clocks: dict[str, Clock]
+
+
 def write(
     path: Path, reader: JobReader, query: Query, patterns: Patterns, align: bool = True
 ) -> dict[str, int]:
     """The number of rows of each kind."""
+    with console.writing(path) as file:
+        drawn = draw(file, writer_for(path), reader, query, patterns, align)
+    alignment.announce(drawn.clocks)
+    return drawn.counts
+
+
+def draw(
+    file: BinaryIO,
+    writer: Writer,
+    reader: JobReader,
+    query: Query,
+    patterns: Patterns,
+    align: bool = True,
+) -> Drawn:
     missing = {stream.stream: reader.missing(stream) for stream in query.streams}
-    with console.writing(path) as file, console.progress("Exporting") as progress:
+    with console.progress("Exporting") as progress:
         rows = selection.read(reader, query)
         found = clocks.estimate(rows) if align else {}
         rows = selection.narrow(rows, patterns)
-        drawn = alignment.apply(rows, found) if found and len(rows) else rows
-        writer_for(path)(Trace(drawn, reader.streams, missing, progress), file)
-    alignment.announce(found)
+        moved = alignment.apply(rows, found) if found and len(rows) else rows
+        writer(Trace(moved, reader.streams, missing, progress), file)
+    alignment.warn_of_unaligned(found)
     if lost := sum(missing.values()) + sum(stream.dropped for stream in query.streams):
         console.say(f'warning: {lost:,} events were lost; see the "events lost" marks')
-    return {row["values"]: row["counts"] for row in pc.value_counts(rows["kind"]).to_pylist()}
+    kinds = pc.value_counts(rows["kind"]).to_pylist()
+    return Drawn({row["values"]: row["counts"] for row in kinds}, found)
 
 
 def announce(path: Path, source: object, counts: dict[str, int]) -> None:

@@ -1,0 +1,101 @@
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ticktrace
+from ticktrace_cli import parsing
+from ticktrace_cli.settings import Settings, option, variable
+from ticktrace_schemas.errors import BadInput
+from ticktrace_transport.security import MECHANISMS, PROTOCOLS
+
+_SECRET = "A Secret in the pod's namespace, with"
+_QUANTITY = r"[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?"
+
+
+def inject(
+    file: Annotated[str, typer.Argument(help="YAML or JSON, or - for standard input.")],
+    brokers: Annotated[
+        str, typer.Option(help="Kafka, as pods reach it. Default: the chart's own.")
+    ] = "ticktrace-kafka.ticktrace.svc:9092",
+    image: Annotated[
+        str, option("image", "ticktrace's image.")
+    ] = f"ticktrace:{ticktrace.__version__}",
+    job: Annotated[str | None, typer.Option(help="Default: the workload's name.")] = None,
+    container: Annotated[
+        list[str] | None, typer.Option(help="A trainer. May be repeated. Default: the first.")
+    ] = None,
+    pythonpath: Annotated[
+        str | None, typer.Option(help="The image's own PYTHONPATH, or '' if it has none.")
+    ] = None,
+    topic_prefix: Annotated[str | None, typer.Option(help="As the chart has it.")] = None,
+    security_protocol: Annotated[str | None, typer.Option(help=", ".join(PROTOCOLS))] = None,
+    ca_secret: Annotated[str | None, typer.Option(help=f"{_SECRET} ca.crt.")] = None,
+    client_secret: Annotated[
+        str | None, typer.Option(help=f"{_SECRET} tls.crt and tls.key.")
+    ] = None,
+    sasl_secret: Annotated[str | None, typer.Option(help=f"{_SECRET} password.")] = None,
+    sasl_mechanism: Annotated[str | None, typer.Option(help=", ".join(MECHANISMS))] = None,
+    sasl_username: Annotated[str | None, typer.Option(help="The SASL user.")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(help="NAME=VALUE, for the shipper. May be repeated.")
+    ] = None,
+    cpu: Annotated[str, typer.Option(help="The shipper's request and limit.")] = "500m",
+    memory: Annotated[str, typer.Option(help="The shipper's request and limit.")] = "512Mi",
+    metrics_port: Annotated[
+        int | None, typer.Option(help="A free port for its metrics.", min=1024, max=65535)
+    ] = None,
+) -> None:
+    """Print a Kubernetes manifest with the producer added to its pods."""
+    from ticktrace_cli.pods.containers import SECRETS, Sidecar
+    from ticktrace_cli.pods.injection import Injection
+    from ticktrace_cli.pods.manifests import Manifest
+
+    if not brokers:
+        raise BadInput("--brokers is empty, expected host:port")
+    Settings.resolve(brokers=brokers, prefix=topic_prefix)
+    sasl = sasl_secret, sasl_mechanism, sasl_username
+    if any(sasl) and not all(sasl):
+        raise BadInput("SASL needs --sasl-secret, --sasl-mechanism and --sasl-username")
+    _check("--security-protocol", security_protocol, "|".join(PROTOCOLS), " or ".join(PROTOCOLS))
+    _check("--sasl-mechanism", sasl_mechanism, "|".join(MECHANISMS), " or ".join(MECHANISMS))
+    _check("--cpu", cpu, _QUANTITY, "a quantity such as 500m")
+    _check("--memory", memory, _QUANTITY, "a quantity such as 512Mi")
+    for pair in env or ():
+        _check("--env", pair, r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
+    flags = {
+        "brokers": brokers,
+        "topic-prefix": topic_prefix,
+        "security-protocol": security_protocol,
+        "sasl-mechanism": sasl_mechanism,
+        "sasl-username": sasl_username,
+    }
+    variables = {variable(flag): value for flag, value in flags.items() if value}
+    variables |= dict(pair.partition("=")[::2] for pair in env or ())
+    given = zip(SECRETS, (ca_secret, client_secret, sasl_secret), strict=True)
+    secrets = {use: name for use, name in given if name}
+    sidecar = Sidecar(image, variables, secrets, cpu, memory, metrics_port)
+
+    name = "standard input" if file == "-" else file
+    try:
+        with sys.stdin.buffer if file == "-" else open(file, "rb") as source:
+            manifest = Manifest.read(source, name)
+    except OSError as error:
+        raise BadInput(f"{name}: {error.strerror}") from None
+    job = None if job is None else parsing.job_name(job)
+    Injection(sidecar, job, container or [], pythonpath).apply(manifest, name)
+    sys.stdout.buffer.write(manifest.text().encode(errors="backslashreplace"))
+
+
+def _check(flag: str, value: str | None, pattern: str, expected: str) -> None:
+    if value is not None and not re.fullmatch(pattern, value, re.DOTALL):
+        raise BadInput(f"{flag} is {value!r}, expected {expected}")
+
+
+def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod.")]) -> None:
+    """Copy the library into a pod's volume, and make its ring folder. `inject` adds this."""
+    from ticktrace_cli.pods import volume
+
+    volume.prepare(folder)

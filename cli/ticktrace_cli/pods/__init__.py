@@ -1,0 +1,1 @@
+"""Adding the producer to a Kubernetes pod."""

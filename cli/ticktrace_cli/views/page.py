@@ -1,0 +1,28 @@
+"""What HTML pages share."""
+
+from collections.abc import Iterable
+from html import escape
+from importlib import resources
+
+from ticktrace_cli import console
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def text(value: object) -> str:
+    return escape(console.printable(str(value)))
+
+
+def document(title: str, body: Iterable[str], policy: str = POLICY) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    lines = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{escape(policy)}">',
+        '<link rel="icon" href="data:,">',
+        f"<title>{text(title)}</title><style>{style}</style>",
+        "</head><body>",
+        *body,
+        "</body></html>",
+    ]
+    return "\n".join(lines) + "\n"
