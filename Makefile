@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-frameworks test-cuda drill lint bench bench-hooks bench-diagnosis bench-scale bench-outage kafka clean
+.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-scale bench-outage dashboards kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -16,7 +16,7 @@ test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Promet
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m "not slow and not frameworks and not cuda"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
-	devtools/install kafka prometheus s3 node chromium
+	devtools/install kafka prometheus s3 node chromium kubernetes
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m slow
 
 test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch and MindSpore
@@ -25,6 +25,10 @@ test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch 
 
 test-cuda: .venv/dev-installed ## On a GPU, with the Python that TICKTRACE_TEST_PYTORCH names
 	$(BIN)/pytest -m cuda
+
+check-image: ## As root: build the Dockerfile with buildah on a local base, and run it
+	devtools/install buildah
+	devtools/check-image
 
 drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL
 	devtools/install kafka
@@ -51,6 +55,9 @@ bench-diagnosis: .venv/installed ## Plant faults, and score the report; options 
 bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
 	devtools/install kafka
 	$(BIN)/python -m benchmarks.$*
+
+dashboards: .venv/dev-installed ## Write Grafana's dashboards into the chart
+	$(BIN)/python -m devtools.dashboards
 
 kafka: .venv/installed ## A broker on loopback, until Ctrl-C
 	devtools/install kafka

@@ -52,6 +52,13 @@ def test_every_function_variable_and_column_is_documented():
     assert [name for name in variables if name not in page("api") + page("commands")] == []
 
 
+def test_every_alert_has_its_runbook_section():
+    rules = (ROOT / "deploy/helm/ticktrace/files/alerts.yaml").read_text()
+    alerts = re.findall(r"alert: (\w+)", rules)
+    assert re.findall(r"^## (\w+)$", page("alerts"), re.MULTILINE) == alerts
+    assert re.findall(r"docs/alerts.md#(\w+)", rules) == [alert.lower() for alert in alerts]
+
+
 def test_links_lead_somewhere():
     for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())

@@ -11,6 +11,7 @@ from devtools.broker import TOOLS, Cluster
 from tests.conftest import require
 from tests.support.deployment import Deployment, eventually, scrape, total
 from tests.support.jobs import Job
+from tests.support.kubelet import Kubelet, injected, training_pod
 from tests.support.services import certificate
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Entry
@@ -65,7 +66,7 @@ def cluster(secrets):
         "listener.name.mutual.ssl.client.auth": "required",
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-        "super.users": "User:ANONYMOUS;User:root;User:CN=client",
+        "super.users": "User:ANONYMOUS;User:root;User:CN=client;User:CN=pod",
     }
     for prefix in ("listener.name.sasl", "listener.name.clear"):
         plain = f"{module}.plain.PlainLoginModule required {users};"
@@ -219,3 +220,32 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
 
     denied = secured.command("dead-letters", "list", *user("ship"), code=1).stderr
     assert "this user has no ACL" in denied
+
+
+@pytest.mark.parametrize("listener", ["MUTUAL", "SASL"])
+def test_the_chart_and_a_sidecar_take_their_credentials_from_secrets(
+    secured, cluster, secrets, helm, listener
+):
+    def secret(name, **files):
+        data = {k.replace("_", "."): (secrets / file).read_text() for k, file in files.items()}
+        return {"kind": "Secret", "metadata": {"name": name}, "stringData": data}
+
+    address, prefix = cluster.address(listener), secured.settings.prefix
+    kafka = {"brokers": address, "topicPrefix": prefix, "tls": {"caSecret": "ca"}}
+    flags = [f"--brokers={address}", f"--topic-prefix={prefix}", "--ca-secret=ca"]
+    if listener == "SASL":
+        kafka["sasl"] = {"mechanism": "SCRAM-SHA-512", "username": "root", "secret": "user"}
+        flags += ["--sasl-mechanism=SCRAM-SHA-512", "--sasl-username=root", "--sasl-secret=user"]
+    else:
+        kafka["tls"]["clientSecret"] = "user"
+        flags.append("--client-secret=user")
+    certificate(secrets, "pod", "ca")
+    known = [secret("ca", ca_crt="ca.pem")]
+    known.append(secret("user", password="password", tls_crt="pod.pem", tls_key="pod.key"))
+    chart = helm.render({"kafka": kafka})
+    node = Kubelet(secured, [*chart.values(), *known])
+    assert node.start(chart["Job", "ticktrace-topics"]).finish() == 0
+    pod = injected(secured, training_pod("import ticktrace; ticktrace.mark('secured')"), *flags)
+    assert node.start(pod).finish() == 0
+    secured.command("serve", "--drain")
+    assert secured.count("name = 'secured'") == 1

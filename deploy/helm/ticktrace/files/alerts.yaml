@@ -1,0 +1,82 @@
+# A finding has held for a while before it is a series, so these wait only briefly themselves.
+groups:
+  - name: ticktrace-jobs
+    rules:
+      - alert: TrainingJobHung
+        expr: max by (training_job, rank, host) (ticktrace_finding{kind="hang"})
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.training_job }} hangs{{ with $labels.rank }} on rank {{ . }} ({{ $labels.host }}){{ end }}'
+          runbook_url: docs/alerts.md#trainingjobhung
+      - alert: TrainingStraggler
+        expr: |
+          max by (training_job, rank, host) (ticktrace_finding{kind="straggler"})
+          and on (training_job) ticktrace_streams{state="running"} > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.training_job }} waits for {{ with $labels.rank }}rank {{ . }} ({{ $labels.host }}){{ else }}one rank after another{{ end }}'
+          runbook_url: docs/alerts.md#trainingstraggler
+      - alert: TrainingInputStarved
+        expr: |
+          max by (training_job) (ticktrace_finding{kind="input_starvation"})
+          and on (training_job) ticktrace_streams{state="running"} > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.training_job }} waits for its data'
+          runbook_url: docs/alerts.md#traininginputstarved
+      - alert: TrainingValueNotFinite
+        expr: max by (training_job, rank, host) (ticktrace_finding{kind="non_finite",severity="critical"})
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.training_job }} has NaN or infinity{{ with $labels.rank }}, first on rank {{ . }} ({{ $labels.host }}){{ end }}'
+          runbook_url: docs/alerts.md#trainingvaluenotfinite
+  - name: ticktrace-pipeline
+    rules:
+      - alert: TicktraceEventsLost
+        expr: max by (training_job) (ticktrace_finding{kind="data_loss"} or ticktrace_events_missing > 0)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The trace of {{ $labels.training_job }} has gaps'
+          runbook_url: docs/alerts.md#ticktraceeventslost
+      - alert: TicktraceRecordsLost
+        expr: |
+          sum by (stage) (
+            increase(ticktrace_worker_expired_records_total[15m])
+            + increase(ticktrace_worker_bad_records_total[15m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The stage {{ $labels.stage }} has passed over records'
+          runbook_url: docs/alerts.md#ticktracerecordslost
+      - alert: TicktraceLagging
+        expr: sum by (stage) (max by (stage, partition) (ticktrace_worker_lag_records)) > 1000
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The stage {{ $labels.stage }} is {{ $value }} records behind'
+          runbook_url: docs/alerts.md#ticktracelagging
+      - alert: TicktraceStageDown
+        expr: |
+          absent(ticktrace_worker_records_total{stage="convert"})
+          or absent(ticktrace_worker_records_total{stage="pair"})
+          or absent(ticktrace_worker_records_total{stage="traces"})
+          or label_replace(absent(ticktrace_sink_active == 1), "stage", "prometheus", "", "")
+          or sum by (stage) (rate(ticktrace_worker_retries_total{stage!="ship"}[2m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The stage {{ $labels.stage }} is not running, or cannot reach Kafka or the store'
+          runbook_url: docs/alerts.md#ticktracestagedown

@@ -1,0 +1,203 @@
+# The defaults are a trial: they bring a Kafka broker, a Prometheus and a Grafana.
+# docs/kubernetes.md has the values for production.
+
+image:
+  # Built from the repository's Dockerfile.
+  repository: ticktrace
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+kafka:
+  # host:port, or several with commas. Empty: the trial's broker.
+  brokers: ""
+  topicPrefix: ticktrace
+  # PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL. Empty: what tls and sasl need, with TLS.
+  securityProtocol: ""
+  tls:
+    # A Secret with the authorities that sign the brokers' certificates. Empty: the system's.
+    caSecret: ""
+    caKey: ca.crt
+    # A Secret with the workers' certificate and its key, for mutual TLS.
+    clientSecret: ""
+    certKey: tls.crt
+    keyKey: tls.key
+  sasl:
+    # PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512. Empty: no SASL.
+    mechanism: ""
+    username: ""
+    # A Secret with the password.
+    secret: ""
+    passwordKey: password
+
+topics:
+  # Create the missing ones at each install and upgrade.
+  create: true
+  # Fixed for good. It is the most replicas that a processor or the trace sink can use.
+  partitions: 8
+  # 0: the brokers' default.
+  replicationFactor: 0
+
+store:
+  # Older files are removed. Empty: none ever is.
+  retention: 14d
+  s3:
+    # Such as s3://bucket/ticktrace. Empty: the claim.
+    url: ""
+    # For a service other than Amazon's.
+    endpoint: ""
+    region: ""
+    # A Secret whose key `credentials` is a file in AWS's format. Empty: the service account's role.
+    secret: ""
+  claim:
+    # Empty: the chart makes one, which stays when the release is removed.
+    existing: ""
+    size: 20Gi
+    # Empty: the cluster's default.
+    storageClass: ""
+    # With ReadWriteOnce, the trace sinks and the web pages share one node.
+    accessMode: ReadWriteOnce
+
+# Each workload also takes env, nodeSelector, tolerations and affinity, as a pod has them.
+convert:
+  replicas: 1
+  # With autoscaling.
+  maxReplicas: 8
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 512Mi}
+
+pair:
+  replicas: 1
+  maxReplicas: 8
+  # How long a flow's end waits for a better start, and a lone half for the other.
+  graceSeconds: 5
+  windowSeconds: 300
+  # For each partition. At this cap one takes about 300 MB.
+  maxHalves: 250000
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 3Gi}
+
+traceSink:
+  replicas: 1
+  maxReplicas: 8
+  # Rolling trace files beside the Parquet: chrome, perfetto or none.
+  files: chrome
+  rollSeconds: 300
+  resources:
+    requests: {cpu: 100m, memory: 1Gi}
+    limits: {memory: 3Gi}
+
+prometheusSink:
+  # Each shard is a Deployment that serves its share of the jobs.
+  shards: 1
+  # Of each shard. One is active, and the others stand by.
+  replicas: 1
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+web:
+  enabled: true
+  replicas: 1
+  # Where browsers reach it, for the dashboards' links.
+  url: http://localhost:9465
+  # A Secret with the key `token`. Empty: the chart makes one.
+  tokenSecret: ""
+  # Where browsers get Perfetto's page.
+  perfettoUrl: https://ui.perfetto.dev
+  # Most events in one trace.
+  maxEvents: 1000000
+  resources:
+    requests: {cpu: 50m, memory: 256Mi}
+    limits: {memory: 3Gi}
+
+# For every pod.
+pods:
+  labels: {}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  # Where the platform picks the user, as OpenShift does, set the three numbers to null.
+  securityContext:
+    runAsUser: 65532
+    runAsGroup: 65532
+    fsGroup: 65532
+  # Use "::" in a cluster that has only IPv6.
+  listenAddress: 0.0.0.0
+  # After SIGTERM a worker commits what it holds. If it is killed first, the next one does it again.
+  terminationGracePeriodSeconds: 120
+
+serviceAccount:
+  # Of the trace sink and the web pages, such as a cloud role for S3.
+  annotations: {}
+
+disruptionBudgets:
+  # A drain takes one pod of each workload at a time.
+  enabled: true
+
+networkPolicy:
+  # Nothing may connect but the release's own pods, injected pods to the trial's broker, and these.
+  enabled: false
+  # NetworkPolicy peers that may scrape the workers, and query the trial's Prometheus.
+  metricsFrom: []
+  # Peers that may open the web pages and the trial's Grafana.
+  webFrom: []
+  # Egress rules for Kafka and S3. With any, all else is denied but DNS and the release's own pods.
+  egress: []
+
+# Scales the processors and the trace sink on their lag. It needs KEDA.
+autoscaling:
+  enabled: false
+  # A Prometheus that scrapes the workers. Empty: the trial's.
+  prometheusUrl: ""
+  # Unread records for each replica.
+  lagRecords: 500
+
+# These two need the Prometheus Operator. Their labels are for its selectors.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # Also the shippers of every namespace, where they were injected with --metrics-port.
+  shippers: false
+
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where browsers can read docs/alerts.md.
+  runbookUrl: docs/alerts.md
+
+# ConfigMaps for a Grafana that loads those with these labels.
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# One replica each, with no authentication, and reachable only inside the cluster.
+trial:
+  # It runs while kafka.brokers is empty, and keeps a day of records or 256 MB of each partition.
+  kafka:
+    image: apache/kafka:4.1.2
+    size: 10Gi
+    storageClass: ""
+    resources:
+      requests: {cpu: 200m, memory: 1Gi}
+      limits: {memory: 2Gi}
+  # Runs the next two. Prometheus keeps two days, and forgets them with its pod.
+  monitoring: true
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    resources:
+      requests: {cpu: 50m, memory: 256Mi}
+      limits: {memory: 2Gi}
+  grafana:
+    image: grafana/grafana:12.1.1
+    resources:
+      requests: {cpu: 50m, memory: 256Mi}
+      limits: {memory: 1Gi}

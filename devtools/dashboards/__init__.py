@@ -1,0 +1,1 @@
+"""Grafana's dashboards. `make dashboards` writes them into the chart."""

@@ -1,0 +1,4 @@
+from devtools.dashboards.files import FOLDER, rendered
+
+for name, text in rendered().items():
+    (FOLDER / name).write_text(text)

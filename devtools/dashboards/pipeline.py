@@ -1,0 +1,82 @@
+"""ticktrace itself: does it keep up, and does it lose anything."""
+
+from grafana_foundation_sdk.builders import dashboard
+
+from devtools.dashboards import parts
+from devtools.dashboards.parts import graph, number, stacked
+
+_LAG = "max by (stage, partition) (ticktrace_worker_lag_records)"
+
+
+def _rate(metric: str, by: str = "stage") -> str:
+    return f"sum by ({by}) (rate(ticktrace_{metric}_total[$__rate_interval]))"
+
+
+def board() -> dashboard.Dashboard:
+    # `serve` is one process for every stage, so only one of them is taken.
+    stage = "topk by (job, instance) (1, 0 * ticktrace_worker_records_total + 1)"
+    memory = f"process_resident_memory_bytes * on (job, instance) group_left (stage) {stage}"
+    panels = [
+        number("Events stored", "cps", _rate("store_rows", "")),
+        number("Lag, in records", "short", f"sum({_LAG})", bad_from=1000),
+        number("Events missing", "short", "sum(ticktrace_events_missing) or vector(0)", bad_from=1),
+        number("Active Prometheus sinks", "none", "sum(ticktrace_sink_active)"),
+        graph(
+            "Lag",
+            "Unread records. If it rises, add replicas.",
+            "short",
+            {"{{stage}}": f"sum by (stage) ({_LAG})"},
+        ),
+        graph("Throughput", "Events.", "cps", {"{{stage}}": _rate("worker_events")}),
+        stacked(
+            graph(
+                "CPU",
+                "Cores, without the Kafka client's threads. A replica uses one at the most.",
+                "short",
+                {"{{stage}}": _rate("worker_cpu_seconds")},
+            )
+        ),
+        graph(
+            "Memory",
+            "Of the largest replica.",
+            "bytes",
+            {"{{stage}}": f"max by (stage) ({memory})"},
+        ),
+        graph(
+            "Loss",
+            "Events that found no room on their host, and records that a worker passed over.",
+            "cps",
+            {
+                "dropped on hosts": _rate("events_dropped", ""),
+                "expired: {{stage}}": _rate("worker_expired_records"),
+                "dead letters: {{stage}}": _rate("worker_bad_records"),
+                "past a cap: {{limit}}": _rate("series_overflow", "limit"),
+            },
+        ),
+        graph(
+            "Failures",
+            "Calls to Kafka or the store that failed, and consumers that were replaced.",
+            "cps",
+            {
+                "retries: {{stage}}": _rate("worker_retries"),
+                "restarts: {{stage}}": _rate("worker_restarts"),
+            },
+        ),
+        graph(
+            "Flow halves",
+            "Starts and ends that wait in the window, and those let go in the last five minutes.",
+            "short",
+            {
+                "held": "sum(ticktrace_pair_held_halves)",
+                "unpaired": "sum(increase(ticktrace_pair_unpaired_halves_total[5m]))",
+                "evicted": "sum(increase(ticktrace_pair_evicted_halves_total[5m]))",
+            },
+        ),
+        graph(
+            "Spools",
+            "What waits on training hosts for Kafka, where their shippers are scraped.",
+            "bytes",
+            {"all": "sum(ticktrace_spool_bytes)", "largest": "max(ticktrace_spool_bytes)"},
+        ),
+    ]
+    return parts.board("pipeline", "pipeline", panels)

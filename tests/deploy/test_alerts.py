@@ -1,0 +1,127 @@
+"""promtool runs each alert on series that should fire it, and on near misses that should not."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.conftest import program
+from tests.support.charts import CHART, documents
+
+RULES = CHART / "files" / "alerts.yaml"
+ALERTS = {r["alert"]: r for g in documents(RULES.read_text())[0]["groups"] for r in g["rules"]}
+ALWAYS, BRIEFLY, NEVER = (
+    "1x120",
+    "0x117 1x2",
+    "0x120",
+)  # every 10 s; they are looked at after 20 min
+JOB, RANK = {"training_job": "llama"}, {"training_job": "llama", "rank": "3", "host": "h3"}
+RUNNING = 'streams{training_job="llama",state="running"}'
+STAGES = {f'worker_records_total{{stage="{s}"}}': ALWAYS for s in ("convert", "pair", "traces")}
+WELL = STAGES | {"sink_active": ALWAYS, 'worker_retries_total{stage="pair"}': "5x120"}
+
+
+def finding(kind, severity="critical", who='rank="3",host="h3"'):
+    return f'finding{{training_job="llama",kind="{kind}",severity="{severity}",{who}}}'
+
+
+def passed_over(expired, bad):
+    return {
+        'worker_expired_records_total{stage="pair"}': expired,
+        'worker_bad_records_total{stage="pair"}': bad,
+    }
+
+
+def lag(*values):
+    return {f'worker_lag_records{{stage="pair",partition="{n}"}}': v for n, v in enumerate(values)}
+
+
+DOWN = "The stage {} is not running, or cannot reach Kafka or the store"
+FIRING = [
+    ("TrainingJobHung", {finding("hang"): ALWAYS}, RANK, "llama hangs on rank 3 (h3)"),
+    ("TrainingJobHung", {finding("hang", who=""): ALWAYS}, JOB, "llama hangs"),
+    (
+        "TrainingStraggler",
+        {finding("straggler", "warning"): ALWAYS, RUNNING: ALWAYS},
+        RANK,
+        "llama waits for rank 3 (h3)",
+    ),
+    (
+        "TrainingInputStarved",
+        {finding("input_starvation"): ALWAYS, RUNNING: ALWAYS},
+        JOB,
+        "llama waits for its data",
+    ),
+    (
+        "TrainingValueNotFinite",
+        {finding("non_finite"): ALWAYS},
+        RANK,
+        "llama has NaN or infinity, first on rank 3 (h3)",
+    ),
+    *(
+        ("TicktraceEventsLost", {series: ALWAYS}, JOB, "The trace of llama has gaps")
+        for series in (finding("data_loss"), 'events_missing{training_job="llama"}')
+    ),
+    *(
+        (
+            "TicktraceRecordsLost",
+            series,
+            {"stage": "pair"},
+            "The stage pair has passed over records",
+        )
+        for series in (passed_over(BRIEFLY, NEVER), passed_over(NEVER, BRIEFLY))
+    ),
+    (
+        "TicktraceLagging",
+        lag("600x120", "600x120"),
+        {"stage": "pair"},
+        "The stage pair is 1200 records behind",
+    ),
+    *(
+        ("TicktraceStageDown", WELL | change, {"stage": stage}, DOWN.format(stage))
+        for stage, change in {
+            "traces": {'worker_records_total{stage="traces"}': "1x10 stale"},
+            "prometheus": {"sink_active": NEVER},
+            "pair": {'worker_retries_total{stage="pair"}': "0+2x120"},
+        }.items()
+    ),
+]
+SILENT = [
+    ("TrainingJobHung", {finding("hang"): "_x119 1 1", finding("straggler"): ALWAYS}),
+    ("TrainingStraggler", {finding("straggler"): "_x100 1x20", RUNNING: ALWAYS}),
+    ("TrainingStraggler", {finding("straggler"): ALWAYS, RUNNING: NEVER}),
+    ("TrainingInputStarved", {finding("input_starvation"): ALWAYS, RUNNING: NEVER}),
+    ("TrainingValueNotFinite", {finding("non_finite", "warning"): ALWAYS}),
+    ("TicktraceEventsLost", {'events_missing{training_job="llama"}': BRIEFLY}),
+    ("TicktraceRecordsLost", passed_over("7x120", "7x120")),
+    ("TicktraceLagging", lag("0x90 5000x29", "10x120")),
+    ("TicktraceStageDown", WELL),
+]
+
+
+def case(alert, series, expected):
+    return {
+        "interval": "10s",
+        "input_series": [{"series": f"ticktrace_{s}", "values": v} for s, v in series.items()],
+        "alert_rule_test": [{"eval_time": "20m", "alertname": alert, "exp_alerts": expected}],
+    }
+
+
+def fired(alert, series, labels, summary):
+    annotations = ALERTS[alert]["annotations"] | {"summary": summary}
+    expected = {"exp_labels": labels | ALERTS[alert]["labels"], "exp_annotations": annotations}
+    return case(alert, series, [expected])
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [[fired(*each) for each in FIRING], [case(*each, []) for each in SILENT]],
+    ids=["firing", "silent"],
+)
+def test_each_alert(tmp_path, cases):
+    assert {each["alert_rule_test"][0]["alertname"] for each in cases} == ALERTS.keys()
+    tests = {"rule_files": [str(RULES)], "evaluation_interval": "10s", "tests": cases}
+    (path := tmp_path / "tests.json").write_text(json.dumps(tests))
+    command = [program("promtool", "prometheus"), "test", "rules", path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,115 @@
+import json
+import re
+import subprocess
+
+import pytest
+
+import ticktrace
+from devtools.dashboards.files import FOLDER, rendered
+from tests.conftest import program
+from tests.support.charts import CHART, PRODUCTION, ROOT, documents
+from ticktrace_schemas.metrics import CATALOGUE
+
+slow = pytest.mark.slow
+
+
+def pod(chart, name):
+    return chart["Deployment", f"ticktrace-{name}"]["spec"]["template"]["spec"]
+
+
+def test_the_dashboards_are_generated_and_like_the_alerts_use_only_known_metrics():
+    assert {path.name: path.read_text() for path in FOLDER.iterdir()} == rendered()
+    text = "".join([*rendered().values(), (CHART / "files" / "alerts.yaml").read_text()])
+    used = {re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"ticktrace_\w+", text)}
+    assert used <= {metric.name for metric in CATALOGUE}
+
+
+def test_the_chart_and_compose_have_the_packages_version():
+    (about,) = documents((CHART / "Chart.yaml").read_text())
+    assert about["version"] == about["appVersion"] == ticktrace.__version__
+    for path in ("compose.yaml", "docs/kubernetes.md"):
+        versions = re.findall(r"ticktrace:([0-9.]+)", (ROOT / path).read_text())
+        assert set(versions) == {ticktrace.__version__}
+
+
+@slow
+def test_production_values_reach_the_workloads(helm):
+    chart = helm.render(PRODUCTION)
+    deployments = [name[10:] for kind, name in chart if kind == "Deployment"]
+    sinks = ["prometheus-sink-0", "prometheus-sink-1"]
+    assert sorted(deployments) == ["convert", "pair", *sinks, "trace-sink", "web"]
+    assert {key for name in deployments for v in pod(chart, name)["volumes"] for key in v} == {
+        *("name", "secret")
+    }
+    assert (
+        "pre-install" in chart["Job", "ticktrace-topics"]["metadata"]["annotations"]["helm.sh/hook"]
+    )
+    assert "--max-halves=2000000" in pod(chart, "pair")["containers"][0]["args"]
+    assert pod(chart, sinks[1])["containers"][0]["args"][2:4] == ["--shard=1", "--shards=2"]
+    for name, has_store in (("convert", False), ("trace-sink", True), ("web", True)):
+        variables = {v["name"]: v["value"] for v in pod(chart, name)["containers"][0]["env"]}
+        assert variables["TICKTRACE_SASL_USERNAME"] == "a$$(b)"
+        assert ("AWS_SHARED_CREDENTIALS_FILE" in variables) == has_store
+    scaler = chart["ScaledObject", "ticktrace-convert"]["spec"]
+    assert (scaler["minReplicaCount"], scaler["maxReplicaCount"]) == (2, 4)
+    assert "replicas" not in chart["Deployment", "ticktrace-convert"]["spec"]
+    assert "https://example.com/alerts.md#" in json.dumps(
+        chart["PrometheusRule", "ticktrace-alerts"]
+    )
+    boards = chart["ConfigMap", "ticktrace-dashboards"]
+    assert boards["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert '"https://example.com/ticktrace"' in boards["data"]["ticktrace-job.json"]
+
+
+@slow
+def test_the_claim_is_the_only_volume_and_those_that_share_it_share_a_node(helm):
+    chart = helm.render({})
+    assert [n for n in ("convert", "pair", "prometheus-sink-0") if "volumes" in pod(chart, n)] == []
+    assert pod(chart, "web")["affinity"] == pod(chart, "trace-sink")["affinity"]
+    many = helm.render({"store": {"claim": {"accessMode": "ReadWriteMany", "existing": "mine"}}})
+    assert "affinity" not in pod(many, "web")
+    assert pod(many, "trace-sink")["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
+    assert "PersistentVolumeClaim" not in {kind for kind, _ in many}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"convrt": {}}, "convrt"),
+        ({"kafka": {"tls": {"ca": "x"}}}, "'ca'"),
+        ({"pair": {"resources": {"limit": {}}}}, "limit"),
+        ({"traceSink": {"files": "json"}}, "traceSink/files"),
+        ({"store": {"retention": "2 weeks"}}, "store/retention"),
+        ({"kafka": {"brokers": "k:1", "sasl": {"username": "me"}}}, "kafka.sasl.secret"),
+        ({"kafka": {"tls": {"caSecret": "ca"}}}, "kafka.brokers"),
+        ({"autoscaling": {"enabled": True}, "trial": {"monitoring": False}}, "prometheusUrl"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(helm, values, named):
+    done = helm.template(values)
+    assert (done.returncode, named in done.stderr) == (1, True), done.stderr
+
+
+@slow
+def test_the_values_in_the_guide_render(helm):
+    (block,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
+    assert ("PodMonitor", "ticktrace-workers") in helm.render(documents(block)[0])
+
+
+@slow
+def test_the_tools_of_the_other_files_accept_them(helm, tmp_path):
+    promtool = program("promtool", "prometheus")
+    for name, text in helm.render({})["ConfigMap", "ticktrace-prometheus"]["data"].items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "compose.yml").write_text((ROOT / "deploy/compose/prometheus.yml").read_text())
+    for command in (
+        [promtool, "check", "config", tmp_path / "prometheus.yaml", tmp_path / "compose.yml"],
+        [program("actionlint", "kubernetes"), ".github/workflows/release.yml"],
+        [program("docker-compose", "kubernetes"), "config", "--quiet"],
+    ):
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert helm.call("lint", "--strict", CHART).returncode == 0
+    mounted = re.findall(r"- \./(\S+?):", (ROOT / "compose.yaml").read_text())
+    assert [path for path in mounted if not (ROOT / path).exists()] == []
