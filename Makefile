@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-scale bench-outage dashboards kafka clean
+.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-import bench-scale bench-outage dashboards kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -16,7 +16,7 @@ test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Promet
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m "not slow and not frameworks and not cuda"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
-	devtools/install kafka prometheus s3 node chromium kubernetes
+	devtools/install kafka prometheus s3 node chromium kubernetes hta mindspore
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m slow
 
 test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch and MindSpore
@@ -51,6 +51,9 @@ bench-hooks: .venv/installed ## What the PyTorch hooks add to a step
 bench-diagnosis: .venv/installed ## Plant faults, and score the report; options in DIAGNOSIS
 	devtools/install pytorch
 	$(BIN)/python -m benchmarks.diagnosis $(DIAGNOSIS)
+
+bench-import: .venv/installed ## Large traces, beside json.load; options in IMPORT
+	$(BIN)/python -m benchmarks.importing $(IMPORT)
 
 bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
 	devtools/install kafka

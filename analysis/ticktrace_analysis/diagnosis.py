@@ -34,6 +34,7 @@ def diagnose(job: Job) -> list[Finding]:
         timing = inputs.add_saturation(job, timing)
     else:
         timing += inputs.find_starvation(job, timing)
+    timing += inputs.find_busy_loaders(job, timing)
     for finding in found + timing:
         finding.hosts = finding.hosts or job.hosts_of(finding.ranks)
     return sorted(found + timing, key=lambda finding: finding.order)

@@ -6,7 +6,7 @@ from collections.abc import Container
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis import spans
+from ticktrace_analysis import loaders, spans
 from ticktrace_analysis.accounting import Cells, account
 from ticktrace_analysis.arrays import greatest_by, mapped, numbers
 from ticktrace_analysis.groups import Groups
@@ -14,7 +14,7 @@ from ticktrace_analysis.probes import Probes
 from ticktrace_analysis.spans import Part, Trait
 from ticktrace_analysis.step_times import StepTimes
 from ticktrace_analysis.supply import Supply
-from ticktrace_schemas.rows import Array, Flag, join
+from ticktrace_schemas.rows import MINDDATA, Array, Flag, join
 from ticktrace_schemas.status import OpenSpan
 
 COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
@@ -34,6 +34,7 @@ class History:
 
     def __init__(self, most_steps: int) -> None:
         self.groups, self.probes, self.supply = Groups(), Probes(), Supply(max(most_steps, 600))
+        self.loaders: dict[int, loaders.Loader] = {}  # by rank
         self.last_step: dict[int, int] = {}  # by rank: that it has finished
         self.progress_ns: dict[int, int] = {}  # by rank: when its last span ended
         self.first_heard_ns: dict[int, int] = {}  # by rank, where its past is not known
@@ -57,6 +58,8 @@ class History:
         self.seen_from_start.update(firsts.tolist())
         if (counters := kind == _KINDS["counter"]).any():
             self.supply.add(rows.filter(counters))
+        if (of_loaders := mapped(rows["category"], MINDDATA.__eq__)).any():
+            loaders.add(self.loaders, rows.filter(of_loaders))
         if (probes := kind == _KINDS["probe"]).any():
             self.probes.add(rows.filter(probes))
         is_span = (kind == _KINDS["span"]) & is_trainers

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_analysis.arrays import coded, mapped, numbers
-from ticktrace_schemas.rows import Array, groups, join
+from ticktrace_schemas.rows import MINDDATA, Array, groups, join
 
 QUEUES = ("host", "device")
 _COUNTERS = {"prefetch queue": 0, "host queue": 0, "device queue": 1}
@@ -37,7 +37,8 @@ class Supply:
         )
 
     def add(self, counters: pa.Table) -> None:
-        cpu = counters.filter(mapped(counters["name"], _CPU.__eq__))
+        is_hosts = ~mapped(counters["category"], MINDDATA.__eq__)
+        cpu = counters.filter(mapped(counters["name"], _CPU.__eq__) & is_hosts)
         codes, hosts = coded(cpu["host"])
         times, values = numbers(cpu["start_ns"]), numbers(cpu["value"])
         for code, at in groups(codes).items():

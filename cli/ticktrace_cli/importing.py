@@ -9,7 +9,7 @@ from typing import Any
 
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
-from ticktrace_importers.chrome import Summary, import_trace
+from ticktrace_importers.formats import Summary, import_file
 from ticktrace_importers.sources import Source
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
@@ -78,6 +78,6 @@ def _import_one(
             log.append([Entry(Topic.RAW, partition, v) for v in codec.encode(Topic.RAW, batch)])
 
         try:
-            return import_trace(source, job, attempt, publish, progress)
+            return import_file(source, job, attempt, publish, progress)
         except BadInput as error:
             return error

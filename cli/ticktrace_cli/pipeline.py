@@ -11,18 +11,23 @@ from ticktrace_schemas.errors import RetryLater
 from ticktrace_transport.flush import flush_and_wait, send_flush
 
 _PATIENCE_SECONDS = 5
+_FRUGAL = 30_000, 16_000_000  # halves, and bytes of one data file
 
 
 class Pipeline:
     """On the embedded log its workers stand by behind any that are running already."""
 
-    def __init__(self, settings: Settings, files: wiring.TraceFiles) -> None:
+    def __init__(
+        self, settings: Settings, files: wiring.TraceFiles, is_frugal: bool = False
+    ) -> None:
+        """Frugal workers hold less, for an import: it sends a flow's halves together, and fast."""
         self._settings, self._crew = settings, Crew([])
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
         else:
-            workers = wiring.convert(settings), wiring.pair(settings)
-            self._crew = Crew([*workers, wiring.trace_sink(settings, files)])
+            halves, size = _FRUGAL if is_frugal else (wiring.MAX_HALVES, wiring.ROLL_BYTES)
+            workers = wiring.convert(settings), wiring.pair(settings, max_halves=halves)
+            self._crew = Crew([*workers, wiring.trace_sink(settings, files, roll_bytes=size)])
         self._crew.start()
 
     def flush(self, jobs: Collection[str], wait: bool, timeout: float) -> None:

@@ -15,6 +15,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 
+from ticktrace_cli.workers import PortTaken
 from ticktrace_schemas.metrics import BUCKETS_SECONDS, Metric, Sample
 
 _BOUNDS = [*map(str, BUCKETS_SECONDS), "+Inf"]
@@ -80,7 +81,7 @@ def listening(
         server = make_server(host, port, app, Server, _Quiet)
     except OSError as error:
         cause = f"cannot listen on {host}:{port}: {error.strerror}; choose another --metrics-port"
-        raise OSError(cause) from None
+        raise PortTaken(cause) from None
     threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
     try:
         yield server.server_port

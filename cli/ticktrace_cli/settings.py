@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -111,6 +111,10 @@ class Settings:
             _path(given.get("profiler_config_dir")),
             Security(**security),
         )
+
+    @classmethod
+    def of_variables(cls, variables: Mapping[str, str]) -> "Settings":
+        return cls.resolve(**{f: variables.get(variable(flag)) for f, flag in _FLAGS.items()})
 
     @property
     def spool(self) -> Path:

@@ -18,7 +18,8 @@ from ticktrace_transport.log import Log
 from ticktrace_transport.worker import Worker
 
 METRICS_HOST, METRICS_PORT = "127.0.0.1", 9464
-GRACE_SECONDS, WINDOW_SECONDS, MAX_HALVES, ROLL_SECONDS = 5.0, 300.0, 250_000, 300.0
+GRACE_SECONDS, WINDOW_SECONDS, MAX_HALVES = 5.0, 300.0, 250_000
+ROLL_SECONDS, ROLL_BYTES = 300.0, 128_000_000
 
 
 class TraceFiles(StrEnum):
@@ -97,11 +98,12 @@ def trace_sink(
     files: TraceFiles = TraceFiles.CHROME,
     roll: float = ROLL_SECONDS,
     retention: str | None = None,
+    roll_bytes: int = ROLL_BYTES,
 ) -> Runnable:
     from ticktrace_sinks.traces import Rolling, TraceSink
     from ticktrace_store.files import Files as Store
 
-    store, rolling = Store(settings.store), Rolling(_SUFFIXES.get(files), roll)
+    store, rolling = Store(settings.store), Rolling(_SUFFIXES.get(files), roll, roll_bytes)
     seconds = parsing.age_ns("--retention", retention) / 1e9 if retention else 0
     return Worker(settings.open_log(), TraceSink.stage, lambda: TraceSink(store, rolling, seconds))
 

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -11,7 +11,11 @@ from ticktrace_cli import console
 from ticktrace_schemas.metrics import Sample
 from ticktrace_transport.stats import Stats
 
-_DRAIN_PATIENCE_SECONDS, _START_SECONDS = 30, 3
+_DRAIN_PATIENCE_SECONDS, _START_SECONDS, _AGAIN_SECONDS = 30, 3, 5
+
+
+class PortTaken(OSError):
+    """Or the address is not this host's."""
 
 
 class Runnable(Protocol):
@@ -67,18 +71,42 @@ class Crew:
             self.stop.set()
 
 
-def run_until_stopped(
-    workers: Sequence[Runnable], drain: bool, host: str = "", port: int | None = None
-) -> bool:
-    """SIGTERM and SIGINT let the workers commit first; a second one does not. True if one came."""
-    crew, signals = Crew(workers, drain), list[int]()
+class Signals:
+    """SIGTERM and SIGINT let the workers commit first; a second one does not."""
 
-    def on_signal(number: int, frame: object) -> None:
-        signals.append(number)
+    def __init__(self) -> None:
+        self.have_come = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._take)
+
+    def _take(self, number: int, frame: object) -> None:
+        self.have_come = True
         signal.signal(number, signal.SIG_DFL)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, on_signal)
+
+def run_as_sidecar(make: Callable[[], Runnable], host: str, port: int | None) -> None:
+    """It never fails: Kubernetes would take the pod for unready, or its job for failed."""
+    signals = Signals()
+    while not signals.have_come:
+        try:
+            run_until_stopped([make()], False, host, port, signals)
+        except Exception as error:
+            console.say(f"{error}" + "; starting again" * (not signals.have_come))
+            port = None if isinstance(error, PortTaken) else port
+        deadline = time.monotonic() + _AGAIN_SECONDS
+        while not signals.have_come and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+def run_until_stopped(
+    workers: Sequence[Runnable],
+    drain: bool,
+    host: str = "",
+    port: int | None = None,
+    signals: Signals | None = None,
+) -> bool:
+    """True if a signal has stopped them."""
+    crew, signals = Crew(workers, drain), signals or Signals()
     if drain:
         crew.limit_patience(_DRAIN_PATIENCE_SECONDS)
     crew.start()
@@ -94,8 +122,8 @@ def run_until_stopped(
                 checks = {"/healthz": crew.healthy, "/readyz": crew.ready}
                 port = stack.enter_context(listening(host, port, crew.samples, checks))
                 console.say(f"metrics at http://{host}:{port}/metrics")
-            while not signals and not crew.stop.wait(0.1):
+            while not signals.have_come and not crew.stop.wait(0.1):
                 pass
         finally:
             crew.finish()
-    return bool(signals)
+    return signals.have_come

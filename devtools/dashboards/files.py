@@ -1,6 +1,8 @@
 """Where the dashboards go, and what is in each file."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
@@ -14,5 +16,10 @@ def rendered() -> dict[str, str]:
     for board in boards:
         for number, panel in enumerate(board.panels or [], 1):
             panel.id_val = number
-    encoder = JSONEncoder(sort_keys=True, indent=1)
-    return {f"{board.uid}.json": encoder.encode(board) + "\n" for board in boards}
+    plain = json.loads(JSONEncoder().encode(boards), object_hook=_in_sight)
+    return {f"{b['uid']}.json": json.dumps(b, sort_keys=True, indent=1) + "\n" for b in plain}
+
+
+def _in_sight(part: dict[str, Any]) -> dict[str, Any]:
+    """The SDK puts every link into a menu, and has no way to say otherwise."""
+    return {key: value for key, value in part.items() if value != "inControlsMenu"}

@@ -29,7 +29,8 @@ def _heat_map() -> statetimeline.Panel:
             " that are latest over the range."
         )
         .span(24)
-        .height(10)
+        .height(14)
+        .per_page(_MOST_RANKS)
         .unit("percentunit")
         .color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.THRESHOLDS))
         .thresholds(parts.thresholds("#80808033", _SHADES))

@@ -9,6 +9,7 @@ from ticktrace_processors import routing
 from ticktrace_processors.clock import to_ns
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, in_chunks, look_up
+from ticktrace_schemas.codec import MAX_BATCH_BYTES
 from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barrier, Flush
@@ -16,9 +17,6 @@ from ticktrace_schemas.packing import Packed, unpack
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
-
-# Enough events to spread the cost of each NumPy call, and few enough to stay in the cache.
-_CHUNK_EVENTS = 10_000
 
 
 class Convert(Step):
@@ -31,7 +29,7 @@ class Convert(Step):
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         outputs: list[Output] = []
         packed = [d.message for d in deliveries if isinstance(d.message, Packed)]
-        for records in in_chunks(packed, lambda record: row_count(record.events), _CHUNK_EVENTS):
+        for records in in_chunks(packed, _converted_size, MAX_BATCH_BYTES):
             batch = convert(unpack(records, rows.RAW_EVENT))
             kinds = batch.events["kind"]
             halves = np.flatnonzero((kinds == Kind.FLOW_START) | (kinds == Kind.FLOW_END))
@@ -49,6 +47,12 @@ class Convert(Step):
         if not 0 <= barrier.partition < self._halves:
             raise BadRecord(f"a sweep is for partition {barrier.partition}, which halves lacks")
         return [barrier.partition]
+
+
+def _converted_size(record: Packed) -> int:
+    """Records are converted together, which spreads NumPy's cost, while the result fits in one."""
+    tables = len(record.strings) + len(record.streams) + len(record.threads)
+    return tables + row_count(record.events) * rows.EVENT.itemsize
 
 
 def convert(raw: Batch) -> Batch:

@@ -2,10 +2,12 @@
 
 import copyreg
 import os
+import sys
 
 TYPE_CHECKING = False  # `typing` takes longer to import than this whole library.
 
-native = os.environ.get("TICKTRACE_WRITER") != "python"
+# A free-threaded Python would load an abi3 extension that was copied in, and crash.
+native = os.environ.get("TICKTRACE_WRITER") != "python" and "t" not in getattr(sys, "abiflags", "")
 if TYPE_CHECKING:
     from ticktrace import _native as backend
 else:

@@ -2,11 +2,12 @@
 
 import re
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ticktrace_importers.spool import ZERO_TICK
-from ticktrace_schemas.rows import NO_STEP, Array
+from ticktrace_importers.spool import Row
+from ticktrace_schemas.rows import NO_STEP, Array, Kind
 
 _PROFILER_STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
 
@@ -16,16 +17,20 @@ class Steps:
         self.found: list[tuple[int, int, int]] = []  # start tick, end tick, number
         self._threads: set[int] = set()
 
-    def note(self, name: str, category: str, step: int, thread: int, start: int, end: int) -> None:
-        """Takes any span. PyTorch's profiler repeats each step on the device's track."""
-        if name.startswith("ProfilerStep#") and not category.startswith("gpu_"):
-            match = _PROFILER_STEP.fullmatch(name)
-            step = int(match[1]) if match else NO_STEP
-        elif name != "step":
-            return
-        if step != NO_STEP:
-            self.found.append((ZERO_TICK + start, ZERO_TICK + end, step))
-            self._threads.add(thread)
+    def note(self, span: Row) -> None:
+        """Takes any. PyTorch's profiler repeats each step on the device's track."""
+        step = span.step if span.name == "step" else NO_STEP
+        if (match := _PROFILER_STEP.fullmatch(span.name)) and not span.category.startswith("gpu_"):
+            step = int(match[1])
+        if step != NO_STEP and span.kind == Kind.SPAN:
+            self.found.append((int(span.start), int(span.payload), int(step)))
+            self._threads.add(span.thread)
+
+    def note_many(self, columns: dict[str, Any]) -> None:
+        names = {n for n in set(columns["name"]) if n == "step" or n.startswith("ProfilerStep#")}
+        for at, name in enumerate(columns["name"] if names else ()):
+            if name in names:
+                self.note(Row(**{field: column[at] for field, column in columns.items()}))
 
     def assign(self, events: Array) -> None:
         """By start time, unless several threads have steps and it is not clear whose count."""

@@ -38,6 +38,20 @@ class Threads:
             self._as_written[pid, tid] = number
             return number
 
+    def numbers(self, pids: list[Any], tids: list[Any]) -> list[int]:
+        try:
+            return list(map(self._as_written.__getitem__, zip(pids, tids, strict=True)))
+        except (KeyError, TypeError):
+            return list(map(self.number, pids, tids))
+
+    def named(self, pid: int, process: str, tid: int | str, thread: str) -> int:
+        """For a format with no metadata of its own. Ids are the sort order, as MindSpore has it."""
+        if (pid, tid) not in self._as_written:
+            for what, name, order in (("process", process, pid), ("thread", thread, tid)):
+                self.describe(f"{what}_name", pid, tid, {"name": name})
+                self.describe(f"{what}_sort_index", pid, tid, {"sort_index": order})
+        return self.number(pid, tid)
+
     def describe(self, name: str, pid: Any, tid: Any, args: dict[str, Any]) -> bool:
         """Takes a metadata event. False if it is of no known kind."""
         if name in _METADATA:

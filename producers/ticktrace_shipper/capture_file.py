@@ -4,15 +4,16 @@ import json
 from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ticktrace._capture.recording import FORMAT_VERSION
 from ticktrace_importers.chrome_events import ChromeEvents
-from ticktrace_importers.json_stream import TraceReader
-from ticktrace_importers.spool import ZERO_TICK, Edges, Rows
-from ticktrace_importers.values import to_ns
+from ticktrace_importers.entries import Entry
+from ticktrace_importers.json_stream import JsonReader
+from ticktrace_importers.recording import Recording
+from ticktrace_importers.spool import ZERO_TICK
+from ticktrace_importers.values import from_json, to_ns
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
@@ -21,7 +22,7 @@ from ticktrace_schemas.rows import Array, Kind, Role, State
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _STACK_TID = 1 << 30
-_LONGEST_LINE, _EVENTS_AT_ONCE = 16 << 20, 500
+_LONGEST_LINE = 16 << 20
 
 
 class CaptureFile:
@@ -42,20 +43,20 @@ class CaptureFile:
 
     def batches(self) -> Generator[Batch | None, None, None]:
         """The same every time, so a second shipper adds nothing. None is a time for other work."""
-        with self.path.open("rb") as file, closing(Rows()) as spool, closing(Edges()) as edges:
+        with self.path.open("rb") as file, closing(Recording(0)) as recording:
             file.seek(self._trace_at)
-            events = ChromeEvents(spool, edges)
-            reader = TraceReader(file, self.path.name, lambda position: None)
-            for number, event in enumerate(reader.events()):
-                self._note(event, events)
-                events.add(event)
-                if number % _EVENTS_AT_ONCE == 0:
+            reader = JsonReader(file, self.path.name)
+            with closing(ChromeEvents(recording)) as events:
+                for entries in reader.chunks():
+                    for entry in entries:
+                        self._note(entry, recording)
+                    events.add(entries)
                     yield None
-            events.finish()
+                events.finish()
             base_ns = to_ns("baseTimeNanoseconds", reader.fields.get("baseTimeNanoseconds", 0), 0)
             self._origin_ns = base_ns + self._shift_ns
-            for chunk, table in spool.chunks():
-                yield self._batch(self._in_windows(chunk), events, Strings(table))
+            for chunk, table in recording.rows.chunks():
+                yield self._batch(self._in_windows(chunk), recording, Strings(table))
         yield self.report(State.FINISHED)
 
     def report(self, state: State) -> Batch:
@@ -64,15 +65,16 @@ class CaptureFile:
         threads, anchors = np.zeros(0, rows.THREAD), np.zeros(0, rows.ANCHOR)
         return Batch(strings.table(), stream, threads, nothing, anchors)
 
-    def _note(self, event: Any, events: ChromeEvents) -> None:
-        category = event.get("cat")
-        if category == "python_function" and type(event.get("tid")) is int:
+    def _note(self, entry: Entry, recording: Recording) -> None:
+        category = entry.cat
+        if category == "python_function" and type(entry.tid) is int:
             # A frame that begins a phase ends before it, so the two cannot share a track.
-            name = {"name": f"Python stack {event['tid']}"}
-            event["tid"] += _STACK_TID
-            events.threads.describe("thread_name", event.get("pid"), event["tid"], name)
+            name = {"name": f"Python stack {entry.tid}"}
+            entry.tid += _STACK_TID
+            recording.threads.describe("thread_name", entry.pid, entry.tid, name)
         elif category in _LAUNCHES or category in _ON_DEVICE:
-            tick, key = ZERO_TICK + to_ns("ts", event["ts"]), event["args"].get("correlation")
+            tick = ZERO_TICK + to_ns("ts", from_json(entry.ts))
+            key = entry.arguments().get("correlation")
             if category in _LAUNCHES:
                 self._launched[key] = tick
             else:
@@ -92,12 +94,11 @@ class CaptureFile:
         self._count, self._flow_ends = self._count + len(chunk), self._flow_ends + len(ends)
         return chunk
 
-    def _batch(self, chunk: Array, events: ChromeEvents, strings: Strings) -> Batch:
-        numbers, chunk["thread"] = np.unique(chunk["thread"], return_inverse=True)
-        threads = events.threads.table(numbers.tolist(), strings)
+    def _batch(self, chunk: Array, recording: Recording, strings: Strings) -> Batch:
+        threads = recording.threads_of(chunk, strings)
         for column in ("process_name", "process_order", "order"):  # These are the trainer's own.
             threads[column][threads["pid"] == self._identity["pid"]] = 0
-        anchor = rows.one(rows.ANCHOR, {"tick": ZERO_TICK, "rate_ns": 1, "rate_ticks": 1})
+        anchor = rows.one(rows.ANCHOR, recording.anchor)
         stream = self._stream(State.RUNNING, strings)
         return Batch(strings.table(), stream, threads, Columns.of(chunk), anchor)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,13 +18,21 @@ class Strings:
     """Builds a batch's string table. Number 0 is the empty string."""
 
     def __init__(self, table: Sequence[str] = ("",)) -> None:
-        self._numbers = {text: number for number, text in enumerate(table)}
+        self._numbers = dict(zip(table, count()))
 
     def __call__(self, text: str) -> int:
         return self._numbers.setdefault(text, len(self._numbers))
 
     def table(self) -> list[str]:
         return list(self._numbers)
+
+
+def distinct(strings: Sequence[str], numbers: Array) -> tuple[list[str], Array]:
+    """The table of these strings, in which each stands once, and the place of each in it."""
+    texts = list(map(strings.__getitem__, numbers.tolist()))
+    if len(table := dict.fromkeys(texts)) == len(texts):
+        return texts, np.arange(len(texts))
+    return list(table), np.fromiter(map(dict(zip(table, count())).get, texts), int, len(texts))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,8 +80,8 @@ class Batch:
                 mark(used[target], table[column])
 
         moved = {name: np.cumsum(mask, dtype=np.uint32) - 1 for name, mask in used.items()}
-        strings, kept = Strings(), np.flatnonzero(used["strings"])
-        moved["strings"][kept] = [strings(self.strings[number]) for number in kept.tolist()]
+        kept = np.flatnonzero(used["strings"])
+        strings, moved["strings"][kept] = distinct(self.strings, kept)
         for name, table in tables.items():
             columns = {c: look_up(moved[target], table[c]) for c, target in references(name, table)}
             if isinstance(table, Columns):
@@ -80,7 +89,7 @@ class Batch:
             else:
                 for column, numbers in columns.items():
                     table[column] = numbers
-        return Batch(strings.table(), **tables)
+        return Batch(strings, **tables)
 
     def split(self, limit: int) -> Iterator["Batch"]:
         """Batches of at most `limit` bytes, or of one event. They keep every event, in order.
@@ -117,14 +126,16 @@ class Batch:
         return batch
 
 
-def in_chunks(items: Sequence[_T], size: Callable[[_T], int], least: int) -> Iterator[Sequence[_T]]:
-    """Consecutive items whose sizes add up to at least `least`, and then the rest."""
+def in_chunks(items: Sequence[_T], size: Callable[[_T], int], most: int) -> Iterator[Sequence[_T]]:
+    """Consecutive items whose sizes add up to `most` or less, or one that is larger."""
     first = total = 0
-    for number, item in enumerate(items, 1):
-        total += size(item)
-        if total >= least or number == len(items):
+    for number, added in enumerate(map(size, items)):
+        if total + added > most and number > first:
             yield items[first:number]
             first, total = number, 0
+        total += added
+    if items:
+        yield items[first:]
 
 
 def mark(used: Array, numbers: Array) -> None:

@@ -73,6 +73,7 @@ FINDING = _declare(
 )
 OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
 ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
+SHARDS = _declare("sink_shards", "", "How many active sinks there should be.")
 
 RECORDS = _declare("worker_records_total", "stage", "Records read; for the shipper, written.")
 BYTES = _declare("worker_bytes_total", "stage", "Uncompressed size of those records.")

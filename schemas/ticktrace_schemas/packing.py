@@ -25,7 +25,7 @@ class Packed(NamedTuple):
 
 
 def pack(batch: Batch) -> Packed:
-    strings = _BETWEEN_STRINGS.join([text.encode() for text in batch.strings])
+    strings = _BETWEEN_STRINGS.join(map(str.encode, batch.strings))
     return Packed(strings, *(getattr(batch, name).tobytes() for name in Packed._fields[1:]))
 
 
@@ -65,7 +65,7 @@ def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:
     places: dict[bytes, tuple[int, int]] = dict.fromkeys(fields, (0, 0))
     for packed in places:
         try:
-            table = [text.decode() for text in packed.split(_BETWEEN_STRINGS)]
+            table = list(map(bytes.decode, packed.split(_BETWEEN_STRINGS)))
         except UnicodeDecodeError as error:
             raise BadRecord(f"a string is not UTF-8: {error.reason}") from None
         if table[0]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 NO_STEP = -1
+MINDDATA = "minddata"  # the category of what is imported from its profiles
 
 
 class Kind:

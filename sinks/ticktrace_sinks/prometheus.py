@@ -73,12 +73,13 @@ class PrometheusSink(Step):
         self._review_at = now + 3 * spent
 
     def samples(self) -> list[Sample]:
-        if not self.active:
-            return [Sample(metrics.ACTIVE, (), 0)]
+        own = [Sample(metrics.ACTIVE, (), self.active), Sample(metrics.SHARDS, (), self._shards)]
+        if not own[0].value:
+            return own
         with self._lock:
             samples = [sample for job in self._jobs.values() for sample in job.samples()]
         samples += (Sample(metrics.OVERFLOW, (limit,), self._overflow[limit]) for limit in _LIMITS)
-        return [*samples, Sample(metrics.ACTIVE, (), 1)]
+        return samples + own
 
     def _histograms(self) -> int:
         return sum(job.histograms for job in self._jobs.values())

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.batch import Batch, Strings, look_up, mark
+from ticktrace_schemas.batch import Batch, distinct, look_up, mark
 from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, Flag, Kind
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -100,7 +100,7 @@ def _text(strings: list[str], numbers: Array, empty: str = "") -> pa.Array:
     """A column whose dictionary has only what it uses, since Parquet writes all of it."""
     used = np.zeros(len(strings), bool)
     mark(used, numbers)
-    codes, values = np.zeros(len(strings), np.int32), Strings(())
-    codes[used] = [values(strings[number] or empty) for number in np.flatnonzero(used).tolist()]
-    dictionary = pa.array(values.table(), pa.string())
+    codes = np.zeros(len(strings), np.int32)
+    texts, codes[used] = distinct(strings, np.flatnonzero(used))
+    dictionary = pa.array([text or empty for text in texts] if empty else texts, pa.string())
     return pa.DictionaryArray.from_arrays(look_up(codes, numbers), dictionary, safe=False)

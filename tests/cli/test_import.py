@@ -4,6 +4,7 @@ import pty
 import subprocess
 
 from tests.support.deployment import TICKTRACE
+from tests.support.traces import load_trace
 
 
 def trace(*names):
@@ -36,7 +37,7 @@ def test_a_folder_imports_in_parallel_once_and_a_faulty_file_is_left_out(local):
 
 def test_nothing_to_import_is_an_error(local):
     (local.folder / "empty").mkdir()
-    assert "has no Chrome trace" in local.command("import", "--job", "j", "empty", code=2).stderr
+    assert "has no trace, profile" in local.command("import", "--job", "j", "empty", code=2).stderr
     assert (
         "gone.json: No such file"
         in local.command("import", "--job", "j", "gone.json", code=2).stderr
@@ -72,3 +73,21 @@ def test_progress_is_shown_on_a_terminal_only(local):
     assert b"Importing" in os.read(screen, 1 << 16)
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_file_of_no_known_format_fails_and_ranks_that_are_not_named_are_told_of(local):
+    for name, text in {"a/t.json": trace("a"), "b/t.json": trace("b"), "b/x.bin": "\x01"}.items():
+        (local.folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (local.folder / "in" / name).write_text(text)
+    told = local.command("import", "--job=j", "--parallel=1", "in", code=2).stderr
+    assert "x.bin: its format is unknown" in told
+    assert "2 folders name no rank" in told
+    assert told.endswith("1 of 3 files were not imported\n")
+    local.command("import", "--job=j", "--rank=4", "in/a")
+    assert "ranks: 2" in local.command("export", "--job=j", "--per-rank=out").stdout
+    files = sorted((local.folder / "out").iterdir())
+    assert [(path.name, load_trace(path).names()) for path in files] == [
+        ("rank-0.json.gz", ["a", "b"]),
+        ("rank-4.json.gz", ["a"]),
+    ]
+    assert "give either" in local.command("export", "--job=j", code=2).stderr

@@ -1,9 +1,11 @@
 import json
+import socket
 import stat
 
 import pytest
 
 from tests.support.charts import documents
+from tests.support.deployment import TICKTRACE, eventually
 from tests.support.kubelet import injected, training_pod
 
 HOOK = "/run/ticktrace/library/ticktrace/_hook"
@@ -13,6 +15,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {name: untouched}
 data: {answer: "no", day: 2026-01-31}
+at: 2026-01-31T10:00:00.123456789Z
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -103,6 +106,7 @@ def test_each_kind_gets_the_producer_and_all_else_stays(local):
         added = [(c["args"][0], c.get("restartPolicy")) for c in template["spec"]["initContainers"]]
         assert added == [("prepare-pod", None), ("ship", "Always")]
     spec, old = templates[0]["spec"], before[1]["spec"]["template"]["spec"]
+    assert "at: 2026-01-31T10:00:00.123456789Z" in text
     assert templates[0]["metadata"]["annotations"] == {"ticktrace/job": "stateful"}
     assert (untouched, stateful["metadata"]) == (before[0], before[1]["metadata"])
     assert stateful["spec"]["selector"] == before[1]["spec"]["selector"]
@@ -163,11 +167,13 @@ def test_the_pod_keeps_its_class_its_disk_limit_and_its_start(local):
     limited = training_pod("pass", resources={"limits": limits})
     limited["spec"]["securityContext"] = {"runAsUser": 0}
     for pod, is_limited in ((limited, True), (training_pod("pass"), False)):
-        for container in injected(local, pod)["spec"]["initContainers"]:
+        spec = injected(local, pod, "--env=TICKTRACE_SPOOL_MEGABYTES=5000")["spec"]
+        for container in spec["initContainers"]:
             assert container["resources"]["requests"] == container["resources"]["limits"]
             assert bool(container["securityContext"].get("runAsUser")) == is_limited
             assert [key for key in container if key.endswith("Probe")] == []
-        assert ("ephemeral-storage" in container["resources"]["limits"]) == is_limited
+        disk = container["resources"]["limits"].get("ephemeral-storage")
+        assert disk == ("6000M" if is_limited else None)
 
 
 POD = "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec: "
@@ -218,3 +224,36 @@ def test_a_prepared_volume_serves_any_user_and_may_be_prepared_again(local):
     rings.chmod(0o1777)
     local.run(script, **variables)
     assert {stat.S_IMODE(path.stat().st_mode) for path in rings.iterdir()} == {0o666, 0o660}
+
+
+def test_what_would_clash_with_the_additions_is_named(local):
+    pod = training_pod("pass", envFrom=[{"secretRef": {"name": "s"}}])
+    pod["spec"] |= {"hostNetwork": True, "resources": {"limits": {"cpu": "1"}}}
+    policy = {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [137]}}]}
+    spec = {"template": {"spec": pod["spec"]}, "podFailurePolicy": policy, "manualSelector": True}
+    done = inject(local, json.dumps(pod | {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}))
+    words = "dnsPolicy", "leave room", "containerName", "envFrom"
+    assert [word for word in words if word not in done.stderr] == []
+    template = json.loads(done.stdout)["spec"]["template"]
+    assert template["metadata"]["annotations"] == {"ticktrace/job": "train"}
+    dotted = json.dumps(training_pod("pass", env=[{"name": "a.b", "value": "c"}]))
+    assert "would drop the variable 'a.b'" in inject(local, dotted, code=2).stderr
+    assert "/bin/sh" not in inject(local, dotted, "--pythonpath=").stdout
+
+
+def test_a_sidecar_outlasts_its_faults_and_exits_with_zero(local):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = "--sidecar", f"--metrics-port={taken.getsockname()[1]}"
+        portless = local.start([*TICKTRACE, "ship", *flags])
+        missing = {"TICKTRACE_BROKERS": "127.0.0.1:1", "TICKTRACE_TLS_CA_FILE": "none.pem"}
+        blind = local.start(
+            [*TICKTRACE, "ship", "--sidecar"], TICKTRACE_RING_DIR="other", **missing
+        )
+        eventually(lambda: "cannot listen" in portless.log.read_text())
+    local.run(local.script("ticktrace.mark('m')"), TICKTRACE_SHIPPER="external")
+    eventually(lambda: not list(local.rings.glob("*.ring")))
+    eventually(lambda: "none.pem: No such file" in blind.log.read_text())
+    for sidecar in (portless, blind):
+        assert sidecar.poll() is None
+        sidecar.terminate()
+        assert sidecar.wait() == 0

@@ -67,6 +67,7 @@ def test_a_range_from_grafana_selects_the_trace_and_the_reports_steps(server):
     during = {"from": ZERO_MS + 1050, "to": ZERO_MS + 1350}
     assert server.steps(**during) == [10, 11, 12, 13]
     assert server.steps(to=ZERO_MS + 1350, last="200ms") == [11, 12, 13]
+    assert server.steps(to=ZERO_MS + 99_000, last="200ms") == [58, 59]
     assert server.steps(steps="5-6", ranks="1", to="") == [5, 6]
     healthy = server.ask("report", job=JOB, **during).body.decode()
     assert ("steps 10-13" in healthy, "No findings" in healthy) == (True, True)

@@ -18,7 +18,11 @@ ALWAYS, BRIEFLY, NEVER = (
 JOB, RANK = {"training_job": "llama"}, {"training_job": "llama", "rank": "3", "host": "h3"}
 RUNNING = 'streams{training_job="llama",state="running"}'
 STAGES = {f'worker_records_total{{stage="{s}"}}': ALWAYS for s in ("convert", "pair", "traces")}
-WELL = STAGES | {"sink_active": ALWAYS, 'worker_retries_total{stage="pair"}': "5x120"}
+WELL = STAGES | {
+    "sink_active": ALWAYS,
+    "sink_shards": ALWAYS,
+    'worker_retries_total{stage="pair"}': "5x120",
+}
 
 
 def finding(kind, severity="critical", who='rank="3",host="h3"'):
@@ -79,11 +83,12 @@ FIRING = [
     ),
     *(
         ("TicktraceStageDown", WELL | change, {"stage": stage}, DOWN.format(stage))
-        for stage, change in {
-            "traces": {'worker_records_total{stage="traces"}': "1x10 stale"},
-            "prometheus": {"sink_active": NEVER},
-            "pair": {'worker_retries_total{stage="pair"}': "0+2x120"},
-        }.items()
+        for stage, change in [
+            ("traces", {'worker_records_total{stage="traces"}': "1x10 stale"}),
+            ("prometheus", {"sink_active": "1x10 stale"}),
+            ("prometheus", {"sink_shards": "2x120"}),
+            ("pair", {'worker_retries_total{stage="pair"}': "0+2x120"}),
+        ]
     ),
 ]
 SILENT = [

@@ -92,6 +92,13 @@ def test_a_wrong_value_is_refused_by_name(helm, values, named):
 
 
 @slow
+def test_the_image_may_have_a_number_for_its_tag_or_a_digest(helm):
+    given = {"tag": 20260101}, {"repository": "r/x@sha256:abc"}
+    images = [pod(helm.render({"image": i}), "web")["containers"][0]["image"] for i in given]
+    assert images == ["ticktrace:20260101", "r/x@sha256:abc"]
+
+
+@slow
 def test_the_values_in_the_guide_render(helm):
     (block,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
     assert ("PodMonitor", "ticktrace-workers") in helm.render(documents(block)[0])

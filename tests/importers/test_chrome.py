@@ -1,13 +1,13 @@
 import gzip
 import json
 import re
+from decimal import Decimal
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.support.batches import plain
-from ticktrace_importers import json_stream, sources
-from ticktrace_importers.chrome import import_trace
-from ticktrace_processors.convert import convert
+from ticktrace_importers import json_stream
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import Flag
 
@@ -27,20 +27,6 @@ SPANS = [
 ARRAY = json.dumps(SPANS, indent=1, ensure_ascii=False)
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(content, name="trace.json", job="job"):
-        if not isinstance(content, str | bytes):
-            content = json.dumps(content)
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        load.published = []
-        load.summary = import_trace(*sources.find(path), job, "import", load.published.append)
-        return [row for batch in load.published for row in plain(convert(batch))]
-
-    return load
-
-
 def brief(events, *columns):
     return [tuple(event[column] for column in columns) for event in events]
 
@@ -57,6 +43,7 @@ def brief(events, *columns):
         gzip.compress(ARRAY.encode(), mtime=0),
         '{"before": {"traceEvents": 1}, "traceEvents": ' + ARRAY + ', "after": [1.5],}',
         "\n".join(map(json.dumps, SPANS)),
+        "\r\n".join(map(json.dumps, SPANS)).replace("}", ",}"),
         json.dumps([{k: str(v) if k != "args" else v for k, v in span.items()} for span in SPANS]),
     ],
     ids=[
@@ -69,6 +56,7 @@ def brief(events, *columns):
         "gzip",
         "object",
         "lines",
+        "inner-commas",
         "strings",
     ],
 )
@@ -220,9 +208,9 @@ def test_the_stream_is_the_same_for_the_same_job_content_and_rank(load):
         ('[{"ph":"X","ts":1}] [', "more text follows"),
         ("[" * 100_000, "too deep"),
         ("", "is empty"),
-        ("rank,ts\n", "starts with 'r'"),
-        ('{"steps": 3}', "not a Chrome trace"),
-        ("[1, 2]", "not a Chrome trace"),
+        ("rank,ts\n", "its format is unknown: it begins 'rank,ts"),
+        ('{"steps": 3}', 'JSON with no "traceEvents"'),
+        ("[1, 2]", 'and no "ph"'),
         (gzip.compress(ARRAY.encode())[:-20], "ended before"),
         ('{"traceEvents":[],"distributedInfo":{"rank":"x"}}', '"distributedInfo.rank" is "x"'),
     ],
@@ -248,3 +236,30 @@ def test_events_take_the_profiler_step_that_they_start_in(load):
     marks = [{"ph": "i", "ts": ts, "tid": 2} for ts in (5, 10, 18, 19, 25, 40)]
     assert [e["step"] for e in load([*marks, *steps, on_device])][:8] == [-1, 1, 1, -1, 2, -1, 2, 1]
     assert {e["step"] for e in load([*marks, steps[0], steps[1] | {"tid": 3}])} == {-1}
+
+
+@given(st.lists(st.decimals(-(10**15), 4 * 10**15, places=3).map(Decimal.normalize), min_size=1))
+def test_times_that_are_read_by_the_column_are_exact(load, times):
+    events = ",".join(f'{{"ph":"i","ts":{ts:f}}},{{"ph":"i","ts":"{ts:f}"}}' for ts in times)
+    assert [e["start_ns"] for e in load(f"[{events}]")][::2] == [int(ts * 1000) for ts in times]
+
+
+@pytest.mark.parametrize("chunk", [40, 300, 5000])
+def test_neither_the_events_nor_a_faults_place_depend_on_the_chunks(load, monkeypatch, chunk):
+    def entry(n):
+        args = {
+            "of": [{"ph": "nested"}],
+            "text": '},{"ph"',
+            "step": n,
+            "v": [1, float("nan")][n == 7],
+        }
+        return {"ph": "XiCsfBEM"[n % 8], "name": f"n{n % 3}", "ts": n, "id": n // 8, "args": args}
+
+    text = json.dumps([entry(n) for n in range(90)], indent=0)
+    whole = load(text)
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    assert (repr(load(text)), len(whole)) == (repr(whole), 12 + 12 + 22 + 22 + 11)
+    at = text.rindex("{", 0, text.index('"ts": 81'))
+    place = f"line {text.count(chr(10), 0, at) + 1}, byte {at}:"
+    with pytest.raises(BadInput, match=place):
+        load(text.replace('"ts": 81', '"ts": "x"'))

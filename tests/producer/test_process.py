@@ -255,3 +255,9 @@ def test_a_program_that_closes_our_descriptor_keeps_its_own_files_and_is_told(tr
     print(file=process.stdin, flush=True)
     assert process.wait() == 0
     assert "events were lost" in process.log.read_text()
+
+
+def test_a_free_threaded_python_never_loads_the_extension(local):
+    source = "import sys; sys.abiflags = 't'; import ticktrace"
+    source += "; print('ticktrace._native' in sys.modules)"
+    assert local.run([sys.executable, "-c", source]).stdout == "False\n"

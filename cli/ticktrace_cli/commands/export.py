@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing
+from ticktrace_cli import console, parsing
 from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_schemas.errors import BadInput
 
 _TIME = "RFC 3339, or an age such as 10m."
 _PATTERN = "`*` is any text. May be repeated."
@@ -16,13 +17,19 @@ def export(
     settings: Settings,
     job: Annotated[str, option("job", "The job to export.")],
     output: Annotated[
-        Path,
+        Path | None,
         typer.Option(
             "--output",
             "-o",
             help="A name that ends in .json or .pftrace, and maybe .gz; or in .db.",
         ),
-    ],
+    ] = None,
+    per_rank: Annotated[
+        Path | None,
+        typer.Option(
+            help="A folder for one Chrome trace a rank, as Holistic Trace Analysis reads."
+        ),
+    ] = None,
     attempt: Annotated[str | None, typer.Option(help="Default: the latest.")] = None,
     ranks: Annotated[str | None, typer.Option(help="Such as 0-3,8.")] = None,
     steps: Annotated[str | None, typer.Option(help="Such as 10-20, both included.")] = None,
@@ -39,7 +46,10 @@ def export(
     from ticktrace_store.reader import Query
     from ticktrace_store.selection import Patterns
 
-    trace_file.writer_for(output)
+    if (output is None) == (per_rank is None):
+        raise BadInput("give either --output FILE or --per-rank FOLDER")
+    if output:
+        trace_file.writer_for(output)
     wanted_ranks = parsing.ranges("--ranks", ranks)
     query = Query([], parsing.ranges("--steps", steps))
     if since is not None:
@@ -50,7 +60,10 @@ def export(
     reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
     streams = source.of_ranks(chosen, wanted_ranks)
     patterns = Patterns(parsing.names(thread), parsing.names(name))
-    counts = trace_file.write(
-        output, reader, replace(query, streams=streams), patterns, not no_align
-    )
-    trace_file.announce(output, chosen, counts)
+    query = replace(query, streams=streams)
+    if per_rank:
+        count = trace_file.write_each_rank(per_rank, reader, query, patterns)
+        print(console.printable(f"Wrote {per_rank} from {chosen}; ranks: {count:,}"))
+    elif output:
+        counts = trace_file.write(output, reader, query, patterns, not no_align)
+        trace_file.announce(output, chosen, counts)

@@ -23,6 +23,9 @@ def inject(
     image: Annotated[
         str, option("image", "ticktrace's image.")
     ] = f"ticktrace:{ticktrace.__version__}",
+    pull_secret: Annotated[
+        str | None, typer.Option(help="A Secret in the pod's namespace, to pull it with.")
+    ] = None,
     job: Annotated[str | None, typer.Option(help="Default: the workload's name.")] = None,
     container: Annotated[
         list[str] | None, typer.Option(help="A trainer. May be repeated. Default: the first.")
@@ -55,7 +58,6 @@ def inject(
 
     if not brokers:
         raise BadInput("--brokers is empty, expected host:port")
-    Settings.resolve(brokers=brokers, prefix=topic_prefix)
     sasl = sasl_secret, sasl_mechanism, sasl_username
     if any(sasl) and not all(sasl):
         raise BadInput("SASL needs --sasl-secret, --sasl-mechanism and --sasl-username")
@@ -74,9 +76,10 @@ def inject(
     }
     variables = {variable(flag): value for flag, value in flags.items() if value}
     variables |= dict(pair.partition("=")[::2] for pair in env or ())
+    Settings.of_variables(variables)  # A wrong one is named now, and not in the pod.
     given = zip(SECRETS, (ca_secret, client_secret, sasl_secret), strict=True)
     secrets = {use: name for use, name in given if name}
-    sidecar = Sidecar(image, variables, secrets, cpu, memory, metrics_port)
+    sidecar = Sidecar(image, variables, secrets, cpu, memory, metrics_port, pull_secret)
 
     name = "standard input" if file == "-" else file
     try:

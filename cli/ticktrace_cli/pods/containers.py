@@ -5,11 +5,12 @@ from typing import Any
 
 from ticktrace_cli.pods import volume
 from ticktrace_cli.pods.manifests import Node, quoted
-from ticktrace_cli.settings import SPOOL_MEGABYTES
+from ticktrace_cli.settings import Settings
 
 SHARED, SPOOL = "ticktrace", "ticktrace-spool"
 SECRETS = ("ca", "client", "sasl")
 _SPOOL_PATH, _SECRETS_PATH, _USER = "/var/spool/ticktrace", "/etc/ticktrace", 65532
+_OTHER_MEGABYTES = 1000  # on disk beside the spool: its log, and a capture on its way
 _SECRET_FILES = {
     "ca": {"TICKTRACE_TLS_CA_FILE": "ca.crt"},
     "client": {"TICKTRACE_TLS_CERT_FILE": "tls.crt", "TICKTRACE_TLS_KEY_FILE": "tls.key"},
@@ -34,6 +35,7 @@ class Sidecar:
     cpu: str
     memory: str
     metrics_port: int | None
+    pull_secret: str | None
 
     def volumes(self) -> list[dict[str, Any]]:
         """The spool has a cap of its own: past a `sizeLimit` on disk, the pod would be evicted."""
@@ -53,7 +55,7 @@ class Sidecar:
         return self._container(spec, "prepare", ["prepare-pod", volume.MOUNT])
 
     def shipper(self, spec: Node) -> dict[str, Any]:
-        shipper = self._container(spec, "ship", ["ship"])
+        shipper = self._container(spec, "ship", ["ship", "--sidecar"])
         shipper["restartPolicy"] = "Always"
         shipper["volumeMounts"].append(mount(SPOOL, _SPOOL_PATH))
         variables = {"TICKTRACE_RING_DIR": f"{volume.MOUNT}/{volume.RINGS}"}
@@ -69,8 +71,9 @@ class Sidecar:
         # A pod's disk limit is the sum of its containers': ours adds to one, and never sets one.
         limits = (each.peek("resources", "limits").value for each in spec.items("containers"))
         if any("ephemeral-storage" in each for each in limits):
+            spool = Settings.of_variables(self.variables).spool_megabytes
             for side in shipper["resources"].values():
-                side["ephemeral-storage"] = f"{2 * SPOOL_MEGABYTES}M"
+                side["ephemeral-storage"] = f"{spool + _OTHER_MEGABYTES:.0f}M"
         return shipper
 
     def _container(self, spec: Node, name: str, args: list[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ticktrace_cli import console
-from ticktrace_cli.pods import containers, volume, workloads
+from ticktrace_cli.pods import containers, hazards, volume, workloads
 from ticktrace_cli.pods.containers import Sidecar, variable
 from ticktrace_cli.pods.manifests import Manifest, Node, quoted
 from ticktrace_cli.pods.workloads import Pod
@@ -44,6 +44,7 @@ class Injection:
             raise BadInput(f"{spec.place} has no containers")
         if not (chosen := [name for name in names if name in self._trainers(pod, names)]):
             return []
+        hazards.check(pod, spec, self.sidecar)
         pod.template.open("metadata").open("labels").value[_LABEL] = quoted("true")
         job_field = self._job_field(pod)
         for name in chosen:
@@ -58,6 +59,8 @@ class Injection:
             spec.put("volumes", each)
             unused = [name for name in unused if name != each["name"]]
         spec.remove("volumes", unused)
+        if self.sidecar.pull_secret:
+            spec.put("imagePullSecrets", {"name": quoted(self.sidecar.pull_secret)})
         return chosen
 
     def _trainers(self, pod: Pod, names: list[str]) -> list[str]:
@@ -66,9 +69,10 @@ class Injection:
 
     def _job_field(self, pod: Pod) -> str:
         named = pod.template.peek("metadata", "annotations").value.get(_JOB)
-        if not (self.job or named) and pod.kind.job_field:
+        is_labelled = not pod.workload.peek("spec").value.get("manualSelector")
+        if not (self.job or named) and pod.kind.job_field and is_labelled:
             return pod.kind.job_field
-        if not (name := self.job or named or pod.workload):
+        if not (name := self.job or named or pod.workload.peek("metadata").value.get("name")):
             raise BadInput(f"{pod.template.place} is of a workload with no name; give --job")
         pod.template.open("metadata").open("annotations").value[_JOB] = quoted(str(name))
         return f"metadata.annotations['{_JOB}']"
@@ -94,6 +98,7 @@ class Injection:
         elif self.pythonpath is not None and not given:
             paths = self.pythonpath
         elif command:
+            hazards.check_shell(trainer)
             trainer.value["command"] = [*_WRAPPER, *command]
             return
         elif given:

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedBase
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from ticktrace_schemas.errors import BadInput
@@ -46,8 +47,19 @@ class Manifest:
         return out.getvalue()
 
 
+class _Resolver(VersionedResolver):
+    """A date stays the text that it is. As a datetime it would lose its nanoseconds."""
+
+    def add_version_implicit_resolver(
+        self, version: Any, tag: Any, regexp: Any, first: Any
+    ) -> None:
+        if not tag.endswith(":timestamp"):
+            super().add_version_implicit_resolver(version, tag, regexp, first)
+
+
 def _yaml() -> YAML:
     yaml = YAML()
+    yaml.Resolver = _Resolver
     yaml.preserve_quotes, yaml.width = True, LARGEST
     yaml.indent(mapping=2, sequence=4, offset=2)
     return yaml

@@ -11,9 +11,11 @@ RINGS, HOOK = "rings", "library/ticktrace/_hook"
 
 def prepare(folder: Path) -> None:
     """The trainer may run as any user, and only this pod can reach the folder."""
-    library = (folder / HOOK).parent
+    library, rings = (folder / HOOK).parent, folder / RINGS
+    if rings.exists():  # The pod has started again, and the trainer has added files of its own.
+        return
     shutil.copytree(Path(HOOK_PATH).parent, library, dirs_exist_ok=True)
     for path in (library.parent, *library.parent.rglob("*")):
         path.chmod(0o755)
-    (folder / RINGS).mkdir(exist_ok=True)
-    (folder / RINGS).chmod(0o777)
+    rings.mkdir()
+    rings.chmod(0o777)

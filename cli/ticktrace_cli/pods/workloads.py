@@ -34,7 +34,7 @@ KINDS = {
 class Pod(NamedTuple):
     template: Node
     kind: Kind
-    workload: str  # its name
+    workload: Node
 
 
 def pods(document: object, file: str) -> Iterator[Pod]:
@@ -47,7 +47,7 @@ def pods(document: object, file: str) -> Iterator[Pod]:
             yield from pods(item.value, file)
     group = root.get("apiVersion", str).rpartition("/")[0]
     if kind := KINDS.get((group, root.get("kind", str))):
-        yield from (Pod(template, kind, str(name)) for template in _below(root, kind.path))
+        yield from (Pod(template, kind, root) for template in _below(root, kind.path))
 
 
 def _below(node: Node, path: tuple[str, ...]) -> Iterator[Node]:

@@ -15,7 +15,7 @@ from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import Finding, ms
 from ticktrace_analysis.history import History
 from ticktrace_analysis.job import Job, trainers
-from ticktrace_analysis.rules.inputs import cpu_during
+from ticktrace_analysis.rules.inputs import cpu_during, stage_at_fault
 from ticktrace_analysis.step_times import StepTimes
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
@@ -73,6 +73,22 @@ class Report:
             ],
             "queues": {name: asdict(queue) for name, queue in queues.items()},
             "cpu_busy_percent": {h: round(v) for h, v in cpu_during(self.job, None).items()},
+            "input_pipelines": [self._pipeline(rank) for rank in sorted(self.job.history.loaders)],
+        }
+
+    def _pipeline(self, rank: int) -> dict[str, Any]:
+        loader, queues = self.job.history.loaders[rank], self.job.history.supply.queues([rank])
+        return {
+            "rank": rank,
+            "queues": {name: asdict(queue) for name, queue in queues.items()},
+            "stage": stage_at_fault(queues) if "host" in queues else None,
+            "mean_get_ms": loader.mean_get_ms,
+            "cpu_busy_percent": loader.cpu_busy_percent,
+            "operators": [
+                {"name": each.name, "workers": each.workers, "queue_usage": round(each.usage, 4)}
+                for each in loader.operators()
+            ],
+            "bottlenecks": loader.bottlenecks(),
         }
 
     def _finding(self, finding: Finding) -> dict[str, Any]:

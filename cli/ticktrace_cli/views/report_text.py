@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from ticktrace_cli import console
 from ticktrace_cli.views.report import Report
 
-MOST_RANKS = 16
+MOST_RANKS, _MOST_PIPELINES = 16, 4
 _IN_SUMMARY = ("pattern", "state", "stack")
 
 
@@ -59,6 +59,9 @@ def supply_lines(about: dict[str, Any]) -> Iterator[str]:
             f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"
             f" {queue['full']:,} full."
         )
+    starved = {rank for finding in about["findings"] for rank in finding["ranks"]}
+    pipelines = sorted(about["input_pipelines"], key=lambda each: each["rank"] not in starved)
+    yield from map(_pipeline_line, pipelines[:_MOST_PIPELINES])
     if loads := about["cpu_busy_percent"]:
         busiest = max(loads, key=loads.get)
         yield (
@@ -66,6 +69,19 @@ def supply_lines(about: dict[str, Any]) -> Iterator[str]:
             + ", the busiest host" * (len(loads) > 1)
             + "."
         )
+
+
+def _pipeline_line(about: dict[str, Any]) -> str:
+    usage = (f"{each['name']} {each['queue_usage']:.0%}" for each in about["operators"][::-1])
+    parts = {
+        "getting a batch takes {} ms": about["mean_get_ms"],
+        "the operators' queues are filled to {}": ", ".join(usage) or None,
+        "the bottleneck is {}": " and ".join(about["bottlenecks"]) or None,
+        "the slowest stage is {}": about["stage"],
+        "the CPU is {}% busy": about["cpu_busy_percent"],
+    }
+    told = "; ".join(text.format(value) for text, value in parts.items() if value is not None)
+    return f"MindData on rank {about['rank']}: {told or 'only its device queue is known'}."
 
 
 def facts(finding: dict[str, Any]) -> dict[str, str]:

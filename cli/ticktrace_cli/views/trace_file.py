@@ -1,5 +1,7 @@
 """Writes the selected part of a job as one trace file."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -20,6 +22,8 @@ from ticktrace_store.traces.tracks import Trace
 HOW_TO_OPEN = (
     "Open it at https://ui.perfetto.dev (Open trace file); the file stays on your machine."
 )
+# PyTorch's profiler counts from a multiple of this, and the same base gives its files' own numbers.
+_KINETO_BASE_NS = 7_889_238 * 10**9
 
 
 def _write_database(trace: Trace, file: BinaryIO) -> None:
@@ -37,6 +41,10 @@ def writer_for(path: Path) -> Writer:
     raise BadInput(f"{path}: expected a name that ends in {', '.join(_WRITERS)}")
 
 
+class _Empty(Exception):
+    """The rank gets no file."""
+
+
 class Drawn(NamedTuple):
     counts: dict[str, int]  # of rows, by kind
     clocks: dict[str, Clock]
@@ -50,6 +58,27 @@ def write(
         drawn = draw(file, writer_for(path), reader, query, patterns, align)
     alignment.announce(drawn.clocks)
     return drawn.counts
+
+
+def write_each_rank(folder: Path, reader: JobReader, query: Query, patterns: Patterns) -> int:
+    """The number of files. All count from one base, since Holistic Trace Analysis ignores it."""
+    streams = [stream for stream in query.streams if stream.role != "host"]
+    earliest_ns = min((s.seen_ns if s.imported else s.started_ns for s in streams), default=0)
+    base_ns, written = earliest_ns // _KINETO_BASE_NS * _KINETO_BASE_NS, 0
+
+    def writer(trace: Trace, file: BinaryIO) -> None:
+        if not len(trace.rows):
+            raise _Empty
+        WRITERS[".json.gz"](replace(trace, given_base_ns=min(base_ns, trace.base_ns)), file)
+
+    for rank in sorted({stream.rank for stream in streams}):
+        own = replace(query, streams=[stream for stream in streams if stream.rank == rank])
+        with suppress(_Empty), console.writing(folder / f"rank-{rank}.json.gz") as file:
+            draw(file, writer, reader, own, patterns, align=False)
+            written += 1
+    if not written:
+        raise BadInput("nothing matches the selection, so no file was written")
+    return written
 
 
 def draw(

@@ -113,8 +113,7 @@ class App:
             raise BadInput(f"format is {suffix[1:]!r}, expected one of {known}")
         with self._reading() as notes:
             reader, attempt = wanted.open(self._settings)
-            streams = source.of_ranks(attempt, wanted.ranks)
-            query = replace(wanted.query, streams=streams, most_rows=self._most_events)
+            query = replace(wanted.of(attempt), most_rows=self._most_events)
             if "fit" in request.args:
                 query = asked.narrowed(query, self._most_events // _FITTED)
             if not trace_file.draw(file, WRITERS[suffix], reader, query, Patterns([], [])).counts:

@@ -21,6 +21,7 @@ class Asked:
     attempt: str | None
     ranks: selectors.Ranges
     query: Query  # without its streams
+    last_ns: int | None
 
     @classmethod
     def parse(cls, parameters: Mapping[str, str]) -> "Asked":
@@ -34,18 +35,26 @@ class Asked:
         query = Query([], steps)
         if "to" in given:
             query = replace(query, until_ns=_time_ns("to", given["to"]))
-        if "last" in given:
+        if last_ns := parsing.age_ns("last", given["last"]) if "last" in given else None:
             end_ns = query.until_ns if "to" in given else _time_ns("to", "0s")
-            since_ns = max(end_ns - parsing.age_ns("last", given["last"]), query.since_ns)
-            query = replace(query, since_ns=since_ns)
+            query = replace(query, since_ns=max(end_ns - last_ns, query.since_ns))
         elif "from" in given:
             query = replace(query, since_ns=_time_ns("from", given["from"]))
         if query.since_ns > query.until_ns:
             raise BadInput("from is after to")
-        return cls(parsing.job_name(given["job"]), given.get("attempt"), ranks, query)
+        return cls(parsing.job_name(given["job"]), given.get("attempt"), ranks, query, last_ns)
 
     def open(self, settings: Settings) -> tuple[JobReader, Attempt]:
         return source.open_job(settings, self.job, self.attempt, self.query.until_ns)
+
+    def of(self, attempt: Attempt) -> Query:
+        """A job's series outlive it, so a point of a graph may lie after its end."""
+        query = replace(self.query, streams=source.of_ranks(attempt, self.ranks))
+        end_ns = max(stream.seen_ns for stream in attempt.streams)
+        if not self.last_ns or end_ns >= query.since_ns:
+            return query
+        console.say(f"the job was last heard of at {console.rfc3339(end_ns)}, and this is its end")
+        return replace(query, since_ns=end_ns - self.last_ns)
 
 
 def narrowed(query: Query, events: int) -> Query:

@@ -2,7 +2,7 @@
 # docs/kubernetes.md has the values for production.
 
 image:
-  # Built from the repository's Dockerfile.
+  # Built from the repository's Dockerfile. It may end in a digest.
   repository: ticktrace
   # Empty: the chart's appVersion.
   tag: ""

@@ -14,7 +14,8 @@ def write(trace: Trace, file: BinaryIO) -> None:
     base_ns, ranks = trace.base_ns, trace.ranks
     file.write(b'{"baseTimeNanoseconds":%d,' % base_ns)
     if len(ranks) == 1:
-        file.write(b'"distributedInfo":{"rank":%d},' % ranks[0])
+        # Holistic Trace Analysis looks for the space.
+        file.write(b'"distributedInfo":{"rank": %d},' % ranks[0])
     file.write(b'"traceEvents":[')
     events, separator = _events(trace, base_ns), "\n"
     while chunk := list(islice(events, 8192)):

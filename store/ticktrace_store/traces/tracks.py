@@ -78,9 +78,12 @@ class Trace:
     # For each stream that the trace is about, with rows or without: its events lost on the way.
     missing: Mapping[str, int] = field(default_factory=dict)
     progress: Callable[[int, int], None] = lambda done, total: None
+    given_base_ns: int | None = None
 
     @property
     def base_ns(self) -> int:
+        if self.given_base_ns is not None:
+            return self.given_base_ns
         start = self.rows["start_ns"]
         earliest = pc.min_element_wise(start, pc.add(start, self.rows["duration_ns"]))
         marks = (status.seen_ns for status in self._lost_without_rows())

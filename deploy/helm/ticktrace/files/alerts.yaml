@@ -72,7 +72,10 @@ groups:
           absent(ticktrace_worker_records_total{stage="convert"})
           or absent(ticktrace_worker_records_total{stage="pair"})
           or absent(ticktrace_worker_records_total{stage="traces"})
-          or label_replace(absent(ticktrace_sink_active == 1), "stage", "prometheus", "", "")
+          or label_replace(
+            absent(ticktrace_sink_active) or sum(ticktrace_sink_active) < max(ticktrace_sink_shards),
+            "stage", "prometheus", "", ""
+          )
           or sum by (stage) (rate(ticktrace_worker_retries_total{stage!="ship"}[2m])) > 0
         for: 5m
         labels:

@@ -37,7 +37,8 @@ labels:
 {{- end }}
 
 {{- define "ticktrace.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{ .Values.image.repository }}{{ if not (contains "@" .Values.image.repository) }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}{{ end }}
 {{- end }}
 
 {{- define "ticktrace.tokenSecret" -}}

@@ -1,0 +1,39 @@
+"""What in a pod would clash with the additions. What would harm the job is refused."""
+
+import re
+
+from ticktrace_cli import console
+from ticktrace_cli.pods.containers import Sidecar
+from ticktrace_cli.pods.manifests import Node
+from ticktrace_cli.pods.workloads import Pod
+from ticktrace_schemas.errors import BadInput
+
+
+def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
+    if spec.value.get("resources"):
+        console.say(
+            f"warning: {spec.place}.resources has to leave room for the shipper:"
+            f" {sidecar.cpu} of CPU and {sidecar.memory}"
+        )
+    is_on_host = spec.value.get("hostNetwork") in (True, "yes")
+    if is_on_host and spec.value.get("dnsPolicy") not in ("ClusterFirstWithHostNet", "None"):
+        console.say(
+            f"warning: {spec.place} has hostNetwork, so a Service's name in --brokers is not found;"
+            " set dnsPolicy to ClusterFirstWithHostNet"
+        )
+    for rule in pod.workload.peek("spec", "podFailurePolicy").items("rules"):
+        if (codes := rule.peek("onExitCodes").value) and not codes.get("containerName"):
+            console.say(
+                f"warning: {rule.place} would also judge the shipper, if that is killed;"
+                " give it the trainer's containerName"
+            )
+
+
+def check_shell(trainer: Node) -> None:
+    """Debian's /bin/sh passes on only the variables that it could name."""
+    fix = "give the image's PYTHONPATH, or '', as --pythonpath"
+    for each in trainer.items("env"):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name := each.get("name", str), re.ASCII):
+            raise BadInput(f"{each.place}: a shell would drop the variable {name!r}; {fix}")
+    if trainer.value.get("envFrom"):
+        console.say(f"warning: if {trainer.place}.envFrom has a name with . or - in it, {fix}")

@@ -1,0 +1,88 @@
+"""Recognises a file by its content, and publishes it as one stream."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ticktrace_importers import calibration, chrome, files, folders, minddata, msprobe, op_range
+from ticktrace_importers.json_stream import JsonReader
+from ticktrace_importers.recording import Position, Recording
+from ticktrace_importers.sources import Source
+from ticktrace_importers.values import field, located
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.errors import BadInput
+
+_HEAD = 1 << 16
+_KNOWN = "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+
+
+class OtherJson(BadInput):
+    """The file is sound JSON of a kind that has nothing to import."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    rank: int
+    events: int
+    skipped: Counter[str]
+    position: Position
+    fault: str  # if only the file's beginning was imported
+
+
+def import_file(
+    source: Source,
+    job: str,
+    attempt: str,
+    publish: Callable[[Batch], None],
+    progress: Callable[[int], None] = lambda position: None,
+) -> Summary:
+    """Raises BadInput having published nothing.
+
+    A part of a faulty file would stay in the store beside the mended file, which is another stream.
+    """
+    path, before = source.path, source.before
+    with closing(Recording(source.rank or 0, folders.host(path), before)) as recording:
+        with located(path):
+            _read(path, recording, progress)
+        if source.given_rank is not None:
+            recording.rank = source.given_rank
+        for batch in recording.batches(job, attempt):
+            publish(batch)
+    rows, fault = recording.rows, recording.fault and f"{path}: {recording.fault}"
+    position = Position(
+        recording.stream(job, attempt), recording.entries, rows.count, rows.flow_ends
+    )
+    events = rows.count - (before.events if before else 0)
+    return Summary(recording.rank, events, recording.skipped, position, fault)
+
+
+def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
+    if op_range.is_one(head := files.head(path, _HEAD)):
+        return op_range.read(path, recording, progress)
+    if not (text := files.as_text(head).lstrip()):
+        raise BadInput(f"{path}: is empty")
+    if calibration.is_start_log(text):
+        calibration.anchor(path)
+        raise BadInput(f"{path}: it is a calibration; import the folder with its operator ranges")
+    if text[0] in "[{":
+        return _read_json(path, recording, progress)
+    if not minddata.read_text(path, text, recording):
+        raise BadInput(f"{path}: its format is unknown: it begins {text[:20]!r}, expected {_KNOWN}")
+
+
+def _read_json(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
+    with files.opened(path) as file:
+        reader = JsonReader(file, str(path), progress)
+        is_trace = chrome.read(path, reader, recording)
+    recording.content, about = reader.digest.digest(), reader.fields
+    if (
+        is_trace
+        or msprobe.read(path, about, recording)
+        or minddata.read_json(path, about, recording)
+    ):
+        return
+    if field(about, "traceEvents") is not None:
+        raise BadInput(f'{path}: expected an array named "traceEvents", in just that letter case')
+    raise OtherJson(f'{path}: it is JSON with no "traceEvents" and no "ph", expected {_KNOWN}')
