@@ -20,7 +20,7 @@ from ticktrace_store.chain import Chain
 from ticktrace_store.files import Files, Gone
 from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ticktrace_schemas.rows import Flag, Kind
 from ticktrace_schemas.status import reports
 from ticktrace_store.table import to_table
 from ticktrace_store.traces import WRITERS
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.trace import Trace
 
 EPOCH = 1_800_000_000_123_456_789
 

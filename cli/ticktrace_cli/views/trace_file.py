@@ -17,7 +17,7 @@ from ticktrace_store import selection
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_store.selection import Patterns
 from ticktrace_store.traces import WRITERS, Writer
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.trace import Trace
 
 HOW_TO_OPEN = (
     "Open it at https://ui.perfetto.dev (Open trace file); the file stays on your machine."

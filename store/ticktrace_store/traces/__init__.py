@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from ticktrace_store.traces import chrome, perfetto
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.trace import Trace
 
 Writer = Callable[[Trace, BinaryIO], None]
 

@@ -1,70 +1,111 @@
 """Chrome's JSON trace format."""
 
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import islice
 from typing import BinaryIO
 
+import numpy as np
+import pyarrow as pa
+
+from ticktrace_schemas.rows import NO_STEP, Array
+from ticktrace_store.traces import pieces
 from ticktrace_store.traces.arguments import to_json
-from ticktrace_store.traces.tracks import Trace
+from ticktrace_store.traces.drawing import MARK, Drawing, Items
+from ticktrace_store.traces.trace import Trace
+from ticktrace_store.traces.tracks import Track
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
     # A double cannot hold epoch microseconds to the nanosecond, so times count from a base.
-    base_ns, ranks = trace.base_ns, trace.ranks
+    drawing, base_ns = Drawing(trace), trace.base_ns
     file.write(b'{"baseTimeNanoseconds":%d,' % base_ns)
-    if len(ranks) == 1:
-        # Holistic Trace Analysis looks for the space.
-        file.write(b'"distributedInfo":{"rank": %d},' % ranks[0])
-    file.write(b'"traceEvents":[')
-    events, separator = _events(trace, base_ns), "\n"
-    while chunk := list(islice(events, 8192)):
-        file.write((separator + ",\n".join(chunk)).encode(errors="replace"))
-        separator = ",\n"
+    if len(drawing.ranks) == 1:  # Holistic Trace Analysis looks for the space.
+        file.write(b'"distributedInfo":{"rank": %d},' % drawing.ranks[0])
+    described = ",\n".join(_metadata(drawing.tracks))
+    file.write(f'"traceEvents":[\n{described}'.encode(errors="replace"))
+    lines = _Lines(drawing, base_ns)
+    for items, make in (
+        (drawing.slices, lines.slices),
+        (drawing.counters, lines.counters),
+        (drawing.points, lines.points),
+    ):
+        for chunk in drawing.chunks(items):
+            pieces.write(file, make(chunk))
     file.write(b"\n]}\n")
 
 
-def _events(trace: Trace, base_ns: int) -> Iterator[str]:
+def _where(track: Track) -> str:
+    return f'"pid":{track.process.pid},"tid":{track.tid}'
+
+
+def _metadata(tracks: list[Track]) -> Iterator[str]:
     described: set[int] = set()
-    starts: list[str] = []
-    ends: list[str] = []
-    for process, track in trace.tracks():
-        where = f'"pid":{process.pid},"tid":{track.tid}'
-        if process.pid not in described:
-            described.add(process.pid)
-            yield from _metadata("process", where, process.name, process.order)
-        yield from _metadata("thread", where, track.name, track.order)
-        for ns, duration, name, category, args in track.slices:
-            phase = '"i","s":"t"' if duration is None else f'"X","dur":{_us(duration)}'
-            yield (
-                f'{{"ph":{phase},"ts":{_us(ns - base_ns)},{where},{_named(name, category)},'
-                f'"args":{args}}}'
-            )
-        for ns, name, category, value in track.counters:
-            yield (
-                f'{{"ph":"C","ts":{_us(ns - base_ns)},{where},{_named(name, category)},'
-                f'"args":{{"value":{value!r}}}}}'
-            )
-        for is_end, flow, ns, name, category in track.flow_points:
-            phase = '"f","bp":"e"' if is_end else '"s"'
-            (ends if is_end else starts).append(
-                f'{{"ph":{phase},"id":{flow},"ts":{_us(ns - base_ns)},{where},'
-                f"{_named(name, category)}}}"
-            )
-    # At equal times a viewer keeps the file's order: slices, then starts, then ends.
-    yield from starts
-    yield from ends
+    for track in tracks:
+        process, where = track.process, _where(track)
+        named = {"process": process} if process.pid not in described else {}
+        described.add(process.pid)
+        for what, each in (*named.items(), ("thread", track)):
+            start = f'{{"ph":"M",{where},"name":"{what}'
+            yield f'{start}_name","args":{{"name":{to_json(each.name)}}}}}'
+            yield f'{start}_sort_index","args":{{"sort_index":{each.order}}}}}'
 
 
-def _metadata(what: str, where: str, name: str, order: int) -> Iterator[str]:
-    yield f'{{"ph":"M",{where},"name":"{what}_name","args":{{"name":{to_json(name)}}}}}'
-    yield f'{{"ph":"M",{where},"name":"{what}_sort_index","args":{{"sort_index":{order}}}}}'
+class _Lines:
+    """Each begins with the comma that parts it from the one before."""
+
+    def __init__(self, drawing: Drawing, base_ns: int) -> None:
+        self._drawing, self._base_ns = drawing, base_ns
+        self._places = pieces.table(f",{_where(track)}" for track in drawing.tracks)
+        self._args = pieces.table(text[:-1] for text in drawing.args)
+        self._has_args = pieces.lengths(self._args) > 1
+        self._decimals = pieces.table([*(f".{ns:03d}" for ns in range(1000)), ""])
+
+    def slices(self, items: Items) -> pa.Array:
+        is_mark = items["duration"] == MARK
+        phases = pieces.table([',\n{"ph":"X","dur":', ',\n{"ph":"i","s":"t"']).take(is_mark * 1)
+        steps, flags = items["step"], items["unfinished"] << 1 | self._has_args[items["args"]]
+        closing = pieces.by_values(steps, flags, _closing)
+        return pieces.joined(
+            phases,
+            *self._microseconds(items["duration"], is_mark),
+            *self._common(items, ',"args":'),
+            self._args.take(items["args"]),
+            closing,
+        )
+
+    def counters(self, items: Items) -> pa.Array:
+        values = _digits(pa.array(items["value"]))
+        common = self._common(items, ',"args":{"value":')
+        return pieces.joined(b',\n{"ph":"C"', *common, values, b"}}")
+
+    def points(self, items: Items) -> pa.Array:
+        phases = pieces.table([',\n{"ph":"s","id":', ',\n{"ph":"f","bp":"e","id":'])
+        ids = _digits(pa.array(items["value"].astype(np.int64)))
+        return pieces.joined(phases.take(items["is_end"] * 1), ids, *self._common(items, "}"))
+
+    def _common(self, items: Items, then: str) -> list[pa.Array | bytes]:
+        names, categories = self._drawing.names, self._drawing.categories
+
+        def named(name: int, category: int) -> str:
+            return f',"name":{to_json(names[name])},"cat":{to_json(categories[category])}{then}'
+
+        ns = (items["ns"] - self._base_ns).view(np.uint64)
+        labels = pieces.by_values(items["name"], items["category"], named)
+        where = self._places.take(items["track"])
+        return [b',"ts":', *self._microseconds(ns), where, labels]
+
+    def _microseconds(self, ns: Array, is_absent: Array | None = None) -> list[pa.Array]:
+        whole, rest = np.divmod(ns, 1000)
+        if is_absent is None or not is_absent.any():
+            return [_digits(pa.array(whole)), self._decimals.take(rest)]
+        digits = _digits(pa.array(whole, mask=is_absent)).fill_null(b"")
+        return [digits, self._decimals.take(np.where(is_absent, 1000, rest))]
 
 
-@lru_cache(maxsize=4096)
-def _named(name: str, category: str) -> str:
-    return f'"name":{to_json(name)},"cat":{to_json(category)}'
+def _digits(numbers: pa.Array) -> pa.Array:
+    return numbers.cast(pa.large_string()).view(pa.large_binary())
 
 
-def _us(ns: int) -> str:
-    return f"{ns // 1000}.{ns % 1000:03d}"
+def _closing(step: int, flags: int) -> str:
+    unfinished, has_args = divmod(flags, 2)
+    ours = [f'"step":{step}'] * (step != NO_STEP) + ['"unfinished":true'] * unfinished
+    return ",".join([""] * has_args + ours) + "}}"

@@ -1,17 +1,25 @@
 """Perfetto's protobuf trace format, as TrackEvent packets.
 
-Packets are assembled from cached pieces of wire format, so the few fields used here need no
+Packets are assembled from pieces of wire format, so the few fields used here need no
 protobuf runtime. Field numbers are from Perfetto's `perfetto_trace.proto`.
 """
 
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import count, islice
+from itertools import count
 from typing import BinaryIO
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ticktrace_schemas.rows import NO_STEP, Array
+from ticktrace_store.traces import pieces
 from ticktrace_store.traces.arguments import from_json, to_json
-from ticktrace_store.traces.tracks import Ids, Process, Trace, Track
+from ticktrace_store.traces.drawing import MARK, Drawing, Items
+from ticktrace_store.traces.trace import Trace
+from ticktrace_store.traces.tracks import Ids
 
 # TracePacket
 _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60
@@ -23,6 +31,7 @@ _BEGIN, _END, _INSTANT, _COUNTER = 1, 2, 3, 4
 _UUID, _NAME, _PROCESS, _THREAD, _PARENT, _IS_COUNTER = 1, 2, 3, 4, 5, 8
 # InternedData
 _CATEGORIES, _NAMES = 1, 2
+_WIDE = 9  # bytes of a varint of 63 bits
 
 
 def _varint(number: int) -> bytes:
@@ -59,107 +68,157 @@ _IN_SEQUENCE = _int(_SEQUENCE, 1) + _int(_SEQUENCE_FLAGS, _NEEDS_STATE)
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
-    file.write(_bytes(1, _int(_SEQUENCE, 1), _int(_SEQUENCE_FLAGS, _STATE_CLEARED)))
-    packets = _Packets(max(-trace.base_ns, 0)).of(trace)
-    while chunk := list(islice(packets, 8192)):
-        file.write(b"".join(chunk))
+    drawing = Drawing(trace)
+    packets = _Packets(drawing, max(-trace.base_ns, 0))
+    file.write(b"".join(packets.preamble()))
+    for chunk in drawing.chunks(drawing.slices):
+        for part in packets.slices(chunk):
+            pieces.write(file, part)
+    for items, make in ((drawing.counters, packets.counters), (drawing.points, packets.points)):
+        for chunk in drawing.chunks(items):
+            pieces.write(file, make(chunk))
 
 
 class _Packets:
-    def __init__(self, shift_ns: int) -> None:
-        self._shift_ns = shift_ns  # Timestamps cannot be negative.
-        self._uuids, self._pids, self._tids = count(1), Ids(least=1), Ids(least=1)
-        self._processes: dict[int, tuple[int, int]] = {}
+    """Perfetto sorts them by time, and keeps the file's order where that is the same."""
+
+    def __init__(self, drawing: Drawing, shift_ns: int) -> None:
+        self._drawing, self._shift_ns = drawing, shift_ns  # Timestamps cannot be negative.
+        self._uuids = count(len(drawing.tracks) + 1)  # A track's is its place, from 1.
+        self._processes: dict[int, tuple[int, int]] = {}  # by pid: its uuid, and its pid here
         self._counters: dict[tuple[int, str], int] = {}
-        self._interned: dict[int, dict[str, int]] = {_CATEGORIES: {}, _NAMES: {}}
-        self._labels: dict[tuple[str, str], bytes] = {}
-        self._new = b""
+        self._args = pieces.table(map(_annotations, drawing.args))
 
-    def of(self, trace: Trace) -> Iterator[bytes]:
-        points = []
-        for process, track in trace.tracks():
-            uuid = next(self._uuids)
-            yield from self._describe(process, track, uuid)
-            yield from self._slices(track, _int(_TRACK, uuid))
-            yield from self._counter_values(track, self._processes[process.pid][0])
-            points += [(point, uuid) for point in track.flow_points]
-        # `flow_ids` would tie a flow to where its slices begin, and reverse it if the receiver
-        # began first. The legacy fields tie it to a moment inside each slice, as JSON does.
-        for (is_end, flow, ns, name, category), uuid in sorted(points):
-            phase, unscoped_id, bind_to_enclosing = (
-                _int(2, ord("sf"[is_end])),
-                _int(6, flow),
-                _int(12, 1),
-            )
-            legacy = _bytes(_LEGACY, phase, unscoped_id, bind_to_enclosing)
-            yield self._event(ns, _int(_TRACK, uuid) + self._label(name, category) + legacy)
-
-    def _describe(self, process: Process, track: Track, uuid: int) -> Iterator[bytes]:
-        if process.pid not in self._processes:
-            parent, pid = self._processes[process.pid] = (
-                next(self._uuids),
-                self._pids.take(process.pid),
-            )
-            about = _int(1, pid), _int(3, process.order), _string(6, process.name)
-            yield _descriptor(_int(_UUID, parent), _bytes(_PROCESS, *about))
-        pid, tid = self._processes[process.pid][1], self._tids.take(track.tid)
-        thread = _int(1, pid), _int(2, tid), _int(3, track.order), _string(5, track.name)
-        yield _descriptor(_int(_UUID, uuid), _bytes(_THREAD, *thread))
-
-    def _slices(self, track: Track, on_track: bytes) -> Iterator[bytes]:
-        begin, end, instant = (on_track + _int(_TYPE, kind) for kind in (_BEGIN, _END, _INSTANT))
-        open_ends: list[int] = []
-        for ns, duration, name, category, args in track.slices:
-            while open_ends and open_ends[-1] <= ns:
-                yield self._event(open_ends.pop(), end)
-            kind = instant if duration is None else begin
-            yield self._event(ns, kind + self._label(name, category) + _annotations(args))
-            if duration is not None:
-                open_ends.append(ns + duration)
-        while open_ends:
-            yield self._event(open_ends.pop(), end)
-
-    def _counter_values(self, track: Track, parent: int) -> Iterator[bytes]:
-        for ns, name, _, value in track.counters:
-            if (parent, name) not in self._counters:
-                uuid = self._counters[parent, name] = next(self._uuids)
-                about = _int(_PARENT, parent), _string(_NAME, name), _bytes(_IS_COUNTER)
-                yield _descriptor(_int(_UUID, uuid), *about)
-            on_track = _int(_TRACK, self._counters[parent, name])
-            yield self._event(ns, on_track + _int(_TYPE, _COUNTER) + _double(_VALUE, value))
-
-    def _label(self, name: str, category: str) -> bytes:
-        if (name, category) not in self._labels:
-            label = _int(_NAME_IID, self._intern(_NAMES, name))
-            if category:
-                label += _int(_CATEGORY_IID, self._intern(_CATEGORIES, category))
-            self._labels[name, category] = label
-        return self._labels[name, category]
-
-    def _intern(self, table: int, text: str) -> int:
-        known = self._interned[table]
-        if text not in known:
-            known[text] = len(known) + 1
-            self._new += _bytes(table, _int(1, known[text]), _string(2, text))
-        return known[text]
-
-    def _event(self, ns: int, event: bytes) -> bytes:
-        new, self._new = self._new and _bytes(_INTERNED, self._new), b""
-        return _bytes(
-            1, _int(_TIMESTAMP, ns + self._shift_ns), _IN_SEQUENCE, new, _bytes(_EVENT, event)
+    def preamble(self) -> Iterator[bytes]:
+        drawing, pids, tids = self._drawing, Ids(least=1), Ids(least=1)
+        interned = (
+            _bytes(table, _int(1, number), _string(2, text))
+            for table, texts in ((_NAMES, drawing.names), (_CATEGORIES, drawing.categories))
+            for number, text in enumerate(texts, 1)
         )
+        start = _int(_SEQUENCE, 1), _int(_SEQUENCE_FLAGS, _STATE_CLEARED)
+        yield _bytes(1, *start, _bytes(_INTERNED, *interned))
+        for uuid, (process, tid, name, order) in enumerate(drawing.tracks, 1):
+            if process.pid not in self._processes:
+                parent, pid = self._processes[process.pid] = (
+                    next(self._uuids),
+                    pids.take(process.pid),
+                )
+                about = _int(1, pid), _int(3, process.order), _string(6, process.name)
+                yield _descriptor(_int(_UUID, parent), _bytes(_PROCESS, *about))
+            ids = _int(1, self._processes[process.pid][1]), _int(2, tids.take(tid))
+            yield _descriptor(
+                _int(_UUID, uuid), _bytes(_THREAD, *ids, _int(3, order), _string(5, name))
+            )
+        used = zip(
+            drawing.counters["track"].tolist(), drawing.counters["name"].tolist(), strict=True
+        )
+        for parent, name in dict.fromkeys(self._counter(*each) for each in dict.fromkeys(used)):
+            uuid = self._counters[parent, name] = next(self._uuids)
+            about = _int(_PARENT, parent), _string(_NAME, name), _bytes(_IS_COUNTER)
+            yield _descriptor(_int(_UUID, uuid), *about)
+
+    def slices(self, items: Items) -> Iterator[pa.Array]:
+        """Ends come first, so that a slice is closed before the next begins at the same time."""
+        ns, durations, track = items["ns"], items["duration"], items["track"]
+        if (lasts := durations > 0).any():
+            ends = pieces.by_value(track[lasts], lambda track: _on_track(track, _END))
+            yield pieces.joined(*self._packets((ns + durations)[lasts], ends))
+        kinds = pieces.by_values(track, np.where(durations == MARK, _INSTANT, _BEGIN), _on_track)
+        ours = pieces.by_values(items["step"], items["unfinished"], _ours)
+        parts = self._packets(ns, kinds, self._labels(items), self._args.take(items["args"]), ours)
+        if (is_empty := durations == 0).any():
+            ends = pieces.by_value(track, lambda track: _on_track(track, _END))
+            parts.append(pc.if_else(is_empty, pieces.joined(*self._packets(ns, ends)), b""))
+        yield pieces.joined(*parts)
+
+    def counters(self, items: Items) -> pa.Array:
+        def start(track: int, name: int) -> bytes:
+            uuid = self._counters[self._counter(track, name)]
+            return _int(_TRACK, uuid) + _int(_TYPE, _COUNTER) + _double(_VALUE, 0)[:-8]
+
+        values = _fixed(items["value"].astype("<f8").view(np.uint8).reshape(-1, 8))
+        starts = pieces.by_values(items["track"], items["name"], start)
+        return pieces.joined(*self._packets(items["ns"], starts, values))
+
+    def points(self, items: Items) -> pa.Array:
+        """`flow_ids` would tie a flow to where its slices begin, and reverse it if the receiver
+        began first. The legacy fields tie it to a moment inside each slice, as JSON does.
+        """
+
+        def start(track: int, is_end: int) -> bytes:
+            phase, bind_to_enclosing = _int(2, ord("sf"[is_end])), _int(12, 1)
+            unscoped_id = _int(6, 0)[:-1] + bytes(_WIDE)
+            legacy = _bytes(_LEGACY, phase, bind_to_enclosing, unscoped_id)[:-_WIDE]
+            return _int(_TRACK, track + 1) + legacy
+
+        starts = pieces.by_values(items["track"], items["is_end"], start)
+        ids = _wide(items["value"].astype(np.int64))
+        return pieces.joined(*self._packets(items["ns"], self._labels(items), starts, ids))
+
+    def _counter(self, track: int, name: int) -> tuple[int, str]:
+        return self._processes[self._drawing.tracks[track].process.pid][0], self._drawing.names[
+            name
+        ]
+
+    def _labels(self, items: Items) -> pa.Array:
+        def label(name: int, category: int) -> bytes:
+            has_category = bool(self._drawing.categories[category])
+            return _int(_NAME_IID, name + 1) + _int(_CATEGORY_IID, category + 1) * has_category
+
+        return pieces.by_values(items["name"], items["category"], label)
+
+    def _packets(self, ns: Array, *event: pa.Array) -> list[pa.Array]:
+        """The columns of a packet for each of these TrackEvents. Its timestamp comes last."""
+        sizes = sum(map(pieces.lengths, event), np.zeros(len(ns), np.int64))
+        return [pieces.by_value(sizes, _header), *event, _wide(ns + self._shift_ns, _TIMESTAMP)]
+
+
+def _header(size: int) -> bytes:
+    start = _IN_SEQUENCE + _small(_EVENT << 3 | 2) + _varint(size)
+    return _small(1 << 3 | 2) + _varint(len(start) + size + 1 + _WIDE) + start
+
+
+def _on_track(track: int, kind: int) -> bytes:
+    return _int(_TRACK, track + 1) + _int(_TYPE, kind)
+
+
+def _ours(step: int, unfinished: int) -> bytes:
+    ours = ({} if step == NO_STEP else {"step": step}) | (
+        {"unfinished": True} if unfinished else {}
+    )
+    return b"".join(map(_annotation, ours, ours.values()))
+
+
+def _wide(numbers: Array, field: int | None = None) -> pa.Array:
+    """Varints of one width, which the format allows and Unix nanoseconds need anyway."""
+    digits = np.empty((len(numbers), 1 + _WIDE), np.uint8)
+    digits[:, 0] = (field or 0) << 3
+    for at in range(_WIDE):
+        digits[:, 1 + at] = numbers >> 7 * at & 127 | 128 * (at < _WIDE - 1)
+    return _fixed(digits if field else digits[:, 1:])
+
+
+def _fixed(rows: Array) -> pa.Array:
+    offsets = np.arange(len(rows) + 1) * rows.shape[1]
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(rows))]
+    return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
 
 
 def _descriptor(*fields: bytes) -> bytes:
     return _bytes(1, _int(_SEQUENCE, 1), _bytes(_DESCRIPTOR, *fields))
 
 
-@lru_cache(maxsize=4096)
 def _annotations(args: str) -> bytes:
-    return b"".join(
-        _bytes(_ANNOTATION, _annotation_name(name), _annotation_value(value))
-        for name, value in from_json(args).items()
-    )
+    try:
+        found = from_json(args)
+        return b"".join(map(_annotation, found, found.values()))
+    except (ValueError, RecursionError):  # A number or a depth is too much for Python.
+        return _annotation("text", args)
+
+
+def _annotation(name: str, value: object) -> bytes:
+    return _bytes(_ANNOTATION, _annotation_name(name), _annotation_value(value))
 
 
 @lru_cache(maxsize=4096)
