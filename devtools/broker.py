@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -33,14 +34,28 @@ _PROPERTIES = {
     # Not zero, which would hide a client's faults in joining a group.
     "group.initial.rebalance.delay.ms": 500,
 }
+_MOST_CLAIMS = 300
+_claims: deque[socket.socket] = deque()
 
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no connection takes it while its server is down."""
+    """Below the ephemeral range, so that no connection takes it while its server is down.
+
+    A socket named after it keeps this function in other processes from choosing it meanwhile.
+    """
     while True:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(15_000, 32_000)))
-            return port
+        port, claim = random.SystemRandom().randrange(15_000, 32_000), socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0ticktrace-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        if len(_claims) > _MOST_CLAIMS:
+            _claims.popleft().close()
+        return port
 
 
 class Cluster:

@@ -10,14 +10,15 @@ from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.history import History
 from ticktrace_analysis.job import Job, trainers
+from ticktrace_analysis.spans import Part, classify
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.rows import Array, Kind, Role
+from ticktrace_schemas.rows import Array, Flag, Kind, Role
 from ticktrace_schemas.status import Status
 
 MOST_STEPS, MOST_ATTEMPTS = 300, 4
 _LOSS_SECONDS, _FORGET_SECONDS, _STALLED_SECONDS, _DEVICE_LAG_STEPS = 300, 600, 15, 2
-_BYTES_AT_ONCE = 4 << 20
+_BYTES_AT_ONCE = 32 << 20
 
 ToTable = Callable[[Batch, Array], pa.Table]
 
@@ -31,23 +32,15 @@ class LiveJob:
 
     def take(self, batch: Batch, new: Array, now: float) -> None:
         """`new` has the positions of the events that have not come before."""
-        streams, reports = batch.streams, dict[str, list[Status]]()
+        streams, new = batch.streams, _telling(batch, new)
         is_live = (streams["role"] != Role.CAPTURE) & (streams["imported"] == 0)
-        for report in status.reports(batch):
-            if not report.imported and report.role != "capture":
-                reports.setdefault(report.attempt, []).append(report)
-        names = np.array([batch.strings[number] for number in streams["attempt"].tolist()], object)
-        new = new[batch.events["kind"][new] <= Kind.PROBE]
+        numbers, places = np.unique(streams["attempt"], return_inverse=True)
+        names = np.array([batch.strings[number] for number in numbers.tolist()], object)[places]
         for name in set(names[is_live]):
-            attempt = (
-                self._attempts.pop(name) if name in self._attempts else _LiveAttempt(self._to_table)
-            )
-            self._attempts[name] = attempt
-            if not attempt.hear(reports.get(name, []), now):
-                continue
-            ours = is_live & (names == name)
-            if len(at := new[batch.for_each_event(ours)[new]]):
-                attempt.add(batch, at)
+            attempt = self._attempts.pop(name, None) or _LiveAttempt(self._to_table)
+            self._attempts[name], ours = attempt, is_live & (names == name)
+            own = new if ours.all() else new[batch.for_each_event(ours)[new]]
+            attempt.add(batch.select(own, np.flatnonzero(ours)), now)
         self._attempts = dict(list(self._attempts.items())[-MOST_ATTEMPTS:])
 
     def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
@@ -62,6 +55,27 @@ class LiveJob:
                 yield live.diagnose(attempt, now)
 
 
+def _telling(batch: Batch, new: Array) -> Array:
+    """The new events that the rules can use, and the open spans.
+
+    Most spans are no part of a step and only show progress, for which a thread's last is enough.
+    """
+    events, texts = batch.events, batch.strings
+    is_kept = np.zeros(len(events), bool)
+    is_kept[new] = True
+    is_kept = (is_kept & (events["kind"] <= Kind.PROBE)) | (events["kind"] == Kind.OPEN)
+    is_plain = is_kept & (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
+    at = np.flatnonzero(is_plain & (events["index"] > 0))
+    pairs = pa.array(events["category"][at].astype(np.int64) << 32 | events["name"][at])
+    coded = pairs.dictionary_encode()
+    parts = [
+        classify(texts[p >> 32], texts[p & 0xFFFFFFFF])[0] for p in coded.dictionary.to_pylist()
+    ]
+    at = at[np.array(parts, np.uint8)[np.asarray(coded.indices)] == Part.NONE]
+    is_kept[at[:-1][np.diff(events["thread"][at]) == 0]] = False
+    return np.flatnonzero(is_kept)
+
+
 class _LiveAttempt:
     def __init__(self, to_table: ToTable) -> None:
         self.heard_at, self._to_table = 0.0, to_table
@@ -70,48 +84,48 @@ class _LiveAttempt:
         self._dropped_at: dict[str, float] = {}
         self._trainers: dict[int, Status] = {}
         self._in_step: dict[int, int] = {}  # by rank: the last that a heartbeat found it in
+        self._unread: list[tuple[Batch, float]] = []
+        self._unread_bytes = 0
         self._start_anew()
 
     def _start_anew(self) -> None:
         self._history = History(MOST_STEPS)
-        self._unread: list[tuple[Batch, Array]] = []
-        self._unread_bytes = 0
         self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
         self._onsets: dict[object, Finding] = {}
 
-    def hear(self, reports: list[Status], now: float) -> bool:
-        """False if step numbers have begun again, so that the batch mixes two countings."""
-        self.heard_at, counts_again = max(now, self.heard_at), False
-        for report in reports:
-            known = self._streams.get(report.stream)
-            self._heard_at[report.stream] = now
-            if report.dropped > (known.dropped if known else 0):
-                self._dropped_at[report.stream] = now
-            if report.role == "trainer":
-                counts_again |= self._counts_again(report, known)
-                self._follow(report, known)
-        status.merge(self._streams, reports)
-        if counts_again:
-            self._start_anew()
-        return not counts_again
-
-    def add(self, batch: Batch, positions: Array) -> None:
-        """A table costs much the same for one small batch as for many."""
-        self._unread.append((batch, positions))
+    def add(self, batch: Batch, now: float) -> None:
+        """It is read with the others at the next look, when most of their reports are outdated."""
+        self.heard_at = max(now, self.heard_at)
+        self._unread.append((batch, now))
         self._unread_bytes += batch.size()
         if self._unread_bytes >= _BYTES_AT_ONCE:
             self._read()
 
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
-        if unread:
-            batches, positions = zip(*unread, strict=True)
-            firsts = np.cumsum([0, *(len(batch.events) for batch in batches[:-1])])
-            at = np.concatenate([own + first for own, first in zip(positions, firsts, strict=True)])
-            rows = self._to_table(concat(batches), at)
+        batches, counts_again = [batch for batch, _ in unread], False
+        for place, report in status.latest(batches):
+            counts_again |= self._hear(report, unread[place][1])
+        if counts_again:  # Step numbers have begun again, so these batches mix two countings.
+            self._start_anew()
+        elif batches:
+            batch = concat(batches)
+            rows = self._to_table(batch, np.flatnonzero(batch.events["kind"] != Kind.OPEN))
             self._history.add(rows, {stream.stream for stream in self._trainers.values()})
 
+    def _hear(self, report: Status, now: float) -> bool:
+        known, counts_again = self._streams.get(report.stream), False
+        self._heard_at[report.stream] = now
+        if report.dropped > (known.dropped if known else 0):
+            self._dropped_at[report.stream] = now
+        if report.role == "trainer":
+            counts_again = self._counts_again(report, known)
+            self._follow(report, known)
+        status.merge(self._streams, (report,))
+        return counts_again
+
     def latest(self, now: float) -> Attempt | None:
+        self._read()
         current = {stream.stream for stream in self._trainers.values()}
         for key, heard_at in list(self._heard_at.items()):
             if now - heard_at > _FORGET_SECONDS and key not in current:
@@ -120,7 +134,6 @@ class _LiveAttempt:
         return attempts(self._streams.values())[-1] if self._streams else None
 
     def diagnose(self, attempt: Attempt, now: float) -> tuple[Job, list[Finding]]:
-        self._read()
         self._history.settle(self._complete_below(attempt, now))
         silence = {key: now - heard_at for key, heard_at in self._heard_at.items()}
         dropping = (key for key, at in self._dropped_at.items() if now - at < _LOSS_SECONDS)

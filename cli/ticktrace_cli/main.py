@@ -19,6 +19,7 @@ from ticktrace_cli.commands import (
     import_,
     inject,
     jobs,
+    loadgen,
     process,
     report,
     run,
@@ -55,6 +56,7 @@ app.command(rich_help_panel=_USE)(web.web)
 app.command(rich_help_panel=_USE)(inject.inject)
 app.command("prepare-pod", rich_help_panel=_OPERATE)(inject.prepare_pod)
 app.command(rich_help_panel=_OPERATE)(doctor.doctor)
+app.command(rich_help_panel=_OPERATE)(loadgen.loadgen)
 app.command(rich_help_panel=_OPERATE)(serve.serve)
 app.command(rich_help_panel=_OPERATE)(ship.ship)
 app.add_typer(process.app, name="process", rich_help_panel=_OPERATE)

@@ -1,47 +1,19 @@
 """A worker's HTTP side: `/metrics`, `/healthz` and `/readyz`."""
 
+import gzip
 import socket
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.exposition import ThreadingWSGIServer
-from prometheus_client.metrics_core import Metric as Family
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.exposition import ThreadingWSGIServer, gzip_accepted
 
+from ticktrace_cli import exposition
 from ticktrace_cli.workers import PortTaken
-from ticktrace_schemas.metrics import BUCKETS_SECONDS, Metric, Sample
-
-_BOUNDS = [*map(str, BUCKETS_SECONDS), "+Inf"]
-
-
-class _Samples(Collector):
-    def __init__(self, samples: Callable[[], Iterable[Sample]]) -> None:
-        self._samples = samples
-
-    def collect(self) -> Iterator[Family]:
-        by_metric: dict[Metric, list[Sample]] = defaultdict(list)
-        for sample in self._samples():
-            by_metric[sample.metric].append(sample)
-        for metric, samples in by_metric.items():
-            if metric.type == "histogram":
-                histogram = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
-                for _, labels, total, counts in samples:
-                    buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
-                    histogram.add_metric(labels, buckets, total)
-                yield histogram
-            else:
-                kind = CounterMetricFamily if metric.type == "counter" else GaugeMetricFamily
-                family = kind(metric.name, metric.help, labels=metric.labels)
-                for sample in samples:
-                    family.add_metric(sample.labels, sample.value)
-                yield family
+from ticktrace_schemas.metrics import Sample
 
 
 class _Quiet(WSGIRequestHandler):
@@ -60,14 +32,17 @@ def listening(
 ) -> Iterator[int]:
     """Serves on a thread, and gives the port. `checks` are paths that answer 200 or 503."""
     registry = CollectorRegistry()
-    registry.register(_Samples(samples))
     ProcessCollector(registry=registry)
-    metrics = make_wsgi_app(registry)
 
     def app(environ: dict[str, Any], start_response: Any) -> Any:
         path = environ["PATH_INFO"]
         if path == "/metrics":
-            return metrics(environ, start_response)
+            body = exposition.text(samples()) + generate_latest(registry)
+            headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]
+            if gzip_accepted(environ.get("HTTP_ACCEPT_ENCODING", "")):
+                body, headers = gzip.compress(body, 1), [*headers, ("Content-Encoding", "gzip")]
+            start_response("200 OK", headers)
+            return [body]
         status = "404 Not Found"
         if path in checks:
             status = "200 OK" if checks[path]() else "503 Service Unavailable"

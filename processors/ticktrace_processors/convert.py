@@ -29,8 +29,9 @@ class Convert(Step):
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         outputs: list[Output] = []
         packed = [d.message for d in deliveries if isinstance(d.message, Packed)]
-        for records in in_chunks(packed, _converted_size, MAX_BATCH_BYTES):
+        for records in in_chunks(packed, self._share, MAX_BATCH_BYTES):
             batch = convert(unpack(records, rows.RAW_EVENT))
+            batch = batch.with_distinct_strings() if len(records) > 1 else batch
             kinds = batch.events["kind"]
             halves = np.flatnonzero((kinds == Kind.FLOW_START) | (kinds == Kind.FLOW_END))
             outputs += routing.to_timeline(batch, self._timeline)
@@ -41,18 +42,18 @@ class Convert(Step):
                 outputs += (Output(Topic.HALVES, n, barrier) for n in self._targets(barrier))
         return outputs
 
+    def _share(self, record: Packed) -> int:
+        """What one partition gets of it. Records are converted together while that fits."""
+        size = len(record.strings) + len(record.streams) + len(record.threads)
+        size += row_count(record.events) * rows.EVENT.itemsize
+        return size // max(min(len(record.streams) // rows.STREAM.itemsize, self._timeline, 8), 1)
+
     def _targets(self, barrier: Barrier) -> Sequence[int]:
         if isinstance(barrier, Flush):
             return range(self._halves)
         if not 0 <= barrier.partition < self._halves:
             raise BadRecord(f"a sweep is for partition {barrier.partition}, which halves lacks")
         return [barrier.partition]
-
-
-def _converted_size(record: Packed) -> int:
-    """Records are converted together, which spreads NumPy's cost, while the result fits in one."""
-    tables = len(record.strings) + len(record.streams) + len(record.threads)
-    return tables + row_count(record.events) * rows.EVENT.itemsize
 
 
 def convert(raw: Batch) -> Batch:

@@ -212,6 +212,7 @@ typedef struct Span {
     struct Span *again;        /* further entries of this same object, newest first */
     void *frame;               /* of a further entry: where it was made. Only ever compared. */
     uint64_t generation;       /* of the ring that it is open in, or 0 */
+    PyObject *bound[2];        /* of a pooled span: its __enter__ and __exit__ */
     int slot;
     Event event;
 } Span;
@@ -225,6 +226,7 @@ static inline Span *new_span(PyObject *name, PyObject *category, PyObject *args)
         Py_XINCREF(self->args = args);
         self->text = NULL;
         self->again = NULL;
+        self->bound[0] = self->bound[1] = NULL;
         self->generation = 0;
     }
     return self;
@@ -491,6 +493,49 @@ static PyObject *span_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     return PyErr_Format(PyExc_TypeError, "spans are made by ticktrace.span()");
 }
 
+/* ---- Pool ----
+ *
+ * `with` would allocate a span and bind two methods, which is a third of its cost. So a few spans
+ * are kept for good with their methods bound, and one is used again when only those refer to it. */
+
+enum { POOLED = 8 };
+static Span *pool[POOLED];
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *method; /* the plain descriptor that this stands in for */
+    PyMethodDef *definition;
+    int which;
+} Binder;
+
+static PyObject *bind_method(Binder *self, PyObject *owner, PyObject *type)
+{
+    PyObject *found = self->method;
+    if (owner && Py_TYPE(owner) != span_type)
+        return PyErr_Format(PyExc_TypeError, "expected a span");
+    if (owner && !(found = ((Span *)owner)->bound[self->which]))
+        return PyCFunction_New(self->definition, owner);
+    Py_INCREF(found);
+    return found;
+}
+
+static inline Span *pooled_span(PyObject *name, PyObject *category, PyObject *args)
+{
+    for (Span **each = pool; each < pool + POOLED; each++) {
+        Span *self = *each;
+        /* One that was dropped while open stays as it is, as its slot does. */
+        if (Py_REFCNT((PyObject *)self) == 2 && Py_REFCNT(self->bound[0]) == 1 &&
+            Py_REFCNT(self->bound[1]) == 1 && self->generation != ring.generation && !self->again) {
+            Py_INCREF(name), Py_INCREF(category), Py_XINCREF(args);
+            Py_DECREF(self->name), Py_DECREF(self->category), Py_XDECREF(self->args);
+            self->name = name, self->category = category, self->args = args;
+            Py_INCREF((PyObject *)self);
+            return self;
+        }
+    }
+    return new_span(name, category, args);
+}
+
 /* ---- span() ---- */
 
 /* Anything but strings for names and plain values for arguments goes through Python. */
@@ -539,7 +584,7 @@ static PyObject *span(PyObject *module, PyObject *const *args, Py_ssize_t count,
         return unusual_span(args, count, keywords);
     if (json.size && !(text = PyBytes_FromStringAndSize(json.bytes, json.size)))
         return NULL;
-    Span *self = new_span(args[0], category, text);
+    Span *self = pooled_span(args[0], category, text);
     Py_XDECREF(text);
     return (PyObject *)self;
 }
@@ -581,6 +626,32 @@ static PyType_Slot span_slots[] = {
 
 static PyType_Spec span_spec = {"ticktrace._native.Span", sizeof(Span), 0, Py_TPFLAGS_DEFAULT, span_slots};
 
+static PyType_Slot binder_slots[] = {{Py_tp_new, span_new}, {Py_tp_descr_get, bind_method}, {0, NULL}};
+static PyType_Spec binder_spec = {"ticktrace._native.Binder", sizeof(Binder), 0, Py_TPFLAGS_DEFAULT, binder_slots};
+
+static int make_pool(void)
+{
+    PyObject *type = PyType_FromSpec(&binder_spec);
+    for (int at = 0; at < POOLED; at++)
+        if (!type || !(pool[at] = new_span(default_category, default_category, NULL)))
+            return -1;
+    for (int which = 0; which < 2; which++) {
+        const char *name = span_methods[which].ml_name;
+        for (int at = 0; at < POOLED; at++)
+            if (!(pool[at]->bound[which] = PyObject_GetAttrString((PyObject *)pool[at], name)))
+                return -1;
+        Binder *binder = PyObject_New(Binder, (PyTypeObject *)type);
+        if (!binder || !(binder->method = PyObject_GetAttrString((PyObject *)span_type, name)))
+            return -1;
+        binder->which = which, binder->definition = &span_methods[which];
+        if (PyObject_SetAttrString((PyObject *)span_type, name, (PyObject *)binder) < 0)
+            return -1;
+    }
+    for (int at = 0; at < POOLED; at++)
+        Py_DECREF((PyObject *)pool[at]);
+    return 0;
+}
+
 static PyMethodDef functions[] = {
     METHOD("span", span, METH_FASTCALL | METH_KEYWORDS,
            "span(name, category='user', **args)\n--\n\n"
@@ -605,7 +676,7 @@ PyMODINIT_FUNC PyInit__native(void)
     default_category = PyUnicode_InternFromString("user");
     category_keyword = PyUnicode_InternFromString("category");
     span_type = (PyTypeObject *)PyType_FromSpec(&span_spec);
-    if (!module || !default_category || !category_keyword || !span_type ||
+    if (!module || !default_category || !category_keyword || !span_type || make_pool() < 0 ||
         PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0) {
         Py_XDECREF(module);
         return NULL;

@@ -43,6 +43,7 @@ class RingFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.stream = path, int(path.stem, 16)
+        self._lock = str(path.with_suffix(".lock"))
         with open(path, "r+b") as file:
             self._file = mmap.mmap(file.fileno(), 0)
         if len(self._file) < layout.EVENTS_AT:
@@ -71,7 +72,7 @@ class RingFile:
         return self.header[layout.ROLE] == layout.TRAINER
 
     def alive(self) -> bool:
-        return is_locked(self.path.with_suffix(".lock"))
+        return is_locked(self._lock)
 
     def waiting(self) -> float:
         """The share of the ring that is not shipped yet: of its events or its text, if more."""
@@ -185,7 +186,7 @@ class RingFile:
             (self.thread_names if tid else self.names)[tid or at] = text.decode(errors="replace")
 
 
-def is_locked(path: Path) -> bool:
+def is_locked(path: Path | str) -> bool:
     """Whether another process holds the file's lockf. A pid would mean nothing across pods."""
     try:
         fd = os.open(path, os.O_RDWR)

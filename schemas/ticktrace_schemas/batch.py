@@ -84,11 +84,18 @@ class Batch:
         strings, moved["strings"][kept] = distinct(self.strings, kept)
         for name, table in tables.items():
             columns = {c: look_up(moved[target], table[c]) for c, target in references(name, table)}
-            if isinstance(table, Columns):
-                tables[name] = table.replace(**columns)
-            else:
-                for column, numbers in columns.items():
-                    table[column] = numbers
+            tables[name] = _with(table, columns)
+        return Batch(strings, **tables)
+
+    def with_distinct_strings(self) -> "Batch":
+        """Batches that were joined have each string once for each of them."""
+        strings, moved = distinct(self.strings, np.arange(len(self.strings)))
+        if len(strings) == len(self.strings):
+            return self
+        tables = {name: getattr(self, name) for name in rows.REFERENCES}
+        for name, table in tables.items():
+            texts = [column for column, target in references(name, table) if target == "strings"]
+            tables[name] = _with(table, {column: look_up(moved, table[column]) for column in texts})
         return Batch(strings, **tables)
 
     def split(self, limit: int) -> Iterator["Batch"]:
@@ -124,6 +131,15 @@ class Batch:
             strings[strings.index(max(strings, key=len))] = '{"args":"<too large>"}'
             batch = replace(batch, strings=strings)
         return batch
+
+
+def _with(table: Any, columns: dict[str, Array]) -> Any:
+    if isinstance(table, Columns):
+        return table.replace(**columns)
+    table = rows.join([table])
+    for column, numbers in columns.items():
+        table[column] = numbers
+    return table
 
 
 def in_chunks(items: Sequence[_T], size: Callable[[_T], int], most: int) -> Iterator[Sequence[_T]]:

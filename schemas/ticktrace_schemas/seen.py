@@ -24,17 +24,20 @@ class Seen:
         kinds, index = batch.events["kind"], batch.events["index"].view(np.int64)
         series = batch.stream_rows() * 2 + (kinds == Kind.FLOW)
         series[kinds == Kind.OPEN] = -1
-        new = np.zeros(len(index), bool)
         if not len(index):
-            return np.flatnonzero(new)
+            return np.zeros(0, int)
         starts = np.flatnonzero(np.r_[True, (np.diff(series) != 0) | (np.diff(index) != 1)])
-        sizes, ids = np.diff(starts, append=len(index)), batch.streams["id"].tolist()
+        new, sizes = series >= 0, np.diff(starts, append=len(index))
+        starts, sizes, ids = starts[new[starts]], sizes[new[starts]], batch.streams["id"].tolist()
         runs = (column.tolist() for column in (starts, sizes, series[starts], index[starts]))
         for at, size, number, first in zip(*runs, strict=True):
-            if number >= 0:
-                key = f"{ids[number // 2]:016x}" + "/flows" * (number % 2)
-                for low, high in self._add(key, first, first + size):
-                    new[at + low - first : at + high - first] = True
+            key = f"{ids[number >> 1]:016x}/flows" if number & 1 else f"{ids[number >> 1]:016x}"
+            if (bounds := self.bounds.get(key)) and bounds[-1] == first:
+                bounds[-1] += size
+                continue
+            new[at : at + size] = False
+            for low, high in self._add(key, first, first + size):
+                new[at + low - first : at + high - first] = True
         return np.flatnonzero(new)
 
     def count(self, stream: str) -> int:

@@ -1,17 +1,19 @@
 """What a stream last said about itself: its heartbeat."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 
+from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Kind, Role, State
+from ticktrace_schemas.rows import Array, Kind, Role, State
 
 STACK_SAMPLE = "stack sample"  # an open span that the shipper adds to a quiet trainer's own
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OpenSpan:
     name: str
     category: str
@@ -23,8 +25,10 @@ class OpenSpan:
     flags: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Status:
+    """Never changed, though not frozen: that would take most of the time to make one."""
+
     stream: str
     job: str
     attempt: str
@@ -51,10 +55,23 @@ class Status:
         return self.state != "running"
 
 
+# The fields that are columns of a batch's streams, in order; and those that are not numbers.
+_COLUMNS = [each.name for each in fields(Status) if each.name in (rows.STREAM.names or ())]
+_TEXTS = rows.REFERENCES["streams"]
+_WORDS: dict[str, Sequence[Any]] = {
+    "role": [role.name.lower() for role in Role],
+    "state": [state.name.lower() for state in State],
+    "imported": [False] + [True] * 255,
+}
+
+
 def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
     """Keeps each stream's latest report, whatever the order of arrival."""
     for new in reports:
-        old = known.get(new.stream, new)
+        old = known.setdefault(new.stream, new)
+        if old is new or (new.events > old.events and _is_just_later(new, old)):
+            known[new.stream] = new
+            continue
         # A report that was split over records has its open spans in one of them.
         latest = max(old, new, key=lambda s: (s.ended, s.events, s.seen_ns, len(s.open_spans)))
         if latest.started_ns > old.started_ns:  # A second import does not make a newer attempt.
@@ -64,44 +81,52 @@ def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
         known[new.stream] = latest
 
 
-def reports(batch: Batch) -> Iterator[Status]:
-    text, names = batch.strings, batch.streams.dtype.names or ()
-    open_spans = _open_spans(batch)
-    for number, values in enumerate(batch.streams.tolist()):
-        row = dict(zip(names, values, strict=True))
-        if row["state"] != State.UNREPORTED:
-            yield Status(
-                stream=f"{row['id']:016x}",
-                job=text[row["job"]],
-                attempt=text[row["attempt"]],
-                rank=row["rank"],
-                world_size=row["world_size"],
-                host=text[row["host"]],
-                pod=text[row["pod"]],
-                pid=row["pid"],
-                role=Role(row["role"]).name.lower(),
-                state=State(row["state"]).name.lower(),
-                imported=bool(row["imported"]),
-                started_ns=row["started_ns"],
-                seen_ns=row["seen_ns"],
-                events=row["events"],
-                dropped=row["dropped"],
-                hidden=row["hidden"],
-                step=row["step"],
-                open_spans=open_spans.get(number, []),
-            )
+def _is_just_later(new: Status, old: Status) -> bool:
+    """The usual case, which needs nothing of the old one."""
+    return new.started_ns == old.started_ns and not (old.ended or old.stored_ns)
 
 
-def _open_spans(batch: Batch) -> dict[int, list[OpenSpan]]:
-    text, found = batch.strings, dict[int, list[OpenSpan]]()
-    spans = batch.events.take(np.flatnonzero(batch.events["kind"] == Kind.OPEN))
-    threads = batch.threads.take(spans["thread"])[["stream", "tid", "name"]].tolist()
-    names = "name", "category", "args", "start_ns", "step", "flags"
-    fields = zip(*(spans[name].tolist() for name in names), strict=True)
-    for (stream, tid, thread), (name, category, args, start, step, flags) in zip(
-        threads, fields, strict=True
-    ):
-        found.setdefault(stream, []).append(
-            OpenSpan(text[name], text[category], text[args], start, step, tid, text[thread], flags)
-        )
+def latest(batches: Sequence[Batch]) -> Iterator[tuple[int, Status]]:
+    """Only the reports that `merge` could keep, each with the place of its batch."""
+    if not batches:
+        return
+    streams = rows.join([batch.streams for batch in batches])
+    keys = streams["seen_ns"], streams["events"], streams["state"].clip(max=State.FINISHED)
+    order = np.lexsort((*keys, streams["id"]))
+    lasts = np.flatnonzero(np.r_[np.diff(streams["id"][order]) != 0, True])
+    best = order[np.repeat(lasts, np.diff(lasts, prepend=-1))]
+    is_kept = np.zeros(len(streams), bool)
+    is_kept[order] = np.all([key[order] == key[best] for key in keys], axis=0)
+    parts = np.split(is_kept, np.cumsum([len(batch.streams) for batch in batches])[:-1])
+    for place, (batch, chosen) in enumerate(zip(batches, parts, strict=True)):
+        yield from ((place, report) for report in (reports(batch, chosen) if chosen.any() else ()))
+
+
+def reports(batch: Batch, chosen: Array | bool = True) -> Iterator[Status]:
+    at = np.flatnonzero((batch.streams["state"] != State.UNREPORTED) & chosen)
+    streams, open_spans = batch.streams.take(at), _open_spans(batch, at)
+
+    def column(name: str) -> Iterable[Any]:
+        values, texts = streams[name].tolist(), _WORDS.get(name, batch.strings)
+        return map(texts.__getitem__, values) if name in (*_WORDS, *_TEXTS) else values
+
+    ids, spans = map("{:016x}".format, column("id")), (open_spans.get(n, []) for n in at.tolist())
+    return map(Status, ids, *map(column, _COLUMNS), spans)
+
+
+def _open_spans(batch: Batch, streams: Array) -> dict[int, list[OpenSpan]]:
+    text, found = batch.strings.__getitem__, dict[int, list[OpenSpan]]()
+    at = np.flatnonzero(batch.events["kind"] == Kind.OPEN)
+    threads = batch.threads.take(batch.events["thread"][at])
+    is_wanted = np.isin(threads["stream"], streams)
+    at, threads = at[is_wanted], threads.compress(is_wanted)
+    name, category, args, start_ns, step, flags = (
+        batch.events[column][at].tolist()
+        for column in ("name", "category", "args", "start_ns", "step", "flags")
+    )
+    texts = (map(text, column) for column in (name, category, args))
+    where = threads["tid"].tolist(), map(text, threads["name"].tolist())
+    spans = map(OpenSpan, *texts, start_ns, step, *where, flags)
+    for stream, span in zip(threads["stream"].tolist(), spans, strict=True):
+        found.setdefault(stream, []).append(span)
     return found

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ticktrace_schemas import metrics
-from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic, partition_of
@@ -38,14 +38,25 @@ class PrometheusSink(Step):
         self._sweep_at = self._review_at = 0.0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        now = self._clock()
-        for delivery in deliveries:
-            batch = delivery.message
-            if isinstance(batch, Batch) and partition_of(batch.job, self._shards) == self._shard:
-                heard_at = min(delivery.time_ms / 1000, now) if delivery.repeat else now
-                if now - heard_at < EXPIRY_SECONDS:
-                    with self._lock:
-                        self._take(batch, delivery, heard_at)
+        """A job's new batches are taken together: each costs much the same whatever its size."""
+        now, new = self._clock(), dict[str, list[tuple[Batch, int]]]()
+        with self._lock:
+            for delivery in deliveries:
+                batch, time_ms = delivery.message, delivery.time_ms
+                if (
+                    not isinstance(batch, Batch)
+                    or partition_of(batch.job, self._shards) != self._shard
+                ):
+                    continue
+                if not delivery.repeat:
+                    new.setdefault(batch.job, []).append((batch, time_ms))
+                elif now - (heard_at := min(time_ms / 1000, now)) < EXPIRY_SECONDS:
+                    self._take(batch, time_ms, heard_at, is_repeat=True)
+            for own in new.values():
+                batches, times_ms = zip(*own, strict=True)
+                self._take(
+                    concat(batches).with_distinct_strings(), max(times_ms), now, is_repeat=False
+                )
         return []
 
     def poll(self) -> list[Output]:
@@ -63,14 +74,14 @@ class PrometheusSink(Step):
         return []
 
     def _review(self, now: float) -> None:
-        """Each job every second, or as often as a third of the time allows."""
+        """Each job every second, or as often as a fifth of the time allows."""
         began, spent = time.thread_time(), 0.0
         jobs = sorted((job.findings for job in self._jobs.values()), key=lambda f: f.reviewed_at)
         for findings in jobs:
             if spent < _TURN_SECONDS and now - findings.reviewed_at >= _REVIEW_SECONDS:
                 findings.review(now)
                 spent = time.thread_time() - began
-        self._review_at = now + 3 * spent
+        self._review_at = now + 5 * spent
 
     def samples(self) -> list[Sample]:
         own = [Sample(metrics.ACTIVE, (), self.active), Sample(metrics.SHARDS, (), self._shards)]
@@ -84,7 +95,7 @@ class PrometheusSink(Step):
     def _histograms(self) -> int:
         return sum(job.histograms for job in self._jobs.values())
 
-    def _take(self, batch: Batch, delivery: Delivery, heard_at: float) -> None:
+    def _take(self, batch: Batch, time_ms: int, heard_at: float, is_repeat: bool) -> None:
         if batch.job not in self._jobs:
             if len(self._jobs) >= MAX_JOBS:
                 self._overflow["jobs"] += 1
@@ -93,7 +104,7 @@ class PrometheusSink(Step):
         job = self._jobs[batch.job]
         room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._jobs.values())
         job.heard_at = max(heard_at, job.heard_at)
-        new = job.totals.admit(batch, delivery.time_ms, job.heard_at, room)
+        new = job.totals.admit(batch, time_ms, job.heard_at, room)
         job.findings.take(batch, new, heard_at)
-        if not delivery.repeat:
+        if not is_repeat:
             job.observe(batch, new)

@@ -114,7 +114,7 @@ class TraceSink(Step):
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
-        reports = [report for batch in buffer.batches for report in status.reports(batch)]
+        reports = [report for _, report in status.latest(buffer.batches)]
         streams = heartbeats.update(self._files, job, partition, reports, seen)
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.

@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from ticktrace_schemas.batch import Batch, concat, in_chunks
+from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
+from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import Files, Gone
 from ticktrace_store.table import SCHEMA, to_table
 
@@ -55,14 +57,16 @@ class Chain:
         return 0, Seen()
 
     def seen_up_to(self, number: int) -> Seen:
-        with datafile.open_file(self._files, self.path(number)) as (_, seen):
-            return seen
+        with datafile.open_file(self._files, self.path(number)) as (_, footer):
+            return footer.seen
 
     def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
         """Stores the events that are new. `offset` is the first that is not read yet."""
         while True:
             number, seen = self.seen()
-            data, rows = datafile.encode(_row_groups(batches, seen), seen, offset)
+            data, rows = datafile.encode(
+                _row_groups(batches, seen), seen, offset, self._before(number + 1)
+            )
             if not rows or self._append(number + 1, data):
                 return Commit(rows, number + bool(rows), seen)
 
@@ -83,6 +87,18 @@ class Chain:
                 self._files.replace(self.path(number), empty)
                 count += 1
         return count
+
+    def _before(self, number: int) -> Cover:
+        """What this file is to cover besides itself. It ends early at one that has expired."""
+        first, extents = number, []
+        with suppress(Gone, BadInput):
+            while first > (number & (number - 1)) + 1:
+                with datafile.open_file(self._files, self.path(first - 1)) as (_, footer):
+                    if not footer.cover:
+                        break
+                first = footer.cover.first
+                extents.append(footer.cover.extent)
+        return Cover(first, Extent.union(extents))
 
     def _append(self, number: int, data: bytes) -> bool:
         name = layout.claim_prefix(self._partition, number) + uuid.uuid4().hex

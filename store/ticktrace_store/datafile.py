@@ -3,38 +3,48 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.seen import Seen
-from ticktrace_store import layout
+from ticktrace_store import extent, layout
+from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import Files
 from ticktrace_store.table import SCHEMA, TEXT_COLUMNS
 
 _FOOTER_KEY = b"ticktrace"
 _COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
-_PRUNED_BY = ["rank", "start_ns", "duration_ns", "step"]
 
 
-def encode(row_groups: Iterable[pa.Table], seen: Seen, offset: int) -> tuple[bytes, int]:
+class Footer(NamedTuple):
+    seen: Seen
+    cover: Cover | None
+
+
+def encode(
+    row_groups: Iterable[pa.Table], seen: Seen, offset: int, earlier: Cover
+) -> tuple[bytes, int]:
     """The file and its number of rows. `seen` is read after the last row group."""
-    buffer, count = pa.BufferOutputStream(), 0
+    buffer, count, extents = pa.BufferOutputStream(), 0, [earlier.extent]
     with pq.ParquetWriter(
         buffer,
         SCHEMA,
         compression="zstd",
         use_dictionary=TEXT_COLUMNS,
         column_encoding=dict.fromkeys(_COUNTING, "DELTA_BINARY_PACKED"),
-        write_statistics=_PRUNED_BY,
+        write_statistics=extent.COLUMNS,
         write_batch_size=8192,
         store_schema=False,  # Other readers get plain strings, not dictionaries.
     ) as writer:
         for rows in row_groups:
             writer.write_table(rows)
             count += len(rows)
+            extents.append(Extent.of_rows(rows))
         footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
+        footer["cover"] = {"first": earlier.first, **Extent.union(extents)._asdict()}
         writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer, separators=(",", ":"))})
     return buffer.getvalue().to_pybytes(), count
 
@@ -48,7 +58,7 @@ def emptied(parquet: pq.ParquetFile) -> bytes:
 
 
 @contextmanager
-def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Seen]]:
+def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]]:
     with files.open(path) as file:
         try:
             parquet = pq.ParquetFile(file, read_dictionary=TEXT_COLUMNS)
@@ -56,4 +66,6 @@ def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Seen]]:
         except (pa.ArrowInvalid, KeyError, ValueError) as error:
             raise BadInput(f"{files.describe(path)}: not a ticktrace data file: {error}") from None
         layout.check_version(footer, files.describe(path))
-        yield parquet, Seen(footer["ranges"])
+        told = footer.get("cover")
+        cover = told and Cover(told["first"], Extent(told["bounds"], told["has_stepless"]))
+        yield parquet, Footer(Seen(footer["ranges"]), cover)

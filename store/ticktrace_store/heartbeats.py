@@ -6,11 +6,12 @@ import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+
+import msgspec
 
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.seen import Seen
-from ticktrace_schemas.status import OpenSpan, Status, merge
+from ticktrace_schemas.status import Status, merge
 from ticktrace_store import layout
 from ticktrace_store.files import Files, Gone
 
@@ -53,8 +54,8 @@ def load(files: Files, job: str | None) -> dict[str, Status]:
 
 def _rewrite(files: Files, prefix: str, streams: list[Status], replaced: set[str]) -> None:
     if streams:
-        content = {"version": layout.FORMAT_VERSION, "streams": [*map(dataclasses.asdict, streams)]}
-        files.create(f"{prefix}{uuid.uuid4().hex}.json", json.dumps(content).encode())
+        content = {"version": layout.FORMAT_VERSION, "streams": streams}
+        files.create(f"{prefix}{uuid.uuid4().hex}.json", msgspec.json.encode(content))
     for path in replaced:
         files.remove(path)
 
@@ -77,13 +78,6 @@ def _read(files: Files, path: str) -> list[Status]:
         try:
             content = json.load(file)
             layout.check_version(content, files.describe(path))
-            for stream in content["streams"]:
-                stream["open_spans"] = [_known_fields(OpenSpan, s) for s in stream["open_spans"]]
-            return [_known_fields(Status, stream) for stream in content["streams"]]
+            return msgspec.convert(content["streams"], list[Status])  # It ignores later fields.
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadInput(f"{files.describe(path)}: not a list of streams: {error}") from None
-
-
-def _known_fields(kind: Any, fields: dict[str, Any]) -> Any:
-    """A later release may have written more."""
-    return kind(**{name: value for name, value in fields.items() if name in kind.__slots__})

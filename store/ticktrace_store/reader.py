@@ -7,7 +7,6 @@ from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
@@ -15,8 +14,9 @@ from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import Flag, State
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
-from ticktrace_store import datafile, heartbeats, layout
+from ticktrace_store import datafile, extent, heartbeats, layout
 from ticktrace_store.chain import Chain
+from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import Files, Gone
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
@@ -54,29 +54,22 @@ class Query:
             wanted &= within
         return with_plain_args(rows.filter(wanted).select(self.columns))
 
-    def may_match(self, group: pq.RowGroupMetaData) -> bool:
-        known = _ranges(group)
+    def may_match(self, extent: Extent) -> bool:
+        if "rank" not in (known := extent.bounds):
+            return False
         (low_rank, high_rank), (first, last) = known["rank"], known["start_ns"]
-        low_step, high_step = known.get("step", (0, _LATEST if self.with_stepless else -1))
+        low_step, high_step = known.get("step", (0, -1))
+        has_steps = not self.steps or any(a <= high_step and b >= low_step for a, b in self.steps)
         return (
             first <= self.until_ns
             and last + known["duration_ns"][1] >= self.since_ns
+            and (has_steps or (self.with_stepless and extent.has_stepless))
             and any(low_rank <= stream.rank <= high_rank for stream in self.streams)
-            and (not self.steps or any(a <= high_step and b >= low_step for a, b in self.steps))
         )
 
     @cached_property
     def _ids(self) -> pa.Array:
         return pa.array([stream.stream for stream in self.streams], pa.string())
-
-
-def _ranges(group: pq.RowGroupMetaData) -> dict[str, tuple[int, int]]:
-    columns = (group.column(n) for n in range(group.num_columns))
-    return {
-        column.path_in_schema: (column.statistics.min, column.statistics.max)
-        for column in columns
-        if column.is_stats_set and column.statistics.has_min_max
-    }
 
 
 class JobReader:
@@ -93,9 +86,9 @@ class JobReader:
                 self._heard_ms |= dict.fromkeys(reported.tolist(), time_ms)
         self._files, self._seen = files, Seen()
         self.streams = heartbeats.load(files, job)
-        found = layout.data_files(files.names(layout.events_folder(job)))
-        self._paths = [layout.data_file(job, partition, number) for partition, number in found]
-        for partition, number in dict(found).items():
+        self._job, self._numbers = job, layout.data_files(files.names(layout.events_folder(job)))
+        self._summaries: dict[str, tuple[Cover | None, list[Extent]]] = {}
+        for partition, number in dict(self._numbers).items():
             chain = Chain(files, job, partition)
             try:
                 seen = chain.seen_up_to(number)
@@ -132,36 +125,50 @@ class JobReader:
         self, query: Query, progress: Callable[[int, int], None] = lambda done, total: None
     ) -> Iterator[tuple[pa.Table, float]]:
         """The matching events in pieces, each with a step below which no more will come."""
-        found = []
-        for path, parquet, number in self._matching(query):
-            found.append(
-                (_ranges(parquet.metadata.row_group(number)).get("step", (-1,))[0], path, number)
-            )
+        found = [
+            (each.bounds.get("step", (-1,))[0], path, number)
+            for path, groups in self._matching(query).items()
+            for number, each in groups.items()
+        ]
         tail = query.keep(self._tail)
         in_tail = pc.min(self._tail["step"]).as_py() if len(tail) else None
         pieces = sorted([*found, (-1 if in_tail is None else in_tail, "", 0)])
         next_steps = [step for step, _, _ in pieces[1:]] + [float("inf")]
         for done, (_, path, number) in enumerate(pieces):
-            rows = tail if not path else tail.slice(0, 0)
-            if path:
-                with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
-                    rows = query.keep(parquet.read_row_group(number, columns=query.needed))
-            yield rows, next_steps[done]
+            read = [*map(query.keep, self._read_groups(path, [number], query))] if path else [tail]
+            yield read[0] if read else tail.slice(0, 0), next_steps[done]
             progress(done + 1, len(pieces))
 
     def _candidates(self, query: Query) -> Iterator[pa.Table]:
-        for _, parquet, number in self._matching(query):
-            with suppress(Gone):
-                yield parquet.read_row_group(number, columns=query.needed)
+        for path, groups in self._matching(query).items():
+            yield from self._read_groups(path, groups, query)
         yield self._tail
         yield _open_spans(query.streams)
 
-    def _matching(self, query: Query) -> Iterator[tuple[str, pq.ParquetFile, int]]:
-        for path in self._paths:
-            with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
-                for number in range(parquet.num_row_groups):
-                    if query.may_match(parquet.metadata.row_group(number)):
-                        yield path, parquet, number
+    def _read_groups(self, path: str, groups: Iterable[int], query: Query) -> Iterator[pa.Table]:
+        with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
+            for number in groups:
+                if number < parquet.num_row_groups:  # Expiry may have emptied it.
+                    yield parquet.read_row_group(number, columns=query.needed)
+
+    def _matching(self, query: Query) -> dict[str, dict[int, Extent]]:
+        """By file, in the order that they were written: the row groups that may have rows."""
+        found, skip_from = [], dict[int, int]()
+        for partition, number in reversed(self._numbers if query.streams else []):
+            if number >= skip_from.get(partition, number + 1):
+                continue
+            path = layout.data_file(self._job, partition, number)
+            with suppress(Gone):
+                cover, extents = self._summaries.get(path) or self._summarise(path)
+                if cover and not query.may_match(cover.extent):
+                    skip_from[partition] = cover.first
+                elif groups := {n: e for n, e in enumerate(extents) if query.may_match(e)}:
+                    found.append((path, groups))
+        return dict(reversed(found))
+
+    def _summarise(self, path: str) -> tuple[Cover | None, list[Extent]]:
+        with datafile.open_file(self._files, path) as (parquet, footer):
+            return self._summaries.setdefault(path, (footer.cover, extent.of_groups(parquet)))
 
 
 def _open_spans(streams: list[Status]) -> pa.Table:

@@ -369,3 +369,27 @@ def test_steps_stands_in_for_its_loader(trainer):
         """,
     )
     assert [e["step"] for e in events if e["name"] != "data"] == [0, -1, 1, 2, 3, 4]
+
+
+def test_spans_that_are_kept_or_nested_deeply_keep_their_own_names(trainer):
+    events = record(
+        trainer,
+        """
+        def nest(depth):
+            with ticktrace.span(f"level {depth}", n=depth):
+                if depth:
+                    nest(depth - 1)
+
+        kept = ticktrace.span("kept")
+        enter, leave = (span := ticktrace.span("by its methods")).__enter__, span.__exit__
+        del span
+        nest(20)
+        with kept:
+            enter()
+            nest(20)
+            leave()
+        """,
+    )
+    levels = {(f"level {n}", f'{{"n":{n}}}'): 2 for n in range(21)}
+    found = Counter((event["name"], event["args"]) for event in events)
+    assert found == levels | {("kept", ""): 1, ("by its methods", ""): 1}

@@ -52,6 +52,7 @@ def test_a_data_file_is_plain_parquet_whose_footer_has_the_version_offset_and_ra
     (path,) = (tmp_path / "events").rglob("*.*")
     assert path.relative_to(tmp_path).as_posix() == "events/job/0003-00000001.parquet"
     footer = json.loads(pq.read_metadata(path).metadata[b"ticktrace"])
+    assert footer.pop("cover")["first"] == 1
     assert footer == {"version": 1, "offset": 17, "ranges": {f"{1:016x}": [0, 2, 5, 6]}}
     row = pq.read_table(path).to_pylist()[2]
     assert (

@@ -42,7 +42,7 @@ def wheel(project, folder, **options):
 def environment_with(folder, *requirement):
     call(sys.executable, "-m", "venv", "--without-pip", folder)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
-    call(*pip, "install", "-c", ROOT / "constraints.txt", *requirement)
+    call(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", *requirement)
     return folder / "bin"
 
 

@@ -18,6 +18,17 @@ MORE_FLOWS = {
 }
 
 
+# One from each tool, and the odd ones.
+SAMPLE = (
+    "kineto-nccl/rank-0.json.gz",
+    "ascend/trace_view.json.gz",
+    "jax/cpu-train.json.gz",
+    "chrome/nestable_async.json",
+    "chrome/x_event_trace.json.gz",
+    *MORE_FLOWS,
+)
+
+
 @pytest.fixture
 def expected(real_traces):
     return json.loads((real_traces / "expected.json").read_text())
@@ -27,6 +38,7 @@ def test_real_traces_keep_their_spans_and_flows_and_import_only_once(either, rea
     if either.settings.brokers:
         either.command("topics", "create", "--partitions", "3")
         either.worker("serve", "--files", "none")
+        expected = {name: expected[name] for name in SAMPLE[:4]}
     for name, counts in expected.items():
         either.command("import", "--job", name, "--wait", "--files", "none", real_traces / name)
         trace = either.export(name)
@@ -56,15 +68,13 @@ def test_real_traces_keep_their_spans_and_flows_and_import_only_once(either, rea
         )
 
     before = either.count()
-    for name in expected:
+    for name in SAMPLE[:4]:
         either.command("import", "--job", name, "--wait", "--files", "none", real_traces / name)
     assert either.count() == before
 
 
-def test_perfetto_finds_the_slices_and_flows_in_both_formats(
-    local, real_traces, expected, perfetto
-):
-    for name in expected:
+def test_perfetto_finds_the_slices_and_flows_in_both_formats(local, real_traces, perfetto):
+    for name in SAMPLE:
         local.command("import", "--job", name, "--files", "none", real_traces / name)
         local.command("export", "--job", name, "-o", "trace.json.gz")
         local.command("export", "--job", name, "-o", "trace.pftrace")

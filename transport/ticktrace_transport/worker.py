@@ -1,5 +1,6 @@
 """The one loop that polls, runs a step, sends its outputs and commits."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +25,9 @@ _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
 _ACTIVE_SECONDS = 5  # A worker that is stopped or cut off cannot know that it has lost its lease.
 # Constant columns take no room in a record, so a small poll can hold any number of events.
-_EVENTS_AT_ONCE = 50_000
+_EVENTS_AT_ONCE = 100_000
+# A turn costs much the same for one small record as for many, so a trickle is left to gather.
+_GATHER_SECONDS, _TRICKLE_RECORDS = 0.3, 24
 
 
 class Worker:
@@ -42,6 +45,7 @@ class Worker:
         self._at_start: list[range] = []
         self._commit_at = self._check_others_at = self._active_until = 0.0
         self._failing_since: float | None = None
+        self._turned_at = self._recent_records = 0.0  # The count fades within about a second.
 
     def samples(self) -> Iterator[Sample]:
         yield from self.stats.samples()
@@ -80,12 +84,20 @@ class Worker:
                 if polled.records:
                     self._failing_since = None
                 self._turn(consumer, polled)
+                self._gather(len(polled.records))
                 if drain and self._caught_up():
                     self._send(self._step.drain())
                     break
             self._send(self._retry(self._step.close))
             self._commit(consumer)
         return True
+
+    def _gather(self, records: int) -> None:
+        now = time.monotonic()
+        self._recent_records = self._recent_records * math.exp(self._turned_at - now) + records
+        if records and self._recent_records > _TRICKLE_RECORDS and not any(self.stats.lag.values()):
+            self._stop.wait(self._turned_at + _GATHER_SECONDS - now)
+        self._turned_at = time.monotonic()
 
     def _give_up_consumer(self, error: RetryLater) -> None:
         self.stats.failed(error)

@@ -24,7 +24,7 @@ from ticktrace_schemas.status import Status
 from ticktrace_store.reader import JobReader, Query
 
 MOST_STEPS = 50_000
-_NO_END, _MOST_EXPORTED, _ASKED_RANKS, _LAST_MINUTE_NS = 1 << 62, 8, 4, 60 * 10**9
+_NO_END, _MOST_EXPORTED, _ASKED_RANKS, _LOOK_BACK = 1 << 62, 8, 4, (2, 60, 3600)
 _LATELY_NS = 30 * 10**9
 _YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a zero of its own.
 
@@ -171,12 +171,12 @@ def _last_heard(streams: list[Status]) -> list[Status]:
 
 
 def _newest_step(reader: JobReader, streams: list[Status]) -> int:
-    """That has finished. A few ranks' last minute usually tells."""
+    """That has finished. A few ranks' last seconds usually tell."""
     asked = _last_heard(streams)
-    recently = min((stream.seen_ns for stream in asked), default=0) - _LAST_MINUTE_NS
+    heard_ns = min((stream.seen_ns for stream in asked), default=0)
     ever = Query(asked, columns=["step", "unfinished"])
-    for query in (replace(ever, since_ns=recently), ever):
-        rows = reader.read(query)
+    for since_ns in (*(heard_ns - seconds * 10**9 for seconds in _LOOK_BACK), ever.since_ns):
+        rows = reader.read(replace(ever, since_ns=since_ns))
         steps = numbers(rows["step"])
         if (steps >= 0).any():
             is_open = numbers(rows["unfinished"]) & (steps == steps.max())

@@ -41,12 +41,12 @@ def _metadata(tracks: list[Track]) -> Iterator[str]:
     described: set[int] = set()
     for track in tracks:
         process, where = track.process, _where(track)
-        named = {"process": process} if process.pid not in described else {}
+        named = [("process", process.name, process.order)] if process.pid not in described else []
         described.add(process.pid)
-        for what, each in (*named.items(), ("thread", track)):
+        for what, name, order in (*named, ("thread", track.name, track.order)):
             start = f'{{"ph":"M",{where},"name":"{what}'
-            yield f'{start}_name","args":{{"name":{to_json(each.name)}}}}}'
-            yield f'{start}_sort_index","args":{{"sort_index":{each.order}}}}}'
+            yield f'{start}_name","args":{{"name":{to_json(name)}}}}}'
+            yield f'{start}_sort_index","args":{{"sort_index":{order}}}}}'
 
 
 class _Lines:

@@ -65,11 +65,10 @@ class Drawing:
         # At equal times a viewer keeps the file's order: slices, then starts, then ends.
         points = np.flatnonzero(is_point)
         self.points = every.take(points[np.argsort(kind[points], kind="stable")])
-        at = np.flatnonzero(is_slice)
-        own = {"duration": np.where(is_span, events.duration, MARK)[at]} | self._arguments(
-            events, at
-        )
-        self.slices = self._with_losses(every.take(at, *placed).columns | own, losses)
+        slices = np.flatnonzero(is_slice)
+        own = every.take(slices, *placed).columns | self._arguments(events, slices)
+        own["duration"] = np.where(is_span, events.duration, MARK)[slices]
+        self.slices = self._with_losses(own, losses)
 
     def chunks(self, items: Items) -> Iterator[Items]:
         """Each small enough to be held as text."""

@@ -1,0 +1,39 @@
+"""Samples in Prometheus's text format.
+
+prometheus-client's own writer takes ten times as long, which is seconds for a large job's series.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client.utils import floatToGoString
+
+from ticktrace_schemas.metrics import BUCKETS_SECONDS, Metric, Sample
+
+_BOUNDS = [*map(str, BUCKETS_SECONDS), "+Inf"]
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+
+
+def text(samples: Iterable[Sample]) -> bytes:
+    by_name: dict[str, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        by_name[sample.metric.name].append(sample)
+    lines = (line for own in by_name.values() for line in _family(own[0].metric, own))
+    return "".join(lines).encode(errors="replace")
+
+
+def _family(metric: Metric, samples: list[Sample]) -> Iterator[str]:
+    name, template = metric.name, ",".join(f'{label}="%s"' for label in metric.labels)
+    yield f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n"
+    for _, values, value, buckets in samples:
+        if not (joined := "".join(values)).isprintable() or '"' in joined or "\\" in joined:
+            values = tuple(each.translate(_ESCAPES) for each in values)
+        labels = template % values
+        number = value if type(value) is int else floatToGoString(value)  # type: ignore[no-untyped-call]
+        if metric.type != "histogram":
+            yield f"{name}{{{labels}}} {number}\n" if labels else f"{name} {number}\n"
+            continue
+        for bound, count in zip(_BOUNDS, accumulate(buckets), strict=True):
+            yield f'{name}_bucket{{{labels},le="{bound}"}} {count}\n'
+        yield f"{name}_count{{{labels}}} {sum(buckets)}\n{name}_sum{{{labels}}} {number}\n"

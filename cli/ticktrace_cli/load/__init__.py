@@ -1,0 +1,1 @@
+"""`ticktrace loadgen`: a simulated cluster, whose hosts publish as shippers do."""

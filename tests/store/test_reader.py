@@ -1,0 +1,42 @@
+import random
+
+import pytest
+
+from tests.support.batches import converted, event
+from ticktrace_schemas import status
+from ticktrace_store import datafile
+from ticktrace_store.chain import Chain
+from ticktrace_store.files import Files
+from ticktrace_store.reader import JobReader, Query
+
+
+def store(folder, steps):
+    """A file for each step, with one event."""
+    files = Files(str(folder))
+    for n, step in enumerate(steps):
+        batch = converted(event(start=step, step=step), first=n)
+        Chain(files, "job", 0).commit([batch], n + 1)
+    return files, [*status.reports(batch)]
+
+
+@pytest.mark.parametrize("expired", [0, 5])
+def test_a_search_finds_what_reading_every_file_finds(tmp_path, expired):
+    chance = random.Random(1)
+    steps = [chance.randrange(40) if chance.random() < 0.2 else n for n in range(37)]
+    files, streams = store(tmp_path, steps)
+    for number in range(1, expired + 1):
+        files.remove(Chain(files, "job", 0).path(number))
+    reader = JobReader(files, "job", [])
+    for first in range(40):
+        expected = [step for step in steps[expired:] if first <= step <= first + 2]
+        by_step = Query(streams, steps=[(first, first + 2)])
+        for query in (by_step, Query(streams, since_ns=first, until_ns=first + 2)):
+            assert reader.read(query)["step"].to_pylist() == expected
+
+
+def test_a_search_opens_few_of_many_files(tmp_path, monkeypatch):
+    files, streams = store(tmp_path, range(128))
+    opened, open_file = set(), datafile.open_file
+    monkeypatch.setattr(datafile, "open_file", lambda f, p: opened.add(p) or open_file(f, p))
+    assert len(JobReader(files, "job", []).read(Query(streams, steps=[(70, 70)]))) == 1
+    assert len(opened) <= 128 / 4
