@@ -40,9 +40,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/installed ## The cost of a span, and the pipeline's throughput
-	devtools/install kafka
-	$(BIN)/python -m benchmarks
+bench: .venv/dev-installed ## Every cost beside its peer and its target; parts in BENCH
+	devtools/install kafka pytorch peers
+	$(BIN)/python -m benchmarks $(BENCH)
 
 bench-hooks: .venv/installed ## What the PyTorch hooks add to a step
 	devtools/install pytorch

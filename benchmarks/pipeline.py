@@ -1,6 +1,7 @@
 """From `raw` to the store: the real workers on a real log, with no rolling trace files."""
 
-import json
+import os
+import subprocess
 import tempfile
 import threading
 import time
@@ -10,16 +11,19 @@ from contextlib import closing
 import numpy as np
 import pyarrow.dataset
 
+from benchmarks import processes
+from benchmarks.report import Row, ratios, spread
 from ticktrace_cli import wiring
 from ticktrace_cli.settings import Settings
-from ticktrace_schemas import codec, rows
+from ticktrace_schemas import codec
+from ticktrace_schemas import rows as tables
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Entry
 
 RANKS, BATCHES, EVENTS_PER_BATCH, SPANS_PER_STEP = 8, 25, 10_000, 50
-EVENTS = RANKS * BATCHES * EVENTS_PER_BATCH
+RUNS, EVENTS = 3, RANKS * BATCHES * EVENTS_PER_BATCH
 NAMES = [f"layer{n}.{phase}" for n in range(10) for phase in ("forward", "backward")]
 ARGS = ["", *(f'{{"tokens":{512 * n}}}' for n in range(1, 9))]
 STRINGS = ["", "bench", "host", "model", *NAMES, *ARGS[1:]]
@@ -30,23 +34,23 @@ def raw_batch(rank, number, random):
     size, first = EVENTS_PER_BATCH, number * EVENTS_PER_BATCH
     anchor = {"tick": 10**17 + number * 2_600_000_011, "monotonic_ns": number * 10**9}
     anchor |= {"rate_ns": 10**9, "rate_ticks": 2_600_000_011}
-    events = np.zeros(size, rows.RAW_EVENT)
+    events = np.zeros(size, tables.RAW_EVENT)
     events["index"] = first + np.arange(size)
     events["start"] = anchor["tick"] + np.sort(random.integers(2_500_000_000, size=size))
     events["payload"] = events["start"] + random.integers(1000, 200_000, size=size, dtype=np.uint64)
     events["step"] = events["index"] // SPANS_PER_STEP
-    events["kind"], events["category"] = rows.Kind.SPAN, STRINGS.index("model")
+    events["kind"], events["category"] = tables.Kind.SPAN, STRINGS.index("model")
     events["name"] = STRINGS.index(NAMES[0]) + events["index"] % len(NAMES)
     events["args"] = random.choice([STRINGS.index(args) for args in ARGS], size)
     stream = {"id": rank + 1, "rank": rank, "job": 1, "host": 2, "events": first + size}
-    stream |= {"state": rows.State.RUNNING, "origin_ns": 1_800_000_000 * 10**9}
-    thread = rows.one(rows.THREAD, {"pid": 100 + rank, "tid": 100 + rank})
+    stream |= {"state": tables.State.RUNNING, "origin_ns": 1_800_000_000 * 10**9}
+    thread = tables.one(tables.THREAD, {"pid": 100 + rank, "tid": 100 + rank})
     return Batch(
         STRINGS,
-        rows.one(rows.STREAM, stream),
+        tables.one(tables.STREAM, stream),
         thread,
         Columns.of(events),
-        rows.one(rows.ANCHOR, anchor),
+        tables.one(tables.ANCHOR, anchor),
     )
 
 
@@ -77,10 +81,17 @@ def measure(brokers):
     return seconds
 
 
-def peer():
-    """CPU seconds that `json.dumps` and `json.loads` alone take over as many events, one by one."""
-    event = {"name": NAMES[0], "cat": "model", "ts": 10**17, "dur": 123_456, "rank": 1, "step": 2}
-    start = time.process_time()
-    for _ in range(EVENTS // 20):
-        json.loads(json.dumps(event))
-    return 20 * (time.process_time() - start)
+def quix(brokers, ranks, *more):
+    """Its CPU seconds for an event."""
+    command = [*processes.peer("peers", "quix"), brokers, str(ranks), *more]
+    quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
+    with tempfile.TemporaryDirectory() as folder:
+        return float(subprocess.check_output(command, cwd=folder, env=quiet))
+
+
+def rows(brokers):
+    runs = [(sum(measure(brokers).values()) / EVENTS, quix(brokers, RANKS)) for _ in range(RUNS)]
+    ours, theirs = ([seconds * 1e9 for seconds in side] for side in zip(*runs, strict=True))
+    costs = f"{spread(ours, 0)} ns an event; {spread(theirs, 0)} ns"
+    what = "`raw` to the store, in large batches; Quix Streams"
+    yield Row(what, costs, ratios(theirs, ours), "times the events", 50)

@@ -1,9 +1,16 @@
 """ticktrace's commands as processes, with what each of them cost."""
 
 import os
+import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from devtools.broker import TOOLS
 
 
 class Cost(NamedTuple):
@@ -45,3 +52,34 @@ def stored(folder):
     import duckdb  # Not before: a child's peak memory starts from its parent's.
 
     return dict(duckdb.sql(query).fetchall())
+
+
+def output(variables, *arguments):
+    command = [sys.executable, "-m", "ticktrace_cli", *map(str, arguments)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def peer(tool, script):
+    """The command that runs one of `benchmarks/peers` in the Python of this tool."""
+    return [TOOLS / tool / "bin" / "python", Path(__file__).with_name("peers") / f"{script}.py"]
+
+
+def cpu_seconds(process):
+    times = psutil.Process(process.pid).cpu_times()
+    return times.user + times.system
+
+
+def cores(workers, seconds, windows):
+    """How many these processes use together, in each of some windows."""
+    found = []
+    for _ in range(windows):
+        began, before = time.monotonic(), sum(map(cpu_seconds, workers))
+        time.sleep(seconds)
+        found.append((sum(map(cpu_seconds, workers)) - before) / (time.monotonic() - began))
+    return found
+
+
+def remove_rings(variables):
+    shutil.rmtree(variables["TICKTRACE_RING_DIR"])

@@ -1,64 +1,37 @@
-"""One span in the trainer, beside `with contextlib.nullcontext()` in the same process."""
+"""One span in the trainer, beside each peer in the same process, with a real shipper."""
 
 import json
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import nullcontext
+from pathlib import Path
 
-import ticktrace
 from benchmarks import processes
+from benchmarks.report import Row, ratios, spread
 
-ROUNDS, SPANS = 50, 10_000
-
-
-def nothing():
-    for _ in range(SPANS):
-        with nullcontext():
-            pass
-
-
-def plain():
-    for _ in range(SPANS):
-        with ticktrace.span("forward"):
-            pass
+CHEAPER = {
+    "viztracer": ("VizTracer's `log_event`", 15),
+    "record_function": ("`record_function` while profiling", 15),
+    "opentelemetry": ("an OpenTelemetry span", 100),
+}
 
 
-def with_arguments():
-    for _ in range(SPANS):
-        with ticktrace.span("forward", category="model", tokens=4096):
-            pass
-
-
-def trainer():
-    """The default ring, and a real shipper, which empties it between the timed loops."""
-    times = {loop.__name__: [] for loop in (nothing, plain, with_arguments)}
-    for _ in range(ROUNDS):
-        for loop in (nothing, plain, with_arguments):
-            start = time.thread_time_ns()
-            loop()
-            times[loop.__name__].append((time.thread_time_ns() - start) / SPANS)
-            assert ticktrace.flush(60)
-    print(json.dumps(times))
-
-
-def measure():
-    """Nanoseconds for each span, round by round."""
+def measure(tool, *peers):
     with tempfile.TemporaryDirectory() as folder:
-        environment = processes.environment(folder, files="none")
-        command = [sys.executable, "-m", "ticktrace_cli"]
-
-        def output(*arguments):
-            return subprocess.run(
-                [*command, *arguments], env=environment, check=True, capture_output=True
-            ).stdout
-
-        times = json.loads(output("run", "--", sys.executable, "-m", "benchmarks.span"))
-        (job,) = json.loads(output("jobs", "--json"))
-    assert (job["events"], job["dropped"]) == (2 * ROUNDS * SPANS, 0), job
-    return times
+        variables = processes.environment(folder, files="none")
+        result = Path(folder, "result.json")
+        processes.output(variables, "run", "--", *processes.peer(tool, "spans"), result, *peers)
+        (job,) = json.loads(processes.output(variables, "jobs", "--json"))
+        found = json.loads(result.read_text())
+    assert (job["events"], job["dropped"]) == (found["spans"], 0), job
+    return found["ns"]
 
 
-if __name__ == "__main__":
-    trainer()
+def rows():
+    found = measure("peers", "nullcontext", "viztracer", "opentelemetry")
+    for name, times in (found | measure("pytorch", "record_function")).items():
+        ours, theirs = zip(*times, strict=True)
+        costs = f"{spread(ours, 0)} ns; {spread(theirs, 0)} ns"
+        if name in CHEAPER:
+            label, least = CHEAPER[name]
+            yield Row(f"A span; {label}", costs, ratios(theirs, ours), "times cheaper", least)
+        else:
+            yield Row("A span; `nullcontext()`", costs, ratios(ours, theirs), "of it", most=0.4)

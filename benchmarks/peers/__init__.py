@@ -1,0 +1,1 @@
+"""Programs that run in the Python of a peer, which has nothing of ticktrace installed."""

@@ -1,0 +1,27 @@
+"""Writes slices with the `perfetto` package's builder. Prints the CPU seconds for each."""
+
+import io
+import time
+
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
+from perfetto.trace_builder.proto_builder import StreamingTraceProtoBuilder
+
+SPANS = 50_000
+
+builder, start = StreamingTraceProtoBuilder(file := io.BytesIO()), time.process_time()
+for number in range(SPANS):
+    for kind, offset in ((TrackEvent.TYPE_SLICE_BEGIN, 0), (TrackEvent.TYPE_SLICE_END, 700)):
+        packet = builder.create_packet()
+        packet.timestamp, packet.trusted_packet_sequence_id = (
+            18 * 10**17 + 1000 * number + offset,
+            1,
+        )
+        event = packet.track_event
+        event.type, event.track_uuid = kind, 1 + number % 8
+        if not offset:
+            event.name = "layer7"
+            event.categories.append("model")
+            event.debug_annotations.add(name="step", int_value=number // 50)
+        builder.write_packet(packet)
+assert file.tell() > 50 * SPANS
+print((time.process_time() - start) / SPANS)

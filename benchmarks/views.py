@@ -1,0 +1,72 @@
+"""The views of a few steps, from a store and from one 100 times as large."""
+
+import io
+import tempfile
+import threading
+import time
+from contextlib import closing
+
+from benchmarks.report import Row, ratios, spread
+from ticktrace_cli import wiring
+from ticktrace_cli.load import sending
+from ticktrace_cli.load.hosts import Hosts
+from ticktrace_cli.load.job import Job
+from ticktrace_cli.load.shape import Shape
+from ticktrace_cli.settings import Settings
+from ticktrace_cli.views import report, source, trace_file
+from ticktrace_store.reader import Query
+from ticktrace_store.selection import Patterns
+from ticktrace_store.traces import WRITERS
+
+RANKS, SPANS, STEPS_IN_FILE, FILES, RUNS = 16, 20, 64, 2, 7
+
+
+def fill(folder, times):
+    """Files are small, so that the larger store also has 100 times as many."""
+    settings, steps = Settings.resolve(data_dir=folder), STEPS_IN_FILE * FILES * times
+    hosts = Hosts(Job(Shape(RANKS, 1 / 16, SPANS, 0)), "j", "1", 8, 18 * 10**17)
+    with closing(settings.open_log()) as log:
+        sending.send(log, hosts, steps // 16, False, lambda: False)
+    size = STEPS_IN_FILE * RANKS * SPANS * 74
+    for worker in (
+        wiring.convert(settings),
+        wiring.trace_sink(settings, wiring.TraceFiles.NONE, roll_bytes=size),
+    ):
+        worker.run(threading.Event(), drain=True)
+    return settings, steps
+
+
+def export(settings, steps):
+    reader, attempt = source.open_job(settings, "j", None)
+    query = Query(source.of_ranks(attempt, [(0, 7)]), [(steps // 2, steps // 2 + 9)])
+    drawn = trace_file.draw(io.BytesIO(), WRITERS[".pftrace"], reader, query, Patterns([], []))
+    assert drawn.counts == {"span": 8 * 10 * SPANS}
+
+
+def last_steps(settings, steps):
+    made = report.of_store(settings, *source.open_job(settings, "j", None), [], 100)
+    assert len(made.times) in (99, 100)
+
+
+def rows():
+    """In this process: a command's start would hide the difference."""
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        stores = fill(large, 100), fill(small, 1)
+        for what, view in (
+            ("`export` of 10 steps of 8 ranks", export),
+            ("`report` of 100 steps", last_steps),
+        ):
+            runs = [[], []]
+            for _ in range(RUNS):
+                for times, store in zip(runs, stores, strict=True):
+                    start = time.process_time()
+                    view(*store)
+                    times.append((time.process_time() - start) * 1000)
+            costs = f"{spread(runs[0], 0)} ms; {spread(runs[1], 0)} ms"
+            yield Row(
+                f"{what}; from a store 100 times smaller",
+                costs,
+                ratios(*runs),
+                "times the time",
+                most=2,
+            )
