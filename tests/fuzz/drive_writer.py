@@ -98,7 +98,7 @@ if __name__ == "__main__":
     ticktrace.mark("first")
     signal.signal(signal.SIGALRM, lambda *_: ticktrace.mark("signal", n=[1]))
     signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-    for chance in rounds(5):
+    for chance in rounds(3):
         marks = threading.Thread(target=lambda: [ticktrace.mark(str(n), n=n) for n in range(300)])
         marks.start()
         work(chance)

@@ -40,18 +40,19 @@ def wheel(project, folder, **options):
 
 
 def environment_with(folder, *requirement):
-    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    if not folder.exists():
+        call(sys.executable, "-m", "venv", "--without-pip", folder)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
     call(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", *requirement)
     return folder / "bin"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_works_from_an_installed_package(local, source, origin):
-    package = wheel(source, local.folder / "dist") if origin == "wheel" else f"git+file://{source}"
-    done = local.run([environment_with(local.folder / "venv", package) / "ticktrace", "demo"])
-    assert "straggler: rank 2 " in done.stdout
-    assert done.stderr == ""
+def test_the_demo_works_from_a_wheel_and_from_git(local, source):
+    from_git = "--force-reinstall", "--no-deps", f"git+file://{source}"
+    for package in ([wheel(source, local.folder / "dist")], from_git):
+        done = local.run([environment_with(local.folder / "venv", *package) / "ticktrace", "demo"])
+        assert "straggler: rank 2 " in done.stdout
+        assert done.stderr == ""
 
 
 @pytest.mark.parametrize("compiler", [True, False])
