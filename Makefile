@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-import bench-scale bench-outage dashboards kafka clean
+.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-import bench-scale bench-outage bench-sizing dashboards kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -55,7 +55,7 @@ bench-diagnosis: .venv/installed ## Plant faults, and score the report; options 
 bench-import: .venv/installed ## Large traces, beside json.load; options in IMPORT
 	$(BIN)/python -m benchmarks.importing $(IMPORT)
 
-bench-scale bench-outage: bench-%: .venv/dev-installed ## Ten times the input; ten minutes without a broker
+bench-scale bench-outage bench-sizing: bench-%: .venv/dev-installed ## Ten times the input; no broker; 1,000 ranks
 	devtools/install kafka
 	$(BIN)/python -m benchmarks.$*
 

@@ -46,7 +46,10 @@ class Cluster:
         found = re.findall(rf"^{series}.* (\S+)$", text or self.get("/metrics"), re.MULTILINE)
         return round(sum(map(float, found)))
 
-    def load(self, ranks, seconds):
+    def series(self):
+        return len(re.findall("^ticktrace_", self.get("/metrics"), re.MULTILINE))
+
+    def load(self, ranks, seconds=(WINDOWS + 1) * SECONDS + 2):
         flags = f"--ranks={ranks}", f"--seconds={seconds}", f"--spans={EVENTS_A_SECOND}"
         # With the straggler's 30%, a step takes a second.
         flags += "--fault=straggler", "--fault-step=0", f"--step-seconds={1 / 1.3}"
@@ -66,6 +69,11 @@ class Cluster:
             )
             found = self.total(COUNTED, text), named
         return sent
+
+    def check_store(self, sent):
+        (sink := self.workers.pop("traces")).terminate()
+        processes.finish(sink)
+        assert processes.stored(self.folder)["span"] == sent
 
 
 @contextmanager
@@ -123,12 +131,9 @@ def delays(cluster, steps=400):
 def rows(brokers, ranks=4096):
     what = f"{ranks:,} ranks of {EVENTS_A_SECOND} events a second, to the store and metrics"
     with running(brokers, COMMANDS) as cluster:
-        load = cluster.load(ranks, (WINDOWS + 1) * SECONDS + 2)
+        load = cluster.load(ranks)
         cores, _, pace = usage(cluster, ranks)
-        sent = cluster.check(load)
-        (sink := cluster.workers.pop("traces")).terminate()
-        processes.finish(sink)
-        assert processes.stored(cluster.folder)["span"] == sent
+        cluster.check_store(cluster.check(load))
     each = ", ".join([*(f"{stage} {np.median(own):.2f}" for stage, own in cores.items()), pace])
     yield Row(
         what, each, together := [*map(sum, zip(*cores.values(), strict=True))], "cores", most=0.5
@@ -155,9 +160,9 @@ def delay_rows(brokers, ranks=1024):
 
 def sink_rows(brokers, ranks=10_000):
     with running(brokers, ("convert", "prometheus")) as cluster:
-        load = cluster.load(ranks, (WINDOWS + 1) * SECONDS + 2)
+        load = cluster.load(ranks)
         cores, scrapes, pace = usage(cluster, ranks)
-        series = len(re.findall("^ticktrace_", cluster.get("/metrics"), re.MULTILINE))
+        series = cluster.series()
         cluster.check(load)
     costs = f"beside `convert`'s {spread(cores['convert'])}, {pace}"
     yield Row(

@@ -1,6 +1,5 @@
 """From `raw` to the store: the real workers on a real log, with no rolling trace files."""
 
-import os
 import subprocess
 import tempfile
 import threading
@@ -84,9 +83,8 @@ def measure(brokers):
 def quix(brokers, ranks, *more):
     """Its CPU seconds for an event."""
     command = [*processes.peer("peers", "quix"), brokers, str(ranks), *more]
-    quiet = os.environ | {"PYTHONWARNINGS": "ignore"}
     with tempfile.TemporaryDirectory() as folder:
-        return float(subprocess.check_output(command, cwd=folder, env=quiet))
+        return float(subprocess.check_output(command, cwd=folder))
 
 
 def rows(brokers):

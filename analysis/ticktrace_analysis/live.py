@@ -103,17 +103,21 @@ class _LiveAttempt:
 
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
-        batches, counts_again = [batch for batch, _ in unread], False
-        for place, report in status.latest(batches):
-            counts_again |= self._hear(report, unread[place][1])
-        if counts_again:  # Step numbers have begun again, so these batches mix two countings.
-            self._start_anew()
-        elif batches:
-            batch = concat(batches)
+        batches, first = [batch for batch, _ in unread], 0
+        for place, report in status.latest(batches, with_turns=True):
+            history = self._history
+            if self._hear(report, unread[place][1]):
+                self._start_anew()
+                first = place + 1  # This batch mixes two countings of steps.
+            elif self._history is not history:
+                first = max(first, place)  # Those before it are of the run that has ended.
+        if batches[first:]:
+            batch = concat(batches[first:])
             rows = self._to_table(batch, np.flatnonzero(batch.events["kind"] != Kind.OPEN))
             self._history.add(rows, {stream.stream for stream in self._trainers.values()})
 
     def _hear(self, report: Status, now: float) -> bool:
+        """True if step numbers have begun again."""
         known, counts_again = self._streams.get(report.stream), False
         self._heard_at[report.stream] = now
         if report.dropped > (known.dropped if known else 0):

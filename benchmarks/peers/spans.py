@@ -34,8 +34,7 @@ def viztracer():
 
     tracer, count = VizTracer(log_sparse=True, verbose=0), 2000  # It traces no calls.
     sys.setprofile(None)  # It has set one all the same, which would slow both sides.
-    with tracer:
-        yield lambda: timed(tracer.log_event, count)
+    yield lambda: timed(tracer.log_event, count)
     tracer.parse()
     assert sum(event["ph"] == "X" for event in tracer.data["traceEvents"]) == ROUNDS * count
 

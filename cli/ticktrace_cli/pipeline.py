@@ -1,17 +1,20 @@
 """The pipeline as `run` and `import` see it: started where missing, flushed at the end."""
 
+import ctypes
 import time
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 
 from ticktrace_cli import console, wiring
 from ticktrace_cli.settings import Settings
 from ticktrace_cli.workers import Crew
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_transport.flush import flush_and_wait, send_flush
+from ticktrace_transport.worker import Worker
 
 _PATIENCE_SECONDS = 5
-_FRUGAL = 30_000, 16_000_000  # halves, and bytes of one data file
+_FRUGAL_HALVES, _FRUGAL_FILE_BYTES, _FRUGAL_EVENTS = 30_000, 16_000_000, 25_000
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # of glibc's mallopt
 
 
 class Pipeline:
@@ -24,10 +27,11 @@ class Pipeline:
         self._settings, self._crew = settings, Crew([])
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
+        elif is_frugal:
+            self._crew = Crew([*_frugal_workers(settings, files)])
         else:
-            halves, size = _FRUGAL if is_frugal else (wiring.MAX_HALVES, wiring.ROLL_BYTES)
-            workers = wiring.convert(settings), wiring.pair(settings, max_halves=halves)
-            self._crew = Crew([*workers, wiring.trace_sink(settings, files, roll_bytes=size)])
+            sink = wiring.trace_sink(settings, files)
+            self._crew = Crew([wiring.convert(settings), wiring.pair(settings), sink])
         self._crew.start()
 
     def flush(self, jobs: Collection[str], wait: bool, timeout: float) -> None:
@@ -54,3 +58,21 @@ class Pipeline:
 
     def close(self) -> None:
         self._crew.finish()
+
+
+def _frugal_workers(settings: Settings, files: wiring.TraceFiles) -> Iterator[Worker]:
+    """All threads and Arrow share one heap, and large blocks go back to the system at once."""
+    import pyarrow as pa
+
+    pa.set_memory_pool(pa.system_memory_pool())
+    with suppress(AttributeError):
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_ARENA_MAX, 1)
+        set_option(_M_MMAP_THRESHOLD, 1 << 20)
+    for worker in (
+        wiring.convert(settings),
+        wiring.pair(settings, max_halves=_FRUGAL_HALVES),
+        wiring.trace_sink(settings, files, roll_bytes=_FRUGAL_FILE_BYTES),
+    ):
+        worker.events_at_once = _FRUGAL_EVENTS
+        yield worker

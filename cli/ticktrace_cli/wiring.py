@@ -68,7 +68,7 @@ def hand_over_rings(settings: Settings) -> None:
         _folder.ensure_shipper(str(settings.ring_dir), settings.environment())
 
 
-def convert(settings: Settings) -> Runnable:
+def convert(settings: Settings) -> Worker:
     from ticktrace_processors.convert import Convert
 
     log = settings.open_log()
@@ -80,7 +80,7 @@ def pair(
     grace: float = GRACE_SECONDS,
     window: float = WINDOW_SECONDS,
     max_halves: int = MAX_HALVES,
-) -> Runnable:
+) -> Worker:
     from ticktrace_processors.pair import Limits, Pair
 
     if not grace <= window < 1e9:
@@ -99,7 +99,7 @@ def trace_sink(
     roll: float = ROLL_SECONDS,
     retention: str | None = None,
     roll_bytes: int = ROLL_BYTES,
-) -> Runnable:
+) -> Worker:
     from ticktrace_sinks.traces import Rolling, TraceSink
     from ticktrace_store.files import Files as Store
 

@@ -673,11 +673,14 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ticktrace._na
 PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    default_category = PyUnicode_InternFromString("user");
-    category_keyword = PyUnicode_InternFromString("category");
-    span_type = (PyTypeObject *)PyType_FromSpec(&span_spec);
-    if (!module || !default_category || !category_keyword || !span_type || make_pool() < 0 ||
-        PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0) {
+    if (!span_type) { /* The file may be loaded again under another name, while spans are alive. */
+        default_category = PyUnicode_InternFromString("user");
+        category_keyword = PyUnicode_InternFromString("category");
+        span_type = (PyTypeObject *)PyType_FromSpec(&span_spec);
+        if (!default_category || !category_keyword || !span_type || make_pool() < 0)
+            Py_CLEAR(span_type);
+    }
+    if (!module || !span_type || PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0) {
         Py_XDECREF(module);
         return NULL;
     }

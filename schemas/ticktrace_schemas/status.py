@@ -86,7 +86,7 @@ def _is_just_later(new: Status, old: Status) -> bool:
     return new.started_ns == old.started_ns and not (old.ended or old.stored_ns)
 
 
-def latest(batches: Sequence[Batch]) -> Iterator[tuple[int, Status]]:
+def latest(batches: Sequence[Batch], with_turns: bool = False) -> Iterator[tuple[int, Status]]:
     """Only the reports that `merge` could keep, each with the place of its batch."""
     if not batches:
         return
@@ -97,9 +97,22 @@ def latest(batches: Sequence[Batch]) -> Iterator[tuple[int, Status]]:
     best = order[np.repeat(lasts, np.diff(lasts, prepend=-1))]
     is_kept = np.zeros(len(streams), bool)
     is_kept[order] = np.all([key[order] == key[best] for key in keys], axis=0)
+    if with_turns:
+        is_kept[_turns(streams, order)] = True
     parts = np.split(is_kept, np.cumsum([len(batch.streams) for batch in batches])[:-1])
     for place, (batch, chosen) in enumerate(zip(batches, parts, strict=True)):
         yield from ((place, report) for report in (reports(batch, chosen) if chosen.any() else ()))
+
+
+def _turns(streams: Array, order: Array) -> Array:
+    """A stream's first report, those with new losses, and those around a step back."""
+    order = order[streams["state"][order] != State.UNREPORTED]
+    ids, dropped = streams["id"][order], streams["dropped"][order]
+    changes = order[1:][(ids[1:] != ids[:-1]) | (dropped[1:] > dropped[:-1])]
+    in_step = order[streams["step"][order] >= 0]
+    ids, steps = streams["id"][in_step], streams["step"][in_step]
+    back = np.flatnonzero((ids[1:] == ids[:-1]) & (steps[1:] < steps[:-1]))
+    return np.concatenate([order[:1], changes, in_step[back], in_step[back + 1]])
 
 
 def reports(batch: Batch, chosen: Array | bool = True) -> Iterator[Status]:

@@ -15,7 +15,7 @@ from ticktrace_sinks.job_metrics import JobMetrics
 EXPIRY_SECONDS = 600
 MAX_JOBS, MAX_RANKS = 200, 50_000
 _LIMITS = ("jobs", "ranks", "streams", "names")
-_SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS = 5, 1, 0.2
+_SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS, _TOGETHER_MS = 5, 1, 0.2, 1000
 
 
 class PrometheusSink(Step):
@@ -38,7 +38,7 @@ class PrometheusSink(Step):
         self._sweep_at = self._review_at = 0.0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        """A job's new batches are taken together: each costs much the same whatever its size."""
+        """A job's new batches of one second are taken together, at much the same cost as one."""
         now, new = self._clock(), dict[str, list[tuple[Batch, int]]]()
         with self._lock:
             for delivery in deliveries:
@@ -49,14 +49,15 @@ class PrometheusSink(Step):
                 ):
                     continue
                 if not delivery.repeat:
-                    new.setdefault(batch.job, []).append((batch, time_ms))
+                    own = new.setdefault(batch.job, [])
+                    if own and abs(time_ms - own[0][1]) > _TOGETHER_MS:
+                        self._take_together(own, now)
+                        own.clear()
+                    own.append((batch, time_ms))
                 elif now - (heard_at := min(time_ms / 1000, now)) < EXPIRY_SECONDS:
                     self._take(batch, time_ms, heard_at, is_repeat=True)
             for own in new.values():
-                batches, times_ms = zip(*own, strict=True)
-                self._take(
-                    concat(batches).with_distinct_strings(), max(times_ms), now, is_repeat=False
-                )
+                self._take_together(own, now)
         return []
 
     def poll(self) -> list[Output]:
@@ -94,6 +95,10 @@ class PrometheusSink(Step):
 
     def _histograms(self) -> int:
         return sum(job.histograms for job in self._jobs.values())
+
+    def _take_together(self, timed: list[tuple[Batch, int]], now: float) -> None:
+        batches, times_ms = zip(*timed, strict=True)
+        self._take(concat(batches).with_distinct_strings(), max(times_ms), now, is_repeat=False)
 
     def _take(self, batch: Batch, time_ms: int, heard_at: float, is_repeat: bool) -> None:
         if batch.job not in self._jobs:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ticktrace_schemas.batch import Batch, concat, in_chunks
-from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
@@ -89,9 +89,9 @@ class Chain:
         return count
 
     def _before(self, number: int) -> Cover:
-        """What this file is to cover besides itself. It ends early at one that has expired."""
+        """What this file is to cover besides itself. It ends early at one that cannot be read."""
         first, extents = number, []
-        with suppress(Gone, BadInput):
+        with suppress(RetryLater, BadInput):
             while first > (number & (number - 1)) + 1:
                 with datafile.open_file(self._files, self.path(first - 1)) as (_, footer):
                     if not footer.cover:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.sinks.test_prometheus import Harness
+from tests.support.batches import event
 from tests.support.timelines import MS, USUAL, Timeline
 from ticktrace_analysis import live
 from ticktrace_analysis.live import LiveJob
@@ -89,3 +90,41 @@ def test_the_recent_steps_are_series_while_the_job_runs():
         "ticktrace_rank_lateness_ratio",
         "ticktrace_step_part_seconds",
     }
+
+
+def read_back(timed):
+    """Each batch with the time that it was heard, and no look in between."""
+    job, seen = LiveJob(to_table), Seen()
+    for now, batch in timed:
+        job.take(batch, seen.admit(batch), now)
+    ((_, found),) = job.diagnose(now)
+    return [(finding.kind, finding.ranks) for finding in found]
+
+
+def test_step_numbers_that_began_again_long_before_the_first_look_are_noticed():
+    timeline = Timeline().train(100).train(130, slow(range(40, 130)))
+    steps = {first: first + 10 - 100 * (first > 90) for first in range(5, 220, 10)}
+    timed = [(n, b) for n, step in steps.items() for b in pieces(timeline, n, n + 10, step=step)]
+    assert read_back(timed) == [("straggler", [2])]
+
+
+def test_a_hang_is_read_back_and_an_old_loss_stays_old():
+    timeline, about = Timeline().train(20), {"first": 120, "state": State.RUNNING, "step": 20}
+    timed = [
+        (now, timeline.batch(rank, [], seen_ns=now * 10**9, dropped=3, **about))
+        for now in range(100, 500, 20)
+        for rank in range(4)
+    ]
+    assert [kind for kind, _ in read_back(timed)] == ["hang"]
+
+
+def test_the_values_of_a_run_that_has_ended_are_not_held_against_the_next():
+    failed, healthy = Timeline().train(40), Timeline().train(20)
+    args, nan = '{"max":"NaN","min":"NaN","mean":"NaN","norm":"NaN"}', 0x7FF8 << 48
+    for events in failed.events.values():
+        events.append(event("loss", 3999 * MS, kind="probe", step=39, payload=nan, args=args))
+    first = [(1, failed.batch(rank, state=State.FAILED)) for rank in range(4)]
+    about = {"started_ns": 10**5 * MS, "state": State.RUNNING}
+    second = [(2, healthy.batch(rank, stream=rank + 11, **about)) for rank in range(4)]
+    assert "non_finite" in dict(read_back(first))
+    assert read_back(first + second) == []

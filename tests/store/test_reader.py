@@ -40,3 +40,11 @@ def test_a_search_opens_few_of_many_files(tmp_path, monkeypatch):
     monkeypatch.setattr(datafile, "open_file", lambda f, p: opened.add(p) or open_file(f, p))
     assert len(JobReader(files, "job", []).read(Query(streams, steps=[(70, 70)]))) == 1
     assert len(opened) <= 128 / 4
+
+
+def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
+    chain = Chain(store(tmp_path, range(3))[0], "job", 0)
+    data = (damaged := tmp_path / chain.path(2)).read_bytes()
+    footer = -8 - int.from_bytes(data[-8:-4], "little")
+    damaged.write_bytes(data[:footer] + b"\xff" * 64 + data[footer + 64 :])
+    assert chain.commit([converted(event(), first=3)], 4).rows == 1

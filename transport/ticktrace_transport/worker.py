@@ -24,14 +24,15 @@ from ticktrace_transport.watchdog import Watchdog
 _T = TypeVar("_T")
 _POLL_SECONDS, _COMMIT_SECONDS, _DRAIN_CHECK_SECONDS = 0.1, 0.5, 0.5
 _ACTIVE_SECONDS = 5  # A worker that is stopped or cut off cannot know that it has lost its lease.
-# Constant columns take no room in a record, so a small poll can hold any number of events.
-_EVENTS_AT_ONCE = 100_000
 # A turn costs much the same for one small record as for many, so a trickle is left to gather.
 _GATHER_SECONDS, _TRICKLE_RECORDS = 0.3, 24
 
 
 class Worker:
     """Delivery is at least once: offsets are committed only after the outputs are durable."""
+
+    # Constant columns take no room in a record, so a small poll can hold any number of events.
+    events_at_once = 100_000
 
     def __init__(self, log: Log, stage: str, make_step: Callable[[], Step]) -> None:
         """`make_step` may ask the log for partition counts, and is retried while that is away."""
@@ -45,7 +46,8 @@ class Worker:
         self._at_start: list[range] = []
         self._commit_at = self._check_others_at = self._active_until = 0.0
         self._failing_since: float | None = None
-        self._turned_at = self._recent_records = 0.0  # The count fades within about a second.
+        self._gathered_at = self._counted_at = 0.0
+        self._recent_records = 0.0  # The count fades within about a second.
 
     def samples(self) -> Iterator[Sample]:
         yield from self.stats.samples()
@@ -94,10 +96,11 @@ class Worker:
 
     def _gather(self, records: int) -> None:
         now = time.monotonic()
-        self._recent_records = self._recent_records * math.exp(self._turned_at - now) + records
+        self._recent_records = self._recent_records * math.exp(self._counted_at - now) + records
+        self._counted_at = now
         if records and self._recent_records > _TRICKLE_RECORDS and not any(self.stats.lag.values()):
-            self._stop.wait(self._turned_at + _GATHER_SECONDS - now)
-        self._turned_at = time.monotonic()
+            self._stop.wait(self._gathered_at + _GATHER_SECONDS - now)
+        self._gathered_at = time.monotonic()
 
     def _give_up_consumer(self, error: RetryLater) -> None:
         self.stats.failed(error)
@@ -160,12 +163,12 @@ class Worker:
             delivery = Delivery(partition, offset, time_ms, message, self._is_repeat(record))
             deliveries.append((delivery, record))
             events += _event_count(message)
-            if events >= _EVENTS_AT_ONCE:
+            if events >= self.events_at_once:
                 break
         counted = {metrics.RECORDS: count, metrics.BYTES: size, metrics.WORKER_EVENTS: events}
         self.stats.counts.update(counted)
         outputs += self._deliver(deliveries) if deliveries else []
-        return outputs, events >= _EVENTS_AT_ONCE
+        return outputs, events >= self.events_at_once
 
     def _deliver(self, deliveries: list[tuple[Delivery, Record]]) -> list[Output]:
         """A step takes a whole poll at once, so a record that it refuses is found by halving."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ticktrace_cli.load.hosts import Hosts
 from ticktrace_schemas import codec
-from ticktrace_schemas.topics import Topic
+from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_transport.log import Entry, Log
 
 _TURNS = 20  # in a second
@@ -37,7 +37,7 @@ def send(log: Log, hosts: Hosts, seconds: int, is_paced: bool, stop: Callable[[]
             # All ranks end at the same moment, so that none seems to have been left behind.
             ns = round((second + 1 / turns if is_last else sent.seconds) * 1e9)
             entries = [
-                Entry(Topic.RAW, host % partitions, value)
+                Entry(Topic.RAW, partition_of(f"host-{host}", partitions), value)
                 for host, batch in hosts.batches(own, ns, is_last)
                 for value in codec.encode(Topic.RAW, batch)
             ]
