@@ -23,13 +23,18 @@ def text(samples: Iterable[Sample]) -> bytes:
     return "".join(lines).encode(errors="replace")
 
 
+def _template(labels: tuple[str, ...]) -> str:
+    """In the order of their names, as prometheus-client has them."""
+    return ",".join(f'{label}="{{{labels.index(label)}}}"' for label in sorted(labels))
+
+
 def _family(metric: Metric, samples: list[Sample]) -> Iterator[str]:
-    name, template = metric.name, ",".join(f'{label}="%s"' for label in metric.labels)
+    name, template = metric.name, _template(metric.labels)
     yield f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n"
     for _, values, value, buckets in samples:
         if not (joined := "".join(values)).isprintable() or '"' in joined or "\\" in joined:
             values = tuple(each.translate(_ESCAPES) for each in values)
-        labels = template % values
+        labels = template.format(*values)
         number = value if type(value) is int else floatToGoString(value)  # type: ignore[no-untyped-call]
         if metric.type != "histogram":
             yield f"{name}{{{labels}}} {number}\n" if labels else f"{name} {number}\n"

@@ -25,3 +25,9 @@ def test_a_histograms_buckets_are_cumulative():
     assert [value for _, _, value in bounds] == list(range(1, buckets + 1))
     assert bounds[-1][1] == {"job": "j", "le": "+Inf"}
     assert (count, total) == (("h_count", {"job": "j"}, buckets), ("h_sum", {"job": "j"}, 2.5))
+
+
+def test_labels_are_in_the_order_of_their_names():
+    gauge = Metric(name="m", type="gauge", labels=("training_job", "rank"), help="Help.")
+    text = exposition.text([Sample(gauge, ("j", "3"), 1)])
+    assert text.endswith(b'm{rank="3",training_job="j"} 1\n')
