@@ -13,7 +13,7 @@ demo: .venv/installed ## Train a small job, traced, and explain it
 
 test: .venv/dev-installed ## The tests, on a real Kafka broker and a real Prometheus
 	devtools/install kafka prometheus
-	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m "not slow and not frameworks and not cuda"
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal -m "not slow and not frameworks"
 
 test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; see docs/development.md
 	devtools/install kafka prometheus s3 node chromium kubernetes hta mindspore
@@ -23,8 +23,8 @@ test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch 
 	devtools/install kafka node pytorch mindspore
 	$(BIN)/pytest -n 2 --dist worksteal -m frameworks
 
-test-cuda: .venv/dev-installed ## On a GPU, with the Python that TICKTRACE_TEST_PYTORCH names
-	$(BIN)/pytest -m cuda
+test-cuda: ## On a GPU. It needs PyTorch and a C compiler, and installs nothing
+	$(or $(TICKTRACE_TEST_PYTORCH),$(PYTHON)) -m unittest discover -v -s tests/cuda -t .
 
 check-image: ## As root: build the Dockerfile with buildah on a local base, and run it
 	devtools/install buildah

@@ -1,8 +1,10 @@
-"""Time on the device: on a simulated one everywhere, and on a real one where there is a GPU."""
+"""Time on a simulated device. The tests for a real one are in `tests/cuda`."""
+
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
-
-from tests.support.deployment import TICKTRACE
 
 # Streams run their work in order on the monotonic clock. Anything that would wait is absent.
 SIMULATED = """
@@ -75,32 +77,14 @@ def test_a_simulated_device_gets_a_track_flows_and_sequence_numbers(trainer):
     assert stuck == [{"name": "all_reduce", "args": '{"seq":2}'}]
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("connections", ["8", "1"])
-def test_a_real_device_is_timed_without_waiting_for_it(pytorch, connections):
-    source = """
-        torch.cuda.set_device(0)
-        dist.init_process_group("nccl", f"file://{os.getcwd()}/{os.getpid()}", rank=0, world_size=1)
-        class Slow(nn.Linear):
-            def forward(self, x):
-                torch.cuda._sleep(200_000_000)
-                return super().forward(x)
-        torch.manual_seed(0)
-        model, batch = DDP(Slow(8, 1).cuda()), torch.ones(4, 8).cuda()
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        for step in range(6):
-            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
-            train(model, optimizer, batch)
-            dist.all_reduce(batch)
-            torch.cuda.set_sync_debug_mode("default"); torch.cuda.synchronize()
-        print(model.module.weight.tolist())
-        dist.destroy_process_group()
-        """
-    traced = pytorch.trace(source, CUDA_DEVICE_MAX_CONNECTIONS=connections)
-    command = [*TICKTRACE, "run", "--", *pytorch.command(source)]
-    assert traced.stdout == pytorch.deployment.run(command, TICKTRACE_DISABLE="1").stdout
-    spans = {span["name"]: span for span in pytorch.spans(where="step = 4")}
-    assert spans["device forward"]["end_ns"] > spans["optimizer"]["end_ns"]
-    assert spans["all_reduce"]["end_ns"] >= spans["device forward"]["end_ns"]
-    assert spans["all_reduce"]["thread"] == "CUDA 0 collectives"
-    assert pytorch.deployment.count("name = 'all_reduce' AND NOT unfinished") == 12
+def test_the_gpu_suite_gets_as_far_as_the_gpu_on_a_python_without_ticktrace(pytorch):
+    variables = {"TICKTRACE_TEST_PYTORCH": str(pytorch.python), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        ["make", "test-cuda"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode
+    assert "sees no GPU; name another Python in TICKTRACE_TEST_PYTORCH" in done.stderr

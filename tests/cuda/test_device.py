@@ -1,0 +1,158 @@
+"""The hooks on a real GPU. `make test-cuda` runs these, and prints what they measure."""
+
+import statistics
+import unittest
+
+from tests.cuda.harness import run
+
+SLOW_MODEL = """
+    class Slow(nn.Linear):
+        def forward(self, x):
+            torch.cuda._sleep(100_000_000)
+            return super().forward(x)
+    """
+
+
+def setUpModule():
+    (probe,) = run(
+        """
+        found = torch.cuda.is_available() and torch.cuda.get_device_name()
+        print(json.dumps([found, torch.__version__]))
+        """
+    )
+    device, version = probe.output
+    assert device, f"PyTorch {version} sees no GPU; name another Python in TICKTRACE_TEST_PYTORCH"
+    print(f"PyTorch {version} on {device}")
+
+
+def traced_like_untraced(source, **options):
+    """The traced ranks, whose output is what it is without ticktrace."""
+    traced = run(source, **options)
+    untraced = run(source, **options, TICKTRACE_DISABLE="1", TICKTRACE_HOOKS_OFF="all")
+    assert [rank.output for rank in traced] == [rank.output for rank in untraced]
+    return traced
+
+
+class DeviceTime(unittest.TestCase):
+    def test_the_device_is_timed_without_waiting_for_it(self):
+        source = f"""{SLOW_MODEL}
+    join_nccl()
+    model, batch = DDP(Slow(8, 1).cuda()), torch.ones(4, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(6):
+        torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+        train(model, optimizer, batch)
+        dist.all_reduce(batch)
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    print(json.dumps(model.module.weight.tolist()))
+    dist.destroy_process_group()
+    """
+        for connections in ("8", "1"):
+            with self.subTest(connections=connections):
+                (rank,) = traced_like_untraced(source, CUDA_DEVICE_MAX_CONNECTIONS=connections)
+                spans = rank.in_step(4)
+                assert spans["device forward"].end_ms > spans["optimizer"].end_ms, spans
+                assert spans["all_reduce"].end_ms >= spans["device forward"].end_ms, spans
+                assert spans["all_reduce"].thread == "CUDA 0 collectives", spans
+                assert len(rank.named("all_reduce")) == 12, rank.named("all_reduce")
+
+    def test_a_phase_lasts_as_long_as_the_host_waits_for_it_and_ends_when_that_wait_does(self):
+        (rank,) = run(
+            f"""{SLOW_MODEL}
+    model, batch = Slow(8, 1).cuda(), torch.ones(4, 8).cuda()
+    optimizer, waits = torch.optim.SGD(model.parameters(), 0.01), []
+    for step in range(40):
+        began = time.monotonic()
+        output = model(batch)
+        torch.cuda.synchronize()
+        waits.append([began * 1e3, time.monotonic() * 1e3])
+        output.sum().backward()
+        optimizer.step()
+        torch.cuda.synchronize()
+    print(json.dumps(waits))
+    """
+        )
+        pairs = list(zip(rank.named("device forward"), rank.output, strict=True))[3:]
+        lengths = [abs(span.duration_ms / (end - start) - 1) for span, (start, end) in pairs]
+        ends = [abs(span.end_ms - end) for span, (_, end) in pairs]
+        length_error, end_error_ms = statistics.median(lengths), statistics.median(ends)
+        print(f"a phase's length is off by {length_error:.2%}, its end by {end_error_ms:.3f} ms")
+        assert length_error < 0.02
+        assert end_error_ms < 1
+
+    def test_a_late_rank_lengthens_its_peers_collective_on_the_device(self):
+        source = """
+    join_nccl()
+    model, batch = DDP(nn.Linear(64, 64).cuda()), torch.full((4, 64), rank + 1.0).cuda()
+    model.module.register_forward_pre_hook(lambda *_: time.sleep(0.1 * rank))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(12):
+        train(model, optimizer, batch)
+        torch.cuda.synchronize()
+    print(json.dumps(model.module.weight.tolist()))
+    dist.destroy_process_group()
+    """
+        early, late = (rank.named("all_reduce") for rank in traced_like_untraced(source, ranks=2))
+        assert [span.args["seq"] for span in early] == [span.args["seq"] for span in late]
+        assert len(early) == 12, early
+        waits = [a.duration_ms - b.duration_ms for a, b in zip(early, late, strict=True)]
+        wait_ms = statistics.median(waits[3:])
+        print(f"a rank that is 100 ms late makes its peer wait {wait_ms:.1f} ms")
+        assert 85 < wait_ms < 115, waits
+
+
+class Graphs(unittest.TestCase):
+    def test_a_step_that_is_captured_in_a_cuda_graph_replays_unchanged(self):
+        (rank,) = traced_like_untraced(
+            """
+    model, batch = nn.Linear(8, 1).cuda(), torch.ones(4, 8).cuda()
+    optimizer, side = torch.optim.SGD(model.parameters(), 0.01), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for step in range(3):
+            train(model, optimizer, batch)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        train(model, optimizer, batch)
+    for replay in range(5):
+        graph.replay()
+    print(json.dumps(model.weight.tolist()))
+    """
+        )
+        assert [span.step for span in rank.named("device forward")] == [0, 1, 2], rank.spans
+
+    def test_a_model_that_is_compiled_to_cuda_graphs_trains_unchanged(self):
+        (rank,) = traced_like_untraced(
+            """
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).cuda()
+    compiled, batch = torch.compile(model, mode="reduce-overhead"), torch.ones(4, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(8):
+        train(compiled, optimizer, batch)
+    print(json.dumps(model[0].weight.tolist()))
+    """
+        )
+        assert [span.step for span in rank.named("step")] == list(range(8)), rank.spans
+        assert {"device forward", "device backward"} <= rank.in_step(6).keys(), rank.spans
+
+
+class Captures(unittest.TestCase):
+    def test_a_capture_has_the_kernels_of_its_steps(self):
+        (rank,) = run(
+            """
+    import glob
+    model, batch = nn.Linear(256, 256).cuda(), torch.ones(64, 256).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with ticktrace.profile(steps="2-3", output_path="capture"):
+        for step in range(6):
+            train(model, optimizer, batch)
+            torch.cuda.synchronize()
+    (path,) = glob.glob("capture/*/trace_view.json")
+    with open(path) as file:
+        kernels = [e for e in json.load(file)["traceEvents"] if e.get("cat") == "kernel"]
+    print(json.dumps([kernel["args"]["step"] for kernel in kernels]))
+    """
+        )
+        assert set(rank.output) == {2, 3}, rank.output
+        assert rank.output.count(2) == rank.output.count(3), rank.output
