@@ -44,9 +44,10 @@ class Convert(Step):
 
     def _share(self, record: Packed) -> int:
         """What one partition gets of it. Records are converted together while that fits."""
-        size = len(record.strings) + len(record.streams) + len(record.threads)
+        streams = len(record.streams) // rows.REPORT.itemsize
+        size = len(record.strings) + streams * rows.STREAM.itemsize + len(record.threads)
         size += row_count(record.events) * rows.EVENT.itemsize
-        return size // max(min(len(record.streams) // rows.STREAM.itemsize, self._timeline, 8), 1)
+        return size // max(min(streams, self._timeline, 8), 1)
 
     def _targets(self, barrier: Barrier) -> Sequence[int]:
         if isinstance(barrier, Flush):

@@ -44,7 +44,7 @@ class Stream:
         self._requests: Requests | None = None
         self._requests_seen = 0
         self._environment = _folder.shipper_environment()
-        self.ring = Ring(_folder.path_from_environment(), identity, small)
+        self.ring = Ring(_folder.path_from_environment(), {**identity, **_identity.hints()}, small)
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
 
     def open_step(self, number: int | None) -> int:

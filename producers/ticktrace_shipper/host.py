@@ -18,6 +18,7 @@ from ticktrace_shipper.ring_file import RingFile
 
 CATEGORY = "host"
 _MOST_WAITING = 50_000
+_OF_A_TRAINING = ("job", "attempt", "launch", "rendezvous", "world_size")
 
 _Values = dict[str, float]
 _Sample = tuple[int, str, float]  # monotonic ns, name, value
@@ -97,6 +98,7 @@ class _JobSamples:
         events["category"] = strings(CATEGORY)
         report = {
             **rows.identity_columns(self.identity, strings),
+            "parent_pid": self.identity["pid"],
             **{"id": self.id, "pid": 0, "role": Role.HOST, "step": rows.NO_STEP},
             **{"events": self.shipped + len(events), "dropped": self.dropped},
             **{"started_ns": self.started_ns, "origin_ns": self.origin_ns},
@@ -109,6 +111,17 @@ class _JobSamples:
         return Batch(strings.table(), stream, thread, Columns.of(events), anchor)
 
 
+def _leads(trainers: list[RingFile]) -> list[RingFile]:
+    """The lowest rank of each training. Several that have that rank are several trainings."""
+    lowest: dict[object, list[RingFile]] = {}
+    for ring in sorted(trainers, key=lambda ring: ring.identity["rank"]):
+        key = tuple(ring.identity.get(name) for name in _OF_A_TRAINING)
+        known = lowest.setdefault(key, [])
+        if not known or known[0].identity["rank"] == ring.identity["rank"]:
+            known.append(ring)
+    return [ring for rings in lowest.values() for ring in rings]
+
+
 class HostSamples:
     def __init__(self, seconds: float) -> None:
         """With 0 seconds, samples are taken only for a capture that asks for them."""
@@ -118,8 +131,8 @@ class HostSamples:
         self._unsent: deque[_JobSamples] = deque(maxlen=64)  # of jobs that have ended
 
     def turn(self, rings: Sequence[RingFile]) -> None:
-        trainers = sorted((r for r in rings if r.is_trainer), key=lambda r: -r.identity["rank"])
-        leads = {(r.identity["job"], r.identity["attempt"]): r for r in trainers}.values()
+        trainers = [ring for ring in rings if ring.is_trainer]
+        leads = _leads(trainers)
         for gone in self._jobs.keys() - {lead.stream for lead in leads}:
             job = self._jobs.pop(gone)
             job.has_ended = True

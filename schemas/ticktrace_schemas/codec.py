@@ -29,6 +29,7 @@ from ticktrace_schemas.topics import Topic
 MAX_BATCH_BYTES = 900_000  # leaves room for framing under a broker's default limit of 1 MiB
 MAX_RECORD_BYTES = 1_000_000  # A dead letter wraps such a record, and so may be a little more.
 _CUT = " (only its beginning is kept)"
+_HINTS = "hints.v1"
 _MARKER, _HEADER_SIZE = b"\xc3\x01", 10
 
 SCHEMA_FILES: dict[Topic, dict[type, str]] = {
@@ -95,6 +96,8 @@ def _cut(letter: DeadLetter, limit: int) -> DeadLetter:
 def _write(topic: Topic, message: Any) -> bytes:
     header, parsed = schema(SCHEMA_FILES[topic][type(message)])
     fields = message._asdict() if isinstance(message, Packed) else dataclasses.asdict(message)
+    if fields.get("hints"):
+        fields["extensions"] = {_HINTS: fields["hints"]}
     buffer = io.BytesIO()
     buffer.write(header)
     fastavro.schemaless_writer(buffer, parsed, fields)
@@ -119,7 +122,9 @@ def decode(topic: Topic, value: bytes) -> Message:
         raise BadRecord(f"cut short or corrupt: {type(error).__name__} {error}") from None
     if buffer.tell() != len(value):
         raise BadRecord(f"{len(value) - buffer.tell()} bytes follow the end of the record")
-    del fields["extensions"]
+    extensions = fields.pop("extensions")
+    if kind is Packed:
+        fields["hints"] = extensions.get(_HINTS, b"")
     message: Message = kind(**fields)
     if isinstance(message, Barrier):
         if len(message.id) > LONGEST_NAME or len(getattr(message, "job", "")) > LONGEST_NAME:

@@ -10,7 +10,7 @@ from ticktrace_schemas.batch import Batch, references, shift_references
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
-LONGEST_NAME = 8192  # characters of a job, attempt, host or pod
+LONGEST_NAME = 8192  # characters of a job, attempt, host, pod or hint
 _BETWEEN_STRINGS = b"\xff"  # never a part of UTF-8
 
 
@@ -22,11 +22,21 @@ class Packed(NamedTuple):
     threads: bytes
     events: bytes
     anchors: bytes = b""
+    hints: bytes = b""  # a row for each of `streams`, or none
 
 
 def pack(batch: Batch) -> Packed:
     strings = _BETWEEN_STRINGS.join(map(str.encode, batch.strings))
-    return Packed(strings, *(getattr(batch, name).tobytes() for name in Packed._fields[1:]))
+    streams = _as_bytes(batch.streams.tobytes(), rows.STREAM)
+    reports, hints = np.hsplit(streams, [rows.REPORT.itemsize])
+    return Packed(
+        strings,
+        reports.tobytes(),
+        batch.threads.tobytes(),
+        batch.events.tobytes(),
+        batch.anchors.tobytes(),
+        hints.tobytes() if hints.any() else b"",
+    )
 
 
 def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
@@ -35,7 +45,7 @@ def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
     tables: dict[str, Any] = {}
     sizes: dict[str, Array] = {}
     for name, dtype in (
-        ("streams", rows.STREAM),
+        ("streams", rows.REPORT),
         ("threads", rows.THREAD),
         ("anchors", rows.ANCHOR),
     ):
@@ -43,6 +53,7 @@ def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
         if extra.any():
             raise BadRecord(f"{name} is not a whole number of {dtype.itemsize}-byte rows")
         tables[name] = np.frombuffer(bytearray().join(fields[name]), dtype)
+    tables["streams"] = _with_hints(tables["streams"], fields["hints"], sizes["streams"])
     tables["events"], sizes["events"] = columns.unpack(fields["events"], event)
     strings, string_starts, sizes["strings"] = _unpack_strings(fields["strings"])
 
@@ -57,6 +68,20 @@ def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
     batch = Batch(strings, **tables)
     _check_values(batch)
     return batch
+
+
+def _as_bytes(table: bytes, row: np.dtype[np.void]) -> Array:
+    return np.frombuffer(table, np.uint8).reshape(-1, row.itemsize)
+
+
+def _with_hints(reports: Array, fields: Sequence[bytes], counts: Array) -> Array:
+    """Rows of STREAM. The streams of a record that has no hints get empty ones."""
+    sizes = (counts * rows.HINTS.itemsize).tolist()
+    filled = [field or bytes(size) for field, size in zip(fields, sizes, strict=True)]
+    if [*map(len, filled)] != sizes:
+        raise BadRecord("hints has not one row for each stream")
+    parts = _as_bytes(reports.tobytes(), rows.REPORT), _as_bytes(b"".join(filled), rows.HINTS)
+    return np.hstack(parts).view(rows.STREAM).ravel()
 
 
 def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:

@@ -61,12 +61,15 @@ def _row(**columns: str) -> np.dtype[np.void]:
     )
 
 
-STREAM = _row(
+REPORT = _row(
     u8="id events dropped hidden",
     i8="started_ns seen_ns origin_ns step",
     u4="job attempt host pod rank world_size pid",
     u1="role state imported",
 )
+# What suggests which streams train together. In a record it is the extension `hints.v1`.
+HINTS = _row(u4="launch run scheduler_step rendezvous parent_pid")
+STREAM = np.dtype(REPORT.descr + HINTS.descr)
 THREAD = _row(i8="pid tid", i4="process_order order", u4="stream process_name name")
 ANCHOR = _row(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
 RAW_EVENT = _row(
@@ -91,7 +94,10 @@ REFERENCES: dict[str, dict[str, str]] = {
         **dict.fromkeys(("name", "category", "args", "key"), "strings"),
     },
     "threads": {"stream": "streams", "process_name": "strings", "name": "strings"},
-    "streams": dict.fromkeys(("job", "attempt", "host", "pod"), "strings"),
+    "streams": dict.fromkeys(
+        ("job", "attempt", "host", "pod", "launch", "run", "scheduler_step", "rendezvous"),
+        "strings",
+    ),
     "anchors": {},
 }
 
@@ -121,9 +127,10 @@ def sum_overflows(first: Array, second: Array) -> bool:
 
 
 def identity_columns(identity: Mapping[str, Any], strings: Callable[[str], int]) -> dict[str, int]:
-    """Who a process is, for its row of STREAM."""
-    texts = {name: strings(str(identity[name])) for name in REFERENCES["streams"]}
-    return texts | {name: identity[name] for name in ("rank", "world_size", "pid")}
+    """Who a process is, for its row of STREAM. A ring or a capture file may have no hints."""
+    texts = {name: strings(str(identity.get(name, ""))) for name in REFERENCES["streams"]}
+    numbers = {name: identity[name] for name in ("rank", "world_size", "pid")}
+    return texts | numbers | {"parent_pid": identity.get("parent_pid", 0)}
 
 
 def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:

@@ -102,6 +102,8 @@ def test_each_kind_gets_the_producer_and_all_else_stays(local):
         [("w", "metadata.labels['jobset.sigs.k8s.io/jobset-name']")],
         *[[("pytorch", "metadata.labels['training.kubeflow.org/job-name']")]] * 2,
     ]
+    launches = [variables(t["spec"]["containers"][0]).get("TICKTRACE_LAUNCH") for t in templates]
+    assert launches == [None, "metadata.labels['jobset.sigs.k8s.io/jobset-uid']", None, None]
     for template in templates:
         added = [(c["args"][0], c.get("restartPolicy")) for c in template["spec"]["initContainers"]]
         assert added == [("prepare-pod", None), ("ship", "Always")]

@@ -51,3 +51,47 @@ def test_rank_zero_from_a_launcher_also_overrides_an_inherited_rank(environment)
     _identity.give({"rank": 5})
     environment["RANK"] = "0"
     assert _identity.identity()["rank"] == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "field", "value"),
+    [
+        ({"SLURM_JOB_ID": "77", "SLURM_RESTART_COUNT": "2"}, "launch", "77"),
+        ({"TICKTRACE_ATTEMPT": "a", "SLURM_JOB_ID": "77"}, "launch", "a"),
+        ({"TICKTRACE_LAUNCH": "uid", "TORCHELASTIC_RUN_ID": "x"}, "launch", "uid"),
+        ({"TICKTRACE_ATTEMPT": "id", "_TICKTRACE_RUN": "id"}, "launch", ""),
+        ({"TORCHELASTIC_RUN_ID": "x", "TORCHELASTIC_RESTART_COUNT": "1"}, "launch", "x"),
+        ({"TORCHELASTIC_RUN_ID": "x", "_TICKTRACE_RUN": "id"}, "launch", ""),
+        ({"SLURM_STEP_ID": "3"}, "scheduler_step", "3"),
+        ({"MASTER_ADDR": "Node-0", "MASTER_PORT": "1"}, "rendezvous", "node-0:1"),
+        ({"MASTER_ADDR": "127.0.1.1", "MASTER_PORT": "1"}, "rendezvous", "localhost:1"),
+        ({"MASTER_PORT": "1"}, "rendezvous", ""),
+    ],
+)
+def test_hints_come_from_schedulers_and_launchers(environment, variables, field, value):
+    environment.update(variables)
+    assert _identity.hints()[field] == value
+
+
+@pytest.mark.parametrize(
+    ("variables", "groups", "taken"),
+    [
+        ({"RANK": "1", "WORLD_SIZE": "2"}, [(5, 8)], (5, 8)),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, [(0, 3)], (0, 3)),
+        ({}, [(1, 4), (0, 2)], (0, 2)),
+        ({"RANK": "3", "WORLD_SIZE": "4"}, [(0, 1)], (3, 4)),
+        ({"TICKTRACE_RANK": "7"}, [(1, 2)], (7, 0)),
+    ],
+)
+def test_the_default_groups_rank_wins_over_a_launchers(environment, variables, groups, taken):
+    environment.update(variables)
+    for group in groups:
+        _identity.take_group_rank(*group)
+    assert (_identity.identity()["rank"], _identity.identity()["world_size"]) == taken
+
+
+def test_a_rank_that_is_given_to_init_wins_over_the_default_groups():
+    _identity.take_group_rank(1, 2)
+    _identity.give({"rank": 9})
+    assert not _identity.take_group_rank(0, 2)
+    assert _identity.identity()["rank"] == 9

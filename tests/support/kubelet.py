@@ -60,7 +60,9 @@ class Pod:
         self.name, self._spec = workload["metadata"]["name"], template["spec"]
         self.address, self._folder = node.address(self.name), node.deployment.folder / self.name
         self._fields = {"metadata.name": f"{self.name}-x1", "spec.nodeName": NODE}
-        labels = {"batch.kubernetes.io/job-name": self.name} if workload["kind"] == "Job" else {}
+        of_job = {"job-name": self.name, "controller-uid": f"uid-of-{self.name}"}
+        of_job = {f"batch.kubernetes.io/{name}": value for name, value in of_job.items()}
+        labels = of_job if workload["kind"] == "Job" else {}
         for kind, more in (("labels", labels), ("annotations", {})):
             given = template["metadata"].get(kind, {}) | more
             self._fields |= {f"metadata.{kind}['{key}']": value for key, value in given.items()}

@@ -50,7 +50,7 @@ class Injection:
         for name in chosen:
             trainer = spec.open("containers", list).open(names.index(name))
             self._add_hook(trainer)
-            self._add_variables(trainer, job_field)
+            self._add_variables(trainer, job_field, pod.kind.launch_field)
             trainer.put("volumeMounts", containers.mount())
         spec.put("initContainers", self.sidecar.preparer(spec))
         spec.put("initContainers", self.sidecar.shipper(spec))
@@ -77,10 +77,12 @@ class Injection:
         pod.template.open("metadata").open("annotations").value[_JOB] = quoted(str(name))
         return f"metadata.annotations['{_JOB}']"
 
-    def _add_variables(self, trainer: Node, job_field: str) -> None:
+    def _add_variables(self, trainer: Node, job_field: str, launch_field: str | None) -> None:
         """A name that the manifest gives is kept, unless --job gives another."""
         known = _variables(trainer)
         fields = {"JOB": job_field, "HOST": "spec.nodeName", "POD": "metadata.name"}
+        if launch_field:
+            fields["LAUNCH"] = launch_field
         for short, field in fields.items():
             if (name := f"TICKTRACE_{short}") not in known or (short == "JOB" and self.job):
                 trainer.put("env", {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}})

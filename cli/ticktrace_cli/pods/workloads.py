@@ -13,15 +13,21 @@ class Kind(NamedTuple):
     path: tuple[str, ...]  # to each pod's `metadata` and `spec`
     job_field: str | None  # None: its controller does not tell a pod the name
     trainer: str | None = None  # the container that its controller takes for the trainer
+    launch_field: str | None = None  # what its pods share, where a restart gives them new names
 
 
 KINDS = {
     ("", "Pod"): Kind((), "metadata.name"),
-    ("batch", "Job"): Kind(("spec", "template"), _LABEL.format("batch.kubernetes.io/job-name")),
+    ("batch", "Job"): Kind(
+        ("spec", "template"),
+        _LABEL.format("batch.kubernetes.io/job-name"),
+        launch_field=_LABEL.format("batch.kubernetes.io/controller-uid"),
+    ),
     ("apps", "StatefulSet"): Kind(("spec", "template"), None),
     ("jobset.x-k8s.io", "JobSet"): Kind(
         ("spec", "replicatedJobs", _EACH, "template", "spec", "template"),
         _LABEL.format("jobset.sigs.k8s.io/jobset-name"),
+        launch_field=_LABEL.format("jobset.sigs.k8s.io/jobset-uid"),
     ),
     ("kubeflow.org", "PyTorchJob"): Kind(
         ("spec", "pytorchReplicaSpecs", _EACH, "template"),

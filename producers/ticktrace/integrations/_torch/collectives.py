@@ -86,8 +86,10 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
 
     def take_rank(world: Any) -> None:
         """`mp.spawn` gives the rank to `init_process_group` alone."""
-        if isinstance(world, c10d.ProcessGroup) and not _identity.is_rank_given():
-            init(rank=world.rank(), world_size=world.size())
+        if isinstance(world, c10d.ProcessGroup) and _identity.take_group_rank(
+            world.rank(), world.size()
+        ):
+            init()
 
     def begin_buffers(process_group: Any, tensors: Any, *args: Any) -> End | None:
         return begin("broadcast", 0, process_group, tensors)
