@@ -44,7 +44,7 @@ def export(settings, steps):
 
 
 def last_steps(settings, steps):
-    made = report.of_store(settings, *source.open_job(settings, "j", None), [], 100)
+    made = report.of_store(settings, *source.open_job(settings, "j", None), last=100)
     assert len(made.times) in (99, 100)
 
 

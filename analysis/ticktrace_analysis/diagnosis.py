@@ -1,6 +1,8 @@
 """Runs every rule. The report, `top` and the Prometheus sink all come here."""
 
-from ticktrace_analysis.findings import Finding
+from dataclasses import replace
+
+from ticktrace_analysis.findings import NO_CULPRIT, Finding
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import (
     collector,
@@ -9,6 +11,7 @@ from ticktrace_analysis.rules import (
     inputs,
     losses,
     past_hangs,
+    restarts,
     slowdown,
     stages,
     stragglers,
@@ -17,24 +20,78 @@ from ticktrace_analysis.rules import (
 )
 from ticktrace_analysis.rules.lateness import Lateness
 
+# What is still true where it is not known which trainers belong together.
+_WITHOUT_BLAME = {
+    "dead": "a trainer was killed or has crashed",
+    "hang": "a trainer has stood still",
+    "non_finite": "a value is not finite",
+    "data_loss": "events or heartbeats are missing",
+    "slowdown": "the steps have become slower",
+    "input_starvation": "a trainer waits for its data",
+}
+
 
 def diagnose(job: Job) -> list[Finding]:
     """Worst first. A rule leaves out what those before it have explained."""
     found = deaths.find(job) or hangs.find(job)
-    found += losses.find(job, found) + values.find(job)
-    timing: list[Finding] = []
+    found += losses.find(job, found) + values.find(job) + _timing(job)
+    # A lone trainer without collectives has waited for nobody, so what is found is its own.
+    if job.attempt.is_guess and (len(job.trainers) > 1 or job.history.has_communication):
+        found = [_without_blame(finding) for finding in found if finding.kind in _WITHOUT_BLAME]
+    for finding in found:
+        finding.hosts = finding.hosts or job.hosts_of(finding.ranks)
+        finding.culprits = [(rank, job.hosts.get(rank, "")) for rank in finding.ranks]
+        if job.history.order.begins_again:
+            _show_step_numbers(job, finding)
+    return sorted(found + restarts.find(job), key=lambda finding: finding.order)
+
+
+def _timing(job: Job) -> list[Finding]:
+    found: list[Finding] = []
     if len(job.times):
         lateness = Lateness(job.times, job.peers)
-        timing += stragglers.find(job, lateness)
-        timing += collector.find(job) + stages.find(job)
-        timing += inputs.find_starvation(job, timing)
-        timing += unevenness.find(job, lateness, timing)
-        timing += past_hangs.find(job, lateness, timing)
-        timing += slowdown.find(job, timing)
-        timing = inputs.add_saturation(job, timing)
+        found += stragglers.find(job, lateness)
+        found += collector.find(job) + stages.find(job)
+        found += inputs.find_starvation(job, found)
+        found += unevenness.find(job, lateness, found)
+        found += past_hangs.find(job, lateness, found)
+        found += slowdown.find(job, found)
+        found = inputs.add_saturation(job, found)
     else:
-        timing += inputs.find_starvation(job, timing)
-    timing += inputs.find_busy_loaders(job, timing)
-    for finding in found + timing:
-        finding.hosts = finding.hosts or job.hosts_of(finding.ranks)
-    return sorted(found + timing, key=lambda finding: finding.order)
+        found += inputs.find_starvation(job, found)
+    return found + inputs.find_busy_loaders(job, found)
+
+
+def _without_blame(finding: Finding) -> Finding:
+    return replace(
+        finding,
+        summary=f"{NO_CULPRIT}: {_WITHOUT_BLAME[finding.kind]}",
+        advice="No rank is named, as the trainers cannot be told from those of another training.",
+        ranks=[],
+        hosts=[],
+        witnesses=[],
+        phase=None,
+        evidence={},
+    )
+
+
+def _show_step_numbers(job: Job, finding: Finding) -> None:
+    """The rules give places. The example stays within one pass, which its times pick out."""
+    order = job.history.order
+    if not finding.steps:
+        return
+    first, last = finding.steps
+    shown = first
+    if finding.example:
+        shown = min(max(first, finding.example[0]), finding.example[1])
+        beginning, following = order.beginning(shown), order.after(shown)
+        low, high = finding.example
+        high = min(high, following.first_place - 1) if following else high
+        finding.example = order.number(max(low, beginning.first_place)), order.number(high)
+        finding.example_ns = (
+            beginning.began_ns if beginning.ordinal > 1 else None,
+            following.began_ns - 1 if following else None,
+        )
+    finding.steps = order.number(first), order.number(last)
+    if job.history.seen_from_start >= job.trainers.keys():
+        finding.evidence["pass"] = order.pass_of(first).ordinal

@@ -17,7 +17,7 @@ _TIERS = (
         *("straggler", "stage_imbalance", "sequence_imbalance", "gc_pauses", "input_starvation"),
         *("slowdown", "cpu_saturation"),
     ),
-    ("data_loss",),
+    ("restart", "data_loss"),
 )
 KINDS = tuple(kind for tier in _TIERS for kind in tier)
 NO_CULPRIT = "no single culprit"
@@ -34,6 +34,11 @@ _STEPS_SHOWN, _MOST_NAMED = 10, 6
 
 @dataclass
 class Finding:
+    """One thing that is wrong with a job: what, on which ranks, since when, and what to do.
+
+    Its steps are places (see `step_order`) until `diagnose` turns them into the job's numbers.
+    """
+
     kind: str
     severity: str
     summary: str
@@ -48,6 +53,9 @@ class Finding:
     share: float = 0.0  # of the time of its steps, that it costs
     witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own
     example: tuple[int, int] | None = None  # steps that show it
+    example_ns: tuple[int | None, int | None] = (None, None)  # when, where step numbers repeat
+    attempt: str | None = None  # that shows it, if that is an earlier one
+    culprits: list[tuple[int, str]] = field(default_factory=list)  # each rank, with its host
 
     @property
     def order(self) -> tuple[int, int, float]:
@@ -60,14 +68,32 @@ class Finding:
         return self.steps[0] <= other.steps[1] and other.steps[0] <= self.steps[1]
 
 
+@dataclass(frozen=True)
+class Failure:
+    """How an earlier attempt of a launch ended."""
+
+    attempt: str
+    cause: Finding
+    culprits: list[tuple[int, str]]  # each rank at fault, with the host that it had then
+
+
+@dataclass(frozen=True)
+class BlindSpot:
+    """Something that diagnosis could not see, and what would let it."""
+
+    kind: str
+    summary: str
+
+
 def of_episode(
     kind: str, episode: Episode, times: StepTimes, what: str, advice: str, **more: Any
 ) -> Finding:
     """`what` is the summary, with `{when}` where the steps are to be named."""
     first, last = (int(times.steps[at]) for at in episode.at[[0, -1]])
-    when = f"in step {first}" if first == last else f"in steps {first}-{last}"
+    since, until = times.numbers[episode.at[[0, -1]]]
+    when = f"in step {since}" if first == last else f"in steps {since}-{until}"
     if episode.holds and episode.pattern != "capture":
-        when = f"since step {first}"
+        when = f"since step {since}"
     summary = what.replace("{when}", when, 1)
     if episode.pattern == "capture":
         cause = "one stall" if len(episode.at) == 1 else f"{len(episode.at)} steps"

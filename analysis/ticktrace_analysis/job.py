@@ -1,11 +1,12 @@
 """What the rules are given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.episodes import HELD_STEPS
+from ticktrace_analysis.findings import BlindSpot, Failure
 from ticktrace_analysis.history import History
 from ticktrace_analysis.step_times import StepTimes
 from ticktrace_schemas.rows import Array
@@ -15,7 +16,7 @@ SILENT_SECONDS = 30.0
 
 
 def trainers(streams: Iterable[Status]) -> dict[int, Status]:
-    """Each rank's latest."""
+    """Each rank's trainer. Of a rank's imported files, it is the last."""
     ordered = sorted(streams, key=lambda stream: stream.started_ns)
     return {stream.rank: stream for stream in ordered if stream.role == "trainer"}
 
@@ -30,6 +31,8 @@ class Job:
     lost: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # dropped and missing
     is_excerpt: bool = False  # The user has chosen the steps.
     is_live: bool = False  # It may have steps from before the log was read.
+    failures: Sequence[Failure] = ()  # of the earlier attempts of its launch, if it is the newest
+    view_limits: Sequence[BlindSpot] = ()  # what the view has left out, or could not read
 
     @cached_property
     def trainers(self) -> dict[int, Status]:

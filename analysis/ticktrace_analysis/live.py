@@ -1,58 +1,203 @@
-"""Diagnoses one job as its batches come off the log."""
+"""Diagnoses one job's attempts as their batches come off the log."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ticktrace_analysis.attempts import Attempt, attempts
-from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.findings import Finding
-from ticktrace_analysis.history import History
-from ticktrace_analysis.job import Job, trainers
+from ticktrace_analysis.findings import Failure, Finding
+from ticktrace_analysis.job import Job
+from ticktrace_analysis.live_attempt import STALLED_SECONDS, LiveAttempt
+from ticktrace_analysis.rules import restarts
 from ticktrace_analysis.spans import Part, classify
-from ticktrace_schemas import status
+from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.rows import Array, Flag, Kind, Role
 from ticktrace_schemas.status import Status
 
-MOST_STEPS, MOST_ATTEMPTS = 300, 4
-_LOSS_SECONDS, _FORGET_SECONDS, _STALLED_SECONDS, _DEVICE_LAG_STEPS = 300, 600, 15, 2
+MAX_ATTEMPTS = 256  # of one job, that are watched while they run
+_LOSS_SECONDS, _FORGET_SECONDS = 300, 600
 _BYTES_AT_ONCE = 32 << 20
 
 ToTable = Callable[[Batch, Array], pa.Table]
 
 
 class LiveJob:
-    """Times are seconds on the clock of whoever reads the log."""
+    """All attempts of one job name. Times are seconds on the clock of whoever reads the log."""
 
     def __init__(self, to_table: ToTable) -> None:
+        self.unwatched = 0  # running attempts beyond MAX_ATTEMPTS
         self._to_table = to_table
-        self._attempts: dict[str, _LiveAttempt] = {}
+        self._streams: dict[str, Status] = {}
+        self._dropped_at: dict[str, float] = {}
+        self._known_since_ns: dict[str, int] = {}  # by stream, until an attempt has its events
+        self._attempts: list[Attempt] = []
+        self._needs_grouping = False
+        self._forgotten_names: set[str] = set()
+        self._watched: dict[str, LiveAttempt] = {}  # by name
+        self._unread: list[tuple[Batch, int]] = []
+        self._unread_bytes = 0
 
     def take(self, batch: Batch, new: Array, now: float) -> None:
-        """`new` has the positions of the events that have not come before."""
+        """`new` has the positions of the events that have not come before.
+
+        The batch is read with the others at the next look, when most of their reports are outdated.
+        """
         streams, new = batch.streams, _telling(batch, new)
         is_live = (streams["role"] != Role.CAPTURE) & (streams["imported"] == 0)
-        numbers, places = np.unique(streams["attempt"], return_inverse=True)
-        names = np.array([batch.strings[number] for number in numbers.tolist()], object)[places]
-        for name in set(names[is_live]):
-            attempt = self._attempts.pop(name, None) or _LiveAttempt(self._to_table)
-            self._attempts[name], ours = attempt, is_live & (names == name)
-            own = new if ours.all() else new[batch.for_each_event(ours)[new]]
-            attempt.add(batch.select(own, np.flatnonzero(ours)), now)
-        self._attempts = dict(list(self._attempts.items())[-MOST_ATTEMPTS:])
+        if not is_live.any():
+            return
+        events = batch.events
+        firsts = (events["index"] == 0) & (events["kind"] < Kind.FLOW)
+        whole = np.r_[batch.stream_rows()[firsts], np.flatnonzero(streams["events"] == 0)]
+        for stream_id in streams["id"][whole[is_live[whole]]].tolist():
+            self._known_since_ns[f"{stream_id:016x}"] = 0
+        new = new if is_live.all() else new[batch.for_each_event(is_live)[new]]
+        batch = batch.select(new, np.flatnonzero(is_live))
+        self._unread.append((batch, round(now * 1e9)))
+        self._unread_bytes += batch.size()
+        if self._unread_bytes >= _BYTES_AT_ONCE:
+            self._read(now)
 
     def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
-        """The findings that hold, of the latest attempt and of any other that still reports."""
-        found = [
-            (live, attempt) for live in self._attempts.values() if (attempt := live.latest(now))
+        """The findings that hold, of each attempt that runs or that no later one has replaced."""
+        self._forget(now)
+        self._read(now)
+        newest_ns = max((attempt.started_ns for attempt in self._attempts), default=0)
+        for launch in self._launches():
+            for attempt in launch:
+                live = self._watched.get(attempt.name)
+                is_newest = attempt is launch[-1]
+                is_current = attempt is self._attempts[-1] or attempt.seen_ns >= newest_ns
+                if live and (_is_running(attempt, now) or (is_newest and is_current)):
+                    failures = self._failures(launch[:-1], now) if is_newest else []
+                    yield live.diagnose(attempt, now, self._lost(attempt, now), failures)
+
+    def _read(self, now: float) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        batches = [batch for batch, _ in unread]
+        for report in status.latest(batches, [time_ns for _, time_ns in unread]):
+            self._hear(report)
+        self._group()
+        self._watch(now)
+        if batches:
+            self._deal_out(concat(batches))
+
+    def _hear(self, report: Status) -> None:
+        known = self._streams.get(report.stream)
+        if not known:
+            self._known_since_ns.setdefault(report.stream, report.seen_ns)
+        if report.dropped > (known.dropped if known else 0):
+            self._dropped_at[report.stream] = report.logged_ns / 1e9
+        if not known or (known.role, known.state) != (report.role, report.state):
+            self._needs_grouping = True
+        status.merge(self._streams, (report,))
+        # A repeat of its last report still shows that its host is there.
+        if (latest := self._streams[report.stream]).logged_ns < report.logged_ns:
+            self._streams[report.stream] = replace(latest, logged_ns=report.logged_ns)
+
+    def _group(self) -> None:
+        """Heartbeats alone change nothing, unless an attempt still lacks ranks."""
+        is_open = (a.state == "running" and a.ranks < a.world_size for a in self._attempts)
+        if self._needs_grouping or any(is_open):
+            self._attempts = attempts(self._streams.values(), self._forgotten_names)
+            self._needs_grouping = False
+            return
+        self._attempts = [
+            replace(attempt, streams=[self._streams[each.stream] for each in attempt.streams])
+            for attempt in self._attempts
         ]
-        found.sort(key=lambda pair: pair[1].started_ns)
-        for live, attempt in found:
-            is_heard = attempt.state == "running" and now - live.heard_at < _STALLED_SECONDS
-            if attempt is found[-1][1] or is_heard:
-                yield live.diagnose(attempt, now)
+
+    def _watch(self, now: float) -> None:
+        """Each attempt keeps what is known of it, and those that run get the room that is left."""
+        owners = {key: live for live in self._watched.values() for key in live.processes}
+        self._watched, waiting = {}, []
+        for attempt in self._attempts:
+            ids = {stream.stream for stream in attempt.streams}
+            known = {owners[key] for key in ids if key in owners}
+            if own := [live for live in known if live.processes <= ids]:
+                self._watched[attempt.name] = max(own, key=lambda live: len(live.processes))
+            else:
+                waiting.append(attempt)
+        running = {attempt.name for attempt in self._attempts if _is_running(attempt, now)}
+        room = MAX_ATTEMPTS - len(running & self._watched.keys())
+        for attempt in waiting:
+            if attempt.name not in running or room > 0:
+                room -= attempt.name in running
+                self._watched[attempt.name] = LiveAttempt()
+        self.unwatched = len(running - self._watched.keys())
+        for attempt in self._attempts:
+            if live := self._watched.get(attempt.name):
+                live.follow(attempt, self._known_since_ns)
+        self._known_since_ns = {
+            key: ns
+            for key, ns in self._known_since_ns.items()
+            if key not in self._streams or self._streams[key].role != "trainer"
+        }
+
+    def _deal_out(self, batch: Batch) -> None:
+        """Gives each attempt that is watched its events."""
+        watched = [attempt for attempt in self._attempts if attempt.name in self._watched]
+        numbers = {int(s.stream, 16): n for n, each in enumerate(watched) for s in each.streams}
+        owners = np.array([numbers.get(key, -1) for key in batch.streams["id"].tolist()])
+        positions = np.flatnonzero(batch.events["kind"] != Kind.OPEN)
+        table = self._to_table(batch, positions)
+        for number, at in rows.groups(batch.for_each_event(owners)[positions]).items():
+            if number >= 0:
+                own = table if len(at) == len(table) else table.take(at)
+                self._watched[watched[number].name].add(own)
+
+    def _launches(self) -> list[list[Attempt]]:
+        """In the order of their newest attempts."""
+        launches: dict[str, list[Attempt]] = {}
+        for attempt in self._attempts:
+            launches[attempt.launch] = [*launches.pop(attempt.launch, []), attempt]
+        return list(launches.values())
+
+    def _failed(self, earlier: list[Attempt], now: float) -> list[Attempt]:
+        failed = [each for each in earlier if restarts.may_have_failed(each, round(now * 1e9))]
+        return failed[-restarts.MAX_FAILURES :]
+
+    def _failures(self, earlier: list[Attempt], now: float) -> list[Failure]:
+        failed = [each for each in self._failed(earlier, now) if each.name in self._watched]
+        return [self._watched[attempt.name].failure(attempt, now) for attempt in failed]
+
+    def _lost(self, attempt: Attempt, now: float) -> dict[str, tuple[int, int]]:
+        dropped_at = self._dropped_at
+        lately = (s for s in attempt.streams if s.stream in dropped_at) if dropped_at else ()
+        return {
+            stream.stream: (stream.dropped, 0)
+            for stream in lately
+            if now - dropped_at[stream.stream] < _LOSS_SECONDS
+        }
+
+    def _forget(self, now: float) -> None:
+        """Lets go of what has long been silent, but for the failures of a launch that goes on."""
+        before_ns = (now - _FORGET_SECONDS) * 1e9
+        gone: list[Status] = []
+        for launch in self._launches():
+            heard = {a.name for a in launch if any(s.logged_ns >= before_ns for s in a.streams)}
+            kept = heard | {each.name for each in self._failed(launch[:-1], now) if heard}
+            for attempt in launch:
+                old = [stream for stream in attempt.streams if stream.logged_ns < before_ns]
+                if attempt.name in kept:
+                    processes = {stream.stream for stream in attempt.processes} if old else ()
+                    gone += [stream for stream in old if stream.stream not in processes]
+                else:
+                    gone += old
+                    self._forgotten_names |= {attempt.name, *attempt.aliases}
+        for stream in gone:
+            del self._streams[stream.stream]
+            self._dropped_at.pop(stream.stream, None)
+            self._known_since_ns.pop(stream.stream, None)
+            self._needs_grouping = True
+
+
+def _is_running(attempt: Attempt, now: float) -> bool:
+    heard_ns = max(stream.logged_ns for stream in attempt.streams)
+    return attempt.state == "running" and now - heard_ns / 1e9 < STALLED_SECONDS
 
 
 def _telling(batch: Batch, new: Array) -> Array:
@@ -74,118 +219,3 @@ def _telling(batch: Batch, new: Array) -> Array:
     at = at[np.array(parts, np.uint8)[np.asarray(coded.indices)] == Part.NONE]
     is_kept[at[:-1][np.diff(events["thread"][at]) == 0]] = False
     return np.flatnonzero(is_kept)
-
-
-class _LiveAttempt:
-    def __init__(self, to_table: ToTable) -> None:
-        self.heard_at, self._to_table = 0.0, to_table
-        self._streams: dict[str, Status] = {}
-        self._heard_at: dict[str, float] = {}
-        self._dropped_at: dict[str, float] = {}
-        self._trainers: dict[int, Status] = {}
-        self._in_step: dict[int, int] = {}  # by rank: the last that a heartbeat found it in
-        self._unread: list[tuple[Batch, float]] = []
-        self._unread_bytes = 0
-        self._start_anew()
-
-    def _start_anew(self) -> None:
-        self._history = History(MOST_STEPS)
-        self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
-        self._onsets: dict[object, Finding] = {}
-
-    def add(self, batch: Batch, now: float) -> None:
-        """It is read with the others at the next look, when most of their reports are outdated."""
-        self.heard_at = max(now, self.heard_at)
-        self._unread.append((batch, now))
-        self._unread_bytes += batch.size()
-        if self._unread_bytes >= _BYTES_AT_ONCE:
-            self._read()
-
-    def _read(self) -> None:
-        unread, self._unread, self._unread_bytes = self._unread, [], 0
-        batches, first = [batch for batch, _ in unread], 0
-        for place, report in status.latest(batches, with_turns=True):
-            history = self._history
-            if self._hear(report, unread[place][1]):
-                self._start_anew()
-                first = place + 1  # This batch mixes two countings of steps.
-            elif self._history is not history:
-                first = max(first, place)  # Those before it are of the run that has ended.
-        if batches[first:]:
-            batch = concat(batches[first:])
-            rows = self._to_table(batch, np.flatnonzero(batch.events["kind"] != Kind.OPEN))
-            self._history.add(rows, {stream.stream for stream in self._trainers.values()})
-
-    def _hear(self, report: Status, now: float) -> bool:
-        """True if step numbers have begun again."""
-        known, counts_again = self._streams.get(report.stream), False
-        self._heard_at[report.stream] = now
-        if report.dropped > (known.dropped if known else 0):
-            self._dropped_at[report.stream] = now
-        if report.role == "trainer":
-            counts_again = self._counts_again(report, known)
-            self._follow(report, known)
-        status.merge(self._streams, (report,))
-        return counts_again
-
-    def latest(self, now: float) -> Attempt | None:
-        self._read()
-        current = {stream.stream for stream in self._trainers.values()}
-        for key, heard_at in list(self._heard_at.items()):
-            if now - heard_at > _FORGET_SECONDS and key not in current:
-                del self._streams[key], self._heard_at[key]
-                self._dropped_at.pop(key, None)
-        return attempts(self._streams.values())[-1] if self._streams else None
-
-    def diagnose(self, attempt: Attempt, now: float) -> tuple[Job, list[Finding]]:
-        self._history.settle(self._complete_below(attempt, now))
-        silence = {key: now - heard_at for key, heard_at in self._heard_at.items()}
-        dropping = (key for key, at in self._dropped_at.items() if now - at < _LOSS_SECONDS)
-        lost = {key: (self._streams[key].dropped, 0) for key in dropping}
-        job = Job(attempt, self._history, silence, lost, is_live=True)
-        found = [finding for finding in diagnose(job) if finding.holds]
-        self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
-        return job, found
-
-    def _counts_again(self, report: Status, known: Status | None) -> bool:
-        if report.step < 0 or (known and report.events <= known.events):
-            return False
-        before, self._in_step[report.rank] = self._in_step.get(report.rank, 0), report.step
-        return bool(known) and report.step < before - 1
-
-    def _follow(self, report: Status, known: Status | None) -> None:
-        """What is known of steps is void when a rank starts again."""
-        last = self._trainers.get(report.rank, report)
-        if report.started_ns < last.started_ns:
-            return
-        if report.stream != last.stream:
-            self._trainers = {
-                r: s for r, s in self._trainers.items() if s.started_ns > last.seen_ns
-            }
-            self._start_anew()
-        self._trainers[report.rank] = report
-        if not known and not report.ended:  # Its earlier events may never be read.
-            self._history.first_heard_ns[report.rank] = report.seen_ns
-
-    def _complete_below(self, attempt: Attempt, now: float) -> float:
-        """A rank that has stopped while the others go on is not waited for."""
-        history = self._history
-        running = [s.rank for s in trainers(attempt.streams).values() if not s.ended]
-        if not running:
-            return max(history.last_step.values(), default=-1) + 1
-        for rank in running:
-            if (step := history.last_step.get(rank, -1)) != self._stepped.get(rank, (None,))[0]:
-                self._stepped[rank] = step, now
-        stepped = [self._stepped[rank] for rank in running]
-        latest = max(at for _, at in stepped)
-        lag = _DEVICE_LAG_STEPS * history.uses_device
-        return min(step for step, at in stepped if latest - at < _STALLED_SECONDS) + 1 - lag
-
-    def _with_onset(self, finding: Finding) -> Finding:
-        """A cause may be older than the steps that are kept."""
-        old = self._onsets.get((finding.kind, finding.phase, *finding.ranks))
-        if old and old.steps and finding.steps and old.steps[0] < finding.steps[0]:
-            since = (f"since step {f.steps[0]}" for f in (finding, old) if f.steps)
-            finding.summary = finding.summary.replace(next(since), next(since), 1)
-            finding.steps, finding.since_ns = (old.steps[0], finding.steps[1]), old.since_ns
-        return finding

@@ -48,18 +48,26 @@ class Standing:
     def phase(self) -> str | None:
         return next((span.name for _, span in reversed(self.spans) if span.name in PHASES), None)
 
-    @property
+    @cached_property
     def step(self) -> int:
-        steps = (span.step for _, span in self.spans)
-        return max(self.stream.step, self.job.history.last_step.get(self.rank, -1), *steps)
+        """The place of the step that it is in, or else of its last."""
+        history = self.job.history
+        claims = [(self.stream.step, self.stream.seen_ns)]
+        claims += [(span.step, span.start_ns) for _, span in self.spans]
+        places = (history.order.current_place(self.rank, *claim) for claim in claims)
+        return max(history.last_step.get(self.rank, -1), *places)
+
+    @property
+    def step_number(self) -> int:
+        return self.job.history.order.number(self.step)
 
     @property
     def place(self) -> str:
         span = self.innermost
         if span is None:
-            return f"after step {self.step}" if self.step >= 0 else "outside any span"
+            return f"after step {self.step_number}" if self.step >= 0 else "outside any span"
         if span.name == "step":
-            return f"in step {self.step}, outside its phases"
+            return f"in step {self.step_number}, outside its phases"
         return f"in `{span.name}`" + f" of step {span.step}" * (span.step >= 0)
 
     @cached_property

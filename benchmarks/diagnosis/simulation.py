@@ -225,5 +225,5 @@ class Simulation:
             *(f"{rank:016x}", "job", "1", rank, plan.ranks, f"host-{self._hosts[rank]}", "", 1),
             *("trainer", state, False, int(self.on_clock(0, rank)), int(self.on_clock(seen, rank))),
             *(1, 1000 * (is_culprit and plan.fault == "lost events"), 0, plan.onset),
-            spans if state == "running" else [],
+            open_spans=spans if state == "running" else [],
         )

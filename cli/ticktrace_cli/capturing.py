@@ -11,7 +11,7 @@ from ticktrace import _selectors as selectors
 from ticktrace._capture import requests
 from ticktrace._capture.schedules import Action
 from ticktrace._capture.settings import Settings as CaptureSettings
-from ticktrace_analysis.attempts import attempts
+from ticktrace_analysis.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_cli.following import Follower
 from ticktrace_cli.pipeline import Pipeline
@@ -56,7 +56,7 @@ def take(settings: Settings, wanted: Wanted, outputs: list[Path]) -> None:
         closing(settings.open_log()) as log,
         closing(Follower(log, wanted.job)) as follower,
     ):
-        targets = _find(follower, wanted)
+        targets = _find(follower, wanted, _streams_of(settings, wanted))
         for lead in _LEAD_SECONDS:
             round_ = _Round(log, follower, wanted, targets, lead)
             round_.run()
@@ -70,16 +70,17 @@ def take(settings: Settings, wanted: Wanted, outputs: list[Path]) -> None:
         raise RetryLater("; ".join(problems))
 
 
-def _find(follower: Follower, wanted: Wanted) -> list[Status]:
+def _find(follower: Follower, wanted: Wanted, known: set[str]) -> list[Status]:
+    """`known` has the streams that the store has for the attempt that is named, if any."""
     has_steps = bool(wanted.count or wanted.detail.steps)
     roles = ("trainer",) if has_steps else ("trainer", "worker")
 
     def running() -> list[Status]:
-        streams = [s for s in follower.streams.values() if s.role in roles and not s.ended]
-        found = attempts(
-            s for s in streams if wanted.attempt in (None, s.attempt or wanted.attempt)
-        )
-        return found[-1].streams if found else []
+        found = attempts(s for s in follower.streams.values() if not s.ended)
+        if wanted.attempt:
+            found = [each for each in found if _is_named(each, wanted.attempt, known)]
+        candidates = ([s for s in each.streams if s.role in roles] for each in reversed(found))
+        return next(filter(None, candidates), [])
 
     if not follower.until(running, min(_LOOK_SECONDS, wanted.timeout)):
         raise RetryLater(
@@ -102,6 +103,23 @@ def _find(follower: Follower, wanted: Wanted) -> list[Status]:
     if wanted.count and not follower.until(lambda: any(p.is_known for p in paces), wanted.timeout):
         raise RetryLater(f"job {wanted.job!r} has made no step in {wanted.timeout:g} s")
     return targets
+
+
+def _is_named(attempt: Attempt, name: str, known: set[str]) -> bool:
+    """Names count the earlier attempts, which only the store knows of."""
+    if known:
+        return any(stream.stream in known for stream in attempt.streams)
+    return name in (attempt.name, *attempt.aliases)
+
+
+def _streams_of(settings: Settings, wanted: Wanted) -> set[str]:
+    if not wanted.attempt:
+        return set()
+    try:
+        _, attempt = source.open_job(settings, wanted.job, wanted.attempt)
+    except source.Unknown:
+        return set()
+    return {stream.stream for stream in attempt.streams}
 
 
 def _recorded(detail: CaptureSettings) -> selectors.Ranges:
@@ -191,10 +209,8 @@ class _Round:
 
 def _write(settings: Settings, round_: _Round, outputs: list[Path]) -> None:
     job, one = round_.wanted.job, round_.targets[0]
-    reader, _ = source.open_job(settings, job, None)
-    found = (
-        a for a in attempts(reader.streams.values()) if one.stream in {s.stream for s in a.streams}
-    )
+    reader, stored = source.open_attempts(settings, job)
+    found = (each for each in stored if one.stream in {s.stream for s in each.streams})
     if not (attempt := next(found, None)):
         raise RetryLater(f"the capture is in the log, but not in {settings.store}; set --store")
     ours = {answer["stream"] for answer in round_.saved}

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -23,8 +23,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def rfc3339(ns: int) -> str:
-    return datetime.fromtimestamp(ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def rfc3339(ns: int, precision: str = "seconds") -> str:
+    moment = datetime(1970, 1, 1) + timedelta(microseconds=ns // 1000)
+    return moment.isoformat(timespec=precision) + "Z"
 
 
 def say(message: str) -> None:

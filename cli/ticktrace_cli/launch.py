@@ -5,11 +5,13 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ticktrace import _folder
+from ticktrace import _folder, _identity
+from ticktrace_analysis.attempts import numbered
 from ticktrace_cli import console
 from ticktrace_cli.pipeline import Pipeline
 from ticktrace_cli.settings import HOOK_PATH, Settings
@@ -27,10 +29,10 @@ _SHIP_SECONDS, _CAPTURE_SECONDS, _SPOOL_SECONDS = 20, 300, 0.5
 @dataclass
 class Outcome:
     code: int
-    started_ns: int = 0
-    attempt: str = ""
+    run_id: str = ""  # Its processes record it, and `--attempt` takes it.
     stored: bool = False
-    flushed: Collection[str] = ()  # the jobs that a flush was sent for
+    # For each job that a flush was sent for, the name of the last attempt that was seen of it.
+    flushed: dict[str, str] = field(default_factory=dict)
 
 
 def launch(
@@ -45,12 +47,12 @@ def launch(
     paths = HOOK_PATH, environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment[_folder.LAUNCHER_PYTHON] = sys.executable
-    if not settings.brokers and not environment.get("TICKTRACE_ATTEMPT"):
-        environment["TICKTRACE_ATTEMPT"] = (
-            f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        )
-    outcome = Outcome(0, time.time_ns(), environment.get("TICKTRACE_ATTEMPT", ""))
-    rings = _Rings(settings, environment)
+    outcome = Outcome(0, f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+    environment[_identity.RUN_ID] = outcome.run_id
+    # Flows pair within a recorded name, so ranks that have a `run` each must not get one each.
+    if not settings.brokers and not _identity.is_named_by_launcher():
+        environment["TICKTRACE_ATTEMPT"] = outcome.run_id
+    rings = _Rings(settings, environment, outcome.run_id)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
@@ -73,15 +75,21 @@ def launch(
             # A script may name its own job, and end before its ring is seen here.
             jobs = rings.jobs | ({job} if job else set()) if settings.brokers else {EVERY_JOB}
             pipeline.flush(jobs, wait=timeout is not None, timeout=timeout or 0)
-            outcome.stored, outcome.flushed = timeout is not None, jobs
+            outcome.stored = timeout is not None
+            own = rings.own_jobs | ({job} if job else set())
+            outcome.flushed = {name: rings.last_attempt(name) for name in own}
     return outcome
 
 
 class _Rings:
     """Keeps a shipper on the folder, also for a Python that has the library alone."""
 
-    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
+    def __init__(self, settings: Settings, environment: dict[str, str], run_id: str) -> None:
         self.jobs: set[str] = set()
+        self.own_jobs: set[str] = set()  # Other runs may share the folder.
+        self._run_id = run_id
+        self._not_training: dict[str, RingFile] = {}  # this run's, by file name
+        self._trainers: Counter[tuple[str, int]] = Counter()  # this run's, by job and rank
         self._folder, self._environment = settings.ring_dir, environment
         self._spool = settings.spool
         self._external = settings.brokers and _folder.shipper_is_external()
@@ -94,7 +102,23 @@ class _Rings:
                 _folder.ensure_shipper(str(self._folder), self._environment)
             for name in self._names - known:
                 with suppress(ValueError, KeyError):
-                    self.jobs.add(RingFile(self._folder / name).identity["job"])
+                    self._note(name, RingFile(self._folder / name))
+        for name, ring in list(self._not_training.items()):
+            if ring.is_trainer:
+                self._trainers[ring.identity["job"], ring.identity["rank"]] += 1
+            if ring.is_trainer or name not in self._names:
+                del self._not_training[name]
+
+    def last_attempt(self, job: str) -> str:
+        """Each of a rank's trainers is in an attempt of its own."""
+        counts = (count for (name, _), count in self._trainers.items() if name == job)
+        return numbered(self._run_id, max(counts, default=1))
+
+    def _note(self, name: str, ring: RingFile) -> None:
+        self.jobs.add(ring.identity["job"])
+        if ring.identity.get("run") == self._run_id:
+            self.own_jobs.add(ring.identity["job"])
+            self._not_training[name] = ring
 
     def wait_until_shipped(self) -> None:
         """Gives up as soon as the shipper says that the log is away."""

@@ -69,8 +69,11 @@ INPUT_QUEUE = _declare(
     "Share of the recent batches that found the queue `empty`, or `full`.",
 )
 FINDING = _declare(
-    "finding", "training_job kind severity rank host", "1 while a finding holds for the rank."
+    "finding",
+    "training_job attempt kind severity rank host",
+    "1 while a finding holds for the rank.",
 )
+UNWATCHED = _declare("attempts_unwatched", _JOB, "Running attempts that are past the cap.")
 OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
 ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
 SHARDS = _declare("sink_shards", "", "How many active sinks there should be.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,24 @@ class Status:
     dropped: int
     hidden: int
     step: int
+    launch: str = ""  # the scheduler's job, or the attempt that the user has named
+    run: str = ""  # the id of the `ticktrace run` that started it
+    scheduler_step: str = ""
+    rendezvous: str = ""  # MASTER_ADDR:MASTER_PORT
+    parent_pid: int = 0
     open_spans: list[OpenSpan] = field(default_factory=list)
+    logged_ns: int = 0  # when the log took this report, by the log's clock
     stored_ns: int = 0  # when the store last took a report of it, by the sink's clock
     missing: int = 0  # events that the store lacked then
 
     @property
     def ended(self) -> bool:
         return self.state != "running"
+
+    @property
+    def heard_ns(self) -> int:
+        """When its last report came, by a clock that is not its host's. 0 if that is not known."""
+        return self.logged_ns or self.stored_ns
 
 
 # The fields that are columns of a batch's streams, in order; and those that are not numbers.
@@ -86,8 +98,11 @@ def _is_just_later(new: Status, old: Status) -> bool:
     return new.started_ns == old.started_ns and not (old.ended or old.stored_ns)
 
 
-def latest(batches: Sequence[Batch], with_turns: bool = False) -> Iterator[tuple[int, Status]]:
-    """Only the reports that `merge` could keep, each with the place of its batch."""
+def latest(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[Status]:
+    """The reports that `merge` could keep, and each stream's first and those with new losses.
+
+    They are in the order of the batches. `logged_ns` has the time of each batch.
+    """
     if not batches:
         return
     streams = rows.join([batch.streams for batch in batches])
@@ -97,25 +112,22 @@ def latest(batches: Sequence[Batch], with_turns: bool = False) -> Iterator[tuple
     best = order[np.repeat(lasts, np.diff(lasts, prepend=-1))]
     is_kept = np.zeros(len(streams), bool)
     is_kept[order] = np.all([key[order] == key[best] for key in keys], axis=0)
-    if with_turns:
-        is_kept[_turns(streams, order)] = True
+    is_kept[_first_or_dropping(streams, order)] = True
     parts = np.split(is_kept, np.cumsum([len(batch.streams) for batch in batches])[:-1])
-    for place, (batch, chosen) in enumerate(zip(batches, parts, strict=True)):
-        yield from ((place, report) for report in (reports(batch, chosen) if chosen.any() else ()))
+    for batch, chosen, time_ns in zip(batches, parts, logged_ns, strict=True):
+        if chosen.any():
+            yield from reports(batch, chosen, time_ns)
 
 
-def _turns(streams: Array, order: Array) -> Array:
-    """A stream's first report, those with new losses, and those around a step back."""
+def _first_or_dropping(streams: Array, order: Array) -> Array:
     order = order[streams["state"][order] != State.UNREPORTED]
-    ids, dropped = streams["id"][order], streams["dropped"][order]
+    ids = streams["id"][order]
+    dropped = streams["dropped"][order]
     changes = order[1:][(ids[1:] != ids[:-1]) | (dropped[1:] > dropped[:-1])]
-    in_step = order[streams["step"][order] >= 0]
-    ids, steps = streams["id"][in_step], streams["step"][in_step]
-    back = np.flatnonzero((ids[1:] == ids[:-1]) & (steps[1:] < steps[:-1]))
-    return np.concatenate([order[:1], changes, in_step[back], in_step[back + 1]])
+    return np.concatenate([order[:1], changes])
 
 
-def reports(batch: Batch, chosen: Array | bool = True) -> Iterator[Status]:
+def reports(batch: Batch, chosen: Array | bool = True, logged_ns: int = 0) -> Iterator[Status]:
     at = np.flatnonzero((batch.streams["state"] != State.UNREPORTED) & chosen)
     streams, open_spans = batch.streams.take(at), _open_spans(batch, at)
 
@@ -124,7 +136,7 @@ def reports(batch: Batch, chosen: Array | bool = True) -> Iterator[Status]:
         return map(texts.__getitem__, values) if name in (*_WORDS, *_TEXTS) else values
 
     ids, spans = map("{:016x}".format, column("id")), (open_spans.get(n, []) for n in at.tolist())
-    return map(Status, ids, *map(column, _COLUMNS), spans)
+    return map(Status, ids, *map(column, _COLUMNS), spans, repeat(logged_ns))
 
 
 def _open_spans(batch: Batch, streams: Array) -> dict[int, list[OpenSpan]]:

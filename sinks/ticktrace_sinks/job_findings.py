@@ -13,7 +13,7 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.rows import Array
 from ticktrace_store.table import to_table
 
-MAX_RANKS_NAMED = 64
+MAX_RANKS_NAMED, MAX_LABEL_CHARACTERS = 64, 200
 
 logger = logging.getLogger("ticktrace")
 
@@ -33,18 +33,26 @@ class JobFindings:
         except Exception:
             self._start_anew()
 
+    @property
+    def unwatched(self) -> int:
+        """How many running attempts were past the cap at the last review."""
+        return self._live.unwatched
+
     def review(self, now: float) -> None:
-        self.reviewed_at, labels = now, set[tuple[str, ...]]()
+        self.reviewed_at = now
+        labels: set[tuple[str, ...]] = set()
         recent: list[Sample] = []
         try:
-            for job, findings in self._live.diagnose(now):
-                labels |= {(f.kind, f.severity, *who) for f in findings for who in _named(job, f)}
-                is_stepping = job.attempt.state == "running" and len(job.times)
-                recent = list(self._recent(Recent.of(job))) if is_stepping else []
+            diagnosed = list(self._live.diagnose(now))
+            for job, findings in diagnosed:
+                labels.update(each for finding in findings for each in _labels(job, finding))
+            stepping = [job for job, _ in diagnosed if job.attempt.state == "running"]
+            if stepping and len(stepping[-1].times):
+                recent = list(self._recent(Recent.of(stepping[-1])))
         except Exception:
             self._start_anew()
         self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
-        self.samples += recent
+        self.samples += [*recent, Sample(metrics.UNWATCHED, (self._job,), self.unwatched)]
 
     def _recent(self, recent: Recent) -> Iterator[Sample]:
         for rank, share in recent.lateness().items():
@@ -61,8 +69,8 @@ class JobFindings:
         self._live, self._has_failed = LiveJob(to_table), True
 
 
-def _named(job: Job, finding: Finding) -> list[tuple[str, str]]:
-    """Ranks and their hosts. One of no single rank, or of too many, has empty labels."""
-    if not 0 < len(finding.ranks) <= MAX_RANKS_NAMED:
-        return [("", "")]
-    return [(str(rank), job.hosts.get(rank, "")) for rank in finding.ranks]
+def _labels(job: Job, finding: Finding) -> Iterator[tuple[str, ...]]:
+    """For each rank at fault. A finding of no single rank, or of too many, has empty labels."""
+    named = [(str(rank), host) for rank, host in finding.culprits]
+    for rank, host in named if 0 < len(named) <= MAX_RANKS_NAMED else [("", "")]:
+        yield job.attempt.name[:MAX_LABEL_CHARACTERS], finding.kind, finding.severity, rank, host

@@ -11,10 +11,10 @@ from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Array, Flag, Kind, Role
-from ticktrace_sinks.job_findings import JobFindings
+from ticktrace_sinks.job_findings import MAX_LABEL_CHARACTERS, JobFindings
 from ticktrace_sinks.totals import Totals
 
-MAX_NAMES, MAX_RANKS_WITH_PHASES, MAX_LABEL_CHARACTERS = 100, 256, 200
+MAX_NAMES, MAX_RANKS_WITH_PHASES = 100, 256
 MAX_HISTOGRAMS = 4000  # of names, in all jobs together
 OTHER_NAME = "(other)"
 _BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.BUCKETS_SECONDS])

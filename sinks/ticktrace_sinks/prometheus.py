@@ -14,7 +14,7 @@ from ticktrace_sinks.job_metrics import JobMetrics
 
 EXPIRY_SECONDS = 600
 MAX_JOBS, MAX_RANKS = 200, 50_000
-_LIMITS = ("jobs", "ranks", "streams", "names")
+_LIMITS = ("jobs", "attempts", "ranks", "streams", "names")
 _SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS, _TOGETHER_MS = 5, 1, 0.2, 1000
 
 
@@ -81,6 +81,7 @@ class PrometheusSink(Step):
         for findings in jobs:
             if spent < _TURN_SECONDS and now - findings.reviewed_at >= _REVIEW_SECONDS:
                 findings.review(now)
+                self._overflow["attempts"] += findings.unwatched
                 spent = time.thread_time() - began
         self._review_at = now + 5 * spent
 

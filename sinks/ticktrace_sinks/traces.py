@@ -36,6 +36,7 @@ class _Buffer:
     first_offset: int
     opened_at: float = field(default_factory=time.monotonic)
     batches: list[Batch] = field(default_factory=list)
+    logged_ns: list[int] = field(default_factory=list)  # of each batch
     size: int = 0
     stored: int = 0  # rows, also by a commit that failed later on
     next_offset: int = 0
@@ -62,6 +63,7 @@ class TraceSink(Step):
                     (partition, message.job), _Buffer(delivery.offset)
                 )
                 buffer.batches.append(message)
+                buffer.logged_ns.append(delivery.time_ms * 10**6)
                 buffer.size += message.size()
                 buffer.next_offset = delivery.offset + 1
             elif isinstance(message, Flush) and self._flushes[partition].completes(message):
@@ -114,7 +116,7 @@ class TraceSink(Step):
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
-        reports = [report for _, report in status.latest(buffer.batches)]
+        reports = list(status.latest(buffer.batches, buffer.logged_ns))
         streams = heartbeats.update(self._files, job, partition, reports, seen)
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.

@@ -1,9 +1,11 @@
 """Reads a job: what the store has, with the log's tail on top."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,13 +13,14 @@ import pyarrow.compute as pc
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import Flag, State
+from ticktrace_schemas.rows import NO_STEP, Flag
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
-from ticktrace_store import datafile, extent, heartbeats, layout
+from ticktrace_store import datafile, extent, gaps, heartbeats, layout
 from ticktrace_store.chain import Chain
 from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import Files, Gone
+from ticktrace_store.gaps import Gap
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _EARLIEST, _LATEST = -(1 << 63), (1 << 63) - 1
@@ -78,12 +81,12 @@ class JobReader:
 
         Each of its batches comes with the Unix ms at which the log took it.
         """
-        batches, self._heard_ms = [], dict[int, int]()
+        self.tail_problems: list[str] = []  # why the newest events may be absent, for its views
+        batches, logged_ns = [], []
         for time_ms, batch in tail:
             if batch.job == job:
                 batches.append(batch)
-                reported = batch.streams["id"][batch.streams["state"] != State.UNREPORTED]
-                self._heard_ms |= dict.fromkeys(reported.tolist(), time_ms)
+                logged_ns.append(time_ms * 10**6)
         self._files, self._seen = files, Seen()
         self.streams = heartbeats.load(files, job)
         self._job, self._numbers = job, layout.data_files(files.names(layout.events_folder(job)))
@@ -98,16 +101,17 @@ class JobReader:
         self._tail = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)
-            status.merge(self.streams, status.reports(batch))
+            status.merge(self.streams, status.latest(batches, logged_ns))
             self._tail = to_table(batch, self._seen.admit(batch))
 
     def missing(self, stream: Status) -> int:
         """Events that have not arrived, though later ones or a report that counts them has."""
         return self._seen.missing(stream.stream, stream.events)
 
-    def heard_ns(self, stream: Status) -> int:
-        """When its last heartbeat came, by the log's or the sink's clock."""
-        return self._heard_ms.get(int(stream.stream, 16), 0) * 10**6 or stream.stored_ns
+    def gaps(self, streams: list[Status]) -> list[Gap]:
+        """The runs of data files that had events of these streams, and are gone."""
+        ids = [stream.stream for stream in streams]
+        return gaps.find(self._files, self._job, self._numbers, ids)
 
     def read(self, query: Query) -> pa.Table:
         """The matching rows, with the spans that are open now among them as unfinished."""
@@ -122,25 +126,43 @@ class JobReader:
         return pa.concat_tables(parts).unify_dictionaries()
 
     def scan(
-        self, query: Query, progress: Callable[[int, int], None] = lambda done, total: None
+        self,
+        query: Query,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+        as_recorded: bool = False,
     ) -> Iterator[tuple[pa.Table, float]]:
-        """The matching events in pieces, each with a step below which no more will come."""
-        found = [
-            (each.bounds.get("step", (-1,))[0], path, number)
-            for path, groups in self._matching(query).items()
-            for number, each in groups.items()
-        ]
+        """The matching events in pieces, each with a step number below which no more will come.
+
+        Pieces are in the order of their step numbers, or with `as_recorded` in each stream's own.
+        """
+        by_partition = defaultdict(list)
+        for (partition, path), groups in self._matching(query).items():
+            for number, each in groups.items():
+                least_step = each.bounds.get("step", (NO_STEP,))[0]
+                by_partition[partition].append(
+                    (least_step, each.bounds["start_ns"][0], path, number)
+                )
         tail = query.keep(self._tail)
         in_tail = pc.min(self._tail["step"]).as_py() if len(tail) else None
-        pieces = sorted([*found, (-1 if in_tail is None else in_tail, "", 0)])
-        next_steps = [step for step, _, _ in pieces[1:]] + [float("inf")]
-        for done, (_, path, number) in enumerate(pieces):
+        in_tail = NO_STEP if in_tail is None else in_tail
+        # Partitions are read side by side, so that little has to be held for the slowest.
+        by_progress = [
+            (at / len(own), p) for own in by_partition.values() for at, p in enumerate(own)
+        ]
+        by_progress.append((1, (in_tail, _LATEST, "", 0)))
+        if as_recorded:
+            pieces = [p for *_, p in sorted((p[0] != NO_STEP, done, p) for done, p in by_progress)]
+        else:
+            pieces = sorted(piece for _, piece in by_progress)
+        later_steps = [float("inf"), *(piece[0] for piece in pieces[:0:-1])]
+        complete_below = list(accumulate(later_steps, min))[::-1]
+        for done, (_, _, path, number) in enumerate(pieces):
             read = [*map(query.keep, self._read_groups(path, [number], query))] if path else [tail]
-            yield read[0] if read else tail.slice(0, 0), next_steps[done]
+            yield read[0] if read else tail.slice(0, 0), complete_below[done]
             progress(done + 1, len(pieces))
 
     def _candidates(self, query: Query) -> Iterator[pa.Table]:
-        for path, groups in self._matching(query).items():
+        for (_, path), groups in self._matching(query).items():
             yield from self._read_groups(path, groups, query)
         yield self._tail
         yield _open_spans(query.streams)
@@ -151,8 +173,8 @@ class JobReader:
                 if number < parquet.num_row_groups:  # Expiry may have emptied it.
                     yield parquet.read_row_group(number, columns=query.needed)
 
-    def _matching(self, query: Query) -> dict[str, dict[int, Extent]]:
-        """By file, in the order that they were written: the row groups that may have rows."""
+    def _matching(self, query: Query) -> dict[tuple[int, str], dict[int, Extent]]:
+        """By partition and file, in the order of writing: the row groups that may have rows."""
         found, skip_from = [], dict[int, int]()
         for partition, number in reversed(self._numbers if query.streams else []):
             if number >= skip_from.get(partition, number + 1):
@@ -163,7 +185,7 @@ class JobReader:
                 if cover and not query.may_match(cover.extent):
                     skip_from[partition] = cover.first
                 elif groups := {n: e for n, e in enumerate(extents) if query.may_match(e)}:
-                    found.append((path, groups))
+                    found.append(((partition, path), groups))
         return dict(reversed(found))
 
     def _summarise(self, path: str) -> tuple[Cover | None, list[Extent]]:

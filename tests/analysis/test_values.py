@@ -4,6 +4,8 @@ import struct
 
 from tests.support.batches import event
 from tests.support.timelines import Timeline
+from ticktrace_analysis.comparison import compare_probes
+from ticktrace_analysis.probes import Probe
 
 
 def findings(steps, values):
@@ -49,3 +51,12 @@ def test_a_rank_with_more_probes_still_comes_first():
         return extra | {"loss": math.nan if rank == 2 else 1, "grad": math.nan}
 
     assert findings(1, values) == [("non_finite", "critical", [2], 0, "loss")]
+
+
+def test_the_first_probe_that_differs_is_in_the_first_epoch_that_has_one():
+    def probes(differing):
+        values = (json.dumps({"crc32": at in differing, "shape": []}) for at in range(20))
+        return [Probe(0, at % 10, at, "w", 1.0, args) for at, args in enumerate(values)]
+
+    found = compare_probes(probes(()), probes(range(7, 20)), 0)
+    assert (found.compared, found.differing, found.first[0].step) == (20, 13, 7)

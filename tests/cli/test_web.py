@@ -70,9 +70,10 @@ def test_a_range_from_grafana_selects_the_trace_and_the_reports_steps(server):
     assert server.steps(to=ZERO_MS + 99_000, last="200ms") == [58, 59]
     assert server.steps(steps="5-6", ranks="1", to="") == [5, 6]
     healthy = server.ask("report", job=JOB, **during).body.decode()
-    assert ("steps 10-13" in healthy, "No findings" in healthy) == (True, True)
+    assert ("steps 10-13" in healthy, "No findings in what" in healthy) == (True, True)
+    assert "Only steps 10-13, of the chosen time, were read" in healthy
     assert b"rank 2 has been" in server.ask("report", job=JOB, **{"from": ZERO_MS + 3500}).body
-    assert b"these are the newest" in server.ask("report", job=JOB, to=5).body
+    assert b"this is the whole attempt" in server.ask("report", job=JOB, to=5).body
 
 
 def test_the_attempt_is_the_one_that_ran_then(server, store):

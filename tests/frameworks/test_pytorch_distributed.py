@@ -1,3 +1,4 @@
+import json
 from collections import defaultdict
 
 import pytest
@@ -175,6 +176,42 @@ def test_ranks_that_mp_spawn_starts_are_told_apart_with_pythonpath_alone(pytorch
     deployment.command("serve", "--drain")
     assert len(collectives(pytorch)) >= 2
     assert deployment.count("kind = 'flow' AND rank = peer_rank") == 6
+
+
+def test_the_groups_rank_wins_over_the_rank_of_a_pod(pytorch):
+    source = """
+        def main(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=rank, world_size=2)
+            model, optimizer = make()
+            model = DDP(model)
+            for batch in batches(2): train(model, optimizer, batch)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+        """
+    pytorch.trace(source, RANK="0", WORLD_SIZE="1")
+    assert [row["ranks"] for row in pytorch.deployment.jobs("--all")] == [2]
+    assert pytorch.steps(rank=1) == pytorch.steps(rank=0) != {}
+
+
+def test_a_crash_that_torchrun_recovers_from_is_a_restart_that_names_the_rank(pytorch):
+    source = """
+        life, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/meet{life}", rank=rank, world_size=2)
+        model, optimizer = make()
+        model = DDP(model)
+        for step, batch in enumerate(batches(6)):
+            if (life, rank, step) == ("0", 1, 3):
+                os._exit(1)
+            train(model, optimizer, batch)
+        """
+    *launcher, script = pytorch.command(source, ranks=2)
+    quiet = ["--max-restarts=1", "--redirects=2", "--log-dir=logs"]
+    pytorch.deployment.run([*TICKTRACE, "run", "--", *launcher, *quiet, script])
+    first, second = (row["attempt"] for row in pytorch.deployment.jobs("--all"))
+    found = json.loads(pytorch.deployment.command("report", "--job=train", "--json").stdout)
+    restarts = [each["ranks"] for each in found["findings"] if each["kind"] == "restart"]
+    assert (second, restarts) == (f"{first}.1", [[1]])
 
 
 def test_a_rank_that_waits_for_another_shows_the_collective_that_it_is_in(pytorch):

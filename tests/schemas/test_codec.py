@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tests.support.batches import converted, event, plain, raw
+from ticktrace_processors.convert import convert
 from ticktrace_schemas import codec, columns, rows
 from ticktrace_schemas.batch import concat
 from ticktrace_schemas.columns import Columns
@@ -43,7 +44,7 @@ def test_every_topic_has_schemas_and_their_fingerprints_are_fixed():
     ("name", "events"), [("raw.v1", rows.RAW_EVENT), ("events.v1", rows.EVENT)]
 )
 def test_the_schemas_describe_the_columns_as_they_are(name, events):
-    layouts = {"streams": rows.STREAM, "threads": rows.THREAD, "anchors": rows.ANCHOR}
+    layouts = {"streams": rows.REPORT, "threads": rows.THREAD, "anchors": rows.ANCHOR}
     for field in declared(name)["fields"]:
         if layout := (layouts | {"events": events}).get(field["name"]):
             actual = [f"{c} {layout[c].kind}{8 * layout[c].itemsize}" for c in layout.names]
@@ -114,3 +115,17 @@ ENDLESS.events["duration_ns"][0] = (1 << 63) - 1
 def test_a_bad_record_is_refused_with_its_reason(value, reason):
     with pytest.raises(BadRecord, match=reason):
         codec.decode(Topic.TIMELINE, value)
+
+
+def test_hints_travel_as_an_extension_also_beside_records_that_have_none():
+    batches = [raw(stream=1), raw(stream=2, launch="77", rendezvous="a:1", parent_pid=9)]
+    records = [codec.decode(Topic.RAW, *codec.encode(Topic.RAW, batch)) for batch in batches]
+    assert [len(record.hints) for record in records] == [0, 20]
+    found = [
+        (s.launch, s.rendezvous, s.parent_pid)
+        for s in reports(convert(unpack(records, rows.RAW_EVENT)))
+    ]
+    assert found == [("", "", 0), ("77", "a:1", 9)]
+    for hints in (records[1].hints * 2, b"\xff" * 20):
+        with pytest.raises(BadRecord):
+            unpack([records[1]._replace(hints=hints)], rows.RAW_EVENT)

@@ -2,8 +2,9 @@ import pytest
 
 from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
-from tests.support.timelines import MS, USUAL, Timeline
-from ticktrace_analysis import live
+from tests.support.deployment import total
+from tests.support.timelines import MS, USUAL, Timeline, span
+from ticktrace_analysis import live, live_attempt
 from ticktrace_analysis.live import LiveJob
 from ticktrace_schemas.rows import State
 from ticktrace_schemas.seen import Seen
@@ -32,7 +33,7 @@ def findings(harness, batches):
 
 def test_a_finding_is_a_series_while_it_holds_whatever_is_sent_twice():
     harness, timeline = Harness(), Timeline().train(100, slow(range(30, 60)))
-    labels = {"training_job": "job", "kind": "straggler", "severity": "critical"}
+    labels = {"training_job": "job", "attempt": "#1", "kind": "straggler", "severity": "critical"}
     seen = [findings(harness, [*pieces(timeline, n, n + 10)] * 2) for n in range(0, 80, 10)]
     assert seen == [[]] * 4 + [[labels | {"rank": "2", "host": "h2"}]] * 2 + [[]] * 2
 
@@ -52,7 +53,7 @@ def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
 
 
 def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
-    monkeypatch.setattr(live, "MOST_STEPS", 30)
+    monkeypatch.setattr(live_attempt, "MOST_STEPS", 30)
     job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(120, slow(range(15, 120)))
     for first in range(0, 120, 10):
         for batch in pieces(timeline, first, first + 10):
@@ -63,17 +64,83 @@ def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
 
 
 def test_a_fault_in_a_rule_costs_the_findings_and_not_the_sink(monkeypatch, caplog):
-    monkeypatch.setattr(live, "diagnose", lambda job: 1 / 0)
+    monkeypatch.setattr(live_attempt, "diagnose", lambda job: 1 / 0)
     harness, timeline = Harness(), Timeline().train(20)
     assert [findings(harness, pieces(timeline, n, n + 10)) for n in (0, 10)] == [[], []]
     assert caplog.text.count("has failed, and starts anew") == 1
 
 
-def test_step_numbers_that_begin_again_start_the_diagnosis_anew():
-    harness, timeline = Harness(), Timeline().train(100).train(60, slow(range(60)))
-    for first in range(5, 155, 10):
-        found = findings(harness, pieces(timeline, first, first + 10, step=(first + 10) % 100))
-    assert [labels["rank"] for labels in found] == ["2"]
+def test_a_finding_lasts_through_epochs_that_are_shorter_than_it_takes_to_hold():
+    harness, timeline = Harness(), Timeline()
+    for epoch in range(12):
+        timeline.train(10, slow(range(10) if epoch >= 4 else ()))
+    seen = [
+        findings(harness, pieces(timeline, first, first + 7, step=(first + 7) % 10))
+        for first in range(5, 112, 7)
+    ]
+    assert [[labels["rank"] for labels in found] for found in seen] == [[]] * 7 + [["2"]] * 9
+
+
+def test_a_restart_is_a_series_with_the_host_that_the_rank_had_for_as_long_as_the_launch_runs():
+    harness, failed, again = Harness(), Timeline().train(30), Timeline().train(30)
+    about = {"attempt": "7", "launch": "7"}
+    states = [State.FAILED, State.DEAD, State.FAILED, State.FAILED]
+    findings(harness, [failed.batch(n, state=state, **about) for n, state in enumerate(states)])
+    about |= {"state": State.RUNNING, "host": "spare", "started_ns": 10**5 * MS}
+    for _ in range(4):
+        found = findings(harness, [again.batch(n, stream=n + 11, **about) for n in range(4)])
+        told = [(each["attempt"], each["kind"], each["rank"], each["host"]) for each in found]
+        assert told == [("7#2", "restart", "1", "h1")]
+        harness.now += 400
+
+
+def hung_tasks(count):
+    """Of an array, all on the same two hosts. Rank 1 of each is stuck."""
+    timeline = Timeline(2).train(5)
+    timeline.events[0].append(span("forward", 500, 530, 5))
+    return [
+        timeline.batch(
+            rank,
+            stream=2 * task + rank + 1,
+            **dict.fromkeys(("attempt", "launch"), str(task)),
+            **{"state": State.RUNNING, "seen_ns": 60_000 * MS, "step": 5},
+        )
+        for task in range(count)
+        for rank in range(2)
+    ]
+
+
+def test_two_hundred_tasks_of_an_array_each_have_their_hang():
+    found = findings(Harness(), hung_tasks(200))
+    assert sorted(int(each["attempt"]) for each in found if each["kind"] == "hang") == [*range(200)]
+
+
+def test_running_attempts_past_the_cap_are_counted_and_watched_once_there_is_room(monkeypatch):
+    monkeypatch.setattr(live, "MAX_ATTEMPTS", 3)
+    harness, batches = Harness(), hung_tasks(5)
+    samples = harness.feed(*batches)
+    assert total(samples, "ticktrace_attempts_unwatched") == 2
+    assert total(samples, "ticktrace_series_overflow_total", limit="attempts") == 2
+    watched = {s.labels["attempt"] for s in samples if s.name == "ticktrace_finding"}
+    harness.now += 20
+    samples = harness.feed(*(b for b in batches if not watched & set(b.strings)))
+    assert (len(watched), total(samples, "ticktrace_attempts_unwatched")) == (3, 0)
+
+
+def test_a_first_look_at_many_steps_finds_the_onset_among_them():
+    job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(900, slow(range(100, 900)))
+    for batch in pieces(timeline, 0, 900):
+        job.take(batch, seen.admit(batch), 0)
+    ((diagnosed, (finding,)),) = job.diagnose(0)
+    assert (finding.steps, diagnosed.view_limits) == ((100, 899), [])
+
+
+def test_a_reader_that_has_missed_the_beginning_says_so():
+    job, seen = LiveJob(to_table), Seen()
+    for batch in pieces(Timeline().train(90), 50, 90):
+        job.take(batch, seen.admit(batch), 0)
+    ((diagnosed, _),) = job.diagnose(0)
+    assert ["from step 50 on" in spot.summary for spot in diagnosed.view_limits] == [True]
 
 
 def test_the_recent_steps_are_series_while_the_job_runs():

@@ -96,7 +96,7 @@ def test_names_streams_ranks_and_jobs_are_capped_and_the_overflow_is_counted(mon
     assert total(samples, "ticktrace_span_duration_seconds_count", name="(other)") == 5
     overflow = [s for s in samples if s.name == "ticktrace_series_overflow_total"]
     counts = {s.labels["limit"]: s.value for s in overflow}
-    assert counts == {"jobs": 1, "ranks": 1, "streams": 1, "names": 5}
+    assert counts == {"jobs": 1, "attempts": 0, "ranks": 1, "streams": 1, "names": 5}
 
 
 def test_each_job_is_in_one_shard_under_its_own_name():

@@ -75,6 +75,7 @@ class Timeline:
             spans = [replace(s, tid=s.tid or report.pid) for s in report.open_spans]
             streams.append(replace(report, open_spans=spans))
             history.add(to_table(batch, np.arange(len(batch.events))), {report.stream})
+        history.catch_up(streams)
         history.settle(float("inf"))
         silence = {streams[rank].stream: seconds for rank, seconds in (silence or {}).items()}
         return Job(Attempt("1", streams), history, silence)

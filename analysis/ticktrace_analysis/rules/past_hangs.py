@@ -26,7 +26,7 @@ def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
     finding = Finding(
         "hang",
         "warning",
-        f"{what} for {lost / 1e9:,.0f} s in step {step}, and then went on",
+        f"{what} for {lost / 1e9:,.0f} s in step {times.numbers[at]}, and then went on",
         "Look in the hosts' logs at that time for a file system, network or device that stalled."
         " If it was a checkpoint or an evaluation, put a span of that name around it.",
         ranks,

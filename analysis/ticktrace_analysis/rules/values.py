@@ -3,39 +3,41 @@
 from ticktrace_analysis.episodes import HELD_STEPS
 from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.probes import Probe, Probes
+from ticktrace_analysis.probes import Probe
 
 
 def find(job: Job) -> list[Finding]:
     probes = job.history.probes
     runs = probes.non_finite_runs()
-    found = [_non_finite(probes, runs)] if runs else []
+    found = [_non_finite(job, runs)] if runs else []
     if probes.diverged:
         step = probes.diverged[0][0].step
         # Replicas differ anyway once one of them has had a value that is not finite.
         if not any(first[0].step <= step <= last + 1 for first, last in runs):
-            found.append(_divergence(probes))
+            found.append(_divergence(job))
     return found
 
 
-def _non_finite(probes: Probes, runs: list[tuple[list[Probe], int]]) -> Finding:
+def _non_finite(job: Job, runs: list[tuple[list[Probe], int]]) -> Finding:
     """A loss scaler overflows now and then, so a run that has not ended comes before the first."""
-    firsts, last = runs[-1] if runs[-1][1] == probes.last_step else runs[0]
+    firsts, last = runs[-1] if runs[-1][1] == job.history.probes.last_step else runs[0]
     first, ranks = firsts[0], sorted({probe.rank for probe in firsts})
     finding = _of_probe(
         "non_finite",
-        probes,
+        job,
         first,
         last,
         f"`{first.name}` is the first value that is not finite, on {name_ranks(ranks)}",
         "Probe that value's inputs in this step. On one rank, suspect its batch or its device; on"
         " all, the learning rate or the loss scale.",
     )
-    finding.ranks, finding.evidence["first_step_ever"] = ranks, runs[0][0][0].step
+    finding.ranks = ranks
+    finding.evidence["first_step_ever"] = job.history.order.number(runs[0][0][0].step)
     return finding
 
 
-def _divergence(probes: Probes) -> Finding:
+def _divergence(job: Job) -> Finding:
+    probes = job.history.probes
     usual, *others = probes.diverged
     odd = [probe for same in others for probe in same]
     ranks, has_majority = sorted({probe.rank for probe in odd}), len(usual) > len(odd)
@@ -45,7 +47,7 @@ def _divergence(probes: Probes) -> Finding:
         summary = f"{NO_CULPRIT}: the replicas of `{odd[0].name}` on {name_ranks(ranks)} differ"
     finding = _of_probe(
         "divergence",
-        probes,
+        job,
         odd[0],
         probes.last_diverged,
         summary,
@@ -57,16 +59,16 @@ def _divergence(probes: Probes) -> Finding:
     return finding
 
 
-def _of_probe(
-    kind: str, probes: Probes, probe: Probe, last: int, summary: str, advice: str
-) -> Finding:
+def _of_probe(kind: str, job: Job, probe: Probe, last: int, summary: str, advice: str) -> Finding:
     """A value that has been right again for a while, as after a loss scaler's overflow, warns."""
-    holds, in_step = probes.last_step - last < HELD_STEPS, probe.step >= 0
+    holds = job.history.probes.last_step - last < HELD_STEPS
+    in_step = probe.step >= 0
+    when = f"in step {job.history.order.number(probe.step)}" if in_step else "outside the steps"
     stack = {"stack": probe.about["stack"]} if "stack" in probe.about else {}
     return Finding(
         kind,
         "critical" if holds else "warning",
-        summary + (f" in step {probe.step}" if in_step else " outside the steps"),
+        f"{summary} {when}",
         advice,
         steps=(probe.step, last) if in_step else None,
         since_ns=probe.start_ns,

@@ -24,9 +24,9 @@ def demo(
     outcome = launch(settings, command, _JOB, wiring.TraceFiles.CHROME, _TIMEOUT_SECONDS)
     if outcome.code or not outcome.stored:
         raise typer.Exit(outcome.code or 1)
-    reader, attempt = source.open_job(settings, _JOB, None)
+    reader, attempt = source.open_job(settings, _JOB, outcome.run_id)
     print()
-    made = report.of_store(settings, reader, attempt, [])
+    made = report.of_store(settings, reader, attempt)
     report_text.show(made, sys.stdout)
     page, trace = settings.data_dir / "demo.html", settings.data_dir / "demo.pftrace"
     report_page.write(made, page)

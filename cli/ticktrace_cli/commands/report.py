@@ -36,12 +36,13 @@ def report(
 ) -> None:
     """Say which rank is slow or stuck, and why."""
     from ticktrace_cli.views import report, report_page, report_text, source
+    from ticktrace_store.reader import Query
 
     if steps is not None and last:
         raise BadInput("--steps and --last both choose the steps; give one of them")
     chosen = parsing.ranges("--steps", steps)
     opened = source.open_job(settings, parsing.job_name(job), attempt)
-    made = report.of_store(settings, *opened, chosen, last or report.MOST_STEPS)
+    made = report.of_store(settings, *opened, Query([], chosen), last)
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
     else:

@@ -1,6 +1,6 @@
 import shlex
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,7 +8,10 @@ from ticktrace_cli import console, parsing, wiring
 from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import BadInput, RetryLater
 
-_LAST_STEPS = 2000  # A job's end should not wait for a long report.
+if TYPE_CHECKING:
+    from ticktrace_schemas.status import Status
+
+_MAX_REPORTS = 4  # of one job
 _TRACE = "trace", "export", "-o", "trace.pftrace"
 
 
@@ -29,30 +32,38 @@ def run(
     outcome = launch(settings, command, job, files, None if settings.brokers else float("inf"))
     if outcome.stored:
         try:
-            _summarise(settings, outcome.started_ns, outcome.attempt)
+            _summarise(settings, outcome.run_id)
         except (BadInput, RetryLater) as error:
             console.say(str(error))
     else:
-        for flushed in sorted(outcome.flushed):
-            _hint(settings, flushed, "report", "report")
-            _hint(settings, flushed, *_TRACE)
+        for name, attempt in sorted(outcome.flushed.items()):
+            _hint(settings, name, attempt, "report", "report")
+            _hint(settings, name, attempt, *_TRACE)
     raise typer.Exit(outcome.code)
 
 
-def _summarise(settings: Settings, since_ns: int, attempt: str) -> None:
+def _summarise(settings: Settings, run_id: str) -> None:
+    """Reports on the attempts of this run, whatever else has run under their jobs' names."""
     from ticktrace_cli.views import report, report_text, source
 
-    new = [s for s in source.all_streams(settings) if s.started_ns >= since_ns and not s.imported]
-    # Other jobs may be running too, and a script may name its own attempt.
-    jobs = sorted({s.job for s in [s for s in new if s.attempt.startswith(attempt)] or new})
+    def is_ours(stream: "Status") -> bool:
+        return run_id in (stream.run, stream.launch)  # A `run` inside this one has it as a launch.
+
+    jobs = sorted({stream.job for stream in source.all_streams(settings) if is_ours(stream)})
     if not jobs:
         console.say("no events were recorded: tracing was off, or the command makes none")
     for job in jobs:
-        opened = source.open_job(settings, job, None)
-        report_text.show(report.of_store(settings, *opened, [], _LAST_STEPS), sys.stderr)
-        _hint(settings, job, *_TRACE)
+        reader, found = source.open_attempts(settings, job)
+        own = [attempt for attempt in found if any(map(is_ours, attempt.streams))]
+        if earlier := len(own[:-_MAX_REPORTS]):
+            console.say(f"`ticktrace jobs --all` lists the {earlier:,} attempts before these")
+        for attempt in own[-_MAX_REPORTS:]:
+            report_text.show(report.of_store(settings, reader, attempt), sys.stderr)
+            _hint(settings, job, attempt.name, *_TRACE)
+            if attempt is not own[-1]:
+                print(file=sys.stderr)
 
 
-def _hint(settings: Settings, job: str, what: str, command: str, *more: str) -> None:
-    words = ["ticktrace", command, *settings.flags(), f"--job={job}", *more]
+def _hint(settings: Settings, job: str, attempt: str, what: str, command: str, *more: str) -> None:
+    words = ["ticktrace", command, *settings.flags(), f"--job={job}", f"--attempt={attempt}", *more]
     print(f"\nFor its {what}: {console.printable(shlex.join(words))}", file=sys.stderr)

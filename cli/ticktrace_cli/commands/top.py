@@ -32,12 +32,12 @@ def top(
         source.warn_of_lag(log, settings)
         monitor.read(0)
         if once or not is_terminal:
-            screen.print(frame(monitor.diagnose(), screen.height if is_terminal else 1 << 20))
+            screen.print(frame(monitor, screen.height if is_terminal else 1 << 20))
             return
         with (
             suppress(KeyboardInterrupt),
             Live(console=screen, screen=True, auto_refresh=False) as live,
         ):
             while True:
-                live.update(frame(monitor.diagnose(), screen.height), refresh=True)
+                live.update(frame(monitor, screen.height), refresh=True)
                 monitor.read(_FRAME_SECONDS)

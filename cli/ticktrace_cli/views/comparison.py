@@ -72,11 +72,11 @@ def _probe_lines(found: dict[str, Any]) -> Iterator[str]:
 def _side(
     settings: Settings, reader: JobReader, attempt: Attempt, steps: list[tuple[int, int]]
 ) -> dict[str, Any]:
-    made = report.of_store(settings, reader, attempt, steps)
+    made = report.of_store(settings, reader, attempt, Query([], steps))
     times = made.job.times if len(made.job.times) else made.times
     parts = ("step", *times.used) if len(times) else ()
     return {
-        **{"job": attempt.streams[0].job, "attempt": attempt.name},
+        **{"job": attempt.job, "attempt": attempt.name},
         **{"ranks": attempt.ranks, "steps": len(made.times)},
         "median_ms": {part: ms(np.nan_to_num(median(mean(times[part])))) for part in parts},
     }

@@ -21,13 +21,11 @@ def rows(settings: Settings, every: bool) -> list[dict[str, Any]]:
     found = [one for job in streams.values() for one in attempts(job)[0 if every else -1 :]]
     return [
         {
-            "job": attempt.streams[0].job,
+            "job": attempt.job,
             "attempt": attempt.name,
             "state": attempt.state,
             "started": console.rfc3339(attempt.started_ns),
-            "last_seen": console.rfc3339(
-                max(s.started_ns if s.imported else s.seen_ns for s in attempt.streams)
-            ),
+            "last_seen": console.rfc3339(attempt.seen_ns),
             **{name: getattr(attempt, name) for name in NUMBERS},
         }
         for attempt in sorted(found, key=lambda attempt: attempt.started_ns)

@@ -29,15 +29,14 @@ def write(report: Report, path: Path) -> None:
 def render(report: Report, top: Sequence[str] = (), link: Link | None = None) -> str:
     """`top` is HTML that goes first. `link` gives each finding's, instead of its command."""
     about = report.as_json()
-    steps = "steps {}-{}".format(*about["step_range"]) if about["steps"] else "no steps"
     links = [link and link(report.selection(finding)) for finding in report.findings]
     body = [
         *top,
         f"<h1>{text(about['job'])}</h1>",
         f'<p class="quiet">attempt {text(about["attempt"])}, {about["state"]},'
-        f" {about['ranks']:,} rank{'s' * (about['ranks'] != 1)}, {steps}</p>",
+        f" {about['ranks']:,} rank{'s' * (about['ranks'] != 1)}, {report.steps_read}</p>",
         *map(_finding, about["findings"], links),
-        *([] if about["findings"] else [f'<p class="card">{report_text.no_findings(about)}</p>']),
+        *_verdict(about),
         *(_heat_map(report) if len(report.job.times) else ()),
         *(_phases(about) if about["by_rank"] else ()),
         *(f'<p class="quiet">{text(line)}</p>' for line in report_text.supply_lines(about)),
@@ -64,6 +63,14 @@ def _finding(finding: dict[str, Any], link: str | None) -> str:
     )
 
 
+def _verdict(about: dict[str, Any]) -> Iterator[str]:
+    heading = report_text.verdict(about)
+    if spots := "".join(f"<li>{_prose(spot['summary'])}</li>" for spot in about["blind_spots"]):
+        yield f'<section class="card"><p>{heading}</p><ul>{spots}</ul></section>'
+    elif heading:
+        yield f'<p class="card">{heading}</p>'
+
+
 def _heat_map(report: Report) -> Iterator[str]:
     """Where there are too many, a column is the mean of its steps and a row its latest rank."""
     times = report.job.times
@@ -72,7 +79,7 @@ def _heat_map(report: Report) -> Iterator[str]:
     rows = np.array_split(np.arange(len(times.ranks)), min(len(times.ranks), _MOST_ROWS))
     by_column = np.array([mean(late[at].clip(0), axis=0) for at in columns])
     paces = [float(np.mean(times.step_ns[at])) / 1e6 for at in columns]
-    labels = [_span("step", times.steps[at]) for at in columns]
+    labels = [_span("step", times.numbers[at]) for at in columns]
     yield "<h3>Lateness, by rank and step</h3>"
     yield f'<div class="map {"dense" * (len(rows) > 16)}"><span>step time</span><div class="pace">'
     for pace, label in zip(paces, labels, strict=True):
@@ -87,7 +94,7 @@ def _heat_map(report: Report) -> Iterator[str]:
             )
         )
         yield f"<span>{_span('rank', times.ranks[at])}</span><div>{''.join(cells)}</div>"
-    ticks = times.steps[np.unique(np.linspace(0, len(times) - 1, 5).astype(int))]
+    ticks = times.numbers[np.unique(np.linspace(0, len(times) - 1, 5).astype(int))]
     yield f'<span>step</span><div class="axis">{"".join(f"<b>{n}</b>" for n in ticks)}</div></div>'
     keys = (f'<span><i class="l{n}"></i>{level:.1%}</span>' for n, level in enumerate(_LEVELS, 1))
     yield f'<p class="legend">Share of the step behind its peers, from {"".join(keys)}</p>'

@@ -9,7 +9,9 @@ from ticktrace_cli import console
 from ticktrace_cli.views.report import Report
 
 MOST_RANKS, _MOST_PIPELINES = 16, 4
-_IN_SUMMARY = ("pattern", "state", "stack")
+NOTHING_SEEN = "No findings in what could be seen, but there are blind spots:"
+_IN_SUMMARY = ("pattern", "state", "stack", "pass", "failed_attempts")
+_PASS = "{}, counting from 1. Step numbers begin again in each pass."
 
 
 def show(report: Report, file: TextIO) -> None:
@@ -17,8 +19,7 @@ def show(report: Report, file: TextIO) -> None:
     title = f"{attempt}, {attempt.state}: {attempt.events:,} events, {attempt.dropped:,} dropped"
     print(console.printable(title), file=file)
     if rows := chosen_ranks(about):
-        first, last = about["step_range"]
-        print(f"\nMean time in a step, of steps {first}-{last}:", file=file)
+        print(f"\nMean time in a step, of {report.steps_read}:", file=file)
         header = ["", "steps", *(f"{part} ms" for part in rows[0]["mean_ms"])]
         cells = [
             [
@@ -35,12 +36,17 @@ def show(report: Report, file: TextIO) -> None:
         print(console.printable(line), file=file)
     for finding in about["findings"]:
         print("", *_lines(finding), sep="\n", file=file)
-    if not about["findings"]:
-        print(f"\n{no_findings(about)}", file=file)
+    if heading := verdict(about):
+        print(f"\n{heading}", file=file)
+    for spot in about["blind_spots"]:
+        print(_wrapped("  - ", spot["summary"], 4), file=file)
 
 
-def no_findings(about: dict[str, Any]) -> str:
-    return "No findings." if about["steps"] else "No findings, and no finished step to compare."
+def verdict(about: dict[str, Any]) -> str:
+    """What follows the findings, and leads to the blind spots."""
+    if not about["blind_spots"]:
+        return "" if about["findings"] else "No findings."
+    return "Blind spots:" if about["findings"] else NOTHING_SEEN
 
 
 def chosen_ranks(about: dict[str, Any], most: int = MOST_RANKS) -> list[dict[str, Any]]:
@@ -91,6 +97,7 @@ def facts(finding: dict[str, Any]) -> dict[str, str]:
     found = {
         "Hosts": ", ".join(hosts[:8]) + f" and {len(hosts) - 8} more" * (len(hosts) > 8),
         "Since": finding["since"] or "",
+        "Pass": _PASS.format(evidence["pass"]) if "pass" in evidence else "",
         "Evidence": " ".join(numbers),
         "Stack": " < ".join(map(str, evidence.get("stack", [])[:6])),
         "Advice": finding["advice"],
@@ -107,14 +114,18 @@ def _plain(value: object) -> str:
 
 
 def _lines(finding: dict[str, Any]) -> Iterator[str]:
-    width = min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120)
-
-    def wrapped(label: str, text: str, indent: int) -> str:
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        wrapper = textwrap.TextWrapper(width, label, " " * indent, **options)  # type: ignore[arg-type]
-        return wrapper.fill(console.printable(text))
-
-    yield wrapped(f"{finding['severity'].upper()} {finding['kind']}: ", finding["summary"], 2)
+    yield _wrapped(f"{finding['severity'].upper()} {finding['kind']}: ", finding["summary"], 2)
     for label, text in facts(finding).items():
-        yield wrapped(f"  {label}:".ljust(12), text, 12)
+        yield _wrapped(f"  {label}:".ljust(12), text, 12)
     yield f"  See it:   {console.printable(finding['export'])}"
+
+
+def _wrapped(label: str, text: str, indent: int) -> str:
+    return textwrap.fill(
+        console.printable(text),
+        min(max(shutil.get_terminal_size((100, 0)).columns, 60), 120),
+        initial_indent=label,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

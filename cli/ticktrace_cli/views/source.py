@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from ticktrace import _selectors as selectors
-from ticktrace_analysis.attempts import Attempt, attempts
+from ticktrace_analysis import attempts
+from ticktrace_analysis.attempts import Attempt
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings
 from ticktrace_processors.convert import Convert
@@ -23,6 +24,7 @@ from ticktrace_transport import tail
 from ticktrace_transport.log import Log
 
 _CATCH_UP_SECONDS = 2.0
+_MAX_NAMED = 5
 
 
 class Unknown(BadInput):
@@ -31,8 +33,9 @@ class Unknown(BadInput):
 
 def all_streams(settings: Settings) -> list[Status]:
     known: dict[str, Status] = {}
-    for _, batch in _tail(settings):
-        status.merge(known, status.reports(batch))
+    problems: list[str] = []
+    for time_ms, batch in _tail(settings, problems):
+        status.merge(known, status.reports(batch, logged_ns=time_ms * 10**6))
     status.merge(known, heartbeats.load(Files(settings.store), None).values())
     return list(known.values())
 
@@ -41,15 +44,38 @@ def open_job(
     settings: Settings, job: str, attempt: str | None, until_ns: float = math.inf
 ) -> tuple[JobReader, Attempt]:
     """The latest attempt that had started by then, unless one is named."""
-    reader = JobReader(Files(settings.store), job, _tail(settings))
-    found = attempts(reader.streams.values())
-    if not found:
-        raise Unknown(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
-    named = [one for one in found if attempt in (None, one.name)]
-    if not named:
+    reader, found = open_attempts(settings, job)
+    if attempt is None:
+        latest = ([one for one in found if one.started_ns <= until_ns] or found)[-1]
+        _tell_of_concurrent(latest, found)
+        return reader, latest
+    if not (named := attempts.find(found, attempt)):
         names = ", ".join(repr(one.name) for one in found[-10:])
         raise Unknown(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
-    return reader, ([one for one in named if one.started_ns <= until_ns] or named)[-1]
+    return reader, named
+
+
+def open_attempts(settings: Settings, job: str) -> tuple[JobReader, list[Attempt]]:
+    """All of a job's attempts, of which there is at least one."""
+    problems: list[str] = []
+    reader = JobReader(Files(settings.store), job, _tail(settings, problems))
+    reader.tail_problems = problems
+    if not (found := attempts.attempts(reader.streams.values())):
+        raise Unknown(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
+    return reader, found
+
+
+def _tell_of_concurrent(shown: Attempt, found: list[Attempt]) -> None:
+    """Someone else may run a script of the same name."""
+    traced = [one for one in found if one is not shown and not one.streams[0].imported]
+    others = [one for one in traced if one.started_ns <= shown.started_ns < one.seen_ns]
+    if others := [one for one in others if one.launch != shown.launch]:
+        names = ", ".join(repr(one.name) for one in others[-_MAX_NAMED:])
+        more = f" and {len(others) - _MAX_NAMED:,} more" if others[_MAX_NAMED:] else ""
+        console.say(
+            f"this is attempt {shown.name!r}, the latest; at the same time ran {names}{more}."
+            " Choose one with --attempt"
+        )
 
 
 def of_ranks(attempt: Attempt, ranks: selectors.Ranges) -> list[Status]:
@@ -70,33 +96,41 @@ def _has_log(settings: Settings) -> bool:
     return bool(settings.brokers) or (settings.data_dir / "log").is_dir()
 
 
-def _tail(settings: Settings) -> Iterator[tuple[int, Batch]]:
+def _tail(settings: Settings, problems: list[str]) -> Iterator[tuple[int, Batch]]:
+    """Warns of whatever keeps events from it, and adds that to `problems`."""
     if not _has_log(settings):
         return
     try:
         with closing(settings.open_log()) as log:
-            warn_of_lag(log, settings)
+            problems += warn_of_lag(log, settings)
             if settings.brokers and not Files(settings.store).names("streams"):
-                _warn_if_stored_elsewhere(log, settings.store)
+                problems += _warn_if_stored_elsewhere(log, settings.store)
             yield from tail.uncommitted(log, TraceSink.stage)
     except RetryLater as error:
         console.say(f"warning: showing the store alone, which may be minutes behind: {error}")
+        problems.append(str(error))
 
 
-def warn_of_lag(log: Log, settings: Settings) -> None:
+def warn_of_lag(log: Log, settings: Settings) -> list[str]:
+    """Gives what it has warned of."""
     fix = "is it running?" if settings.brokers else "run `ticktrace serve --drain`"
     for step in (Convert, Pair):
         # Workers on the embedded log come and go, and may leave a tick or a sweep behind.
         if not settings.brokers and not tail.has_events(log, step.stage, step.topic):
             continue
         if lag := tail.lag_after(log, step.stage, step.topic, _CATCH_UP_SECONDS):
-            console.say(f"warning: events are missing: {step.stage} lags by {lag} records; {fix}")
-            return
+            problem = f"{step.stage} lags by {lag} records; {fix}"
+            console.say(f"warning: events are missing: {problem}")
+            return [problem]
+    return []
 
 
-def _warn_if_stored_elsewhere(log: Log, store: str) -> None:
-    if any(checkpoint.offset for checkpoint in log.checkpoints(TraceSink.stage, Topic.TIMELINE)):
-        console.say(
-            f"warning: events may be missing: the trace sink has committed, but {store} is empty;"
-            " set TICKTRACE_STORE to the sink's store"
-        )
+def _warn_if_stored_elsewhere(log: Log, store: str) -> list[str]:
+    if not any(each.offset for each in log.checkpoints(TraceSink.stage, Topic.TIMELINE)):
+        return []
+    problem = (
+        f"the trace sink has committed, but {store} is empty;"
+        " set TICKTRACE_STORE to the sink's store"
+    )
+    console.say(f"warning: events may be missing: {problem}")
+    return [problem]

@@ -10,14 +10,16 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ticktrace_analysis import blind_spots
 from ticktrace_analysis.arrays import mean
 from ticktrace_analysis.findings import Finding
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.live import LiveJob
+from ticktrace_analysis.live import MAX_ATTEMPTS, LiveJob
 from ticktrace_analysis.recent import Recent
 from ticktrace_analysis.standing import Standing, standings
 from ticktrace_cli.console import printable
 from ticktrace_cli.settings import PROBE_JOB
+from ticktrace_cli.views.report_text import NOTHING_SEEN
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.seen import Seen
@@ -65,6 +67,11 @@ class Monitor:
             del self._heard_at[name], self._jobs[name]
         return [found for name in sorted(self._jobs) for found in self._jobs[name].diagnose(now)]
 
+    @property
+    def unwatched(self) -> dict[str, int]:
+        """By job, the running attempts that were past the cap at the last look."""
+        return {name: job.unwatched for name, job in sorted(self._jobs.items()) if job.unwatched}
+
     def close(self) -> None:
         self._reader.close()
 
@@ -74,24 +81,37 @@ class Monitor:
             self._jobs[batch.job].take(batch, self._seen.admit(batch), heard_at)
 
 
-def frame(jobs: list[tuple[Job, list[Finding]]], lines: int) -> RenderableType:
-    """The ranks of the one job that runs, or else a row for each job. Findings come first."""
-    if not jobs:
+def frame(monitor: Monitor, lines: int) -> RenderableType:
+    """The ranks of the one attempt that runs, or else a row for each. Findings come first."""
+    if not (jobs := monitor.diagnose()):
         return Text("No job has reported in the last 10 minutes.")
     jobs = [pair for pair in jobs if pair[0].attempt.state == "running" or pair[1]] or jobs
-    found = [
-        Text.assemble(
-            (f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]),
-            printable(f" of {job.attempt.streams[0].job}" * (len(jobs) > 1)),
-            printable(f": {finding.summary}"),
-        )
-        for job, findings in jobs
-        for finding in findings
-    ]
-    parts: list[RenderableType] = [_jobs(jobs), "", *(found or [Text("No findings.")])]
+    verdict = list(_verdict(jobs, monitor.unwatched))
+    parts: list[RenderableType] = [_jobs(jobs), "", *verdict]
+    if len(jobs) > lines // 2:  # The table would push the findings off the screen.
+        parts = [*verdict, "", _jobs(jobs)]
     if len(jobs) == 1:
-        parts += "", _ranks(*jobs[0], max(lines - 8 - 2 * len(found), 4))
+        parts += "", _ranks(*jobs[0], max(lines - 8 - 2 * len(verdict), 4))
     return Group(*parts)
+
+
+def _verdict(jobs: list[tuple[Job, list[Finding]]], unwatched: dict[str, int]) -> Iterator[Text]:
+    for name, count in unwatched.items():
+        summary = f"{count:,} more running attempts of {name} are not watched"
+        yield Text(printable(f"{summary}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
+
+    def of(job: Job) -> str:
+        return f" of {job.attempt.job}, attempt {job.attempt.name}" if jobs[1:] else ""
+
+    found = [(finding, job) for job, findings in jobs for finding in findings]
+    for finding, job in sorted(found, key=lambda pair: pair[0].order[:2]):
+        heading = f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]
+        yield Text.assemble(heading, printable(f"{of(job)}: {finding.summary}"))
+    spots = [(spot, job) for job, findings in jobs for spot in blind_spots.find(job, findings)]
+    if not found:
+        yield Text(NOTHING_SEEN if spots or unwatched else "No findings.")
+    for spot, job in spots:
+        yield Text(printable(f"Blind spot{of(job)}: {spot.summary}"), "dim")
 
 
 def _table(texts: list[str], numbers: list[str], last: list[str]) -> Table:
@@ -106,11 +126,12 @@ def _table(texts: list[str], numbers: list[str], last: list[str]) -> Table:
 def _jobs(jobs: list[tuple[Job, list[Finding]]]) -> Table:
     table = _table(["job", "attempt", "state"], ["ranks", "step", "step ms", "findings"], [])
     for job, findings in jobs:
-        attempt, step = job.attempt, max(job.history.last_step.values(), default="")
+        attempt, places = job.attempt, job.history.last_step.values()
+        step = job.history.order.number(max(places)) if places else ""
         pace = (
             f"{np.median(job.trend.step_ns[-RECENT_STEPS:]) / 1e6:,.1f}" if len(job.trend) else ""
         )
-        cells = attempt.streams[0].job, attempt.name, attempt.state, attempt.ranks, step, pace
+        cells = attempt.job, attempt.name, attempt.state, attempt.ranks, step, pace
         table.add_row(*(Text(printable(str(cell))) for cell in (*cells, len(findings))))
     return table
 
@@ -122,10 +143,11 @@ def _ranks(job: Job, findings: list[Finding], most: int) -> Table:
     columns = {part: mean(times[part], axis=0) / 1e6 for part in parts}
     late = Recent(job, times).lateness() if parts else {}
     places = {rank: at for at, rank in enumerate(late)}
-    named = {rank: finding.severity for finding in findings[::-1] for rank in finding.ranks}
+    own = [finding for finding in findings if not finding.attempt]
+    named = {rank: finding.severity for finding in own[::-1] for rank in finding.ranks}
 
     def cells(standing: Standing) -> Iterator[str]:
-        yield from (str(standing.rank), standing.stream.host, str(standing.step))
+        yield from (str(standing.rank), standing.stream.host, str(standing.step_number))
         at = places.get(standing.rank)
         yield "" if at is None else f"{late[standing.rank]:.0%}"
         yield from ("" if at is None else f"{ms[at]:,.1f}" for ms in columns.values())

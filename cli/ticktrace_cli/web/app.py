@@ -23,7 +23,7 @@ from ticktrace_store.reader import TooMany
 from ticktrace_store.selection import Patterns
 from ticktrace_store.traces import WRITERS
 
-MOST_STEPS, AT_ONCE = 2000, 2
+AT_ONCE = 2
 _WAIT_SECONDS = 20
 _FITTED = 4  # A trace that is fitted aims this far below the limit: paces are not even.
 _HEADERS = {
@@ -93,9 +93,7 @@ class App:
     def _report(self, request: Request) -> Response:
         wanted = Asked.parse(request.args)
         with self._reading() as notes:
-            opened = wanted.open(self._settings)
-            steps = report.steps_of(*opened, wanted.query, MOST_STEPS)
-            made = report.of_store(self._settings, *opened, steps, MOST_STEPS)
+            made = report.of_store(self._settings, *wanted.open(self._settings), wanted.query)
             return _html(pages.report(made, request.args, notes))
 
     def _trace(self, request: Request) -> Response:

@@ -11,6 +11,7 @@ from ticktrace_cli.views.report import Report
 from ticktrace_cli.web.asked import PARAMETERS
 
 MOST_JOBS = 1000
+_PARAMETER_OF_FLAG = {"since": "from", "until": "to"}
 _FIELDS = {"ranks": "0-3,8", "steps": "10-20", "from": "10m", "to": "2026-01-31T08:00:00Z"}
 
 
@@ -34,7 +35,12 @@ def job_list(rows: list[dict[str, Any]], every: bool, notes: list[str]) -> str:
 
 def report(made: Report, given: Mapping[str, str], notes: list[str]) -> str:
     top = [_menu(_link("trace", "Trace", _kept(given))), *_notes(notes)]
-    return report_page.render(made, top, lambda chosen: _link("trace", "Open in Perfetto", chosen))
+    return report_page.render(made, top, _trace_link)
+
+
+def _trace_link(flags: dict[str, str]) -> str:
+    parameters = {_PARAMETER_OF_FLAG.get(flag, flag): value for flag, value in flags.items()}
+    return _link("trace", "Open in Perfetto", parameters)
 
 
 def trace(given: Mapping[str, str], perfetto_url: str) -> str:

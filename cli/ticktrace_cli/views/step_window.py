@@ -1,0 +1,180 @@
+"""Which of an attempt's steps a report reads, and what it has to say about the rest.
+
+A few ranks' steps stand for the job's, so that no more of the store is read than is needed.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from ticktrace import _selectors as selectors
+from ticktrace_analysis import history
+from ticktrace_analysis.arrays import coded, mapped, numbers
+from ticktrace_analysis.attempts import Attempt
+from ticktrace_analysis.findings import BlindSpot
+from ticktrace_analysis.spans import Part, classify
+from ticktrace_cli import console
+from ticktrace_schemas.rows import Array, groups, join
+from ticktrace_schemas.status import Status
+from ticktrace_store.reader import JobReader, Query
+
+MAX_STEPS = 50_000
+_NO_END = 1 << 62
+_ASKED_RANKS = 4
+_LOOK_BACK_SECONDS = (2, 60, 3600, 86_400)
+_LATELY_NS = 30 * 10**9
+_COLUMNS = ["rank", "kind", "category", "name", "step", "start_ns", "duration_ns", "unfinished"]
+_STEP = np.dtype([(name, "i8") for name in ("rank", "number", "start_ns", "end_ns")])
+_EVERYTHING = Query([])
+
+
+@dataclass(frozen=True)
+class Window:
+    """A part of an attempt. It has blind spots unless it is the whole."""
+
+    query: Query  # without its streams
+    max_steps: int
+    reaches_end: bool = True
+    has_gaps: bool = False
+    blind_spots: list[BlindSpot] = field(default_factory=list)
+
+
+def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Window:
+    """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
+    count = history.steps_that_fit(attempt.ranks, min(last or MAX_STEPS, MAX_STEPS))
+    sampled = _last_heard(attempt)
+    asked = _without_idle_bounds(asked, attempt)
+    if asked == _EVERYTHING:
+        is_short = all(stream.events <= count for stream in sampled) and not last
+        steps = np.zeros(0, _STEP) if is_short else _newest_steps(reader, sampled, count + 1)
+        if len(steps) <= count:
+            return Window(asked, count)
+    else:
+        steps = _steps(reader, replace(asked, streams=sampled))
+        if not len(steps) and not asked.steps:
+            console.say("no step has finished in this time, so this is the whole attempt")
+            return choose(reader, attempt, _EVERYTHING, last)
+
+    is_cut = len(steps) > count
+    steps = steps[-count:]
+    reaches_end = _reaches_end(reader, attempt, asked, steps)
+    query = Query([], asked.steps)
+    if len(steps) and (is_cut or asked != query):
+        query = _query_for(reader, sampled, asked, steps, reaches_end)
+    spots = [] if asked == _EVERYTHING else [_narrowed(asked, steps)]
+    if is_cut:
+        spots.append(_cut(steps, by_user=count == last))
+    return Window(query, count, reaches_end, bool(asked.steps), spots)
+
+
+def _without_idle_bounds(asked: Query, attempt: Attempt) -> Query:
+    """A time that begins before a traced attempt, or lasts until its end, selects nothing less."""
+    if any(stream.imported for stream in attempt.streams):
+        return asked
+    if asked.since_ns <= min(stream.started_ns for stream in attempt.streams):
+        asked = replace(asked, since_ns=_EVERYTHING.since_ns)
+    # A running job has gone on since the link to it was made.
+    is_now = attempt.state == "running" and asked.until_ns >= time.time_ns() - _LATELY_NS
+    if is_now or asked.until_ns >= max(stream.seen_ns for stream in attempt.streams):
+        asked = replace(asked, until_ns=_EVERYTHING.until_ns)
+    return asked
+
+
+def _reaches_end(reader: JobReader, attempt: Attempt, asked: Query, steps: Array) -> bool:
+    """Whether it has the step after the newest that has finished, in which a job hangs or dies."""
+    if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
+        return True
+    newest = _newest_steps(reader, _last_heard(attempt), 1)
+    if not len(newest):
+        return True
+    has_next = selectors.selects(asked.steps, int(newest["number"][-1]) + 1)
+    return bool(has_next and newest["start_ns"][-1] <= asked.until_ns)
+
+
+def _query_for(
+    reader: JobReader, sampled: list[Status], asked: Query, steps: Array, reaches_end: bool
+) -> Query:
+    """By step number, which needs no clock; by time too, where other steps have those numbers."""
+    low = int(steps["number"].min())
+    high = _NO_END if reaches_end else int(steps["number"].max())
+    ranges = [(max(first, low), min(last, high)) for first, last in asked.steps or [(low, high)]]
+    query = Query([], [(first, last) for first, last in ranges if first <= last])
+    same_numbers = _steps(reader, replace(query, streams=sampled))
+    is_before = same_numbers["end_ns"] < steps["start_ns"][0]
+    is_after = same_numbers["start_ns"] > steps["end_ns"][-1]
+    if is_before.any():
+        query = replace(query, since_ns=int(steps["start_ns"][0]) + 1)
+    if is_after.any() and not reaches_end:
+        query = replace(query, until_ns=int(steps["end_ns"][-1]) - 1)
+    return query
+
+
+def _narrowed(asked: Query, steps: Array) -> BlindSpot:
+    if asked == Query([], asked.steps) or not len(steps):
+        which = f"steps {selectors.spell(asked.steps)}"
+    else:
+        which = f"steps {steps['number'][0]}-{steps['number'][-1]}, of the chosen time,"
+    return BlindSpot(
+        "narrowed", f"Only {which} were read. A fault may lie outside them, or have begun before."
+    )
+
+
+def _cut(steps: Array, by_user: bool) -> BlindSpot:
+    summary = (
+        f"Only the last {len(steps):,} steps were read, from step {steps['number'][0]} on."
+        " A fault may lie before them, or have begun there."
+    )
+    if by_user:
+        return BlindSpot("narrowed", summary)
+    return BlindSpot("truncated", f"{summary} No more fit; choose earlier ones with `--steps`.")
+
+
+def _last_heard(attempt: Attempt) -> list[Status]:
+    trainers = [stream for stream in attempt.streams if stream.role == "trainer"]
+    by_time = sorted(trainers, key=lambda stream: stream.seen_ns)
+    ranks = {stream.rank for stream in by_time[-_ASKED_RANKS:]}
+    return [stream for stream in trainers if stream.rank in ranks]
+
+
+def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array:
+    """At least so many, or all that there are. The last seconds are often enough."""
+    heard_ns = min((stream.seen_ns for stream in streams), default=0)
+    started_ns = min((stream.started_ns for stream in streams), default=0)
+    for seconds in _LOOK_BACK_SECONDS:
+        since_ns = heard_ns - seconds * 10**9
+        if since_ns <= started_ns:
+            break
+        if len(steps := _steps(reader, Query(streams, since_ns=since_ns))) >= count:
+            return steps
+    return _steps(reader, Query(streams))
+
+
+def _steps(reader: JobReader, query: Query) -> Array:
+    """The finished steps, in order, of the rank that has the most in this selection."""
+    found = [np.zeros(0, _STEP)]
+    for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
+        rows = _step_spans(rows)
+        steps = np.zeros(len(rows), _STEP)
+        steps["rank"] = numbers(rows["rank"])
+        steps["number"] = numbers(rows["step"])
+        steps["start_ns"] = numbers(rows["start_ns"])
+        steps["end_ns"] = steps["start_ns"] + numbers(rows["duration_ns"])
+        found.append(steps)
+    steps = join(found)
+    own = steps.take(max(groups(steps["rank"]).values(), key=len, default=np.zeros(0, int)))
+    return own.take(np.argsort(own["start_ns"], kind="stable"))
+
+
+def _step_spans(rows: pa.Table) -> pa.Table:
+    if not len(rows):
+        return rows
+    is_finished = mapped(rows["kind"], "span".__eq__) & ~numbers(rows["unfinished"])
+    is_step = np.zeros(len(rows), bool)
+    category_codes, categories = coded(rows["category"])
+    name_codes, names = coded(rows["name"])
+    for pair, at in groups(category_codes.astype(np.int64) * len(names) + name_codes).items():
+        category, name = divmod(pair, len(names))
+        is_step[at] = classify(categories[category].as_py(), names[name].as_py())[0] == Part.STEP
+    return rows.filter(is_finished & is_step & (numbers(rows["step"]) >= 0))

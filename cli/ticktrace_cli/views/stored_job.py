@@ -1,0 +1,80 @@
+"""Reads an attempt from the store, in the form that the rules take."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ticktrace_analysis import history
+from ticktrace_analysis.attempts import Attempt, attempts
+from ticktrace_analysis.diagnosis import diagnose
+from ticktrace_analysis.findings import BlindSpot, Failure
+from ticktrace_analysis.history import History
+from ticktrace_analysis.job import Job, trainers
+from ticktrace_analysis.rules import restarts
+from ticktrace_cli import console
+from ticktrace_cli.views import step_window
+from ticktrace_cli.views.step_window import Window
+from ticktrace_store.reader import JobReader, Query
+
+_STEPS_OF_A_FAILURE = 64  # enough to know its usual step
+
+
+def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Job:
+    """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
+    window = step_window.choose(reader, attempt, asked, last)
+    job = _read(reader, attempt, window)
+    limits = [*_unread(reader, attempt), *window.blind_spots]
+    return replace(job, failures=_earlier_failures(reader, attempt), view_limits=limits)
+
+
+def _read(reader: JobReader, attempt: Attempt, window: Window) -> Job:
+    # A rank may have several imported files, each with steps of its own.
+    stepping = {stream.stream for stream in attempt.streams if stream.role == "trainer"}
+    by_rank = trainers(attempt.streams)
+    streams = [stream for stream in attempt.streams if stream.role != "capture"]
+    query = replace(window.query, streams=streams, columns=history.COLUMNS, with_stepless=True)
+    past = History(window.max_steps, has_gaps=window.has_gaps)
+    is_traced = not all(stream.imported for stream in streams)
+    with console.progress("Reading") as progress:
+        for rows, complete_below in reader.scan(query, progress, as_recorded=is_traced):
+            past.add(rows, stepping)
+            # Where step numbers begin again, those that are yet to come say little.
+            if past.order.begins_again and is_traced and len(past.last_step) == len(by_rank):
+                complete_below = max(complete_below, past.finished_below)
+            if complete_below < float("inf"):
+                past.settle(complete_below)
+    past.catch_up(by_rank.values() if window.reaches_end else ())
+    past.settle(float("inf"))
+    silence = {stream.stream: time.time() - stream.heard_ns / 1e9 for stream in streams}
+    lost = {stream.stream: (stream.dropped, reader.missing(stream)) for stream in attempt.streams}
+    is_excerpt = bool(window.blind_spots)
+    return Job(attempt, past, silence if window.reaches_end else None, lost, is_excerpt)
+
+
+def _unread(reader: JobReader, attempt: Attempt) -> Iterator[BlindSpot]:
+    if attempt.state == "running":
+        for cause in reader.tail_problems:
+            yield BlindSpot("missing_events", f"The newest events were not read: {cause}")
+    if gaps := reader.gaps(attempt.streams):
+        events = sum(gap.events for gap in gaps)
+        more = ", and others" if gaps[1:] or gaps[0].files > 1 else ""
+        yield BlindSpot(
+            "missing_files",
+            f"{events:,} of its events were in files that the store no longer has:"
+            f" {gaps[0].first_path}{more}. They have expired, or were removed.",
+        )
+
+
+def _earlier_failures(reader: JobReader, attempt: Attempt) -> list[Failure]:
+    """Those of its launch, if it is the newest of that."""
+    if attempt.launch == attempt.name:
+        return []
+    *earlier, newest = [a for a in attempts(reader.streams.values()) if a.launch == attempt.launch]
+    if newest.name != attempt.name:
+        return []
+    failed = [each for each in earlier if restarts.may_have_failed(each, time.time_ns())]
+    found = []
+    for each in failed[-restarts.MAX_FAILURES :]:
+        job = _read(reader, each, step_window.choose(reader, each, Query([]), _STEPS_OF_A_FAILURE))
+        found.append(restarts.failure(job, diagnose(job)))
+    return found
