@@ -98,6 +98,8 @@ class ImportRun:
                 told = f"{source.path}: rank {result.rank}, {result.events:,} events{skipped}"
                 if result.events or not source.before:
                     print(console.printable(told), flush=True)
+                if result.warning:
+                    console.say(f"warning: {source.path}: {result.warning}")
                 if result.fault:
                     self._fail(path, f"{result.fault}; the records before that are imported")
                 else:

@@ -11,6 +11,9 @@ from ticktrace_importers.recording import Recording
 from ticktrace_importers.values import BadValue, to_ns, to_text, whole_number
 from ticktrace_schemas.errors import BadInput
 
+FIELDS = ("traceEvents", "distributedInfo", "baseTimeNanoseconds", "host_name")
+"""The top-level keys that are read. Others, such as `stackFrames`, can be most of a file."""
+
 
 def read(path: Path, reader: JsonReader, recording: Recording) -> bool:
     """False for JSON of another kind, which is then in the reader's fields."""

@@ -38,6 +38,7 @@ class Entry(msgspec.Struct, gc=False):
         return args if type(args) is dict else {} if args is None else {"value": args}
 
 
+FIELDS = frozenset(Entry.__struct_fields__)
 _decoder = msgspec.json.Decoder(list[Entry], float_hook=Decimal)
 
 
@@ -53,7 +54,7 @@ def of(value: Any) -> Entry:
     """From what the tolerant parser has made of one."""
     if type(value) is not dict:
         return Entry()
-    fields = {name: value[name] for name in Entry.__struct_fields__ if name in value}
+    fields = {name: value[name] for name in FIELDS if name in value}
     for name in fields.keys() & {"ts", "dur", "args"}:
         given = fields[name]
         text = str(given) if type(given) is Decimal else values.encode(given)

@@ -16,6 +16,7 @@ from ticktrace_schemas.errors import BadInput
 
 _HEAD = 1 << 16
 _KNOWN = "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+_JSON_FIELDS = {key.lower() for key in (*chrome.FIELDS, *msprobe.FIELDS, *minddata.FIELDS)}
 
 
 class OtherJson(BadInput):
@@ -29,6 +30,7 @@ class Summary:
     skipped: Counter[str]
     position: Position
     fault: str  # if only the file's beginning was imported
+    warning: str  # of what was mended in the file
 
 
 def import_file(
@@ -55,7 +57,7 @@ def import_file(
         recording.stream(job, attempt), recording.entries, rows.count, rows.flow_ends
     )
     events = rows.count - (before.events if before else 0)
-    return Summary(recording.rank, events, recording.skipped, position, fault)
+    return Summary(recording.rank, events, recording.skipped, position, fault, recording.warning)
 
 
 def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
@@ -74,9 +76,11 @@ def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> 
 
 def _read_json(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
     with files.opened(path) as file:
-        reader = JsonReader(file, str(path), progress)
+        reader = JsonReader(file, str(path), progress, _JSON_FIELDS)
         is_trace = chrome.read(path, reader, recording)
-    recording.content, about = reader.digest.digest(), reader.fields
+    recording.content = reader.digest.digest()
+    recording.warning = reader.warning
+    about = reader.fields
     if (
         is_trace
         or msprobe.read(path, about, recording)

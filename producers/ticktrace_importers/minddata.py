@@ -19,6 +19,8 @@ from ticktrace_importers.values import BadValue, count, field, listed, located, 
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import MINDDATA, Kind
 
+# The top-level keys that are read from its JSON files.
+FIELDS = ("device_info", "time_stamp", "op_info", "sampling_interval")
 _PID, _MS, _LARGEST = 4, 10**6, 256 << 20
 _WORK = ("get batch", "push batch", "batch")
 _QUEUE_LINE = re.compile(r"\s*[01]([ \t]+\d+){3,4}[ \t]*(\n|$)")

@@ -21,6 +21,7 @@ from ticktrace_importers.values import (
 )
 from ticktrace_schemas.rows import NO_STEP, Kind
 
+FIELDS = ("task", "framework", "level", "data")  # the top-level keys that are read
 STACKS = r"stack\.json(\.gz)?"
 _PID, _STEP_NS, _PROBE_NS, _MOST_FRAMES, _LONGEST_FRAME = 5, 10**9, 1000, 32, 300
 _STATISTICS = ("max", "min", "mean", "norm")

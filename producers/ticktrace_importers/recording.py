@@ -46,6 +46,7 @@ class Recording:
     world_size: int = 0
     is_trainer: bool = False
     fault: str = ""  # that ends the file early, and leaves what came before it sound
+    warning: str = ""  # of what was mended in the file
 
     def __post_init__(self) -> None:
         if self.before:

@@ -17,7 +17,7 @@ _EXACT = Context(prec=MAX_PREC, rounding=ROUND_HALF_EVEN, Emin=MIN_EMIN, Emax=MA
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,18})(\.0*)?")
 # Decimal keeps timestamps out of floats. NaN and Infinity become strings, which JSON can hold.
-decoder = json.JSONDecoder(parse_float=Decimal, parse_constant=str, strict=False)
+_decoder = json.JSONDecoder(parse_float=Decimal, parse_constant=str)
 
 
 class BadValue(Exception):
@@ -64,7 +64,7 @@ def count(about: Any, name: str, most: int = 1 << 62) -> int:
 def from_json(text: Any) -> Any:
     """Of a buffer that is known to be JSON."""
     try:
-        return decoder.decode(str(text, "utf-8"))
+        return _decoder.decode(str(text, "utf-8"))
     except (ValueError, ArithmeticError):  # A number is too large for Python.
         return str(text, "utf-8")
 

@@ -153,3 +153,22 @@ def test_a_range_that_outlives_a_cycle_does_not_write_into_freed_memory(pytorch)
     pytorch.trace(source, MALLOC_MMAP_THRESHOLD_="65536")  # Freed events are then unmapped.
     steps = [span["step"] for span in pytorch.spans(where="name = 'aten::tanh'")]
     assert steps == list(range(6))
+
+
+def test_names_with_quotes_survive_a_capture_its_file_and_pytorchs_own_profile(pytorch):
+    names = ['say "hi"', '{"a": "b", "c": "d"}', '3.5" disk']
+    source = f"""
+        def work():
+            for name in {names}:
+                with torch.profiler.record_function(name): torch.ones(4).sum()
+        with ticktrace.profile() as ours: work()
+        with torch.profiler.profile() as theirs: work()
+        theirs.export_chrome_trace("theirs.json")
+        os.rename(ours.files[0], "ours.json")
+        """
+    pytorch.trace(source)
+    deployment = pytorch.deployment
+    deployment.command("import", "--job=theirs", "theirs.json")
+    traces = [deployment.export(job) for job in ("train", "theirs")]
+    for trace in (*traces, load_trace(deployment.folder / "ours.json")):
+        assert set(names) <= set(trace.names())

@@ -13,7 +13,7 @@ from decimal import Decimal
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _clock
+from ticktrace import _clock, _loose_json
 from ticktrace import _layout as layout
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _framework_events(recording: Recording) -> Iterator[Event]:
     if not recording.trace:
         return
     with open(recording.trace, encoding="utf-8", errors="replace") as file:
-        trace = json.load(file, strict=False, parse_constant=str)
+        trace = _loose_json.Decoder().decode(file.read()).value
     if isinstance(trace, list):
         trace = {"traceEvents": trace}
     base_ns = int(trace.get("baseTimeNanoseconds", 0)) + recording.shift_ns
