@@ -118,6 +118,17 @@ def test_steps_by_hand_drive_the_schedule_and_nothing_is_overwritten(trainer):
     ]
 
 
+def test_its_trace_spells_a_last_backslash_as_perfetto_needs(local):
+    source = r"""
+    with ticktrace.profile(), ticktrace.span("load\\", folder="a\\b\\"): pass
+    """
+    local.run(local.script(source), TICKTRACE_SHIPPER="external")
+    path = local.folder / "data" / "rank0" / "trace_view.json"
+    (span,) = load_trace(path).phase("X")
+    assert (span["name"], span["args"]) == ("load\\", {"folder": "a\\b\\"})
+    assert '\\"' not in path.read_text()
+
+
 def test_mstx_is_recorded_during_a_capture_only_and_by_domain(local):
     source = """
         from ticktrace import mstx

@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import re
 import struct
 
 import numpy as np
@@ -99,6 +100,30 @@ def test_processes_with_the_same_pid_on_two_hosts_stay_apart():
     assert len({e["pid"] for e in trace.phase("X")}) == 2
     names = [e["args"]["name"] for e in trace.phase("M", "process_name")]
     assert names == ["rank 1 (h1, pid 7)", "rank 2 (h2, pid 7)"]
+
+
+def with_text_everywhere(text):
+    args = json.dumps({text: [text], "last": text})
+    odd_args = json.dumps({"step": text})
+    events = event(text, 0, 1, category=text, args=args), event("odd", 2, 3, step=1, args=odd_args)
+    return written(converted(*events, host=text, role=1))
+
+
+@given(st.text('\\"a', min_size=1))
+def test_no_string_ends_in_a_bare_backslash_and_every_text_is_kept(text):
+    data = with_text_everywhere(text)
+    first, odd = parse_trace(data).phase("X")
+    assert (first["name"], first["cat"]) == (text, text)
+    assert first["args"] == {text: [text], "last": text}
+    assert odd["args"] == {"step": 1, "user_step": text}
+    strings = re.findall(rb'"(?:[^"\\]|\\.)*"', data)
+    assert [string for string in strings if string.endswith(b'\\"')] == []
+
+
+@pytest.mark.slow
+def test_perfetto_opens_a_trace_whose_texts_end_in_a_backslash(perfetto, tmp_path):
+    (path := tmp_path / "trace.json").write_bytes(with_text_everywhere("data\\"))
+    assert perfetto.query(path, "select count(*) as n from slice") == [[{"n": 2}]]
 
 
 def test_loss_is_shown():

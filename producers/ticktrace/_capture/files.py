@@ -6,6 +6,7 @@ import json
 import math
 import mmap
 import os
+import re
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ Event = dict[str, Any]  # as in a Chrome trace, but with `ts` and `dur` in ns
 
 _PHASES = {layout.SPAN: "X", layout.MARK: "i", layout.COUNTER: "C"}
 _KINDS = {"X": "span", "i": "mark", "I": "mark", "C": "counter"}
+_LAST_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\(?=")')  # of a string in JSON
 
 
 def write(recording: Recording) -> list[str]:
@@ -63,8 +65,12 @@ def _write_text(path: str, events: list[Event], base_ns: int, rank: object) -> N
         return event | {key: ns / 1000 for key, ns in times.items()}
 
     trace = {"baseTimeNanoseconds": base_ns, "distributedInfo": {"rank": rank}}
+    text = json.dumps(trace | {"traceEvents": list(map(in_microseconds, events))})
+    # Perfetto takes any quote after a backslash as escaped, and then refuses the whole file.
+    if '\\\\"' in text:
+        text = _LAST_BACKSLASH.sub(r"\1\\u005c", text)
     with open(path, "w", encoding="ascii") as file:
-        file.write(json.dumps(trace | {"traceEvents": list(map(in_microseconds, events))}))
+        file.write(text)
 
 
 def _row(event: Event, rank: object) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """Chrome's JSON trace format."""
 
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -12,6 +13,8 @@ from ticktrace_store.traces.arguments import to_json
 from ticktrace_store.traces.drawing import MARK, Drawing, Items
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import Track
+
+_LAST_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\(?=")')
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
@@ -33,6 +36,20 @@ def write(trace: Trace, file: BinaryIO) -> None:
     file.write(b"\n]}\n")
 
 
+def _quoted(text: str) -> str:
+    return _for_perfetto(to_json(text))
+
+
+def _for_perfetto(json_text: str) -> str:
+    """Spells a backslash that ends a string by its code.
+
+    Perfetto takes any quote after a backslash as escaped, and then refuses the whole file.
+    """
+    if '\\\\"' not in json_text:
+        return json_text
+    return _LAST_BACKSLASH.sub(r"\1\\u005c", json_text)
+
+
 def _where(track: Track) -> str:
     return f'"pid":{track.process.pid},"tid":{track.tid}'
 
@@ -45,7 +62,7 @@ def _metadata(tracks: list[Track]) -> Iterator[str]:
         described.add(process.pid)
         for what, name, order in (*named, ("thread", track.name, track.order)):
             start = f'{{"ph":"M",{where},"name":"{what}'
-            yield f'{start}_name","args":{{"name":{to_json(name)}}}}}'
+            yield f'{start}_name","args":{{"name":{_quoted(name)}}}}}'
             yield f'{start}_sort_index","args":{{"sort_index":{order}}}}}'
 
 
@@ -55,7 +72,7 @@ class _Lines:
     def __init__(self, drawing: Drawing, base_ns: int) -> None:
         self._drawing, self._base_ns = drawing, base_ns
         self._places = pieces.table(f",{_where(track)}" for track in drawing.tracks)
-        self._args = pieces.table(text[:-1] for text in drawing.args)
+        self._args = pieces.table(_for_perfetto(text)[:-1] for text in drawing.args)
         self._has_args = pieces.lengths(self._args) > 1
         self._decimals = pieces.table([*(f".{ns:03d}" for ns in range(1000)), ""])
 
@@ -86,7 +103,7 @@ class _Lines:
         names, categories = self._drawing.names, self._drawing.categories
 
         def named(name: int, category: int) -> str:
-            return f',"name":{to_json(names[name])},"cat":{to_json(categories[category])}{then}'
+            return f',"name":{_quoted(names[name])},"cat":{_quoted(categories[category])}{then}'
 
         ns = (items["ns"] - self._base_ns).view(np.uint64)
         labels = pieces.by_values(items["name"], items["category"], named)
