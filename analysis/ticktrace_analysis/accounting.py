@@ -81,7 +81,7 @@ class Cells:
 
 
 def account(cells: Cells, spans: Array) -> StepTimes:
-    spans = join([spans, cells.gaps(spans.dtype)])
+    spans = join([spans, cells.gaps(spans.dtype), _updates(spans)])
     cell = cells.of(spans)
     at = np.flatnonzero((cell >= 0) & cells.exists[cell])
     line = _Line(cells, spans.take(at), cell[at])
@@ -91,6 +91,14 @@ def account(cells: Cells, spans: Array) -> StepTimes:
     first = cells.exists.reshape(shape).argmax(axis=0)
     starts_ns = cells.start.reshape(shape)[first, np.arange(len(cells.steps))]
     return StepTimes.of(cells.steps, starts_ns, cells.ranks, by_step)
+
+
+def _updates(spans: Array) -> Array:
+    """The optimizer's span at the end of each step that was inferred from it."""
+    updates = spans.compress(spans["traits"] & Trait.INFERRED > 0)
+    updates["start"] = updates["end"] - updates["update_ns"]
+    updates["part"] = Part.OPTIMIZER
+    return updates
 
 
 class _Line:

@@ -1,4 +1,4 @@
-"""What each span means to diagnosis, whether ticktrace recorded it or PyTorch's profiler."""
+"""What each span means to diagnosis, whether ticktrace recorded it or a profiler."""
 
 import re
 from functools import lru_cache
@@ -6,10 +6,11 @@ from typing import Final
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ticktrace_analysis.arrays import coded, numbers
 from ticktrace_analysis.groups import Groups
-from ticktrace_schemas.rows import Array, Flag
+from ticktrace_schemas.rows import STEP_NS, Array, Flag
 
 PHASES = ("data", "forward", "backward", "optimizer")
 
@@ -36,10 +37,11 @@ class Trait:
     REDUCES: Final = 2
     SYNCHRONISES: Final = 4  # No member ends before every member has begun.
     RANGE: Final = 8
+    INFERRED: Final = 16  # a step that no span marks; its last `update_ns` are the optimizer's
 
 
 SPAN = np.dtype(
-    [(name, "i8") for name in ("step", "start", "end", "tid", "seq", "bytes")]
+    [(name, "i8") for name in ("step", "start", "end", "tid", "seq", "bytes", "update_ns")]
     + [("rank", "i4"), ("group", "i4"), ("part", "u1"), ("traits", "u1")]
 )
 COLUMNS = ["rank", "tid", "category", "name", "start_ns", "duration_ns", "step", "args", "flags"]
@@ -64,6 +66,7 @@ _PAUSE = re.compile(
 )
 _MESSAGE = re.compile("send|recv|receive", re.IGNORECASE)
 _SYNCHRONISES = re.compile("all.?(reduce|gather)|reduce.?scatter|barrier", re.IGNORECASE)
+_STEP_LENGTH = rf'"{STEP_NS}":(?P<ns>\d{{1,18}})[,}}]'
 
 
 @lru_cache(maxsize=16_384)
@@ -103,12 +106,27 @@ def read(rows: pa.Table, groups: Groups) -> Array:
         spans[column] = numbers(rows[column])
     spans["start"] = numbers(rows["start_ns"])
     spans["end"] = spans["start"] + numbers(rows["duration_ns"])
+    _widen_updates_to_steps(spans, rows["args"])
     spans["group"] = -1
     if len(at := np.flatnonzero(spans["part"] >= Part.COLLECTIVE)):
         spans["group"][at], spans["seq"][at], spans["bytes"][at] = groups.read(
             rows["args"].take(at)
         )
     return spans
+
+
+def _widen_updates_to_steps(spans: Array, args: pa.ChunkedArray) -> None:
+    """In a trace that marks no steps, the update that ends a step has its length as an argument."""
+    at = np.flatnonzero(spans["part"] == Part.OPTIMIZER)
+    if not len(at):
+        return
+    found = pc.extract_regex(args.take(at).cast(pa.string()), _STEP_LENGTH)
+    step_ns = numbers(pc.struct_field(found, "ns").cast(pa.int64()))
+    at = at[step_ns >= 0]
+    spans["update_ns"][at] = spans["end"][at] - spans["start"][at]
+    spans["start"][at] = spans["end"][at] - step_ns[step_ns >= 0]
+    spans["part"][at] = Part.STEP
+    spans["traits"][at] |= Trait.INFERRED
 
 
 def matches(spans: Array) -> Array:

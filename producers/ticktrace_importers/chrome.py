@@ -28,6 +28,8 @@ def read(path: Path, reader: JsonReader, recording: Recording) -> bool:
         if not reader.has_entries or (recording.entries and not events.is_trace):
             return False
         events.finish()
+    if not recording.before:  # The later pieces of a growing file would count from 0 again.
+        recording.steps.infer()
     _describe(reader.fields, recording)
     if not recording.origin_ns:
         recording.origin_ns = calibration.origin_ns(path, recording.last_ns)

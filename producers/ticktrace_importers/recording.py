@@ -71,7 +71,7 @@ class Recording:
         }
         for chunk, table in self.rows.chunks():
             strings, count = Strings(table), int(chunk["index"][-1]) + 1
-            self.steps.assign(chunk)
+            self.steps.assign(chunk, strings)
             threads = self.threads_of(chunk, strings)
             state = State.FINISHED if count == self.rows.count else State.RUNNING
             names = {"job": strings(job), "attempt": strings(attempt), "host": strings(self.host)}

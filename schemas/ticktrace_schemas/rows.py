@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 NO_STEP = -1
 MINDDATA = "minddata"  # the category of what is imported from its profiles
+STEP_NS = "step_ns"  # an argument of an imported update that ends a step: the length of that step
 
 
 class Kind:

@@ -86,6 +86,11 @@ def test_the_time_between_steps_belongs_to_the_next_unless_it_is_an_evaluation()
     assert parts(loading, evaluating, step=1) == [{"data": 35, "other": 15}, {"other": 10}]
 
 
+def test_an_update_that_has_the_length_of_its_step_stands_for_that_step():
+    update = span("Optimizer.step#SGD.step", 45, 50, 0, args=f'{{"step_ns":{50 * MS}}}')
+    assert parts([span("data", 0, 10, 0), update]) == [{"data": 10, "optimizer": 5, "other": 35}]
+
+
 def test_spans_of_unrelated_names_are_no_pause():
     names = "autograd::engine::evaluate_function: X", "activation checkpoint", "evaluator"
     timeline = Timeline().train(40, lambda step, rank: dict.fromkeys(names, 10 * (rank == 1)))
