@@ -132,16 +132,15 @@ class _Line:
             ("blocked", in_phase & ~overlapped, np.minimum(self._end, reach)),
             *((name, computes & (part == code), self._end) for name, code in _COMPUTE.items()),
             ("data", part == Part.DATA, self._end),
-            ("blocked", talks, self._end),
+            ("blocked", talks & ~on_device, self._end),
         ]
-        self._hide_behind_kernels(talks & on_device)
         whole = self._covered(np.where(part == Part.STEP, self._end, -1))
         ns = {name: np.zeros(self._cells.count) for name, _, _ in layers}
         laid, covered = np.full(len(part), -1.0), np.zeros(self._cells.count)
         for name, chosen, until in layers:
             if chosen.any():
                 laid[chosen] = until[chosen]
-                below, covered = covered, np.minimum(self._covered(laid), whole)
+                below, covered = covered, np.minimum(self._exposed(laid, talks & on_device), whole)
                 ns[name] += covered - below
         blocked, transfer = ns.pop("blocked"), self._transfer(talks & ~overlapped)
         ns["transfer"] = np.minimum(transfer, blocked)
@@ -159,13 +158,14 @@ class _Line:
         early[at[:-1][is_followed]] = True
         return early
 
-    def _hide_behind_kernels(self, talks: Array) -> None:
-        """A communication kernel costs only what it lasts beyond the other kernels."""
-        kernels = self._part == Part.KERNEL
-        if kernels.any() and talks.any():
-            reach = np.r_[-1, np.maximum.accumulate(self._end[kernels])]
-            busy_until = reach[np.searchsorted(self._start[kernels], self._end[talks])]
-            self._start[talks] = np.clip(busy_until, self._start[talks], self._end[talks])
+    def _exposed(self, ends: Array, device_talks: Array) -> Array:
+        """As `_covered`, but communication on the device counts only while no other kernel runs."""
+        if not device_talks.any() or not (kernels := self._part == Part.KERNEL).any():
+            return self._covered(ends)
+        with_kernels = np.where(kernels, self._end, ends)
+        without_talks = np.where(device_talks, -1, with_kernels)
+        talks_alone = self._covered(with_kernels) - self._covered(without_talks)
+        return np.asarray(self._covered(np.where(device_talks, -1, ends)) + talks_alone)
 
     def _transfer(self, chosen: Array) -> Array:
         """A collective ends on all its ranks at once, so the last to come has not waited."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ticktrace_analysis.arrays import coded, numbers
+from ticktrace_analysis.arrays import coded, mapped, numbers
 from ticktrace_analysis.groups import Groups
 from ticktrace_schemas.rows import STEP_NS, Array, Flag
 
@@ -59,6 +59,11 @@ _BY_PREFIX = {
     "Optimizer.": Part.OPTIMIZER,
     "gloo:": Part.COLLECTIVE,
 }
+# Ascend's profiler gives the device's spans no category, and its kernels any name. These two are
+# from its overlap analysis, which draws when any kernel runs, and when any communication does.
+_ASCEND_OVERLAP = {"Computing": Part.KERNEL, "Communication": Part.MESSAGE}
+_HCCL = "hcom_"
+_HCCL_GROUP = r"^hcom_[A-Za-z]+_+(\d+)_\d+_\d+$"  # as in hcom_allReduce__GROUP_INDEX_ITERATION
 _PAUSE = re.compile(
     r"(sav(e|ing)|checkpoint(ing)?|ckpt|eval(uate|uation)?|validat(e|ion)|compil(e|ation))"
     r"([ _/-].*)?",
@@ -75,6 +80,12 @@ def classify(category: str, name: str) -> tuple[int, int]:
     traits = 0
     if category.lower() == "kernel":
         part = Part.COLLECTIVE if name.startswith(("nccl", "rccl")) else Part.KERNEL
+        traits = Trait.ON_DEVICE
+    elif not category and name.startswith(_HCCL):
+        part = Part.COLLECTIVE
+        traits = Trait.ON_DEVICE
+    elif not category and name in _ASCEND_OVERLAP:
+        part = _ASCEND_OVERLAP[name]
         traits = Trait.ON_DEVICE
     elif category == "device":
         part, traits = _BY_NAME.get(name.removeprefix("device "), Part.NONE), Trait.ON_DEVICE
@@ -110,9 +121,17 @@ def read(rows: pa.Table, groups: Groups) -> Array:
     spans["group"] = -1
     if len(at := np.flatnonzero(spans["part"] >= Part.COLLECTIVE)):
         spans["group"][at], spans["seq"][at], spans["bytes"][at] = groups.read(
-            rows["args"].take(at)
+            _with_hccl_groups(rows["name"].take(at), rows["args"].take(at))
         )
     return spans
+
+
+def _with_hccl_groups(names: pa.ChunkedArray, args: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The arguments of collectives. Those of HCCL get the group that is a part of their name."""
+    if not (is_hccl := mapped(names, lambda name: name.startswith(_HCCL))).any():
+        return args
+    named = pc.replace_substring_regex(names.cast(pa.string()), _HCCL_GROUP, r'{"group":"\1"}')
+    return pc.if_else(is_hccl, named, args.cast(pa.string()))
 
 
 def _widen_updates_to_steps(spans: Array, args: pa.ChunkedArray) -> None:

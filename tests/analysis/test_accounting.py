@@ -79,6 +79,42 @@ def test_a_kernel_of_nccl_costs_what_it_lasts_beyond_the_other_kernels():
     assert parts([span("ProfilerStep#0", 0, 100, 0), *kernels]) == [{"other": 90, "transfer": 10}]
 
 
+def test_communication_in_the_gaps_between_kernels_is_exposed():
+    kernels = [
+        *(span("gemm", start, start + 10, 0, category="kernel", tid=7) for start in (15, 40, 65)),
+        span("ncclDevKernel_AllReduce_Sum", 20, 70, 0, category="kernel", tid=8),
+    ]
+    host = [span("ProfilerStep#0", 0, 100, 0), span("backward", 0, 45, 0)]
+    assert parts(host + kernels) == [{"backward": 30, "other": 40, "transfer": 30}]
+
+
+def on_ascend(name, start, end):
+    return span(name, start, end, 0, category="", tid=5)
+
+
+def test_hccl_costs_what_no_computing_hides_and_is_matched_within_its_group():
+    def rank(group, start):
+        return [
+            span("ProfilerStep#0", 0, 100, 0),
+            on_ascend("Computing", 0, start + 5),
+            on_ascend(f"hcom_allReduce__{group}_0_1", start, 90),
+            on_ascend("Communication", start, 90),
+            on_ascend("Communication(Not Overlapped)", start + 5, 90),
+        ]
+
+    assert parts(rank(111, 20), rank(111, 60), rank(222, 10)) == [
+        {"other": 35, "wait": 35, "transfer": 30},
+        {"other": 75, "transfer": 25},
+        {"other": 25, "transfer": 75},
+    ]
+
+
+def test_ascends_communication_counts_whatever_its_operator_is_named():
+    device = [on_ascend("Default/AllReduce-op5_0", 10, 40), on_ascend("Communication", 10, 40)]
+    own = span("Communication", 50, 60, 0, category="user")
+    assert parts([span("step", 0, 100, 0), own, *device]) == [{"other": 70, "wait": 30}]
+
+
 def test_the_time_between_steps_belongs_to_the_next_unless_it_is_an_evaluation():
     steps = [span("step", 0, 10, 0), span("step", 50, 60, 1)]
     loading = [*steps, span("data", 10, 45)]

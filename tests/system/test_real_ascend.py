@@ -1,5 +1,6 @@
 """The files of Ascend's and MindSpore's tools give the values that their sources list."""
 
+import csv
 import gzip
 import json
 import re
@@ -112,6 +113,17 @@ def test_a_cluster_folder_keeps_its_ranks_flows_names_and_order(local, data):
             assert row["process"].startswith(told.get(("process_name", row["pid"], None), ""))
             assert row["process_order"] == told.get(("process_sort_index", row["pid"], None), 0)
             assert row["thread"] == told.get(("thread_name", row["pid"], row["tid"]), row["thread"])
+
+
+def test_exposed_communication_is_that_of_ascends_own_table(local, real_traces):
+    folder = real_traces.with_name("more-traces") / "ascend-2-ranks"
+    expected = []
+    for table in sorted(folder.glob("*/*/step_trace_time.csv")):
+        (row,) = csv.DictReader(table.read_text().splitlines())
+        expected.append(float(row["Communication(Not Overlapped)"]) / 1000)
+    means = [rank["mean_ms"] for rank in report(local, folder)["by_rank"]]
+    exposed = [mean["wait"] + mean["transfer"] for mean in means]
+    assert (len(exposed), exposed) == (2, pytest.approx(expected, abs=0.02))
 
 
 def test_msprofs_timelines_are_put_on_the_wall_clock(local, data):
