@@ -1,5 +1,6 @@
 """Recognises a file by its content, and publishes it as one stream."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -16,6 +17,11 @@ from ticktrace_schemas.errors import BadInput
 
 _HEAD = 1 << 16
 _KNOWN = "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+# The protobuf XSpace: the length of its first plane, perhaps that plane's id, and then its name.
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_XPLANE = re.compile(
+    rb"\x0a%s(?:\x08%s)?\x12%s(?:/host:|/device:|/custom:|Task Environment)" % ((_VARINT,) * 3)
+)
 _JSON_FIELDS = {key.lower() for key in (*chrome.FIELDS, *msprobe.FIELDS, *minddata.FIELDS)}
 
 
@@ -63,6 +69,12 @@ def import_file(
 def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
     if op_range.is_one(head := files.head(path, _HEAD)):
         return op_range.read(path, recording, progress)
+    if _XPLANE.match(head) or path.name.lower().endswith(".xplane.pb"):
+        raise BadInput(
+            f"{path}: it is an XPlane profile of JAX, TensorFlow or XLA, which is not read; import"
+            " the JSON instead: the HOST.trace.json.gz that the profiler writes beside it, or the"
+            " perfetto_trace.json.gz of jax.profiler.trace(create_perfetto_trace=True)"
+        )
     if not (text := files.as_text(head).lstrip()):
         raise BadInput(f"{path}: is empty")
     if calibration.is_start_log(text):

@@ -23,6 +23,7 @@ _MERGED = re.compile(r"trace_view\.json")
 _TWINS = (
     ("device_queue_profiling_{}.txt", re.compile(r"dataset_iterator_profiling_(\d+)\.txt")),
     ("pipeline_profiling_{}.json", re.compile(r"minddata_pipeline_raw_(\d+)\.csv")),
+    ("{}.trace.json", re.compile(r"(.+)\.xplane\.pb")),
 )
 
 

@@ -224,6 +224,20 @@ def test_a_faulty_file_is_named_with_place_and_cause_and_nothing_is_published(
     assert load.published == []
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("profile.bin", b"\x0a\x5b\x12\x0e/host:metadata"),
+        ("profile.gz", gzip.compress(b"\x0a\x81\x02\x08\x01\x12\x0d/device:TPU:0", mtime=0)),
+        ("host.xplane.pb", b"\x22\x04host"),
+    ],
+    ids=["content", "gzip", "name"],
+)
+def test_an_xplane_file_is_named_as_one_with_the_json_to_use(load, name, content):
+    with pytest.raises(BadInput, match=r"is an XPlane profile .* HOST\.trace\.json\.gz"):
+        load(content, name)
+
+
 def test_a_file_of_many_chunks_is_numbered_densely(load):
     found = load([{"ph": "X", "ts": n, "name": str(n % 7), "tid": n % 3} for n in range(9000)])
     assert len(load.published) > 1

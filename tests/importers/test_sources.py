@@ -42,3 +42,9 @@ def test_of_a_whole_profile_each_event_is_taken_once(save, tmp_path):
     assert taken() == {paths[merged], paths[queue]}
     assert taken(paths[raw[0]]) == {paths[name] for name in (*raw, queue)}
     assert folders.host(paths[merged]) == "node-3"
+
+
+def test_an_xplane_file_gives_way_to_the_json_beside_it(save, tmp_path):
+    xplane, trace = save("a.xplane.pb", ""), save("a.trace.json.gz", "")
+    save("b.xplane.pb", "")
+    assert sources.covered(sources.find(tmp_path)) == {xplane: trace}

@@ -124,3 +124,23 @@ def test_traces_of_pytorchs_profiler_get_their_known_causes(local, real_traces):
         "chrome/flow_simple.json": [],
     }
     assert {name: diagnosed(local, name, real_traces / name) for name in expected} == expected
+
+
+def test_a_trace_without_profiler_steps_gets_them_from_its_optimizer(local, real_traces):
+    path = real_traces.with_name("more-traces") / "kineto-resnet18-no-step-marks.json.gz"
+    updates = [
+        event["ts"] + event["dur"]
+        for event in load_trace(path).phase("X", "Optimizer.step#SGD.step")
+        if event["cat"] == "user_annotation"
+    ]
+    local.command("import", "--files=none", "--job=j", path)
+    report = json.loads(local.command("report", "--json", "--job=j").stdout)
+    later_steps_ms = float(max(updates) - min(updates)) / 4 / 1000
+    assert report["step_range"] == [0, 4]
+    assert report["by_rank"][0]["mean_ms"]["step"] == pytest.approx(later_steps_ms, abs=0.01)
+
+
+def test_a_real_xplane_file_is_known_by_its_content(local, real_traces):
+    path = real_traces.with_name("more-traces") / "jax-conv.xplane.pb"
+    (local.folder / "profile").symlink_to(path)
+    assert "is an XPlane profile" in local.command("import", "--job=j", "profile", code=2).stderr
