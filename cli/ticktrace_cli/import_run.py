@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +13,13 @@ from ticktrace_cli.pipeline import Pipeline
 from ticktrace_cli.settings import Settings
 from ticktrace_cli.watching import Watch
 from ticktrace_cli.workers import Signals
-from ticktrace_importers import folders, sources
+from ticktrace_importers import archives, folders, sources
 from ticktrace_importers.formats import OtherJson, Summary
 from ticktrace_importers.sources import Source
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 _POLL_SECONDS = 0.5
+_Shown = Callable[[object], str]  # makes a path or a message the text that the user sees
 
 
 @dataclass
@@ -43,21 +44,11 @@ class ImportRun:
         found = {path: sources.find(path) for path in paths}
         every = sorted((s for each in found.values() for s in each), key=lambda s: s.named)
         unique = list({source.path.resolve(): source for source in every}.values())
-        for path, other in (covered := sources.covered(unique)).items():
-            console.say(f"skipped {path}: its events are in {other}")
-        chosen = [source for source in unique if source.path not in covered]
-        unplaced = {
-            folders.root(source.path)
-            for source, result in self._import(chosen, self.parallel)
-            if isinstance(result, Summary) and source.rank is None and result.rank == 0
-            if folders.step(source.path) is None
-        }
-        if len({root.parent for root in unplaced}) < len(unplaced) and self.rank is None:
-            console.say(
-                f"warning: {len(unplaced)} folders name no rank, and are all rank 0; if they are"
-                " ranks, name them rank0, rank1 and so on, or import each with --rank"
-            )
-        told = self._imported | self._failed.keys()
+        packed = [source.path for source in unique if archives.is_one(source.path)]
+        self._import_together([source for source in unique if source.path not in packed])
+        for path in packed:
+            self._import_archive(path)
+        told = self._imported | self._failed.keys() | {path.resolve() for path in packed}
         for path, each in found.items():
             if not any(source.path.resolve() in told for source in each):
                 self._fail(path, f"{path}: the folder has no trace, profile or dump")
@@ -73,9 +64,7 @@ class ImportRun:
         while not signals.have_come:
             began = time.monotonic()
             try:
-                for source, result in self._import(watch.due(), self.parallel or 1):
-                    position = result.position if isinstance(result, Summary) else None
-                    watch.note(source, position, source.path.resolve() not in self._failed)
+                self._import_due(watch)
             except RetryLater as error:
                 console.say(f"{error}; trying again")
             time.sleep(min(max(time.monotonic() - began, _POLL_SECONDS), 10 * _POLL_SECONDS))
@@ -86,29 +75,77 @@ class ImportRun:
             whole = " whole" * bool(self._imported & self._failed.keys())
             raise BadInput(f"{len(self._failed)} of {count} files were not imported{whole}")
 
+    def _import_due(self, watch: Watch) -> None:
+        due = watch.due()
+        packed = [source for source in due if archives.is_one(source.path)]
+        plain = [source for source in due if source not in packed]
+        for source, result in self._import(plain, self.parallel or 1):
+            position = result.position if isinstance(result, Summary) else None
+            watch.note(source, position, source.path.resolve() not in self._failed)
+        for source in packed:
+            self._import_archive(source.path)
+            watch.note(source, None, source.path.resolve() not in self._failed)
+
+    def _import_archive(self, path: Path) -> None:
+        """Imports it as the folder that it holds."""
+        try:
+            with archives.unpacked(path) as unpacked:
+                for member in unpacked.left_out:
+                    console.say(f"skipped {path}/{member}")
+                results = self._import_together(sources.find_unpacked(unpacked), unpacked.shown)
+        except BadInput as error:
+            self._fail(path.resolve(), str(error))
+            return
+        if all(isinstance(result, OtherJson) for result in results):
+            self._fail(path.resolve(), f"{path}: the archive has no trace, profile or dump")
+        else:
+            self._failed.pop(path.resolve(), None)
+
+    def _import_together(
+        self, found: list[Source], shown: _Shown = str
+    ) -> list[Summary | BadInput]:
+        """Imports the files whose events are in no other, and warns if their ranks are in doubt."""
+        for path, other in (covered := sources.covered(found)).items():
+            console.say(shown(f"skipped {path}: its events are in {other}"))
+        chosen = [source for source in found if source.path not in covered]
+        done = list(self._import(chosen, self.parallel, shown))
+        unplaced = {
+            folders.root(source.path)
+            for source, result in done
+            if isinstance(result, Summary) and source.rank is None and result.rank == 0
+            if folders.step(source.path) is None
+        }
+        if len({root.parent for root in unplaced}) < len(unplaced) and self.rank is None:
+            console.say(
+                f"warning: {len(unplaced)} folders name no rank, and are all rank 0; if they are"
+                " ranks, name them rank0, rank1 and so on, or import each with --rank"
+            )
+        return [result for _, result in done]
+
     def _import(
-        self, found: list[Source], parallel: int | None
+        self, found: list[Source], parallel: int | None, shown: _Shown = str
     ) -> Iterator[tuple[Source, Summary | BadInput]]:
         found = [replace(source, given_rank=self.rank) for source in found]
         for source, result in import_all(self.settings, found, self.job, self.attempt, parallel):
-            path = source.path.resolve()
+            name = shown(source.path)
+            path = Path(name).resolve()
             if isinstance(result, Summary):
                 self._imported.add(path)
                 skipped = "".join(f"; skipped {n:,} {what}" for what, n in result.skipped.items())
-                told = f"{source.path}: rank {result.rank}, {result.events:,} events{skipped}"
+                told = f"{name}: rank {result.rank}, {result.events:,} events{skipped}"
                 if result.events or not source.before:
                     print(console.printable(told), flush=True)
                 if result.warning:
-                    console.say(f"warning: {source.path}: {result.warning}")
+                    console.say(f"warning: {name}: {result.warning}")
                 if result.fault:
-                    self._fail(path, f"{result.fault}; the records before that are imported")
+                    self._fail(path, f"{shown(result.fault)}; the records before that are imported")
                 else:
                     self._failed.pop(path, None)
             elif isinstance(result, OtherJson) and not source.named:
-                console.say(f"skipped {result}")
+                console.say(f"skipped {shown(result)}")
                 self._failed.pop(path, None)
             else:
-                self._fail(path, str(result))
+                self._fail(path, shown(result))
             yield source, result
 
     def _fail(self, path: Path, message: str) -> None:

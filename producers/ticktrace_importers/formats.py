@@ -7,7 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ticktrace_importers import calibration, chrome, files, folders, minddata, msprobe, op_range
+from ticktrace_importers import (
+    archives,
+    calibration,
+    chrome,
+    files,
+    folders,
+    minddata,
+    msprobe,
+    op_range,
+)
 from ticktrace_importers.json_stream import JsonReader
 from ticktrace_importers.recording import Position, Recording
 from ticktrace_importers.sources import Source
@@ -69,6 +78,8 @@ def import_file(
 def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
     if op_range.is_one(head := files.head(path, _HEAD)):
         return op_range.read(path, recording, progress)
+    if archives.is_one(path):
+        raise BadInput(f"{path}: it is an archive inside an archive; unpack the outer one first")
     if _XPLANE.match(head) or path.name.lower().endswith(".xplane.pb"):
         raise BadInput(
             f"{path}: it is an XPlane profile of JAX, TensorFlow or XLA, which is not read; import"

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ticktrace_importers import calibration, folders, msprobe
+from ticktrace_importers.archives import Unpacked
 from ticktrace_importers.recording import Position
 
 # By the end of a file's path, in lower case. They have no events, or are read with another file.
@@ -45,6 +46,15 @@ def find(path: Path) -> list[Source]:
     if not found:  # A calibration alone is checked, so that the error says what is wrong with it.
         found = [p for p in paths if re.fullmatch(calibration.START_LOG, p.name, re.IGNORECASE)]
     return [Source(each, folders.rank(each), named=False) for each in found]
+
+
+def find_unpacked(unpacked: Unpacked) -> list[Source]:
+    """The files of an archive that may have events. The archive's own place may give their rank."""
+    rank = folders.rank(unpacked.archive)
+    return [
+        replace(source, rank=rank) if source.rank is None else source
+        for source in find(unpacked.folder)
+    ]
 
 
 def covered(found: list[Source], imported: Container[Path] = ()) -> dict[Path, Path]:

@@ -1,5 +1,6 @@
 import json
 
+from tests.support.archives import tar
 from tests.support.ascend import calibrate, op
 from tests.support.deployment import TICKTRACE, eventually
 
@@ -54,6 +55,15 @@ def test_a_folder_is_imported_as_it_is_written_and_once_across_a_kill(local):
     assert again.wait() == 0
     assert local.export("j").names() == ["Kernel::KernelLaunch::op", "a", "b", "c", "d"]
     assert local.count("kind = 'flow'") == 1
+
+
+def test_an_archive_that_is_put_in_the_folder_is_imported(local):
+    (local.folder / "in").mkdir()
+    process = local.start([*TICKTRACE, "import", "--job=j", "--follow", "in"])
+    (local.folder / "in" / "rank2.tgz").write_bytes(tar({"t.json": line("a").encode()}))
+    assert process.stdout.readline() == "in/rank2.tgz/t.json: rank 2, 1 events\n"
+    process.terminate()
+    assert (process.wait(), local.export("j").names()) == (0, ["a"])
 
 
 def test_follow_takes_folders(local):

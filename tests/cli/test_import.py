@@ -1,8 +1,10 @@
+import gzip
 import json
 import os
 import pty
 import subprocess
 
+from tests.support.archives import tar, zipped
 from tests.support.deployment import TICKTRACE
 from tests.support.traces import load_trace
 
@@ -33,6 +35,49 @@ def test_a_folder_imports_in_parallel_once_and_a_faulty_file_is_left_out(local):
     assert (
         local.count("kind = 'flow'") == local.count("kind = 'flow' AND stream = peer_stream") == 4
     )
+
+
+def test_an_archive_imports_as_its_folder_does_and_only_once(local):
+    members = {
+        "run/rank0/t.json": trace("a").encode(),
+        "run/rank1/t.json.gz": gzip.compress(trace("b").encode()),
+        "run/notes.md": b"passed over",
+    }
+    for name, content in members.items():
+        (local.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (local.folder / name).write_bytes(content)
+    (local.folder / "packed").mkdir()
+    (local.folder / "packed" / "run.zip").write_bytes(zipped(members))
+    (local.folder / "run.tar.gz").write_bytes(tar(members))
+    done = local.command("import", "--job=j", "--parallel=2", "run.tar.gz")
+    assert ("run.tar.gz/run/rank1/t.json.gz: rank 1, 3" in done.stdout, done.stderr) == (True, "")
+    stored = local.count()
+    local.command("import", "--job=j", "--parallel=1", "run.tar.gz", "packed", "run")
+    assert (local.count(), local.export("j").names()) == (stored, ["a", "b"])
+
+
+def test_what_is_wrong_in_an_archive_is_told_by_the_archives_name(local):
+    members = {
+        "good.json": trace("a").replace('"a"', '"say "hi""').encode(),
+        "bad.json": b'[{"ph":',
+        "../up.json": b"[]",
+        "inner.zip": zipped({}),
+    }
+    packed = {"a.tgz": tar(members), "b.zip": zipped({"x.json": b"{}"}), "c.zip": b"PK\x03\x04"}
+    for name, content in packed.items():
+        (local.folder / name).write_bytes(content)
+    told = local.command("import", "--job=j", "--parallel=1", *packed, code=2).stderr
+    for line in (
+        'skipped a.tgz/../up.json: its path has ".."',
+        "a.tgz/bad.json: line 1, byte 7: the file is cut short",
+        "warning: a.tgz/good.json: mended 1 string",
+        "a.tgz/inner.zip: it is an archive inside an archive",
+        "b.zip: the archive has no trace",
+        "c.zip: it cannot be unpacked",
+        "4 of 5 files were not imported",
+    ):
+        assert f"ticktrace: {line}" in told
+    assert local.export("j").names() == ['say "hi"']
 
 
 def test_nothing_to_import_is_an_error(local):

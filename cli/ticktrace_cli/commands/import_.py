@@ -10,7 +10,10 @@ from ticktrace_cli.settings import Settings, option, with_settings
 @with_settings
 def import_(
     settings: Settings,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files or folders.")],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Files, folders, or tar or zip archives."),
+    ],
     job: Annotated[str, option("job", "The job to put them in.")],
     attempt: Annotated[str, typer.Option(help="The attempt to put them in.")] = "import",
     rank: Annotated[
