@@ -22,10 +22,12 @@ from ticktrace_schemas.errors import BadInput
 MAX_VALUE_CHARACTERS = 128 << 20
 _CHUNK = 1 << 19  # A chunk's events mostly fit in one record.
 _CUTS_TRIED = 3
+_TAIL = 1 << 14
 _LONGEST_TOKEN = 64
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SPACE_OR_COMMA = re.compile(r"[ \t\r\n,]*")
 _FIRST_KEY = re.compile(r'\{\s*"\w*"')
+_BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*(?=\{)")
 _LINE_END = re.compile(r"(?<=\})\s*\n\s*(?=\{)")
 _CLOSERS = {"{": "}", "[": "]"}
 _decoder = loose_json.Decoder(parse_float=Decimal)  # Decimal keeps timestamps out of floats.
@@ -160,8 +162,12 @@ class JsonReader:
         if start := _FIRST_KEY.match(self._text, self._at):
             for _ in range(_CUTS_TRIED):
                 if (cut := self._text.rfind(start[0], self._at + 1, cut)) < 0:
-                    return
+                    break
                 yield cut
+        # Entries need not all begin with the same key: Ascend's do not.
+        tail = max(self._at, len(self._text) - _TAIL)
+        gaps = list(_BETWEEN_OBJECTS.finditer(self._text, tail))
+        yield from (gap.end() for gap in reversed(gaps[-_CUTS_TRIED:]))
 
     def _skip(self, closer: str) -> None:
         """Checks the next value and goes past it. A large one is never held whole."""
