@@ -7,14 +7,14 @@ import time
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 
 from ticktrace import _selectors as selectors
-from ticktrace_analysis import history
-from ticktrace_analysis.arrays import coded, mapped, numbers
+from ticktrace_analysis import history, spans
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.findings import BlindSpot
-from ticktrace_analysis.spans import Part, classify
+from ticktrace_analysis.groups import Groups
+from ticktrace_analysis.spans import Part
 from ticktrace_cli import console
 from ticktrace_schemas.rows import Array, groups, join
 from ticktrace_schemas.status import Status
@@ -25,8 +25,7 @@ _NO_END = 1 << 62
 _ASKED_RANKS = 4
 _LOOK_BACK_SECONDS = (2, 60, 3600, 86_400)
 _LATELY_NS = 30 * 10**9
-_COLUMNS = ["rank", "kind", "category", "name", "step", "start_ns", "duration_ns", "unfinished"]
-_STEP = np.dtype([(name, "i8") for name in ("rank", "number", "start_ns", "end_ns")])
+_COLUMNS = [*spans.COLUMNS, "kind", "unfinished"]
 _EVERYTHING = Query([])
 
 
@@ -48,7 +47,7 @@ def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) 
     asked = _without_idle_bounds(asked, attempt)
     if asked == _EVERYTHING:
         is_short = all(stream.events <= count for stream in sampled) and not last
-        steps = np.zeros(0, _STEP) if is_short else _newest_steps(reader, sampled, count + 1)
+        steps = np.zeros(0, spans.SPAN) if is_short else _newest_steps(reader, sampled, count + 1)
         if len(steps) <= count:
             return Window(asked, count)
     else:
@@ -89,25 +88,25 @@ def _reaches_end(reader: JobReader, attempt: Attempt, asked: Query, steps: Array
     newest = _newest_steps(reader, _last_heard(attempt), 1)
     if not len(newest):
         return True
-    has_next = selectors.selects(asked.steps, int(newest["number"][-1]) + 1)
-    return bool(has_next and newest["start_ns"][-1] <= asked.until_ns)
+    has_next = selectors.selects(asked.steps, int(newest["step"][-1]) + 1)
+    return bool(has_next and newest["start"][-1] <= asked.until_ns)
 
 
 def _query_for(
     reader: JobReader, sampled: list[Status], asked: Query, steps: Array, reaches_end: bool
 ) -> Query:
     """By step number, which needs no clock; by time too, where other steps have those numbers."""
-    low = int(steps["number"].min())
-    high = _NO_END if reaches_end else int(steps["number"].max())
+    low = int(steps["step"].min())
+    high = _NO_END if reaches_end else int(steps["step"].max())
     ranges = [(max(first, low), min(last, high)) for first, last in asked.steps or [(low, high)]]
     query = Query([], [(first, last) for first, last in ranges if first <= last])
     same_numbers = _steps(reader, replace(query, streams=sampled))
-    is_before = same_numbers["end_ns"] < steps["start_ns"][0]
-    is_after = same_numbers["start_ns"] > steps["end_ns"][-1]
+    is_before = same_numbers["end"] < steps["start"][0]
+    is_after = same_numbers["start"] > steps["end"][-1]
     if is_before.any():
-        query = replace(query, since_ns=int(steps["start_ns"][0]) + 1)
+        query = replace(query, since_ns=int(steps["start"][0]) + 1)
     if is_after.any() and not reaches_end:
-        query = replace(query, until_ns=int(steps["end_ns"][-1]) - 1)
+        query = replace(query, until_ns=int(steps["end"][-1]) - 1)
     return query
 
 
@@ -115,7 +114,7 @@ def _narrowed(asked: Query, steps: Array) -> BlindSpot:
     if asked == Query([], asked.steps) or not len(steps):
         which = f"steps {selectors.spell(asked.steps)}"
     else:
-        which = f"steps {steps['number'][0]}-{steps['number'][-1]}, of the chosen time,"
+        which = f"steps {steps['step'][0]}-{steps['step'][-1]}, of the chosen time,"
     return BlindSpot(
         "narrowed", f"Only {which} were read. A fault may lie outside them, or have begun before."
     )
@@ -123,7 +122,7 @@ def _narrowed(asked: Query, steps: Array) -> BlindSpot:
 
 def _cut(steps: Array, by_user: bool) -> BlindSpot:
     summary = (
-        f"Only the last {len(steps):,} steps were read, from step {steps['number'][0]} on."
+        f"Only the last {len(steps):,} steps were read, from step {steps['step'][0]} on."
         " A fault may lie before them, or have begun there."
     )
     if by_user:
@@ -152,29 +151,13 @@ def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array
 
 
 def _steps(reader: JobReader, query: Query) -> Array:
-    """The finished steps, in order, of the rank that has the most in this selection."""
-    found = [np.zeros(0, _STEP)]
+    """The finished step spans, in order, of the rank that has the most in this selection."""
+    found = [np.zeros(0, spans.SPAN)]
+    is_finished = (pc.field("kind") == "span") & ~pc.field("unfinished")
     for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
-        rows = _step_spans(rows)
-        steps = np.zeros(len(rows), _STEP)
-        steps["rank"] = numbers(rows["rank"])
-        steps["number"] = numbers(rows["step"])
-        steps["start_ns"] = numbers(rows["start_ns"])
-        steps["end_ns"] = steps["start_ns"] + numbers(rows["duration_ns"])
-        found.append(steps)
+        if len(rows := rows.filter(is_finished)):
+            read = spans.read(rows, Groups())
+            found.append(read.compress((read["part"] == Part.STEP) & (read["step"] >= 0)))
     steps = join(found)
     own = steps.take(max(groups(steps["rank"]).values(), key=len, default=np.zeros(0, int)))
-    return own.take(np.argsort(own["start_ns"], kind="stable"))
-
-
-def _step_spans(rows: pa.Table) -> pa.Table:
-    if not len(rows):
-        return rows
-    is_finished = mapped(rows["kind"], "span".__eq__) & ~numbers(rows["unfinished"])
-    is_step = np.zeros(len(rows), bool)
-    category_codes, categories = coded(rows["category"])
-    name_codes, names = coded(rows["name"])
-    for pair, at in groups(category_codes.astype(np.int64) * len(names) + name_codes).items():
-        category, name = divmod(pair, len(names))
-        is_step[at] = classify(categories[category].as_py(), names[name].as_py())[0] == Part.STEP
-    return rows.filter(is_finished & is_step & (numbers(rows["step"]) >= 0))
+    return own.take(np.argsort(own["start"], kind="stable"))
