@@ -8,6 +8,7 @@ import typer
 import ticktrace
 from ticktrace._capture.settings import Settings
 from ticktrace.integrations._hooks import NAMES as HOOKS
+from ticktrace_analysis import blind_spots
 from ticktrace_analysis.findings import KINDS
 from ticktrace_cli.main import app
 from ticktrace_schemas.metrics import CATALOGUE
@@ -44,7 +45,9 @@ def test_every_command_and_flag_has_help_and_is_documented_and_no_other_flag_is(
 def test_every_function_variable_and_column_is_documented():
     assert [name for name in ticktrace.__all__ if f"| `{name}" not in page("api")] == []
     assert [name for name in vars(Settings()) if f"`{name}`" not in page("captures")] == []
-    assert [name for name in KINDS if f"`{name}`" not in page("diagnosis")] == []
+    assert [
+        name for name in (*KINDS, *blind_spots.KINDS) if f"`{name}`" not in page("diagnosis")
+    ] == []
     assert [name for name in HOOKS if f"`{name}`" not in page("hooks")] == []
     assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []
     source = "".join(path.read_text() for path in (ROOT / "producers/ticktrace").rglob("*.py"))
@@ -60,7 +63,7 @@ def test_every_alert_has_its_runbook_section():
 
 
 def test_links_lead_somewhere():
-    for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for path in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
         assert [link for link in links if not (path.parent / link).exists()] == [], path
 
