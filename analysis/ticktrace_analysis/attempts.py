@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ticktrace_analysis import members, trainings
 from ticktrace_analysis.trainings import Training
@@ -38,7 +39,7 @@ class Attempt:
     def job(self) -> str:
         return self.streams[0].job
 
-    @property
+    @cached_property
     def processes(self) -> list[Status]:
         """Its trainers, or all its streams if it has none."""
         return [stream for stream in self.streams if stream.role == "trainer"] or self.streams
@@ -73,7 +74,7 @@ class Attempt:
         """When it was last known to be alive, on the clock of `started_ns`."""
         return max(s.started_ns if s.imported else s.seen_ns for s in self.streams) - self.ahead_ns
 
-    @property
+    @cached_property
     def state(self) -> str:
         """That of its trainers: loaders are often killed on purpose."""
         states = {stream.state for stream in self.processes}

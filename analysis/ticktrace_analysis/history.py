@@ -17,7 +17,7 @@ from ticktrace_analysis.spans import Part, Trait
 from ticktrace_analysis.step_order import NEVER, StepOrder
 from ticktrace_analysis.step_times import StepTimes
 from ticktrace_analysis.supply import Supply
-from ticktrace_schemas.rows import MINDDATA, Array, Flag, join
+from ticktrace_schemas.rows import MINDDATA, NO_STEP, Array, Flag, join
 from ticktrace_schemas.status import OpenSpan, Status
 
 COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
@@ -85,14 +85,16 @@ class History:
 
     def catch_up(self, trainers: Iterable[Status]) -> None:
         """Takes the steps that are open in these heartbeats, once all before them is added."""
-        open_steps = [
-            (stream.rank, span.start_ns, NEVER, span.step)
-            for stream in trainers
-            for span in (
-                self.unfinished.get(stream.rank, []) if stream.ended else stream.open_spans
-            )
-            if span.step >= 0 and spans.classify(span.category, span.name)[0] == Part.STEP
-        ]
+        open_steps = []
+        for stream in trainers:
+            # Only a number that is no higher than the last can begin a pass.
+            if stream.ended or stream.step <= self.last_step.get(stream.rank, NO_STEP):
+                unfinished = self.unfinished.get(stream.rank, [])
+                open_steps += [
+                    (stream.rank, span.start_ns, NEVER, span.step)
+                    for span in (unfinished if stream.ended else stream.open_spans)
+                    if span.step >= 0 and spans.classify(span.category, span.name)[0] == Part.STEP
+                ]
         self.order.add(np.array(open_steps, _OPEN_STEP), self.seen_from_start)
         self._place_spans(self._undecided_spans, is_final=True)
         self._place_probes(is_final=True)

@@ -18,7 +18,8 @@ from ticktrace_schemas.rows import Array, Flag, Kind, Role
 from ticktrace_schemas.status import Status
 
 MAX_ATTEMPTS = 256  # of one job, that are watched while they run
-_LOSS_SECONDS, _FORGET_SECONDS = 300, 600
+_LOSS_SECONDS = 300
+_FORGET_SECONDS, _FORGET_EVERY_SECONDS = 600, 30
 _BYTES_AT_ONCE = 32 << 20
 
 ToTable = Callable[[Batch, Array], pa.Table]
@@ -36,7 +37,9 @@ class LiveJob:
         self._attempts: list[Attempt] = []
         self._needs_grouping = False
         self._forgotten_names: set[str] = set()
+        self._forget_at = 0.0
         self._watched: dict[str, LiveAttempt] = {}  # by name
+        self._owners: dict[int, int] = {}  # by stream id: the place of its attempt
         self._unread: list[tuple[Batch, int]] = []
         self._unread_bytes = 0
 
@@ -63,25 +66,40 @@ class LiveJob:
 
     def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
         """The findings that hold, of each attempt that runs or that no later one has replaced."""
-        self._forget(now)
+        if now >= self._forget_at:
+            self._forget_at = now + _FORGET_EVERY_SECONDS
+            self._forget(now)
         self._read(now)
-        newest_ns = max((attempt.started_ns for attempt in self._attempts), default=0)
         for launch in self._launches():
             for attempt in launch:
                 live = self._watched.get(attempt.name)
                 is_newest = attempt is launch[-1]
-                is_current = attempt is self._attempts[-1] or attempt.seen_ns >= newest_ns
-                if live and (_is_running(attempt, now) or (is_newest and is_current)):
+                if live and (
+                    (is_newest and self._is_current(attempt)) or _is_running(attempt, now)
+                ):
                     failures = self._failures(launch[:-1], now) if is_newest else []
                     yield live.diagnose(attempt, now, self._lost(attempt, now), failures)
+
+    def _is_current(self, attempt: Attempt) -> bool:
+        """Whether no attempt has started since it was last seen."""
+        latest = self._attempts[-1]
+        return attempt is latest or attempt.seen_ns >= latest.started_ns
 
     def _read(self, now: float) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         batches = [batch for batch, _ in unread]
         for report in status.latest(batches, [time_ns for _, time_ns in unread]):
             self._hear(report)
-        self._group()
-        self._watch(now)
+        if self._needs_grouping:
+            self._group()
+            self._watch(now)
+        else:
+            self._attempts = [
+                replace(attempt, streams=[self._streams[each.stream] for each in attempt.streams])
+                for attempt in self._attempts
+            ]
+            if len(self._watched) < len(self._attempts):
+                self._watch(now)
         if batches:
             self._deal_out(concat(batches))
 
@@ -99,16 +117,11 @@ class LiveJob:
             self._streams[report.stream] = replace(latest, logged_ns=report.logged_ns)
 
     def _group(self) -> None:
-        """Heartbeats alone change nothing, unless an attempt still lacks ranks."""
-        is_open = (a.state == "running" and a.ranks < a.world_size for a in self._attempts)
-        if self._needs_grouping or any(is_open):
-            self._attempts = attempts(self._streams.values(), self._forgotten_names)
-            self._needs_grouping = False
-            return
-        self._attempts = [
-            replace(attempt, streams=[self._streams[each.stream] for each in attempt.streams])
-            for attempt in self._attempts
-        ]
+        found = self._attempts = attempts(self._streams.values(), self._forgotten_names)
+        self._owners = {int(s.stream, 16): at for at, a in enumerate(found) for s in a.streams}
+        # The next heartbeats may show that parts which lack ranks have run at the same time.
+        partial = [a for a in found if a.state == "running" and a.ranks < a.world_size]
+        self._needs_grouping = len(partial) > 1
 
     def _watch(self, now: float) -> None:
         """Each attempt keeps what is known of it, and those that run get the room that is left."""
@@ -139,15 +152,12 @@ class LiveJob:
 
     def _deal_out(self, batch: Batch) -> None:
         """Gives each attempt that is watched its events."""
-        watched = [attempt for attempt in self._attempts if attempt.name in self._watched]
-        numbers = {int(s.stream, 16): n for n, each in enumerate(watched) for s in each.streams}
-        owners = np.array([numbers.get(key, -1) for key in batch.streams["id"].tolist()])
+        owners = np.array([self._owners.get(key, -1) for key in batch.streams["id"].tolist()])
         positions = np.flatnonzero(batch.events["kind"] != Kind.OPEN)
         table = self._to_table(batch, positions)
         for number, at in rows.groups(batch.for_each_event(owners)[positions]).items():
-            if number >= 0:
-                own = table if len(at) == len(table) else table.take(at)
-                self._watched[watched[number].name].add(own)
+            if number >= 0 and (live := self._watched.get(self._attempts[number].name)):
+                live.add(table if len(at) == len(table) else table.take(at))
 
     def _launches(self) -> list[list[Attempt]]:
         """In the order of their newest attempts."""

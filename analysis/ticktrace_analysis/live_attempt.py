@@ -1,7 +1,6 @@
 """What the live rules know of one attempt."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import pyarrow as pa
 
@@ -9,7 +8,7 @@ from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import BlindSpot, Failure, Finding
 from ticktrace_analysis.history import DEVICE_LAG_STEPS, History
-from ticktrace_analysis.job import Job, trainers
+from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import restarts
 
 MOST_STEPS = 300
@@ -55,7 +54,7 @@ class LiveAttempt:
         failures: list[Failure],
     ) -> tuple[Job, list[Finding]]:
         """The job as the rules saw it, and the findings that hold."""
-        job = replace(self._job(attempt, now), lost=lost, failures=failures)
+        job = self._job(attempt, now, lost, failures)
         found = [finding for finding in diagnose(job) if finding.holds]
         self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
         return job, found
@@ -65,16 +64,23 @@ class LiveAttempt:
         heard_ns = max(stream.logged_ns for stream in attempt.processes)
         is_final = now - heard_ns / 1e9 > _FINAL_SECONDS
         if not self._failure or self._failure[0] != heard_ns:
-            job = self._job(attempt, now)
+            job = self._job(attempt, now, {}, [])
             self._failure = heard_ns, restarts.failure(job, diagnose(job))
         elif is_final and self._history.last_step:
             self._history = History(MOST_STEPS, keeps_backlog=True)
         return self._failure[1]
 
-    def _job(self, attempt: Attempt, now: float) -> Job:
+    def _job(
+        self,
+        attempt: Attempt,
+        now: float,
+        lost: Mapping[str, tuple[int, int]],
+        failures: list[Failure],
+    ) -> Job:
         history = self._history
-        history.catch_up(trainers(attempt.streams).values())
-        history.settle(self._complete_below(attempt, now))
+        trainers = [stream for stream in attempt.processes if stream.role == "trainer"]
+        history.catch_up(trainers)
+        history.settle(self._complete_below([s.rank for s in trainers if not s.ended], now))
         silence = {stream.stream: now - stream.logged_ns / 1e9 for stream in attempt.streams}
         limits = []
         if len(history.trend) and len(history.seen_from_start) < len(self._trainers):
@@ -83,12 +89,13 @@ class LiveAttempt:
                 " begun earlier. `ticktrace report` reads the whole attempt."
             )
             limits.append(BlindSpot("truncated", summary))
-        return Job(attempt, history, silence, is_live=True, view_limits=limits)
+        return Job(
+            attempt, history, silence, lost, is_live=True, failures=failures, view_limits=limits
+        )
 
-    def _complete_below(self, attempt: Attempt, now: float) -> float:
+    def _complete_below(self, running: list[int], now: float) -> float:
         """A rank that has stopped while the others go on is not waited for."""
         history = self._history
-        running = [s.rank for s in trainers(attempt.streams).values() if not s.ended]
         if not running:
             return max(history.last_step.values(), default=-1) + 1
         for rank in running:

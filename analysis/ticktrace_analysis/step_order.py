@@ -72,9 +72,8 @@ class StepOrder:
         steps = self._steps = steps.take(order)
         is_new = order >= len(known)
         is_first = np.diff(steps["rank"], prepend=-1) != 0
-        for rank, end in steps[["rank", "end"]][is_first].tolist():
-            if rank not in self._ranks:
-                self._ranks[rank] = _Rank(0, end, rank in seen_from_start)
+        for rank, end in steps[["rank", "end"]][is_first & is_new].tolist():
+            self._ranks.setdefault(rank, _Rank(0, end, rank in seen_from_start))
         goes_back = _goes_back(steps) & is_new & ~is_first
         if self.begins_again or goes_back.any():
             self._assign_passes(is_new, is_first, goes_back, seen_from_start)

@@ -23,7 +23,7 @@ from ticktrace_store.reader import JobReader, Query
 MAX_STEPS = 50_000
 _NO_END = 1 << 62
 _ASKED_RANKS = 4
-_LOOK_BACK_SECONDS = (2, 60, 3600, 86_400)
+_FIRST_LOOK_BACK_NS = 2 * 10**9
 _LATELY_NS = 30 * 10**9
 _COLUMNS = [*spans.COLUMNS, "kind", "unfinished"]
 _EVERYTHING = Query([])
@@ -141,12 +141,14 @@ def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array
     """At least so many, or all that there are. The last seconds are often enough."""
     heard_ns = min((stream.seen_ns for stream in streams), default=0)
     started_ns = min((stream.started_ns for stream in streams), default=0)
-    for seconds in _LOOK_BACK_SECONDS:
-        since_ns = heard_ns - seconds * 10**9
-        if since_ns <= started_ns:
-            break
-        if len(steps := _steps(reader, Query(streams, since_ns=since_ns))) >= count:
+    look_back_ns = _FIRST_LOOK_BACK_NS
+    while heard_ns - look_back_ns > started_ns:
+        steps = _steps(reader, Query(streams, since_ns=heard_ns - look_back_ns))
+        if len(steps) >= count:
             return steps
+        # Far enough at the pace so far, with some to spare.
+        growth = max(1.25 * count / len(steps), 2) if len(steps) else 30
+        look_back_ns = int(look_back_ns * growth)
     return _steps(reader, Query(streams))
 
 
