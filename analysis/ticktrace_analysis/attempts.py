@@ -27,6 +27,7 @@ class Attempt:
     streams: list[Status]
     aliases: tuple[str, ...] = ()  # Its ranks may have recorded different names.
     launch: str = ""  # the name of the first attempt of its launch
+    is_first: bool = True  # of the attempts of its launch that are known
     is_guess: bool = False  # Some of its trainers may belong to another attempt.
     ahead_ns: int = 0  # how far its clock is known to be ahead of the log's
 
@@ -47,6 +48,11 @@ class Attempt:
     @property
     def world_size(self) -> int:
         return max(stream.world_size for stream in self.processes)
+
+    @property
+    def failures(self) -> int:
+        """How many failures torchrun had counted before it."""
+        return max(stream.failures for stream in self.processes)
 
     @property
     def ranks(self) -> int:
@@ -159,7 +165,7 @@ def _in_launches(ordered: list[Attempt]) -> list[Attempt]:
         keys = {key for stream in attempt.processes for key in _launchers(stream)}
         first = min(launches.get(key, number) for key in keys) if keys else number
         launches |= dict.fromkeys(keys, first)
-        found.append(replace(attempt, launch=ordered[first].name))
+        found.append(replace(attempt, launch=ordered[first].name, is_first=first == number))
     return found
 
 

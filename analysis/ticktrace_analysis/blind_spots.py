@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from ticktrace_analysis.findings import BlindSpot, Finding, agree, name_ranks
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.rules import hangs
-from ticktrace_analysis.standing import standings
+from ticktrace_analysis.rules import endings
 
 KINDS = (
-    *("ambiguous_trainers", "missing_ranks", "no_steps", "no_collectives", "missing_events"),
+    *(
+        "ambiguous_trainers",
+        "missing_ranks",
+        "missing_attempts",
+        "no_steps",
+        "no_collectives",
+        "missing_events",
+    ),
     *("missing_files", "ended_while_stalled", "narrowed", "truncated"),
 )
 _MAX_RANKS = 1 << 20
@@ -21,6 +25,7 @@ def find(job: Job, findings: list[Finding]) -> list[BlindSpot]:
     return [
         *_ambiguous_trainers(job),
         *_missing_ranks(job),
+        *_missing_attempts(job),
         *_no_steps(job),
         *_no_collectives(job),
         *_missing_events(job),
@@ -30,7 +35,7 @@ def find(job: Job, findings: list[Finding]) -> list[BlindSpot]:
 
 
 def _ambiguous_trainers(job: Job) -> Iterator[BlindSpot]:
-    if job.attempt.is_guess:
+    if job.is_ambiguous:
         yield BlindSpot(
             "ambiguous_trainers",
             "Other trainers with the same ranks ran at the same time and cannot be told from these,"
@@ -49,6 +54,15 @@ def _missing_ranks(job: Job) -> Iterator[BlindSpot]:
             "missing_ranks",
             f"There is no trace of training on {name_ranks(absent)} of {size:,}, where a fault"
             f" would be missed. {verb} every rank.",
+        )
+
+
+def _missing_attempts(job: Job) -> Iterator[BlindSpot]:
+    if job.attempt.is_first and job.attempt.failures:
+        yield BlindSpot(
+            "missing_attempts",
+            f"torchrun's restart count is {job.attempt.failures}, but no earlier attempt was read."
+            " One that fails before its first event is only in the job's own log.",
         )
 
 
@@ -86,19 +100,10 @@ def _missing_events(job: Job) -> Iterator[BlindSpot]:
 
 def _ended_while_stalled(job: Job, findings: list[Finding]) -> Iterator[BlindSpot]:
     """A job that handles the signal which ends its hang exits like one that has finished."""
-    if job.attempt.state == "running" or any(finding.kind == "hang" for finding in findings):
-        return
-    limit_ns = hangs.limit_ns(job.history.usual_step_ns)
-    ranks = standings(job)
-    stalled_ns = {rank: each.idle_ns for rank, each in ranks.items() if not each.excuse}
-    if ranks and len(job.times):
-        last_steps = zip(
-            job.times.ranks.tolist(), np.nan_to_num(job.times["step"][-1]), strict=True
-        )
-        for rank, step_ns in last_steps:
-            stalled_ns[rank] = max(int(step_ns), stalled_ns.get(rank, 0))
-    if stalled := sorted(rank for rank, ns in stalled_ns.items() if ns > limit_ns):
-        seconds = min(stalled_ns[rank] for rank in stalled) / 1e9
+    is_told = any(f.kind == "hang" and f.severity == "critical" for f in findings)
+    if not is_told and (stalled_ns := endings.stalled(job)):
+        stalled = sorted(stalled_ns)
+        seconds = min(stalled_ns.values()) / 1e9
         yield BlindSpot(
             "ended_while_stalled",
             f"The job ended after {agree(stalled, 'had', 'had')} stood still for {seconds:,.0f} s,"

@@ -35,8 +35,7 @@ def diagnose(job: Job) -> list[Finding]:
     """Worst first. A rule leaves out what those before it have explained."""
     found = deaths.find(job) or hangs.find(job)
     found += losses.find(job, found) + values.find(job) + _timing(job)
-    # A lone trainer without collectives has waited for nobody, so what is found is its own.
-    if job.attempt.is_guess and (len(job.trainers) > 1 or job.history.has_communication):
+    if job.is_ambiguous:
         found = [_without_blame(finding) for finding in found if finding.kind in _WITHOUT_BLAME]
     for finding in found:
         finding.hosts = finding.hosts or job.hosts_of(finding.ranks)
@@ -95,3 +94,4 @@ def _show_step_numbers(job: Job, finding: Finding) -> None:
     finding.steps = order.number(first), order.number(last)
     if job.history.seen_from_start >= job.trainers.keys():
         finding.evidence["pass"] = order.pass_of(first).ordinal
+        finding.evidence["last_pass"] = order.pass_of(last).ordinal

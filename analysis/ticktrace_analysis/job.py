@@ -63,6 +63,11 @@ class Job:
         is_whole &= not self.is_live or bool(self.history.seen_from_start)
         return is_whole and len(self.times) < HELD_STEPS
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Its trainers are a guess, and that matters: a lone one without collectives is itself."""
+        return self.attempt.is_guess and (len(self.trainers) > 1 or self.history.has_communication)
+
     def hosts_of(self, ranks: Iterable[int]) -> list[str]:
         return sorted({self.hosts[rank] for rank in ranks if rank in self.hosts})
 

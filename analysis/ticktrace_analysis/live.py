@@ -71,19 +71,22 @@ class LiveJob:
             self._forget(now)
         self._read(now)
         for launch in self._launches():
+            failures = self._failures(launch, now)
+            told = {failure.attempt for failure in failures}
             for attempt in launch:
-                live = self._watched.get(attempt.name)
-                is_newest = attempt is launch[-1]
-                if live and (
-                    (is_newest and self._is_current(attempt)) or _is_running(attempt, now)
-                ):
-                    failures = self._failures(launch[:-1], now) if is_newest else []
-                    yield live.diagnose(attempt, now, self._lost(attempt, now), failures)
+                if not (live := self._watched.get(attempt.name)):
+                    continue
+                own = failures if attempt is launch[-1] else []
+                if self._is_current(attempt, launch) or _is_running(attempt, now):
+                    yield live.diagnose(attempt, now, self._lost(attempt, now), own)
+                elif attempt.name not in told and _is_lasting_death(attempt, now):
+                    job, findings = live.diagnose(attempt, now, {}, own)
+                    yield job, [each for each in findings if each.kind in ("dead", "restart")]
 
-    def _is_current(self, attempt: Attempt) -> bool:
-        """Whether no attempt has started since it was last seen."""
+    def _is_current(self, attempt: Attempt, launch: list[Attempt]) -> bool:
+        """Whether it is the newest of its launch, and none has started since it was last seen."""
         latest = self._attempts[-1]
-        return attempt is latest or attempt.seen_ns >= latest.started_ns
+        return attempt is latest or (attempt is launch[-1] and attempt.seen_ns >= latest.started_ns)
 
     def _read(self, now: float) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
@@ -166,13 +169,11 @@ class LiveJob:
             launches[attempt.launch] = [*launches.pop(attempt.launch, []), attempt]
         return list(launches.values())
 
-    def _failed(self, earlier: list[Attempt], now: float) -> list[Attempt]:
-        failed = [each for each in earlier if restarts.may_have_failed(each, round(now * 1e9))]
-        return failed[-restarts.MAX_FAILURES :]
-
-    def _failures(self, earlier: list[Attempt], now: float) -> list[Failure]:
-        failed = [each for each in self._failed(earlier, now) if each.name in self._watched]
-        return [self._watched[attempt.name].failure(attempt, now) for attempt in failed]
+    def _failures(self, launch: list[Attempt], now: float) -> list[Failure]:
+        suspects = restarts.suspects(launch, round(now * 1e9))
+        watched = (each for each in suspects if each.attempt.name in self._watched)
+        found = (self._watched[each.attempt.name].failure(each, now) for each in watched)
+        return [failure for failure in found if failure]
 
     def _lost(self, attempt: Attempt, now: float) -> dict[str, tuple[int, int]]:
         dropped_at = self._dropped_at
@@ -189,7 +190,7 @@ class LiveJob:
         gone: list[Status] = []
         for launch in self._launches():
             heard = {a.name for a in launch if any(s.logged_ns >= before_ns for s in a.streams)}
-            kept = heard | {each.name for each in self._failed(launch[:-1], now) if heard}
+            kept = heard | {failure.attempt for failure in self._failures(launch, now) if heard}
             for attempt in launch:
                 old = [stream for stream in attempt.streams if stream.logged_ns < before_ns]
                 if attempt.name in kept:
@@ -208,6 +209,13 @@ class LiveJob:
 def _is_running(attempt: Attempt, now: float) -> bool:
     heard_ns = max(stream.logged_ns for stream in attempt.streams)
     return attempt.state == "running" and now - heard_ns / 1e9 < STALLED_SECONDS
+
+
+def _is_lasting_death(attempt: Attempt, now: float) -> bool:
+    """The next task of a scheduler's array does not put right the one that died before it."""
+    last = max(attempt.processes, key=lambda stream: stream.logged_ns)
+    is_recent = now - last.logged_ns / 1e9 < _FORGET_SECONDS
+    return attempt.state in ("dead", "failed") and bool(last.launch) and is_recent
 
 
 def _telling(batch: Batch, new: Array) -> Array:

@@ -10,6 +10,7 @@ from ticktrace_analysis.findings import BlindSpot, Failure, Finding
 from ticktrace_analysis.history import DEVICE_LAG_STEPS, History
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import restarts
+from ticktrace_analysis.rules.restarts import Suspect
 
 MOST_STEPS = 300
 STALLED_SECONDS = 15
@@ -25,7 +26,8 @@ class LiveAttempt:
         self._history = History(MOST_STEPS, keeps_backlog=True)
         self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
         self._onsets: dict[object, Finding] = {}
-        self._failure: tuple[int, Failure] | None = None  # with the last heartbeat that it knew
+        self._failure: Failure | None = None
+        self._judged_on: tuple[int, bool] | None = None  # what `_failure` was made from
 
     def follow(self, attempt: Attempt, known_since_ns: Mapping[str, int]) -> None:
         """Takes the attempt's streams as they are now, and from when each one's events are known.
@@ -59,16 +61,16 @@ class LiveAttempt:
         self._onsets = {(f.kind, f.phase, *f.ranks): self._with_onset(f) for f in found}
         return job, found
 
-    def failure(self, attempt: Attempt, now: float) -> Failure:
-        """What ended it. Once that is final, its steps are let go."""
-        heard_ns = max(stream.logged_ns for stream in attempt.processes)
-        is_final = now - heard_ns / 1e9 > _FINAL_SECONDS
-        if not self._failure or self._failure[0] != heard_ns:
-            job = self._job(attempt, now, {}, [])
-            self._failure = heard_ns, restarts.failure(job, diagnose(job))
-        elif is_final and self._history.last_step:
+    def failure(self, suspect: Suspect, now: float) -> Failure | None:
+        """What ended it, if it failed. Once that is final, its steps are let go."""
+        heard_ns = max(stream.logged_ns for stream in suspect.attempt.processes)
+        if self._judged_on != (heard_ns, suspect.has_failed):
+            self._judged_on = heard_ns, suspect.has_failed
+            job = self._job(suspect.attempt, now, {}, [])
+            self._failure = restarts.failure(job, diagnose(job), suspect.has_failed)
+        elif now - heard_ns / 1e9 > _FINAL_SECONDS and self._history.last_step:
             self._history = History(MOST_STEPS, keeps_backlog=True)
-        return self._failure[1]
+        return self._failure
 
     def _job(
         self,
@@ -116,4 +118,6 @@ class LiveAttempt:
             finding.summary = finding.summary.replace(next(since), next(since), 1)
             finding.steps = old.steps[0], finding.steps[1]
             finding.since_ns = old.since_ns
+            if "pass" in finding.evidence:
+                finding.evidence["pass"] = old.evidence.get("pass", 1)
         return finding

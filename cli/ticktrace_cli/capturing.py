@@ -29,6 +29,7 @@ from ticktrace_transport.flush import send_flush
 from ticktrace_transport.log import Entry, Log
 
 _LEAD_SECONDS = (3.0, 10.0, 30.0)  # from seeing a rank's step to the request's reaching it
+_SPARE_NS = 10**9
 _LOOK_SECONDS, _ROLL_CALL_SECONDS, _FLUSH_SECONDS, _MOST_STEPS = 15.0, 2.5, 10.0, 10_000
 
 
@@ -139,6 +140,7 @@ class _Round:
         if wanted.count:
             first = max(follower.paces[stream.stream].step_after(lead) for stream in targets)
             self.detail = replace(self.detail, steps=[(first, first + wanted.count - 1)])
+        self._asked_in = {s.stream: follower.paces[s.stream].step for s in targets}
         self._ranks: dict[int, list[Status]] = {}
         for stream in targets:
             self._ranks.setdefault(stream.rank, []).append(stream)
@@ -162,10 +164,19 @@ class _Round:
 
     @property
     def was_missed(self) -> bool:
-        return any(a["state"] == requests.MISSED for s in self.targets for a in self._answers(s))
+        states = [answer["state"] for stream in self.targets for answer in self._answers(stream)]
+        return requests.MISSED in states or (not states and self._has_begun_again)
+
+    @property
+    def _has_begun_again(self) -> bool:
+        """Whether step numbers have gone back since the request, so its steps may never come."""
+        paces = self._follower.paces
+        return any(paces[stream].step < step for stream, step in self._asked_in.items())
 
     def problems(self) -> list[str]:
         late = f"it has not finished in {self.wanted.timeout:g} s (--timeout)"
+        if self._has_begun_again:
+            late = "its step numbers began again before those steps; choose some with --start-step"
         found: dict[str, selectors.Ranges] = {}
         for rank in self._ranks:
             if (outcome := self._outcome(rank)) != requests.DONE:
@@ -216,10 +227,12 @@ def _write(settings: Settings, round_: _Round, outputs: list[Path]) -> None:
     ours = {answer["stream"] for answer in round_.saved}
     streams = source.of_ranks(attempt, [(s.rank, s.rank) for s in round_.targets])
     streams = [s for s in streams if s.role != "capture" or s.stream in ours]
-    query = Query(streams, _recorded(round_.detail))
-    if not query.steps:
-        since_ns = min(answer["start_ns"] for answer in round_.saved)
-        query = replace(query, since_ns=since_ns, until_ns=max(a["end_ns"] for a in round_.saved))
+    steps = _recorded(round_.detail)
+    since_ns = min(answer["start_ns"] for answer in round_.saved)
+    until_ns = max(answer["end_ns"] for answer in round_.saved)
+    # Other epochs have steps of the same numbers, and a device finishes these after its host.
+    spare_ns = until_ns - since_ns + _SPARE_NS if steps else 0
+    query = Query(streams, steps, since_ns - spare_ns, until_ns + spare_ns)
     if ours == {None} and round_.detail.profiler_level != "LevelNone":
         console.say("warning: there are no operators: the job runs neither PyTorch nor MindSpore")
     for path in outputs:

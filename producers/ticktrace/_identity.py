@@ -61,6 +61,7 @@ def hints() -> dict[str, object]:
         "scheduler_step": _first(("SLURM_STEP_ID",)),
         "rendezvous": _rendezvous(),
         "parent_pid": os.getppid(),
+        "failures": _first_number(("TORCHELASTIC_RESTART_COUNT",)) or 0,
     }
 
 

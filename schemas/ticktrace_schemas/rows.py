@@ -69,7 +69,7 @@ REPORT = _row(
     u1="role state imported",
 )
 # What suggests which streams train together. In a record it is the extension `hints.v1`.
-HINTS = _row(u4="launch run scheduler_step rendezvous parent_pid")
+HINTS = _row(u4="launch run scheduler_step rendezvous parent_pid failures")
 STREAM = np.dtype(REPORT.descr + HINTS.descr)
 THREAD = _row(i8="pid tid", i4="process_order order", u4="stream process_name name")
 ANCHOR = _row(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
@@ -131,7 +131,7 @@ def identity_columns(identity: Mapping[str, Any], strings: Callable[[str], int])
     """Who a process is, for its row of STREAM. A ring or a capture file may have no hints."""
     texts = {name: strings(str(identity.get(name, ""))) for name in REFERENCES["streams"]}
     numbers = {name: identity[name] for name in ("rank", "world_size", "pid")}
-    return texts | numbers | {"parent_pid": identity.get("parent_pid", 0)}
+    return texts | numbers | {name: identity.get(name, 0) for name in ("parent_pid", "failures")}
 
 
 def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:

@@ -52,6 +52,7 @@ class Status:
     scheduler_step: str = ""
     rendezvous: str = ""  # MASTER_ADDR:MASTER_PORT
     parent_pid: int = 0
+    failures: int = 0  # that its torchrun had counted when it started it
     open_spans: list[OpenSpan] = field(default_factory=list)
     logged_ns: int = 0  # when the log took this report, by the log's clock
     stored_ns: int = 0  # when the store last took a report of it, by the sink's clock

@@ -59,20 +59,23 @@ def test_trainers_that_cannot_be_told_apart_are_one_and_nobody_is_blamed():
     (finding,) = diagnose(job)
     assert (finding.kind, finding.ranks, finding.hosts) == ("dead", [], [])
     assert "rank" not in finding.summary
-    assert restarts.failure(job, [finding]).culprits == []
+    assert restarts.failure(job, [finding], True).culprits == []
     assert list(spots(job)) == ["ambiguous_trainers"]
 
 
 def test_the_hang_of_a_lone_trainer_is_its_own_whatever_else_runs():
     stuck = {"state": "running", "seen_ns": 60_000 * MS, "open_spans": [opened("data", 3000, 30)]}
     job = guessed(Timeline(1).train(30, hidden=True).job({0: stuck}))
-    assert brief(diagnose(job)) == [("hang", [0], "data")]
+    assert (brief(diagnose(job)), spots(job)) == ([("hang", [0], "data")], {})
 
 
-def test_a_restart_after_a_lost_host_names_its_rank_and_not_those_that_timed_out():
-    timed_out = {"state": "failed", "seen_ns": 600_000 * MS}
-    changes = dict.fromkeys(range(3), timed_out) | {3: {"state": "running"}}
-    job = Timeline().train(30).job(changes, {3: 700})
-    failure = restarts.failure(job, diagnose(job))
-    assert failure.culprits == [(3, "h3")]
-    assert failure.cause.summary == "rank 3 went silent after step 29"
+def test_a_restart_count_without_an_earlier_attempt_is_one():
+    assert list(spots(Timeline().train(30).job(failures=1))) == ["missing_attempts"]
+
+
+def test_a_hang_that_a_signals_handler_ends_is_one_and_has_not_gone_on():
+    job = (
+        Timeline().train(30, lambda step, rank: {"data": 40_000 * ((step, rank) == (29, 1))}).job()
+    )
+    assert list(spots(job)) == ["ended_while_stalled"]
+    assert diagnose(job)[0].summary.endswith("for 40 s in step 29, and then the job ended")

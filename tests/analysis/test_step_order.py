@@ -1,8 +1,10 @@
 """Step numbers that begin again are different steps."""
 
 import random
+from itertools import product
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -125,3 +127,15 @@ def test_a_hang_and_a_nan_in_the_first_step_of_an_epoch_are_in_that_step():
         ("hang", [1], (0, 0), 3),
         ("non_finite", [1], (0, 0), 3),
     ]
+
+
+@pytest.mark.parametrize("has_phases", [True, False])
+def test_an_evaluation_with_steps_of_its_own_is_not_the_measure_of_training(has_phases):
+    timeline, now = Timeline(1), 0
+    for _, (count, took) in product(range(4), [(40, 20), (60, 10)]):
+        for step in range(count):
+            if has_phases and took == 20:
+                timeline.events[0].append(span("backward", now + 10, now + took, step))
+            timeline.events[0].append(span("step", now, now + took, step))
+            now += took
+    assert timeline.findings() == []

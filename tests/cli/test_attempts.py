@@ -110,7 +110,15 @@ def without_hints(deployment):
     """Makes the store what it would be had its producers sent none."""
     for path in deployment.store.glob("streams/*/*.json"):
         content = json.loads(path.read_text())
-        hints = "launch", "run", "scheduler_step", "rendezvous", "parent_pid", "logged_ns"
+        hints = (
+            "launch",
+            "run",
+            "scheduler_step",
+            "rendezvous",
+            "parent_pid",
+            "failures",
+            "logged_ns",
+        )
         for stream, hint in product(content["streams"], hints):
             del stream[hint]
         path.write_text(json.dumps(content))
@@ -160,7 +168,7 @@ def test_two_people_who_run_one_script_do_not_hide_each_others_hang(on_kafka):
     try:
         hang = {"kind": "hang", "rank": "1", "host": "a"}
         eventually(lambda: total(scrape(server.url), "ticktrace_finding", **hang))
-        first, second = (row["attempt"] for row in on_kafka.jobs("--all"))
+        first, second = (row["attempt"] for row in on_kafka.jobs())
         assert kinds(report(on_kafka, "train", "--attempt", first), "hang") == [("hang", [1])]
         assert f"hang of train, attempt {first}: rank 1" in on_kafka.command("top").stdout
         latest = on_kafka.command("report", "--job=train")

@@ -31,6 +31,32 @@ def test_the_chosen_ranks_record_the_same_steps_on_a_schedule_with_their_host(lo
     assert set(trace.names("C")) == {"memory_available_bytes", "memory_used_bytes"}
 
 
+def test_a_capture_ends_where_step_numbers_begin_again_and_has_only_its_own_epoch(local):
+    local.worker("ship")
+    script = local.script("""
+        import glob, os, time
+        def train(*steps):
+            for step in steps:
+                with ticktrace.step(step):
+                    time.sleep(0.02)
+        train(0, 1, 2, 3)
+        while not glob.glob("rings/*.requests"):
+            train(*[0] * 10)
+        train(*[0] * 50, 1, 2, 3)
+        while not os.path.exists("stop"):
+            train(0)
+        """)
+    job = local.start(script, TICKTRACE_SHIPPER="external")
+    eventually((local.settings.data_dir / "log").is_dir)
+    local.command(*CAPTURE, "--steps=2-50")
+    (local.folder / "stop").touch()
+    job.wait()
+    assert [e["args"]["step"] for e in load_trace(local.folder / "t.json").phase("X", "step")] == [
+        2,
+        3,
+    ]
+
+
 def test_a_request_is_called_off_by_an_interrupt_and_by_its_timeout(local):
     local.worker("ship")
     job = Job(local, 1)

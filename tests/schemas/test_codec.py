@@ -120,12 +120,12 @@ def test_a_bad_record_is_refused_with_its_reason(value, reason):
 def test_hints_travel_as_an_extension_also_beside_records_that_have_none():
     batches = [raw(stream=1), raw(stream=2, launch="77", rendezvous="a:1", parent_pid=9)]
     records = [codec.decode(Topic.RAW, *codec.encode(Topic.RAW, batch)) for batch in batches]
-    assert [len(record.hints) for record in records] == [0, 20]
+    assert [len(record.hints) for record in records] == [0, 24]
     found = [
         (s.launch, s.rendezvous, s.parent_pid)
         for s in reports(convert(unpack(records, rows.RAW_EVENT)))
     ]
     assert found == [("", "", 0), ("77", "a:1", 9)]
-    for hints in (records[1].hints * 2, b"\xff" * 20):
+    for hints in (records[1].hints * 2, b"\xff" * 24):
         with pytest.raises(BadRecord):
             unpack([records[1]._replace(hints=hints)], rows.RAW_EVENT)

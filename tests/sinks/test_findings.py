@@ -94,6 +94,14 @@ def test_a_restart_is_a_series_with_the_host_that_the_rank_had_for_as_long_as_th
         harness.now += 400
 
 
+def test_the_death_of_an_arrays_task_stays_a_series_when_the_next_task_starts():
+    harness, timeline = Harness(), Timeline(1).train(30)
+    findings(harness, [timeline.batch(0, state=State.DEAD, attempt="1", launch="1")])
+    about = {"state": State.RUNNING, "started_ns": 10**5 * MS, "attempt": "2", "launch": "2"}
+    found = findings(harness, [timeline.batch(0, stream=2, **about)])
+    assert [(each["attempt"], each["kind"]) for each in found] == [("1", "dead")]
+
+
 def hung_tasks(count):
     """Of an array, all on the same two hosts. Rank 1 of each is stuck."""
     timeline = Timeline(2).train(5)

@@ -2,7 +2,7 @@
 
 from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree
 from ticktrace_analysis.job import Job
-from ticktrace_analysis.rules import hangs
+from ticktrace_analysis.rules import endings, hangs
 from ticktrace_analysis.standing import Standing, standings
 
 _AT_ONCE_NS = 20_000_000  # The shipper looks at its rings in rounds that are further apart.
@@ -20,6 +20,8 @@ def find(job: Job) -> list[Finding]:
     # A peer of a dead rank is waiting for it, or has had an exception from its collective.
     first = [s for s in first if s.stream.state == "dead"] or first
     first = [s for s in first if not s.collectives] or first
+    if leavers := endings.left_early(job, first[0], earliest + _AT_ONCE_NS):
+        return [_exited(leavers, gone)]
     one, numbers = first[0], [s.rank for s in first]
     was_killed, is_all = one.stream.state == "dead", len(first) == len(ranks) > 1
     verbs = ("was killed", "were killed") if was_killed else ("crashed", "crashed")
@@ -58,6 +60,26 @@ def find(job: Job) -> list[Finding]:
             example=(max(step - 2, 0), step + 1) if one.step >= 0 else None,
         )
     ]
+
+
+def _exited(leavers: list[Standing], gone: list[Standing]) -> Finding:
+    least = min(each.step for each in leavers)
+    first = [each for each in leavers if each.step == least]
+    one, numbers = first[0], [each.rank for each in first]
+    place = f"in or {one.place}" if least >= 0 else "before the first step"
+    return Finding(
+        "dead",
+        "critical",
+        f"{agree(numbers, 'exited', 'exited')} {place} while the job went on, and"
+        f" {len(gone)} more followed",
+        "Look for a `sys.exit` that only it reaches, and give every rank as many batches.",
+        numbers,
+        steps=(least, least) if least >= 0 else None,
+        since_ns=one.stream.seen_ns,
+        evidence={"state": "finished", "pid": one.stream.pid, "ranks_gone": len(gone)},
+        witnesses=[gone[0].rank],
+        example=(max(least - 2, 0), least + 1) if least >= 0 else None,
+    )
 
 
 def _hung_before(job: Job, gone: list[Standing], count: int) -> Finding | None:

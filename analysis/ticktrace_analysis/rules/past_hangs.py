@@ -23,17 +23,22 @@ def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
         if (lost := float(beyond[at])) < hangs.limit_ns(usual):
             return []
     step = int(times.steps[at])
+    is_end = at == len(times) - 1 and job.silence is not None and job.attempt.state != "running"
+    outcome = "and then the job ended" if is_end else "and then went on"
     finding = Finding(
         "hang",
         "warning",
-        f"{what} for {lost / 1e9:,.0f} s in step {times.numbers[at]}, and then went on",
+        f"{what} for {lost / 1e9:,.0f} s in step {times.numbers[at]}, {outcome}",
         "Look in the hosts' logs at that time for a file system, network or device that stalled."
         " If it was a checkpoint or an evaluation, put a span of that name around it.",
         ranks,
         steps=(step, step),
         since_ns=int(times.starts_ns[at]),
         phase=phase,
-        evidence={"state": "recovered", "idle_seconds": round(lost / 1e9, 1)},
+        evidence={
+            "state": "ended" if is_end else "recovered",
+            "idle_seconds": round(lost / 1e9, 1),
+        },
         holds=False,
         example=(step, step),
     )

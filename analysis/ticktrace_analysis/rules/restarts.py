@@ -1,5 +1,8 @@
 """Earlier attempts of the launch that failed, which a healthy restart would hide."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.findings import NO_CULPRIT, Failure, Finding, agree
 from ticktrace_analysis.job import SILENT_SECONDS, Job
@@ -7,6 +10,7 @@ from ticktrace_analysis.standing import standings
 
 MAX_FAILURES = 8  # the latest, that are looked into
 _BEFORE_NS = 5 * 10**9  # Heartbeats come every second.
+_SKEW_NS = 10**9
 
 
 def find(job: Job) -> list[Finding]:
@@ -17,7 +21,8 @@ def find(job: Job) -> list[Finding]:
     summary = f"an earlier attempt of this launch, {last.attempt}, failed: {last.cause.summary}"
     if others := failures[-2::-1]:
         told = "; ".join(f"{each.attempt}: {each.cause.summary}" for each in others[:2])
-        summary += f". Before it, {len(others)} more failed ({told})"
+        count = f"{len(others)} or more" if len(failures) == MAX_FAILURES else len(others)
+        summary += f". Before it, {count} had failed ({told})"
     culprits = sorted({culprit for failure in failures for culprit in failure.culprits})
     return [
         Finding(
@@ -41,8 +46,27 @@ def find(job: Job) -> list[Finding]:
     ]
 
 
-def may_have_failed(attempt: Attempt, now_ns: int) -> bool:
-    """From its heartbeats alone: one of its trainers has died, or is no longer heard from."""
+class Suspect(NamedTuple):
+    """An earlier attempt that is worth a look."""
+
+    attempt: Attempt
+    has_failed: bool  # The heartbeats say so already.
+
+
+def suspects(launch: list[Attempt], now_ns: int) -> list[Suspect]:
+    """Of the attempts that were over when the newest began: the last, and the last that failed."""
+    found = []
+    for attempt, following in pairwise(launch):
+        first_gone_ns = min(stream.seen_ns for stream in attempt.processes) - attempt.ahead_ns
+        is_counted = following.failures > attempt.failures
+        if is_counted or first_gone_ns <= launch[-1].started_ns + _SKEW_NS:
+            found.append(Suspect(attempt, is_counted or _has_died(attempt, now_ns)))
+    failed = {each.attempt.name for each in [s for s in found if s.has_failed][-MAX_FAILURES:]}
+    older = [each for each in found[:-MAX_FAILURES] if each.attempt.name in failed]
+    return older + found[-MAX_FAILURES:]
+
+
+def _has_died(attempt: Attempt, now_ns: int) -> bool:
     return any(
         stream.state in ("dead", "failed")
         or (not stream.ended and now_ns - stream.heard_ns > SILENT_SECONDS * 1e9)
@@ -50,11 +74,16 @@ def may_have_failed(attempt: Attempt, now_ns: int) -> bool:
     )
 
 
-def failure(job: Job, findings: list[Finding]) -> Failure:
-    """What ended an attempt that `may_have_failed`, given its own findings."""
+def failure(job: Job, findings: list[Finding], has_failed: bool) -> Failure | None:
+    """What ended a suspect, given its own findings. None if it ended well."""
     ends = (f for f in findings if f.kind in ("dead", "hang") and f.severity == "critical")
-    cause = _lost_host(job) or next(ends, None) or _before_training(job)
-    has_culprit = not job.attempt.is_guess and len(cause.ranks) < max(job.attempt.ranks, 2)
+    # A hang that a signal's handler has ended leaves no dead process.
+    cause = next((f for f in findings if f.evidence.get("state") == "ended"), None)
+    if has_failed:
+        cause = _lost_host(job) or next(ends, None) or cause or _unexplained(job)
+    if not cause:
+        return None
+    has_culprit = not job.is_ambiguous and len(cause.ranks) < max(job.attempt.ranks, 2)
     culprits = [(rank, job.hosts.get(rank, "")) for rank in cause.ranks] if has_culprit else []
     return Failure(job.attempt.name, cause, culprits)
 
@@ -70,13 +99,13 @@ def _lost_host(job: Job) -> Finding | None:
     if not silent:
         return None
     numbers = [each.rank for each in silent]
-    if deaths_ns and not job.attempt.is_guess:
+    if deaths_ns and not job.is_ambiguous:
         summary = f"{agree(numbers, 'went', 'went')} silent {silent[0].place}"
     else:
         summary, numbers = f"{NO_CULPRIT}: its heartbeats stopped {silent[0].place}", []
     return Finding("dead", "critical", summary, "", numbers, since_ns=silent[0].stream.seen_ns)
 
 
-def _before_training(job: Job) -> Finding:
-    summary = f"{NO_CULPRIT}: a process failed before any step or collective"
-    return Finding("dead", "critical", summary, "", since_ns=job.attempt.seen_ns)
+def _unexplained(job: Job) -> Finding:
+    what = "a process exited with an error" if job.trainers else "it ended before any step"
+    return Finding("dead", "critical", f"{NO_CULPRIT}: {what}", "", since_ns=job.attempt.seen_ns)

@@ -29,6 +29,10 @@ _PLACES = PLACES | {
 
 def find(job: Job, known: list[Finding]) -> list[Finding]:
     trend = job.trend
+    # Steps of an evaluation are quicker, and no measure for those of training.
+    with_backward = np.flatnonzero(trend["backward"].ravel() > 0)
+    if 0 < len(with_backward) < len(trend):
+        trend = trend.during(with_backward)
     step_ns, blocks = trend.step_ns, len(trend) // HELD_STEPS
     if blocks < 2:
         return []
@@ -41,6 +45,13 @@ def find(job: Job, known: list[Finding]) -> list[Finding]:
     lost = np.where(np.arange(len(trend)) >= past.stop, step_ns - np.median(step_ns[past]), 0)
     episode = episodes.steady(lost, step_ns)
     if not episode or np.median(lost[episode.at]) < 2 * spread(step_ns[past]):
+        return []
+    # Where step numbers begin again, the quicker steps may be those of a different loop.
+    first_pass = step_ns[: np.argmax(np.diff(trend.numbers) < 0)]
+    is_as_at_first = len(first_pass) >= HELD_STEPS and (
+        np.median(first_pass) >= (1 - WARNING) * np.median(step_ns[episode.at])
+    )
+    if is_as_at_first:
         return []
     change = {p: (np.median(trend[p][past]), np.median(trend[p][episode.at])) for p in PARTS}
     phase = max(PARTS, key=lambda part: float(change[part][1] - change[part][0]))

@@ -12,7 +12,7 @@ from ticktrace_cli.settings import Settings, with_settings
 def jobs(
     settings: Settings,
     every: Annotated[
-        bool, typer.Option("--all", help="Every attempt, not just the latest.")
+        bool, typer.Option("--all", help="Every attempt, not just the latest and those that run.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
 ) -> None:

@@ -11,7 +11,7 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 if TYPE_CHECKING:
     from ticktrace_schemas.status import Status
 
-_MAX_REPORTS = 4  # of one job
+_MAX_REPORTS = 16  # of one job
 _TRACE = "trace", "export", "-o", "trace.pftrace"
 
 

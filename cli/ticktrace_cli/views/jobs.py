@@ -1,24 +1,29 @@
 """The list of jobs."""
 
+import time
 from collections import defaultdict
 from typing import Any
 
-from ticktrace_analysis.attempts import attempts
+from ticktrace_analysis.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_cli.settings import PROBE_JOB, Settings
 from ticktrace_cli.views import source
 
 TEXTS = ["job", "attempt", "state", "started", "last_seen"]
 NUMBERS = ["ranks", "events", "dropped", "missing"]
+_LATELY_NS = 600 * 10**9
 
 
 def rows(settings: Settings, every: bool) -> list[dict[str, Any]]:
-    """Oldest first: each job's latest attempt, or every one."""
+    """Oldest first: each job's latest attempt and those that run, or every one."""
     streams = defaultdict(list)
     for stream in source.all_streams(settings):
         if every or stream.job != PROBE_JOB:
             streams[stream.job].append(stream)
-    found = [one for job in streams.values() for one in attempts(job)[0 if every else -1 :]]
+    found = []
+    for job in streams.values():
+        *earlier, latest = attempts(job)
+        found += [*(one for one in earlier if every or _is_running(one)), latest]
     return [
         {
             "job": attempt.job,
@@ -30,3 +35,9 @@ def rows(settings: Settings, every: bool) -> list[dict[str, Any]]:
         }
         for attempt in sorted(found, key=lambda attempt: attempt.started_ns)
     ]
+
+
+def _is_running(attempt: Attempt) -> bool:
+    """One whose hosts were lost never reports its end."""
+    heard_ns = max(stream.heard_ns for stream in attempt.streams)
+    return attempt.state == "running" and time.time_ns() - heard_ns < _LATELY_NS

@@ -10,8 +10,7 @@ from ticktrace_cli.views.report import Report
 
 MOST_RANKS, _MOST_PIPELINES = 16, 4
 NOTHING_SEEN = "No findings in what could be seen, but there are blind spots:"
-_IN_SUMMARY = ("pattern", "state", "stack", "pass", "failed_attempts")
-_PASS = "{}, counting from 1. Step numbers begin again in each pass."
+_IN_SUMMARY = ("pattern", "state", "stack", "pass", "last_pass", "failed_attempts")
 
 
 def show(report: Report, file: TextIO) -> None:
@@ -97,12 +96,18 @@ def facts(finding: dict[str, Any]) -> dict[str, str]:
     found = {
         "Hosts": ", ".join(hosts[:8]) + f" and {len(hosts) - 8} more" * (len(hosts) > 8),
         "Since": finding["since"] or "",
-        "Pass": _PASS.format(evidence["pass"]) if "pass" in evidence else "",
+        "Pass": passes(evidence) and f"{passes(evidence)}. Step numbers begin again in each pass.",
         "Evidence": " ".join(numbers),
         "Stack": " < ".join(map(str, evidence.get("stack", [])[:6])),
         "Advice": finding["advice"],
     }
     return {label: text for label, text in found.items() if text}
+
+
+def passes(evidence: dict[str, Any]) -> str:
+    """Such as "3" or "2 to 4", where step numbers begin again."""
+    ends = dict.fromkeys(str(evidence[key]) for key in ("pass", "last_pass") if key in evidence)
+    return " to ".join(ends)
 
 
 def _plain(value: object) -> str:

@@ -25,6 +25,7 @@ from ticktrace_transport.log import Log
 
 _CATCH_UP_SECONDS = 2.0
 _MAX_NAMED = 5
+_OVERLAP_NS = 500_000_000  # A host's samples end a moment after its trainers.
 
 
 class Unknown(BadInput):
@@ -68,9 +69,11 @@ def open_attempts(settings: Settings, job: str) -> tuple[JobReader, list[Attempt
 def _tell_of_concurrent(shown: Attempt, found: list[Attempt]) -> None:
     """Someone else may run a script of the same name."""
     traced = [one for one in found if one is not shown and not one.streams[0].imported]
-    others = [one for one in traced if one.started_ns <= shown.started_ns < one.seen_ns]
-    if others := [one for one in others if one.launch != shown.launch]:
-        names = ", ".join(repr(one.name) for one in others[-_MAX_NAMED:])
+    since_ns = shown.started_ns + _OVERLAP_NS
+    if others := [
+        one for one in traced if one.started_ns <= shown.started_ns and since_ns < one.seen_ns
+    ]:
+        names = ", ".join(f"{one.name!r} ({one.state})" for one in others[-_MAX_NAMED:])
         more = f" and {len(others) - _MAX_NAMED:,} more" if others[_MAX_NAMED:] else ""
         console.say(
             f"this is attempt {shown.name!r}, the latest; at the same time ran {names}{more}."

@@ -67,14 +67,14 @@ def _unread(reader: JobReader, attempt: Attempt) -> Iterator[BlindSpot]:
 
 def _earlier_failures(reader: JobReader, attempt: Attempt) -> list[Failure]:
     """Those of its launch, if it is the newest of that."""
-    if attempt.launch == attempt.name:
+    if attempt.is_first:
         return []
-    *earlier, newest = [a for a in attempts(reader.streams.values()) if a.launch == attempt.launch]
-    if newest.name != attempt.name:
+    launch = [each for each in attempts(reader.streams.values()) if each.launch == attempt.launch]
+    if launch[-1].name != attempt.name:
         return []
-    failed = [each for each in earlier if restarts.may_have_failed(each, time.time_ns())]
     found = []
-    for each in failed[-restarts.MAX_FAILURES :]:
-        job = _read(reader, each, step_window.choose(reader, each, Query([]), _STEPS_OF_A_FAILURE))
-        found.append(restarts.failure(job, diagnose(job)))
-    return found
+    for earlier, has_failed in restarts.suspects(launch, time.time_ns()):
+        window = step_window.choose(reader, earlier, Query([]), _STEPS_OF_A_FAILURE)
+        job = _read(reader, earlier, window)
+        found.append(restarts.failure(job, diagnose(job), has_failed))
+    return [failure for failure in found if failure]

@@ -19,7 +19,7 @@ from ticktrace_analysis.recent import Recent
 from ticktrace_analysis.standing import Standing, standings
 from ticktrace_cli.console import printable
 from ticktrace_cli.settings import PROBE_JOB
-from ticktrace_cli.views.report_text import NOTHING_SEEN
+from ticktrace_cli.views.report_text import NOTHING_SEEN, passes
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.seen import Seen
@@ -106,7 +106,8 @@ def _verdict(jobs: list[tuple[Job, list[Finding]]], unwatched: dict[str, int]) -
     found = [(finding, job) for job, findings in jobs for finding in findings]
     for finding, job in sorted(found, key=lambda pair: pair[0].order[:2]):
         heading = f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]
-        yield Text.assemble(heading, printable(f"{of(job)}: {finding.summary}"))
+        when = f" (pass {passes(finding.evidence)})" if passes(finding.evidence) else ""
+        yield Text.assemble(heading, printable(f"{of(job)}: {finding.summary}{when}"))
     spots = [(spot, job) for job, findings in jobs for spot in blind_spots.find(job, findings)]
     if not found:
         yield Text(NOTHING_SEEN if spots or unwatched else "No findings.")

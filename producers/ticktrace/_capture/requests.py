@@ -79,6 +79,7 @@ class _Requested(Capture):
         super().__init__(stream, settings)
         self.name, self.expires_ns = name, expires_ns
         self._has_begun = False
+        self._last_step = -1  # that it has seen begin, once it has begun itself
         if not settings.steps:
             self.action = Action.RECORD
 
@@ -89,10 +90,11 @@ class _Requested(Capture):
             self._end(EXPIRED)
         elif steps and number > min(steps)[0] and not self._has_begun:
             self._end(MISSED, at=number)
-        elif steps and number > max(last for _, last in steps):
+        elif steps and not self._last_step <= number <= max(last for _, last in steps):
             self._end(DONE)
         elif steps and number >= min(steps)[0]:
             self._has_begun = True
+            self._last_step = number
             self.turn(action_at(self.settings, number), number)
 
     @guarded
