@@ -103,7 +103,7 @@ def board() -> dashboard.Dashboard:
         listing(
             "Findings",
             "A row with no rank has no single culprit. The report has the evidence and advice.",
-            {"": f"max by (attempt, kind, severity, rank, host) (ticktrace_finding{_of()})"},
+            {"": f"max by (kind, severity, rank, host) (ticktrace_finding{_of()})"},
         )
         .height(5)
         .no_value("none")
