@@ -34,6 +34,7 @@ _inherited: list[object] = []
 class Stream:
     def __init__(self, identity: dict[str, object], small: bool) -> None:
         self.identity = identity
+        self.description = {**identity, **_identity.hints()}  # for its ring and its captures
         self.names: dict[str, int] = {}
         self.next_step = _identity.first_step()
         self.open_steps: list[int] = []
@@ -44,7 +45,7 @@ class Stream:
         self._requests: Requests | None = None
         self._requests_seen = 0
         self._environment = _folder.shipper_environment()
-        self.ring = Ring(_folder.path_from_environment(), {**identity, **_identity.hints()}, small)
+        self.ring = Ring(_folder.path_from_environment(), self.description, small)
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
 
     def open_step(self, number: int | None) -> int:

@@ -46,6 +46,7 @@ def test_a_capture_on_kafka_has_the_ranks_and_steps_asked_for_and_operators_in_t
     (on_kafka.folder / "stop").touch()
     assert job.wait() == 0
     assert "ticktrace: " not in job.log.read_text()
+    assert len(on_kafka.jobs("--all")) == 1
 
     trace = load_trace(on_kafka.folder / "t.json")
     assert_nested(trace)

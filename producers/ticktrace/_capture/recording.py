@@ -89,7 +89,7 @@ class Recording:
         if not self.trace:
             return None
         folder, name = self.stream.ring.folder, os.urandom(8).hex()
-        about = {"version": FORMAT_VERSION, "identity": self.stream.identity}
+        about = {"version": FORMAT_VERSION, "identity": self.stream.description}
         about |= {"windows": self.windows, "shift_ns": self.shift_ns}
         with open(self.trace, "rb") as trace, open(f"{self._folder}/packed", "w+b") as packed:
             packed.write(json.dumps(about).encode() + b"\n")
