@@ -9,6 +9,8 @@ _AT_ONCE_NS = 20_000_000  # The shipper looks at its rings in rounds that are fu
 
 
 def find(job: Job) -> list[Finding]:
+    if not any(stream.ended for stream in job.trainers.values()):
+        return []
     ranks = standings(job)
     gone = [s for s in ranks.values() if s.stream.state in ("dead", "failed")]
     if not gone:

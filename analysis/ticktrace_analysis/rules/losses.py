@@ -10,6 +10,8 @@ def find(job: Job, known: list[Finding]) -> list[Finding]:
 
 
 def _late_news(job: Job, explained: set[int]) -> list[Finding]:
+    if max((job.silence or {}).values(), default=0) <= SILENT_SECONDS:
+        return []
     silent = [s for s in standings(job).values() if s.silence > SILENT_SECONDS]
     if not (silent := [s for s in silent if s.rank not in explained]):
         return []
