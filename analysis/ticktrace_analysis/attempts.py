@@ -41,9 +41,13 @@ class Attempt:
         return self.streams[0].job
 
     @cached_property
+    def trainers(self) -> list[Status]:
+        return [stream for stream in self.streams if stream.role == "trainer"]
+
+    @property
     def processes(self) -> list[Status]:
         """Its trainers, or all its streams if it has none."""
-        return [stream for stream in self.streams if stream.role == "trainer"] or self.streams
+        return self.trainers or self.streams
 
     @property
     def world_size(self) -> int:
@@ -79,6 +83,11 @@ class Attempt:
     def seen_ns(self) -> int:
         """When it was last known to be alive, on the clock of `started_ns`."""
         return max(s.started_ns if s.imported else s.seen_ns for s in self.streams) - self.ahead_ns
+
+    @property
+    def heard_ns(self) -> int:
+        """When its last report came, by a clock that is none of its hosts'."""
+        return max(stream.heard_ns for stream in self.streams)
 
     @cached_property
     def state(self) -> str:

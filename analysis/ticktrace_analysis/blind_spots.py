@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
-from ticktrace_analysis.findings import BlindSpot, Finding, agree, name_ranks
+from ticktrace_analysis.findings import BlindSpot, Finding, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import endings
 
 KINDS = (
-    *(
-        "ambiguous_trainers",
-        "missing_ranks",
-        "missing_attempts",
-        "no_steps",
-        "no_collectives",
-        "missing_events",
-    ),
-    *("missing_files", "ended_while_stalled", "narrowed", "truncated"),
+    "ambiguous_trainers",
+    "missing_ranks",
+    "missing_attempts",
+    "no_steps",
+    "no_collectives",
+    "missing_events",
+    "missing_files",
+    "ended_while_stalled",
+    "narrowed",
+    "truncated",
 )
 _MAX_RANKS = 1 << 20
 
@@ -102,10 +103,9 @@ def _ended_while_stalled(job: Job, findings: list[Finding]) -> Iterator[BlindSpo
     """A job that handles the signal which ends its hang exits like one that has finished."""
     is_told = any(f.kind == "hang" and f.severity == "critical" for f in findings)
     if not is_told and (stalled_ns := endings.stalled(job)):
-        stalled = sorted(stalled_ns)
         seconds = min(stalled_ns.values()) / 1e9
         yield BlindSpot(
             "ended_while_stalled",
-            f"The job ended after {agree(stalled, 'had', 'had')} stood still for {seconds:,.0f} s,"
+            f"The job ended after {name_ranks(stalled_ns)} had stood still for {seconds:,.0f} s,"
             " which may have been a hang. If that was work, put `ticktrace.span` around its parts.",
         )

@@ -39,7 +39,7 @@ def diagnose(job: Job) -> list[Finding]:
         found = [_without_blame(finding) for finding in found if finding.kind in _WITHOUT_BLAME]
     for finding in found:
         finding.hosts = finding.hosts or job.hosts_of(finding.ranks)
-        finding.culprits = [(rank, job.hosts.get(rank, "")) for rank in finding.ranks]
+        finding.culprits = job.with_hosts(finding.ranks)
         if job.history.order.begins_again:
             _show_step_numbers(job, finding)
     return sorted(found + restarts.find(job), key=lambda finding: finding.order)

@@ -22,7 +22,7 @@ from ticktrace_schemas.status import OpenSpan, Status
 
 COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
 MOST_CELLS, FEWEST_STEPS = 1_000_000, 64
-DEVICE_LAG_STEPS = 2
+_DEVICE_LAG_STEPS = 2
 _OPEN_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step")])
 _TREND_STEPS, _MOST_WAITING, _MOST_STEPLESS = 20_000, 5_000_000, 200_000
 
@@ -89,21 +89,23 @@ class History:
         for stream in trainers:
             # Only a number that is no higher than the last can begin a pass.
             if stream.ended or stream.step <= self.last_step.get(stream.rank, NO_STEP):
-                unfinished = self.unfinished.get(stream.rank, [])
                 open_steps += [
                     (stream.rank, span.start_ns, NEVER, span.step)
-                    for span in (unfinished if stream.ended else stream.open_spans)
+                    for span in self.open_spans(stream)
                     if span.step >= 0 and spans.classify(span.category, span.name)[0] == Part.STEP
                 ]
         self.order.add(np.array(open_steps, _OPEN_STEP), self.seen_from_start)
         self._place_spans(self._undecided_spans, is_final=True)
         self._place_probes(is_final=True)
 
-    @property
-    def finished_below(self) -> int:
-        """A place below which every rank that steps has finished its steps, also on its device."""
-        lag = DEVICE_LAG_STEPS if self.uses_device else 0
-        return min(self.last_step.values(), default=-1) + 1 - lag
+    def open_spans(self, stream: Status) -> list[OpenSpan]:
+        """Those of its last heartbeat, or those that it left unfinished when it ended."""
+        return self.unfinished.get(stream.rank, []) if stream.ended else stream.open_spans
+
+    def finished_below(self, last_steps: Iterable[int]) -> int:
+        """A place below which ranks with these last steps have finished, also on their devices."""
+        lag = _DEVICE_LAG_STEPS if self.uses_device else 0
+        return min(last_steps, default=-1) + 1 - lag
 
     def settle(self, below: float) -> None:
         """Accounts for the steps below this one. What comes for them later is left out."""

@@ -71,6 +71,9 @@ class Job:
     def hosts_of(self, ranks: Iterable[int]) -> list[str]:
         return sorted({self.hosts[rank] for rank in ranks if rank in self.hosts})
 
+    def with_hosts(self, ranks: Iterable[int]) -> list[tuple[int, str]]:
+        return [(rank, self.hosts.get(rank, "")) for rank in ranks]
+
     def _warm(self, times: StepTimes) -> StepTimes:
         is_whole = self.history.seen_from_start and not self.attempt.streams[0].imported
         first = self.history.trend.steps[0] if is_whole and len(times) else 0

@@ -189,7 +189,7 @@ class LiveJob:
         before_ns = (now - _FORGET_SECONDS) * 1e9
         gone: list[Status] = []
         for launch in self._launches():
-            heard = {a.name for a in launch if any(s.logged_ns >= before_ns for s in a.streams)}
+            heard = {a.name for a in launch if a.heard_ns >= before_ns}
             kept = heard | {failure.attempt for failure in self._failures(launch, now) if heard}
             for attempt in launch:
                 old = [stream for stream in attempt.streams if stream.logged_ns < before_ns]
@@ -207,8 +207,7 @@ class LiveJob:
 
 
 def _is_running(attempt: Attempt, now: float) -> bool:
-    heard_ns = max(stream.logged_ns for stream in attempt.streams)
-    return attempt.state == "running" and now - heard_ns / 1e9 < STALLED_SECONDS
+    return attempt.state == "running" and now - attempt.heard_ns / 1e9 < STALLED_SECONDS
 
 
 def _is_lasting_death(attempt: Attempt, now: float) -> bool:

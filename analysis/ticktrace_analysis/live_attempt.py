@@ -7,7 +7,7 @@ import pyarrow as pa
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import BlindSpot, Failure, Finding
-from ticktrace_analysis.history import DEVICE_LAG_STEPS, History
+from ticktrace_analysis.history import History
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import restarts
 from ticktrace_analysis.rules.restarts import Suspect
@@ -34,10 +34,9 @@ class LiveAttempt:
 
         That time is 0 for a stream that is known from its first event.
         """
-        processes = attempt.processes
-        self.processes = {stream.stream for stream in processes}
-        for stream in processes:
-            if stream.role == "trainer" and stream.stream not in self._trainers:
+        self.processes = {stream.stream for stream in attempt.processes}
+        for stream in attempt.trainers:
+            if stream.stream not in self._trainers:
                 self._trainers.add(stream.stream)
                 since_ns = known_since_ns.get(stream.stream, stream.seen_ns)
                 if not since_ns:
@@ -80,9 +79,8 @@ class LiveAttempt:
         failures: list[Failure],
     ) -> Job:
         history = self._history
-        trainers = [stream for stream in attempt.processes if stream.role == "trainer"]
-        history.catch_up(trainers)
-        history.settle(self._complete_below([s.rank for s in trainers if not s.ended], now))
+        history.catch_up(attempt.trainers)
+        history.settle(self._complete_below([s.rank for s in attempt.trainers if not s.ended], now))
         silence = {stream.stream: now - stream.logged_ns / 1e9 for stream in attempt.streams}
         limits = []
         if len(history.trend) and len(history.seen_from_start) < len(self._trainers):
@@ -105,8 +103,7 @@ class LiveAttempt:
                 self._stepped[rank] = step, now
         stepped = [self._stepped[rank] for rank in running]
         latest = max(at for _, at in stepped)
-        lag = DEVICE_LAG_STEPS if history.uses_device else 0
-        return min(step for step, at in stepped if latest - at < STALLED_SECONDS) + 1 - lag
+        return history.finished_below(step for step, at in stepped if latest - at < STALLED_SECONDS)
 
     def _with_onset(self, finding: Finding) -> Finding:
         """A cause may be older than the steps that are kept."""

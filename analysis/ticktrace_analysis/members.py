@@ -70,7 +70,7 @@ def _owner(member: Training, sharing: dict[Hashable, list[Training]]) -> Trainin
                 return best
             nearest = nearest or best
     # One that failed while nothing trained is a try of its own, which a restart must not hide.
-    has_failed = member.first.role == "worker" and member.first.state in ("failed", "dead")
+    has_failed = member.first.role == "worker" and member.first.has_died
     if not nearest or member.first.attempt != nearest.first.attempt:
         return None
     is_orphan = 0 < member.start_ns - nearest.end_ns < _ORPHAN_NS

@@ -115,9 +115,7 @@ class Standing:
 
     @property
     def _open(self) -> list[OpenSpan]:
-        if self.stream.ended:
-            return self.job.history.unfinished.get(self.rank, [])
-        return self.stream.open_spans
+        return self.job.history.open_spans(self.stream)
 
 
 def standings(job: Job) -> dict[int, Standing]:

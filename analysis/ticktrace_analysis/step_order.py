@@ -17,7 +17,7 @@ from ticktrace_schemas.rows import NO_STEP, Array, join
 NEVER = (1 << 63) - 1  # the end of a step that is still open
 _STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step", "place", "pass")])
 _KEPT_STEPS = 64  # of each rank, to look its other events up in
-_DEVICE_LAG_STEPS = 8
+_LOOK_BACK_STEPS = 8  # A device's span may begin this many steps after its own.
 _LEAST_TOLERANCE_NS = 10**9
 _UNKNOWN = -1  # a pass from before those that are known
 
@@ -107,7 +107,7 @@ class StepOrder:
         is_first_pass = is_old & (starts_ns < self._passes[1].began_ns)
         found[is_first_pass] = numbers[is_first_pass]
         is_begun = is_next & (starts_ns >= near["end"])  # in a step after all that are known
-        for lag in reversed(range(_DEVICE_LAG_STEPS)):
+        for lag in reversed(range(_LOOK_BACK_STEPS)):
             at = (before - lag).clip(min=0)
             is_same = ~is_old & (steps["rank"][at] == ranks) & (steps["step"][at] == numbers)
             found[is_same & ~is_begun] = steps["place"][at[is_same & ~is_begun]]

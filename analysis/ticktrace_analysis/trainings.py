@@ -7,7 +7,7 @@ same time.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product, starmap
 from operator import attrgetter
 
@@ -39,7 +39,7 @@ class Training:
     def of(cls, stream: Status) -> "Training":
         # A launcher's count of pods or tasks is no world size for a rank beyond it.
         world_size = stream.world_size if stream.rank < stream.world_size else 0
-        return cls([stream], {stream.rank}, world_size, stream.started_ns, end_ns(stream))
+        return cls([stream], {stream.rank}, world_size, stream.started_ns, _end_ns(stream))
 
     @classmethod
     def joining(cls, parts: list["Training"]) -> "Training":
@@ -64,7 +64,7 @@ class Training:
         return self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
 
 
-def end_ns(stream: Status) -> int:
+def _end_ns(stream: Status) -> int:
     """The last moment at which it may have been alive."""
     return max(stream.seen_ns, stream.started_ns) + (0 if stream.ended else _REPORT_LAG_NS)
 
@@ -177,7 +177,7 @@ class _Draft:
     """A training that parts are dealt to."""
 
     whole: Training
-    parts: list[Training] = field(default_factory=list)
+    parts: list[Training]
 
 
 def _deal(

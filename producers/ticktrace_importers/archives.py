@@ -51,9 +51,13 @@ class Unpacked:
 def is_one(path: Path) -> bool:
     """Whether this is a zip or a tar archive, gzipped or not. False if it cannot be read."""
     with suppress(BadInput):
-        head = files.head(path, tarfile.BLOCKSIZE)
-        return head.startswith(_ZIP_STARTS) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_AT)
+        return has_magic(files.head(path, tarfile.BLOCKSIZE))
     return False
+
+
+def has_magic(head: bytes) -> bool:
+    """Whether a file that begins with these bytes, once gunzipped, is an archive."""
+    return head.startswith(_ZIP_STARTS) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_AT)
 
 
 @contextmanager

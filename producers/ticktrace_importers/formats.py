@@ -78,7 +78,7 @@ def import_file(
 def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
     if op_range.is_one(head := files.head(path, _HEAD)):
         return op_range.read(path, recording, progress)
-    if archives.is_one(path):
+    if archives.has_magic(head):
         raise BadInput(f"{path}: it is an archive inside an archive; unpack the outer one first")
     if _XPLANE.match(head) or path.name.lower().endswith(".xplane.pb"):
         raise BadInput(

@@ -63,6 +63,11 @@ class Status:
         return self.state != "running"
 
     @property
+    def has_died(self) -> bool:
+        """It was killed, or has ended with an exception."""
+        return self.state in ("dead", "failed")
+
+    @property
     def heard_ns(self) -> int:
         """When its last report came, by a clock that is not its host's. 0 if that is not known."""
         return self.logged_ns or self.stored_ns

@@ -10,6 +10,7 @@ import pytest
 from tests.cli.test_report import report
 from tests.cli.test_web import Server
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
+from ticktrace_schemas.rows import HINTS
 
 # Its arguments are a JSON object.
 TRAINING = """
@@ -110,16 +111,7 @@ def without_hints(deployment):
     """Makes the store what it would be had its producers sent none."""
     for path in deployment.store.glob("streams/*/*.json"):
         content = json.loads(path.read_text())
-        hints = (
-            "launch",
-            "run",
-            "scheduler_step",
-            "rendezvous",
-            "parent_pid",
-            "failures",
-            "logged_ns",
-        )
-        for stream, hint in product(content["streams"], hints):
+        for stream, hint in product(content["streams"], [*HINTS.names, "logged_ns"]):
             del stream[hint]
         path.write_text(json.dumps(content))
 

@@ -1,6 +1,6 @@
 """Ranks that were killed or have crashed. The first takes the others with it."""
 
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree
+from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree, name_ranks
 from ticktrace_analysis.job import Job
 from ticktrace_analysis.rules import endings, hangs
 from ticktrace_analysis.standing import Standing, standings
@@ -9,10 +9,10 @@ _AT_ONCE_NS = 20_000_000  # The shipper looks at its rings in rounds that are fu
 
 
 def find(job: Job) -> list[Finding]:
-    if not any(stream.ended for stream in job.trainers.values()):
+    if not any(stream.has_died for stream in job.trainers.values()):
         return []
     ranks = standings(job)
-    gone = [s for s in ranks.values() if s.stream.state in ("dead", "failed")]
+    gone = [s for s in ranks.values() if s.stream.has_died]
     if not gone:
         return []
     if finding := _hung_before(job, gone, len(ranks)):
@@ -72,7 +72,7 @@ def _exited(leavers: list[Standing], gone: list[Standing]) -> Finding:
     return Finding(
         "dead",
         "critical",
-        f"{agree(numbers, 'exited', 'exited')} {place} while the job went on, and"
+        f"{name_ranks(numbers)} exited {place} while the job went on, and"
         f" {len(gone)} more followed",
         "Look for a `sys.exit` that only it reaches, and give every rank as many batches.",
         numbers,

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ticktrace_analysis.attempts import Attempt
-from ticktrace_analysis.findings import NO_CULPRIT, Failure, Finding, agree
+from ticktrace_analysis.findings import NO_CULPRIT, Failure, Finding, name_ranks
 from ticktrace_analysis.job import SILENT_SECONDS, Job
 from ticktrace_analysis.standing import standings
 
@@ -68,8 +68,7 @@ def suspects(launch: list[Attempt], now_ns: int) -> list[Suspect]:
 
 def _has_died(attempt: Attempt, now_ns: int) -> bool:
     return any(
-        stream.state in ("dead", "failed")
-        or (not stream.ended and now_ns - stream.heard_ns > SILENT_SECONDS * 1e9)
+        stream.has_died or (not stream.ended and now_ns - stream.heard_ns > SILENT_SECONDS * 1e9)
         for stream in attempt.processes
     )
 
@@ -84,14 +83,13 @@ def failure(job: Job, findings: list[Finding], has_failed: bool) -> Failure | No
     if not cause:
         return None
     has_culprit = not job.is_ambiguous and len(cause.ranks) < max(job.attempt.ranks, 2)
-    culprits = [(rank, job.hosts.get(rank, "")) for rank in cause.ranks] if has_culprit else []
-    return Failure(job.attempt.name, cause, culprits)
+    return Failure(job.attempt.name, cause, job.with_hosts(cause.ranks) if has_culprit else [])
 
 
 def _lost_host(job: Job) -> Finding | None:
     """Ranks that fell silent before the others died are the cause, and the others only waited."""
     ranks = standings(job).values()
-    deaths_ns = [each.stream.seen_ns for each in ranks if each.stream.state in ("dead", "failed")]
+    deaths_ns = [each.stream.seen_ns for each in ranks if each.stream.has_died]
     silent = [each for each in ranks if not each.stream.ended]
     if deaths_ns:
         silent = [each for each in silent if each.stream.seen_ns < min(deaths_ns) - _BEFORE_NS]
@@ -100,7 +98,7 @@ def _lost_host(job: Job) -> Finding | None:
         return None
     numbers = [each.rank for each in silent]
     if deaths_ns and not job.is_ambiguous:
-        summary = f"{agree(numbers, 'went', 'went')} silent {silent[0].place}"
+        summary = f"{name_ranks(numbers)} went silent {silent[0].place}"
     else:
         summary, numbers = f"{NO_CULPRIT}: its heartbeats stopped {silent[0].place}", []
     return Finding("dead", "critical", summary, "", numbers, since_ns=silent[0].stream.seen_ns)

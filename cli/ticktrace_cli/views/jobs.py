@@ -39,5 +39,4 @@ def rows(settings: Settings, every: bool) -> list[dict[str, Any]]:
 
 def _is_running(attempt: Attempt) -> bool:
     """One whose hosts were lost never reports its end."""
-    heard_ns = max(stream.heard_ns for stream in attempt.streams)
-    return attempt.state == "running" and time.time_ns() - heard_ns < _LATELY_NS
+    return attempt.state == "running" and time.time_ns() - attempt.heard_ns < _LATELY_NS

@@ -58,7 +58,7 @@ def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) 
 
     is_cut = len(steps) > count
     steps = steps[-count:]
-    reaches_end = _reaches_end(reader, attempt, asked, steps)
+    reaches_end = _reaches_end(reader, sampled, asked)
     query = Query([], asked.steps)
     if len(steps) and (is_cut or asked != query):
         query = _query_for(reader, sampled, asked, steps, reaches_end)
@@ -81,11 +81,11 @@ def _without_idle_bounds(asked: Query, attempt: Attempt) -> Query:
     return asked
 
 
-def _reaches_end(reader: JobReader, attempt: Attempt, asked: Query, steps: Array) -> bool:
+def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool:
     """Whether it has the step after the newest that has finished, in which a job hangs or dies."""
     if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
         return True
-    newest = _newest_steps(reader, _last_heard(attempt), 1)
+    newest = _newest_steps(reader, sampled, 1)
     if not len(newest):
         return True
     has_next = selectors.selects(asked.steps, int(newest["step"][-1]) + 1)
@@ -131,10 +131,9 @@ def _cut(steps: Array, by_user: bool) -> BlindSpot:
 
 
 def _last_heard(attempt: Attempt) -> list[Status]:
-    trainers = [stream for stream in attempt.streams if stream.role == "trainer"]
-    by_time = sorted(trainers, key=lambda stream: stream.seen_ns)
+    by_time = sorted(attempt.trainers, key=lambda stream: stream.seen_ns)
     ranks = {stream.rank for stream in by_time[-_ASKED_RANKS:]}
-    return [stream for stream in trainers if stream.rank in ranks]
+    return [stream for stream in attempt.trainers if stream.rank in ranks]
 
 
 def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array:

@@ -29,7 +29,7 @@ def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) ->
 
 def _read(reader: JobReader, attempt: Attempt, window: Window) -> Job:
     # A rank may have several imported files, each with steps of its own.
-    stepping = {stream.stream for stream in attempt.streams if stream.role == "trainer"}
+    stepping = {stream.stream for stream in attempt.trainers}
     by_rank = trainers(attempt.streams)
     streams = [stream for stream in attempt.streams if stream.role != "capture"]
     query = replace(window.query, streams=streams, columns=history.COLUMNS, with_stepless=True)
@@ -40,7 +40,7 @@ def _read(reader: JobReader, attempt: Attempt, window: Window) -> Job:
             past.add(rows, stepping)
             # Where step numbers begin again, those that are yet to come say little.
             if past.order.begins_again and is_traced and len(past.last_step) == len(by_rank):
-                complete_below = max(complete_below, past.finished_below)
+                complete_below = max(complete_below, past.finished_below(past.last_step.values()))
             if complete_below < float("inf"):
                 past.settle(complete_below)
     past.catch_up(by_rank.values() if window.reaches_end else ())
