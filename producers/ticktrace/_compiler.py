@@ -33,7 +33,9 @@ def skip_loaded_code() -> None:
     for module in modules:
         own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
         methods = [m for v in own if isinstance(v, type) for m in vars(v).values()]
-        codes = [v.__code__ for v in own + methods if hasattr(v, "__code__")]
+        # A decorator's wrapper, such as contextlib's, shares its code with the job's functions.
+        functions = [getattr(v, "__wrapped__", v) for v in own + methods]
+        codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
         for code in codes:
             skip(code)
             codes += [inner for inner in code.co_consts if isinstance(inner, type(code))]

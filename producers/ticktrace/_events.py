@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ticktrace import _layout as layout
+from ticktrace._interrupts import raise_if_from_handler
 from ticktrace._stream import process
 from ticktrace._text import as_name
 from ticktrace._warn import warn_once
@@ -24,8 +25,8 @@ def counter(name: str, value: SupportsFloat, category: str = "user") -> None:
         return
     try:
         number = float(value)
-    # Not every Exception: a watchdog's signal handler may raise while this waits for a device.
     except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+        raise_if_from_handler(error)
         what = f"counter {as_name(name)!r}"
         warn_once(what, f"{what} is not recorded: {as_name(error)}")
         return

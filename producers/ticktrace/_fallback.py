@@ -28,7 +28,7 @@ _inherited: list[object] = []
 
 
 class _Event:
-    __slots__ = ("fields", "flags", "frame", "ring", "slot", "start", "text")
+    __slots__ = ("fields", "flags", "frame", "is_published", "ring", "slot", "start", "text")
 
     def __init__(self, ring: _Ring, span: Span, flags: int) -> None:
         self.ring, self.flags, self.slot, self.text = ring, flags, -1, span._args
@@ -39,6 +39,7 @@ class _Event:
                 self.text, ref = ref + self.text, layout.INLINE_NAME
             refs.append(ref)
         self.frame = 0
+        self.is_published = False
         self.fields = (ring.header[layout.STEP], refs[1], refs[0], ring.tid())
         self.start = monotonic_ns()
 
@@ -81,11 +82,14 @@ class _Ring:
             self.words[at // 8] = self.serial
 
     def close(self, event: _Event, keep: bool) -> None:
-        if keep:
+        """It may be called again, if a signal handler's exception has cut it short."""
+        if keep and not event.is_published:
             self.publish(event, layout.SPAN, monotonic_ns())
-        if event.slot >= 0:
-            self.words[(layout.SLOTS_AT + event.slot * layout.SLOT_SIZE) // 8] = 0
-            self.free_slots.append(event.slot)
+        slot = event.slot
+        if slot >= 0:
+            self.words[(layout.SLOTS_AT + slot * layout.SLOT_SIZE) // 8] = 0
+            event.slot = -1
+            self.free_slots.append(slot)
 
     def publish(self, event: _Event, kind: int, payload: int) -> None:
         with self.lock:
@@ -120,6 +124,7 @@ class _Ring:
             self.words[(layout.SLOTS_AT + event.slot * layout.SLOT_SIZE) // 8 + 1] = head + 1
         self.text_head = (self.text_head + len(text)) & 0xFFFFFFFF
         self.flow_ends += kind == layout.FLOW_END
+        event.is_published = True
         header[layout.HEAD] = head + 1
 
 
@@ -172,8 +177,8 @@ class Span:
     def _begin(self, flags: int) -> Span:
         if event := _new_event(self, flags):
             event.frame = id(sys._getframe(1).f_back)
-            event.ring.open(event)
             self._entries.append(event)
+            event.ring.open(event)
         return self
 
     def _end(self, keep: bool) -> None:
@@ -187,9 +192,10 @@ class Span:
             if len(self._entries) > 1:  # Threads or tasks share it; each leaves from its own frame.
                 frame = id(sys._getframe(1).f_back)
                 event = next((e for e in reversed(self._entries) if e.frame == frame), event)
-            self._entries.remove(event)
-        if event.ring is ring:
-            ring.close(event, keep)
+            if event.ring is ring:
+                ring.close(event, keep)
+            if event in self._entries:  # A signal handler may have ended it meanwhile.
+                self._entries.remove(event)
 
 
 def _new_event(span: Span, flags: int) -> _Event | None:

@@ -11,6 +11,7 @@ from _thread import RLock, get_native_id
 from ticktrace import _folder, _identity, _writer
 from ticktrace import _layout as layout
 from ticktrace._decorate import decorate, is_function
+from ticktrace._interrupts import raise_if_from_handler
 from ticktrace._ring import Ring
 from ticktrace._text import as_name, encode_args
 from ticktrace._warn import warn_once
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ticktrace._capture.capture import Capture
     from ticktrace._capture.requests import Requests
     from ticktrace._native import Span
+    from ticktrace._training import Entry
     from ticktrace.integrations._loop import Loop
 
 _TEND_SECONDS, _LONGEST_TEND_SECONDS = 2, 600
@@ -39,7 +41,11 @@ class Stream:
         self.next_step = _identity.first_step()
         self.open_steps: list[int] = []
         self.groups: dict[object, Callable[[], int]] = {}
-        self.own_steps, self.own_collectives = False, 0  # what the script records, not the hooks
+        self.own_steps = False  # The script records its steps, so the hooks do not.
+        self.own_collectives: set[Entry] = set()  # those that the script has open
+        self.entries: dict[
+            Entry, Callable[[], object]
+        ] = {}  # each with a weak reference to its block
         self.loop: Loop | None = None
         self.captures: tuple[Capture, ...] = ()
         self._requests: Requests | None = None
@@ -48,25 +54,31 @@ class Stream:
         self.ring = Ring(_folder.path_from_environment(), self.description, small)
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
 
-    def open_step(self, number: int | None) -> int:
-        number = self.next_step if number is None else number
+    def open_step(self, number: int) -> None:
+        self._end_abandoned_entries()
         if not self.open_steps:
             for capture in self.current_captures():
                 capture.before_step(number)
         self.next_step = number + 1
         self.open_steps.append(number)
         self.ring.header[layout.STEP] = number
-        return number
 
     def close_step(self, number: int, happened: bool) -> None:
-        """A step that has not happened gives its number back."""
+        """A step that has not happened gives its number back. It may be closed already."""
         if not happened and self.next_step == number + 1:
             self.next_step = number
         # Not always the innermost: a loop left by `break` may be closed during a later step.
-        self.open_steps.remove(number)
+        if number in self.open_steps:
+            self.open_steps.remove(number)
         self.ring.header[layout.STEP] = (self.open_steps or [layout.NO_STEP])[-1]
         for capture in () if self.open_steps else self.captures:
             capture.after_step(number, happened)
+
+    def _end_abandoned_entries(self) -> None:
+        """An exception from a signal handler can keep a block's `__exit__` from doing its work."""
+        for entry, block in list(self.entries.items()):
+            if block() is None:
+                entry.end(keep=True)
 
     def current_captures(self) -> tuple[Capture, ...]:
         """With those that the shipper has asked for since the last call."""
@@ -90,6 +102,7 @@ class Stream:
         try:
             _folder.ensure_shipper(folder, self._environment)
         except Exception as error:
+            raise_if_from_handler(error)
             warn_once(
                 "shipper",
                 f"no shipper: {error}. Events wait for `ticktrace ship --ring-dir {folder}`",
@@ -171,6 +184,7 @@ class _Process:
                 self.busy = True
                 self.stream = None if disabled() else Stream(_identity.identity(), self.is_loader)
             except Exception as error:
+                raise_if_from_handler(error)
                 warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
             finally:
                 self.busy = False

@@ -6,6 +6,8 @@ JSON, and has no limit on its output.
 
 from __future__ import annotations
 
+from ticktrace._interrupts import raise_if_from_handler
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -34,7 +36,8 @@ def clean(text: str) -> str:
 def as_name(value: object) -> str:
     try:
         text = str.__str__(value) if isinstance(value, str) else str(value)
-    except Exception:
+    except Exception as error:
+        raise_if_from_handler(error)
         text = f"<{type(value).__name__}>"
     return clean(text[:MAX_NAME_CHARACTERS])
 
@@ -47,7 +50,8 @@ def encode_args(args: dict[str, object]) -> bytes:
             text = encode(value, room)
         except _TooLargeError:
             text = '"<too large>"'
-        except Exception:
+        except Exception as error:
+            raise_if_from_handler(error)
             text = _string(f"<unprintable {type(value).__name__}>")
         members.append(f"{_string(as_name(key))}:{text}")
         room -= len(members[-1])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from _weakref import ref  # `weakref` is slow to load
 from itertools import count
 
 from ticktrace import _collector
 from ticktrace import _layout as layout
 from ticktrace._decorate import decorate, is_function
+from ticktrace._interrupts import raise_if_from_handler
 from ticktrace._stream import process
 from ticktrace._text import Encoded, as_name
 from ticktrace._warn import warn_once
@@ -26,21 +28,51 @@ if TYPE_CHECKING:
 _MOST_GROUPS = 4096
 
 
+class Entry:
+    """One entry into a step or a collective. It may be ended at any point, and again."""
+
+    def __init__(self, block: object, stream: Stream | None, timed: Span, step: int | None) -> None:
+        self._stream = stream
+        self._timed = timed
+        self._step = step
+        if stream:
+            stream.entries[self] = ref(block)
+
+    def end(self, keep: bool) -> None:
+        if keep:
+            self._timed.__exit__()
+        else:
+            self._timed._cancel()
+        stream = self._stream
+        if stream and stream is process.stream:
+            if self._step is not None:
+                _collector.record(self._step if keep else layout.NO_STEP, 0)
+                stream.close_step(self._step, keep)
+            stream.own_collectives.discard(self)
+            stream.entries.pop(self, None)
+
+
 class _Step:
     def __init__(self, number: int | None) -> None:
         self._number = number
-        self._entries: list[tuple[Stream | None, Span, int]] = []
+        self._entries: list[Entry] = []
 
     def __enter__(self) -> None:
-        number = layout.NO_STEP
-        if stream := process.current():
+        stream = process.current()
+        timed = span("step", "step")
+        if stream is None:
+            self._entries.append(Entry(self, None, timed, None))
+        else:
             if stream.loop and not stream.own_steps:
                 stream.loop.rest(failed=False)
             _collector.watch()
             _collector.record(stream.ring.header[layout.STEP], 0)
-            stream.own_steps, stream.ring.header[layout.ROLE] = True, layout.TRAINER
-            number = stream.open_step(self._number)
-        self._entries.append((stream, span("step", "step").__enter__(), number))
+            stream.own_steps = True
+            stream.ring.header[layout.ROLE] = layout.TRAINER
+            number = stream.next_step if self._number is None else self._number
+            self._entries.append(Entry(self, stream, timed, number))
+            stream.open_step(number)
+        timed.__enter__()
 
     def __exit__(self, *exception: object) -> None:
         self._leave(keep=True)
@@ -52,16 +84,8 @@ class _Step:
         return _Step, (self._number,)
 
     def _leave(self, keep: bool) -> None:
-        if not self._entries:
-            return
-        stream, timed, number = self._entries.pop()
-        if keep:
-            timed.__exit__()
-        else:
-            timed._cancel()
-        if stream and stream is process.stream:
-            _collector.record(number if keep else layout.NO_STEP, 0)
-            stream.close_step(number, keep)
+        if self._entries:
+            self._entries.pop().end(keep)
 
 
 def step(number: int | None = None) -> _Step:
@@ -74,7 +98,8 @@ def step(number: int | None = None) -> _Step:
     if number is not None:
         try:
             number = range(1 << 62).index(number.__index__())
-        except Exception:
+        except Exception as error:
+            raise_if_from_handler(error)
             warn_once("step", f"step number is {as_name(number)}, expected a whole number from 0")
             number = None
     return _Step(number)
@@ -137,24 +162,24 @@ def encode_ranks(ranks: Iterable[int]) -> Encoded:
 class _Collective:
     def __init__(self, name: str, group: str, ranks: object, args: dict[str, object]) -> None:
         self._name, self._group, self._ranks, self._args = name, group, ranks, args
-        self._entries: list[tuple[Stream | None, Span]] = []
+        self._entries: list[Entry] = []
 
     def __enter__(self) -> None:
         args: dict[str, object] = {}
         if stream := process.current():
-            stream.own_collectives += 1
             seq = next_seq(stream, self._group, self._ranks)
             # An open span shows only the beginning of its arguments, so the long one is last.
             args = {"group": self._group, "seq": seq, "ranks": self._ranks, **self._args}
-        timed = process.make_span(self._name, "collective", args).__enter__()
-        self._entries.append((stream, timed))
+        timed = process.make_span(self._name, "collective", args)
+        entry = Entry(self, stream, timed, None)
+        if stream:
+            stream.own_collectives.add(entry)
+        timed.__enter__()
+        self._entries.append(entry)
 
     def __exit__(self, *exception: object) -> None:
         if self._entries:
-            stream, timed = self._entries.pop()
-            timed.__exit__()
-            if stream:
-                stream.own_collectives -= 1
+            self._entries.pop().end(keep=True)
 
     def __call__(self, function: _F) -> _F:
         return decorate(  # type: ignore[no-any-return]
@@ -176,6 +201,7 @@ def collective(
     if ranks is not None:
         try:
             members = encode_ranks(ranks)
-        except Exception:
+        except Exception as error:
+            raise_if_from_handler(error)
             warn_once("ranks", f"ranks of {as_name(name)!r} are not numbers; assuming every rank")
     return _Collective(name, as_name(group), members, args)

@@ -101,6 +101,22 @@ class DeviceTime(unittest.TestCase):
         print(f"a rank that is 100 ms late makes its peer wait {wait_ms:.1f} ms")
         assert 85 < wait_ms < 115, waits
 
+    def test_nccl_is_timed_when_no_back_end_is_named_and_no_other_gpu_gets_a_context(self):
+        source = """
+    device = torch.cuda.device_count() - 1
+    dist.init_process_group(init_method=f"file://{os.getcwd()}/meet", rank=0, world_size=1)
+    model, batch = DDP(nn.Linear(8, 1).to(device)), torch.ones(4, 8, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with ticktrace.profile(steps="2", output_path="capture"):
+        for step in range(6):
+            train(model, optimizer, batch)
+            torch.cuda.synchronize(device)
+    print(json.dumps([torch._C._cuda_hasPrimaryContext(n) for n in range(device + 1)]))
+    dist.destroy_process_group()
+    """
+        (rank,) = traced_like_untraced(source)
+        assert rank.in_step(4)["all_reduce"].thread.endswith("collectives"), rank.spans
+
 
 class Graphs(unittest.TestCase):
     def test_a_step_that_is_captured_in_a_cuda_graph_replays_unchanged(self):
@@ -156,3 +172,26 @@ class Captures(unittest.TestCase):
         )
         assert set(rank.output) == {2, 3}, rank.output
         assert rank.output.count(2) == rank.output.count(3), rank.output
+
+    def test_a_capture_detaches_cupti_and_a_second_one_still_has_its_kernels(self):
+        (rank,) = run(
+            """
+    ones = torch.ones(8).cuda()
+    def launch_seconds():
+        began = time.monotonic()
+        for _ in range(50_000): ones.add_(1)
+        torch.cuda.synchronize()
+        return time.monotonic() - began
+    before, kernels = min(launch_seconds() for _ in range(3)), []
+    for _ in range(2):
+        with ticktrace.profile(output_path="capture") as profile, ticktrace.step():
+            ones.add_(1)
+        with open(profile.files[0]) as file:
+            kernels.append(sum(e.get("cat") == "kernel" for e in json.load(file)["traceEvents"]))
+    ratio = min(launch_seconds() for _ in range(3)) / before
+    print(json.dumps([kernels, os.environ.get("TEARDOWN_CUPTI"), ratio]))
+    """
+        )
+        kernels, teardown, ratio = rank.output
+        print(f"after a capture, a launch takes {ratio:.2f} times as long")
+        assert (kernels, teardown) == ([1, 1], "1"), rank.output

@@ -1,80 +1,147 @@
-"""Time on a simulated device. The tests for a real one are in `tests/cuda`."""
+"""The hooks on a simulated GPU. The tests for a real one are in `tests/cuda`."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-# Streams run their work in order on the monotonic clock. Anything that would wait is absent.
-SIMULATED = """
-    import contextlib, time, types
-    from ticktrace._writer import span
+from tests.support import simulated_gpu
+
+GPU = Path(simulated_gpu.__file__).read_text()
+# NCCL is played by a process group that is written in Python, below the real ProcessGroup's hooks.
+NCCL = """
     from ticktrace.integrations._hooks import Hook
     from ticktrace.integrations._loop import loop
-    from ticktrace.integrations._torch import cuda
+    from ticktrace.integrations._torch import collectives, cuda
 
-    class Stream:
-        def __init__(self, *device, priority=0): self.free_at = 0
-        def run(self, seconds, after=0):
-            self.free_at = max(self.free_at, after, time.monotonic()) + seconds
-            return self.free_at
-
-    class Event:
-        def __init__(self, enable_timing): self.at = None
-        def record(self, stream): self.at = stream.run(0)
-        def query(self): return self.at <= time.monotonic()
-        def elapsed_time(self, other):
-            assert self.query() and other.query()
-            return (other.at - self.at) * 1000
-
-    class Future:
-        def __init__(self, at): self.at = at
-        def done(self): return True
-        def wait(self): current[-1].run(0, self.at)
-
-    @contextlib.contextmanager
-    def on(stream):
-        current.append(stream); yield; current.pop()
-
-    compute, network, device = Stream(), Stream(), types.SimpleNamespace(index=3)
-    current = [compute]
-    cuda.attach(Hook("PyTorch", "cuda"), types.SimpleNamespace(
-        Stream=Stream, Event=Event, stream=on, current_stream=lambda device: current[-1],
-        is_current_stream_capturing=lambda: False,
-    ))
-    for seq, seconds in enumerate([0.3, 0.3, 1000]):
-        cuda.use(device)
-        end = loop.forward("Model", True, True); compute.run(0.2); end(None)
-        end = loop.backward()
-        work = cuda.begin_collective(device, span("all_reduce", "collective", seq=seq), "world", seq)
-        work.launched()
-        assert work.end_after(Future(network.run(seconds, after=compute.free_at)))
-        compute.run(0.1); end(None)
-        time.sleep(0.6)
-    """  # noqa: E501
+    c10d = distributed(backend="undefined", config="cpu:gloo,cuda:nccl")
+    cuda.attach(Hook("PyTorch", "cuda"), gpu)
+    collectives.hook_groups(Hook("PyTorch", "collectives"), c10d)
+    world = c10d.new_world()
+    def phase(begin, *work):
+        Hook("PyTorch", "forward").wrap(lambda: [each() for each in work], begin)()
+    def forward(*work):
+        cuda.use(DEVICE)
+        phase(lambda: loop.forward("Model", True, True), *work)
+    def compute(seconds):
+        return lambda: gpu.compute.run(seconds)
+    """
 
 
-def test_a_simulated_device_gets_a_track_flows_and_sequence_numbers(trainer):
-    trainer.run(trainer.script(SIMULATED))
+def train(trainer, source):
+    """The device's spans of step 1, as (name, centiseconds). The job must not have been harmed."""
+    lines = [line.removeprefix("    ") for line in (NCCL + source).splitlines()]
+    done = trainer.run(trainer.script("\n".join([GPU, *lines, "print(gpu.harms)"])))
+    assert (done.stdout, "hook" in done.stderr) == ("[]\n", False), done.stderr
     trainer.command("serve", "--drain")
-    on_device = trainer.query("""
-        SELECT name, step, thread, round(duration_ns / 1e7) AS centiseconds, start_ns FROM events
-        WHERE kind = 'span' AND thread LIKE 'CUDA%' AND step = 1 ORDER BY name""")
-    assert [tuple(row.values())[:4] for row in on_device] == [
-        ("all_reduce", 1, "CUDA 3 collectives", 30),
-        ("device backward", 1, "CUDA 3", 10),
-        ("device forward", 1, "CUDA 3", 20),
+    rows = trainer.query("""
+        SELECT name, round(duration_ns / 1e7) AS centiseconds FROM events
+        WHERE kind = 'span' AND thread LIKE 'CUDA 3%' AND step = 1 ORDER BY name, index""")
+    return [tuple(row.values()) for row in rows]
+
+
+def test_ddps_buckets_hold_up_the_device_from_the_last_launch_to_the_end_of_backward(trainer):
+    source = """
+    def reduce(seconds):
+        return lambda: world.allreduce([Tensor(seconds)]) and None  # The reducer lets go of it.
+    for seconds in [0.1, 0.1, 1000]:
+        forward(compute(0.2))
+        phase(loop.backward, reduce(0.05), compute(0.1), reduce(seconds), world.wait_for_all)
+        time.sleep(0.5)
+    """
+    assert train(trainer, source) == [
+        ("all_reduce", 0),
+        ("all_reduce", 10),
+        ("device backward", 20),
+        ("device forward", 20),
     ]
-    assert on_device[1]["start_ns"] - on_device[2]["start_ns"] == pytest.approx(2e8, rel=0.05)
-    assert trainer.count("kind = 'flow' AND step = 1 AND peer_thread = 'MainThread'") == 3
+    assert trainer.count("kind = 'flow' AND step = 1 AND peer_thread = 'MainThread'") == 4
     counters = "SELECT name, max(value) AS last FROM events WHERE kind = 'counter' GROUP BY name"
     assert {row["name"]: row["last"] for row in trainer.query(counters)} == {
-        "enqueued world": 2,
-        "completed world": 1,
+        "enqueued world": 5,
+        "completed world": 3,
     }
-    stuck = trainer.query("SELECT name, args FROM events WHERE unfinished")
-    assert stuck == [{"name": "all_reduce", "args": '{"seq":2}'}]
+    stuck = trainer.query("SELECT args FROM events WHERE unfinished AND name = 'all_reduce'")
+    assert sorted(json.loads(row["args"])["seq"] for row in stuck) == [4, 5]
+
+
+def test_a_collective_is_timed_around_the_scripts_own_wait_and_not_at_all_without_one(trainer):
+    source = """
+    for step in range(3):
+        works = []
+        forward(
+            lambda: works.append(world.allreduce([Tensor(0.3)])),
+            compute(0.1),
+            lambda: works.pop().wait(),
+            lambda: world.broadcast([Tensor(0.05)]) and None,
+        )
+        phase(loop.backward, compute(0.1))
+        world.barrier().wait()
+        time.sleep(0.5)
+    """
+    assert train(trainer, source) == [
+        ("all_reduce", 20),
+        ("broadcast", 0),
+        ("device backward", 10),
+        ("device forward", 30),
+    ]
+    assert trainer.count("unfinished AND category = 'collective'") == 0
+
+
+def test_the_simulated_gpu_notices_a_future_and_another_device(local):
+    source = """
+work = distributed("nccl", "cuda:nccl").new_world().allreduce([Tensor(0)])
+work.get_future().wait()
+with gpu.stream(gpu.Stream(DEVICE)): pass
+gpu.synchronize()
+print(gpu.harms)
+"""
+    assert local.run(local.script(GPU + source)).stdout.strip() == str(
+        ["asked for a future", "waited on a future", *["touched GPU 0"] * 2]
+    )
+
+
+CAPTURES = """
+    # The real profiler, which is told that this process has a context on GPU 3 alone.
+    for name in ("is_initialized", "current_device", "device_count", "device", "current_stream"):
+        setattr(torch.cuda, name, getattr(gpu, name))
+    torch._C._cuda_hasPrimaryContext = lambda device: device == DEVICE.index
+    torch.cuda.CUDAGraph = type("CUDAGraph", (), {})
+    stop, at_stops = torch.autograd.profiler._disable_profiler, []
+    def note_stop():
+        gpu.synchronize()  # as the profiler does when it has recorded CUDA
+        at_stops.append(os.environ.get("TEARDOWN_CUPTI"))
+        return stop()
+    torch.autograd.profiler._disable_profiler = note_stop
+    def capture(steps=1, **settings):
+        with ticktrace.profile(activities=["CPU"], **settings):
+            for _ in ticktrace.steps(range(steps)): torch.ones(1)
+    capture()
+    capture(2, schedule=ticktrace.schedule(wait=0, active=1, repeat=2))
+    with gpu.device(DEVICE), torch.profiler.profile(): pass
+    graph = torch.cuda.CUDAGraph()
+    capture()
+    print(json.dumps([at_stops, gpu.harms]))
+    """
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("variables", "at_stops"),
+    [
+        ({}, ["1", None, "1", None, None]),
+        ({"TEARDOWN_CUPTI": "0"}, ["0"] * 5),
+        ({"TEARDOWN_CUPTI": "1"}, ["1"] * 5),
+    ],
+)
+def test_a_capture_detaches_cupti_where_that_is_safe_and_keeps_to_its_own_gpu(
+    pytorch, variables, at_stops
+):
+    """Not before another cycle, not for the script's own profiler, and not with a CUDA graph."""
+    source = "import json\n" + GPU + "if True:" + CAPTURES
+    assert json.loads(pytorch.trace(source, **variables).stdout) == [at_stops, []]
 
 
 def test_the_gpu_suite_gets_as_far_as_the_gpu_on_a_python_without_ticktrace(pytorch):

@@ -289,3 +289,28 @@ def test_a_probe_of_a_tensor_equals_that_of_its_array_and_leaves_its_graph_alone
     found = [json.loads(row["args"]) for row in rows]
     assert {(p["crc32"], p["mean"], *p["shape"]) for p in found[:4]} == {("91e79017", 2.5, 3, 2)}
     assert [p["max"] for p in found[4:]] == [5, 1, 0, 15, 5, 49984]
+
+
+def test_timeouts_from_a_signal_handler_all_reach_the_script_and_tracing_goes_on(pytorch):
+    source = """
+        import random, signal
+        def time_is_up(number, frame):
+            rang.append(True)
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, time_is_up)
+        (model, optimizer), batch, chance = make(), torch.randn(4, 8), random.Random(1)
+        train(model, optimizer, batch)
+        for trial in range(300):
+            rang = []
+            with contextlib.suppress(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.001, 0.003))
+                while not rang: train(model, optimizer, batch)
+                print("swallowed")
+            torch.set_grad_enabled(True)
+        for _ in range(4): train(model, optimizer, batch)
+        """
+    assert pytorch.trace(source).stdout == ""
+    last = pytorch.spans(where="category = 'model'")[-9:]
+    assert [span["name"] for span in last] == ["forward", "backward", "optimizer"] * 3
+    assert len({span["step"] for span in last}) == 3
+    assert pytorch.deployment.count("unfinished") == 0

@@ -28,10 +28,12 @@ def guarded(method: _F) -> _F:
         if self.stream is process.stream and self in self.stream.captures:
             try:
                 method(self, *args)
-            except Exception as error:
+            except BaseException as error:
                 self.leave()
-                fault("a capture has failed", error)
                 self.failed(error)
+                if not isinstance(error, Exception):
+                    raise
+                fault("a capture has failed", error)
 
     return wrapper  # type: ignore[return-value]
 
@@ -60,7 +62,7 @@ class Capture(ABC):
     def saved(self, recording: Recording, stream: str | None) -> None: ...
 
     @abstractmethod
-    def failed(self, error: Exception) -> None: ...
+    def failed(self, error: BaseException) -> None: ...
 
     @guarded
     def before_forward(self) -> None:
@@ -77,6 +79,7 @@ class Capture(ABC):
     @guarded
     def give_way(self) -> None:
         if self.recording:
+            self.recording.close(is_followed=True)
             raise RuntimeError("the script has started its own profiler")
 
     @guarded
@@ -87,7 +90,7 @@ class Capture(ABC):
     def turn(self, action: Action, step: int) -> None:
         """A step begins, which is to get this action."""
         if self.action == Action.RECORD_AND_SAVE or action < self.action:
-            self.save()
+            self.save(is_followed=bool(action))
         self.action = action
         if self.settings.token_range:
             self.save()
@@ -95,13 +98,13 @@ class Capture(ABC):
         elif action:
             self._record().keep(step if action >= Action.RECORD else None)
 
-    def save(self) -> None:
+    def save(self, is_followed: bool = False) -> None:
         recording, self.recording = self.recording, None
         if recording:
             recording.keep(None)
             try:
                 with span("save capture", "ticktrace"):
-                    recording.stop()
+                    recording.stop(is_followed)
                     if recording.windows:
                         self.saved(recording, recording.hand_over())
             finally:

@@ -119,7 +119,7 @@ class _Own(Capture):
         if self.settings.on_trace_ready:
             self.settings.on_trace_ready(self._owner)
 
-    def failed(self, error: Exception) -> None:
+    def failed(self, error: BaseException) -> None:
         pass
 
     def _advance(self, step: int) -> None:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from ticktrace import _clock, _folder
 from ticktrace import _layout as layout
+from ticktrace._interrupts import raise_if_from_handler
 
 if TYPE_CHECKING:
     from ticktrace._capture.settings import Settings
@@ -73,7 +74,8 @@ class Recording:
         """Corrects the last call of `keep`."""
         self._window = None if step is None or not self._window else [step, self._window[1]]
 
-    def stop(self) -> None:
+    def stop(self, is_followed: bool) -> None:
+        """`is_followed` says that another profiler is about to start."""
         global running
         self.keep(None)
         self.stream.ring.header[layout.DETAIL], running = 0, None
@@ -82,7 +84,7 @@ class Recording:
         self.shift_ns = (first_wall - first_monotonic) - (wall - monotonic)
         profiler, self._profiler = self._profiler, None
         if profiler:
-            self.trace = profiler.stop(export=bool(self.windows))
+            self.trace = profiler.stop(bool(self.windows), is_followed)
 
     def hand_over(self) -> str | None:
         """The id of the stream that the shipper will make of it, if there is anything to ship."""
@@ -108,12 +110,14 @@ class Recording:
                     os.unlink(f"{folder}/{name}.new")
         return name
 
-    def close(self) -> None:
+    def close(self, is_followed: bool = False) -> None:
         """May be called at any time, and again."""
         if running is self:
             self._window, self.windows = None, []
-            with suppress(Exception):
-                self.stop()
+            try:
+                self.stop(is_followed)
+            except Exception as error:
+                raise_if_from_handler(error)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

@@ -128,7 +128,7 @@ class _Requested(Capture):
         if not self.settings.steps:
             self._end(DONE)
 
-    def failed(self, error: Exception) -> None:
+    def failed(self, error: BaseException) -> None:
         self._answer(FAILED, cause=as_name(error))
 
     def _end(self, state: str, **args: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from typing import Any, Callable, Optional
 
 from ticktrace._collector import hooks_off
@@ -19,6 +20,23 @@ RAISED = object()
 # A `Begin` takes the call's arguments. The `End` that it may give takes its result, or RAISED.
 End = Callable[[Any], None]
 Begin = Callable[..., Optional[End]]
+
+
+class _Undo(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Callable[[], object]] = []  # of the wrapped calls that this thread is in
+
+
+_undo = _Undo()
+
+
+def if_cut_short(undo: Callable[[], object]) -> None:
+    """Has `undo` called if the present hook's own code is cut short by an exception.
+
+    A signal handler can raise one at any line. So ask before making the change, and let `undo`
+    work however much of the change, or of its end, is done.
+    """
+    _undo.calls.append(undo)
 
 
 class Hook:
@@ -52,24 +70,43 @@ class Hook:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if compiling() or self.off:
                 return original(*args, **kwargs)
+            undos = _undo.calls
+            outer_count = len(undos)
+            is_settled = False  # Nothing that the hook has begun is half done.
             try:
-                end = begin(*args, **kwargs)
-            except Exception as error:
-                end = None
-                self.fail(error)
-            if end is None:
-                return original(*args, **kwargs)
-            result = RAISED
-            try:
-                result = original(*args, **kwargs)
-                return result
-            finally:
                 try:
-                    end(result)
+                    end = begin(*args, **kwargs)
                 except Exception as error:
                     self.fail(error)
+                    _undo_since(outer_count)
+                    end = None
+                if end is None:
+                    is_settled = True
+                    return original(*args, **kwargs)
+                result = RAISED
+                try:
+                    result = original(*args, **kwargs)
+                    return result
+                finally:
+                    try:
+                        end(result)
+                        is_settled = True
+                    except Exception as error:
+                        self.fail(error)
+            finally:
+                if not is_settled:
+                    _undo_since(outer_count)
+                del undos[outer_count:]
 
         return wrapper
+
+
+def _undo_since(outer_count: int) -> None:
+    while len(_undo.calls) > outer_count:
+        try:
+            _undo.calls.pop()()
+        except Exception as error:
+            fault("a hook could not clean up", error)
 
 
 def _switched_off() -> set[str]:

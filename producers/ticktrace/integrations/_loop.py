@@ -19,7 +19,7 @@ from ticktrace import _collector
 from ticktrace import _layout as layout
 from ticktrace._stream import Stream, process
 from ticktrace._writer import backend, span
-from ticktrace.integrations._hooks import RAISED, End
+from ticktrace.integrations._hooks import RAISED, End, if_cut_short
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
@@ -38,10 +38,9 @@ class _Phase(NamedTuple):
 
 
 class _Step:
-    def __init__(self, stream: Stream, start: int | None) -> None:
-        self.number = stream.open_step(None)
-        self.start = _now() if start is None else start
-        self.visible = span("step", "step").__enter__()
+    def __init__(self, number: int, start: int) -> None:
+        self.number = number
+        self.start = start
         self.trains = False
         self.updates: set[int] = set()  # the ids of the optimizers that have run
 
@@ -57,7 +56,10 @@ class Loop:
     def _reset(self, stream: Stream | None) -> None:
         self.inside = False  # a phase, so that whatever it calls is a part of it
         self._stream, self._thread = stream, threading.main_thread().ident
-        self._step: _Step | None = None
+        self._step: _Step | None = None  # set only while the step is wholly open
+        self._step_span = backend.make_span(
+            "step", "step", b""
+        )  # It shows the step while it is open.
         self._held: list[_Phase] = []
         self._held_is_spent = self._has_trained = self._infers = False
         self._last, self._last_end = "", 0
@@ -86,7 +88,7 @@ class Loop:
             self._release()
         self._source = source
         if not self._step and self._sources.get(source, not self._has_trained):
-            self._step = _Step(stream, self._held[0].start if self._held else None)
+            self._open(stream, self._held)
         return self._begin(DATA, {}, hold=True)
 
     def forward(self, module: str, gradients: bool, training_mode: bool) -> End | None:
@@ -106,7 +108,7 @@ class Loop:
                 self._pause_captures()
             return self._begin(_EVALUATION, args)
         if not self._step and not self._held:
-            self._step = _Step(stream, None)
+            self._open(stream, [])
         self._held_is_spent = True
         return self._begin(FORWARD, args, hold=True)
 
@@ -197,12 +199,24 @@ class Loop:
         """Other threads are passed over, such as one that prefetches, unless they `claim`."""
         if self.inside or process.is_loader or not (stream := process.current()):
             return None
-        if stream is not self._stream:
+        if stream.loop is not self:
             self._reset(stream)
             stream.loop = self
         if claim:
             self._thread = get_ident()
-        return stream if self._thread == get_ident() else None
+        if self._thread != get_ident():
+            return None
+        if_cut_short(self._recover)
+        return stream
+
+    def _recover(self) -> None:
+        """Leaves the phase, and a step that is half opened or half closed."""
+        self.inside = False
+        stream = self._stream
+        if stream and not (self._step or stream.own_steps):
+            self._step_span._cancel()
+            number = stream.open_steps[-1] if stream.open_steps else layout.NO_STEP
+            stream.close_step(number, happened=True)
 
     def _begin(self, name: str, args: dict[str, Any], hold: bool = False, start: int = 0) -> End:
         stream = self._stream
@@ -210,8 +224,10 @@ class Loop:
         scripts_own = name in stream.names and stream.ring.is_open(stream.names[name])
         timed = _span(name, args)
         end_on_device = None
+        is_deferred = hold or bool(start)  # It is recorded later, or from before it was entered.
         if not scripts_own:
             start = start or _now()
+            if_cut_short(timed.__exit__)
             timed.__enter__()
         if self.on_device and name != DATA and stream.open_steps and not hold:
             end_on_device = self.on_device(name)
@@ -223,12 +239,15 @@ class Loop:
             self.inside = False
             if end_on_device:
                 end_on_device()
+            if is_deferred:
+                timed._cancel()
+            else:
+                timed.__exit__()
             self._last, self._last_end = name, _now()
             if hold and not scripts_own:
                 self._held.append(_Phase(name, args, start, self._last_end))
-            elif not scripts_own:
+            elif is_deferred and not scripts_own:
                 timed._record(start, self._last_end, step)
-            timed._cancel()
             if hold and result is RAISED:  # The loader has run out.
                 self._held_is_spent = True
                 if self._step and not self._step.trains:
@@ -244,7 +263,7 @@ class Loop:
 
     def _train(self, stream: Stream) -> None:
         held, self._held, self._held_is_spent = self._held, [], False
-        step = self._step = self._step or _Step(stream, held[0].start if held else None)
+        step = self._step or self._open(stream, held)
         if not step.trains:
             step.trains = self._has_trained = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
@@ -252,6 +271,15 @@ class Loop:
             _span(name, args)._record(start, end, step.number)
         if held:
             self._remember_source(trains=True)
+
+    def _open(self, stream: Stream, held: list[_Phase]) -> _Step:
+        """A step begins with the phases that were held for it."""
+        number = stream.next_step
+        stream.open_step(number)
+        step = _Step(number, held[0].start if held else _now())
+        self._step_span.__enter__()
+        self._step = step
+        return step
 
     def _release(self) -> None:
         """What is held was not for training."""
@@ -285,13 +313,15 @@ class Loop:
 
     def _close(self, at: int | None) -> None:
         """Without a time, the step has not happened."""
-        step, self._step, stream = self._step, None, self._stream
+        step, stream = self._step, self._stream
         assert step
         assert stream
         if at is not None:
             _collector.record(step.number, step.start)
-            span("step", "step")._record(step.start, at, step.number)
-        step.visible._cancel()
+        self._step = None
+        if at is not None:
+            self._step_span._record(step.start, at, step.number)
+        self._step_span._cancel()
         stream.close_step(step.number, at is not None)
 
 

@@ -37,7 +37,7 @@ class Profiler:
             **{name: getattr(settings, name) for name in _AS_THEY_ARE},
         )
 
-    def stop(self, export: bool) -> str | None:
+    def stop(self, export: bool, is_followed: bool) -> str | None:
         """The path of its Chrome trace. There is none if no operator ran."""
         self._export = export
         self._profile.stop()

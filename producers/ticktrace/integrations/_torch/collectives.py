@@ -13,11 +13,12 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _identity
+from ticktrace._interrupts import raise_if_from_handler
 from ticktrace._stream import init, process
 from ticktrace._text import encode
 from ticktrace._training import encode_ranks, next_seq
 from ticktrace._writer import backend
-from ticktrace.integrations._hooks import RAISED, End, Hook
+from ticktrace.integrations._hooks import RAISED, End, Hook, if_cut_short
 from ticktrace.integrations._torch import cuda
 
 if TYPE_CHECKING:
@@ -56,11 +57,11 @@ class _Group(NamedTuple):
     name: str
     members: list[int]
     ranks: str | None  # as JSON; None is every rank
-    is_nccl: bool
+    has_nccl: bool  # It may have another back end too, for tensors on the CPU.
 
 
-# What to call when the job has waited for a Work, or has let go of it, by its id.
-_awaited: dict[int, tuple[Callable[[], None], object]] = {}
+# By the id of a Work: what a wait for it begins, and a weak reference that notes its going.
+_awaited: dict[int, tuple[Callable[[], End], object]] = {}
 _in_flight: set[object] = set()
 _has_called_back = False
 _EXIT_TURNS, _EXIT_SECONDS = 50, 0.02
@@ -82,7 +83,8 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
         return _begin(name, group, args[at : at + 1], getattr(options, "asyncOp", True))
 
     def begin_wait(work: Any, *args: Any, **kwargs: Any) -> End | None:
-        return (lambda result: _waited(id(work))) if id(work) in _awaited else None
+        found = _awaited.get(id(work))
+        return found[0]() if found else None
 
     def take_rank(world: Any) -> None:
         """`mp.spawn` gives the rank to `init_process_group` alone."""
@@ -125,13 +127,14 @@ def _describe(c10d: Any, group: Any) -> _Group | None:
     if getattr(group, "group_desc", "undefined") not in ("undefined", "default_pg", ""):
         name = f"{group.group_desc} {name}"
     ranks = None if len(members) == c10d.get_world_size() else encode_ranks(members)
-    return _Group(name, members, ranks, "nccl" in str(c10d.get_backend(group)))
+    # `get_backend` says "undefined" where `init_process_group` was given no back end.
+    return _Group(name, members, ranks, "nccl" in c10d.get_backend_config(group))
 
 
 def _pair(group: _Group, own: int, other: int, sends: bool) -> _Group:
     """Each direction counts by itself: the two ranks may post theirs in different orders."""
     pair = [group.members[rank] for rank in ((own, other) if sends else (other, own))]
-    return _Group(f"{group.name} {pair[0]}>{pair[1]}", pair, encode_ranks(pair), group.is_nccl)
+    return _Group(f"{group.name} {pair[0]}>{pair[1]}", pair, encode_ranks(pair), group.has_nccl)
 
 
 def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
@@ -141,34 +144,45 @@ def _begin(name: str, group: _Group, given: Any, is_async: bool) -> End | None:
     size, tensor = _measure(given)
     seq = next_seq(stream, group.name, group.ranks)
     args = _template(group.name, group.ranks) % (seq, size)
-    timed, is_direct = backend.make_span(name, "collective", args), name in ("send", "recv")
-    on_device = None
-    if group.is_nccl and tensor is not None and tensor.is_cuda:
+    timed = backend.make_span(name, "collective", args)
+    if_cut_short(timed._cancel)
+    is_nccl = group.has_nccl and (tensor is None or tensor.is_cuda)
+    if is_nccl and tensor is not None:
         on_device = cuda.begin_collective(tensor.device, timed, group.name, seq)
-    if on_device is None:
-        timed._range() if is_async and not is_direct else timed.__enter__()
-    finish = on_device.end if on_device else timed.__exit__
+        if on_device:
+            return partial(_end_launch, on_device)
+    is_direct = name in ("send", "recv")
+    timed._range() if is_async and not is_direct else timed.__enter__()
+    # Gloo's send has no future. NCCL's is done at the launch, and to use it holds back memory.
+    has_future = is_async and not is_direct and not is_nccl
 
     def end(work: Any) -> None:
-        if on_device:
-            on_device.launched()
         if work is RAISED or work is None:
-            finish()
-        # Neither gloo's send nor a barrier of NCCL has a future that tells its end.
-        elif not is_async or is_direct or (group.is_nccl and not on_device):
-            _finish_after_wait(work, finish)
+            timed.__exit__()
+            return
+        future = _future(work) if has_future else None
+        if future is None:
+            _await(work, on_waited=timed.__exit__, on_dropped=timed.__exit__)
         else:
-            try:
-                future = work.get_future()
-            except RuntimeError:  # Not every back end has futures.
-                _finish_after_wait(work, finish)
-                return
-            if not on_device:
-                _finish_after(future, timed)
-            elif not on_device.end_after(future):
-                _finish_after_wait(work, finish, on_device.end_with_phase)
+            _finish_after(future, timed)
 
     return end
+
+
+def _end_launch(on_device: cuda.Work, work: Any) -> None:
+    on_device.launched()
+    if work is RAISED or work is None:
+        on_device.end()
+    else:
+        _await(work, on_device.end, on_device.end_unawaited, on_wait=on_device.restart)
+
+
+def _future(work: Any) -> Any:
+    try:
+        return work.get_future()
+    except RuntimeError as error:  # Not every back end has futures.
+        raise_if_from_handler(error)
+        return None
 
 
 @lru_cache(maxsize=1024)
@@ -194,21 +208,28 @@ def _let_callbacks_finish() -> None:
             return
 
 
-def _finish_after_wait(
-    work: Any, finish: Callable[[], None], if_dropped: Callable[[], None] | None = None
+def _await(
+    work: Any,
+    on_waited: Callable[[], object],
+    on_dropped: Callable[[], object],
+    on_wait: Callable[[], object] = lambda: None,
 ) -> None:
+    """Follows the job's own `wait()` for this Work, or its letting go of it without one."""
     key = id(work)
+
+    def begin_wait() -> End:
+        on_wait()
+        return end_wait
+
+    def end_wait(result: object) -> None:
+        on_waited()
+        _awaited.pop(key, None)
 
     def dropped(reference: object) -> None:
         if _awaited.pop(key, None):
-            (if_dropped or finish)()
+            on_dropped()
 
-    _awaited[key] = finish, weakref.ref(work, dropped)
-
-
-def _waited(key: int) -> None:
-    if found := _awaited.pop(key, None):
-        found[0]()
+    _awaited[key] = begin_wait, weakref.ref(work, dropped)
 
 
 def _measure(given: Any) -> tuple[int, Any]:

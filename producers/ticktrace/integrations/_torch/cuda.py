@@ -1,9 +1,12 @@
-"""Time on the device, from CUDA events that are read once they have passed. Nothing waits."""
+"""Time on the device, from CUDA events that are read once they have passed.
+
+Nothing here waits, uses a future, or selects a stream: to leave `torch.cuda.stream(...)` makes the
+previous device current, which gives every rank of a script without `set_device` a context on GPU 0.
+"""
 
 from __future__ import annotations
 
 import atexit
-import os
 from collections import deque
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -11,14 +14,15 @@ from ticktrace import _clock
 from ticktrace import _layout as layout
 from ticktrace._stream import Stream, process
 from ticktrace._writer import backend, span
-from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._loop import loop
+from ticktrace.integrations._hooks import Hook, if_cut_short
+from ticktrace.integrations._loop import BACKWARD, loop
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
 
 _FIRST_TID, _MOST_PENDING, _ANCHOR_NS = 0x7F00_0000, 4096, 10**9
 _SCOPE = layout.SCOPES["process"]
+_Stamp = tuple[Any, int]  # an event, and a tick that it cannot have passed before
 
 _hook: Hook | None = None
 _cuda: Any = None
@@ -60,13 +64,16 @@ def _begin_phase(name: str) -> Callable[[], None] | None:
         return None
     _guarded(device.read)
     work = _guarded(Work, device, span(f"device {name}", "device"))
+    if not work:
+        return None
+    if_cut_short(device.end_backward)
+    device.is_in_backward = name == BACKWARD
 
     def end() -> None:
         work.end()
-        while device.ending_with_phase:
-            device.ending_with_phase.pop().end()
+        device.end_backward()
 
-    return end if work else None
+    return end
 
 
 def _may_record() -> bool:
@@ -84,16 +91,26 @@ def _guarded(call: Callable[..., Any], *args: object) -> Any:
 
 
 class Work:
-    """From where the current stream is now until `end`. With a group, it is a collective."""
+    """From where the current stream is now until `end`. With a group, it is a collective.
+
+    A collective is timed for as long as it holds up the stream. When it ends on NCCL's own stream
+    cannot be learnt without its future.
+    """
 
     def __init__(self, device: _Device, timed: Span, group: str = "", seq: int = 0) -> None:
         self._device, self.timed, self.group, self.seq = device, timed, group, seq
         self.step = device.stream.ring.header[layout.STEP]
-        self._launch = span(f"launch {timed._parts()[0]}", "launch").__enter__() if group else None
+        self.is_overlapped = False  # The stream is not known to have waited for it.
+        self._launch = None
+        if group:
+            self._launch = span(f"launch {timed._parts()[0]}", "launch")
+            if_cut_short(self.launched)
+            self._launch.__enter__()
         device.works += 1
         self.flow = span("launch", "flow", key=device.works)
         self.flow._instant(layout.FLOW_START, _SCOPE, 0.0)
-        self.first, self.last = device.stamp(), None
+        self.first = device.stamp()
+        self.last: _Stamp | None = None
         if group:
             timed._range()  # It shows as open until the device is seen to have done it.
 
@@ -101,58 +118,59 @@ class Work:
         if self._launch:
             self._launch.__exit__()
 
-    def end(self, on: Any = None) -> None:
-        if _may_record():
-            self.last = _guarded(self._device.stamp, on)
+    def restart(self) -> None:
+        """The job begins to wait for it. Until now it has run beside the stream."""
+        if _may_record() and not self.last:
+            self.first = _guarded(self._device.stamp) or self.first
+
+    def end(self) -> None:
         if self.last:
-            _guarded(self._device.add, self)
+            return
+        last = _guarded(self._device.stamp) if _may_record() else None
+        if last:
+            _guarded(self._device.add, self, last)
         else:
             self.timed._cancel()
 
-    def end_after(self, future: Any) -> bool:
-        """A stream of ours waits for the future, so that none of the job's has to."""
-        # With one hardware queue that wait would hold up whatever is launched after it.
-        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1" or not future.done():
-            return False
-        with _cuda.stream(waiter := self._device.waiter(self.group)):
-            future.wait()
-        self.end(waiter)
-        return True
-
-    def end_with_phase(self) -> None:
-        self._device.ending_with_phase.append(self)
+    def end_unawaited(self) -> None:
+        """The job has let go of it. In a backward pass that is DDP, which waits at the end."""
+        if self._device.is_in_backward:
+            self._device.buckets.append(self)
+        else:
+            self.is_overlapped = True
+            self.end()
 
 
 class _Device:
-    _MOST_WAITERS = 3
-
     def __init__(self, stream: Stream, device: Any) -> None:
         self.stream, self.device, self.works = stream, device, 0
-        self.ending_with_phase: deque[Work] = deque(maxlen=_MOST_PENDING)
+        self.is_in_backward = False
+        self.buckets: deque[Work] = deque()  # the collectives that end with this backward pass
         self._pending: dict[str, deque[Work]] = {}  # by group, since each completes in order
         self._spare: list[Any] = []
-        self._waiters: dict[int, Any] = {}
         self._idle = _cuda.Stream(device, priority=-1)
         self._anchor, self._ticks_per_ms, self._anchor_at = self.stamp(self._idle), 0.0, 0
-        self._next_anchor: tuple[Any, int] | None = None
+        self._next_anchor: _Stamp | None = None
         process.add_name(f"CUDA {device.index}", _FIRST_TID)
         process.add_name(f"CUDA {device.index} collectives", _FIRST_TID + 1)
 
-    def stamp(self, on: Any = None) -> tuple[Any, int]:
-        """An event, and a tick that it cannot have passed before."""
+    def stamp(self, on: Any = None) -> _Stamp:
         event = self._spare.pop() if self._spare else _cuda.Event(enable_timing=True)
         on, tick = on or _cuda.current_stream(self.device), backend.now()
         event.record(on)
         return event, tick
 
-    def waiter(self, group: str) -> Any:
-        number = list(self._pending).index(group) if group in self._pending else len(self._pending)
-        if (number := number % self._MOST_WAITERS) not in self._waiters:
-            self._waiters[number] = _cuda.Stream(self.device, priority=-1)
-        return self._waiters[number]
+    def end_backward(self) -> None:
+        """The pass computes until it launches its last bucket, and from there it waits."""
+        self.is_in_backward = False
+        while self.buckets:
+            self.buckets[0].is_overlapped = len(self.buckets) > 1
+            self.buckets[0].end()
+            self.buckets.popleft()
 
-    def add(self, work: Work) -> None:
+    def add(self, work: Work, last: _Stamp) -> None:
         queue = self._pending.setdefault(work.group, deque())
+        work.last = last
         queue.append(work)
         if len(queue) > _MOST_PENDING:
             queue.popleft().timed._cancel()
@@ -168,15 +186,18 @@ class _Device:
         for group, queue in list(self._pending.items()):
             done = None
             while queue and queue[0].last and queue[0].last[0].query():
-                self._record(done := queue.popleft())
+                done = queue[0]
+                done.timed._cancel()
+                self._record(queue.popleft())
             if done and group:
                 span(f"completed {group}", "device")._instant(layout.COUNTER, 0, done.seq)
 
     def _move_anchor(self) -> None:
         """An event on an idle stream passes at once, which ties the device's clock to ours."""
         if self._next_anchor and self._next_anchor[0].query():
-            self._spare.append(self._anchor[0])
+            spent = self._anchor[0]
             self._anchor, self._next_anchor = self._next_anchor, None
+            self._spare.append(spent)
         tick, ns, _ = _clock.read_anchor(self.stream.ring.header[layout.CLOCK])
         first_tick, first_ns, _ = self.stream.ring.first_anchor
         self._ticks_per_ms = (tick - first_tick) / (ns - first_ns) * 1e6
@@ -187,10 +208,9 @@ class _Device:
         assert work.last
         (first, launched), (last, _), (anchor, anchored) = work.first, work.last, self._anchor
         start = max(anchored + round(anchor.elapsed_time(first) * self._ticks_per_ms), launched)
-        end = start + max(round(first.elapsed_time(last) * self._ticks_per_ms), 0)
-        end = min(end, backend.now())
+        length_ms = 0 if work.is_overlapped else max(first.elapsed_time(last), 0)
+        end = min(start + round(length_ms * self._ticks_per_ms), backend.now())
         start, tid = min(start, end), _FIRST_TID + bool(work.group)
         work.timed._record(start, end, work.step, tid)
-        work.timed._cancel()
         work.flow._record(start, 0, work.step, tid, layout.FLOW_END, _SCOPE)
         self._spare += first, last

@@ -9,7 +9,7 @@ from ticktrace import _layout as layout
 from ticktrace._events import flow_end, flow_start
 from ticktrace._stream import process
 from ticktrace._writer import span
-from ticktrace.integrations._hooks import RAISED, End, Hook
+from ticktrace.integrations._hooks import RAISED, End, Hook, if_cut_short
 from ticktrace.integrations._loop import loop
 
 _COUNT = "_ticktrace_batches"
@@ -31,7 +31,9 @@ def hook_workers(hook: Hook, module: Any) -> None:
         if not process.is_loader:
             return None
         number = vars(fetcher)[_COUNT] = vars(fetcher).get(_COUNT, 0) + 1
-        timed = span("fetch", "data").__enter__()
+        timed = span("fetch", "data")
+        if_cut_short(timed.__exit__)
+        timed.__enter__()
 
         def end(result: object) -> None:
             if result is not RAISED:

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from ticktrace._compiler import compiling
-from ticktrace.integrations._hooks import End, Hook
+from ticktrace.integrations._hooks import End, Hook, if_cut_short
 from ticktrace.integrations._loop import loop
 from ticktrace.integrations._torch import cuda
 
@@ -88,6 +88,7 @@ def hook_optimizers(hook: Hook, torch: Any) -> None:
             if end := loop.optimizer(optimizer, since_last_phase=True):
                 end(result)
 
+        if_cut_short(in_closure.clear)
         in_closure.add(id(optimizer))
         return after_closure
 

@@ -7,10 +7,12 @@ import os
 import sys
 import warnings
 import weakref
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ticktrace._stream import process
 from ticktrace._warn import warn_once
+from ticktrace.integrations._torch import cupti
 
 if TYPE_CHECKING:
     from ticktrace._capture.settings import Settings
@@ -29,6 +31,7 @@ def watch_scripts_own(hook: Hook, module: Any) -> None:
             _scripts_own.add(profile)
             for capture in process.stream.captures if process.stream else ():
                 capture.give_way()
+            cupti.withdraw()
 
     hook.patch(module.profile, "_prepare_trace", begin)
     hook.patch(module.profile, "__exit__", lambda profile, *error: _scripts_own.discard(profile))
@@ -43,7 +46,7 @@ class Profiler:
         if ignored := [name for name in _NOT_PYTORCHS if getattr(settings, name)]:
             warn_once("not PyTorch's", f"PyTorch's profiler has no {', '.join(ignored)}")
         kinds = torch.profiler.ProfilerActivity
-        on_device = torch.cuda.is_initialized() and {"GPU", "NPU"} & set(settings.activities)
+        on_device = _own_device(torch) is not None and {"GPU", "NPU"} & set(settings.activities)
         on_host = "CPU" in settings.activities or not on_device
         self._profile = torch.profiler.profile(
             activities=[kinds.CPU] * on_host + [kinds.CUDA] * bool(on_device),
@@ -53,20 +56,38 @@ class Profiler:
         )
         _starting = True
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _on(torch, _own_device(torch)):
                 warnings.simplefilter("ignore")  # They are about options that we do not use.
                 self._profile.start()
         finally:
             _starting = False
 
-    def stop(self, export: bool) -> str | None:
+    def stop(self, export: bool, is_followed: bool) -> str | None:
         """The path of its Chrome trace."""
-        _end_open_ranges(sys.modules["torch"])
-        self._profile.stop()
+        torch = sys.modules["torch"]
+        device = _own_device(torch)
+        _end_open_ranges(torch)
+        # Only a CUDA call completes a teardown, and a profiler that starts meanwhile races with it.
+        may_detach = device is not None and not is_followed
+        with _on(torch, device), cupti.detaching(torch, may_detach):
+            self._profile.stop()
         if not export:
             return None
         self._profile.export_chrome_trace(path := os.path.join(self._folder, "trace.json"))
         return path
+
+
+def _own_device(torch: Any) -> int | None:
+    """A GPU on which the process has a context. Without `set_device` it is not the current one."""
+    if not torch.cuda.is_initialized():
+        return None
+    devices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    return next((device for device in devices if torch._C._cuda_hasPrimaryContext(device)), None)
+
+
+def _on(torch: Any, device: int | None) -> Any:
+    """The profiler synchronises the current device, which would create a context there."""
+    return nullcontext() if device is None else torch.cuda.device(device)
 
 
 def _end_open_ranges(torch: Any) -> None:
