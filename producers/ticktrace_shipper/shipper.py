@@ -21,6 +21,7 @@ from ticktrace_shipper.captures import Captures
 from ticktrace_shipper.folder import Backlog, Election, capture_names, ring_names
 from ticktrace_shipper.host import HostSamples
 from ticktrace_shipper.outbox import Outbox
+from ticktrace_shipper.redaction import without_credentials
 from ticktrace_shipper.requests.desk import Desk, Sources
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import Shipment, Stream
@@ -193,7 +194,7 @@ class Shipper:
             return True
         with self.stats.timing("process"):
             batch = concat([*(shipment.batch for shipment in shipments.values()), *others])
-            ticket = self._outbox.put(codec.encode(Topic.RAW, batch))
+            ticket = self._outbox.put(codec.encode(Topic.RAW, without_credentials(batch)))
         if ticket is None:
             self._free_shared_memory()
             return False

@@ -14,7 +14,7 @@ from decimal import Decimal
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _clock, _loose_json
+from ticktrace import _clock, _credentials, _loose_json
 from ticktrace import _layout as layout
 
 if TYPE_CHECKING:
@@ -112,7 +112,9 @@ def _own_events(recording: Recording) -> Iterator[Event]:
     header, (first_tick, first_monotonic, first_wall) = ring.header, ring.first_anchor
     tick, monotonic, _ = _clock.read_anchor(header[layout.CLOCK])
     capacity, text_capacity = header[layout.CAPACITY], header[layout.TEXT_CAPACITY]
-    names = {ref: name for name, ref in recording.stream.names.copy().items()}
+    names = {
+        ref: _credentials.redact_text(name) for name, ref in recording.stream.names.copy().items()
+    }
     steps = {step for step, _, _ in recording.windows} - {layout.NO_STEP}
 
     def to_ns(ticks: int) -> int:
@@ -130,7 +132,8 @@ def _own_events(recording: Recording) -> Iterator[Event]:
         if to_ns(start) < recording.windows[0][1] and step not in steps:
             continue
         is_intact = size and (text_head - text_at) & 0xFFFFFFFF <= text_capacity
-        args = json.loads(texts[(at := text_at % text_capacity) : at + size]) if is_intact else {}
+        text = texts[(at := text_at % text_capacity) : at + size] if is_intact else b"{}"
+        args = json.loads(_credentials.redact_arguments(text.decode()))
         event = {"ph": _PHASES[kind], "name": names[name], "cat": names[category], "args": args}
         event |= {"pid": pid, "tid": tid, "ts": to_ns(start)}
         if kind == layout.SPAN:

@@ -1,0 +1,103 @@
+import argparse
+import json
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ticktrace._credentials import redact_arguments
+from ticktrace._text import encode_args
+
+SECRET = "Xq7zXq7zXq7zXq7zXq7zXq7z"
+NAMES = [
+    *("hf_token", "token", "HF_TOKEN", "hubToken", "use_auth_token", "api_tokens", "token_2"),
+    *("password", "PGPASSWORD", "db_pass", "passphrase", "secret", "client_secret", "secrets"),
+    *("api_key", "apiKey", "WANDB_API_KEY", "aws_secret_access_key", "private_key", "credentials"),
+    *("Authorization", "auth", "Cookie"),
+]
+
+
+@dataclass
+class Config:
+    lr: float
+    inner: object
+
+
+def recorded(**args):
+    return redact_arguments(encode_args(args).decode())
+
+
+def ways_to_pass(name, secret):
+    yield {name: secret}
+    yield {name: [secret, {"inner": secret}]}
+    yield {name: Config(1, secret)}
+    yield [["lr", 1], [name, secret]]
+    yield ["train.py", f"--{name}", secret, "--lr", "1"]
+    yield argparse.Namespace(**{name: secret, "lr": 1})
+    yield argparse.Namespace(**{name: Config(1, (secret, secret))})
+    for inner in ({name: secret}, OrderedDict({name: secret}), [f"--{name}", secret]):
+        yield Config(1, inner)
+    yield Config(1, {name: secret.encode()})
+    yield json.dumps({name: secret})
+    yield Config(1, json.dumps({name: secret}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_text_under_a_credentials_name_is_left_out_however_it_is_passed(name):
+    flag = name.replace("_", "-")
+    texts = [f"{name}={SECRET} lr=1", f"train.py --{flag} {SECRET}", f"lr: 1\n{name}: {SECRET}"]
+    for value in (*ways_to_pass(name, SECRET), *texts, f"https://host/data?a=1&{name}={SECRET}"):
+        text = recorded(tokens=4096, config=value)
+        assert (SECRET in text, json.loads(text)["tokens"]) == (False, 4096), text
+
+
+@given(st.text(), st.text())
+def test_no_character_of_a_credential_ends_it_early(before, after):
+    for value in ways_to_pass("password", before + SECRET + after):
+        assert SECRET not in recorded(config=value)
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        (f"postgres://me:{SECRET}@db:5432/x", "postgres://me:<redacted>@db:5432/x"),
+        (f"redis://:a@b/{SECRET}@cache", "redis://:<redacted>@cache"),
+        (f"https://{SECRET}@git.example/x", "https://<redacted>@git.example/x"),
+        (f"https://b/k?X-Amz-Signature={SECRET}&a=1", "https://b/k?X-Amz-Signature=<redacted>&a=1"),
+        (f"curl -H 'X: Bearer {SECRET}'", "curl -H 'X: Bearer <redacted>'"),
+        (f"Namespace(hf_token='{SECRET}', lr=0.1)", "Namespace(hf_token='<redacted>', lr=0.1)"),
+        ("--password=123456 --token=7", "--password=<redacted> --token=7"),
+    ],
+)
+def test_what_is_around_a_credential_stays(given, stored):
+    assert json.loads(recorded(source=given)) == {"source": stored}
+
+
+def test_what_only_looks_like_a_credential_is_stored_as_it_was_recorded():
+    args = {"tokens": 4096, "token": 17, "max_tokens": "4k", "tokenizer": "gpt2", "key": "7/1"}
+    args |= {"eos_token": "</s>", "hf_token": None, "use_auth_token": True, "password": ""}
+    args |= {"author": "me", "forward_pass": "first", "note": "the next token is slow"}
+    args |= {"words": ["a", "token", "more"], "config": Config(1, {"pad_token": "<pad>"})}
+    args |= {"urls": ["http://host:8080/a@b", "abfss://box@account/x", "ssh://git@host/x"]}
+    assert recorded(**args) == encode_args(args).decode()
+
+
+def test_a_credential_reaches_no_file_from_a_span_an_open_span_a_name_or_a_profile(trainer):
+    source = f"""
+        import os
+        with ticktrace.profile(), ticktrace.step():
+            ticktrace.mark("get https://me:{SECRET}@host/x", tokens=4096, api_key="{SECRET}")
+        ticktrace.range_start("open", password="{SECRET}")
+        os._exit(0)
+        """
+    trainer.run(trainer.script(source))
+    trainer.command("serve", "--drain")
+    rows = trainer.query("SELECT name, args FROM events WHERE category = 'user' ORDER BY name")
+    assert [tuple(row.values()) for row in rows] == [
+        ("get https://me:<redacted>@host/x", '{"tokens":4096,"api_key":"<redacted>"}'),
+        ("open", '{"password":"<redacted>"}'),
+    ]
+    (profile,) = trainer.folder.rglob("trace_view.json")
+    assert ("4096" in profile.read_text(), SECRET in profile.read_text()) == (True, False)
