@@ -12,7 +12,7 @@ from ticktrace._capture import requests
 from ticktrace._capture.schedules import Action
 from ticktrace._capture.settings import Settings as CaptureSettings
 from ticktrace_analysis.attempts import Attempt, attempts
-from ticktrace_cli import console
+from ticktrace_cli import console, routing
 from ticktrace_cli.following import Follower
 from ticktrace_cli.pipeline import Pipeline
 from ticktrace_cli.settings import Settings
@@ -53,8 +53,9 @@ def take(settings: Settings, wanted: Wanted, outputs: list[Path]) -> None:
         raise BadInput("--schedule records none of --steps")
     source.require_log(settings)
     with (
-        closing(Pipeline(settings, TraceFiles.CHROME)),
-        closing(settings.open_log()) as log,
+        routing.claimed(settings) as own,
+        closing(Pipeline(own, TraceFiles.CHROME)),
+        closing(own.open_log()) as log,
         closing(Follower(log, wanted.job)) as follower,
     ):
         targets = _find(follower, wanted, _streams_of(settings, wanted))

@@ -4,11 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO, TextIO
+
+from ticktrace_schemas.access import Access
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
@@ -30,7 +32,8 @@ def rfc3339(ns: int, precision: str = "seconds") -> str:
 
 def say(message: str) -> None:
     if (collected := _collected.get()) is None:
-        print(f"ticktrace: {printable(message)}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # With a full disk or a closed pipe there is nobody to tell.
+            print(f"ticktrace: {printable(message)}", file=sys.stderr, flush=True)
     else:
         collected.append(printable(message))
 
@@ -60,12 +63,16 @@ def print_table(header: list[str], rows: list[list[str]], left: int, file: TextI
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole, or an older one stays."""
+def writing(path: Path, access: Access | None = None) -> Iterator[BinaryIO]:
+    """The file appears whole, or an older one stays. Without `access` it follows the umask."""
     temporary = path.with_name(f".{os.getpid()}.ticktrace")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("wb") as file:
+        if access:
+            access.make_folder(path.parent)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with open(access.open(temporary) if access else temporary, "wb") as file:
+            file.truncate()
             yield file
         temporary.replace(path)
     except OSError as error:

@@ -1,6 +1,7 @@
 """One `ticktrace import`: what it reads, what it says of each file, and how it ends."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from ticktrace_cli.workers import Signals
 from ticktrace_importers import archives, folders, sources
 from ticktrace_importers.formats import OtherJson, Summary
 from ticktrace_importers.sources import Source
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 _POLL_SECONDS = 0.5
@@ -38,7 +40,9 @@ class ImportRun:
         with closing(Pipeline(self.settings, files, is_frugal=True)) as pipeline:
             yield
             if self._imported:
-                pipeline.flush([self.job], wait or is_embedded, 1e9 if is_embedded else timeout)
+                pipeline.flush(
+                    [self.job], wait or is_embedded, math.inf if is_embedded else timeout
+                )
 
     def once(self, paths: list[Path]) -> None:
         found = {path: sources.find(path) for path in paths}
@@ -53,14 +57,15 @@ class ImportRun:
             if not any(source.path.resolve() in told for source in each):
                 self._fail(path, f"{path}: the folder has no trace, profile or dump")
 
-    def follow(self, paths: list[Path]) -> None:
-        """A folder need not be there yet."""
+    def follow(self, paths: list[Path], prefix: str) -> None:
+        """A folder need not be there yet. The journal goes by the `prefix` that the user gave."""
         if file := next((path for path in paths if path.is_file()), None):
             raise BadInput(f"{file}: --follow takes folders")
         settings, signals = self.settings, Signals()
-        key = repr((self.job, self.attempt, self.rank, settings.brokers, settings.prefix))
+        key = repr((self.job, self.attempt, self.rank, settings.brokers, prefix))
         name = hashlib.sha256((key + repr(sorted(p.resolve() for p in paths))).encode()).hexdigest()
-        watch = Watch(paths, settings.data_dir / "follow" / f"{name[:16]}.json")
+        journal = settings.data_dir / "follow" / f"{name[:16]}.json"
+        watch = Watch(paths, journal, Access.of(settings.data_dir))
         while not signals.have_come:
             began = time.monotonic()
             try:

@@ -1,147 +1,136 @@
-"""Runs a command traced. Whatever goes wrong with its trace, the command runs as it would have."""
+"""Runs a command traced. Whatever goes wrong with its trace, the command runs as it would have.
 
+This process only waits for the command. All the tracing is done by a fork of it, the *tracer*,
+which may fail, hang or be killed without changing the exit code.
+"""
+
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 import uuid
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
+
+import psutil
 
 from ticktrace import _folder, _identity
-from ticktrace_analysis.attempts import numbered
-from ticktrace_cli import console
-from ticktrace_cli.pipeline import Pipeline
+from ticktrace_cli import children, console
 from ticktrace_cli.settings import HOOK_PATH, Settings
-from ticktrace_cli.signals import Forwarder
-from ticktrace_cli.wiring import TraceFiles
-from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.messages import EVERY_JOB
-from ticktrace_shipper.folder import Backlog, holder, last_words, outage, ring_names
-from ticktrace_shipper.ring_file import RingFile
-from ticktrace_transport.stats import Stopped
+from ticktrace_cli.signals import Forwarder, outlast_signals
+from ticktrace_cli.tracer import NOT_STORED, Plan, trace
 
-_SHIP_SECONDS, _CAPTURE_SECONDS, _SPOOL_SECONDS = 20, 300, 0.5
+_START_SECONDS = 10  # for the tracer to choose the log
+_STALL_SECONDS = 20
+_LONGEST_SECONDS = 300
+_PROGRESS_CPU_SECONDS = 2  # A tracer that only waits takes far less in _STALL_SECONDS.
 
 
-@dataclass
-class Outcome:
-    code: int
-    run_id: str = ""  # Its processes record it, and `--attempt` takes it.
-    stored: bool = False
-    # For each job that a flush was sent for, the name of the last attempt that was seen of it.
-    flushed: dict[str, str] = field(default_factory=dict)
+class Outcome(NamedTuple):
+    code: int  # the command's
+    is_traced: bool  # The tracer has done all its work.
 
 
-def launch(
-    settings: Settings,
-    command: list[str],
-    job: str | None,
-    files: TraceFiles,
-    timeout: float | None,
-) -> Outcome:
-    """With a `timeout`, waits that long at most for the store once the command has ended."""
-    environment = settings.environment() | ({"TICKTRACE_JOB": job} if job else {})
+def new_run_id() -> str:
+    """The command's processes record it, and `--attempt` takes it."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def launch(settings: Settings, command: list[str], plan: Plan) -> Outcome:
+    try:
+        tracer, channel = _start_tracer(settings, plan)
+    except OSError as error:
+        return Outcome(run_untraced(command, error), False)
+    with closing(channel):
+        with suppress(EOFError, OSError):  # It has said why. The events wait for a later run.
+            settings = channel.recv() if channel.poll(_START_SECONDS) else settings
+        code, has_run = _run(command, _environment(settings, plan))
+        if has_run:
+            with suppress(OSError):
+                channel.send(None)
+            _wait_for(tracer, channel)
+    tracer.kill()
+    return Outcome(code, tracer.exitcode == 0)
+
+
+def run_untraced(command: list[str], cause: Exception) -> int:
+    console.say(f"warning: the command runs untraced: {cause}")
+    return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"})[0]
+
+
+def _start_tracer(settings: Settings, plan: Plan) -> tuple[BaseProcess, Connection]:
+    """It sends the command's settings, is told when that has ended, and then reports progress."""
+    ours, its = multiprocessing.Pipe()
+
+    def work() -> int:
+        outlast_signals()
+        trace(settings, plan, its)
+        return 0
+
+    with closing(its):
+        return children.fork(work, NOT_STORED), ours
+
+
+def _environment(settings: Settings, plan: Plan) -> dict[str, str]:
+    environment = settings.environment() | ({"TICKTRACE_JOB": plan.job} if plan.job else {})
     paths = HOOK_PATH, environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment[_folder.LAUNCHER_PYTHON] = sys.executable
-    outcome = Outcome(0, f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
-    environment[_identity.RUN_ID] = outcome.run_id
+    environment[_identity.RUN_ID] = plan.run_id
     # Flows pair within a recorded name, so ranks that have a `run` each must not get one each.
     if not settings.brokers and not _identity.is_named_by_launcher():
-        environment["TICKTRACE_ATTEMPT"] = outcome.run_id
-    rings = _Rings(settings, environment, outcome.run_id)
+        environment["TICKTRACE_ATTEMPT"] = plan.run_id
+    return environment
+
+
+def _run(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
+    """Its exit code as a shell gives it, and whether it could be started."""
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")
-        return Outcome(127 if isinstance(error, FileNotFoundError) else 126)
-
-    pipeline = None
+        return 127 if isinstance(error, FileNotFoundError) else 126, False
     with closing(Forwarder(child)) as signals:
-        with _reported():
-            pipeline = Pipeline(settings, files)
         while child.poll() is None:
-            rings.tend()
             signals.pass_on()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(0.1)
-    outcome.code = child.returncode if child.returncode >= 0 else 128 - child.returncode
-    if pipeline:
-        with _reported(), closing(pipeline):
-            rings.wait_until_shipped()
-            # A script may name its own job, and end before its ring is seen here.
-            jobs = rings.jobs | ({job} if job else set()) if settings.brokers else {EVERY_JOB}
-            pipeline.flush(jobs, wait=timeout is not None, timeout=timeout or 0)
-            outcome.stored = timeout is not None
-            own = rings.own_jobs | ({job} if job else set())
-            outcome.flushed = {name: rings.last_attempt(name) for name in own}
-    return outcome
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode, True
 
 
-class _Rings:
-    """Keeps a shipper on the folder, also for a Python that has the library alone."""
-
-    def __init__(self, settings: Settings, environment: dict[str, str], run_id: str) -> None:
-        self.jobs: set[str] = set()
-        self.own_jobs: set[str] = set()  # Other runs may share the folder.
-        self._run_id = run_id
-        self._not_training: dict[str, RingFile] = {}  # this run's, by file name
-        self._trainers: Counter[tuple[str, int]] = Counter()  # this run's, by job and rank
-        self._folder, self._environment = settings.ring_dir, environment
-        self._spool = settings.spool
-        self._external = settings.brokers and _folder.shipper_is_external()
-        self._names: set[str] = set()
-
-    def tend(self) -> None:
-        with suppress(OSError):  # The job has said what is wrong with the folder.
-            known, self._names = self._names, ring_names(self._folder)
-            if self._names and not self._external:
-                _folder.ensure_shipper(str(self._folder), self._environment)
-            for name in self._names - known:
-                with suppress(ValueError, KeyError):
-                    self._note(name, RingFile(self._folder / name))
-        for name, ring in list(self._not_training.items()):
-            if ring.is_trainer:
-                self._trainers[ring.identity["job"], ring.identity["rank"]] += 1
-            if ring.is_trainer or name not in self._names:
-                del self._not_training[name]
-
-    def last_attempt(self, job: str) -> str:
-        """Each of a rank's trainers is in an attempt of its own."""
-        counts = (count for (name, _), count in self._trainers.items() if name == job)
-        return numbered(self._run_id, max(counts, default=1))
-
-    def _note(self, name: str, ring: RingFile) -> None:
-        self.jobs.add(ring.identity["job"])
-        if ring.identity.get("run") == self._run_id:
-            self.own_jobs.add(ring.identity["job"])
-            self._not_training[name] = ring
-
-    def wait_until_shipped(self) -> None:
-        """Gives up as soon as the shipper says that the log is away."""
-        backlog, began = Backlog(self._folder, self._spool), time.monotonic()
-        had_captures = bool(backlog.captures)
-        while not backlog.shipped():
-            waited = time.monotonic() - began
-            if waited >= _SPOOL_SECONDS and (cause := outage(self._folder)):
-                raise RetryLater(
-                    f"{cause}; {holder(self._folder)} keeps the events, and goes on trying"
-                )
-            if waited >= (_CAPTURE_SECONDS if had_captures else _SHIP_SECONDS):
-                raise RetryLater(
-                    f"events are still in {self._folder} or {self._spool}, where the shipper"
-                    f" keeps trying; it last said: {last_words(self._folder) or 'nothing'}"
-                )
-            self.tend()
-            time.sleep(0.02)
+def _wait_for(tracer: BaseProcess, channel: Connection) -> None:
+    """For as long as it reports progress or computes, and no longer than the limit."""
+    began = progress_at = time.monotonic()
+    cpu_seconds = _cpu_seconds(tracer)
+    while tracer.exitcode is None:
+        now = time.monotonic()
+        if _has_reported(channel) or _cpu_seconds(tracer) >= cpu_seconds + _PROGRESS_CPU_SECONDS:
+            progress_at = now
+            cpu_seconds = _cpu_seconds(tracer)
+        if now - progress_at > _STALL_SECONDS or now - began > _LONGEST_SECONDS:
+            console.say(
+                f"the trace may not be stored: gave up after {now - began:.0f} s."
+                " `ticktrace doctor` finds what is stuck, and `ticktrace serve --drain` goes on"
+            )
+            return
+        tracer.join(0.1)
+    if tracer.exitcode < 0:
+        console.say(f"{NOT_STORED}its workers were killed; run `ticktrace serve --drain`")
 
 
-@contextmanager
-def _reported() -> Iterator[None]:
-    try:
-        yield
-    except (BadInput, RetryLater, Stopped, OSError) as error:
-        console.say(f"the trace is not stored: {error}")
+def _has_reported(channel: Connection) -> bool:
+    has_reported = False
+    with suppress(EOFError, OSError):
+        while channel.poll():
+            channel.recv()
+            has_reported = True
+    return has_reported
+
+
+def _cpu_seconds(process: BaseProcess) -> float:
+    with suppress(psutil.Error):
+        return float(sum(psutil.Process(process.pid).cpu_times()[:2]))
+    return 0.0

@@ -1,15 +1,18 @@
 """The pipeline as `run` and `import` see it: started where missing, flushed at the end."""
 
 import ctypes
+import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 
 from ticktrace_cli import console, wiring
 from ticktrace_cli.settings import Settings
 from ticktrace_cli.workers import Crew
 from ticktrace_schemas.errors import RetryLater
+from ticktrace_schemas.topics import Topic
 from ticktrace_transport.flush import flush_and_wait, send_flush
+from ticktrace_transport.log import Checkpoint
 from ticktrace_transport.worker import Worker
 
 _PATIENCE_SECONDS = 5
@@ -34,12 +37,27 @@ class Pipeline:
             self._crew = Crew([wiring.convert(settings), wiring.pair(settings), sink])
         self._crew.start()
 
-    def flush(self, jobs: Collection[str], wait: bool, timeout: float) -> None:
-        """With `wait`, returns when all that the log has of these jobs is in the store."""
+    def flush(
+        self,
+        jobs: Collection[str],
+        wait: bool,
+        timeout: float = math.inf,
+        on_progress: Callable[[], None] | None = None,
+    ) -> None:
+        """With `wait`, returns when all that the log has of these jobs is in the store.
+
+        `on_progress` is called whenever the trace sink is seen to have read further.
+        """
         self._crew.limit_patience(_PATIENCE_SECONDS)
         deadline = time.monotonic() + timeout
+        places: list[Checkpoint] = []
 
         def keep_waiting() -> bool:
+            if on_progress and not self._settings.brokers:
+                before = places.copy()
+                places[:] = log.checkpoints("traces", Topic.TIMELINE)
+                if places != before:
+                    on_progress()
             return not self._crew.stop.is_set() and time.monotonic() < deadline
 
         with closing(self._settings.open_log()) as log:

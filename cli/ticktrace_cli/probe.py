@@ -8,16 +8,15 @@ import time
 import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from ticktrace import _folder
-from ticktrace_cli import wiring
+from ticktrace_cli import routing, wiring
 from ticktrace_cli.settings import PROBE_JOB, Settings
 from ticktrace_cli.workers import Crew, Runnable
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as rings
-from ticktrace_store.files import Files
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_transport import tail
 from ticktrace_transport.flush import flush_and_wait, send_flush
@@ -45,7 +44,9 @@ class Probe(ExitStack):
     def __init__(self, settings: Settings, seconds: float, metrics_urls: list[str]) -> None:
         super().__init__()
         self._settings, self._seconds, self._urls = settings, seconds, metrics_urls
-        self._log = self.enter_context(closing(settings.open_log()))
+        with suppress(RetryLater, BadInput, OSError):  # The first hop says what is wrong.
+            self._settings = self.enter_context(routing.claimed(settings))
+        self._log = self.enter_context(closing(self._settings.open_log()))
         # A rank of its own tells this probe's series from the last one's.
         self._attempt, self._rank = uuid.uuid4().hex[:12], random.randrange(10**6)
 
@@ -75,7 +76,7 @@ class Probe(ExitStack):
             self._raw_ends = _ends(self._log)
             if wrong := self._log.misconfigurations():
                 raise Stuck("; ".join(wrong), "change the topic's settings with Kafka's tools")
-        where = f"Kafka at {settings.brokers}" if settings.brokers else settings.data_dir / "log"
+        where = f"Kafka at {settings.brokers}" if settings.brokers else settings.log_home / "log"
         return f"{where} has the topics of {settings.prefix}"
 
     def _write_ring(self) -> str:
@@ -152,7 +153,7 @@ class Probe(ExitStack):
     def _commit(self) -> str:
         if not self._settings.brokers:
             with _stuck_on_error("check --store, its permissions and credentials"):
-                Files(self._settings.store).check()
+                self._settings.open_store().check()
         self._stand_in(wiring.trace_sink)
         deadline = time.monotonic() + self._seconds
         with _stuck_on_error(_ACLS):
@@ -174,7 +175,7 @@ class Probe(ExitStack):
             "set TICKTRACE_STORE to the trace sink's store; then see `ticktrace dead-letters list`"
         )
         with _stuck_on_error(fix):
-            reader = JobReader(Files(store), PROBE_JOB, [])
+            reader = JobReader(self._settings.open_store(), PROBE_JOB, [])
             streams = [s for s in reader.streams.values() if s.attempt == self._attempt]
             kinds = reader.read(Query(streams, columns=["kind"]))["kind"].to_pylist()
         if sorted(kinds) != _ROWS:

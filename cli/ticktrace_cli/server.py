@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.exposition import ThreadingWSGIServer, gzip_accepted
 
 from ticktrace_cli import exposition
+from ticktrace_cli.loopback import is_addressed_to_loopback, is_loopback
 from ticktrace_cli.workers import PortTaken
 from ticktrace_schemas.metrics import Sample
 
@@ -36,6 +37,10 @@ def listening(
 
     def app(environ: dict[str, Any], start_response: Any) -> Any:
         path = environ["PATH_INFO"]
+        is_foreign = not is_addressed_to_loopback(environ.get("HTTP_HOST", "localhost"))
+        if path == "/metrics" and is_foreign and is_loopback(str(server.server_address[0])):
+            start_response("403 Forbidden", [("Content-Type", "text/plain")])
+            return [b"on loopback, the address has to be localhost; see --metrics-host\n"]
         if path == "/metrics":
             body = exposition.text(samples()) + generate_latest(registry)
             headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +16,9 @@ from ticktrace import _folder
 from ticktrace_schemas.errors import BadInput
 from ticktrace_transport.log import Log
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
+
+if TYPE_CHECKING:
+    from ticktrace_store.files import Files
 
 PROBE_JOB = "ticktrace-doctor"
 HOOK_PATH = str(Path(_folder.__file__).resolve().with_name("_hook"))
@@ -25,6 +28,7 @@ SPOOL_MEGABYTES, SESSION_SECONDS, HOST_SECONDS = 1000, 15, 1
 _GENERAL = {
     "brokers": "Kafka's `host:port`, or several with commas. Default: the embedded log.",
     "data_dir": f"Folder of the embedded log and the store. Default: {_folder.DEFAULT_DIR}.",
+    "log_dir": "Another folder for the embedded log. Default: --dir, if that is on a local disk.",
     "store": "Another folder for the store, or an fsspec URL such as `s3://bucket/traces`.",
     "prefix": f"Prefix of topics and groups. Default: {_folder.DEFAULT_PREFIX}.",
     "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
@@ -65,6 +69,7 @@ def variable(flag: str) -> str:
 class Settings:
     brokers: str
     data_dir: Path
+    log_dir: Path | None
     store: str
     ring_dir: Path
     prefix: str
@@ -85,23 +90,27 @@ class Settings:
         for broker in brokers.split(",") if brokers else ():
             if not re.fullmatch(r"(\[[^]]+\]|[^\s:/]+)(:[0-9]{1,5})?", broker.strip()):
                 raise BadInput(f"broker is {broker!r}, expected host:port")
-        data_dir = os.path.abspath(given.get("data_dir") or _folder.DEFAULT_DIR)
+        data_dir = _absolute(given.get("data_dir") or _folder.DEFAULT_DIR)
+        log_dir = _path(given.get("log_dir"))
         store = given.get("store") or os.path.join(data_dir, "store")
         if re.match(r"\w\w+:/([^/]|/?$)", store):
             raise BadInput(
                 f"store is {store!r}, expected a folder or a URL like s3://bucket/traces"
             )
-        rings = given.get("ring_dir") or _folder.default_path(brokers, prefix, data_dir)
-        rings = os.path.abspath(rings)
+        rings = given.get("ring_dir") or _folder.default_path(
+            brokers, prefix, str(log_dir or data_dir)
+        )
+        rings = _absolute(rings)
         security = {
-            field.name: os.path.abspath(value) if field.name.endswith("_file") else value
+            field.name: _absolute(value) if field.name.endswith("_file") else value
             for field in fields(Security)
             if (value := given.get(field.name))
         }
         return cls(
             brokers,
             Path(data_dir),
-            store if "://" in store else os.path.abspath(store),
+            log_dir,
+            store if "://" in store else _absolute(store),
             Path(rings),
             prefix,
             _path(given.get("spool_dir")),
@@ -121,6 +130,20 @@ class Settings:
         """Each ring folder has its own, so that no shipper takes events meant for another log."""
         own = Path(_folder.default_spool(str(self.ring_dir)))
         return (self.spool_dir or own.parent) / own.name
+
+    @property
+    def has_default_store(self) -> bool:
+        return self.store == str(self.data_dir / "store")
+
+    @functools.cached_property
+    def log_home(self) -> Path:
+        """The folder that has the embedded log, in `log/`. By default it is on this host's disk."""
+        from ticktrace_transport.one_host import is_on_local_disk
+
+        if self.log_dir:
+            return self.log_dir
+        homes = [self.data_dir, *map(Path, _folder.local_log_homes(str(self.data_dir)))]
+        return next(filter(is_on_local_disk, homes), homes[-1])
 
     def environment(self) -> dict[str, str]:
         """For a child process."""
@@ -152,11 +175,25 @@ class Settings:
             return KafkaLog(self.brokers, self.prefix, self.security, self.session_seconds)
         from ticktrace_transport.embedded import EmbeddedLog
 
-        return EmbeddedLog(self.data_dir, self.prefix)
+        if _folder.is_default(str(self.log_home)):
+            _folder.prepare(str(self.log_home))  # This refuses one that another user has made.
+        return EmbeddedLog(self.log_home, self.prefix)
+
+    def open_store(self) -> "Files":
+        from ticktrace_store.files import Files
+
+        return Files(self.store, self.data_dir)
+
+
+def _absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise BadInput(f"{path}: the working folder has been removed") from None
 
 
 def _path(text: str | None) -> Path | None:
-    return Path(os.path.abspath(text)) if text else None
+    return Path(_absolute(text)) if text else None
 
 
 def _number(
@@ -171,8 +208,18 @@ def _number(
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's `settings` parameter by the shared flags."""
+
+    @functools.wraps(command)
+    def resolved(given: dict[str, str | None], /, **arguments: Any) -> None:
+        command(Settings.resolve(**given), **arguments)
+
+    return with_setting_flags(resolved)
+
+
+def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command that resolves its settings itself. Its first parameter gets the flags."""
     signature = inspect.signature(command)
-    own = [p for p in signature.parameters.values() if p.name != "settings"]
+    own = list(signature.parameters.values())[1:]
     shared = [
         inspect.Parameter(
             field,
@@ -186,8 +233,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        settings = Settings.resolve(**{field: arguments.pop(field) for field in _FLAGS})
-        command(settings, **arguments)
+        command({field: arguments.pop(field) for field in _FLAGS}, **arguments)
 
     wrapper.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}

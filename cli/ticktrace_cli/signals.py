@@ -12,6 +12,12 @@ _WITNESS = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sy
 _WITNESS_SECONDS = 0.1
 
 
+def outlast_signals() -> None:
+    """For a process beside the child, which gets whatever the whole group gets."""
+    for number in _FORWARDED:
+        signal.signal(number, lambda number, frame: None)  # Its own children would inherit SIG_IGN.
+
+
 class Forwarder:
     """A second SIGTERM can cut short the checkpoint that the first one began.
 
@@ -31,12 +37,7 @@ class Forwarder:
     def pass_on(self) -> None:
         while self._pending:
             number = self._pending.popleft()
-            with suppress(subprocess.TimeoutExpired):
-                self._witness.wait(_WITNESS_SECONDS)
-            to_the_group = self._witness.returncode == -number
-            if self._witness.returncode is not None:
-                self._stop_witness()
-                self._witness = self._start_witness()
+            to_the_group = self._has_witnessed(number)
             with suppress(ProcessLookupError):
                 if not to_the_group or os.getpgid(self._child.pid) != os.getpgrp():
                     self._child.send_signal(number)
@@ -46,10 +47,24 @@ class Forwarder:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
-    def _start_witness(self) -> subprocess.Popen[bytes]:
+    def _has_witnessed(self, number: int) -> bool:
+        if not self._witness:
+            return False
+        with suppress(subprocess.TimeoutExpired):
+            self._witness.wait(_WITNESS_SECONDS)
+        code = self._witness.returncode
+        if code is not None:
+            self._stop_witness()
+            self._witness = self._start_witness()
+        return code == -number
+
+    def _start_witness(self) -> subprocess.Popen[bytes] | None:
         command, nowhere = [sys.executable, "-ISc", _WITNESS], subprocess.DEVNULL
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        with suppress(OSError):  # The job may have used up its processes or its memory.
+            return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
+        return None
 
     def _stop_witness(self) -> None:
-        self._witness.kill()
-        self._witness.communicate()
+        if self._witness:
+            self._witness.kill()
+            self._witness.communicate()

@@ -12,6 +12,7 @@ from ticktrace_cli import console
 from ticktrace_importers import files, op_range, sources
 from ticktrace_importers.recording import Position
 from ticktrace_importers.sources import Source
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput
 
 FORMAT_VERSION = 1
@@ -29,8 +30,9 @@ class _Seen:
 class Watch:
     """The journal is written after the events. Only a file that has grown depends on it."""
 
-    def __init__(self, folders: list[Path], journal: Path) -> None:
+    def __init__(self, folders: list[Path], journal: Path, access: Access) -> None:
         self._folders, self._journal = folders, journal
+        self._access = access
         self._seen: dict[Path, _Seen] = {}
         self._beginnings: dict[Path, list[Any]] = {}
         self._done: dict[str, dict[str, Any]] = {}
@@ -61,7 +63,7 @@ class Watch:
             version, beginning = seen.version * is_whole, self._beginnings[source.path]
             about = {"version": version, "beginning": beginning, "position": position}
             self._done[_key(source)] = about
-            with console.writing(self._journal) as file:
+            with console.writing(self._journal, self._access) as file:
                 file.write(json.dumps({"version": FORMAT_VERSION, "files": self._done}).encode())
 
     def _is_due(self, source: Source) -> bool:

@@ -101,9 +101,8 @@ def trace_sink(
     roll_bytes: int = ROLL_BYTES,
 ) -> Worker:
     from ticktrace_sinks.traces import Rolling, TraceSink
-    from ticktrace_store.files import Files as Store
 
-    store, rolling = Store(settings.store), Rolling(_SUFFIXES.get(files), roll, roll_bytes)
+    store, rolling = settings.open_store(), Rolling(_SUFFIXES.get(files), roll, roll_bytes)
     seconds = parsing.age_ns("--retention", retention) / 1e9 if retention else 0
     return Worker(settings.open_log(), TraceSink.stage, lambda: TraceSink(store, rolling, seconds))
 

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from ticktrace_cli import console
 from ticktrace_schemas.metrics import Sample
 from ticktrace_transport.stats import Stats
 
-_DRAIN_PATIENCE_SECONDS, _START_SECONDS, _AGAIN_SECONDS = 30, 3, 5
+_DRAIN_PATIENCE_SECONDS, _START_SECONDS = 30, 3
 
 
 class PortTaken(OSError):
@@ -82,20 +82,6 @@ class Signals:
     def _take(self, number: int, frame: object) -> None:
         self.have_come = True
         signal.signal(number, signal.SIG_DFL)
-
-
-def run_as_sidecar(make: Callable[[], Runnable], host: str, port: int | None) -> None:
-    """It never fails: Kubernetes would take the pod for unready, or its job for failed."""
-    signals = Signals()
-    while not signals.have_come:
-        try:
-            run_until_stopped([make()], False, host, port, signals)
-        except Exception as error:
-            console.say(f"{error}" + "; starting again" * (not signals.have_come))
-            port = None if isinstance(error, PortTaken) else port
-        deadline = time.monotonic() + _AGAIN_SECONDS
-        while not signals.have_come and time.monotonic() < deadline:
-            time.sleep(0.1)
 
 
 def run_until_stopped(

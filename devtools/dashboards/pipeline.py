@@ -44,13 +44,21 @@ def board() -> dashboard.Dashboard:
         ),
         graph(
             "Loss",
-            "Events that found no room on their host, and records that a worker passed over.",
+            "Events that found no room on their host, or in the Prometheus sink's series.",
             "cps",
             {
                 "dropped on hosts": _rate("events_dropped", ""),
-                "expired: {{stage}}": _rate("worker_expired_records"),
-                "dead letters: {{stage}}": _rate("worker_bad_records"),
                 "past a cap: {{limit}}": _rate("series_overflow", "limit"),
+            },
+        ),
+        graph(
+            "Passed over",
+            "Since each worker started. No rate would show what it found before its first scrape.",
+            "short",
+            {
+                "expired: {{stage}}": "sum by (stage) (ticktrace_worker_expired_records_total)",
+                "dead letters: {{stage}}": "sum by (stage) (ticktrace_worker_bad_records_total)",
+                "damaged files": "sum(ticktrace_store_damaged_files_total)",
             },
         ),
         graph(

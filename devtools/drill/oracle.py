@@ -55,10 +55,13 @@ class Verdict(NamedTuple):
     lost: int
     doubled: int
     unexpected: int
+    unexplained: int = 0  # steps that the damaged job lacks, and that were in no damaged file
 
     @property
     def passed(self) -> bool:
-        return self.events > 0 and not (self.lost or self.doubled or self.unexpected)
+        return self.events > 0 and not (
+            self.lost or self.doubled or self.unexpected or self.unexplained
+        )
 
 
 def judge(store: Path, steps: Sequence[int]) -> Verdict:

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtools.broker import Cluster
-from devtools.drill import oracle
+from devtools.drill import damage, oracle
 from devtools.drill.stage import Stage
 from devtools.drill.trainer import EVENTS_PER_STEP, RANKS
 
 _HOSTS, _PARTITIONS = 2, 4
+_VICTIMS_PACE = 2  # steps a second, of the job whose files are damaged
 _SESSION_SECONDS, _RECOVERY_SECONDS = 6, 240
 _RECORDS = "ticktrace_worker_records_total"
 _WORKERS = {
@@ -46,6 +47,8 @@ class Drill:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.faults: Counter[str] = Counter()
         self._plan, self._folder, self._over = plan, folder, threading.Event()
+        self._store = folder / "store"
+        self._damage = damage.Damage(self._store)
         self._began = time.monotonic()
         self._environment = {k: v for k, v in os.environ.items() if "TICKTRACE_" not in k} | {
             "TICKTRACE_DIR": str(folder),
@@ -72,8 +75,11 @@ class Drill:
             stages = [stack.enter_context(closing(stage)) for stage in self._stages()]
             for stage in stages:
                 stage.add()
-            trainers = [stack.enter_context(self._trainer(rank)) for rank in range(RANKS)]
+            pace = plan.events_per_second / RANKS / EVENTS_PER_STEP
+            trainers = [stack.enter_context(self._trainer("drill", n, pace)) for n in range(RANKS)]
+            victim = stack.enter_context(self._trainer(damage.JOB, 0, _VICTIMS_PACE))
             self._make_trouble(stages, cluster)
+            victims_steps = int(victim.communicate()[0])
             steps = [int(trainer.communicate()[0]) for trainer in trainers]
             self._say("the job has ended")
             for stage in stages:
@@ -82,7 +88,8 @@ class Drill:
             for host in range(_HOSTS):
                 self._command(host, "ship", "--drain")
             self._command(0, "serve", "--drain", "--window-seconds", "120")
-        return oracle.judge(self._folder / "store", steps)
+        verdict = oracle.judge(self._store, steps)
+        return verdict._replace(unexplained=self._damage.unexplained(victims_steps))
 
     def _stages(self) -> list[Stage]:
         shippers = {f"ship-{host}": (["ship"], _RECORDS, host) for host in range(_HOSTS)}
@@ -92,17 +99,17 @@ class Drill:
             for name, (command, progress, host) in every.items()
         ]
 
-    def _trainer(self, rank: int) -> subprocess.Popen[bytes]:
-        pace = self._plan.events_per_second / RANKS / EVENTS_PER_STEP
-        command = [sys.executable, "-m", "devtools.drill.trainer", str(rank), str(pace)]
+    def _trainer(self, job: str, rank: int, pace: float) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-m", "devtools.drill.trainer", job, str(rank), str(pace)]
         pipe = subprocess.PIPE
         return subprocess.Popen(command, env=self._on(rank % _HOSTS), stdin=pipe, stdout=pipe)
 
     def _make_trouble(self, stages: list[Stage], cluster: Cluster | None) -> None:
         plan = self._plan
         end = time.monotonic() + 1 + plan.events / plan.events_per_second
-        with ThreadPoolExecutor(len(stages) + 1) as pool:
+        with ThreadPoolExecutor(len(stages) + 2) as pool:
             troubles = [pool.submit(self._trouble_stage, stage) for stage in stages]
+            troubles.append(pool.submit(self._trouble_files))
             if cluster:
                 troubles.append(pool.submit(self._trouble_brokers, cluster, stages))
             try:
@@ -146,6 +153,17 @@ class Drill:
                     cluster.stop(node, signal.SIGTERM if name == "restart" else signal.SIGKILL)
                 time.sleep(chance.uniform(0, 5))
                 cluster.start()
+
+    def _trouble_files(self) -> None:
+        chance = random.Random(f"{self._plan.seed} files")
+        while True:
+            for name in chance.sample(list(damage.FAULTS), len(damage.FAULTS)):
+                while not self._damage.strike(name):
+                    if self._over.wait(0.2):
+                        return
+                self._count(name, "file")
+                if self._over.wait(chance.uniform(2, 10)):
+                    return
 
     def _await_work(self, stage: Stage) -> None:
         """Each fault meets a stage that works, and one that does not recover fails the drill."""

@@ -13,8 +13,8 @@ RANKS, SPANS = 4, 96
 EVENTS_PER_STEP = SPANS + 5  # with the step, a mark, a counter and two halves
 
 
-def main(rank: int, steps_per_second: float) -> None:
-    ticktrace.init(job="drill", rank=rank, world_size=RANKS, attempt="1")
+def main(job: str, rank: int, steps_per_second: float) -> None:
+    ticktrace.init(job=job, rank=rank, world_size=RANKS, attempt="1")
     step, began = 0, time.monotonic()
     names = [f"op{n}" for n in range(SPANS)]
     while True:
@@ -34,4 +34,4 @@ def main(rank: int, steps_per_second: float) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))

@@ -20,14 +20,20 @@ _START_SECONDS = 10
 _KEEPER = '(n=0; while "$@"; [ $? -gt 128 ] && [ $((n += 1)) -lt 100 ]; do sleep 1; done) &'
 
 
-def default_path(brokers: str, prefix: str, data_dir: str) -> str:
+def default_path(brokers: str, prefix: str, log_dir: str) -> str:
     """A folder for each user and log, so that no shipper takes events meant for another log."""
-    return _private(_memory(), f"{brokers or os.path.realpath(data_dir)}/{prefix}")
+    return _private(_memory(), f"{brokers or os.path.realpath(log_dir)}/{prefix}")
 
 
 def default_spool(ring_folder: str) -> str:
     """On this host's disk, and the same for every shipper of the ring folder."""
     return _private("/var/tmp", ring_folder)
+
+
+def local_log_homes(data_dir: str) -> list[str]:
+    """For the embedded log of a data folder that hosts share. A host may have no disk."""
+    key = f"log of {os.path.realpath(data_dir)}"
+    return [_private("/var/tmp", key), _private(_memory(), key)]
 
 
 def is_default(folder: str) -> bool:
@@ -41,7 +47,7 @@ def path_from_environment() -> str:
         or default_path(
             get("TICKTRACE_BROKERS", ""),
             get("TICKTRACE_TOPIC_PREFIX") or DEFAULT_PREFIX,
-            get("TICKTRACE_DIR") or DEFAULT_DIR,
+            get("TICKTRACE_LOG_DIR") or get("TICKTRACE_DIR") or DEFAULT_DIR,
         )
     )
 

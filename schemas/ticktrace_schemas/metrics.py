@@ -87,6 +87,9 @@ EXPIRED = _declare("worker_expired_records_total", "stage", "Records that retent
 BAD_RECORDS = _declare("worker_bad_records_total", "stage", "Records that could not be read.")
 RETRIES = _declare("worker_retries_total", "stage", "Calls to the log or the store that failed.")
 RESTARTS = _declare("worker_restarts_total", "stage", "Consumers replaced as broken or stalled.")
+MISCONFIGURATIONS = _declare(
+    "worker_wrong_topic_settings", "stage", "Settings of its topic that were wrong at its start."
+)
 SHIP_DROPPED = _declare("ship_dropped_events_total", "", "Drops in the rings that it has seen.")
 SPOOL_BYTES = _declare("spool_bytes", "", "Size of what waits on disk for the log.")
 SPOOL_FULL = _declare("spool_full", "", "1 while the spool is at its cap or cannot be written.")
@@ -96,3 +99,4 @@ HALVES_EVICTED = _declare("pair_evicted_halves_total", "", "Halves let go early,
 STORED = _declare("store_rows_total", "", "Rows committed to the store.")
 REPEATS = _declare("store_repeats_total", "", "Rows that the store had already.")
 FILES_EXPIRED = _declare("store_expired_files_total", "", "Files that retention has removed.")
+FILES_DAMAGED = _declare("store_damaged_files_total", "", "Files that the sink has found damaged.")

@@ -40,13 +40,20 @@ class Seen:
                 new[at + low - first : at + high - first] = True
         return np.flatnonzero(new)
 
+    def streams(self) -> set[str]:
+        return {key for key in self.bounds if "/" not in key}
+
+    def end(self, stream: str) -> int:
+        """The index after the stream's highest."""
+        return (self.bounds.get(stream) or [0])[-1]
+
     def count(self, stream: str) -> int:
         bounds = self.bounds.get(stream, [])
         return sum(bounds[1::2]) - sum(bounds[::2])
 
     def missing(self, stream: str, reported: int = 0) -> int:
         """How many events are absent, below the stream's highest or the count that it reported."""
-        return max(reported, *self.bounds.get(stream, [0])[-1:]) - self.count(stream)
+        return max(reported, self.end(stream)) - self.count(stream)
 
     def skip(self, stream: str, events: int) -> None:
         """Takes the stream's first so many events for seen."""

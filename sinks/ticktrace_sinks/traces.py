@@ -1,10 +1,10 @@
 """The trace sink: gathers each job's events, and commits them as one data file."""
 
 import io
+import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ticktrace_schemas import metrics, status
@@ -17,7 +17,7 @@ from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
 from ticktrace_store import heartbeats, layout
 from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files, Gone
+from ticktrace_store.files import Damaged, Files
 from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
@@ -54,6 +54,7 @@ class TraceSink(Step):
         self._flushes: dict[int, Barriers] = defaultdict(Barriers)
         self._to_answer: list[Flushed] = []
         self._counts: Counter[Metric] = Counter()
+        self._damaged: set[str] = set()  # the paths that it has told of
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         for delivery in deliveries:
@@ -107,17 +108,19 @@ class TraceSink(Step):
 
     def samples(self) -> Iterator[Sample]:
         yield from (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+        yield Sample(metrics.FILES_DAMAGED, (), len(self._damaged))
         yield Sample(metrics.FILES_EXPIRED, (), self._retention.removed if self._retention else 0)
 
     def _commit(self, partition: int, job: str) -> None:
         """Every part may be done again: the buffer is held, and read again, until all are done."""
-        buffer, chain = self._buffers[partition, job], Chain(self._files, job, partition)
+        buffer = self._buffers[partition, job]
+        chain = Chain(self._files, job, partition, self._note_damage)
         stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
         reports = list(status.latest(buffer.batches, buffer.logged_ns))
-        streams = heartbeats.update(self._files, job, partition, reports, seen)
+        streams = heartbeats.update(self._files, job, partition, reports, seen, self._note_damage)
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.
         for number in range(max(newest - bool(stored), 1), newest + 1):
@@ -125,6 +128,11 @@ class TraceSink(Step):
         rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
+
+    def _note_damage(self, damage: Damaged) -> None:
+        if damage.path not in self._damaged:
+            self._damaged.add(damage.path)
+            logging.getLogger("ticktrace").warning("traces: %s; going on without it", damage)
 
     def _write_trace(
         self,
@@ -135,7 +143,7 @@ class TraceSink(Step):
     ) -> None:
         suffix = self._rolling.trace_suffix
         if suffix and not self._files.exists(path := layout.trace_file(*name, suffix)):
-            with suppress(Gone):
+            with chain.passing_over_damage():
                 if len(rows := chain.read(name[2])):
                     WRITERS[suffix](Trace(rows, streams, missing), buffer := io.BytesIO())
                     self._files.create(path, buffer.getvalue())

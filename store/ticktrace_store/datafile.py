@@ -8,20 +8,21 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.seen import Seen
 from ticktrace_store import extent, layout
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Files
+from ticktrace_store.files import Damaged, Files
 from ticktrace_store.table import SCHEMA, TEXT_COLUMNS
 
 _FOOTER_KEY = b"ticktrace"
+_MARKS_EXPIRY_KEY = b"ticktrace.marks_expiry"
 _COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
 
 
 class Footer(NamedTuple):
     seen: Seen
     cover: Cover | None
+    marks_expiry: bool  # Had the file before it expired, that would still be there, empty.
 
 
 def encode(
@@ -37,6 +38,7 @@ def encode(
         column_encoding=dict.fromkeys(_COUNTING, "DELTA_BINARY_PACKED"),
         write_statistics=extent.COLUMNS,
         write_batch_size=8192,
+        write_page_checksum=True,
         store_schema=False,  # Other readers get plain strings, not dictionaries.
     ) as writer:
         for rows in row_groups:
@@ -45,7 +47,8 @@ def encode(
             extents.append(Extent.of_rows(rows))
         footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
         footer["cover"] = {"first": earlier.first, **Extent.union(extents)._asdict()}
-        writer.add_key_value_metadata({_FOOTER_KEY: json.dumps(footer, separators=(",", ":"))})
+        text = json.dumps(footer, separators=(",", ":"))
+        writer.add_key_value_metadata({_FOOTER_KEY: text, _MARKS_EXPIRY_KEY: "1"})
     return buffer.getvalue().to_pybytes(), count
 
 
@@ -59,13 +62,29 @@ def emptied(parquet: pq.ParquetFile) -> bytes:
 
 @contextmanager
 def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]]:
+    """Raises Damaged, also for what the block reads."""
     with files.open(path) as file:
         try:
-            parquet = pq.ParquetFile(file, read_dictionary=TEXT_COLUMNS)
-            footer = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
-        except (pa.ArrowInvalid, KeyError, ValueError) as error:
-            raise BadInput(f"{files.describe(path)}: not a ticktrace data file: {error}") from None
-        layout.check_version(footer, files.describe(path))
-        told = footer.get("cover")
-        cover = told and Cover(told["first"], Extent(told["bounds"], told["has_stepless"]))
-        yield parquet, Footer(Seen(footer["ranges"]), cover)
+            parquet = pq.ParquetFile(
+                file, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
+            )
+            yield parquet, _footer(parquet.metadata.metadata or {}, files.describe(path))
+        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+            if _is_passing(error):
+                raise
+            raise Damaged(files, path, f"not a ticktrace data file: {error}") from None
+
+
+def _footer(metadata: dict[bytes, bytes], where: str) -> Footer:
+    footer = json.loads(metadata[_FOOTER_KEY])
+    layout.check_version(footer, where)
+    told = footer.get("cover")
+    cover = told and Cover(told["first"], Extent(told["bounds"], told["has_stepless"]))
+    return Footer(Seen(footer["ranges"]), cover, _MARKS_EXPIRY_KEY in metadata)
+
+
+def _is_passing(error: Exception) -> bool:
+    """Arrow says that it cannot decode something by a plain OSError without a number."""
+    if isinstance(error, OSError):
+        return type(error) is not OSError or error.errno is not None
+    return isinstance(error, MemoryError)

@@ -13,10 +13,20 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 _SCRATCH, _SCRATCH_SECONDS = "tmp", 86_400
 _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
+_UNREADABLE = (errno.EACCES, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
+
+
+class Damaged(BadInput):
+    """This one file cannot be read, now or later. Go on without it."""
+
+    def __init__(self, files: "Files", path: str, cause: object) -> None:
+        super().__init__(f"{files.describe(path)}: {cause}")
+        self.path = path
 
 
 class Gone(RetryLater):
@@ -26,8 +36,10 @@ class Gone(RetryLater):
 class Files:
     """Paths are relative to the store. A file appears whole or not at all."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, data_dir: Path | None = None) -> None:
+        """A local store that is made inside `data_dir` gets that folder's rights."""
         self.location = location
+        self._data_dir = data_dir
         try:
             if "://" in location:
                 self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
@@ -124,10 +136,20 @@ class Files:
         except BadInput:
             raise
         except Exception as error:
+            code = error.errno if isinstance(error, OSError) else None
+            if self._is_local and code in _UNREADABLE:
+                raise Damaged(self, path, os.strerror(code)) from error
             # s3fs says EBUSY of a file that is replaced while it is read.
-            gone = isinstance(error, OSError) and error.errno == errno.EBUSY
-            kind = Gone if gone or isinstance(error, FileNotFoundError) else RetryLater
-            raise kind(f"{self.describe(path)}: {error}") from error
+            is_gone = code == errno.EBUSY or isinstance(error, FileNotFoundError)
+            raise (Gone if is_gone else RetryLater)(f"{self.describe(path)}: {error}") from error
+
+    def check_end(self, path: str, end: bytes) -> None:
+        """Raises Damaged for a file that ends otherwise. An object on S3 is never cut short."""
+        if self._is_local:
+            with self.open(path) as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - len(end), 0))
+                if file.read() != end:
+                    raise Damaged(self, path, "it is cut short")
 
     def describe(self, path: str) -> str:
         return posixpath.join(self.location, path)
@@ -147,13 +169,19 @@ class Files:
         finally:
             self.remove(path)
 
+    def _access(self) -> Access:
+        root = Path(self._root)
+        is_new_in_data_dir = self._data_dir in root.parents and not root.exists()
+        return Access.of(self._data_dir if self._data_dir and is_new_in_data_dir else root)
+
     def _write_local(self, path: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
         target, temporary = Path(self._full(path)), Path(self._full(_scratch_name()))
         new_folders = [folder for folder in target.parents if not folder.exists()]
+        access = self._access()
         for folder in (target.parent, temporary.parent):
-            folder.mkdir(parents=True, exist_ok=True)
+            access.make_folder(folder)
         try:
-            with temporary.open("wb") as file:
+            with open(access.open(temporary), "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,13 +1,14 @@
-"""Data files that are gone from a job's chains, and how many events went with them."""
+"""Data files that are gone from a chain or damaged, and how many events went with them."""
 
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from ticktrace_store import datafile, layout
-from ticktrace_store.files import Files, Gone
+from ticktrace_schemas.seen import Seen
+from ticktrace_store.chain import Chain
 
 
 class Gap(NamedTuple):
@@ -15,36 +16,41 @@ class Gap(NamedTuple):
 
     first_path: str
     files: int
-    events: int  # of the streams that were asked about
+    events: Counter[str]  # by stream
+    is_expired: bool  # Retention has taken them, so they are not lost.
 
 
-def find(files: Files, job: str, present: list[tuple[int, int]], streams: list[str]) -> list[Gap]:
-    """`present` has the partition and number of each file, in order.
+def find(chain: Chain, readable: list[int], newest: int, seen: Seen) -> Iterator[Gap]:
+    """`readable` has the numbers of the good files, in order. `seen` is all that was ever stored.
 
     A footer counts all that its partition has stored. So a gap had what the footer after it
     counts, less that file's own rows and what the footer before it counts.
     """
-    found = []
-    last: dict[int, int] = {}  # by partition
-    for partition, number in present:
-        before = last.get(partition, 0)
-        last[partition] = number
-        if number == before + 1:
+    for before, after in zip([0, *readable], readable, strict=False):
+        if before and after == before + 1:
             continue
-        with suppress(Gone):  # It has just expired.
-            stored, own = _counts(files, layout.data_file(job, partition, number), streams)
-            if before:
-                stored -= _counts(files, layout.data_file(job, partition, before), streams)[0]
-            if stored > own:
-                path = files.describe(layout.data_file(job, partition, before + 1))
-                found.append(Gap(path, number - before - 1, stored - own))
-    return found
+        with chain.open(after) as (parquet, footer):
+            is_empty = not parquet.metadata.num_rows  # Expiry leaves one behind what it removes.
+            if after == before + 1 and not is_empty:
+                continue
+            events = _counted(footer.seen) - _own(parquet)
+        is_expired = is_empty or not (before or footer.marks_expiry)
+        yield _gap(chain, before, after + is_empty, events, is_expired)
+    last = max(readable, default=0)
+    if last < newest:
+        yield _gap(chain, last, newest + 1, _counted(seen), is_expired=False)
 
 
-def _counts(files: Files, path: str, streams: list[str]) -> tuple[int, int]:
-    """How many events of these streams are stored up to this file, and how many are in it."""
-    with datafile.open_file(files, path) as (parquet, footer):
-        if not (stored := sum(map(footer.seen.count, streams))):
-            return 0, 0
-        is_ours = pc.field("stream").isin(pa.array(streams)) & (pc.field("kind") != "flow")
-        return stored, len(parquet.read(["stream", "kind"]).filter(is_ours))
+def _gap(chain: Chain, before: int, after: int, events: Counter[str], is_expired: bool) -> Gap:
+    if before:
+        events -= _counted(chain.seen_up_to(before))
+    return Gap(chain.describe(before + 1), after - before - 1, events, is_expired)
+
+
+def _counted(seen: Seen) -> Counter[str]:
+    return Counter({stream: seen.count(stream) for stream in seen.streams()})
+
+
+def _own(parquet: pq.ParquetFile) -> Counter[str]:
+    streams = parquet.read(["stream", "kind"]).filter(pc.field("kind") != "flow")["stream"]
+    return Counter({row["values"]: row["counts"] for row in pc.value_counts(streams).to_pylist()})

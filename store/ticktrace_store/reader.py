@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -14,16 +13,16 @@ from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import NO_STEP, Flag
-from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
-from ticktrace_store import datafile, extent, gaps, heartbeats, layout
-from ticktrace_store.chain import Chain
+from ticktrace_store import extent
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Files, Gone
-from ticktrace_store.gaps import Gap
+from ticktrace_store.files import Files
+from ticktrace_store.inventory import Inventory
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _EARLIEST, _LATEST = -(1 << 63), (1 << 63) - 1
+_File = tuple[int, int]  # its partition and number
+_TAIL: _File = (-1, 0)
 
 
 class TooMany(BadInput):
@@ -87,31 +86,27 @@ class JobReader:
             if batch.job == job:
                 batches.append(batch)
                 logged_ns.append(time_ms * 10**6)
-        self._files, self._seen = files, Seen()
-        self.streams = heartbeats.load(files, job)
-        self._job, self._numbers = job, layout.data_files(files.names(layout.events_folder(job)))
-        self._summaries: dict[str, tuple[Cover | None, list[Extent]]] = {}
-        for partition, number in dict(self._numbers).items():
-            chain = Chain(files, job, partition)
-            try:
-                seen = chain.seen_up_to(number)
-            except Gone:  # It has just expired, and a newer file has its ranges.
-                _, seen = chain.seen()
-            self._seen.bounds |= seen.bounds
+        self.inventory = Inventory(files, job)
+        self._seen = self.inventory.seen()
+        self._summaries: dict[_File, tuple[Cover | None, list[Extent]]] = {}
         self._tail = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)
-            status.merge(self.streams, status.latest(batches, logged_ns))
+            status.merge(self.inventory.streams, status.latest(batches, logged_ns))
             self._tail = to_table(batch, self._seen.admit(batch))
 
-    def missing(self, stream: Status) -> int:
-        """Events that have not arrived, though later ones or a report that counts them has."""
-        return self._seen.missing(stream.stream, stream.events)
+    @cached_property
+    def recovered(self) -> dict[str, Status]:
+        """The streams whose heartbeats are lost."""
+        return self.inventory.recover_streams()
 
-    def gaps(self, streams: list[Status]) -> list[Gap]:
-        """The runs of data files that had events of these streams, and are gone."""
-        ids = [stream.stream for stream in streams]
-        return gaps.find(self._files, self._job, self._numbers, ids)
+    @cached_property
+    def streams(self) -> dict[str, Status]:
+        return self.inventory.streams | self.recovered
+
+    def missing(self, stream: Status) -> int:
+        """Events that have not arrived, or whose files are gone or have been found damaged."""
+        return self._seen.missing(stream.stream, stream.events) + self.inventory.lost(stream.stream)
 
     def read(self, query: Query) -> pa.Table:
         """The matching rows, with the spans that are open now among them as unfinished."""
@@ -136,12 +131,10 @@ class JobReader:
         Pieces are in the order of their step numbers, or with `as_recorded` in each stream's own.
         """
         by_partition = defaultdict(list)
-        for (partition, path), groups in self._matching(query).items():
+        for file, groups in self._matching(query).items():
             for number, each in groups.items():
                 least_step = each.bounds.get("step", (NO_STEP,))[0]
-                by_partition[partition].append(
-                    (least_step, each.bounds["start_ns"][0], path, number)
-                )
+                by_partition[file[0]].append((least_step, each.bounds["start_ns"][0], file, number))
         tail = query.keep(self._tail)
         in_tail = pc.min(self._tail["step"]).as_py() if len(tail) else None
         in_tail = NO_STEP if in_tail is None else in_tail
@@ -149,48 +142,54 @@ class JobReader:
         by_progress = [
             (at / len(own), p) for own in by_partition.values() for at, p in enumerate(own)
         ]
-        by_progress.append((1, (in_tail, _LATEST, "", 0)))
+        by_progress.append((1, (in_tail, _LATEST, _TAIL, 0)))
         if as_recorded:
             pieces = [p for *_, p in sorted((p[0] != NO_STEP, done, p) for done, p in by_progress)]
         else:
             pieces = sorted(piece for _, piece in by_progress)
         later_steps = [float("inf"), *(piece[0] for piece in pieces[:0:-1])]
         complete_below = list(accumulate(later_steps, min))[::-1]
-        for done, (_, _, path, number) in enumerate(pieces):
-            read = [*map(query.keep, self._read_groups(path, [number], query))] if path else [tail]
+        for done, (_, _, file, number) in enumerate(pieces):
+            read = [tail]
+            if file != _TAIL:
+                read = [*map(query.keep, self._read_groups(file, [number], query))]
             yield read[0] if read else tail.slice(0, 0), complete_below[done]
             progress(done + 1, len(pieces))
 
     def _candidates(self, query: Query) -> Iterator[pa.Table]:
-        for (_, path), groups in self._matching(query).items():
-            yield from self._read_groups(path, groups, query)
+        for file, groups in self._matching(query).items():
+            yield from self._read_groups(file, groups, query)
         yield self._tail
         yield _open_spans(query.streams)
 
-    def _read_groups(self, path: str, groups: Iterable[int], query: Query) -> Iterator[pa.Table]:
-        with suppress(Gone), datafile.open_file(self._files, path) as (parquet, _):
+    def _read_groups(self, file: _File, groups: Iterable[int], query: Query) -> Iterator[pa.Table]:
+        chain = self.inventory.chains[file[0]]
+        with chain.passing_over_damage(), chain.open(file[1]) as (parquet, _):
             for number in groups:
                 if number < parquet.num_row_groups:  # Expiry may have emptied it.
                     yield parquet.read_row_group(number, columns=query.needed)
 
-    def _matching(self, query: Query) -> dict[tuple[int, str], dict[int, Extent]]:
-        """By partition and file, in the order of writing: the row groups that may have rows."""
-        found, skip_from = [], dict[int, int]()
-        for partition, number in reversed(self._numbers if query.streams else []):
-            if number >= skip_from.get(partition, number + 1):
-                continue
-            path = layout.data_file(self._job, partition, number)
-            with suppress(Gone):
-                cover, extents = self._summaries.get(path) or self._summarise(path)
-                if cover and not query.may_match(cover.extent):
-                    skip_from[partition] = cover.first
-                elif groups := {n: e for n, e in enumerate(extents) if query.may_match(e)}:
-                    found.append(((partition, path), groups))
-        return dict(reversed(found))
+    def _matching(self, query: Query) -> dict[_File, dict[int, Extent]]:
+        """By file, in the order of writing: the row groups that may have rows."""
+        found = []
+        for partition, chain in self.inventory.chains.items() if query.streams else ():
+            skip_from = _LATEST
+            for number in reversed(self.inventory.numbers[partition]):
+                if number >= skip_from:
+                    continue
+                with chain.passing_over_damage():
+                    cover, extents = self._summary((partition, number))
+                    if cover and not query.may_match(cover.extent):
+                        skip_from = cover.first
+                    elif groups := {n: e for n, e in enumerate(extents) if query.may_match(e)}:
+                        found.append(((partition, number), groups))
+        return dict(sorted(found))
 
-    def _summarise(self, path: str) -> tuple[Cover | None, list[Extent]]:
-        with datafile.open_file(self._files, path) as (parquet, footer):
-            return self._summaries.setdefault(path, (footer.cover, extent.of_groups(parquet)))
+    def _summary(self, file: _File) -> tuple[Cover | None, list[Extent]]:
+        if file not in self._summaries:
+            with self.inventory.chains[file[0]].open(file[1]) as (parquet, footer):
+                self._summaries[file] = footer.cover, extent.of_groups(parquet)
+        return self._summaries[file]
 
 
 def _open_spans(streams: list[Status]) -> pa.Table:

@@ -7,6 +7,7 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_store import heartbeats, layout
 from ticktrace_store.chain import Chain
 from ticktrace_store.files import Files, Gone
+from ticktrace_store.inventory import job_folders
 from ticktrace_store.layout import JobFolder
 
 _PASSES_PER_RETENTION, _PAUSE_SECONDS = 10, (1.0, 3600.0)
@@ -29,8 +30,7 @@ class Retention:
                 pause = min(max(self._seconds / _PASSES_PER_RETENTION, least), most)
                 self._pass_at = time.monotonic() + pause
                 self._before = self._files.now() - self._seconds
-                names = {*self._files.names("events"), *self._files.names("streams")}
-                self._jobs = [JobFolder(name) for name in names if not name.startswith(".")]
+                self._jobs = job_folders(self._files)
         except Gone:
             pass  # Another sink is at the same job.
         except (RetryLater, BadInput) as error:
@@ -46,7 +46,7 @@ class Retention:
         ages = files.modified(layout.events_folder(job))
         old = layout.data_files([name for name, at in ages.items() if at < self._before])
         for partition in dict(old):
-            numbers = [number for own, number in old if own == partition]
+            numbers = {number for own, number in old if own == partition}
             self.removed += Chain(files, job, partition).expire(numbers)
         for name, at in files.modified(layout.traces_folder(job)).items():
             if at < self._before and layout.is_trace_file(name):

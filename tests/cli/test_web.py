@@ -28,11 +28,14 @@ LIVE = """
 class Server:
     def __init__(self, deployment, *flags):
         self.process = deployment.start([*TICKTRACE, "web", "--port=0", *flags])
-        self.url = eventually(lambda: re.search(r"http://\S+", self.process.log.read_text()))[0]
+        self.link = eventually(lambda: re.search(r"http://\S+", self.process.log.read_text()))[0]
+        self.url, _, self.token = self.link.partition("?token=")
 
     def ask(self, path, headers=None, method="GET", body=None, **parameters):
+        """With the token that it has printed, unless `headers` are given."""
+        headers = {"Authorization": f"Bearer {self.token}"} if headers is None else headers
         with closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as connection:
-            connection.request(method, f"/{path}?{urlencode(parameters)}", body, headers or {})
+            connection.request(method, f"/{path}?{urlencode(parameters)}", body, headers)
             response = connection.getresponse()
             response.body = response.read()
             return response
@@ -112,13 +115,26 @@ def test_a_wrong_request_is_told_why(server, path, parameters, status, message):
     assert (response.status, message in response.body.decode()) == (status, True), response.body
 
 
-def test_it_only_reads_and_without_a_token_only_for_this_host(server, store):
-    assert [server.ask("", method=m).status for m in ("HEAD", "POST", "DELETE")] == [200, 405, 405]
+def test_it_only_reads_and_without_a_token_file_only_for_this_host(server, store):
+    assert [server.ask("", method=m).status for m in ("HEAD", "POST", "DELETE")] == [200, 401, 405]
     hosts = ("localhost:1", "[::1]", "elsewhere.example", "localhost.example")
-    assert [server.ask("", {"Host": host}).status for host in hosts] == [200, 200, 403, 403]
+    statuses = [server.ask("", {"Host": host}, token=server.token).status for host in hosts]
+    assert statuses == [200, 200, 403, 403]
     assert "--token-file" in store.command("web", "--host=0.0.0.0", code=2).stderr
     (store.folder / "short").write_text("short")
     assert "short: expected a token" in store.command("web", "--token-file=short", code=2).stderr
+
+
+def test_without_a_token_file_it_makes_one_and_its_link_signs_a_browser_in(server, store):
+    for path in ("", "report", "trace", "export"):
+        assert server.ask(path, {}, job=JOB).status == 401
+        assert server.ask(path, {}, job=JOB, token=TOKEN).status == 401
+    browser = {"Accept": "text/html"}
+    signed_in = server.ask("report", browser, job="j", token=server.token)
+    assert (signed_in.status, signed_in.getheader("Location")) == (303, "./report?job=j")
+    cookie = signed_in.getheader("Set-Cookie").partition(";")[0]
+    assert server.ask("", browser | {"Cookie": cookie}).status == 200
+    assert Server(store).ask("", {}, token=server.token).status == 401
 
 
 def test_with_a_token_every_route_but_health_wants_it(store):

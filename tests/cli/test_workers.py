@@ -78,6 +78,13 @@ def test_a_worker_listens_on_loopback_alone(local):
     assert listening == [f"0100007F:{port:04X}"]
 
 
+def test_on_loopback_metrics_are_refused_to_a_page_that_has_pointed_its_own_name_there(local):
+    url = local.worker("sink", "prometheus").url
+    hosts = ("localhost:9464", "127.0.0.1", "[::1]:1", "elsewhere.example", "localhost.example:80")
+    asked = [urllib.request.Request(f"{url}/metrics", headers={"Host": host}) for host in hosts]
+    assert [status(request) for request in asked] == [200, 200, 200, 403, 403]
+
+
 def test_a_port_that_is_taken_is_named(local):
     port = local.worker("sink", "prometheus").url.rpartition(":")[2]
     errors = local.command("sink", "prometheus", "--metrics-port", port, code=1).stderr

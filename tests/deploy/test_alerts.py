@@ -17,6 +17,7 @@ ALWAYS, BRIEFLY, NEVER = (
 )  # every 10 s; they are looked at after 20 min
 JOB, RANK = {"training_job": "llama"}, {"training_job": "llama", "rank": "3", "host": "h3"}
 RUNNING = 'streams{training_job="llama",state="running"}'
+STARTED = "process_start_time_seconds"
 STAGES = {f'worker_records_total{{stage="{s}"}}': ALWAYS for s in ("convert", "pair", "traces")}
 WELL = STAGES | {
     "sink_active": ALWAYS,
@@ -34,6 +35,11 @@ def passed_over(expired, bad):
         'worker_expired_records_total{stage="pair"}': expired,
         'worker_bad_records_total{stage="pair"}': bad,
     }
+
+
+def restarted(count):
+    """After 18 minutes it starts again, and finds as many records expired as it had before."""
+    return passed_over(f"{count}x120", NEVER) | {STARTED: "-9999x107 1080x12"}
 
 
 def lag(*values):
@@ -73,7 +79,13 @@ FIRING = [
             {"stage": "pair"},
             "The stage pair has passed over records",
         )
-        for series in (passed_over(BRIEFLY, NEVER), passed_over(NEVER, BRIEFLY))
+        for series in (
+            passed_over(BRIEFLY, NEVER),
+            passed_over(NEVER, BRIEFLY),
+            passed_over("_x110 7x10", "_x110 0x10"),
+            passed_over("_x80 0x5 stale", "_x80 7x5 stale"),
+            restarted(7),
+        )
     ),
     (
         "TicktraceLagging",
@@ -91,6 +103,15 @@ FIRING = [
         ]
     ),
 ]
+LASTING = [
+    *(each for each in FIRING if all(values.endswith("x120") for values in each[1].values())),
+    (
+        "TicktraceRecordsLost",
+        passed_over("7x120", NEVER),
+        {"stage": "pair"},
+        "The stage pair has passed over records",
+    ),
+]
 SILENT = [
     ("TrainingJobHung", {finding("hang"): "_x119 1 1", finding("straggler"): ALWAYS}),
     ("TrainingStraggler", {finding("straggler"): "_x100 1x20", RUNNING: ALWAYS}),
@@ -99,6 +120,8 @@ SILENT = [
     ("TrainingValueNotFinite", {finding("non_finite", "warning"): ALWAYS}),
     ("TicktraceEventsLost", {'events_missing{training_job="llama"}': BRIEFLY}),
     ("TicktraceRecordsLost", passed_over("7x120", "7x120")),
+    ("TicktraceRecordsLost", passed_over("7x28 stale _x3 7x87", "0x28 stale _x3 0x87")),
+    ("TicktraceRecordsLost", restarted(0)),
     ("TicktraceLagging", lag("0x90 5000x29", "10x120")),
     ("TicktraceStageDown", WELL),
 ]
@@ -107,7 +130,10 @@ SILENT = [
 def case(alert, series, expected):
     return {
         "interval": "10s",
-        "input_series": [{"series": f"ticktrace_{s}", "values": v} for s, v in series.items()],
+        "input_series": [
+            {"series": s if s == STARTED else f"ticktrace_{s}", "values": v}
+            for s, v in series.items()
+        ],
         "alert_rule_test": [{"eval_time": "20m", "alertname": alert, "exp_alerts": expected}],
     }
 
@@ -118,10 +144,20 @@ def fired(alert, series, labels, summary):
     return case(alert, series, [expected])
 
 
+def from_the_first_scrape(alert, series, labels, summary):
+    """The same fault, where a worker that has just started has it from its first sample on."""
+    late = {name: "_x50 " + values.replace("x120", "x70") for name, values in series.items()}
+    return fired(alert, late, labels, summary)
+
+
 @pytest.mark.parametrize(
     "cases",
-    [[fired(*each) for each in FIRING], [case(*each, []) for each in SILENT]],
-    ids=["firing", "silent"],
+    [
+        [fired(*each) for each in FIRING],
+        [from_the_first_scrape(*each) for each in LASTING],
+        [case(*each, []) for each in SILENT],
+    ],
+    ids=["firing", "from the first scrape", "silent"],
 )
 def test_each_alert(tmp_path, cases):
     assert {each["alert_rule_test"][0]["alertname"] for each in cases} == ALERTS.keys()

@@ -72,6 +72,60 @@ def test_the_claim_is_the_only_volume_and_those_that_share_it_share_a_node(helm)
     assert "PersistentVolumeClaim" not in {kind for kind, _ in many}
 
 
+def selects(selector, labels):
+    expressions = selector.get("matchExpressions", ())
+    is_in_all = all(labels.get(each["key"]) in each["values"] for each in expressions)
+    return is_in_all and selector.get("matchLabels", {}).items() <= labels.items()
+
+
+def labels_of(chart, component):
+    kind = "StatefulSet" if component == "kafka" else "Deployment"
+    return chart[kind, f"ticktrace-{component}"]["spec"]["template"]["metadata"]["labels"]
+
+
+@slow
+@pytest.mark.parametrize("access_mode", ["ReadWriteOnce", "ReadWriteMany"])
+def test_no_budget_keeps_a_pod_on_a_node_that_its_replacement_has_to_share(helm, access_mode):
+    values = {name: {"replicas": 2} for name in ("traceSink", "web", "convert")}
+    chart = helm.render(values | {"store": {"claim": {"accessMode": access_mode}}})
+    budgets = [o["spec"] for (kind, _), o in chart.items() if kind == "PodDisruptionBudget"]
+    for name in ("trace-sink", "web", "convert"):
+        has_budget = any(selects(each["selector"], labels_of(chart, name)) for each in budgets)
+        assert has_budget == ("affinity" not in pod(chart, name)), name
+
+
+def may_connect(chart, source, component, port, is_same_namespace=False):
+    """By Kubernetes's rules, from a pod with these labels."""
+    policies = [o["spec"] for (kind, _), o in chart.items() if kind == "NetworkPolicy"]
+    policies = [p for p in policies if selects(p["podSelector"], labels_of(chart, component))]
+    return not policies or any(
+        (is_same_namespace or "namespaceSelector" in peer) and selects(peer["podSelector"], source)
+        for policy in policies
+        for rule in policy["ingress"]
+        if {"port": port} in rule.get("ports", [{"port": port}])
+        for peer in rule["from"]
+    )
+
+
+@slow
+def test_by_default_the_trial_is_closed_to_all_but_those_that_need_it(helm):
+    chart = helm.render({"autoscaling": {"enabled": True}})
+    ports = {"kafka": 9092, "prometheus": 9090, "grafana": 3000, "web": 9465, "convert": 9464}
+
+    def open_to(source, **where):
+        return {
+            name for name, port in ports.items() if may_connect(chart, source, name, port, **where)
+        }
+
+    assert open_to({"app": "other"}, is_same_namespace=True) == {"web", "convert"}
+    assert open_to({"ticktrace/injected": "true"}) == {"kafka", "web", "convert"}
+    assert open_to({"app": "keda-operator"}) == {"prometheus", "web", "convert"}
+    assert open_to(labels_of(chart, "convert"), is_same_namespace=True) == ports.keys()
+    without_trial = {"kafka": {"brokers": "k:9092"}, "trial": {"monitoring": False}}
+    for values in (without_trial, {"networkPolicy": {"trial": False}}):
+        assert "NetworkPolicy" not in {kind for kind, _ in helm.render(values)}
+
+
 @slow
 @pytest.mark.parametrize(
     ("values", "named"),

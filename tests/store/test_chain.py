@@ -72,11 +72,18 @@ def test_any_job_name_is_one_folder_that_pyarrow_reads(tmp_path):
     assert layout.job_folder("../x") == "%2E%2E%2Fx"
 
 
-def test_a_newer_or_damaged_file_is_refused_by_name(files, monkeypatch):
+def test_a_newer_file_is_refused_by_name(files, monkeypatch):
     with monkeypatch.context() as later_release:
         later_release.setattr(layout, "FORMAT_VERSION", 2)
         Chain(files, "new", 0).commit([events(0, 1)], 1)
-    files.create(layout.data_file("damaged", 0, 1), b"PAR1")
-    for job, cause in (("new", "store format 2 needs"), ("damaged", "not a ticktrace data file")):
-        with pytest.raises(BadInput, match=f"{job}/0000-00000001.parquet: {cause}"):
-            Chain(files, job, 0).commit([events(1, 2)], 2)
+    with pytest.raises(BadInput, match=r"new/0000-00000001\.parquet: store format 2 needs"):
+        Chain(files, "new", 0).commit([events(1, 2)], 2)
+
+
+def test_the_chain_goes_on_past_a_damaged_file_whose_events_can_be_sent_again(files):
+    chain = Chain(files, "job", 0, (found := []).append)
+    for first in (0, 2):
+        chain.commit([events(first, first + 2)], 1)
+    files.replace(chain.path(2), b"PAR1")
+    assert chain.commit([events(0, 6)], 2)[:2] == (4, 3)
+    assert "job/0000-00000002.parquet: not a ticktrace data file" in str(found[0])

@@ -57,12 +57,24 @@ def test_a_job_that_has_wholly_expired_leaves_only_its_ranges(tmp_path, monkeypa
         commit(files, 0, 5)
     for removed in (1, 0):
         age(tmp_path)
-        assert (expire(tmp_path), stored(tmp_path), heartbeats.load(files, None)) == (
-            removed,
-            [],
-            {},
-        )
+        assert (expire(tmp_path), stored(tmp_path)) == (removed, [])
+        assert JobReader(files, JOB, []).streams == {}
     assert commit(files, 0, 5) == 0
+
+
+def test_one_empty_file_stays_however_often_files_expire_and_a_damaged_one_expires_too(tmp_path):
+    files = Files(str(tmp_path))
+    commit(files, 0, 2)
+    for number in range(1, 5):
+        path = tmp_path / Chain(files, JOB, 0).path(number)
+        commit(files, 2 * number, 2 * number + 2)
+        if number == 3:
+            path.write_bytes(b"damaged")
+        age(tmp_path, path.name)
+        assert (expire(tmp_path), stored(tmp_path)) == (1, [2 * number, 2 * number + 1])
+        assert Chain(files, JOB, 0).numbers() == [number, number + 1]
+    reader = JobReader(files, JOB, [])
+    assert [reader.missing(stream) for stream in reader.streams.values()] == [0]
 
 
 def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):

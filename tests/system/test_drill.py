@@ -27,14 +27,17 @@ def drill(folder, *options):
     )
     assert "Traceback" not in done.stderr, done.stdout + done.stderr
     counts = re.findall(r"([0-9][0-9,]*) (\w+)", done.stdout.splitlines()[-1])
-    return {"code": done.returncode} | {name: int(n.replace(",", "")) for n, name in counts}
+    harmed = len(re.findall(r"fault [0-9]+: \w+ file", done.stdout))
+    return {"code": done.returncode, "files": harmed} | {
+        name: int(n.replace(",", "")) for n, name in counts
+    }
 
 
 @pytest.mark.parametrize("count", [0, 1], ids=["embedded", "kafka"])
 def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, count):
     found = drill(tmp_path, f"--brokers={count}", "--faults=30")
     assert [found[name] for name in ("code", "lost", "doubled", "unexpected")] == [0, 0, 0, 0]
-    assert found["faults"] >= 30
+    assert (found["faults"] >= 30, found["files"] > 0, found["unexplained"]) == (True, True, 0)
     assert found["events"] >= 100_000 > found["flows"] > 0
 
 

@@ -10,7 +10,7 @@ from kafka.admin import ConfigResource
 from kafka.future import Future
 
 from tests.support.batches import event, plain, raw
-from tests.support.deployment import eventually
+from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import contents, publish
 from ticktrace_cli import wiring
 from ticktrace_cli.workers import Crew
@@ -18,7 +18,7 @@ from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.packing import unpack
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport import watchdog
+from ticktrace_transport import expansion, watchdog
 from ticktrace_transport.kafka_log import clients
 from ticktrace_transport.kafka_log.consumer import Consumer
 
@@ -57,14 +57,40 @@ def test_a_batch_over_the_brokers_limit_is_split_and_keeps_its_order(on_kafka, l
         publish(log, raw(noisy(100_000)))
 
 
-def test_a_batch_in_a_codec_that_is_not_read_is_set_aside(on_kafka, log):
-    publish(log, raw(event("before")))
-    configure(on_kafka, Topic.RAW, {"compression.type": "lz4"})
-    assert "compression.type=lz4; set it to producer" in log.misconfigurations()[0]
-    publish(log, raw(event(), first=1))
+@pytest.mark.parametrize("compression", ["lz4", "snappy", "gzip", "uncompressed"])
+def test_a_topic_that_recompresses_is_read(on_kafka, log, compression):
+    configure(on_kafka, Topic.RAW, {"compression.type": compression})
+    batch = raw(*(noisy(1000) for _ in range(200)))  # It takes several blocks.
+    publish(log, batch)
     wiring.convert(on_kafka.settings).run(threading.Event(), drain=True)
-    assert "compressed with lz4" in contents(log, Topic.DEAD_LETTERS)[0].reason
-    assert [e["name"] for b in contents(log, Topic.TIMELINE) for e in plain(b)] == ["before"]
+    found = [e["args"] for b in contents(log, Topic.TIMELINE) for e in plain(b)]
+    assert (found, log.misconfigurations()) == ([e["args"] for e in plain(batch)], [])
+
+
+def test_a_whole_batch_that_was_set_aside_for_its_codec_can_be_replayed(on_kafka, log, monkeypatch):
+    configure(on_kafka, Topic.RAW, {"compression.type": "lz4"})
+    publish(log, raw(event("first")), raw(event("second"), first=1))
+    with monkeypatch.context() as older_worker:
+        older_worker.delitem(expansion._CODECS, "lz4")
+        wiring.convert(on_kafka.settings).run(threading.Event(), drain=True)
+    assert contents(log, Topic.TIMELINE) == []
+    assert "still unreadable: 0" in on_kafka.command("dead-letters", "replay").stdout
+    on_kafka.command("serve", "--drain")
+    assert on_kafka.count() == 2
+
+
+@pytest.mark.parametrize(
+    "setting", [{"message.timestamp.type": "CreateTime"}, {"cleanup.policy": "compact"}]
+)
+def test_topics_create_and_the_workers_name_a_wrong_setting(on_kafka, log, setting):
+    on_kafka.command("topics", "create")
+    configure(on_kafka, Topic.HALVES, setting)
+    ((key, value),) = setting.items()
+    told = f"halves has {key}={value}; set it to"
+    assert told in on_kafka.command("topics", "create", code=1).stderr
+    worker = on_kafka.worker("process", "pair")
+    eventually(lambda: total(scrape(worker.url), "ticktrace_worker_wrong_topic_settings") == 1)
+    assert told in worker.log.read_text()
 
 
 def go_deaf(client):

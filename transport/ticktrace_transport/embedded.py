@@ -11,13 +11,24 @@ from typing import Any
 
 import zstandard
 
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, BadRecord, RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.expansion import expand
-from ticktrace_transport.log import POLL_BYTES, POLL_RECORDS, Checkpoint, Entry, Polled, Record
+from ticktrace_transport.log import (
+    POLL_BYTES,
+    POLL_RECORDS,
+    Checkpoint,
+    Entry,
+    LogReplaced,
+    Polled,
+    Record,
+)
+from ticktrace_transport.one_host import STALE_SECONDS, Presence
 
 FORMAT_VERSION = 1
 _POLL_SECONDS = 0.02
+_RENEW_SECONDS = 5
 _KEEP_COMMITTED_MS, _KEEP_OTHER_MS, _TRIM_SECONDS = 10 * 60_000, 7 * 86_400_000, 60
 _TABLES = (
     "CREATE TABLE partitions (topic TEXT, part INTEGER, next INTEGER, PRIMARY KEY (topic, part))",
@@ -29,9 +40,13 @@ _TABLES = (
 
 
 class EmbeddedLog:
-    def __init__(self, folder: Path, prefix: str) -> None:
-        self._folder, self._path = folder / "log", folder / "log" / f"{prefix}.sqlite"
+    def __init__(self, home: Path, prefix: str) -> None:
+        self._home = home
+        self.path = home / "log" / f"{prefix}.sqlite"
+        self._generation = 0
         self._connection: sqlite3.Connection | None = None
+        self._presence: Presence | None = None
+        self._renewed_at = 0.0
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._trim_at, self._inode = 0.0, 0
 
@@ -47,7 +62,7 @@ class EmbeddedLog:
                     )
         return missing
 
-    def misconfigurations(self) -> list[str]:
+    def misconfigurations(self, topics: Sequence[Topic] = tuple(Topic)) -> list[str]:
         return []
 
     def partitions(self, topic: Topic) -> int:
@@ -69,7 +84,7 @@ class EmbeddedLog:
     def append(self, entries: Sequence[Entry]) -> None:
         if not entries:
             return
-        self._leave_deleted_file()
+        self.generation()
         self.ends(entries[0].topic)
         values = [self._compressor.compress(entry.value) for entry in entries]
         with self._transaction():
@@ -101,6 +116,9 @@ class EmbeddedLog:
         if self._connection:
             self._connection.close()
             self._connection = None
+        if self._presence:
+            self._presence.withdraw()
+            self._presence = None
 
     def commit(self, group: str, topic: Topic, checkpoints: Mapping[int, Checkpoint]) -> None:
         with self._transaction():
@@ -150,8 +168,8 @@ class EmbeddedLog:
     def lock(self, group: str, part: int) -> int | None:
         """The kernel drops the lock with its process, so a standby takes over at once."""
         with self._errors():
-            path = self._path.with_suffix(f".{group}.{part}.lock")
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            path = self.path.with_suffix(f".{group}.{part}.lock")
+            fd = Access.of(self._home).open(path)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -174,31 +192,54 @@ class EmbeddedLog:
         try:
             yield
         except (sqlite3.OperationalError, OSError) as error:
-            raise RetryLater(f"{self._path}: {error}") from error
+            raise RetryLater(f"{self.path}: {error}") from error
         except sqlite3.DatabaseError as error:
-            raise BadInput(f"{self._path}: {error}") from error
+            raise BadInput(f"{self.path}: {error}") from error
 
-    def _leave_deleted_file(self) -> None:
-        """A shipper can outlive the data folder; what it wrote to the old file would be lost."""
+    def generation(self) -> int:
+        """Rises when the file is found removed. What was written to that one would be lost."""
         with self._errors():
-            if not self._path.exists() or self._path.stat().st_ino != self._inode:
+            if self._inode and not (self.path.exists() and self.path.stat().st_ino == self._inode):
                 self.close()
+                self._inode = 0
+                self._generation += 1
+        return self._generation
 
     def _open(self) -> sqlite3.Connection:
+        if self._connection and self._connection.in_transaction:
+            return self._connection
+        idle_seconds = time.monotonic() - self._renewed_at
+        if idle_seconds >= _RENEW_SECONDS:
+            self.generation()
+        if idle_seconds >= STALE_SECONDS - _RENEW_SECONDS:  # Another host may have had it since.
+            self.close()
+        if idle_seconds >= _RENEW_SECONDS or not self._presence:
+            self._presence = self._presence or Presence(self.path, self._home)
+            self._renew(self._presence)
         if self._connection is None:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            access = Access.of(self._home)
             # SQLite does not wait for other connections while it switches a new file to WAL.
-            with open(self._path.with_suffix(".lock"), "a") as setting_up:
+            with open(access.open(self.path.with_suffix(".lock"))) as setting_up:
                 fcntl.flock(setting_up, fcntl.LOCK_EX)
-                self._connection, self._inode = self._connect(), self._path.stat().st_ino
+                if not self.path.exists():  # SQLite gives its other files this one's mode.
+                    os.close(access.open(self.path))
+                self._connection, self._inode = self._connect(), self.path.stat().st_ino
         return self._connection
 
+    def _renew(self, presence: Presence) -> None:
+        try:
+            presence.renew()
+        except BaseException:
+            self.close()
+            raise
+        self._renewed_at = time.monotonic()
+
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, 30, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self.path, 30, isolation_level=None, check_same_thread=False)
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             connection.close()
-            raise BadInput(f"{self._path}: log format {version} needs a newer ticktrace")
+            raise BadInput(f"{self.path}: log format {version} needs a newer ticktrace")
         if version == 0:
             connection.executescript(
                 "PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
@@ -215,12 +256,14 @@ class _Consumer:
         self._log, self._topic, self._group = log, topic, group
         self._positions = positions
         self._assigned = {part: Checkpoint(offset, offset) for part, offset in positions.items()}
+        self._generation = log.generation()
         self._ends: list[int] = []
         self._locks: dict[int, int] = {}
 
     def poll(self, timeout: float) -> Polled:
         deadline = time.monotonic() + timeout
         while True:
+            self._check_generation()
             self._ends = self._log.ends(self._topic)
             self._take_free_partitions()
             behind = {n: offset for n, offset in self._positions.items() if offset < self._ends[n]}
@@ -234,6 +277,10 @@ class _Consumer:
                 assigned, self._assigned = self._assigned, {}
                 return Polled([], assigned, records)
             time.sleep(_POLL_SECONDS)
+
+    def _check_generation(self) -> None:
+        if self._log.generation() != self._generation:
+            raise LogReplaced(f"{self._log.path} was removed, with the events that were in it")
 
     def _take_free_partitions(self) -> None:
         if self._group is None:
@@ -250,6 +297,7 @@ class _Consumer:
 
     def commit(self, checkpoints: Mapping[int, Checkpoint]) -> None:
         assert self._group is not None
+        self._check_generation()
         self._log.commit(self._group, self._topic, checkpoints)
 
     def close(self) -> None:

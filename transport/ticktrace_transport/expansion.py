@@ -1,29 +1,73 @@
 """Decompression with a limit. A few bytes from a stranger can stand for gigabytes."""
 
+import struct
 import zlib
+from collections.abc import Callable, Iterator
 
+import cramjam
 import zstandard
 
 from ticktrace_schemas.errors import BadRecord
 
 MAX_EXPANDED_BYTES = 4 << 20
+_TOO_LARGE = f"it expands past the limit of {MAX_EXPANDED_BYTES} bytes"
+_LZ4_BEST_RATIO = 255
+# Java's snappy writes this, two version numbers, and then blocks that each follow their size.
+_XERIAL_MAGIC, _XERIAL_HEADER_SIZE, _XERIAL_BLOCK_SIZE = b"\x82SNAPPY\0", 16, struct.Struct(">I")
 
 
 def expand(codec: str, data: bytes) -> bytes:
+    if codec not in _CODECS:
+        raise BadRecord(f"it is compressed with {codec}, and only {', '.join(_CODECS)} are read")
+    parts, size = [], 0
     try:
-        if codec == "zstd":
-            reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-            parts, size = [], 0
-            while size <= MAX_EXPANDED_BYTES and (part := reader.read(1 << 17)):
-                parts.append(part)
-                size += len(part)
-            expanded = b"".join(parts)
-        elif codec == "gzip":
-            expanded = zlib.decompressobj(wbits=31).decompress(data, MAX_EXPANDED_BYTES + 1)
-        else:
-            raise BadRecord(f"it is compressed with {codec}, and only zstd and gzip are read")
-    except (zstandard.ZstdError, zlib.error) as error:
+        for part in _CODECS[codec](data):
+            parts.append(part)
+            size += len(part)
+            if size > MAX_EXPANDED_BYTES:
+                raise BadRecord(_TOO_LARGE)
+    except (zstandard.ZstdError, zlib.error, cramjam.DecompressionError, struct.error) as error:
         raise BadRecord(f"it is not whole {codec}: {error}") from None
-    if len(expanded) > MAX_EXPANDED_BYTES:
-        raise BadRecord(f"it expands past the limit of {MAX_EXPANDED_BYTES} bytes")
-    return expanded
+    return b"".join(parts)
+
+
+def _zstd(data: bytes) -> Iterator[bytes]:
+    reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    while part := reader.read(1 << 17):
+        yield part
+
+
+def _gzip(data: bytes) -> Iterator[bytes]:
+    yield zlib.decompressobj(wbits=31).decompress(data, MAX_EXPANDED_BYTES + 1)
+
+
+def _lz4(data: bytes) -> Iterator[bytes]:
+    room = bytearray(min(_LZ4_BEST_RATIO * len(data), MAX_EXPANDED_BYTES + 1))
+    try:
+        size = cramjam.lz4.decompress_into(data, room)
+    except cramjam.DecompressionError as error:
+        raise BadRecord(f"it is not whole lz4, or {_TOO_LARGE}: {error}") from None
+    yield bytes(room[:size])
+
+
+def _snappy(data: bytes) -> Iterator[bytes]:
+    for block in _xerial_blocks(data) if data.startswith(_XERIAL_MAGIC) else [data]:
+        if cramjam.snappy.decompress_raw_len(block) > MAX_EXPANDED_BYTES:
+            raise BadRecord(_TOO_LARGE)
+        yield bytes(cramjam.snappy.decompress_raw(block))
+
+
+def _xerial_blocks(data: bytes) -> Iterator[bytes]:
+    end = _XERIAL_HEADER_SIZE
+    while end < len(data):
+        start = end + _XERIAL_BLOCK_SIZE.size
+        end = start + _XERIAL_BLOCK_SIZE.unpack_from(data, end)[0]
+        yield data[start:end]
+
+
+_CODECS: dict[str, Callable[[bytes], Iterator[bytes]]] = {
+    "zstd": _zstd,
+    "gzip": _gzip,
+    "lz4": _lz4,
+    "snappy": _snappy,
+}

@@ -20,6 +20,10 @@ class MissingTopic(RetryLater):
         )
 
 
+class LogReplaced(RetryLater):
+    """The log was removed, and a new one has its place. No offset of the old one holds."""
+
+
 class Entry(NamedTuple):
     topic: Topic
     partition: int
@@ -76,7 +80,7 @@ class Log(Protocol):
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
         """Creates those that are missing, and lists them. None takes the back end's default."""
 
-    def misconfigurations(self) -> list[str]:
+    def misconfigurations(self, topics: Sequence[Topic] = tuple(Topic)) -> list[str]:
         """Settings of the topics that the pipeline cannot rely on, each with its fix."""
 
     def partitions(self, topic: Topic) -> int: ...

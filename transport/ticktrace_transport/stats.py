@@ -36,6 +36,7 @@ class Stats:
         self.counts: Counter[Metric] = Counter()
         self.lag: dict[int, int] = {}
         self.ready = False
+        self.misconfigurations = 0  # of the topic that it reads
         self.patience_seconds = float("inf")  # how long one call may keep failing
         self._cpu_seconds: dict[str, float] = {}
         self._beat = time.monotonic()
@@ -90,6 +91,7 @@ class Stats:
     def samples(self) -> Iterator[Sample]:
         for metric in _COUNTERS:
             yield Sample(metric, (self.stage,), self.counts[metric])
+        yield Sample(metrics.MISCONFIGURATIONS, (self.stage,), self.misconfigurations)
         for activity, seconds in list(self._cpu_seconds.items()):
             yield Sample(metrics.CPU, (self.stage, activity), seconds)
         for partition, lag in list(self.lag.items()):

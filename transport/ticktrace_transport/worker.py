@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -17,8 +17,8 @@ from ticktrace_schemas.packing import Packed
 from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.lease import Lease
-from ticktrace_transport.log import Checkpoint, Consumer, Entry, Log, Polled, Record
-from ticktrace_transport.stats import Stats, Stopped
+from ticktrace_transport.log import Checkpoint, Consumer, Entry, Log, LogReplaced, Polled, Record
+from ticktrace_transport.stats import Stats, Stopped, logger
 from ticktrace_transport.watchdog import Watchdog
 
 _T = TypeVar("_T")
@@ -61,12 +61,19 @@ class Worker:
         with closing(self._log):
             self._step = self._retry(self._make_step)
             self._at_start = self._retry(lambda: self._log.bounds(self._step.topic))
+            self._check_settings()
             while not self._session(drain):
                 self.stats.counts[metrics.RESTARTS] += 1
-                for partition in list(self._positions):
-                    self._revoke(partition)
+                self._revoke_all()
                 if stop.wait(1):
                     return
+
+    def _check_settings(self) -> None:
+        """It goes on whatever it finds: to stop would lose more than any setting can."""
+        with suppress(RetryLater):  # This user may have no right to see them.
+            for fault in self._log.misconfigurations([self._step.topic]):
+                logger.warning("%s: %s", self.stats.stage, fault)
+                self.stats.misconfigurations += 1
 
     def _session(self, drain: bool) -> bool:
         """Runs on one consumer. False if that broke, and a new one has to take its place."""
@@ -104,7 +111,13 @@ class Worker:
 
     def _give_up_consumer(self, error: RetryLater) -> None:
         self.stats.failed(error)
+        if isinstance(error, LogReplaced):
+            self._stop.wait(1)  # Whoever removes the folder may not have finished.
         self._retry(self._step.close)  # What a sink holds need not wait for the log to come back.
+        if isinstance(error, LogReplaced):
+            self._revoke_all()
+            self._resume.clear()
+            self._at_start = self._retry(lambda: self._log.bounds(self._step.topic))
         self._failing_since = self._failing_since or time.monotonic()
         if time.monotonic() - self._failing_since > self.stats.patience_seconds:
             raise Stopped(str(error)) from error
@@ -138,6 +151,10 @@ class Worker:
             for n, bound in enumerate(self._at_start)
         ]
         return self._log.read(step.topic, starts)
+
+    def _revoke_all(self) -> None:
+        for partition in list(self._positions):
+            self._revoke(partition)
 
     def _revoke(self, partition: int) -> None:
         if partition in self._positions:

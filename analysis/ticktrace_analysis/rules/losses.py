@@ -4,6 +4,8 @@ from ticktrace_analysis.findings import Finding, agree, name_ranks
 from ticktrace_analysis.job import SILENT_SECONDS, Job
 from ticktrace_analysis.standing import standings
 
+_ON_MISSING = "See `ticktrace dead-letters list`, the topics' retention, and the store's files."
+
 
 def find(job: Job, known: list[Finding]) -> list[Finding]:
     return _late_news(job, {rank for finding in known for rank in finding.ranks}) + _lost(job)
@@ -40,7 +42,7 @@ def _lost(job: Job) -> list[Finding]:
     dropped, missing = (sum(job.lost[s.stream][at] for s in streams) for at in (0, 1))
     ranks = sorted({stream.rank for stream in streams})
     advice = ["Raise `TICKTRACE_RING_EVENTS`, or record less."] * bool(dropped)
-    advice += ["See `ticktrace dead-letters list`, and the topics' retention."] * bool(missing)
+    advice += [_ON_MISSING] * bool(missing)
     return [
         Finding(
             "data_loss",

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ticktrace import _selectors as selectors
-from ticktrace_cli import console, parsing, wiring
+from ticktrace_cli import console, parsing, routing, wiring
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput, BadRecord
 from ticktrace_schemas.messages import EVERY_JOB, DeadLetter
@@ -33,7 +33,7 @@ def list_(
 ) -> None:
     """List the dead letters with their reasons, oldest first."""
     rows: list[dict[str, Any]] = []
-    with closing(settings.open_log()) as log:
+    with closing(routing.find(settings).open_log()) as log:
         for record, letter in _letters(log, ids):
             row = {"id": record.offset, "time": console.rfc3339(record.time_ms * 10**6)}
             row |= {"bytes": len(letter.value)}
@@ -59,17 +59,17 @@ def replay(settings: Settings, ids: Ids = None) -> None:
     from ticktrace_cli.pipeline import Pipeline
 
     replayed = refused = 0
-    with closing(settings.open_log()) as log:
+    with routing.claimed(settings) as own, closing(own.open_log()) as log:
         for record, letter in _letters(log, ids):
             try:
-                log.append([_entry(log, letter)])
+                log.append(_entries(log, letter))
                 replayed += 1
             except BadRecord as error:
                 console.say(f"dead letter {record.offset} still cannot be read: {error}")
                 refused += 1
-    if replayed:
-        with closing(Pipeline(settings, wiring.TraceFiles.CHROME)) as pipeline:
-            pipeline.flush([EVERY_JOB], wait=not settings.brokers, timeout=float("inf"))
+        if replayed:
+            with closing(Pipeline(own, wiring.TraceFiles.CHROME)) as pipeline:
+                pipeline.flush([EVERY_JOB], wait=not settings.brokers)
     print(f"replayed: {replayed}, still unreadable: {refused}")
 
 
@@ -86,18 +86,21 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
         raise BadInput(f"no dead letter has an id in {ids}")
 
 
-def _entry(log: Log, letter: DeadLetter) -> Entry:
+def _entries(log: Log, letter: DeadLetter) -> list[Entry]:
     """Raises BadRecord for one that would only come back as another letter."""
     from ticktrace_processors.convert import Convert
     from ticktrace_schemas import codec
     from ticktrace_schemas.step import Delivery
+    from ticktrace_transport.kafka_log import batches
 
     if letter.topic not in (Topic.RAW, Topic.HALVES, Topic.TIMELINE):
         raise BadRecord(f"no worker reads a topic {letter.topic!r}")
     topic = Topic(letter.topic)
     if not 0 <= letter.partition < log.partitions(topic):
         raise BadRecord(f"{topic} has no partition {letter.partition}")
-    message = codec.decode(topic, letter.value)
-    if topic == Topic.RAW:
-        Convert(*wiring.partition_counts(log)).process([Delivery(0, 0, 0, message)])
-    return Entry(topic, letter.partition, letter.value)
+    values = batches.values_in(letter.value) or [letter.value]
+    for value in values:
+        message = codec.decode(topic, value)
+        if topic == Topic.RAW:
+            Convert(*wiring.partition_counts(log)).process([Delivery(0, 0, 0, message)])
+    return [Entry(topic, letter.partition, value) for value in values]

@@ -5,8 +5,9 @@ import typer
 
 from ticktrace_cli import wiring
 from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_schemas.access import Access
 
-_JOB, _TIMEOUT_SECONDS = "demo", 60
+_JOB = "demo"
 
 
 @with_settings
@@ -15,20 +16,29 @@ def demo(
     steps: Annotated[int, typer.Option(help="Steps to train for.", min=1)] = 40,
 ) -> None:
     """Train a small model in four processes, one of them slow, and say which and why."""
-    from ticktrace_cli.launch import launch
+    from ticktrace_cli import launch
+    from ticktrace_cli.tracer import Plan
+
+    run_id = launch.new_run_id()
+    command = [sys.executable, "-m", "ticktrace_cli.demo_job", str(steps)]
+    plan = Plan(run_id, _JOB, wiring.TraceFiles.CHROME, True, lambda attempts: None)
+    outcome = launch.launch(settings, command, plan)
+    if outcome.code or not outcome.is_traced:
+        raise typer.Exit(outcome.code or 1)
+    _show(settings, run_id)
+
+
+def _show(settings: Settings, run_id: str) -> None:
     from ticktrace_cli.views import report, report_page, report_text, source, trace_file
     from ticktrace_store.reader import Query
     from ticktrace_store.selection import Patterns
 
-    command = [sys.executable, "-m", "ticktrace_cli.demo_job", str(steps)]
-    outcome = launch(settings, command, _JOB, wiring.TraceFiles.CHROME, _TIMEOUT_SECONDS)
-    if outcome.code or not outcome.stored:
-        raise typer.Exit(outcome.code or 1)
-    reader, attempt = source.open_job(settings, _JOB, outcome.run_id)
+    reader, attempt = source.open_job(settings, _JOB, run_id)
     print()
     made = report.of_store(settings, reader, attempt)
     report_text.show(made, sys.stdout)
     page, trace = settings.data_dir / "demo.html", settings.data_dir / "demo.pftrace"
-    report_page.write(made, page)
-    trace_file.write(trace, reader, Query(attempt.streams), Patterns([], []))
+    access = Access.of(settings.data_dir)
+    report_page.write(made, page, access)
+    trace_file.write(trace, reader, Query(attempt.streams), Patterns([], []), access=access)
     print(f"\nThis report as a page: {page}\nTrace: {trace}\n{trace_file.HOW_TO_OPEN}")

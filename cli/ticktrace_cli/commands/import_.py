@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing, wiring
+from ticktrace_cli import parsing, routing, wiring
 from ticktrace_cli.settings import Settings, option, with_settings
 
 
@@ -37,7 +37,8 @@ def import_(
     from ticktrace_cli.import_run import ImportRun
 
     job, attempt = parsing.job_name(job), parsing.job_name(attempt) if attempt else "import"
-    run = ImportRun(settings, job, attempt, rank, parallel)
-    with run.storing(files, wait, timeout):
-        run.follow(paths) if follow else run.once(paths)
+    with routing.claimed(settings) as own:
+        run = ImportRun(own, job, attempt, rank, parallel)
+        with run.storing(files, wait, timeout):
+            run.follow(paths, settings.prefix) if follow else run.once(paths)
     run.raise_if_any_failed()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing, wiring
+from ticktrace_cli import console, parsing, routing, wiring
 from ticktrace_cli.load.shape import PHASES, Fault, Shape
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput
@@ -51,11 +51,15 @@ def loadgen(
         )
     shape = Shape(ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, seed)
     job, signals = parsing.job_name(job), Signals()
-    with closing(Pipeline(settings, files)) as pipeline, closing(settings.open_log()) as log:
+    with (
+        routing.claimed(settings) as own,
+        closing(Pipeline(own, files)) as pipeline,
+        closing(own.open_log()) as log,
+    ):
         start_ns = time.time_ns() - fast * seconds * 10**9
         hosts = Hosts(Job(shape), job, f"loadgen-{time.time_ns():x}", host_ranks, start_ns)
         sent = sending.send(log, hosts, seconds, not fast, lambda: signals.have_come)
-        pipeline.flush([job], not settings.brokers, 1e9)
+        pipeline.flush([job], not settings.brokers)
     print(
         f"Sent {hosts.events:,} events of {ranks:,} ranks over {sent.seconds:,.0f} s. A second has"
         f" {hosts.events / sent.seconds:,.0f} of them, in {sent.records / sent.seconds:,.0f}"

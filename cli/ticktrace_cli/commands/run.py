@@ -1,11 +1,13 @@
 import shlex
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing, wiring
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli import console, parsing
+from ticktrace_cli.settings import Settings, option, with_setting_flags
+from ticktrace_cli.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 if TYPE_CHECKING:
@@ -15,31 +17,46 @@ _MAX_REPORTS = 16  # of one job
 _TRACE = "trace", "export", "-o", "trace.pftrace"
 
 
-@with_settings
+@with_setting_flags
 def run(
-    settings: Settings,
+    given: dict[str, str | None],
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
     job: Annotated[str | None, option("job", "The job's name. Default: the script's.")] = None,
-    files: wiring.Files = wiring.TraceFiles.CHROME,
+    files: Annotated[
+        str, option("files", f"Format of the rolling trace files: {', '.join(TraceFiles)}.")
+    ] = TraceFiles.CHROME.value,
 ) -> None:
-    """Run a command traced, and exit with its code.
+    """Run a command traced, and exit with its code, whatever becomes of the trace.
 
     Without brokers this also runs the pipeline, and ends with the report once all is stored.
     """
-    from ticktrace_cli.launch import launch
+    from ticktrace_cli import launch
+    from ticktrace_cli.tracer import Plan
 
-    job = None if job is None else parsing.job_name(job)
-    outcome = launch(settings, command, job, files, None if settings.brokers else float("inf"))
-    if outcome.stored:
-        try:
-            _summarise(settings, outcome.run_id)
-        except (BadInput, RetryLater) as error:
-            console.say(str(error))
-    else:
-        for name, attempt in sorted(outcome.flushed.items()):
-            _hint(settings, name, attempt, "report", "report")
-            _hint(settings, name, attempt, *_TRACE)
-    raise typer.Exit(outcome.code)
+    run_id = launch.new_run_id()
+    try:
+        settings = Settings.resolve(**given)
+        job = None if job is None else parsing.job_name(job)
+        if files not in list(TraceFiles):
+            raise BadInput(f"--files is {files!r}, expected one of {', '.join(TraceFiles)}")
+    except BadInput as error:
+        raise typer.Exit(launch.run_untraced(command, error)) from None
+    plan = Plan(
+        run_id, job, TraceFiles(files), not settings.brokers, partial(_conclude, settings, run_id)
+    )
+    raise typer.Exit(launch.launch(settings, command, plan).code)
+
+
+def _conclude(settings: Settings, run_id: str, attempts: dict[str, str]) -> None:
+    if settings.brokers:
+        for job, attempt in sorted(attempts.items()):
+            _hint(settings, job, attempt, "report", "report")
+            _hint(settings, job, attempt, *_TRACE)
+        return
+    try:
+        _summarise(settings, run_id)
+    except (BadInput, RetryLater) as error:
+        console.say(str(error))
 
 
 def _summarise(settings: Settings, run_id: str) -> None:
@@ -49,7 +66,7 @@ def _summarise(settings: Settings, run_id: str) -> None:
     def is_ours(stream: "Status") -> bool:
         return run_id in (stream.run, stream.launch)  # A `run` inside this one has it as a launch.
 
-    jobs = sorted({stream.job for stream in source.all_streams(settings) if is_ours(stream)})
+    jobs = sorted({stream.job for stream in source.stored_streams(settings) if is_ours(stream)})
     if not jobs:
         console.say("no events were recorded: tracing was off, or the command makes none")
     for job in jobs:

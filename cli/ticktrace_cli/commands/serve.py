@@ -1,4 +1,4 @@
-from ticktrace_cli import wiring
+from ticktrace_cli import routing, wiring
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_cli.workers import run_until_stopped
 
@@ -21,17 +21,18 @@ def serve(
     On the embedded log, a worker that is running already keeps its place, and its twin here
     stands by. On Kafka they share the partitions.
     """
-    to_the_store = [
-        wiring.shipper(settings),
-        wiring.convert(settings),
-        wiring.pair(settings, grace, window, max_halves),
-        wiring.trace_sink(settings, files, roll, retention),
-    ]
-    if not drain:
-        workers = [*to_the_store, wiring.prometheus_sink(settings)]
-        run_until_stopped(workers, False, metrics_host, metrics_port)
-        wiring.hand_over_rings(settings)
-        return
-    for worker in to_the_store:
-        if run_until_stopped([worker], drain=True):
+    with routing.claimed(settings, is_worker=True) as own:
+        to_the_store = [
+            wiring.shipper(own),
+            wiring.convert(own),
+            wiring.pair(own, grace, window, max_halves),
+            wiring.trace_sink(own, files, roll, retention),
+        ]
+        if not drain:
+            workers = [*to_the_store, wiring.prometheus_sink(own)]
+            run_until_stopped(workers, False, metrics_host, metrics_port)
+            wiring.hand_over_rings(own)
             return
+        for worker in to_the_store:
+            if run_until_stopped([worker], drain=True):
+                return

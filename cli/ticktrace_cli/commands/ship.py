@@ -4,7 +4,8 @@ import typer
 
 from ticktrace_cli import wiring
 from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.workers import run_as_sidecar, run_until_stopped
+from ticktrace_cli.sidecar import supervise
+from ticktrace_cli.workers import run_until_stopped
 
 
 @with_settings
@@ -15,7 +16,10 @@ def ship(
         bool, typer.Option("--exit-when-idle", help="Exit when the folder has no rings.")
     ] = False,
     sidecar: Annotated[
-        bool, typer.Option("--sidecar", help="Start again after any error, and always exit with 0.")
+        bool,
+        typer.Option(
+            "--sidecar", help="Start again after any error or kill, and always exit with 0."
+        ),
     ] = False,
     metrics_port: wiring.Port = None,
     metrics_host: wiring.Host = wiring.METRICS_HOST,
@@ -25,5 +29,5 @@ def ship(
     The library starts one by itself, unless TICKTRACE_SHIPPER=external.
     """
     if sidecar:
-        return run_as_sidecar(lambda: wiring.shipper(settings), metrics_host, metrics_port)
+        return supervise(lambda: wiring.shipper(settings), metrics_host, metrics_port)
     run_until_stopped([wiring.shipper(settings, exit_when_idle)], drain, metrics_host, metrics_port)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing
+from ticktrace_cli import parsing, routing
 from ticktrace_cli.settings import Settings, option, with_settings
 
 _FRAME_SECONDS = 1.0
@@ -26,6 +26,7 @@ def top(
     from ticktrace_cli.views.top import Monitor, frame
 
     source.require_log(settings)
+    settings = routing.find(settings)
     only, is_terminal = None if job is None else parsing.job_name(job), sys.stdout.isatty()
     screen = Console(highlight=False, markup=False, width=None if is_terminal else 200)
     with closing(settings.open_log()) as log, closing(Monitor(log, only)) as monitor:

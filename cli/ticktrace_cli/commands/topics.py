@@ -5,6 +5,7 @@ import typer
 
 from ticktrace_cli import console
 from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
 
 app = typer.Typer(help="Manage the log's topics.", no_args_is_help=True)
@@ -22,7 +23,7 @@ def create(
         int | None, option("replication-factor", "Default: the broker's.", min=1, max=32)
     ] = None,
 ) -> None:
-    """Create the topics that are missing. Those that exist stay as they are."""
+    """Create the topics that are missing. Those that exist stay as they are, and are checked."""
     with closing(settings.open_log()) as log:
         created = log.create_topics(partitions, replicas)
         for topic in Topic:
@@ -30,3 +31,12 @@ def create(
             print(f"{settings.prefix}.{topic}: {done}, partitions: {log.partitions(topic)}")
         if partitions not in (None, log.partitions(Topic.TIMELINE)):
             console.say("warning: the partition count is not changed; use another --topic-prefix")
+        try:
+            faults = log.misconfigurations([topic for topic in Topic if topic not in created])
+        except RetryLater as error:
+            console.say(f"warning: the topics' settings are not checked: {error}")
+            return
+    for fault in faults:
+        console.say(fault)
+    if faults:
+        raise typer.Exit(1)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
+from ticktrace_cli.loopback import is_loopback
 from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import BadInput
 from ticktrace_transport.security import read_secret
@@ -24,7 +25,7 @@ def web(
         int, typer.Option(envvar="TICKTRACE_WEB_LISTEN_PORT", help="0 is any.", min=0, max=65535)
     ] = 9465,
     token_file: Annotated[
-        str | None, option("token-file", "A file with the token that visitors have to give.")
+        str | None, option("token-file", "A file with the token for visitors. Default: a new one.")
     ] = None,
     perfetto_url: Annotated[
         str, option("perfetto-url", "Where browsers get Perfetto's page.")
@@ -37,18 +38,19 @@ def web(
     from waitress.server import create_server
     from werkzeug import Request
 
-    from ticktrace_cli.web.access import Token, is_loopback
+    from ticktrace_cli.web.access import Token, new_token
     from ticktrace_cli.web.app import App
 
     if not (token_file or is_loopback(host)):
         raise BadInput(f"--host is {host}, which others can reach; give --token-file too")
     if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[^\s#]*)?", perfetto_url):
         raise BadInput(f"--perfetto-url is {perfetto_url!r}, expected an http or https address")
-    token = Token(read_secret(token_file), token_file) if token_file else None
+    secret = read_secret(token_file) if token_file else new_token()
+    app = App(settings, Token(secret, token_file or ""), not token_file, perfetto_url, max_events)
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     try:
         server = create_server(
-            Request.application(App(settings, token, perfetto_url, max_events).respond),
+            Request.application(app.respond),
             host="127.0.0.1" if host == "localhost" else host,
             port=port,
             threads=_THREADS,
@@ -61,5 +63,6 @@ def web(
         raise OSError(f"cannot listen on {host}:{port}: {error}") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The server ends on Ctrl-C.
     shown = f"[{host}]" if ":" in host else host
-    console.say(f"serving http://{shown}:{getattr(server, 'effective_port', port)}/")
+    query = "" if token_file else f"?token={secret}"
+    console.say(f"serving http://{shown}:{getattr(server, 'effective_port', port)}/{query}")
     server.run()

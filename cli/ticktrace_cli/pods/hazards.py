@@ -8,6 +8,8 @@ from ticktrace_cli.pods.manifests import Node
 from ticktrace_cli.pods.workloads import Pod
 from ticktrace_schemas.errors import BadInput
 
+_TRIALS_BROKER = re.compile(r".*ticktrace.*-kafka\.[^.]+\.svc:9092")
+
 
 def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
     if spec.value.get("resources"):
@@ -21,11 +23,16 @@ def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
             f"warning: {spec.place} has hostNetwork, so a Service's name in --brokers is not found;"
             " set dnsPolicy to ClusterFirstWithHostNet"
         )
+    if is_on_host and _TRIALS_BROKER.fullmatch(sidecar.variables["TICKTRACE_BROKERS"]):
+        console.say(
+            f"warning: {spec.place} has hostNetwork, so the trial's broker takes it for its node;"
+            " put the nodes' addresses in the chart's networkPolicy.kafkaFrom"
+        )
     for rule in pod.workload.peek("spec", "podFailurePolicy").items("rules"):
         if (codes := rule.peek("onExitCodes").value) and not codes.get("containerName"):
             console.say(
-                f"warning: {rule.place} would also judge the shipper, if that is killed;"
-                " give it the trainer's containerName"
+                f"warning: {rule.place} would also judge the shipper, if the pod's grace period"
+                " ends first; give it the trainer's containerName"
             )
 
 

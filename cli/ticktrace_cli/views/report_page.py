@@ -13,6 +13,7 @@ from ticktrace_cli import console
 from ticktrace_cli.views import page, report_text
 from ticktrace_cli.views.page import text
 from ticktrace_cli.views.report import Report
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.rows import Array
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_BARS = 48, 120, 32
@@ -21,8 +22,8 @@ _LEVELS = (0.025, WARNING / 2, WARNING, CRITICAL, 2 * CRITICAL)
 Link = Callable[[dict[str, str]], str]
 
 
-def write(report: Report, path: Path) -> None:
-    with console.writing(path) as file:
+def write(report: Report, path: Path, access: Access | None = None) -> None:
+    with console.writing(path, access) as file:
         file.write(render(report).encode())
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 from ticktrace import _selectors as selectors
 from ticktrace_analysis import attempts
 from ticktrace_analysis.attempts import Attempt
-from ticktrace_cli import console
+from ticktrace_cli import console, routing
 from ticktrace_cli.settings import Settings
 from ticktrace_processors.convert import Convert
 from ticktrace_processors.pair import Pair
@@ -18,7 +19,7 @@ from ticktrace_schemas.status import Status
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.traces import TraceSink
 from ticktrace_store import heartbeats
-from ticktrace_store.files import Files
+from ticktrace_store.inventory import Inventory, job_folders
 from ticktrace_store.reader import JobReader
 from ticktrace_transport import tail
 from ticktrace_transport.log import Log
@@ -33,12 +34,38 @@ class Unknown(BadInput):
 
 
 def all_streams(settings: Settings) -> list[Status]:
+    """Those of every job, each with the events that the store lacks of it."""
     known: dict[str, Status] = {}
-    problems: list[str] = []
-    for time_ms, batch in _tail(settings, problems):
+    for time_ms, batch in _tail(settings, []):
         status.merge(known, status.reports(batch, logged_ns=time_ms * 10**6))
-    status.merge(known, heartbeats.load(Files(settings.store), None).values())
+    files = settings.open_store()
+    for job in job_folders(files):
+        try:
+            status.merge(known, _audited(Inventory(files, job), known))
+        except (BadInput, RetryLater) as error:
+            console.say(f"warning: a job is left out: {error}")
     return list(known.values())
+
+
+def _audited(inventory: Inventory, in_tail: dict[str, Status]) -> Iterator[Status]:
+    inventory.check_file_ends()
+    seen = inventory.seen()
+    for key, stream in (inventory.streams | inventory.recover_streams(in_tail)).items():
+        yield replace(stream, missing=seen.missing(key, stream.events) + inventory.lost(key))
+    warn_of_damage(inventory)
+
+
+def stored_streams(settings: Settings) -> Iterator[Status]:
+    """Those whose heartbeats can be read, and nothing of the others."""
+    files = settings.open_store()
+    for job in job_folders(files):
+        with suppress(BadInput, RetryLater):
+            yield from heartbeats.load(files, job, lambda damage: None).values()
+
+
+def warn_of_damage(inventory: Inventory) -> None:
+    for damage in list(inventory.damaged.values())[:_MAX_NAMED]:
+        console.say(f"warning: {damage}; restore it, or remove it")
 
 
 def open_job(
@@ -59,7 +86,7 @@ def open_job(
 def open_attempts(settings: Settings, job: str) -> tuple[JobReader, list[Attempt]]:
     """All of a job's attempts, of which there is at least one."""
     problems: list[str] = []
-    reader = JobReader(Files(settings.store), job, _tail(settings, problems))
+    reader = JobReader(settings.open_store(), job, _tail(settings, problems))
     reader.tail_problems = problems
     if not (found := attempts.attempts(reader.streams.values())):
         raise Unknown(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
@@ -91,12 +118,13 @@ def of_ranks(attempt: Attempt, ranks: selectors.Ranges) -> list[Status]:
 def require_log(settings: Settings) -> None:
     if not _has_log(settings):
         raise BadInput(
-            f"there is no log in {settings.data_dir}; set --dir or --brokers to the job's"
+            f"there is no log in {settings.log_home}; run this on the job's host, with its --dir,"
+            " or set --brokers"
         )
 
 
 def _has_log(settings: Settings) -> bool:
-    return bool(settings.brokers) or (settings.data_dir / "log").is_dir()
+    return bool(settings.brokers) or (settings.log_home / "log").is_dir()
 
 
 def _tail(settings: Settings, problems: list[str]) -> Iterator[tuple[int, Batch]]:
@@ -104,9 +132,9 @@ def _tail(settings: Settings, problems: list[str]) -> Iterator[tuple[int, Batch]
     if not _has_log(settings):
         return
     try:
-        with closing(settings.open_log()) as log:
+        with closing(routing.find(settings).open_log()) as log:
             problems += warn_of_lag(log, settings)
-            if settings.brokers and not Files(settings.store).names("streams"):
+            if settings.brokers and not settings.open_store().names("streams"):
                 problems += _warn_if_stored_elsewhere(log, settings.store)
             yield from tail.uncommitted(log, TraceSink.stage)
     except RetryLater as error:

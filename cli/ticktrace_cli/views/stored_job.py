@@ -12,7 +12,7 @@ from ticktrace_analysis.history import History
 from ticktrace_analysis.job import Job, trainers
 from ticktrace_analysis.rules import restarts
 from ticktrace_cli import console
-from ticktrace_cli.views import step_window
+from ticktrace_cli.views import source, step_window
 from ticktrace_cli.views.step_window import Window
 from ticktrace_store.reader import JobReader, Query
 
@@ -23,6 +23,7 @@ def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) ->
     """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
     window = step_window.choose(reader, attempt, asked, last)
     job = _read(reader, attempt, window)
+    source.warn_of_damage(reader.inventory)
     limits = [*_unread(reader, attempt), *window.blind_spots]
     return replace(job, failures=_earlier_failures(reader, attempt), view_limits=limits)
 
@@ -55,13 +56,21 @@ def _unread(reader: JobReader, attempt: Attempt) -> Iterator[BlindSpot]:
     if attempt.state == "running":
         for cause in reader.tail_problems:
             yield BlindSpot("missing_events", f"The newest events were not read: {cause}")
-    if gaps := reader.gaps(attempt.streams):
-        events = sum(gap.events for gap in gaps)
-        more = ", and others" if gaps[1:] or gaps[0].files > 1 else ""
+    ids = {stream.stream for stream in attempt.streams}
+    for is_expired, fate in ((False, "are missing or damaged"), (True, "have expired")):
+        gaps = [gap for gap in reader.inventory.gaps() if gap.is_expired == is_expired]
+        if gaps := [gap for gap in gaps if ids & gap.events.keys()]:
+            events = sum(gap.events[stream] for gap in gaps for stream in ids & gap.events.keys())
+            more = ", and others" if gaps[1:] or gaps[0].files > 1 else ""
+            yield BlindSpot(
+                "missing_files",
+                f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{more}.",
+            )
+    if count := len(ids & reader.recovered.keys()):
         yield BlindSpot(
             "missing_files",
-            f"{events:,} of its events were in files that the store no longer has:"
-            f" {gaps[0].first_path}{more}. They have expired, or were removed.",
+            f"The heartbeats of {count:,} of its processes are missing or damaged, so how those"
+            " ended and what they dropped is not known.",
         )
 
 

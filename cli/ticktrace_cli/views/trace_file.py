@@ -11,7 +11,8 @@ from ticktrace._capture import database
 from ticktrace_analysis import clocks
 from ticktrace_analysis.clocks import Clock
 from ticktrace_cli import console
-from ticktrace_cli.views import alignment
+from ticktrace_cli.views import alignment, source
+from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput
 from ticktrace_store import selection
 from ticktrace_store.reader import JobReader, Query
@@ -51,10 +52,15 @@ class Drawn(NamedTuple):
 
 
 def write(
-    path: Path, reader: JobReader, query: Query, patterns: Patterns, align: bool = True
+    path: Path,
+    reader: JobReader,
+    query: Query,
+    patterns: Patterns,
+    align: bool = True,
+    access: Access | None = None,
 ) -> dict[str, int]:
     """The number of rows of each kind."""
-    with console.writing(path) as file:
+    with console.writing(path, access) as file:
         drawn = draw(file, writer_for(path), reader, query, patterns, align)
     alignment.announce(drawn.clocks)
     return drawn.counts
@@ -89,24 +95,25 @@ def draw(
     patterns: Patterns,
     align: bool = True,
 ) -> Drawn:
-    missing = {stream.stream: reader.missing(stream) for stream in query.streams}
     with console.progress("Exporting") as progress:
         rows = selection.read(reader, query)
+        missing = {stream.stream: reader.missing(stream) for stream in query.streams}
         found = clocks.estimate(rows) if align else {}
         rows = selection.narrow(rows, patterns)
         moved = alignment.apply(rows, found) if found and len(rows) else rows
         writer(Trace(moved, reader.streams, missing, progress), file)
     alignment.warn_of_unaligned(found)
+    source.warn_of_damage(reader.inventory)
     if lost := sum(missing.values()) + sum(stream.dropped for stream in query.streams):
         console.say(f'warning: {lost:,} events were lost; see the "events lost" marks')
     kinds = pc.value_counts(rows["kind"]).to_pylist()
     return Drawn({row["values"]: row["counts"] for row in kinds}, found)
 
 
-def announce(path: Path, source: object, counts: dict[str, int]) -> None:
+def announce(path: Path, origin: object, counts: dict[str, int]) -> None:
     kinds = {"span": "spans", "mark": "marks", "counter": "counter values", "flow": "flows"}
     told = ", ".join(f"{words}: {counts.get(kind, 0):,}" for kind, words in kinds.items())
-    print(console.printable(f"Wrote {path} from {source}; {told}"))
+    print(console.printable(f"Wrote {path} from {origin}; {told}"))
     if not counts:
         console.say("warning: nothing matches the selection, so the trace is empty")
     elif writer_for(path) is not _write_database:

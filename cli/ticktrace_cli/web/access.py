@@ -1,30 +1,18 @@
-"""Who may ask: anyone with the token, or without one, anyone on this host."""
+"""Who may ask: whoever has the token."""
 
 import hmac
-import ipaddress
-from urllib.parse import urlsplit
+import secrets
 
 from werkzeug import Request, Response
 
 from ticktrace_schemas.errors import BadInput
 
 SHORTEST_TOKEN = 16
-_COOKIE, _COOKIE_SECONDS = "ticktrace", 30 * 86_400
+_COOKIE_SECONDS = 30 * 86_400
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def is_addressed_to_loopback(request: Request) -> bool:
-    """A page from elsewhere can point its own name at 127.0.0.1, but has to send that name."""
-    try:
-        return is_loopback(urlsplit(f"//{request.host}").hostname or "")
-    except ValueError:
-        return False
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
 
 
 class Token:
@@ -42,13 +30,25 @@ class Token:
 
     def admits(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        cookie = request.cookies.get(_COOKIE, "").encode(errors="replace")
+        cookie = request.cookies.get(_cookie_name(request), "").encode(errors="replace")
         is_bearer = scheme.lower() == "bearer" and self.matches(given)
-        return is_bearer or hmac.compare_digest(cookie, self._cookie.encode())
+        is_linked = self.matches(request.args.get("token", ""))
+        return is_bearer or is_linked or hmac.compare_digest(cookie, self._cookie.encode())
 
     def remember(self, request: Request, response: Response) -> None:
         """Lax, so that a link from Grafana carries it."""
         is_https = request.headers.get("X-Forwarded-Proto") == "https"
         response.set_cookie(
-            _COOKIE, self._cookie, _COOKIE_SECONDS, secure=is_https, httponly=True, samesite="Lax"
+            _cookie_name(request),
+            self._cookie,
+            _COOKIE_SECONDS,
+            secure=is_https,
+            httponly=True,
+            samesite="Lax",
         )
+
+
+def _cookie_name(request: Request) -> str:
+    """Servers on two ports of one host would replace each other's."""
+    port = request.host.rpartition(":")[2]
+    return f"ticktrace-{port}" if port.isdecimal() else "ticktrace"

@@ -13,9 +13,10 @@ from werkzeug import Request, Response
 from werkzeug.utils import redirect, send_file
 
 from ticktrace_cli import console
+from ticktrace_cli.loopback import is_addressed_to_loopback
 from ticktrace_cli.settings import Settings
 from ticktrace_cli.views import jobs, report, source, trace_file
-from ticktrace_cli.web import access, asked, pages
+from ticktrace_cli.web import asked, pages
 from ticktrace_cli.web.access import Token
 from ticktrace_cli.web.asked import Asked
 from ticktrace_schemas.errors import BadInput, RetryLater
@@ -37,9 +38,11 @@ _STATUSES = {source.Unknown: 404, TooMany: 413, BadInput: 400}
 
 class App:
     def __init__(
-        self, settings: Settings, token: Token | None, perfetto_url: str, most_events: int
+        self, settings: Settings, token: Token, is_local: bool, perfetto_url: str, most_events: int
     ) -> None:
+        """With `is_local`, it answers only what is addressed to loopback."""
         self._settings, self._token = settings, token
+        self._is_local = is_local
         self._perfetto_url, self._most_events = perfetto_url, most_events
         self._turns = threading.Semaphore(AT_ONCE)
         self._routes: dict[str, Callable[[Request], Response]] = {
@@ -62,15 +65,17 @@ class App:
     def _route(self, request: Request) -> Response:
         if request.path == "/healthz":
             return Response("OK\n")
-        if not (self._token or access.is_addressed_to_loopback(request)):
+        if self._is_local and not is_addressed_to_loopback(request.host):
             return _refuse(request, 403, "without --token-file, the address has to be localhost")
         if request.path not in self._routes:
             return _refuse(request, 404, "there is no such page")
-        if self._token and request.method == "POST":
-            return _sign_in(request, self._token)
+        if request.method == "POST":
+            return _sign_in(request, self._token, request.form.get("token", ""))
         if request.method not in ("GET", "HEAD"):
             return Response("this server only reads\n", 405, {"Allow": "GET, HEAD"})
-        if self._token and not self._token.admits(request):
+        if "token" in request.args and _is_browser(request):
+            return _sign_in(request, self._token, request.args["token"])
+        if not self._token.admits(request):
             return _ask_for_token(request, was_wrong=False)
         return self._routes[request.path](request)
 
@@ -146,9 +151,11 @@ def _ask_for_token(request: Request, was_wrong: bool) -> Response:
     return response
 
 
-def _sign_in(request: Request, token: Token) -> Response:
-    if not token.matches(request.form.get("token", "")):
+def _sign_in(request: Request, token: Token, given: str) -> Response:
+    """Leads on to the same address without the token, so that it can be passed on."""
+    if not token.matches(given):
         return _ask_for_token(request, was_wrong=True)
-    response = redirect(f".{request.path}?{urlencode(request.args)}".rstrip("?"), 303)
+    rest = {name: value for name, value in request.args.items() if name != "token"}
+    response = redirect(f".{request.path}?{urlencode(rest)}".rstrip("?"), 303)
     token.remember(request, response)
     return response

@@ -137,17 +137,23 @@ serviceAccount:
   annotations: {}
 
 disruptionBudgets:
-  # A drain takes one pod of each workload at a time.
+  # A drain takes one pod of each workload at a time, but all those on a ReadWriteOnce claim at once.
   enabled: true
 
 networkPolicy:
-  # Nothing may connect but the release's own pods, injected pods to the trial's broker, and these.
+  # Nothing may connect to a covered pod but the release's own, injected pods to the trial's broker,
+  # KEDA to the trial's Prometheus, and the peers below. `kubectl port-forward` is not affected.
+  # Covers the trial's broker, Prometheus and Grafana, which have no authentication.
+  trial: true
+  # Covers all the release's pods.
   enabled: false
-  # NetworkPolicy peers that may scrape the workers, and query the trial's Prometheus.
+  # NetworkPolicy peers that may use the trial's broker, such as the nodes of pods with hostNetwork.
+  kafkaFrom: []
+  # Peers that may scrape the workers, and query the trial's Prometheus.
   metricsFrom: []
   # Peers that may open the web pages and the trial's Grafana.
   webFrom: []
-  # Egress rules for Kafka and S3. With any, all else is denied but DNS and the release's own pods.
+  # Egress rules for Kafka and S3. With any, and `enabled`, all else is denied but DNS and the release's own pods.
   egress: []
 
 # Scales the processors and the trace sink on their lag. It needs KEDA.
@@ -179,7 +185,7 @@ dashboards:
     grafana_dashboard: "1"
   annotations: {}
 
-# One replica each, with no authentication, and reachable only inside the cluster.
+# One replica each, with no authentication. The network policy keeps other pods out.
 trial:
   # It runs while kafka.brokers is empty, and keeps a day of records or 256 MB of each partition.
   kafka:

@@ -39,5 +39,18 @@ class _BoundedBatch(default_records.DefaultRecordBatch):  # type: ignore[misc]
             return iter([default_records.DefaultRecord(0, *place, fault, bytes(original), [])])
 
 
+def values_in(letter: bytes) -> list[bytes] | None:
+    """The records of a dead letter that is a whole batch, or None if it is something else."""
+    if len(letter) < _BoundedBatch.HEADER_STRUCT.size:
+        return None
+    batch = _BoundedBatch(letter)
+    if batch.magic != 2 or not batch.validate_crc():
+        return None
+    records = list(batch)
+    if records and isinstance(records[0].key, Fault):
+        raise BadRecord(records[0].key.decode())
+    return [record.value or b"" for record in records]
+
+
 def install() -> None:
     memory_records.DefaultRecordBatch = _BoundedBatch

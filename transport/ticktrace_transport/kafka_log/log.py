@@ -21,11 +21,10 @@ DEFAULT_PARTITIONS = 8
 _MOST_UNACKNOWLEDGED = 16 << 20  # The producer's own queue has no bound.
 _LARGEST_REQUEST, _LARGEST_BATCH, _SMALLEST_SPLIT = 2 << 20, 512 << 10, 1024
 
-_NEEDED = {
-    # Grace and window run on the broker's clock, not on a host's.
-    "message.timestamp.type": "LogAppendTime",
-    "compression.type": "producer",
-}
+# Grace and window run on the broker's clock, not on a host's.
+_TIMESTAMPS = {"message.timestamp.type": "LogAppendTime"}
+_KEEPS_ALL = {"cleanup.policy": "delete"}  # A compacted topic refuses records without a key.
+_NEW_TOPIC = _TIMESTAMPS | _KEEPS_ALL | {"compression.type": "producer"}
 _SINGLE_PARTITION = {
     Topic.CONTROL: {"cleanup.policy": "compact,delete"},
     Topic.DEAD_LETTERS: {"retention.ms": str(30 * 86_400_000)},
@@ -47,7 +46,7 @@ class KafkaLog:
 
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
         # With one copy in sync, an acknowledged record would be lost with a single disk.
-        settings = _NEEDED | ({"min.insync.replicas": "2"} if (replicas or 0) >= 3 else {})
+        settings = _NEW_TOPIC | ({"min.insync.replicas": "2"} if (replicas or 0) >= 3 else {})
         with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
             known = set(admin.list_topics())
             missing = [topic for topic in Topic if self._name(topic) not in known]
@@ -63,16 +62,21 @@ class KafkaLog:
             admin.wait_for_topics([self._name(topic) for topic in Topic])
         return missing
 
-    def misconfigurations(self) -> list[str]:
-        topics = [ConfigResource(ConfigResourceType.TOPIC, self._name(topic)) for topic in Topic]
+    def misconfigurations(self, topics: Sequence[Topic] = tuple(Topic)) -> list[str]:
+        if not topics:
+            return []
+        resources = [ConfigResource(ConfigResourceType.TOPIC, self._name(t)) for t in topics]
         with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
-            found = admin.describe_configs(topics, config_filter="all").get("topic", {})
-        return [
-            f"topic {name} has {key}={settings[key]['value']}; set it to {wanted}"
-            for name, settings in found.items()
-            for key, wanted in _NEEDED.items()
-            if key in settings and settings[key]["value"] not in (wanted, "zstd", "uncompressed")
-        ]
+            found = admin.describe_configs(resources, config_filter="all").get("topic", {})
+        faults = []
+        for name, settings in found.items():
+            needed = _TIMESTAMPS if name == self._name(Topic.CONTROL) else _TIMESTAMPS | _KEEPS_ALL
+            for key, wanted in needed.items():
+                if key in settings and settings[key]["value"] != wanted:
+                    faults.append(
+                        f"topic {name} has {key}={settings[key]['value']}; set it to {wanted}"
+                    )
+        return faults
 
     def partitions(self, topic: Topic) -> int:
         if topic not in self._partitions:

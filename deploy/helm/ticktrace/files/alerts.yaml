@@ -49,11 +49,20 @@ groups:
           summary: 'The trace of {{ $labels.training_job }} has gaps'
           runbook_url: docs/alerts.md#ticktraceeventslost
       - alert: TicktraceRecordsLost
+        # A worker finds most of these as it starts, before its first scrape, so no increase shows.
+        # The second half takes any count of a worker that was first scraped, or started, since then.
         expr: |
           sum by (stage) (
             increase(ticktrace_worker_expired_records_total[15m])
-            + increase(ticktrace_worker_bad_records_total[15m])
-          ) > 0
+            + increase(ticktrace_worker_bad_records_total[15m]) > 0
+            or
+            max_over_time(ticktrace_worker_expired_records_total[15m])
+            + max_over_time(ticktrace_worker_bad_records_total[15m]) > 0
+            unless ignoring (stage) (
+              last_over_time(ticktrace_worker_expired_records_total[1h] offset 15m)
+              unless ignoring (stage) time() - process_start_time_seconds < 15 * 60
+            )
+          )
         labels:
           severity: warning
         annotations:

@@ -76,7 +76,11 @@ spec:
       {{- end }}
 {{- end }}
 
-{{/* A Deployment and its disruption budget. It takes the dict of ticktrace.pod, and `pod`, the result. */}}
+{{/*
+A Deployment and its disruption budget. It takes the dict of ticktrace.pod, and `pod`, the result.
+Pods that are tied to the store's node get no budget: none can start elsewhere until all have left,
+so a drain would wait for ever.
+*/}}
 {{- define "ticktrace.deployment" -}}
 {{- $who := list .root .component }}
 ---
@@ -93,7 +97,8 @@ spec:
       {{- include "ticktrace.selector" $who | nindent 6 }}
   template:
     {{- .pod | nindent 4 }}
-{{- if and .root.Values.disruptionBudgets.enabled (hasKey .values "replicas") }}
+{{- $isTiedToNode := .pod | fromYaml | dig "metadata" "labels" "ticktrace/store" "" }}
+{{- if and .root.Values.disruptionBudgets.enabled (hasKey .values "replicas") (not $isTiedToNode) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,13 +1,29 @@
+{{/*
+With networkPolicy.enabled it covers all the release's pods. Otherwise it covers those of the
+trial, which have no authentication.
+*/}}
+{{- $trial := list }}
+{{- if not .Values.kafka.brokers }}
+{{- $trial = append $trial "kafka" }}
+{{- end }}
+{{- if .Values.trial.monitoring }}
+{{- $trial = concat $trial (list "prometheus" "grafana") }}
+{{- end }}
 {{- with .Values.networkPolicy }}
-{{- if .enabled }}
+{{- if or .enabled (and $trial (dig "trial" true .)) }}
 {{- $own := dict "podSelector" (dict "matchLabels" (include "ticktrace.release" $ | fromYaml)) }}
+{{- $egress := and .enabled .egress }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   {{- include "ticktrace.metadata" (list $ "network") | nindent 2 }}
 spec:
   {{- toYaml $own | nindent 2 }}
-  policyTypes: [Ingress{{ if .egress }}, Egress{{ end }}]
+    {{- if not .enabled }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: {{ toJson $trial }}}
+    {{- end }}
+  policyTypes: [Ingress{{ if $egress }}, Egress{{ end }}]
   ingress:
     - from: [{{ toJson $own }}]
     {{- if not $.Values.kafka.brokers }}
@@ -16,7 +32,18 @@ spec:
           podSelector:
             matchLabels:
               ticktrace/injected: "true"
+        {{- range .kafkaFrom }}
+        - {{ toJson . }}
+        {{- end }}
       ports: [{port: 9092}]
+    {{- end }}
+    {{- if and $.Values.autoscaling.enabled (not $.Values.autoscaling.prometheusUrl) }}
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app: keda-operator
+      ports: [{port: 9090}]
     {{- end }}
     {{- with .metricsFrom }}
     - from: {{ toJson . }}
@@ -26,7 +53,7 @@ spec:
     - from: {{ toJson . }}
       ports: [{port: 9465}, {port: 3000}]
     {{- end }}
-  {{- with .egress }}
+  {{- with $egress }}
   egress:
     - to: [{{ toJson $own }}]
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
