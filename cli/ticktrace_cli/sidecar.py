@@ -5,16 +5,20 @@ Kubernetes would count the container's restart against the Job, and could end th
 
 import resource
 import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from ticktrace_cli import children, console
 from ticktrace_cli.workers import PortTaken, Runnable, Signals, run_until_stopped
 
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SHIPPERS_SHARE = 0.85  # of the container's memory
+_STACK_BYTES = 2 << 20
 _SECONDS_AFTER_KILL = 1
 _SECONDS_AFTER_ERROR = 5
 _PORT_TAKEN = 3  # an exit code
@@ -64,5 +68,9 @@ def _run(ship: Callable[[], int], signals: Signals) -> int:
 def _limit_memory() -> None:
     """At the container's limit the kernel would kill all its processes, not just this one."""
     with suppress(OSError, ValueError):  # There is no limit.
-        most = round(int(_MEMORY_LIMIT.read_text()) * _SHIPPERS_SHARE)
+        share = round(int(_MEMORY_LIMIT.read_text()) * _SHIPPERS_SHARE)
+        # This limit also counts memory that is never touched, such as most of a thread's stack.
+        now = psutil.Process().memory_info()
+        most = share + max(now.data - now.rss, 0)
+        threading.stack_size(_STACK_BYTES)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))

@@ -40,7 +40,7 @@ class Access:
         """With those above it. Below the root, those that this user owns get these rights too."""
         mode = _PRIVATE | self.group_bits | (stat.S_ISGID if self.group_bits else 0)
         for each in reversed((folder, *folder.parents)):
-            is_new = not each.is_dir()
+            is_new = not each.exists()
             if is_new:
                 each.mkdir(_PRIVATE, exist_ok=True)
             if is_new or self.root in each.parents:

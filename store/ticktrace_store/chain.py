@@ -1,7 +1,7 @@
 """The numbered data files of one job and partition. Creating the next one is the commit."""
 
 import uuid
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Damaged, Files, Gone
+from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore
 from ticktrace_store.table import SCHEMA, to_table
 
 _ROW_GROUP = 100_000
@@ -47,7 +47,7 @@ class Chain:
         files: Files,
         job: str,
         partition: int,
-        on_damage: Callable[[Damaged], None] = lambda damage: None,
+        on_damage: OnDamage = ignore,
     ) -> None:
         self._files, self._job, self._partition = files, job, partition
         self._on_damage = on_damage

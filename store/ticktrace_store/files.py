@@ -29,6 +29,13 @@ class Damaged(BadInput):
         self.path = path
 
 
+OnDamage = Callable[[Damaged], None]
+
+
+def ignore(damage: Damaged) -> None:
+    """For a reader that has nobody to tell."""
+
+
 class Gone(RetryLater):
     """The file was listed, and has since expired or been replaced by a newer one."""
 

@@ -6,7 +6,7 @@ import math
 import posixpath
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
@@ -14,9 +14,7 @@ import msgspec
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status, merge
 from ticktrace_store import layout
-from ticktrace_store.files import Damaged, Files, Gone
-
-OnDamage = Callable[[Damaged], None]
+from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore
 
 
 def update(
@@ -25,7 +23,7 @@ def update(
     partition: int,
     reports: Iterable[Status],
     seen: Seen,
-    on_damage: OnDamage = lambda damage: None,
+    on_damage: OnDamage = ignore,
 ) -> dict[str, Status]:
     """Stores these reports beside the partition's earlier ones, and gives them all.
 
@@ -57,7 +55,7 @@ def expire(files: Files, job: str, before_ns: int) -> None:
             files.remove(damage.path)
 
 
-def load(files: Files, job: str, on_damage: OnDamage) -> dict[str, Status]:
+def load(files: Files, job: str, on_damage: OnDamage = ignore) -> dict[str, Status]:
     return _merged(files, layout.streams_folder(job), "", on_damage)[0]
 
 

@@ -87,6 +87,7 @@ def test_a_job_that_is_cut_at_the_limit_says_so(local, monkeypatch, epoch):
 def test_a_data_file_that_is_gone_is_a_blind_spot(local, number):
     store(local, Timeline(2).train(60), 120)
     (path := local.store / "events" / "job" / f"0001-{number:08d}.parquet").unlink()
-    (spot,) = report(local, "job")["blind_spots"]
+    of_events, spot = report(local, "job")["blind_spots"]
+    assert (of_events["kind"], local.jobs()[0]["missing"]) == ("missing_events", 120)
     assert (spot["kind"], str(path) in spot["summary"]) == ("missing_files", True)
     assert spot["summary"].startswith("120 of its events")

@@ -88,7 +88,7 @@ def test_a_stalled_sink_does_not_undo_the_heartbeats_of_its_successor(tmp_path, 
     monkeypatch.setattr(Files, "create", stalled)
     feed(make_sink(tmp_path, seconds=0), converted(seen_ns=2))
     for _ in range(2):
-        assert sorted(s.seen_ns for s in heartbeats.load(Files(str(tmp_path)), None).values()) == [
+        assert sorted(s.seen_ns for s in heartbeats.load(Files(str(tmp_path)), "job").values()) == [
             3,
             4,
         ]

@@ -60,7 +60,7 @@ def stored_streams(settings: Settings) -> Iterator[Status]:
     files = settings.open_store()
     for job in job_folders(files):
         with suppress(BadInput, RetryLater):
-            yield from heartbeats.load(files, job, lambda damage: None).values()
+            yield from heartbeats.load(files, job).values()
 
 
 def warn_of_damage(inventory: Inventory) -> None:
