@@ -1,24 +1,22 @@
-"""The log, the store and the data folder are their user's, or their group's, whatever the umask."""
+"""Traces are their user's or their group's, whatever the umask, and have no credentials."""
 
+import io
+import json
 import multiprocessing
 import os
 import stat
 import tempfile
-import threading
-from contextlib import closing
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from tests.conftest import require
-from tests.support.batches import event, raw
 from tests.support.deployment import TICKTRACE
-from tests.transport.test_worker import publish
-from ticktrace_cli import routing, wiring
-from ticktrace_cli.settings import Settings
-from ticktrace_store.inventory import Inventory
+from ticktrace_cli.main import app
 
 TEAM, FIRST_USER, SECOND_USER = 54_320, 54_321, 54_322
+SECRET = "Xq7zXq7zXq7z"
 
 
 def open_to_others(folder):
@@ -47,47 +45,65 @@ def test_a_data_folder_that_was_open_to_all_is_closed_from_the_next_run_on(local
     assert [stat.S_IMODE(path.stat().st_mode) for path in inside] == [0o700] * 6
 
 
-def store_an_event(data_dir, stream):
-    """Gives how many streams the job then has."""
-    with routing.claimed(Settings.resolve(data_dir=str(data_dir))) as settings:
-        with closing(settings.open_log()) as log:
-            publish(log, raw(event(), stream=stream))
-        for make in (wiring.convert, wiring.trace_sink):
-            make(settings).run(threading.Event(), drain=True)
-    return len(Inventory(settings.open_store(), "job").streams)
+def import_a_file(data_dir, name):
+    """Gives how many events the job then has."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(f'[{{"ph": "X", "name": "{name}", "ts": 1, "dur": 1}}]', file=file, flush=True)
+        app(["import", f"--dir={data_dir}", "--job=j", file.name], standalone_mode=False)
+    with redirect_stdout(io.StringIO()) as output:
+        app(["jobs", f"--dir={data_dir}", "--json"], standalone_mode=False)
+    return json.loads(output.getvalue())[0]["events"]
 
 
 def as_user(user, groups, call, *arguments):
-    """In a fork, since another user may not be able to read this Python. 99 is an error."""
+    """In a fork that has its modules loaded, since another user may not be able to read them."""
 
     def main():
+        with tempfile.TemporaryDirectory() as scratch:
+            import_a_file(scratch, "first")
         os.setgroups(groups)
         os.setgid(user)
         os.setuid(user)
         os.umask(0o077)
-        try:
-            os._exit(call(*arguments))
-        except Exception as error:
-            print(error, flush=True)
-            os._exit(99)
+        results.put(call(*arguments))
 
-    process = multiprocessing.get_context("fork").Process(target=main)
-    process.start()
+    forks = multiprocessing.get_context("fork")
+    results = forks.SimpleQueue()
+    (process := forks.Process(target=main)).start()
     process.join()
-    return process.exitcode
+    assert process.exitcode == 0
+    return results.get()
 
 
 @pytest.mark.parametrize(("mode", "below"), [(0o2770, "."), (0o770, "."), (0o2775, "data")])
 def test_in_a_groups_folder_a_second_user_reads_and_writes_and_a_stranger_does_not(mode, below):
     require(os.geteuid() == 0, "root, to become other users,")
     with tempfile.TemporaryDirectory() as name:
-        store_an_event(Path(name, "imports"), 1)  # It loads every module that the users need.
         Path(name).chmod(0o755)
         (shared := Path(name, "shared")).mkdir()
         os.chown(shared, 0, TEAM)
         shared.chmod(mode)
-        assert as_user(FIRST_USER, [TEAM], store_an_event, shared / below, 1) == 1
-        assert as_user(SECOND_USER, [TEAM], store_an_event, shared / below, 2) == 2
+        assert as_user(FIRST_USER, [TEAM], import_a_file, shared / below, "one") == 1
+        assert as_user(SECOND_USER, [TEAM], import_a_file, shared / below, "two") == 2
         files = [path for path in shared.rglob("*") if path.is_file()]
         readable = lambda: sum(os.access(path, os.R_OK) for path in files)  # noqa: E731
         assert as_user(SECOND_USER, [], readable) == 0
+
+
+def test_a_credential_reaches_no_file_from_a_span_an_open_span_a_name_or_a_profile(trainer):
+    source = f"""
+        import os
+        with ticktrace.profile(), ticktrace.step():
+            ticktrace.mark("get https://me:{SECRET}@host/x", tokens=4096, api_key="{SECRET}")
+        ticktrace.range_start("open", password="{SECRET}")
+        os._exit(0)
+        """
+    trainer.run(trainer.script(source))
+    trainer.command("serve", "--drain")
+    rows = trainer.query("SELECT name, args FROM events WHERE category = 'user' ORDER BY name")
+    assert [tuple(row.values()) for row in rows] == [
+        ("get https://me:<redacted>@host/x", '{"tokens":4096,"api_key":"<redacted>"}'),
+        ("open", '{"password":"<redacted>"}'),
+    ]
+    (profile,) = trainer.folder.rglob("trace_view.json")
+    assert ("4096" in profile.read_text(), SECRET in profile.read_text()) == (True, False)

@@ -82,22 +82,3 @@ def test_what_only_looks_like_a_credential_is_stored_as_it_was_recorded():
     args |= {"words": ["a", "token", "more"], "config": Config(1, {"pad_token": "<pad>"})}
     args |= {"urls": ["http://host:8080/a@b", "abfss://box@account/x", "ssh://git@host/x"]}
     assert recorded(**args) == encode_args(args).decode()
-
-
-def test_a_credential_reaches_no_file_from_a_span_an_open_span_a_name_or_a_profile(trainer):
-    source = f"""
-        import os
-        with ticktrace.profile(), ticktrace.step():
-            ticktrace.mark("get https://me:{SECRET}@host/x", tokens=4096, api_key="{SECRET}")
-        ticktrace.range_start("open", password="{SECRET}")
-        os._exit(0)
-        """
-    trainer.run(trainer.script(source))
-    trainer.command("serve", "--drain")
-    rows = trainer.query("SELECT name, args FROM events WHERE category = 'user' ORDER BY name")
-    assert [tuple(row.values()) for row in rows] == [
-        ("get https://me:<redacted>@host/x", '{"tokens":4096,"api_key":"<redacted>"}'),
-        ("open", '{"password":"<redacted>"}'),
-    ]
-    (profile,) = trainer.folder.rglob("trace_view.json")
-    assert ("4096" in profile.read_text(), SECRET in profile.read_text()) == (True, False)
