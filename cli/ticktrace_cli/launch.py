@@ -10,7 +10,9 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
@@ -26,6 +28,7 @@ from ticktrace_cli.tracer import NOT_STORED, Plan, trace
 _START_SECONDS = 10  # for the tracer to choose the log
 _STALL_SECONDS = 20
 _LONGEST_SECONDS = 300
+_SECONDS_AFTER_SIGNAL = 3
 _PROGRESS_CPU_SECONDS = 2  # A tracer that only waits takes far less in _STALL_SECONDS.
 
 
@@ -44,21 +47,19 @@ def launch(settings: Settings, command: list[str], plan: Plan) -> Outcome:
         tracer, channel = _start_tracer(settings, plan)
     except OSError as error:
         return Outcome(run_untraced(command, error), False)
-    with closing(channel):
+    try:
         with suppress(EOFError, OSError):  # It has said why. The events wait for a later run.
             settings = channel.recv() if channel.poll(_START_SECONDS) else settings
-        code, has_run = _run(command, _environment(settings, plan))
-        if has_run:
-            with suppress(OSError):
-                channel.send(None)
-            _wait_for(tracer, channel)
-    tracer.kill()
+        code = _run(command, _environment(settings, plan), partial(_wait_for, tracer, channel))
+    finally:
+        tracer.kill()
+        channel.close()
     return Outcome(code, tracer.exitcode == 0)
 
 
 def run_untraced(command: list[str], cause: Exception) -> int:
     console.say(f"warning: the command runs untraced: {cause}")
-    return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"})[0]
+    return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"}, lambda signals: None)
 
 
 def _start_tracer(settings: Settings, plan: Plan) -> tuple[BaseProcess, Connection]:
@@ -86,31 +87,40 @@ def _environment(settings: Settings, plan: Plan) -> dict[str, str]:
     return environment
 
 
-def _run(command: list[str], environment: dict[str, str]) -> tuple[int, bool]:
-    """Its exit code as a shell gives it, and whether it could be started."""
+def _run(
+    command: list[str], environment: dict[str, str], afterwards: Callable[[Forwarder], None]
+) -> int:
+    """Its exit code, as a shell gives it. No signal ends this process until `afterwards` has."""
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126, False
+        return 127 if isinstance(error, FileNotFoundError) else 126
     with closing(Forwarder(child)) as signals:
         while child.poll() is None:
             signals.pass_on()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(0.1)
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode, True
+        afterwards(signals)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def _wait_for(tracer: BaseProcess, channel: Connection) -> None:
-    """For as long as it reports progress or computes, and no longer than the limit."""
+def _wait_for(tracer: BaseProcess, channel: Connection, signals: Forwarder) -> None:
+    """For as long as it reports progress or computes, and no longer than the limits."""
+    with suppress(OSError):
+        channel.send(None)
+    signals.is_asked_to_end()  # Those so far were for the command.
     began = progress_at = time.monotonic()
+    deadline = began + _LONGEST_SECONDS
     cpu_seconds = _cpu_seconds(tracer)
     while tracer.exitcode is None:
         now = time.monotonic()
         if _has_reported(channel) or _cpu_seconds(tracer) >= cpu_seconds + _PROGRESS_CPU_SECONDS:
             progress_at = now
             cpu_seconds = _cpu_seconds(tracer)
-        if now - progress_at > _STALL_SECONDS or now - began > _LONGEST_SECONDS:
+        if signals.is_asked_to_end():
+            deadline = min(deadline, now + _SECONDS_AFTER_SIGNAL)
+        if now - progress_at > _STALL_SECONDS or now > deadline:
             console.say(
                 f"the trace may not be stored: gave up after {now - began:.0f} s."
                 " `ticktrace doctor` finds what is stuck, and `ticktrace serve --drain` goes on"

@@ -1,178 +1,167 @@
-"""Gives each store an embedded log of its own, for as long as two of them need one at once.
+"""Chooses the embedded log for a store, so that each job goes where it was sent.
 
-A log has one trace sink at a time, and so one store. A command that runs a sink claims the first
-log that is free of other stores: that of PREFIX, then PREFIX.store-2 and so on. The claim is the
-file `log/PREFIX.claim`, which its commands hold a shared lock on. Version 1 is a JSON object with
-`version`, the `store`, and `is_binding`: whether it outlasts them while the log has events.
+The *first* log has the user's topic prefix. Workers use it, and so do scripts that trace without
+`run`. While one store has it, the jobs of another get the log PREFIX.store-2, and so on.
 """
 
-import fcntl
-import json
-import os
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
-from typing import IO
 
 from ticktrace import _folder
 from ticktrace_cli import console
+from ticktrace_cli.claims import Claim, deciding
 from ticktrace_cli.settings import Settings
-from ticktrace_schemas.access import Access
+from ticktrace_cli.workers import Runnable
 from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport import tail
 
-FORMAT_VERSION = 1
+_STANDBY_SECONDS = 1
+
+
+def feeding(settings: Settings) -> list[Settings]:
+    """The settings of each log that may have events for this store."""
+    if settings.brokers:
+        return [settings]
+    return [
+        claim.settings
+        for claim in _existing(settings)
+        if claim.store == settings.store or (claim.store is None and claim.settings is settings)
+    ]
 
 
 def find(settings: Settings) -> Settings:
-    """The settings of the log that feeds this store now, for a command that only reads it."""
-    routes = [] if settings.brokers else _existing(settings)
-    return next((route.settings for route in routes if route.store == settings.store), settings)
+    """For a command that reads one log and no store."""
+    return next(iter(feeding(settings)), settings)
 
 
 @contextmanager
-def claimed(settings: Settings, is_worker: bool = False) -> Iterator[Settings]:
-    """The settings of a log whose events go to this store and no other, until the block ends.
-
-    A worker also takes events that were sent to no store, or to one that cannot be written.
-    """
+def claimed(settings: Settings) -> Iterator[Settings]:
+    """For a command that sends a job: the settings of a log that feeds this store and no other."""
     if settings.brokers:
         yield settings
         return
-    with closing(settings.open_log()) as log:
-        partitions = log.partitions(Topic.TIMELINE)  # This refuses a log that another host uses.
-    _warn_of_shared_log(settings)
-    with _deciding(settings):
-        route = _choose(settings, is_worker)
-        with closing(route.settings.open_log()) as log:
+    partitions = _open_first(settings)
+    with deciding(settings):
+        own = (c for c in _existing(settings) if c.store == settings.store and c.is_in_force())
+        claim = next(own, None) or next(filter(_is_free_for_jobs, _claims(settings)))
+        with closing(claim.settings.open_log()) as log:
             log.create_topics(partitions, None)  # The store drops repeats by partition.
-        lock = route.claim(is_binding=not is_worker)
-    try:
-        with lock:
-            yield route.settings
-    finally:
-        with suppress(OSError, RetryLater), _deciding(settings):
-            _Route(route.settings).release_if_unused()
+        held = claim.take(has_jobs=True)
+    with held:
+        yield claim.settings
 
 
-class _Route:
-    """One log, and the store that has claimed it."""
+def to_drain(settings: Settings) -> Iterator[Settings]:
+    """Each log whose events this store is to get, claimed until the next is asked for."""
+    if settings.brokers:
+        yield settings
+        return
+    _open_first(settings)
+    for each in [claim.settings for claim in _existing(settings)]:
+        with deciding(settings):
+            claim = Claim(each)
+            held = claim.take(has_jobs=False) if _may_drain(claim, each is settings) else None
+        if held:
+            with held:
+                yield each
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.path = settings.log_home / "log" / f"{settings.prefix}.claim"
-        self.store: str | None = None
-        self.is_binding = False
-        with suppress(OSError, ValueError, LookupError, TypeError):  # Then it has no claim.
-            found = json.loads(self.path.read_bytes())
-            if found["version"] > FORMAT_VERSION:
-                raise BadInput(f"{self.path}: format {found['version']} needs a newer ticktrace")
-            self.store, self.is_binding = found["store"], found["is_binding"]
 
-    def claim(self, is_binding: bool) -> IO[str]:
-        """It holds until the file is closed."""
-        is_binding |= self.is_binding and self.store == self.settings.store
-        content = {
-            "version": FORMAT_VERSION,
-            "store": self.settings.store,
-            "is_binding": is_binding,
-        }
-        file = _open(self.settings, self.path)
-        fcntl.flock(file, fcntl.LOCK_SH)
-        file.write(json.dumps(content))
-        file.truncate()
-        return file
+class ClaimingSink:
+    """A trace sink on the first log. It stands by for as long as another store has that."""
 
-    def release_if_unused(self) -> None:
-        if self.store and not self.is_held() and not (self.is_binding and self.has_events()):
-            self.path.unlink()
+    def __init__(self, settings: Settings, sink: Runnable) -> None:
+        self._settings = settings
+        self._sink = sink
+        self.stats = sink.stats
 
-    def is_held(self) -> bool:
-        try:
-            with self.path.open("r+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
+    def samples(self) -> Iterator[Sample]:
+        return self._sink.samples()
+
+    def run(self, stop: threading.Event, drain: bool = False) -> None:
+        held: ExitStack | None = ExitStack()
+        if not self._settings.brokers:
+            _open_first(self._settings)
+            held = self._wait_for_claim(stop, drain)
+        if held:
+            with held:
+                self._sink.run(stop, drain)
+
+    def _wait_for_claim(self, stop: threading.Event, drain: bool) -> ExitStack | None:
+        settings = self._settings
+        while True:
+            with deciding(settings):
+                claim = Claim(settings)
+                if claim.store == settings.store or not claim.is_in_force():
+                    return claim.take(has_jobs=False)
+            if not self.stats.ready:
+                console.say(f"{_other_store(claim)}; until then this trace sink stands by")
+                self.stats.ready = True
+            self.stats.beat()
+            if drain or stop.wait(_STANDBY_SECONDS):
+                return None
+
+
+def _is_free_for_jobs(claim: Claim) -> bool:
+    if claim.is_in_force():
+        console.say(f"{_other_store(claim)}; this store gets another log")
         return False
-
-    def has_events(self) -> bool:
-        """Whether any are not in a store yet."""
-        with closing(self.settings.open_log()) as log:
-            return (
-                tail.has_events(log, "convert", Topic.RAW)
-                or tail.has_events(log, "pair", Topic.HALVES)
-                or any(tail.uncommitted(log, "traces"))
-            )
+    # What scripts have sent without `run` is for the default store, or for a worker's.
+    return claim.settings.has_default_store or not claim.has_events()
 
 
-def _choose(settings: Settings, is_worker: bool) -> _Route:
-    own = [route for route in _existing(settings) if route.store == settings.store]
-    for route in own:
-        route.release_if_unused()
-        if route.path.exists():
-            return route
-    return next(route for route in _routes(settings) if _is_free(route, is_worker))
-
-
-def _is_free(route: _Route, is_worker: bool) -> bool:
-    settings = route.settings
-    if route.is_held():
-        console.say(f"{route.store} is being written too, so this store gets a log of its own")
-        return False
-    if not route.is_binding:  # Scripts that run by themselves have sent its events.
-        return is_worker or settings.has_default_store or not route.has_events()
-    if not route.has_events():
+def _may_drain(claim: Claim, is_first: bool) -> bool:
+    if claim.store == claim.settings.store:
         return True
-    if is_worker and not _is_writable(route):
-        console.say(f"{route.store} cannot be written, so its events go to {settings.store}")
+    if not claim.is_in_force():
+        return is_first
+    if not claim.is_held() and not _can_be_written(claim):
+        console.say(f"{claim.store} cannot be written, so its events go to {claim.settings.store}")
         return True
-    console.say(f"events wait for `ticktrace serve --drain --store {route.store}`")
+    console.say(_other_store(claim))
     return False
 
 
-def _is_writable(route: _Route) -> bool:
+def _other_store(claim: Claim) -> str:
+    if claim.is_held():
+        return f"the log feeds {claim.store} until that store's commands end"
+    return f"the log has events that wait for `ticktrace serve --drain --store {claim.store}`"
+
+
+def _can_be_written(claim: Claim) -> bool:
     try:
-        replace(route.settings, store=route.store or "").open_store().check()
+        replace(claim.settings, store=claim.store or "").open_store().check()
     except (BadInput, RetryLater):
         return False
     return True
 
 
-def _routes(settings: Settings) -> Iterator[_Route]:
-    """Without end. Each has a ring folder of its own, since a shipper sends to one log."""
-    yield _Route(settings)
+def _claims(settings: Settings) -> Iterator[Claim]:
+    """Without end. Each log has a ring folder of its own, since a shipper sends to one log."""
+    yield Claim(settings)
     for number in count(2):
         name = f"store-{number}"
         rings = settings.ring_dir / name
         if _folder.is_default(str(settings.ring_dir)):
             rings = Path(_folder.default_path("", name, str(settings.ring_dir)))
-        yield _Route(replace(settings, prefix=f"{settings.prefix}.{name}", ring_dir=rings))
+        yield Claim(replace(settings, prefix=f"{settings.prefix}.{name}", ring_dir=rings))
 
 
-def _existing(settings: Settings) -> list[_Route]:
-    return list(takewhile(lambda r: r.path.with_suffix(".sqlite").exists(), _routes(settings)))
+def _existing(settings: Settings) -> list[Claim]:
+    return list(takewhile(lambda claim: claim.has_log, _claims(settings)))
 
 
-@contextmanager
-def _deciding(settings: Settings) -> Iterator[None]:
-    with _open(settings, settings.log_home / "log" / "claims.lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def _open(settings: Settings, path: Path) -> IO[str]:
-    return os.fdopen(Access.of(settings.log_home).open(path), "w")
-
-
-def _warn_of_shared_log(settings: Settings) -> None:
+def _open_first(settings: Settings) -> int:
+    """Gives its number of partitions. Raises RetryLater if another host is using it."""
     unused = settings.data_dir / "log"
     if settings.log_dir is None and settings.log_home != settings.data_dir and unused.exists():
         console.say(
             f"warning: {unused} is not on a local disk, and is not used. Store what it has with"
             f" `ticktrace serve --drain --log-dir {settings.data_dir}`, and remove it"
         )
+    with closing(settings.open_log()) as log:
+        return log.partitions(Topic.TIMELINE)

@@ -42,6 +42,11 @@ class Forwarder:
                 if not to_the_group or os.getpgid(self._child.pid) != os.getpgrp():
                     self._child.send_signal(number)
 
+    def is_asked_to_end(self) -> bool:
+        """For when the child has ended. It takes the signals that have come since the last call."""
+        numbers = {self._pending.popleft() for _ in range(len(self._pending))}
+        return bool(numbers - {signal.SIGUSR1, signal.SIGUSR2})
+
     def close(self) -> None:
         self._stop_witness()
         for number, handler in self._before.items():

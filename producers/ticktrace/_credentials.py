@@ -18,19 +18,23 @@ _SIGNS = (
     *("bearer", "://"),
 )
 _TOKEN_COUNT = re.compile(r'tokens":[0-9]')
-_KEY_KINDS = "api|access|secret|private|account|client|auth|license|signing|encryption|sas|wandb"
-_TOKENIZERS = "".join(
-    f"(?<!{kind}_)" for kind in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_KEY_KINDS = (
+    "api|access|secret|private|account|client|auth|license|signing|encryption|master|app|service"
+    "|subscription|ssh|gpg|sas|aws|hf|wandb|comet|openai|anthropic"
 )
+_TOKEN_KINDS = "api|access|auth|bearer|session|hf|hub|gh|github|gitlab"
+_LOGIN_KINDS = "db|pg|mysql|redis|user|admin|root|smtp|mail|ftp|proxy|http|sasl|key|store"
+# A clear word may have more after it, as in DB_PASSWORD_PROD. Any other has to end the name.
 _NAME_END = rf"""
-    (?: {_TOKENIZERS} token | (?:api|access|auth|hf)[_-]?tokens
-      | pass(?:word|wd|phrase)s? | [_-]p(?:ass|wd)(?<!ward_pass) | secrets? | credentials?
-      | (?:{_KEY_KINDS})[_-]?keys? | authorization | (?<![a-z])auth | cookies?
+    (?: (?: pass(?:word|wd|phrase)s? | secrets? | (?:{_KEY_KINDS})[_-]?keys?
+          | (?:{_TOKEN_KINDS})[_-]?tokens? ) (?: [_-]\w{{1,32}} )?
+      | token | credentials? | authorization | (?<![a-z])auth | cookies? | (?<![a-z])pwd
+      | (?:{_LOGIN_KINDS})[_-]?pass | (?<![\w ])(?<!\w-)pass
       | x-\w{{3,4}}-signature | [?&]sig(?:nature)?
-    ) (?: [_-]?(?:value|str|string|base|[0-9]+) )?
+    ) (?: [_-]?(?:value|str|string|[0-9]+) )?
 """
 _FLAGS = re.IGNORECASE | re.VERBOSE
-_SECRET_NAME = re.compile(rf"{_NAME_END} $", _FLAGS)
+_SECRET_NAME = re.compile(rf"{_NAME_END} '? $", _FLAGS)  # A key that is bytes ends in a quote.
 # As in a repr, a header, a command line or a query: name='x', 'name': 'x', --name x, ('name', 'x').
 _LABEL = re.compile(
     rf"""(?P<name>{_NAME_END}) (?: \\*['"]? \s*[=:]\s* | \\*['"],\s* | (?P<space>[ ]+) )""", _FLAGS
@@ -41,10 +45,16 @@ _PAIR_START = re.compile(r"""(?:[(\[]\s*\\*['"]|--)[\w.-]*$""")
 # Text may have been escaped more than once, so no quote after a backslash is taken for its end.
 _QUOTED = re.compile(r"""b?(\\{0,7}['"]).*?(?:(?<!\\)\1(?![^\s,;&)\]}'"\\])|$)""", re.DOTALL)
 _OPENING = re.compile(r"[\w.]*[(\[{]")
-_BARE = re.compile(r"""(?:(?:bearer|basic|token)[ ]+)?[^\s'"&]*[^\s'"&,;)\]}]""", re.IGNORECASE)
-_NO_SECRET = re.compile(r"None|True|False|null|true|false|--.*")
-_NUMBER = re.compile(r"-?[0-9.]{1,12}")
-_URL_PASSWORD = re.compile(r"""(://[^\s/:'"]{0,256}:)(?![0-9]{1,5}[/?,])[^\s'"]{1,2048}@""")
+_HEADER = re.compile(r"""[^\r\n'"]+""")
+_BARE = re.compile(r"""(?:(?!&[\w-]+=)[^\s'"])*[^\s'"&,;)\]}]""")
+# Nothing, a switch, the next flag, or one of a tokenizer's special tokens.
+_NO_SECRET = re.compile(r"|None|True|False|--.*|</?\|?\w{1,20}\|?>|\[[A-Z]{1,8}\]")
+_NUMBER = re.compile(
+    r"-?(?:[0-9]{1,15}|[0-9]*\.[0-9]+)(?:e[-+]?[0-9]+)?|-?inf(?:inity)?|nan", re.IGNORECASE
+)
+_URL_PASSWORD = re.compile(
+    r"""(://[^\s/:'"]{0,256}:)(?![0-9]{1,5}[/?,])[^\s"]{1,2048}@(?!sha256:)"""
+)
 _URL_TOKEN = re.compile(r"""(https?://)[^\s/:@'"]{20,2048}@""")  # in the place of the user's name
 _BEARER = re.compile(r"(\bbearer +)[\w.~+/=-]{8,}", re.IGNORECASE)
 
@@ -70,13 +80,18 @@ def redact_arguments(text: str) -> str:
     return json.dumps(redacted, ensure_ascii=False, separators=(",", ":"))
 
 
+def redact_name(name: str) -> str:
+    """An event's name is prose, in which `token: decode` is no credential."""
+    return redact_text(name) if "=" in name or "://" in name else name
+
+
 def redact_text(text: str) -> str:
     parts: list[str] = []
     copied_to = 0
     for label in _LABEL.finditer(text):
         if label.start() >= copied_to and _is_label(label):
-            start, end = label.end(), _value_end(text, label.end())
-            if _is_secret(label["name"], text[start:end]):
+            start, end = label.end(), _value_end(label)
+            if _is_secret(label["name"], text[start:end].strip("'\"")):
                 quote = text[start] if text[start] in "'\"" else ""
                 parts += text[copied_to:start], quote, REDACTED, quote
                 copied_to = end
@@ -86,27 +101,28 @@ def redact_text(text: str) -> str:
     return _BEARER.sub(rf"\1{REDACTED}", text)
 
 
-def _redact(value: Any, secret_name: str) -> Any:
+def _redact(value: Any, secret_name: str, is_in_list: bool = False) -> Any:
     """`secret_name` is that of the credential that the value is in, if any."""
     if isinstance(value, dict):
-        return {
-            redact_text(name): _redact(item, name if _SECRET_NAME.search(name) else secret_name)
-            for name, item in value.items()
-        }
+        names = {key: _if_secret(key) for key in value}
+        names["value"] = _if_secret(value.get("name"))  # as Kubernetes lists variables
+        return {redact_text(k): _redact(item, names[k] or secret_name) for k, item in value.items()}
     if isinstance(value, list):
-        names = ["", *(_name_in_list(value, place) for place in range(len(value) - 1))]
-        return [_redact(item, name or secret_name) for name, item in zip(names, value)]
-    if secret_name and _is_secret(secret_name, json.dumps(value)) and value != "":
+        is_pair = is_in_list and len(value) == 2
+        before = [item if is_pair or _is_flag(item) else "" for item in ["", *value]]
+        pairs = zip(before, value)
+        return [_redact(item, _if_secret(name) or secret_name, True) for name, item in pairs]
+    if secret_name and _is_secret(secret_name, str(value)):
         return REDACTED
     return redact_text(value) if isinstance(value, str) else value
 
 
-def _name_in_list(items: list[Any], place: int) -> str:
-    """The item, if it names the next one as a credential: it is a flag, or the first of a pair."""
-    item = items[place]
-    if isinstance(item, str) and (item.startswith("-") or len(items) == 2):
-        return item if _SECRET_NAME.search(item) else ""
-    return ""
+def _is_flag(item: object) -> bool:
+    return isinstance(item, str) and item.startswith("-")
+
+
+def _if_secret(name: object) -> str:
+    return name if isinstance(name, str) and _SECRET_NAME.search(name) else ""
 
 
 def _is_label(label: re.Match[str]) -> bool:
@@ -118,19 +134,21 @@ def _is_label(label: re.Match[str]) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """A number can be a password. Under `token` it is a model's."""
-    if not value or _NO_SECRET.fullmatch(value):
-        return False
-    return not (_NUMBER.fullmatch(value) and "token" in name.lower())
+    """Digits can be a password. Under `token` or `pass` they count something."""
+    if _NUMBER.fullmatch(value):
+        return value.isdecimal() and "token" not in name.lower() and name.lower() != "pass"
+    return not _NO_SECRET.fullmatch(value)
 
 
-def _value_end(text: str, start: int) -> int:
+def _value_end(label: re.Match[str]) -> int:
+    text, start = label.string, label.end()
     if quoted := _QUOTED.match(text, start):
         return quoted.end()
     if opening := _OPENING.match(text, start):
         return _group_end(text, opening.end())
-    bare = _BARE.match(text, start)
-    return bare.end() if bare else start
+    is_header = ":" in label[0] and label["name"].lower() in ("authorization", "cookie")
+    rest = (_HEADER if is_header else _BARE).match(text, start)
+    return rest.end() if rest else start
 
 
 def _group_end(text: str, place: int) -> int:

@@ -43,9 +43,7 @@ class Stream:
         self.groups: dict[object, Callable[[], int]] = {}
         self.own_steps = False  # The script records its steps, so the hooks do not.
         self.own_collectives: set[Entry] = set()  # those that the script has open
-        self.entries: dict[
-            Entry, Callable[[], object]
-        ] = {}  # each with a weak reference to its block
+        self.entries: dict[Entry, None] = {}  # the script's open steps and collectives, in order
         self.loop: Loop | None = None
         self.captures: tuple[Capture, ...] = ()
         self._requests: Requests | None = None
@@ -55,7 +53,9 @@ class Stream:
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
 
     def open_step(self, number: int) -> None:
-        self._end_abandoned_entries()
+        for entry in list(self.entries):
+            if entry.is_abandoned:
+                entry.end(keep=True)
         if not self.open_steps:
             for capture in self.current_captures():
                 capture.before_step(number)
@@ -73,12 +73,6 @@ class Stream:
         self.ring.header[layout.STEP] = (self.open_steps or [layout.NO_STEP])[-1]
         for capture in () if self.open_steps else self.captures:
             capture.after_step(number, happened)
-
-    def _end_abandoned_entries(self) -> None:
-        """An exception from a signal handler can keep a block's `__exit__` from doing its work."""
-        for entry, block in list(self.entries.items()):
-            if block() is None:
-                entry.end(keep=True)
 
     def current_captures(self) -> tuple[Capture, ...]:
         """With those that the shipper has asked for since the last call."""

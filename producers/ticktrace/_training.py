@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from _thread import get_ident
 from _weakref import ref  # `weakref` is slow to load
 from itertools import count
 
@@ -17,6 +19,7 @@ from ticktrace._writer import span
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
+    from types import FrameType
     from typing import Any, TypeVar
 
     from ticktrace._native import Span
@@ -26,17 +29,42 @@ if TYPE_CHECKING:
     _F = TypeVar("_F", bound=Callable[..., Any])
 
 _MOST_GROUPS = 4096
+_CAN_BE_SUSPENDED = 0x20 | 0x80 | 0x200  # inspect's CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
 
 
 class Entry:
-    """One entry into a step or a collective. It may be ended at any point, and again."""
+    """One entry into a step or a collective. It may be ended at any point, and again.
+
+    An exception from a signal handler can keep the block's `__exit__` from doing so. The entry is
+    then ended once that shows.
+    """
 
     def __init__(self, block: object, stream: Stream | None, timed: Span, step: int | None) -> None:
         self._stream = stream
         self._timed = timed
         self._step = step
+        self._block = ref(block)
+        frame = sys._getframe(2)
+        self._statement = get_ident(), frame.f_code, frame.f_lasti  # the script's `with`
         if stream:
-            stream.entries[self] = ref(block)
+            for earlier in list(stream.entries):
+                if earlier._is_left(self, frame):
+                    earlier.end(keep=True)
+            stream.entries[self] = None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """The script has let go of its block."""
+        return self._block() is None
+
+    def _is_left(self, later: Entry, frame: FrameType) -> bool:
+        """Its `with` enters the same block again, and not from a recursive call or another task."""
+        if self._block() is not later._block() or self._statement != later._statement:
+            return False
+        caller = frame.f_back
+        while caller and caller.f_code is not frame.f_code:
+            caller = caller.f_back
+        return caller is None and not frame.f_code.co_flags & _CAN_BE_SUSPENDED
 
     def end(self, keep: bool) -> None:
         if keep:

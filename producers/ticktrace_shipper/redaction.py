@@ -17,6 +17,5 @@ def without_credentials(batch: Batch) -> Batch:
     for number in arguments:
         strings[number] = _credentials.redact_arguments(strings[number])
     for number in set(np.unique(batch.events["name"]).tolist()) - arguments:
-        if _credentials.may_have_credentials(strings[number]):
-            strings[number] = _credentials.redact_text(strings[number])
+        strings[number] = _credentials.redact_name(strings[number])
     return replace(batch, strings=strings)

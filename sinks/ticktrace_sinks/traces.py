@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Kind
@@ -21,6 +22,10 @@ from ticktrace_store.files import Damaged, Files
 from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
+
+_TRIES_BEFORE_STUCK = 3
+_STUCK_RETRY_SECONDS = 30
+_logger = logging.getLogger("ticktrace")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class _Buffer:
     size: int = 0
     stored: int = 0  # rows, also by a commit that failed later on
     next_offset: int = 0
+    failures: int = 0  # of its commit, while the store took other files
+    retry_at: float = 0.0
 
 
 class TraceSink(Step):
@@ -78,9 +85,11 @@ class TraceSink(Step):
         for key, buffer in sorted(self._buffers.items(), key=lambda item: -item[1].size):
             full = buffer.size >= rolling.max_bytes or total >= rolling.max_total_bytes
             asked = key in flushed or (key[0], EVERY_JOB) in flushed
-            if full or asked or now - buffer.opened_at >= rolling.max_seconds:
-                self._commit(*key)
+            is_due = full or asked or now - buffer.opened_at >= rolling.max_seconds
+            if is_due and self._commit_unless_stuck(*key):
                 total -= buffer.size
+        if total >= rolling.max_total_bytes:
+            raise RetryLater("the jobs that cannot be stored have filled the sink")
         if self._retention:
             self._retention.advance()
         answers, self._to_answer = self._to_answer, []
@@ -95,7 +104,7 @@ class TraceSink(Step):
 
     def close(self) -> list[Output]:
         for key in list(self._buffers):
-            self._commit(*key)
+            self._commit_unless_stuck(*key)
         return self.poll()
 
     def held(self, partition: int) -> int | None:
@@ -108,8 +117,27 @@ class TraceSink(Step):
 
     def samples(self) -> Iterator[Sample]:
         yield from (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+        stuck = {job for (_, job), buffer in list(self._buffers.items()) if buffer.retry_at}
+        yield Sample(metrics.JOBS_STUCK, (), len(stuck))
         yield Sample(metrics.FILES_DAMAGED, (), len(self._damaged))
         yield Sample(metrics.FILES_EXPIRED, (), self._retention.removed if self._retention else 0)
+
+    def _commit_unless_stuck(self, partition: int, job: str) -> bool:
+        """A job that its own files or folders refuse waits, with its offset held."""
+        buffer = self._buffers[partition, job]
+        if time.monotonic() < buffer.retry_at:
+            return False
+        try:
+            self._commit(partition, job)
+        except (RetryLater, BadInput) as error:
+            self._files.check()  # It raises if the whole store is away.
+            buffer.failures += 1
+            if buffer.failures < _TRIES_BEFORE_STUCK:
+                raise RetryLater(str(error)) from error
+            _logger.warning("traces: job %r waits in the log, and others go on: %s", job, error)
+            buffer.retry_at = time.monotonic() + _STUCK_RETRY_SECONDS
+            return False
+        return True
 
     def _commit(self, partition: int, job: str) -> None:
         """Every part may be done again: the buffer is held, and read again, until all are done."""
@@ -132,7 +160,7 @@ class TraceSink(Step):
     def _note_damage(self, damage: Damaged) -> None:
         if damage.path not in self._damaged:
             self._damaged.add(damage.path)
-            logging.getLogger("ticktrace").warning("traces: %s; going on without it", damage)
+            _logger.warning("traces: %s; going on without it", damage)
 
     def _write_trace(
         self,

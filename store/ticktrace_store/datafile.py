@@ -1,9 +1,12 @@
 """One Parquet file of the store. Its footer lists all that its partition has stored so far."""
 
+import io
 import json
+import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +19,10 @@ from ticktrace_store.table import SCHEMA, TEXT_COLUMNS
 
 _FOOTER_KEY = b"ticktrace"
 _MARKS_EXPIRY_KEY = b"ticktrace.marks_expiry"
+# Parquet checks its pages, and not its footer. Arrow aborts the process on some faults in that.
+_CHECKSUM_KEY = b"ticktrace.footer_checksum"
+_UNSEALED = b"crc32:--------"
+_END_SIZE = 8  # the footer's length, and Parquet's magic number
 _COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
 
 
@@ -48,16 +55,36 @@ def encode(
         footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
         footer["cover"] = {"first": earlier.first, **Extent.union(extents)._asdict()}
         text = json.dumps(footer, separators=(",", ":"))
-        writer.add_key_value_metadata({_FOOTER_KEY: text, _MARKS_EXPIRY_KEY: "1"})
-    return buffer.getvalue().to_pybytes(), count
+        writer.add_key_value_metadata(_metadata(text))
+    return _sealed(buffer.getvalue().to_pybytes()), count
 
 
 def emptied(parquet: pq.ParquetFile) -> bytes:
     """A file with the same footer and no rows."""
     buffer = pa.BufferOutputStream()
     with pq.ParquetWriter(buffer, SCHEMA, store_schema=False) as writer:
-        writer.add_key_value_metadata({_FOOTER_KEY: parquet.metadata.metadata[_FOOTER_KEY]})
-    return bytes(buffer.getvalue())
+        writer.add_key_value_metadata(_metadata(parquet.metadata.metadata[_FOOTER_KEY]))
+    return _sealed(bytes(buffer.getvalue()))
+
+
+def _metadata(footer: str | bytes) -> dict[bytes, str | bytes]:
+    return {_FOOTER_KEY: footer, _MARKS_EXPIRY_KEY: "1", _CHECKSUM_KEY: _UNSEALED}
+
+
+def _sealed(data: bytes) -> bytes:
+    before, _, after = data.rpartition(_UNSEALED)
+    return b"".join([before, _checksum(_raw_footer(io.BytesIO(data))), after])
+
+
+def _checksum(unsealed_footer: bytes) -> bytes:
+    return b"crc32:%08x" % zlib.crc32(unsealed_footer)
+
+
+def _raw_footer(file: IO[bytes]) -> bytes:
+    file.seek(-_END_SIZE, os.SEEK_END)
+    size = int.from_bytes(file.read(4), "little")
+    file.seek(-_END_SIZE - size, os.SEEK_END)
+    return file.read(size)
 
 
 @contextmanager
@@ -68,11 +95,21 @@ def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]
             parquet = pq.ParquetFile(
                 file, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
             )
+            _check_footer(parquet, file)
             yield parquet, _footer(parquet.metadata.metadata or {}, files.describe(path))
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             if _is_passing(error):
                 raise
             raise Damaged(files, path, f"not a ticktrace data file: {error}") from None
+
+
+def _check_footer(parquet: pq.ParquetFile, file: IO[bytes]) -> None:
+    """One without a checksum is checked for the columns that readers count on."""
+    if stated := (parquet.metadata.metadata or {}).get(_CHECKSUM_KEY):
+        if _checksum(_raw_footer(file).replace(stated, _UNSEALED)) != stated:
+            raise ValueError("its footer has the wrong checksum")
+    elif any(parquet.schema_arrow.field(field.name).type != field.type for field in SCHEMA):
+        raise ValueError("a column has another type")
 
 
 def _footer(metadata: dict[bytes, bytes], where: str) -> Footer:

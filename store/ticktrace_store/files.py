@@ -144,7 +144,8 @@ class Files:
             raise
         except Exception as error:
             code = error.errno if isinstance(error, OSError) else None
-            if self._is_local and code in _UNREADABLE:
+            is_dead_link = code == errno.ENOENT and os.path.islink(self._full(path))
+            if self._is_local and code and (code in _UNREADABLE or is_dead_link):
                 raise Damaged(self, path, os.strerror(code)) from error
             # s3fs says EBUSY of a file that is replaced while it is read.
             is_gone = code == errno.EBUSY or isinstance(error, FileNotFoundError)

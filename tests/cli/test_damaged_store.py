@@ -29,6 +29,15 @@ def make_a_folder(path):
     path.mkdir()
 
 
+def make_a_dead_link(path):
+    path.unlink()
+    path.symlink_to("nowhere")
+
+
+def raise_the_version(path):
+    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":3'))
+
+
 def missing(deployment):
     return {(row["job"], row["attempt"]): row["missing"] for row in deployment.jobs("--all")}
 
@@ -51,7 +60,7 @@ def files(local, three_attempts):
 @pytest.mark.parametrize(
     ("harm", "place"),
     [(harm, place) for harm in (cut_short, lambda path: path.unlink()) for place in range(3)]
-    + [(make_a_folder, 2)],
+    + [(harm, 2) for harm in (make_a_folder, make_a_dead_link, raise_the_version)],
 )
 def test_a_data_file_costs_its_own_events_and_later_ones_are_stored(local, files, harm, place):
     harm(files[place])
@@ -103,9 +112,19 @@ def test_files_that_expired_before_expiry_left_a_mark_are_not_missing(local, fil
     assert set(missing(local).values()) == {0}
 
 
-def test_a_job_of_a_later_release_does_not_hide_the_others(local, files):
+def put_a_file_for_its_folder(path):
+    shutil.rmtree(path.parent)
+    path.parent.touch()
+
+
+@pytest.mark.parametrize("harm", [raise_the_version, put_a_file_for_its_folder])
+def test_a_job_that_cannot_be_written_waits_in_the_log_and_holds_up_no_other(local, files, harm):
+    harm(next(local.store.glob("streams/a/*")))
+    assert "job 'a' waits in the log" in train(local, "a", "4").stderr
     train(local, "b", "1")
-    next(local.store.glob("streams/a/*")).write_text('{"version": 2}')
-    done = local.command("jobs", "--json")
-    assert [row["job"] for row in json.loads(done.stdout)] == ["b"]
-    assert "store format 2 needs a newer ticktrace" in done.stderr
+    assert local.count("job = 'b'") == EVENTS
+    assert "a job is left out" in local.command("jobs").stderr
+    (local.store / "streams" / "a").rename(local.folder / "aside")
+    local.command("serve", "--drain")
+    assert missing(local) == {("b", "1"): 0} | {("a", attempt): 0 for attempt in "1234"}
+    assert local.count() == 5 * EVENTS

@@ -81,6 +81,44 @@ def test_a_run_with_a_store_of_its_own_leaves_what_scripts_have_sent(local):
     assert stored(local) == ["other/run", "store/script"]
 
 
+def test_a_view_shows_no_job_of_another_store(local):
+    start(local, "--job=a", "--store=one")
+    eventually(lambda: local.jobs("--store=one"))
+    assert local.jobs() == local.jobs("--store=two") == []
+
+
+def test_a_store_keeps_its_log_when_the_data_folder_is_removed(local):
+    run = start(local, "--job=a", "--store=one")
+    local.settings.data_dir.rename(local.folder / "removed")
+    local.command("run", "--job=b", "--", *MARKS)
+    finish(run)
+    assert stored(local) == ["one/a", "store/b"]
+
+
+def test_a_job_that_outlives_its_run_stays_with_its_store(local):
+    script = local.script(f"{WAITS}; ticktrace.mark('later')")
+    leaves = ["sh", "-c", '"$@" <&3 & until [ -e go ]; do sleep 0.1; done', "sh"]
+    command = [*TICKTRACE, "run", "--job=a", "--store=one", "--", *leaves, *script]
+    run = local.start(["sh", "-c", 'exec "$@" 3<&0', "sh", *command])
+    assert run.stdout.readline() == "True\n"
+    (local.folder / "go").touch()
+    assert run.wait() == 0
+    local.command("run", "--job=b", "--", *MARKS)
+    run.communicate("\n")
+    local.command("serve", "--drain", "--store=one")
+    assert [(job["state"], job["events"]) for job in local.jobs("--store=one")] == [("finished", 2)]
+    assert stored(local) == ["one/a", "store/b"]
+
+
+def test_serve_stands_by_while_a_run_has_the_log_and_then_stores_the_scripts(local):
+    run = start(local, "--job=a", "--store=one")
+    server = local.worker("serve", "--roll-seconds=0")
+    assert "this trace sink stands by" in server.log.read_text()
+    finish(run)
+    local.run(MARKS, TICKTRACE_JOB="script")
+    eventually(lambda: stored(local) == ["one/a", "store/script"])
+
+
 def mount_as(deployment, kind):
     source = MOUNTED.format(folder=str(deployment.folder), kind=kind)
     (site := deployment.folder / "site").mkdir()

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -83,6 +84,17 @@ def test_its_workers_may_be_killed(local):
     assert "serve --drain" in finish(run)
     local.command("serve", "--drain")
     assert local.count() == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_after_the_command_ends_the_wait_and_keeps_the_code(local, number):
+    run = start(local)
+    tracer_of(run).suspend()
+    print(file=run.stdin, flush=True)
+    eventually(lambda: not psutil.pid_exists(run.trainer))
+    time.sleep(0.5)
+    run.send_signal(number)
+    assert (run.wait(), "after 20 s" in run.log.read_text()) == (7, False)
 
 
 @pytest.mark.slow

@@ -97,6 +97,7 @@ FIRING = [
         ("TicktraceStageDown", WELL | change, {"stage": stage}, DOWN.format(stage))
         for stage, change in [
             ("traces", {'worker_records_total{stage="traces"}': "1x10 stale"}),
+            ("traces", {"store_stuck_jobs": ALWAYS}),
             ("prometheus", {"sink_active": "1x10 stale"}),
             ("prometheus", {"sink_shards": "2x120"}),
             ("pair", {'worker_retries_total{stage="pair"}': "0+2x120"}),

@@ -41,6 +41,10 @@ EVERYWHERE = """
         with ticktrace.collective("all_reduce", shapes={{"a": [1]}}): pass
     def by_hand():
         with ticktrace.step(): by_hooks()
+    def by_kept_blocks(step=ticktrace.step(), all_reduce=ticktrace.collective("all_reduce")):
+        with step:
+            for phase in phases: phase()
+            with all_reduce: pass
 
     step, swallowed = {step}, []
     step()
@@ -64,7 +68,7 @@ WHOLE_STEP = ["all_reduce", "backward", "checkpoint", "data", "forward", "optimi
 
 
 @pytest.mark.parametrize("exception", ["TimeoutError", "KeyboardInterrupt"])
-@pytest.mark.parametrize("step", ["by_hooks", "by_hand"])
+@pytest.mark.parametrize("step", ["by_hooks", "by_hand", "by_kept_blocks"])
 def test_the_exception_reaches_the_script_and_tracing_is_whole_again_by_the_next_step(
     trainer, step, exception
 ):

@@ -48,3 +48,16 @@ def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
     footer = -8 - int.from_bytes(data[-8:-4], "little")
     damaged.write_bytes(data[:footer] + b"\xff" * 64 + data[footer + 64 :])
     assert chain.commit([converted(event(), first=3)], 4).rows == 1
+
+
+def test_no_changed_bit_of_a_footer_gives_wrong_rows_or_an_error(tmp_path):
+    files, streams = store(tmp_path, range(3))
+    data = (path := tmp_path / Chain(files, "job", 0).path(2)).read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    chance = random.Random(1)
+    for place in chance.sample(range(footer, len(data)), 300):
+        changed = data[place] ^ 1 << chance.randrange(8)
+        path.write_bytes(data[:place] + bytes([changed]) + data[place + 1 :])
+        reader = JobReader(files, "job", [])
+        steps = reader.read(Query(streams))["step"].to_pylist()
+        assert (steps, reader.missing(streams[0])) in (([0, 2], 1), ([0, 1, 2], 0))

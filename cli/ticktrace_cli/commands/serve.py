@@ -1,6 +1,6 @@
 from ticktrace_cli import routing, wiring
 from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.workers import run_until_stopped
+from ticktrace_cli.workers import Runnable, run_until_stopped
 
 
 @with_settings
@@ -21,18 +21,22 @@ def serve(
     On the embedded log, a worker that is running already keeps its place, and its twin here
     stands by. On Kafka they share the partitions.
     """
-    with routing.claimed(settings, is_worker=True) as own:
-        to_the_store = [
+
+    def to_the_store(own: Settings) -> list[Runnable]:
+        return [
             wiring.shipper(own),
             wiring.convert(own),
             wiring.pair(own, grace, window, max_halves),
             wiring.trace_sink(own, files, roll, retention),
         ]
-        if not drain:
-            workers = [*to_the_store, wiring.prometheus_sink(own)]
-            run_until_stopped(workers, False, metrics_host, metrics_port)
-            wiring.hand_over_rings(own)
-            return
-        for worker in to_the_store:
+
+    if not drain:
+        *before, sink = to_the_store(settings)
+        workers = [*before, routing.ClaimingSink(settings, sink), wiring.prometheus_sink(settings)]
+        run_until_stopped(workers, False, metrics_host, metrics_port)
+        wiring.hand_over_rings(settings)
+        return
+    for own in routing.to_drain(settings):
+        for worker in to_the_store(own):
             if run_until_stopped([worker], drain=True):
                 return

@@ -5,7 +5,6 @@ import typer
 from ticktrace_cli import routing, wiring
 from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_cli.workers import run_until_stopped
-from ticktrace_schemas.errors import BadInput
 
 app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=True)
 
@@ -22,11 +21,8 @@ def traces(
     metrics_host: wiring.Host = wiring.METRICS_HOST,
 ) -> None:
     """Write the Parquet store and the rolling trace files."""
-    with routing.claimed(settings, is_worker=True) as own:
-        if own.prefix != settings.prefix:  # No processor would feed it there.
-            raise BadInput("the log has another store; use `ticktrace serve`, or another --dir")
-        sink = wiring.trace_sink(own, files, roll, retention)
-        run_until_stopped([sink], drain, metrics_host, metrics_port)
+    sink = routing.ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
+    run_until_stopped([sink], drain, metrics_host, metrics_port)
 
 
 @app.command()

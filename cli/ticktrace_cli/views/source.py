@@ -129,14 +129,13 @@ def _has_log(settings: Settings) -> bool:
 
 def _tail(settings: Settings, problems: list[str]) -> Iterator[tuple[int, Batch]]:
     """Warns of whatever keeps events from it, and adds that to `problems`."""
-    if not _has_log(settings):
-        return
     try:
-        with closing(routing.find(settings).open_log()) as log:
-            problems += warn_of_lag(log, settings)
-            if settings.brokers and not settings.open_store().names("streams"):
-                problems += _warn_if_stored_elsewhere(log, settings.store)
-            yield from tail.uncommitted(log, TraceSink.stage)
+        for own in routing.feeding(settings) if _has_log(settings) else ():
+            with closing(own.open_log()) as log:
+                problems += warn_of_lag(log, settings)
+                if settings.brokers and not settings.open_store().names("streams"):
+                    problems += _warn_if_stored_elsewhere(log, settings.store)
+                yield from tail.uncommitted(log, TraceSink.stage)
     except RetryLater as error:
         console.say(f"warning: showing the store alone, which may be minutes behind: {error}")
         problems.append(str(error))

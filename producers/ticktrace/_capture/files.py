@@ -113,7 +113,7 @@ def _own_events(recording: Recording) -> Iterator[Event]:
     tick, monotonic, _ = _clock.read_anchor(header[layout.CLOCK])
     capacity, text_capacity = header[layout.CAPACITY], header[layout.TEXT_CAPACITY]
     names = {
-        ref: _credentials.redact_text(name) for name, ref in recording.stream.names.copy().items()
+        ref: _credentials.redact_name(name) for name, ref in recording.stream.names.copy().items()
     }
     steps = {step for step, _, _ in recording.windows} - {layout.NO_STEP}
 

@@ -86,6 +86,7 @@ groups:
             "stage", "prometheus", "", ""
           )
           or sum by (stage) (rate(ticktrace_worker_retries_total{stage!="ship"}[2m])) > 0
+          or label_replace(sum(ticktrace_store_stuck_jobs) > 0, "stage", "traces", "", "")
         for: 5m
         labels:
           severity: warning

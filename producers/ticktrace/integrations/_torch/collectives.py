@@ -60,7 +60,7 @@ class _Group(NamedTuple):
     has_nccl: bool  # It may have another back end too, for tensors on the CPU.
 
 
-# By the id of a Work: what a wait for it begins, and a weak reference that notes its going.
+# By the id of a Work: what a wait for it begins, and the weak references that note its going.
 _awaited: dict[int, tuple[Callable[[], End], object]] = {}
 _in_flight: set[object] = set()
 _has_called_back = False
@@ -174,7 +174,7 @@ def _end_launch(on_device: cuda.Work, work: Any) -> None:
     if work is RAISED or work is None:
         on_device.end()
     else:
-        _await(work, on_device.end, on_device.end_unawaited, on_wait=on_device.restart)
+        _await(work, on_device.end, on_device.drop_callback(), on_wait=on_device.restart)
 
 
 def _future(work: Any) -> Any:
@@ -211,10 +211,13 @@ def _let_callbacks_finish() -> None:
 def _await(
     work: Any,
     on_waited: Callable[[], object],
-    on_dropped: Callable[[], object],
+    on_dropped: Callable[[Any], object],
     on_wait: Callable[[], object] = lambda: None,
 ) -> None:
-    """Follows the job's own `wait()` for this Work, or its letting go of it without one."""
+    """Follows the job's own `wait()` for this Work, or its letting go of it without one.
+
+    `on_dropped` has to be native code: Python would swallow a signal handler's exception there.
+    """
     key = id(work)
 
     def begin_wait() -> End:
@@ -225,11 +228,8 @@ def _await(
         on_waited()
         _awaited.pop(key, None)
 
-    def dropped(reference: object) -> None:
-        if _awaited.pop(key, None):
-            on_dropped()
-
-    _awaited[key] = begin_wait, weakref.ref(work, dropped)
+    callbacks = partial(_awaited.pop, key), on_dropped
+    _awaited[key] = begin_wait, [weakref.ref(work, callback) for callback in callbacks]
 
 
 def _measure(given: Any) -> tuple[int, Any]:

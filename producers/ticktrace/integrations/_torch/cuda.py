@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 from ticktrace import _clock
@@ -38,6 +39,7 @@ def attach(hook: Hook, cuda: Any) -> None:
 def finish() -> None:
     """What the device has not done by now stays open, and shows as unfinished."""
     if _device and _device.stream is process.stream and _guarded(_may_record):
+        _device.end_unawaited()
         _guarded(_device.read)
 
 
@@ -53,6 +55,8 @@ def begin_collective(device: Any, timed: Span, group: str, seq: int) -> Work | N
     use(device)
     if not (_device and _device.device == device and _may_record()):
         return None
+    if not _device.is_in_backward:
+        _device.end_unawaited()
     span(f"enqueued {group}", "device")._instant(layout.COUNTER, 0, seq)
     work: Work | None = _guarded(Work, _device, timed, group, seq)
     return work
@@ -62,16 +66,17 @@ def _begin_phase(name: str) -> Callable[[], None] | None:
     device = _device
     if not (device and device.stream is process.stream and _may_record()):
         return None
+    device.end_unawaited()
     _guarded(device.read)
     work = _guarded(Work, device, span(f"device {name}", "device"))
     if not work:
         return None
-    if_cut_short(device.end_backward)
+    if_cut_short(device.end_unawaited)
     device.is_in_backward = name == BACKWARD
 
     def end() -> None:
         work.end()
-        device.end_backward()
+        device.end_unawaited()
 
     return end
 
@@ -132,20 +137,16 @@ class Work:
         else:
             self.timed._cancel()
 
-    def end_unawaited(self) -> None:
-        """The job has let go of it. In a backward pass that is DDP, which waits at the end."""
-        if self._device.is_in_backward:
-            self._device.buckets.append(self)
-        else:
-            self.is_overlapped = True
-            self.end()
+    def drop_callback(self) -> Callable[[object], object]:
+        """For a weak reference to NCCL's Work, which the job may let go of without a wait."""
+        return partial(self._device.unawaited.setdefault, self)
 
 
 class _Device:
     def __init__(self, stream: Stream, device: Any) -> None:
         self.stream, self.device, self.works = stream, device, 0
         self.is_in_backward = False
-        self.buckets: deque[Work] = deque()  # the collectives that end with this backward pass
+        self.unawaited: dict[Work, object] = {}  # the collectives that the job has let go of
         self._pending: dict[str, deque[Work]] = {}  # by group, since each completes in order
         self._spare: list[Any] = []
         self._idle = _cuda.Stream(device, priority=-1)
@@ -160,13 +161,14 @@ class _Device:
         event.record(on)
         return event, tick
 
-    def end_backward(self) -> None:
-        """The pass computes until it launches its last bucket, and from there it waits."""
+    def end_unawaited(self) -> None:
+        """A backward pass's are DDP's. It computes until its last launch, and then waits."""
+        works = list(self.unawaited)
+        for work in works:
+            work.is_overlapped = not (self.is_in_backward and work is works[-1])
+            work.end()
+            self.unawaited.pop(work, None)
         self.is_in_backward = False
-        while self.buckets:
-            self.buckets[0].is_overlapped = len(self.buckets) > 1
-            self.buckets[0].end()
-            self.buckets.popleft()
 
     def add(self, work: Work, last: _Stamp) -> None:
         queue = self._pending.setdefault(work.group, deque())
