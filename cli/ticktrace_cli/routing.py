@@ -27,16 +27,16 @@ def feeding(settings: Settings) -> list[Settings]:
     """The settings of each log that may have events for this store."""
     if settings.brokers:
         return [settings]
-    return [
-        claim.settings
-        for claim in _existing(settings)
-        if claim.store == settings.store or (claim.store is None and claim.settings is settings)
-    ]
+    first, *others = _existing(settings) or [Claim(settings)]
+    is_anothers = first.store not in (None, settings.store) and (first.has_jobs or first.is_held())
+    own = [claim.settings for claim in others if claim.store == settings.store]
+    return own if is_anothers else [settings, *own]
 
 
 def find(settings: Settings) -> Settings:
     """For a command that reads one log and no store."""
-    return next(iter(feeding(settings)), settings)
+    own = (claim.settings for claim in _existing(settings) if claim.store == settings.store)
+    return settings if settings.brokers else next(own, settings)
 
 
 @contextmanager
