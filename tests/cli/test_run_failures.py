@@ -1,5 +1,6 @@
 """Whatever fails in tracing, the command runs, and `run` ends soon after it with its code."""
 
+import re
 import shutil
 import signal
 import sys
@@ -103,4 +104,5 @@ def test_it_does_not_wait_for_ever_for_workers_that_hang(local, whose):
     server = local.worker("sink", "traces") if whose == "another's" else None
     run = start(local)
     (server or tracer_of(run)).send_signal(signal.SIGSTOP)
-    assert "gave up after" in finish(run)
+    # One that is stopped inside a transaction holds up the shipper too.
+    assert re.search("the trace (is not|may not be) stored", finish(run))
