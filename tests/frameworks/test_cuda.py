@@ -90,6 +90,26 @@ def test_a_collective_is_timed_around_the_scripts_own_wait_and_not_at_all_withou
     assert trainer.count("unfinished AND category = 'collective'") == 0
 
 
+def test_letting_go_of_a_collective_runs_no_python_that_could_swallow_an_alarm(trainer):
+    """Python ignores an exception in a weak reference's callback, a signal handler's too."""
+    source = """
+    import sys
+    def note_call(frame, event, argument):
+        if event == "call":
+            gpu.harms.append(f"ran {frame.f_code.co_name}")
+    def let_go():
+        work = world.broadcast([Tensor(0.05)])
+        sys.setprofile(note_call)
+        del work
+        sys.setprofile(None)
+    for step in range(3):
+        forward(let_go)
+        phase(loop.backward, compute(0.1))
+        time.sleep(0.2)
+    """
+    assert ("broadcast", 0) in train(trainer, source)
+
+
 def test_the_simulated_gpu_notices_a_future_and_another_device(local):
     source = """
 work = distributed("nccl", "cuda:nccl").new_world().allreduce([Tensor(0)])
