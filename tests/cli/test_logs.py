@@ -11,6 +11,7 @@ from tests.support.deployment import TICKTRACE, eventually
 WAITS = (
     "import sys; ticktrace.mark('m'); print(ticktrace.flush(), flush=True); sys.stdin.readline()"
 )
+WAITS_AND_MARKS = f"{WAITS}; ticktrace.mark('later')"
 MARKS = [sys.executable, "-c", "import ticktrace; ticktrace.mark('m'); ticktrace.flush(30)"]
 # Every Python that starts is told that the test's folder is a mount of this kind.
 MOUNTED = """
@@ -21,8 +22,8 @@ psutil.disk_partitions = lambda all: [*real(all), mount]
 """
 
 
-def start(deployment, *flags, launcher=(), **variables):
-    command = [*launcher, *TICKTRACE, "run", *flags, "--", *deployment.script(WAITS)]
+def start(deployment, *flags, source=WAITS, launcher=(), **variables):
+    command = [*launcher, *TICKTRACE, "run", *flags, "--", *deployment.script(source)]
     run = deployment.start(command, **variables)
     assert run.stdout.readline() == "True\n"
     return run
@@ -88,7 +89,8 @@ def test_a_view_shows_no_job_of_another_store(local):
 
 
 def test_a_store_keeps_its_log_when_the_data_folder_is_removed(local):
-    run = start(local, "--job=a", "--store=one")
+    """The first mark may go with the log, so it is the later one that shows where the job goes."""
+    run = start(local, "--job=a", "--store=one", source=WAITS_AND_MARKS)
     local.settings.data_dir.rename(local.folder / "removed")
     local.command("run", "--job=b", "--", *MARKS)
     finish(run)
@@ -96,7 +98,7 @@ def test_a_store_keeps_its_log_when_the_data_folder_is_removed(local):
 
 
 def test_a_job_that_outlives_its_run_stays_with_its_store(local):
-    script = local.script(f"{WAITS}; ticktrace.mark('later')")
+    script = local.script(WAITS_AND_MARKS)
     leaves = ["sh", "-c", '"$@" <&3 & until [ -e go ]; do sleep 0.1; done', "sh"]
     command = [*TICKTRACE, "run", "--job=a", "--store=one", "--", *leaves, *script]
     run = local.start(["sh", "-c", 'exec "$@" 3<&0', "sh", *command])
