@@ -35,8 +35,10 @@ def feeding(settings: Settings) -> list[Settings]:
 
 def find(settings: Settings) -> Settings:
     """For a command that reads one log and no store."""
+    if settings.brokers:
+        return settings
     own = (claim.settings for claim in _existing(settings) if claim.store == settings.store)
-    return settings if settings.brokers else next(own, settings)
+    return next(own, settings)
 
 
 @contextmanager

@@ -95,20 +95,26 @@ def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]
             parquet = pq.ParquetFile(
                 file, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
             )
-            _check_footer(parquet, file)
-            yield parquet, _footer(parquet.metadata.metadata or {}, files.describe(path))
+            metadata = parquet.metadata.metadata or {}
+            if stated := metadata.get(_CHECKSUM_KEY):
+                _check_checksum(file, stated)
+            else:
+                _check_columns(parquet.schema_arrow)
+            yield parquet, _footer(metadata, files.describe(path))
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             if _is_passing(error):
                 raise
             raise Damaged(files, path, f"not a ticktrace data file: {error}") from None
 
 
-def _check_footer(parquet: pq.ParquetFile, file: IO[bytes]) -> None:
-    """One without a checksum is checked for the columns that readers count on."""
-    if stated := (parquet.metadata.metadata or {}).get(_CHECKSUM_KEY):
-        if _checksum(_raw_footer(file).replace(stated, _UNSEALED)) != stated:
-            raise ValueError("its footer has the wrong checksum")
-    elif any(parquet.schema_arrow.field(field.name).type != field.type for field in SCHEMA):
+def _check_checksum(file: IO[bytes], stated: bytes) -> None:
+    if _checksum(_raw_footer(file).replace(stated, _UNSEALED)) != stated:
+        raise ValueError("its footer has the wrong checksum")
+
+
+def _check_columns(schema: pa.Schema) -> None:
+    """For a footer without a checksum: it has the columns that readers count on."""
+    if any(schema.field(field.name).type != field.type for field in SCHEMA):
         raise ValueError("a column has another type")
 
 

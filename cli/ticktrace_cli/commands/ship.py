@@ -4,7 +4,6 @@ import typer
 
 from ticktrace_cli import wiring
 from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.sidecar import supervise
 from ticktrace_cli.workers import run_until_stopped
 
 
@@ -29,5 +28,7 @@ def ship(
     The library starts one by itself, unless TICKTRACE_SHIPPER=external.
     """
     if sidecar:
+        from ticktrace_cli.sidecar import supervise
+
         return supervise(lambda: wiring.shipper(settings), metrics_host, metrics_port)
     run_until_stopped([wiring.shipper(settings, exit_when_idle)], drain, metrics_host, metrics_port)

@@ -57,9 +57,7 @@ class Loop:
         self.inside = False  # a phase, so that whatever it calls is a part of it
         self._stream, self._thread = stream, threading.main_thread().ident
         self._step: _Step | None = None  # set only while the step is wholly open
-        self._step_span = backend.make_span(
-            "step", "step", b""
-        )  # It shows the step while it is open.
+        self._step_span = backend.make_span("step", "step", b"")  # shows the step while it is open
         self._held: list[_Phase] = []
         self._held_is_spent = self._has_trained = self._infers = False
         self._last, self._last_end = "", 0

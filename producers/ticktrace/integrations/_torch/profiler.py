@@ -46,7 +46,8 @@ class Profiler:
         if ignored := [name for name in _NOT_PYTORCHS if getattr(settings, name)]:
             warn_once("not PyTorch's", f"PyTorch's profiler has no {', '.join(ignored)}")
         kinds = torch.profiler.ProfilerActivity
-        on_device = _own_device(torch) is not None and {"GPU", "NPU"} & set(settings.activities)
+        device = _own_device(torch)
+        on_device = device is not None and {"GPU", "NPU"} & set(settings.activities)
         on_host = "CPU" in settings.activities or not on_device
         self._profile = torch.profiler.profile(
             activities=[kinds.CPU] * on_host + [kinds.CUDA] * bool(on_device),
@@ -56,7 +57,7 @@ class Profiler:
         )
         _starting = True
         try:
-            with warnings.catch_warnings(), _on(torch, _own_device(torch)):
+            with warnings.catch_warnings(), _on(torch, device):
                 warnings.simplefilter("ignore")  # They are about options that we do not use.
                 self._profile.start()
         finally:
