@@ -6,7 +6,7 @@ import duckdb
 import typer
 
 import ticktrace
-from ticktrace._capture.settings import Settings
+from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace.integrations._hooks import NAMES as HOOKS
 from ticktrace_analysis import blind_spots
 from ticktrace_analysis.findings import KINDS
@@ -44,7 +44,7 @@ def test_every_command_and_flag_has_help_and_is_documented_and_no_other_flag_is(
 
 def test_every_function_variable_and_column_is_documented():
     assert [name for name in ticktrace.__all__ if f"| `{name}" not in page("api")] == []
-    assert [name for name in vars(Settings()) if f"`{name}`" not in page("captures")] == []
+    assert [name for name in vars(CaptureSettings()) if f"`{name}`" not in page("captures")] == []
     assert [
         name for name in (*KINDS, *blind_spots.KINDS) if f"`{name}`" not in page("diagnosis")
     ] == []

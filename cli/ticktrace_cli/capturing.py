@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ticktrace import _selectors as selectors
-from ticktrace._capture import requests
-from ticktrace._capture.schedules import Action
-from ticktrace._capture.settings import Settings as CaptureSettings
+from ticktrace._shared import request_file, selectors
+from ticktrace._shared.capture_settings import CaptureSettings
+from ticktrace._shared.schedules import Action
 from ticktrace_analysis.attempts import Attempt, attempts
 from ticktrace_cli import console, routing
 from ticktrace_cli.following import Follower
@@ -126,7 +125,7 @@ def _streams_of(settings: Settings, wanted: Wanted) -> set[str]:
 
 def _recorded(detail: CaptureSettings) -> selectors.Ranges:
     numbers = {n for first, last in detail.steps for n in range(first, last + 1)}
-    chosen = [(n, n) for n in numbers if requests.action_at(detail, n) >= Action.RECORD]
+    chosen = [(n, n) for n in numbers if request_file.action_at(detail, n) >= Action.RECORD]
     return selectors.parse(selectors.spell(chosen)) if chosen else []
 
 
@@ -161,12 +160,12 @@ class _Round:
     @property
     def saved(self) -> list[dict[str, Any]]:
         answers = (answer for stream in self.targets for answer in self._answers(stream))
-        return [answer for answer in answers if answer["state"] == requests.SAVED]
+        return [answer for answer in answers if answer["state"] == request_file.SAVED]
 
     @property
     def was_missed(self) -> bool:
         states = [answer["state"] for stream in self.targets for answer in self._answers(stream)]
-        return requests.MISSED in states or (not states and self._has_begun_again)
+        return request_file.MISSED in states or (not states and self._has_begun_again)
 
     @property
     def _has_begun_again(self) -> bool:
@@ -180,7 +179,7 @@ class _Round:
             late = "its step numbers began again before those steps; choose some with --start-step"
         found: dict[str, selectors.Ranges] = {}
         for rank in self._ranks:
-            if (outcome := self._outcome(rank)) != requests.DONE:
+            if (outcome := self._outcome(rank)) != request_file.DONE:
                 found.setdefault(outcome or late, []).append((rank, rank))
         return [f"rank {selectors.spell(ranks)}: {cause}" for cause, ranks in found.items()]
 
@@ -207,16 +206,16 @@ class _Round:
             return None
         if any(file and file.state != "finished" for file in files):
             return "its shipper cannot read the profiler's file; see the shipper's log"
-        last = next((a for a in answers if a["state"] != requests.SAVED), None)
+        last = next((a for a in answers if a["state"] != request_file.SAVED), None)
         if last is None:
             gone = all(streams[s.stream].ended for s in answering or self._ranks[rank])
             return "it has ended" if gone else None
         return {
-            requests.MISSED: "it had passed the first step when the request came",
-            requests.EXPIRED: "the request has expired (--timeout)",
-            requests.ENDED: "it has ended",
-            requests.FAILED: str(last.get("cause")),
-        }.get(last["state"], requests.DONE)
+            request_file.MISSED: "it had passed the first step when the request came",
+            request_file.EXPIRED: "the request has expired (--timeout)",
+            request_file.ENDED: "it has ended",
+            request_file.FAILED: str(last.get("cause")),
+        }.get(last["state"], request_file.DONE)
 
 
 def _write(settings: Settings, round_: _Round, outputs: list[Path]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_cli.settings import Settings
 from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, RetryLater
@@ -78,8 +78,8 @@ class Claim:
         )
         descriptors = [Access.of(settings.log_home).open(self._path)]
         with suppress(OSError):  # The job says what is wrong with its ring folder.
-            _folder.prepare(str(settings.ring_dir))
-            descriptors.append(_folder.create(str(settings.ring_dir), _COPY))
+            ring_folder.prepare(str(settings.ring_dir))
+            descriptors.append(ring_folder.create(str(settings.ring_dir), _COPY))
         held = ExitStack()
         held.callback(_release, settings)
         for descriptor in descriptors:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace._capture.requests import ANSWER
+from ticktrace._shared.request_file import ANSWER
 from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord

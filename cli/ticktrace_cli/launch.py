@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ticktrace import _folder, _identity
+from ticktrace._shared import process_identity, ring_folder
 from ticktrace_cli import children, console
 from ticktrace_cli.settings import HOOK_PATH, Settings
 from ticktrace_cli.signals import Forwarder, outlast_signals
@@ -79,10 +79,10 @@ def _environment(settings: Settings, plan: Plan) -> dict[str, str]:
     environment = settings.environment() | ({"TICKTRACE_JOB": plan.job} if plan.job else {})
     paths = HOOK_PATH, environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    environment[_folder.LAUNCHER_PYTHON] = sys.executable
-    environment[_identity.RUN_ID] = plan.run_id
+    environment[ring_folder.LAUNCHER_PYTHON] = sys.executable
+    environment[process_identity.RUN_ID] = plan.run_id
     # Flows pair within a recorded name, so ranks that have a `run` each must not get one each.
-    if not settings.brokers and not _identity.is_named_by_launcher():
+    if not settings.brokers and not process_identity.is_named_by_launcher():
         environment["TICKTRACE_ATTEMPT"] = plan.run_id
     return environment
 

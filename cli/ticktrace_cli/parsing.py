@@ -5,8 +5,8 @@ import time
 from datetime import datetime
 from decimal import Decimal
 
-from ticktrace import _selectors as selectors
-from ticktrace._text import as_name, clean
+from ticktrace._shared import selectors
+from ticktrace._shared.text import as_name, clean
 from ticktrace_schemas.errors import BadInput
 
 _UNIT_NS = {"ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "d": 86400 * 10**9}

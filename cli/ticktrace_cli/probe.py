@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_cli import routing, wiring
 from ticktrace_cli.settings import PROBE_JOB, Settings
 from ticktrace_cli.workers import Crew, Runnable
@@ -114,8 +114,8 @@ class Probe(ExitStack):
                     raise Stuck(cause, "stop it with SIGTERM, or choose another --ring-dir")
             notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
             return "; warning: ".join(["the probe is in the log", *notes])
-        if not _folder.has_shipper(str(folder)):
-            if _folder.shipper_is_external():
+        if not ring_folder.has_shipper(str(folder)):
+            if ring_folder.shipper_is_external():
                 fix = f"run `ticktrace ship --ring-dir {folder}`, or unset TICKTRACE_SHIPPER"
                 raise Stuck(f"no shipper serves {folder}", fix)
             cause = rings.last_words(folder) or "it says nothing"
@@ -128,7 +128,7 @@ class Probe(ExitStack):
     def _spool_warning(self) -> list[str]:
         folder = self._settings.spool
         parent = next(path for path in (folder, *folder.parents) if path.exists())
-        if _folder.shipper_is_external() or (parent.is_dir() and os.access(parent, os.W_OK)):
+        if ring_folder.shipper_is_external() or (parent.is_dir() and os.access(parent, os.W_OK)):
             return []
         return [f"{folder} cannot be written, so there is no spool for an outage"]
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_cli import console
 from ticktrace_cli.claims import Claim, deciding
 from ticktrace_cli.settings import Settings
@@ -148,8 +148,8 @@ def _claims(settings: Settings) -> Iterator[Claim]:
     for number in count(2):
         name = f"store-{number}"
         rings = settings.ring_dir / name
-        if _folder.is_default(str(settings.ring_dir)):
-            rings = Path(_folder.default_path("", name, str(settings.ring_dir)))
+        if ring_folder.is_default(str(settings.ring_dir)):
+            rings = Path(ring_folder.default_path("", name, str(settings.ring_dir)))
         yield Claim(replace(settings, prefix=f"{settings.prefix}.{name}", ring_dir=rings))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_schemas.errors import BadInput
 from ticktrace_transport.log import Log
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
@@ -21,16 +21,16 @@ if TYPE_CHECKING:
     from ticktrace_store.files import Files
 
 PROBE_JOB = "ticktrace-doctor"
-HOOK_PATH = str(Path(_folder.__file__).resolve().with_name("_hook"))
+HOOK_PATH = str(Path(ring_folder.__file__).resolve().parents[1] / "_hook")
 SPOOL_MEGABYTES, SESSION_SECONDS, HOST_SECONDS = 1000, 15, 1
 
 # By field. Each has a flag and a variable of the same name, but for those in _FLAGS.
 _GENERAL = {
     "brokers": "Kafka's `host:port`, or several with commas. Default: the embedded log.",
-    "data_dir": f"Folder of the embedded log and the store. Default: {_folder.DEFAULT_DIR}.",
+    "data_dir": f"Folder of the embedded log and the store. Default: {ring_folder.DEFAULT_DIR}.",
     "log_dir": "Another folder for the embedded log. Default: --dir, if that is on a local disk.",
     "store": "Another folder for the store, or an fsspec URL such as `s3://bucket/traces`.",
-    "prefix": f"Prefix of topics and groups. Default: {_folder.DEFAULT_PREFIX}.",
+    "prefix": f"Prefix of topics and groups. Default: {ring_folder.DEFAULT_PREFIX}.",
     "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
     "spool_dir": "Where the shipper keeps events while the log is away. Default: /var/tmp.",
     "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {SPOOL_MEGABYTES}.",
@@ -82,7 +82,10 @@ class Settings:
 
     @classmethod
     def resolve(cls, **given: str | None) -> "Settings":
-        brokers, prefix = given.get("brokers") or "", given.get("prefix") or _folder.DEFAULT_PREFIX
+        brokers, prefix = (
+            given.get("brokers") or "",
+            given.get("prefix") or ring_folder.DEFAULT_PREFIX,
+        )
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,199}", prefix):
             raise BadInput(f"topic prefix is {prefix!r}, expected letters, digits, '.', '_' or '-'")
         if "@" in brokers or re.search(r"://[^/]*:.*@", given.get("store") or ""):
@@ -90,14 +93,14 @@ class Settings:
         for broker in brokers.split(",") if brokers else ():
             if not re.fullmatch(r"(\[[^]]+\]|[^\s:/]+)(:[0-9]{1,5})?", broker.strip()):
                 raise BadInput(f"broker is {broker!r}, expected host:port")
-        data_dir = _absolute(given.get("data_dir") or _folder.DEFAULT_DIR)
+        data_dir = _absolute(given.get("data_dir") or ring_folder.DEFAULT_DIR)
         log_dir = _path(given.get("log_dir"))
         store = given.get("store") or os.path.join(data_dir, "store")
         if re.match(r"\w\w+:/([^/]|/?$)", store):
             raise BadInput(
                 f"store is {store!r}, expected a folder or a URL like s3://bucket/traces"
             )
-        rings = given.get("ring_dir") or _folder.default_path(
+        rings = given.get("ring_dir") or ring_folder.default_path(
             brokers, prefix, str(log_dir or data_dir)
         )
         rings = _absolute(rings)
@@ -128,7 +131,7 @@ class Settings:
     @property
     def spool(self) -> Path:
         """Each ring folder has its own, so that no shipper takes events meant for another log."""
-        own = Path(_folder.default_spool(str(self.ring_dir)))
+        own = Path(ring_folder.default_spool(str(self.ring_dir)))
         return (self.spool_dir or own.parent) / own.name
 
     @property
@@ -142,7 +145,7 @@ class Settings:
 
         if self.log_dir:
             return self.log_dir
-        homes = [self.data_dir, *map(Path, _folder.local_log_homes(str(self.data_dir)))]
+        homes = [self.data_dir, *map(Path, ring_folder.local_log_homes(str(self.data_dir)))]
         return next(filter(is_on_local_disk, homes), homes[-1])
 
     def environment(self) -> dict[str, str]:
@@ -175,8 +178,8 @@ class Settings:
             return KafkaLog(self.brokers, self.prefix, self.security, self.session_seconds)
         from ticktrace_transport.embedded import EmbeddedLog
 
-        if _folder.is_default(str(self.log_home)):
-            _folder.prepare(str(self.log_home))  # This refuses one that another user has made.
+        if ring_folder.is_default(str(self.log_home)):
+            ring_folder.prepare(str(self.log_home))  # This refuses one that another user has made.
         return EmbeddedLog(self.log_home, self.prefix)
 
     def open_store(self) -> "Files":

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_analysis.attempts import numbered
 from ticktrace_cli import routing
 from ticktrace_cli.pipeline import Pipeline
@@ -58,14 +58,14 @@ class _Rings:
         self._trainers: Counter[tuple[str, int]] = Counter()  # this run's, by job and rank
         self._folder, self._environment = settings.ring_dir, settings.environment()
         self._spool = settings.spool
-        self._external = settings.brokers and _folder.shipper_is_external()
+        self._external = settings.brokers and ring_folder.shipper_is_external()
         self._names: set[str] = set()
 
     def tend(self) -> None:
         with suppress(OSError):  # The job has said what is wrong with the folder.
             known, self._names = self._names, ring_names(self._folder)
             if self._names and not self._external:
-                _folder.ensure_shipper(str(self._folder), self._environment)
+                ring_folder.ensure_shipper(str(self._folder), self._environment)
             for name in self._names - known:
                 with suppress(ValueError, KeyError):
                     self._note(name, RingFile(self._folder / name))

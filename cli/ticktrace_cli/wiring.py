@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_cli import parsing
 from ticktrace_cli.settings import Settings, option
 from ticktrace_cli.workers import Runnable
@@ -64,8 +64,8 @@ def hand_over_rings(settings: Settings) -> None:
     """Jobs that started while this process was their shipper have started none of their own."""
     from ticktrace_shipper.folder import ring_names
 
-    if ring_names(settings.ring_dir) and not _folder.shipper_is_external():
-        _folder.ensure_shipper(str(settings.ring_dir), settings.environment())
+    if ring_names(settings.ring_dir) and not ring_folder.shipper_is_external():
+        ring_folder.ensure_shipper(str(settings.ring_dir), settings.environment())
 
 
 def convert(settings: Settings) -> Worker:

@@ -15,11 +15,11 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barrier, Flush
 from ticktrace_schemas.packing import Packed, unpack
 from ticktrace_schemas.rows import Array, Kind
-from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
 
-class Convert(Step):
+class Convert(Stage):
     stage, topic = "convert", Topic.RAW
 
     def __init__(self, raw: int, halves: int, timeline: int) -> None:

@@ -22,7 +22,7 @@ from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Sweep, Tick
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.rows import Array, Flag, Kind
-from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
 _BYTES_PER_HALF = 256  # Long keys count as several halves against the cap.
@@ -65,7 +65,7 @@ class _Partition:
         return max(self.held[0].until_ms, self.sweep_ms)
 
 
-class Pair(Step):
+class Pair(Stage):
     stage, topic = "pair", Topic.HALVES
 
     def __init__(self, raw: int, halves: int, timeline: int, limits: Limits) -> None:

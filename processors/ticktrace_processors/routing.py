@@ -7,7 +7,7 @@ import numpy as np
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.rows import Array, Flag, State
-from ticktrace_schemas.step import Output
+from ticktrace_schemas.stage import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
 
 

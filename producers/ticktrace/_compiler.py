@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ticktrace._imports import when_imported
-from ticktrace._warn import fault
+from ticktrace._shared.warn import fault
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ticktrace import _layout as layout
-from ticktrace._interrupts import raise_if_from_handler
+from ticktrace._shared import layout
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._shared.text import as_name
+from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace._text import as_name
-from ticktrace._warn import warn_once
 from ticktrace._writer import backend, span
 
 TYPE_CHECKING = False

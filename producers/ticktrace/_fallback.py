@@ -9,11 +9,10 @@ import mmap
 import os
 import struct
 import sys
-import zlib
 from _thread import RLock, _local
 from time import monotonic_ns
 
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -119,18 +118,15 @@ class _Ring:
             self.file[base : base + len(rest)] = rest
         body = event.pack(kind, payload, self.text_head)
         at = layout.EVENTS_AT + head % self.capacity * layout.EVENT_SIZE
-        self.file[at : at + layout.EVENT_SIZE] = body + struct.pack("=H", check(head, body, text))
+        self.file[at : at + layout.EVENT_SIZE] = body + struct.pack(
+            "=H", layout.event_checksum(head, body, text)
+        )
         if event.slot >= 0:
             self.words[(layout.SLOTS_AT + event.slot * layout.SLOT_SIZE) // 8 + 1] = head + 1
         self.text_head = (self.text_head + len(text)) & 0xFFFFFFFF
         self.flow_ends += kind == layout.FLOW_END
         event.is_published = True
         header[layout.HEAD] = head + 1
-
-
-def check(index: int, event: bytes, text: bytes) -> int:
-    """The index takes part, so that what is left from the last lap of the ring does not pass."""
-    return zlib.crc32(event + text, index & 0xFFFFFFFF) & 0xFFFF
 
 
 class Span:

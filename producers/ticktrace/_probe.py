@@ -6,10 +6,10 @@ import os
 import sys
 from itertools import count
 
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
+from ticktrace._shared.text import as_name
+from ticktrace._shared.warn import fault, warn_once
 from ticktrace._stream import process
-from ticktrace._text import as_name
-from ticktrace._warn import fault, warn_once
 from ticktrace._writer import span
 
 TYPE_CHECKING = False
@@ -95,7 +95,7 @@ def _is_selected(stream: Stream, ranks: object, steps: object) -> bool:
 
 
 def _has(wanted: Any, number: Any) -> bool:
-    from ticktrace import _selectors as selectors
+    from ticktrace._shared import selectors
 
     if isinstance(wanted, range):
         return number in wanted

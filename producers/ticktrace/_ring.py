@@ -7,10 +7,10 @@ import mmap
 import os
 from itertools import compress
 
-from ticktrace import _clock, _folder, _writer
-from ticktrace import _layout as layout
-from ticktrace._text import encode
-from ticktrace._warn import warn_once
+from ticktrace import _writer
+from ticktrace._shared import layout, ring_folder, tick_source
+from ticktrace._shared.text import encode
+from ticktrace._shared.warn import warn_once
 
 _DEFAULT_EVENTS, _SMALL_EVENTS, _FEWEST_EVENTS, _MOST_EVENTS = 102_400, 8192, 16, 1 << 24
 _TEXT_PER_EVENT, _LEAST_TEXT = 32, 1 << 18
@@ -21,17 +21,17 @@ class Ring:
     """Appears under its final name only when it is whole and its lock is held."""
 
     def __init__(self, folder: str, identity: dict[str, object], small: bool) -> None:
-        _folder.prepare(folder)
+        ring_folder.prepare(folder)
         self.folder = folder
         stream = os.urandom(8).hex()
         path = os.path.join(folder, stream)
         self.path = f"{path}.ring"
         # The kernel drops a lockf when its process dies, and children do not inherit it.
-        self._lock = _folder.create(folder, f"{stream}.lock", os.O_EXCL)
+        self._lock = ring_folder.create(folder, f"{stream}.lock", os.O_EXCL)
         try:
             self._lock_file = os.fstat(self._lock)
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fd = _folder.create(folder, f"{stream}.new", os.O_EXCL)
+            fd = ring_folder.create(folder, f"{stream}.new", os.O_EXCL)
             try:
                 size = self._format(fd, identity, _SMALL_EVENTS if small else _DEFAULT_EVENTS)
                 os.rename(f"{path}.new", self.path)
@@ -57,15 +57,15 @@ class Ring:
         self.header = header = memoryview(self._file).cast("q")
         header[layout.MAGIC], header[layout.VERSION] = layout.MAGIC_VALUE, layout.VERSION_VALUE
         header[layout.CAPACITY], header[layout.TEXT_CAPACITY] = capacity, text_capacity
-        header[layout.CLOCK] = clock = _clock.best_clock()
+        header[layout.CLOCK] = clock = tick_source.best_clock()
         header[layout.CHECKSUMMED] = not _writer.native
         header[layout.STEP], header[layout.STATE] = layout.NO_STEP, layout.RUNNING
-        self.first_anchor = _clock.read_anchor(clock)
+        self.first_anchor = tick_source.read_anchor(clock)
         layout.ANCHOR.pack_into(self._file, layout.ANCHORS_AT, 0, *self.first_anchor)
         slots = memoryview(self._file)[layout.SLOTS_AT :][: _FIRST_SLOTS * layout.SLOT_SIZE]
         self._serials = slots.cast("Q")[:: layout.SLOT_SIZE // 8]
         self._open_names = slots.cast("I")[_NAME_IN_SLOT // 4 :: layout.SLOT_SIZE // 4]
-        self.add_name(encode({**identity, "boot": _clock.boot_id()}))
+        self.add_name(encode({**identity, "boot": tick_source.boot_id()}))
         return size
 
     def add_name(self, name: str, tid: int = 0) -> int | None:

@@ -8,13 +8,13 @@ import sys
 import time
 from _thread import RLock, get_native_id
 
-from ticktrace import _folder, _identity, _writer
-from ticktrace import _layout as layout
+from ticktrace import _writer
 from ticktrace._decorate import decorate, is_function
-from ticktrace._interrupts import raise_if_from_handler
 from ticktrace._ring import Ring
-from ticktrace._text import as_name, encode_args
-from ticktrace._warn import warn_once
+from ticktrace._shared import layout, process_identity, ring_folder
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._shared.text import as_name, encode_args
+from ticktrace._shared.warn import warn_once
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,9 +36,9 @@ _inherited: list[object] = []
 class Stream:
     def __init__(self, identity: dict[str, object], small: bool) -> None:
         self.identity = identity
-        self.description = {**identity, **_identity.hints()}  # for its ring and its captures
+        self.description = {**identity, **process_identity.hints()}  # for its ring and its captures
         self.names: dict[str, int] = {}
-        self.next_step = _identity.first_step()
+        self.next_step = process_identity.first_step()
         self.open_steps: list[int] = []
         self.groups: dict[object, Callable[[], int]] = {}
         self.own_steps = False  # The script records its steps, so the hooks do not.
@@ -48,8 +48,8 @@ class Stream:
         self.captures: tuple[Capture, ...] = ()
         self._requests: Requests | None = None
         self._requests_seen = 0
-        self._environment = _folder.shipper_environment()
-        self.ring = Ring(_folder.path_from_environment(), self.description, small)
+        self._environment = ring_folder.shipper_environment()
+        self.ring = Ring(ring_folder.path_from_environment(), self.description, small)
         self._alive_tick, self._tended_at, self._pause = 0, time.monotonic(), _TEND_SECONDS
 
     def open_step(self, number: int) -> None:
@@ -91,10 +91,10 @@ class Stream:
 
     def ensure_shipper(self) -> None:
         folder = self.ring.folder
-        if _folder.shipper_is_external():
+        if ring_folder.shipper_is_external():
             return
         try:
-            _folder.ensure_shipper(folder, self._environment)
+            ring_folder.ensure_shipper(folder, self._environment)
         except Exception as error:
             raise_if_from_handler(error)
             warn_once(
@@ -107,10 +107,10 @@ class Stream:
         now, tick = time.monotonic(), self.ring.header[layout.ALIVE_TICK]
         if tick != self._alive_tick:
             self._alive_tick, self._tended_at, self._pause = tick, now, _TEND_SECONDS
-        elif now - self._tended_at >= self._pause and not _folder.shipper_is_external():
+        elif now - self._tended_at >= self._pause and not ring_folder.shipper_is_external():
             self._tended_at, self._pause = now, min(2 * self._pause, _LONGEST_TEND_SECONDS)
             if self._pause > 8 * _TEND_SECONDS:
-                log = os.path.join(self.ring.folder, _folder.SHIPPER_LOG)
+                log = os.path.join(self.ring.folder, ring_folder.SHIPPER_LOG)
                 warn_once("shipper", f"nothing ships this process's events; see {log}")
             self.ensure_shipper()
 
@@ -176,7 +176,9 @@ class _Process:
                 return True
             try:
                 self.busy = True
-                self.stream = None if disabled() else Stream(_identity.identity(), self.is_loader)
+                self.stream = (
+                    None if disabled() else Stream(process_identity.identity(), self.is_loader)
+                )
             except Exception as error:
                 raise_if_from_handler(error)
                 warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
@@ -276,9 +278,9 @@ def init(
     """
     if disabled():
         return
-    _identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
+    process_identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
     stream = process.stream
-    if stream is None or stream.identity != _identity.identity():
+    if stream is None or stream.identity != process_identity.identity():
         process.restart()
 
 

@@ -8,12 +8,12 @@ from _weakref import ref  # `weakref` is slow to load
 from itertools import count
 
 from ticktrace import _collector
-from ticktrace import _layout as layout
 from ticktrace._decorate import decorate, is_function
-from ticktrace._interrupts import raise_if_from_handler
+from ticktrace._shared import layout
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._shared.text import Encoded, as_name
+from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace._text import Encoded, as_name
-from ticktrace._warn import warn_once
 from ticktrace._writer import span
 
 TYPE_CHECKING = False

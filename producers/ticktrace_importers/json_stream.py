@@ -14,7 +14,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from ticktrace import _loose_json as loose_json
+from ticktrace._shared import loose_json
 from ticktrace_importers import entries, files
 from ticktrace_importers.entries import Entry
 from ticktrace_schemas.errors import BadInput

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ticktrace import _clock
-from ticktrace import _layout as layout
+from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.rows import Array
 
@@ -20,7 +19,7 @@ class Counter:
     """One kind of counter on this host."""
 
     def __init__(self, clock: int) -> None:
-        self.read: Callable[[], tuple[int, int, int]] = lambda: _clock.read_anchor(clock)
+        self.read: Callable[[], tuple[int, int, int]] = lambda: tick_source.read_anchor(clock)
         self.ticks_per_ns = 1.0
         self._clock = clock
         self.measure()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ticktrace._capture.recording import FORMAT_VERSION
+from ticktrace._shared.capture_file import FORMAT_VERSION
 from ticktrace_importers.chrome_events import ChromeEvents
 from ticktrace_importers.entries import Entry
 from ticktrace_importers.json_stream import JsonReader

@@ -8,8 +8,7 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ticktrace import _folder
-from ticktrace import _layout as layout
+from ticktrace._shared import layout, ring_folder
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile, is_locked
 
@@ -43,8 +42,8 @@ class Election:
         if self._fd is not None and os.fstat(self._fd).st_nlink == 0:  # The folder was cleared.
             self.close()
         if self._fd is None:
-            _folder.prepare(str(self._folder))
-            fd = _folder.create(str(self._folder), _folder.SHIPPER_LOCK)
+            ring_folder.prepare(str(self._folder))
+            fd = ring_folder.create(str(self._folder), ring_folder.SHIPPER_LOCK)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -53,7 +52,7 @@ class Election:
             self._fd = fd
             with suppress(OSError):  # For people alone: it means nothing in another pod.
                 os.ftruncate(fd, os.write(fd, b"%d\n" % os.getpid()))
-            (self._folder / _folder.SHIPPER_STARTING).unlink(missing_ok=True)
+            (self._folder / ring_folder.SHIPPER_STARTING).unlink(missing_ok=True)
             note_outage(self._folder, None)
         return True
 
@@ -67,29 +66,31 @@ def note_outage(folder: Path, cause: str | None) -> None:
     """Tells `run` and `doctor` why the shipper cannot reach the log, or that it can."""
     with suppress(OSError):
         if cause is None:
-            (folder / _folder.SHIPPER_OUTAGE).unlink()
+            (folder / ring_folder.SHIPPER_OUTAGE).unlink()
         else:
-            with open(_folder.create(str(folder), _folder.SHIPPER_OUTAGE), "wb") as file:
+            with open(ring_folder.create(str(folder), ring_folder.SHIPPER_OUTAGE), "wb") as file:
                 file.truncate(file.write(cause.encode(errors="replace")))
 
 
 def outage(folder: Path) -> str:
     with suppress(OSError):
-        return (folder / _folder.SHIPPER_OUTAGE).read_text(errors="replace")
+        return (folder / ring_folder.SHIPPER_OUTAGE).read_text(errors="replace")
     return ""
 
 
 def holder(folder: Path) -> str:
     """The folder's shipper, in words."""
     with suppress(OSError, ValueError):
-        return f"the shipper of {folder} (pid {int((folder / _folder.SHIPPER_LOCK).read_text())})"
+        return (
+            f"the shipper of {folder} (pid {int((folder / ring_folder.SHIPPER_LOCK).read_text())})"
+        )
     return f"the shipper of {folder}"
 
 
 def last_words(folder: Path) -> str:
     """Of the shippers that the library has started."""
     with suppress(OSError, IndexError):
-        return (folder / _folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
+        return (folder / ring_folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
     return ""
 
 
@@ -116,7 +117,7 @@ def tidy(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
         with suppress(OSError):
             if ring.match(f"{_ID}.ring") and _abandoned(ring, _UNREADABLE_SECONDS):
                 ring.unlink()
-    if _folder.is_default(str(folder)):
+    if ring_folder.is_default(str(folder)):
         for other in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-{_ID}"):
             with suppress(OSError):
                 _remove_if_unused(other)
@@ -134,8 +135,8 @@ def _abandoned(path: Path, seconds: float) -> bool:
 
 def _remove_if_unused(folder: Path) -> None:
     if time.time() - folder.lstat().st_mtime > _UNUSED_SECONDS and not ring_names(folder):
-        _folder.prepare(str(folder))  # This refuses another user's, and a link.
-        if not _folder.has_shipper(str(folder)):
+        ring_folder.prepare(str(folder))  # This refuses another user's, and a link.
+        if not ring_folder.has_shipper(str(folder)):
             for path in folder.glob("shipper.*"):
                 path.unlink()
             folder.rmdir()

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns

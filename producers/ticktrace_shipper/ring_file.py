@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace import _layout as layout
-from ticktrace import _writer
-from ticktrace._fallback import check
+from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.rows import Array
 from ticktrace_shipper import anchors
@@ -208,7 +206,9 @@ def _whole(first: int, events: Array, texts: dict[int, bytes]) -> int:
     packed, size = events.tobytes(), EVENT.itemsize
     for at, expected in enumerate(events["check"].tolist()):
         if (
-            check(first + at, packed[at * size : (at + 1) * size - 2], texts.get(at, b""))
+            layout.event_checksum(
+                first + at, packed[at * size : (at + 1) * size - 2], texts.get(at, b"")
+            )
             != expected
         ):
             return at
@@ -217,5 +217,4 @@ def _whole(first: int, events: Array, texts: dict[int, bytes]) -> int:
 
 def _fence() -> None:
     """x86-64 keeps loads in order by itself; aarch64 does not."""
-    if _writer.native:
-        _writer.backend.fence()
+    tick_source.fence()

@@ -7,14 +7,13 @@ from contextlib import closing
 from functools import cache
 from pathlib import Path
 
-from ticktrace import _folder
-from ticktrace import _layout as layout
+from ticktrace._shared import layout, ring_folder
 from ticktrace_schemas import codec, metrics
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper import folder as ring_folder
+from ticktrace_shipper import folder as folder_state
 from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import Counter
 from ticktrace_shipper.captures import Captures
@@ -106,7 +105,7 @@ class Shipper:
         else:
             self._streams.clear()
             self._has_more = False
-            if not ring_folder.outage(self._folder):
+            if not folder_state.outage(self._folder):
                 self._other_worked_at = time.monotonic()
         self.stats.ready = not self._outbox.error
         self._desk.turn(self._rings(), self.stats.ready and self._outbox.delivered > 0)
@@ -118,7 +117,7 @@ class Shipper:
     def _note_outage(self) -> None:
         error = self._outbox.error
         if (cause := str(error) if error else None) != self._noted:
-            ring_folder.note_outage(self._folder, cause)
+            folder_state.note_outage(self._folder, cause)
             self._noted = cause
 
     def _resigns(self) -> bool:
@@ -135,11 +134,11 @@ class Shipper:
         deadline, folder = time.monotonic() + _IDLE_WITH_SPOOL_SECONDS, self._folder
         last = spool.waiting(self._outbox.folder)[-1:]  # Another shipper may come, send it and go.
         while last and last[0].path.exists() and time.monotonic() < deadline and not stop.wait(0.2):
-            if not folder.exists() or _folder.has_shipper(str(folder)):
+            if not folder.exists() or ring_folder.has_shipper(str(folder)):
                 return
             self._note_outage()
         if self._noted:
-            ring_folder.note_outage(folder, None)
+            folder_state.note_outage(folder, None)
 
     def _raise_if_failing_for(self, seconds: float) -> None:
         outbox, error = self._outbox, self._outbox.error
@@ -148,8 +147,8 @@ class Shipper:
         if error and time.monotonic() - outbox.failing_since >= seconds:
             raise self._stopped(error)
         if not self._elected and time.monotonic() - self._other_worked_at > seconds:
-            cause = ring_folder.outage(self._folder)
-            raise Stopped(f"{ring_folder.holder(self._folder)} cannot reach its log: {cause}")
+            cause = folder_state.outage(self._folder)
+            raise Stopped(f"{folder_state.holder(self._folder)} cannot reach its log: {cause}")
 
     def _stopped(self, cause: object) -> Stopped:
         places = f"{self._outbox.folder}" + f" and {self._folder}" * self._outbox.full
@@ -161,7 +160,7 @@ class Shipper:
             everything, self._heartbeat_at = True, now + HEARTBEAT_SECONDS
         if now >= self._tidy_at:
             self._tidy_at = now + _TIDY_SECONDS
-            ring_folder.tidy(self._folder, outbox.folder, self._unreadable)
+            folder_state.tidy(self._folder, outbox.folder, self._unreadable)
         shipments: dict[str, Shipment] = {}
         size = 0
         for name, stream in list(self._streams.items()):
@@ -207,7 +206,7 @@ class Shipper:
 
     def _free_shared_memory(self) -> None:
         """With nowhere to ship to, ended processes' rings would crowd out the job's loaders."""
-        room = ring_folder.room_for_ended_rings(self._folder)
+        room = folder_state.room_for_ended_rings(self._folder)
         for stream in self._streams.values():
             if not stream.ring.alive() and (room := room - stream.ring.allocated()) < 0:
                 stream.ring.drop_events()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import zstandard
 
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 
 FORMAT_VERSION = 1
 _MAGIC, _HEADER, _SIZE = b"TICKSPOL", struct.Struct("<8sI"), struct.Struct("<I")
@@ -46,7 +46,7 @@ def write(folder: Path, values: Sequence[bytes], room: int, after: Path | None) 
     size = _in_blocks(len(data))
     if size > room:
         raise OSError("it is at its cap, --spool-megabytes")
-    _folder.prepare(str(folder))
+    ring_folder.prepare(str(folder))
     disk = os.statvfs(folder)
     kept_free = min(_KEPT_FREE * disk.f_blocks * disk.f_frsize, 1e9)
     if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < kept_free:
@@ -55,7 +55,7 @@ def write(folder: Path, values: Sequence[bytes], room: int, after: Path | None) 
     number = max(time.time_ns(), int(after.stem) + 1 if after and after.stem.isdecimal() else 0)
     path, unfinished = folder / f"{number:020d}.spool", folder / f"{number:020d}.tmp"
     try:
-        with open(_folder.create(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
+        with open(ring_folder.create(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
             file.write(data)
         unfinished.rename(path)
     finally:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_shipper.ring_file import RingFile
 
 QUIET_SECONDS, AGAIN_SECONDS = 7.0, 30.0  # A hang is 10 s at the least.

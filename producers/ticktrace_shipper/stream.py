@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ticktrace import _clock
-from ticktrace import _layout as layout
+from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
@@ -32,7 +31,7 @@ class Stream:
     def __init__(self, ring: RingFile, counter: Counter) -> None:
         self.ring, self._counter = ring, counter
         self._anchors, self._watch = Anchors(ring.anchors, counter), Watch(ring)
-        self._other_boot = ring.identity.get("boot") != _clock.boot_id()
+        self._other_boot = ring.identity.get("boot") != tick_source.boot_id()
         self._alive_tick = np.frombuffer(ring.header, np.uint64)[layout.ALIVE_TICK :]
         self._flushes: deque[tuple[int, int]] = deque()  # (ticket, token) of those on their way
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_sinks.job_metrics import JobMetrics
 
@@ -18,7 +18,7 @@ _LIMITS = ("jobs", "attempts", "ranks", "streams", "names")
 _SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS, _TOGETHER_MS = 5, 1, 0.2, 1000
 
 
-class PrometheusSink(Step):
+class PrometheusSink(Stage):
     stage, topic = "prometheus", Topic.TIMELINE
     # The recent past gives a new sink its totals, and tells it which events are repeats. It stays
     # out of histograms, where Prometheus would take it for a burst of new events.

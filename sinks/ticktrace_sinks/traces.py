@@ -13,8 +13,8 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Kind
+from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.status import Status
-from ticktrace_schemas.step import Delivery, Output, Step
 from ticktrace_schemas.topics import Topic
 from ticktrace_store import heartbeats, layout
 from ticktrace_store.chain import Chain
@@ -49,7 +49,7 @@ class _Buffer:
     retry_at: float = 0.0
 
 
-class TraceSink(Step):
+class TraceSink(Stage):
     stage, topic = "traces", Topic.TIMELINE
 
     def __init__(self, files: Files, rolling: Rolling, retention_seconds: float = 0) -> None:

@@ -5,13 +5,13 @@ import resource
 import psutil
 
 from tests.support.deployment import TICKTRACE, eventually
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 
 SIDECAR = [*TICKTRACE, "ship", "--sidecar"]
 
 
 def shipper_of(deployment, sidecar):
-    eventually(lambda: deployment.rings.exists() and _folder.has_shipper(str(deployment.rings)))
+    eventually(lambda: deployment.rings.exists() and ring_folder.has_shipper(str(deployment.rings)))
     return eventually(lambda: psutil.Process(sidecar.pid).children())[0]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import ticktrace
 from tests.frameworks.conftest import EXAMPLES, inside
-from ticktrace._capture.settings import Settings
+from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace_cli.settings import HOOK_PATH
 
 pytestmark = pytest.mark.frameworks
@@ -138,7 +138,7 @@ typed = [{n: kinds.get(n, lambda v: v)(v) for n, v in c.items() if v is not None
 print(json.dumps([ProfilerParameters(**case).original_params for case in typed]))
 """
     for case, theirs in zip(cases, ask(mindspore, source, cases), strict=True):
-        ours = vars(Settings.read(case, lambda *said: None, lambda said: None))
+        ours = vars(CaptureSettings.read(case, lambda *said: None, lambda said: None))
         del theirs["schedule"], theirs["is_set_schedule"]
         theirs["activities"].sort()
         theirs["aic_metrics"] = theirs["aic_metrics"].replace("None", "AiCoreNone")

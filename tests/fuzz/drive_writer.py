@@ -9,8 +9,8 @@ import threading
 
 import ticktrace
 from tests.fuzz.mutations import number, rounds
-from ticktrace import _layout as layout
 from ticktrace import _native, _stream
+from ticktrace._shared import layout
 
 
 class Reentering:

@@ -19,7 +19,7 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Sweep, Tick
 from ticktrace_schemas.packing import pack
 from ticktrace_schemas.rows import Flag
-from ticktrace_schemas.step import Delivery
+from ticktrace_schemas.stage import Delivery
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
 from ticktrace_sinks.prometheus import PrometheusSink

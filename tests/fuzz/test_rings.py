@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.fuzz.mutations import overwrite, rounds
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_cli import wiring
 from ticktrace_schemas import metrics
 from ticktrace_schemas.topics import Topic

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.batches import plain
 from tests.transport.test_worker import publish
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.messages import CaptureRequest, DeadLetter, Flush, Flushed, Sweep, Tick

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ticktrace import _loose_json as loose_json
+from ticktrace._shared import loose_json
 from ticktrace_importers import json_stream
 from ticktrace_schemas.errors import BadInput
 

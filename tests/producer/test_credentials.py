@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ticktrace._credentials import redact_arguments
-from ticktrace._text import encode_args
+from ticktrace._shared.credentials import redact_arguments
+from ticktrace._shared.text import encode_args
 
 SECRET = "Xq7zXq7zXq7zXq7zXq7zXq7z"
 NAMES = [

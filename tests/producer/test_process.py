@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.deployment import eventually
 from tests.support.rings import open_streams, ship, ship_all
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_schemas.rows import Flag
 
 
@@ -185,8 +185,8 @@ def test_rings_are_private(trainer):
 
 def test_each_log_has_its_own_default_ring_folder():
     logs = [("", "t", "/a"), ("", "t", "/b"), ("k:1", "t", "/a"), ("k:1", "u", "/a")]
-    assert len({_folder.default_path(*log) for log in logs}) == len(logs)
-    assert _folder.default_path("k:1", "t", "/a") == _folder.default_path("k:1", "t", "/b")
+    assert len({ring_folder.default_path(*log) for log in logs}) == len(logs)
+    assert ring_folder.default_path("k:1", "t", "/a") == ring_folder.default_path("k:1", "t", "/b")
 
 
 def test_flush_is_false_while_nobody_ships(trainer):
@@ -205,7 +205,7 @@ def test_the_library_starts_a_shipper_that_is_no_child_and_leaves_when_idle(loca
         os._exit(0)
         """
     assert local.run(local.script(source)).stdout == "True\nno child\n"
-    eventually(lambda: not _folder.has_shipper(str(local.rings)))
+    eventually(lambda: not ring_folder.has_shipper(str(local.rings)))
     local.command("serve", "--drain")
     assert local.export("train").names("i") == ["at exit", "flushed"]
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import ticktrace
 from tests.support.traces import load_trace
-from ticktrace import _selectors as selectors
-from ticktrace._capture.settings import Settings
+from ticktrace._shared import selectors
+from ticktrace._shared.capture_settings import CaptureSettings
 
 READY = """
     import os
@@ -21,7 +21,7 @@ READY = """
 
 def read(**given):
     said = []
-    return Settings.read(given, lambda wrong, instead: said.append(wrong), said.append), said
+    return CaptureSettings.read(given, lambda wrong, instead: said.append(wrong), said.append), said
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_schedule_waits_warms_up_records_and_saves(arguments, actions):
 )
 def test_an_invalid_or_obsolete_value_is_named_and_the_default_is_used(given):
     settings, (said,) = read(**given)
-    assert (settings, *given) == (Settings(), said.split()[0].strip("'"))
+    assert (settings, *given) == (CaptureSettings(), said.split()[0].strip("'"))
 
 
 def test_settings_survive_a_request_but_for_paths_and_callbacks():

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.deployment import eventually
 from tests.support.rings import ship_all
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_shipper.folder import tidy
 
 
@@ -71,9 +71,10 @@ def test_a_shipper_killed_with_its_shell_is_replaced_by_the_job_on_the_same_log(
 def test_a_shipper_that_cannot_start_is_tried_ever_more_rarely_and_the_job_is_told(local):
     source = """
         import time
-        from ticktrace import _folder, _stream
+        from ticktrace import _stream
+        from ticktrace._shared import ring_folder
         starts, now = [], time.monotonic()
-        _folder.ensure_shipper = lambda *_: starts.append(now)
+        ring_folder.ensure_shipper = lambda *_: starts.append(now)
         ticktrace.mark("m")
         time.monotonic = lambda: now
         for _ in range(3600):
@@ -203,8 +204,8 @@ def test_a_kill_at_any_moment_leaves_no_hole_and_no_span_twice(trainer):
 
 
 def test_what_nobody_will_ship_is_removed_when_it_is_old(tmp_path, monkeypatch):
-    monkeypatch.setattr(_folder, "_memory", lambda: str(tmp_path))
-    ours, unused, waiting = (Path(_folder.default_path("k:1", prefix, "")) for prefix in "abc")
+    monkeypatch.setattr(ring_folder, "_memory", lambda: str(tmp_path))
+    ours, unused, waiting = (Path(ring_folder.default_path("k:1", prefix, "")) for prefix in "abc")
     old = ["a" * 16 + ".lock", "a" * 16 + ".new", "b" * 16 + ".ring", "not-ours-16-long.lock"]
     for folder, names in ((ours, old), (unused, ["shipper.lock"]), (waiting, ["kept.ring"])):
         folder.mkdir()

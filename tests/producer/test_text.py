@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rings import ship_all
-from ticktrace._text import MAX_ARGS_CHARACTERS, as_name, encode_args
+from ticktrace._shared.text import MAX_ARGS_CHARACTERS, as_name, encode_args
 
 any_text = st.text(st.characters() | st.characters(categories=["Cs"]))
 scalars = (

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_processors.clock import to_ns
 from ticktrace_shipper.anchors import ENTRY, Anchors, Counter
 

@@ -7,7 +7,7 @@ import pytest
 
 from devtools.broker import broker, free_port
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
-from ticktrace import _folder
+from ticktrace._shared import ring_folder
 from ticktrace_cli import wiring
 from ticktrace_shipper import shipper as shipper_module
 from ticktrace_shipper import spool
@@ -128,7 +128,7 @@ def test_run_does_not_wait_for_a_broker_that_is_away(local):
 def test_the_next_job_starts_a_shipper_with_its_own_settings_which_sends_the_old_spool(local):
     script = local.script("ticktrace.mark('m')")
     local.command("run", *AWAY, "--", *script)
-    eventually(lambda: not _folder.has_shipper(str(local.rings)))
+    eventually(lambda: not ring_folder.has_shipper(str(local.rings)))
     assert "not stored" not in local.command("run", "--", *script).stderr
     assert local.count() == 2
 
@@ -227,7 +227,7 @@ def test_dropping_a_rings_events_leaves_nothing_that_a_full_memory_could_not_rea
         import pathlib, subprocess
         from ticktrace_shipper import anchors, ring_file, stream
         ring = ring_file.RingFile(*pathlib.Path("rings").glob("*.ring"))
-        ring.header[ticktrace._layout.TAIL] = 500
+        ring.header[ticktrace._shared.layout.TAIL] = 500
         ring.drop_events()
         subprocess.run("cat /dev/zero > rings/loader", shell=True)
         shipment = stream.Stream(ring, anchors.Counter(ring.header[2])).read()

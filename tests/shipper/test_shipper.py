@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
 from tests.support.rings import open_streams, ship
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_schemas import rows
 from ticktrace_schemas.topics import Topic
 

@@ -7,7 +7,7 @@ from ticktrace_schemas import codec, rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import KIND_NAMES, State
-from ticktrace_schemas.step import Delivery
+from ticktrace_schemas.stage import Delivery
 
 _TEXT = ("name", "category", "args", "key")
 

@@ -1,7 +1,7 @@
 """Reads a folder's rings with the shipper's own reader and `convert`, without a log between."""
 
 from tests.support.batches import plain
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_processors.convert import convert
 from ticktrace_schemas.status import reports
 from ticktrace_shipper.anchors import Counter

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import publish
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_shipper.anchors import Counter
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import Stream

@@ -14,7 +14,7 @@ from tests.support.batches import event, raw
 from tests.support.deployment import eventually, scrape, total
 from tests.support.rings import open_streams, ship
 from tests.transport.test_worker import publish
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace_cli import wiring
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as ring_folder

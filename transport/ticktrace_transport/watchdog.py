@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from ticktrace_schemas.errors import RetryLater
-from ticktrace_schemas.step import Step
+from ticktrace_schemas.stage import Stage
 from ticktrace_transport.log import Log
 
 CHECK_SECONDS = 10.0
@@ -12,7 +12,7 @@ _STRIKES = 3  # in a row, so that a rebalance or a broker's restart has time to 
 
 
 class Watchdog:
-    def __init__(self, log: Log, step: Step) -> None:
+    def __init__(self, log: Log, step: Stage) -> None:
         self._log, self._step = log, step
         self._check_at = time.monotonic() + CHECK_SECONDS
         self._waiting: dict[int, tuple[int, int]] = {}  # by partition: position, and strikes

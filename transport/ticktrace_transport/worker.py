@@ -14,7 +14,7 @@ from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import Barrier, DeadLetter, Message
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.packing import Packed
-from ticktrace_schemas.step import Delivery, Output, Step
+from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.lease import Lease
 from ticktrace_transport.log import Checkpoint, Consumer, Entry, Log, LogReplaced, Polled, Record
@@ -34,11 +34,11 @@ class Worker:
     # Constant columns take no room in a record, so a small poll can hold any number of events.
     events_at_once = 100_000
 
-    def __init__(self, log: Log, stage: str, make_step: Callable[[], Step]) -> None:
+    def __init__(self, log: Log, stage: str, make_step: Callable[[], Stage]) -> None:
         """`make_step` may ask the log for partition counts, and is retried while that is away."""
         self.stats = Stats(stage)
         self._log, self._make_step = log, make_step
-        self._step = Step()
+        self._step = Stage()
         self._stop = threading.Event()
         self._positions: dict[int, int] = {}
         self._committed: dict[int, Checkpoint] = {}

@@ -73,7 +73,7 @@ def capture(
 
     All the chosen ranks record the same steps. The job is slower only during those.
     """
-    from ticktrace._capture.settings import Settings as CaptureSettings
+    from ticktrace._shared.capture_settings import CaptureSettings
     from ticktrace_cli.capturing import Wanted, take
 
     def refuse(wrong: str, instead: str) -> None:

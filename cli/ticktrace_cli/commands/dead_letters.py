@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_cli import console, parsing, routing, wiring
 from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput, BadRecord
@@ -90,7 +90,7 @@ def _entries(log: Log, letter: DeadLetter) -> list[Entry]:
     """Raises BadRecord for one that would only come back as another letter."""
     from ticktrace_processors.convert import Convert
     from ticktrace_schemas import codec
-    from ticktrace_schemas.step import Delivery
+    from ticktrace_schemas.stage import Delivery
     from ticktrace_transport.kafka_log import batches
 
     if letter.topic not in (Topic.RAW, Topic.HALVES, Topic.TIMELINE):

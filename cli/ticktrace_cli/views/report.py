@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_analysis import blind_spots
 from ticktrace_analysis.arrays import mean
 from ticktrace_analysis.attempts import Attempt

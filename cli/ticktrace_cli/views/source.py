@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_analysis import attempts
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_cli import console, routing

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow.compute as pc
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_analysis import history, spans
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.findings import BlindSpot

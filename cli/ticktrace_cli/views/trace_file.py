@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 
 import pyarrow.compute as pc
 
-from ticktrace._capture import database
+from ticktrace._shared import trace_database
 from ticktrace_analysis import clocks
 from ticktrace_analysis.clocks import Clock
 from ticktrace_cli import console
@@ -28,8 +28,8 @@ _KINETO_BASE_NS = 7_889_238 * 10**9
 
 
 def _write_database(trace: Trace, file: BinaryIO) -> None:
-    batches = trace.rows.select(list(database.COLUMNS)).to_batches(65_536)
-    database.write(file.name, (tuple(row.values()) for b in batches for row in b.to_pylist()))
+    batches = trace.rows.select(list(trace_database.COLUMNS)).to_batches(65_536)
+    trace_database.write(file.name, (tuple(row.values()) for b in batches for row in b.to_pylist()))
 
 
 _WRITERS = WRITERS | {".db": _write_database}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_analysis.attempts import Attempt
 from ticktrace_cli import console, parsing
 from ticktrace_cli.settings import Settings

@@ -2,8 +2,8 @@
 
 from ticktrace._capture import mstx
 from ticktrace._capture.profiles import profile
-from ticktrace._capture.schedules import schedule
 from ticktrace._compiler import skip_loaded_code
+from ticktrace._shared.schedules import schedule
 
 __all__ = ["mstx", "profile", "schedule"]
 

@@ -6,15 +6,15 @@ import functools
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from ticktrace import _layout as layout
 from ticktrace._capture.recording import Recording
-from ticktrace._capture.schedules import Action
+from ticktrace._shared import layout
+from ticktrace._shared.schedules import Action
+from ticktrace._shared.warn import fault
 from ticktrace._stream import process
-from ticktrace._warn import fault
 from ticktrace._writer import span
 
 if TYPE_CHECKING:
-    from ticktrace._capture.settings import Settings
+    from ticktrace._shared.capture_settings import CaptureSettings
     from ticktrace._stream import Stream
 
 _F = TypeVar("_F", bound=Callable[..., None])
@@ -41,7 +41,7 @@ def guarded(method: _F) -> _F:
 class Capture(ABC):
     """The stream calls the `before` and `after` methods, from the thread that trains."""
 
-    def __init__(self, stream: Stream, settings: Settings) -> None:
+    def __init__(self, stream: Stream, settings: CaptureSettings) -> None:
         self.stream, self.settings = stream, settings
         self.action = Action.NONE
         self.recording: Recording | None = None

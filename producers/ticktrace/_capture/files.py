@@ -14,8 +14,7 @@ from decimal import Decimal
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _clock, _credentials, _loose_json
-from ticktrace import _layout as layout
+from ticktrace._shared import credentials, layout, loose_json, tick_source
 
 if TYPE_CHECKING:
     from ticktrace._capture.recording import Recording
@@ -38,10 +37,12 @@ def write(recording: Recording) -> list[str]:
         paths.append(os.path.join(folder, "trace_view.json"))
         _write_text(f"{paths[-1]}.new", events, recording.windows[0][1], rank)
     if "db" in settings.export_type:
-        from ticktrace._capture import database
+        from ticktrace._shared import trace_database
 
         paths.append(os.path.join(folder, "trace.db"))
-        database.write(f"{paths[-1]}.new", (_row(e, rank) for e in events if e["ph"] in _KINDS))
+        trace_database.write(
+            f"{paths[-1]}.new", (_row(e, rank) for e in events if e["ph"] in _KINDS)
+        )
     for path in paths:
         os.rename(f"{path}.new", path)
     return paths
@@ -84,7 +85,7 @@ def _framework_events(recording: Recording) -> Iterator[Event]:
     if not recording.trace:
         return
     with open(recording.trace, encoding="utf-8", errors="replace") as file:
-        trace = _loose_json.Decoder().decode(file.read()).value
+        trace = loose_json.Decoder().decode(file.read()).value
     if isinstance(trace, list):
         trace = {"traceEvents": trace}
     base_ns = int(trace.get("baseTimeNanoseconds", 0)) + recording.shift_ns
@@ -110,10 +111,10 @@ def _own_events(recording: Recording) -> Iterator[Event]:
     """Those that the ring still has. It keeps what is shipped until the space is needed."""
     ring, pid = recording.stream.ring, os.getpid()
     header, (first_tick, first_monotonic, first_wall) = ring.header, ring.first_anchor
-    tick, monotonic, _ = _clock.read_anchor(header[layout.CLOCK])
+    tick, monotonic, _ = tick_source.read_anchor(header[layout.CLOCK])
     capacity, text_capacity = header[layout.CAPACITY], header[layout.TEXT_CAPACITY]
     names = {
-        ref: _credentials.redact_name(name) for name, ref in recording.stream.names.copy().items()
+        ref: credentials.redact_name(name) for name, ref in recording.stream.names.copy().items()
     }
     steps = {step for step, _, _ in recording.windows} - {layout.NO_STEP}
 
@@ -133,7 +134,7 @@ def _own_events(recording: Recording) -> Iterator[Event]:
             continue
         is_intact = size and (text_head - text_at) & 0xFFFFFFFF <= text_capacity
         text = texts[(at := text_at % text_capacity) : at + size] if is_intact else b"{}"
-        args = json.loads(_credentials.redact_arguments(text.decode()))
+        args = json.loads(credentials.redact_arguments(text.decode()))
         event = {"ph": _PHASES[kind], "name": names[name], "cat": names[category], "args": args}
         event |= {"pid": pid, "tid": tid, "ts": to_ns(start)}
         if kind == layout.SPAN:

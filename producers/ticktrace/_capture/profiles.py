@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _layout as layout
-from ticktrace import _selectors as selectors
 from ticktrace import integrations
-from ticktrace._capture import files, schedules
+from ticktrace._capture import files
 from ticktrace._capture.capture import Capture, guarded
-from ticktrace._capture.schedules import Action
-from ticktrace._capture.settings import Settings
+from ticktrace._shared import layout, schedules, selectors
+from ticktrace._shared.capture_settings import CaptureSettings
+from ticktrace._shared.schedules import Action
+from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace._warn import warn_once
 
 if TYPE_CHECKING:
     from ticktrace._capture.recording import Recording
@@ -26,7 +25,9 @@ class profile:  # noqa: N801 - it is used as a function, as the frameworks' own 
     """
 
     def __init__(self, **settings: Any) -> None:
-        self.settings = Settings.read(settings, schedules.warn, lambda text: warn_once(text, text))
+        self.settings = CaptureSettings.read(
+            settings, schedules.warn, lambda text: warn_once(text, text)
+        )
         if self.settings.token_range and not integrations._installed:
             wrong = "token_range needs the hooks: `ticktrace run`, or `integrations.install()`"
             schedules.warn(wrong, "every token")

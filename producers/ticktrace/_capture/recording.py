@@ -1,9 +1,4 @@
-"""One run of the framework's profiler, and the file in which the shipper gets its events.
-
-A capture file, version 1, is ID.capture in the ring folder: one line of JSON, then a gzipped Chrome
-trace on the wall clock. The line has `version`, the trainer's `identity`, the `windows` of time to
-keep as [step, start, end], and the `shift_ns` that takes the wall clock to the stream's.
-"""
+"""One run of the framework's profiler, which ends in a capture file for the shipper."""
 
 from __future__ import annotations
 
@@ -17,15 +12,14 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _clock, _folder
-from ticktrace import _layout as layout
-from ticktrace._interrupts import raise_if_from_handler
+from ticktrace._shared import layout, ring_folder, tick_source
+from ticktrace._shared.capture_file import FORMAT_VERSION
+from ticktrace._shared.interrupts import raise_if_from_handler
 
 if TYPE_CHECKING:
-    from ticktrace._capture.settings import Settings
+    from ticktrace._shared.capture_settings import CaptureSettings
     from ticktrace._stream import Stream
 
-FORMAT_VERSION = 1
 _MOST_WINDOWS = 100_000
 
 running: Recording | None = None
@@ -34,7 +28,7 @@ running: Recording | None = None
 class Recording:
     """Raises if the profiler cannot start. Times are Unix ns, on the stream's clock."""
 
-    def __init__(self, stream: Stream, settings: Settings) -> None:
+    def __init__(self, stream: Stream, settings: CaptureSettings) -> None:
         global running
         if running and running.stream is stream:
             raise RuntimeError("another capture is running")
@@ -79,7 +73,7 @@ class Recording:
         global running
         self.keep(None)
         self.stream.ring.header[layout.DETAIL], running = 0, None
-        _, monotonic, wall = _clock.read_anchor(layout.CLOCK_MONOTONIC)
+        _, monotonic, wall = tick_source.read_anchor(layout.CLOCK_MONOTONIC)
         _, first_monotonic, first_wall = self.stream.ring.first_anchor
         self.shift_ns = (first_wall - first_monotonic) - (wall - monotonic)
         profiler, self._profiler = self._profiler, None
@@ -102,7 +96,7 @@ class Recording:
                 raise OSError(f"{folder} has no room for its {size:,} bytes; capture fewer steps")
             packed.seek(0)
             try:
-                with open(_folder.create(folder, f"{name}.new", os.O_EXCL), "wb") as file:
+                with open(ring_folder.create(folder, f"{name}.new", os.O_EXCL), "wb") as file:
                     shutil.copyfileobj(packed, file)
                 os.rename(f"{folder}/{name}.new", f"{folder}/{name}.capture")
             finally:
@@ -121,7 +115,7 @@ class Recording:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _start_profiler(settings: Settings, folder: str) -> Any:
+def _start_profiler(settings: CaptureSettings, folder: str) -> Any:
     if settings.profiler_level == "LevelNone":
         return None
     if "mindspore" in sys.modules:  # Its users often have PyTorch too, to load weights or data.

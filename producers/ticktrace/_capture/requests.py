@@ -1,8 +1,4 @@
-"""Captures that are asked for from outside the job.
-
-The shipper writes them to STREAM.requests beside the ring, version 1: a JSON object with `version`
-and `requests`, each an `id`, an `expires_ns` and the `settings`. The answers are marks.
-"""
+"""Captures that are asked for from outside the job."""
 
 from __future__ import annotations
 
@@ -10,39 +6,29 @@ import json
 import time
 from typing import TYPE_CHECKING, Any
 
-from ticktrace import _selectors as selectors
-from ticktrace._capture import schedules
 from ticktrace._capture.capture import Capture, guarded
-from ticktrace._capture.schedules import Action
-from ticktrace._capture.settings import NOT_IN_REQUESTS, Settings
 from ticktrace._compiler import skip_loaded_code
 from ticktrace._events import mark
-from ticktrace._text import as_name
-from ticktrace._warn import fault
+from ticktrace._shared import schedules
+from ticktrace._shared.capture_settings import NOT_IN_REQUESTS, CaptureSettings
+from ticktrace._shared.request_file import (
+    ANSWER,
+    DONE,
+    ENDED,
+    EXPIRED,
+    FAILED,
+    FORMAT_VERSION,
+    MISSED,
+    SAVED,
+    action_at,
+)
+from ticktrace._shared.schedules import Action
+from ticktrace._shared.text import as_name
+from ticktrace._shared.warn import fault
 
 if TYPE_CHECKING:
     from ticktrace._capture.recording import Recording
     from ticktrace._stream import Stream
-
-FORMAT_VERSION = 1
-ANSWER = "capture request"  # the name of the marks
-SAVED, DONE, MISSED, EXPIRED, ENDED, FAILED = (
-    "saved",
-    "done",
-    "missed",
-    "expired",
-    "ended",
-    "failed",
-)
-
-
-def action_at(settings: Settings, step: int) -> Action:
-    """A request's schedule counts from the first of its steps."""
-    if not selectors.selects(settings.steps, step):
-        return Action.NONE
-    if settings.schedule and settings.steps:
-        return Action(settings.schedule(step - min(settings.steps)[0]))
-    return Action.RECORD
 
 
 class Requests:
@@ -68,14 +54,16 @@ class Requests:
         if name not in self._known:
             self._known.add(name)
             given = {key: value for key, value in given.items() if key not in NOT_IN_REQUESTS}
-            settings = Settings.read(given, schedules.warn, lambda change: None)
+            settings = CaptureSettings.read(given, schedules.warn, lambda change: None)
             _Requested(self._stream, settings, name, expires_ns)
 
 
 class _Requested(Capture):
     """Without steps it is for a loop that has none, and counts tokens from its arrival."""
 
-    def __init__(self, stream: Stream, settings: Settings, name: str, expires_ns: int) -> None:
+    def __init__(
+        self, stream: Stream, settings: CaptureSettings, name: str, expires_ns: int
+    ) -> None:
         super().__init__(stream, settings)
         self.name, self.expires_ns = name, expires_ns
         self._has_begun = False

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from ticktrace._compiler import skip_loaded_code
 from ticktrace._imports import when_imported
+from ticktrace._shared.warn import fault
 from ticktrace._stream import disabled
-from ticktrace._warn import fault
 
 __all__ = ["install"]
 

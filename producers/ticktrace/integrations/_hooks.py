@@ -9,7 +9,7 @@ from typing import Any, Callable, Optional
 from ticktrace._collector import hooks_off
 from ticktrace._compiler import compiling
 from ticktrace._imports import when_imported
-from ticktrace._warn import fault, warn_once
+from ticktrace._shared.warn import fault, warn_once
 
 NAMES = (
     *("data", "forward", "backward", "optimizer", "loader", "collectives", "ddp"),

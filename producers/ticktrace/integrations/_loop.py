@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _collector
-from ticktrace import _layout as layout
+from ticktrace._shared import layout
 from ticktrace._stream import Stream, process
 from ticktrace._writer import backend, span
 from ticktrace.integrations._hooks import RAISED, End, if_cut_short

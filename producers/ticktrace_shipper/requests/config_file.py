@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ticktrace import _selectors as selectors
-from ticktrace._capture.settings import Settings
+from ticktrace._shared import selectors
+from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace_shipper.requests import foreign
 from ticktrace_shipper.requests.mailbox import Mailbox, Request
 from ticktrace_transport.stats import logger
@@ -26,7 +26,7 @@ class ConfigFile:
         self._request: Request | None = None
         self._ranks: selectors.Ranges = []
         self._considered: set[int] = set()
-        template = {name: getattr(Settings(), name) for name in _IN_TEMPLATE}
+        template = {name: getattr(CaptureSettings(), name) for name in _IN_TEMPLATE}
         with suppress(OSError):  # It is there already, or the folder is read-only.
             folder.mkdir(parents=True, exist_ok=True)
             with self._path.open("x") as file:

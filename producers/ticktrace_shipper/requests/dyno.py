@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from ticktrace import _selectors as selectors
+from ticktrace._shared import selectors
 from ticktrace_shipper.requests import foreign
 from ticktrace_shipper.requests.mailbox import Mailbox, Request
 from ticktrace_transport.stats import logger

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import fields
 
-from ticktrace._capture import settings as own
-from ticktrace._capture.settings import Settings
+from ticktrace._shared import capture_settings as own
+from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace_transport.stats import logger
 
 _ALIASES = {"msprof_tx": "mstx", "report_input_shapes": "record_shapes", "rank_list": "ranks"}
@@ -14,14 +14,18 @@ _NUMBERED: dict[str, dict[int, object]] = {
     "export_type": {0: ["text"], 1: ["db"], 2: ["text", "db"]},
     "aic_metrics": dict(enumerate(own.AIC_METRICS, -1)),
 }
-_DEFAULTS = vars(Settings())
-_TAKEN = {each.name for each in fields(Settings)} - {*own.NOT_IN_REQUESTS, "steps", "first_step"}
+_DEFAULTS = vars(CaptureSettings())
+_TAKEN = {each.name for each in fields(CaptureSettings)} - {
+    *own.NOT_IN_REQUESTS,
+    "steps",
+    "first_step",
+}
 
 
-def read_settings(source: str, values: Mapping[str, object]) -> Settings:
+def read_settings(source: str, values: Mapping[str, object]) -> CaptureSettings:
     """Other keys, such as the paths, are left out. An invalid value is logged, and not used."""
     named = {_ALIASES.get(name, name): value for name, value in values.items()}
-    return Settings.read(
+    return CaptureSettings.read(
         {name: _plain(name, value) for name, value in named.items() if name in _TAKEN},
         lambda wrong, instead: logger.warning("%s: %s; using %s", source, wrong, instead),
         lambda change: logger.warning("%s: %s", source, change),

@@ -5,9 +5,8 @@ import os
 import time
 from dataclasses import asdict, dataclass
 
-from ticktrace import _folder
-from ticktrace import _layout as layout
-from ticktrace._capture.requests import FORMAT_VERSION
+from ticktrace._shared import layout, ring_folder
+from ticktrace._shared.request_file import FORMAT_VERSION
 from ticktrace_shipper.requests.pace import Pace
 from ticktrace_shipper.ring_file import RingFile
 
@@ -38,7 +37,7 @@ class Mailbox:
         self._requests = dict(list(self._requests.items())[-_MOST_REQUESTS:])
         listed = [asdict(request) for request in self._requests.values()]
         new = self.ring.path.with_suffix(".new")
-        with open(_folder.create(str(new.parent), new.name, os.O_TRUNC), "w") as file:
+        with open(ring_folder.create(str(new.parent), new.name, os.O_TRUNC), "w") as file:
             json.dump({"version": FORMAT_VERSION, "requests": listed}, file)
         new.replace(new.with_suffix(".requests"))
         self.ring.header[layout.REQUESTS] += 1

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ticktrace._capture.settings import Settings
+    from ticktrace._shared.capture_settings import CaptureSettings
 
 _AS_THEY_ARE = (
     *("with_stack", "profile_memory", "record_shapes", "data_process", "parallel_strategy"),
@@ -20,7 +20,7 @@ _EXPERIMENTAL = (
 
 
 class Profiler:
-    def __init__(self, settings: Settings, folder: str) -> None:
+    def __init__(self, settings: CaptureSettings, folder: str) -> None:
         own, self._folder, self._export = sys.modules["mindspore"].profiler, folder, False
         if own.profiler_interface.ProfilerInterface.is_initialized:
             raise RuntimeError("the script's own profiler is running")

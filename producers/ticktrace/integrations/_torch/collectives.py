@@ -12,10 +12,10 @@ import weakref
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from ticktrace import _identity
-from ticktrace._interrupts import raise_if_from_handler
+from ticktrace._shared import process_identity
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._shared.text import encode
 from ticktrace._stream import init, process
-from ticktrace._text import encode
 from ticktrace._training import encode_ranks, next_seq
 from ticktrace._writer import backend
 from ticktrace.integrations._hooks import RAISED, End, Hook, if_cut_short
@@ -88,7 +88,7 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
 
     def take_rank(world: Any) -> None:
         """`mp.spawn` gives the rank to `init_process_group` alone."""
-        if isinstance(world, c10d.ProcessGroup) and _identity.take_group_rank(
+        if isinstance(world, c10d.ProcessGroup) and process_identity.take_group_rank(
             world.rank(), world.size()
         ):
             init()

@@ -11,8 +11,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
-from ticktrace import _clock
-from ticktrace import _layout as layout
+from ticktrace._shared import layout, tick_source
 from ticktrace._stream import Stream, process
 from ticktrace._writer import backend, span
 from ticktrace.integrations._hooks import Hook, if_cut_short
@@ -200,7 +199,7 @@ class _Device:
             spent = self._anchor[0]
             self._anchor, self._next_anchor = self._next_anchor, None
             self._spare.append(spent)
-        tick, ns, _ = _clock.read_anchor(self.stream.ring.header[layout.CLOCK])
+        tick, ns, _ = tick_source.read_anchor(self.stream.ring.header[layout.CLOCK])
         first_tick, first_ns, _ = self.stream.ring.first_anchor
         self._ticks_per_ms = (tick - first_tick) / (ns - first_ns) * 1e6
         if not self._next_anchor and ns >= self._anchor_at:

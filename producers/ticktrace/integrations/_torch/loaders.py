@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ticktrace import _layout as layout
 from ticktrace._events import flow_end, flow_start
+from ticktrace._shared import layout
 from ticktrace._stream import process
 from ticktrace._writer import span
 from ticktrace.integrations._hooks import RAISED, End, Hook, if_cut_short

@@ -10,12 +10,12 @@ import weakref
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace._warn import warn_once
 from ticktrace.integrations._torch import cupti
 
 if TYPE_CHECKING:
-    from ticktrace._capture.settings import Settings
+    from ticktrace._shared.capture_settings import CaptureSettings
     from ticktrace.integrations._hooks import Hook
 
 _NOT_PYTORCHS = ("l2_cache", "sys_interconnection", "hbm_ddr", "pcie", "parallel_strategy")
@@ -38,7 +38,7 @@ def watch_scripts_own(hook: Hook, module: Any) -> None:
 
 
 class Profiler:
-    def __init__(self, settings: Settings, folder: str) -> None:
+    def __init__(self, settings: CaptureSettings, folder: str) -> None:
         global _starting
         torch, self._folder = sys.modules["torch"], folder
         if _scripts_own or torch.autograd._profiler_enabled():

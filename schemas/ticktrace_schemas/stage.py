@@ -26,7 +26,7 @@ class Output:
     key: bytes | None = None
 
 
-class Step:
+class Stage:
     """Called from one thread. Outputs are acknowledged by the log before anything is committed."""
 
     stage: ClassVar[str]

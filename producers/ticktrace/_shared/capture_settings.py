@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Callable
 
-from ticktrace import _selectors as selectors
-from ticktrace._capture import schedules
-from ticktrace._capture.schedules import Complain, Schedule
-from ticktrace._selectors import Ranges
-from ticktrace._text import as_name
+from ticktrace._shared import schedules, selectors
+from ticktrace._shared.schedules import Complain, Schedule
+from ticktrace._shared.selectors import Ranges
+from ticktrace._shared.text import as_name
 
 LEVELS = ("LevelNone", "Level0", "Level1", "Level2")
 ACTIVITIES = ("CPU", "NPU", "GPU")
@@ -122,7 +121,7 @@ def _setting(read: Callable[..., object], default: Any = None) -> Any:
 
 
 @dataclass
-class Settings:
+class CaptureSettings:
     output_path: str = _setting(_path, "./data")
     on_trace_ready: Callable[[Any], object] | None = _setting(_function)
     export_type: list[str] = _setting(_some_of(EXPORT_TYPES), ["text"])
@@ -155,7 +154,7 @@ class Settings:
     @classmethod
     def read(
         cls, given: Mapping[str, object], complain: Complain, tell: Callable[[str], None]
-    ) -> Settings:
+    ) -> CaptureSettings:
         """`complain` hears of each invalid value, and `tell` of what the rules change."""
         settings, readers = cls(), {each.name: each.metadata["read"] for each in fields(cls)}
         given = dict(given)
@@ -180,7 +179,7 @@ class Settings:
 
     def for_request(self) -> dict[str, object]:
         """What differs from the defaults, as JSON holds it and as `read` takes it."""
-        defaults = vars(Settings())
+        defaults = vars(CaptureSettings())
         values = {n: v for n, v in vars(self).items() if v != defaults[n]}
         values |= {n: selectors.spell(values[n]) for n in ("ranks", "steps") if n in values}
         if isinstance(self.schedule, Schedule):

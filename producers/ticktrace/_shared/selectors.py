@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ticktrace._text import as_name
+from ticktrace._shared.text import as_name
 
 Ranges = list[tuple[int, int]]  # with both ends
 

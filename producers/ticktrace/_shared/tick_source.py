@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 
-from ticktrace import _layout as layout
 from ticktrace import _writer
+from ticktrace._shared import layout
 
 
 def best_clock() -> int:
@@ -41,3 +41,9 @@ def boot_id() -> str:
             return file.read().decode().strip()
     except OSError:
         return ""
+
+
+def fence() -> None:
+    """A memory barrier, where the C extension is built."""
+    if _writer.native:
+        _writer.backend.fence()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from ticktrace._text import as_name
-from ticktrace._warn import warn_once
+from ticktrace._shared.text import as_name
+from ticktrace._shared.warn import warn_once
 
 _JOB = ("TICKTRACE_JOB", "SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
 _RANK = (

@@ -1,6 +1,7 @@
 """The numbers of the ring file. `_native.c` describes the format and its memory ordering."""
 
 import struct
+import zlib
 
 MAGIC_VALUE = int.from_bytes(b"TICKRING", "little")
 VERSION_VALUE = 1
@@ -40,3 +41,8 @@ HOST_SAMPLES = ("cpu", "mem", "disk", "network")  # the bits of DETAIL, from the
 
 def file_size(capacity: int, text_capacity: int) -> int:
     return EVENTS_AT + capacity * EVENT_SIZE + text_capacity
+
+
+def event_checksum(index: int, event: bytes, text: bytes) -> int:
+    """The index takes part, so that what is left from the last lap of the ring does not pass."""
+    return zlib.crc32(event + text, index & 0xFFFFFFFF) & 0xFFFF

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Callable, NamedTuple
 
-from ticktrace._text import as_name
-from ticktrace._warn import warn_once
+from ticktrace._shared.text import as_name
+from ticktrace._shared.warn import warn_once
 
 Complain = Callable[[str, str], None]  # takes what is wrong, and what is used instead
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from ticktrace._interrupts import raise_if_from_handler
-from ticktrace._text import as_name
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._shared.text import as_name
 
 _MOST_WARNINGS = 50
 _said: set[str] = set()

@@ -6,7 +6,7 @@ JSON, and has no limit on its output.
 
 from __future__ import annotations
 
-from ticktrace._interrupts import raise_if_from_handler
+from ticktrace._shared.interrupts import raise_if_from_handler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
