@@ -12,13 +12,13 @@ import pyarrow.dataset
 
 from benchmarks import processes
 from benchmarks.report import Row, ratios, spread
-from ticktrace_cli import wiring
-from ticktrace_cli.settings import Settings
+from ticktrace_cli.workers import wiring
 from ticktrace_schemas import codec
 from ticktrace_schemas import rows as tables
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.topics import Topic
+from ticktrace_settings.settings import Settings
 from ticktrace_transport.log import Entry
 
 RANKS, BATCHES, EVENTS_PER_BATCH, SPANS_PER_STEP = 8, 25, 10_000, 50

@@ -7,13 +7,14 @@ import time
 from contextlib import closing
 
 from benchmarks.report import Row, ratios, spread
-from ticktrace_cli import wiring
-from ticktrace_cli.load import sending
-from ticktrace_cli.load.hosts import Hosts
-from ticktrace_cli.load.job import Job
-from ticktrace_cli.load.shape import Shape
-from ticktrace_cli.settings import Settings
-from ticktrace_cli.views import report, source, trace_file
+from ticktrace_cli.workers import wiring
+from ticktrace_loadgen import sending
+from ticktrace_loadgen.hosts import Hosts
+from ticktrace_loadgen.job import Job
+from ticktrace_loadgen.shape import Shape
+from ticktrace_query import _report, _source
+from ticktrace_reports import trace_file
+from ticktrace_settings.settings import Settings
 from ticktrace_store.reader import Query
 from ticktrace_store.selection import Patterns
 from ticktrace_store.traces import WRITERS
@@ -37,14 +38,14 @@ def fill(folder, times):
 
 
 def export(settings, steps):
-    reader, attempt = source.open_job(settings, "j", None)
-    query = Query(source.of_ranks(attempt, [(0, 7)]), [(steps // 2, steps // 2 + 9)])
+    reader, attempt = _source.open_job(settings, "j", None)
+    query = Query(_source.of_ranks(attempt, [(0, 7)]), [(steps // 2, steps // 2 + 9)])
     drawn = trace_file.draw(io.BytesIO(), WRITERS[".pftrace"], reader, query, Patterns([], []))
     assert drawn.counts == {"span": 8 * 10 * SPANS}
 
 
 def last_steps(settings, steps):
-    made = report.of_store(settings, *source.open_job(settings, "j", None), last=100)
+    made = _report.of_store(settings, *_source.open_job(settings, "j", None), last=100)
     assert len(made.times) in (99, 100)
 
 

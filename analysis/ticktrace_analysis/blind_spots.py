@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ticktrace_analysis.findings import BlindSpot, Finding, name_ranks
-from ticktrace_analysis.job import Job
+from ticktrace_analysis.model.job import Job
 from ticktrace_analysis.rules import endings
 
 KINDS = (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ticktrace_analysis.probes import Probe, in_order
+from ticktrace_analysis.model.evidence.probes import Probe, in_order
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 
+from ticktrace_analysis import restarts
 from ticktrace_analysis.findings import NO_CULPRIT, Finding
-from ticktrace_analysis.job import Job
+from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.rules import (
-    collector,
-    deaths,
-    hangs,
-    inputs,
-    losses,
-    past_hangs,
-    restarts,
+    dead,
+    gc_pauses,
+    hang,
+    input_starvation,
+    lost_events,
+    non_finite,
+    past_hang,
     slowdown,
-    stages,
-    stragglers,
-    unevenness,
-    values,
+    stage_imbalance,
+    straggler,
+    taking_turns,
 )
-from ticktrace_analysis.rules.lateness import Lateness
 
 # What is still true where it is not known which trainers belong together.
 _WITHOUT_BLAME = {
@@ -33,8 +33,8 @@ _WITHOUT_BLAME = {
 
 def diagnose(job: Job) -> list[Finding]:
     """Worst first. A rule leaves out what those before it have explained."""
-    found = deaths.find(job) or hangs.find(job)
-    found += losses.find(job, found) + values.find(job) + _timing(job)
+    found = dead.find(job) or hang.find(job)
+    found += lost_events.find(job, found) + non_finite.find(job) + _timing(job)
     if job.is_ambiguous:
         found = [_without_blame(finding) for finding in found if finding.kind in _WITHOUT_BLAME]
     for finding in found:
@@ -49,16 +49,16 @@ def _timing(job: Job) -> list[Finding]:
     found: list[Finding] = []
     if len(job.times):
         lateness = Lateness(job.times, job.peers)
-        found += stragglers.find(job, lateness)
-        found += collector.find(job) + stages.find(job)
-        found += inputs.find_starvation(job, found)
-        found += unevenness.find(job, lateness, found)
-        found += past_hangs.find(job, lateness, found)
+        found += straggler.find(job, lateness)
+        found += gc_pauses.find(job) + stage_imbalance.find(job)
+        found += input_starvation.find_starvation(job, found)
+        found += taking_turns.find(job, lateness, found)
+        found += past_hang.find(job, lateness, found)
         found += slowdown.find(job, found)
-        found = inputs.add_saturation(job, found)
+        found = input_starvation.add_saturation(job, found)
     else:
-        found += inputs.find_starvation(job, found)
-    return found + inputs.find_busy_loaders(job, found)
+        found += input_starvation.find_starvation(job, found)
+    return found + input_starvation.find_busy_loaders(job, found)
 
 
 def _without_blame(finding: Finding) -> Finding:

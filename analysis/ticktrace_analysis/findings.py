@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from ticktrace_analysis.episodes import CRITICAL, Episode
-from ticktrace_analysis.step_times import StepTimes
+from ticktrace_analysis.model.episodes import CRITICAL, Episode
+from ticktrace_analysis.model.step_times import StepTimes
 
 SEVERITIES = ("critical", "warning")
 # Among findings of one severity, those of the first tier come first, and then the costlier.

@@ -9,10 +9,10 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.history import History
-from ticktrace_analysis.job import Job
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.history import History
+from ticktrace_analysis.model.job import Job
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import OpenSpan, Status
 

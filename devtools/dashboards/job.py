@@ -6,7 +6,7 @@ from grafana_foundation_sdk.models import dashboard as models
 
 from devtools.dashboards import parts
 from devtools.dashboards.parts import graph, listing, number, stacked, web_link
-from ticktrace_analysis.episodes import CRITICAL, WARNING
+from ticktrace_analysis.model.episodes import CRITICAL, WARNING
 
 _MOST_RANKS = 32
 _SHADES = {WARNING / 2: "#f8cd7e", WARNING: "#f09a3e", CRITICAL: "#d9532b", 2 * CRITICAL: "#9c1c1c"}

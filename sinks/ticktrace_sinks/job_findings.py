@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 
 from ticktrace_analysis.findings import Finding
-from ticktrace_analysis.job import Job
-from ticktrace_analysis.live import LiveJob
-from ticktrace_analysis.recent import Recent
+from ticktrace_analysis.live.live_job import LiveJob
+from ticktrace_analysis.live.recent import Recent
+from ticktrace_analysis.model.job import Job
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample

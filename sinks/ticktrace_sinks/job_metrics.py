@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ticktrace_analysis.spans import PHASES
+from ticktrace_analysis.model.spans import PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Metric, Sample

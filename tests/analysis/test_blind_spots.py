@@ -1,9 +1,8 @@
 from dataclasses import replace
 
 from tests.support.timelines import MS, Timeline, brief, opened, span
-from ticktrace_analysis import blind_spots
+from ticktrace_analysis import blind_spots, restarts
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.rules import restarts
 
 
 def spots(job):

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tests.analysis.test_attempts import SECOND, stream
+from tests.analysis.model.test_attempts import SECOND, stream
 from tests.support.timelines import MS, Timeline, collective, span
-from ticktrace_analysis.attempts import attempts
+from ticktrace_analysis import restarts
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.rules import restarts
+from ticktrace_analysis.model.attempts import attempts
 
 
 def suspects(*streams):

@@ -6,7 +6,7 @@ import pytest
 import ticktrace
 from tests.frameworks.conftest import EXAMPLES, inside
 from ticktrace._shared.capture_settings import CaptureSettings
-from ticktrace_cli.settings import HOOK_PATH
+from ticktrace_settings.settings import HOOK_PATH
 
 pytestmark = pytest.mark.frameworks
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ticktrace_cli.settings import HOOK_PATH
+from ticktrace_settings.settings import HOOK_PATH
 
 pytestmark = pytest.mark.frameworks
 

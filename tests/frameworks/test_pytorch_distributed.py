@@ -5,7 +5,7 @@ import pytest
 
 from tests.frameworks.conftest import EXAMPLES, PHASES
 from tests.support.deployment import TICKTRACE
-from ticktrace_cli.settings import HOOK_PATH
+from ticktrace_settings.settings import HOOK_PATH
 
 pytestmark = pytest.mark.frameworks
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.fuzz.mutations import overwrite, rounds
 from ticktrace._shared import layout
-from ticktrace_cli import wiring
+from ticktrace_cli.workers import wiring
 from ticktrace_schemas import metrics
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import anchors

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ticktrace_cli.settings import HOOK_PATH
+from ticktrace_settings.settings import HOOK_PATH
 
 THEIRS = "import builtins; builtins.ran = getattr(builtins, 'ran', 0) + 1"
 SHOW = "import sys, sitecustomize as s; print(ran, s.__file__, 'ticktrace.integrations' in sys.modules)"  # noqa: E501

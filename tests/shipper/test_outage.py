@@ -8,7 +8,7 @@ import pytest
 from devtools.broker import broker, free_port
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
 from ticktrace._shared import ring_folder
-from ticktrace_cli import wiring
+from ticktrace_cli.workers import wiring
 from ticktrace_shipper import shipper as shipper_module
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile

@@ -4,8 +4,8 @@ from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
 from tests.support.deployment import total
 from tests.support.timelines import MS, USUAL, Timeline, span
-from ticktrace_analysis import live, live_attempt
-from ticktrace_analysis.live import LiveJob
+from ticktrace_analysis.live import live_attempt, live_job
+from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_schemas.rows import State
 from ticktrace_schemas.seen import Seen
 from ticktrace_store.table import to_table
@@ -124,7 +124,7 @@ def test_two_hundred_tasks_of_an_array_each_have_their_hang():
 
 
 def test_running_attempts_past_the_cap_are_counted_and_watched_once_there_is_room(monkeypatch):
-    monkeypatch.setattr(live, "MAX_ATTEMPTS", 3)
+    monkeypatch.setattr(live_job, "MAX_ATTEMPTS", 3)
     harness, batches = Harness(), hung_tasks(5)
     samples = harness.feed(*batches)
     assert total(samples, "ticktrace_attempts_unwatched") == 2

@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.batches import converted, delivered, event
 from tests.support.deployment import eventually, scrape, total
-from ticktrace_cli import wiring
-from ticktrace_cli.server import listening
-from ticktrace_cli.workers import Crew
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import Crew
+from ticktrace_cli.workers.metrics_server import listening
 from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.rows import Flag, Kind, State

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import warm
 from tests.support.traces import load_trace
-from ticktrace_cli.settings import Settings
+from ticktrace_settings.settings import Settings
 
 TICKTRACE = [sys.executable, "-m", "ticktrace_cli"]
 _SECONDS = 240

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.batches import converted, event
-from ticktrace_analysis.attempts import Attempt
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.history import History
-from ticktrace_analysis.job import Job
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.history import History
+from ticktrace_analysis.model.job import Job
 from ticktrace_schemas.rows import Role, State
 from ticktrace_schemas.status import OpenSpan, reports
 from ticktrace_store.table import to_table

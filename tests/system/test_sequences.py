@@ -8,14 +8,14 @@ from contextlib import closing
 
 import pytest
 
-from tests.cli.test_import import trace
+from tests.importers.test_import_run import trace
 from tests.store.test_chain import events, stored
 from tests.support.batches import event, raw
 from tests.support.deployment import eventually, scrape, total
 from tests.support.rings import open_streams, ship
 from tests.transport.test_worker import publish
 from ticktrace._shared import layout
-from ticktrace_cli import wiring
+from ticktrace_cli.workers import wiring
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as ring_folder
 from ticktrace_shipper import shipper

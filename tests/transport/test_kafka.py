@@ -12,8 +12,8 @@ from kafka.future import Future
 from tests.support.batches import event, plain, raw
 from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import contents, publish
-from ticktrace_cli import wiring
-from ticktrace_cli.workers import Crew
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import Crew
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.packing import unpack

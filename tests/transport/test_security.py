@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.services import certificate
-from ticktrace_cli.settings import Settings
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings.settings import Settings
 from ticktrace_transport.security import Security
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.batches import event, plain, raw
-from ticktrace_cli import wiring
+from ticktrace_cli.workers import wiring
 from ticktrace_processors.convert import Convert
 from ticktrace_schemas import codec, metrics
 from ticktrace_schemas.errors import RetryLater

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ticktrace_analysis.job import Job
-from ticktrace_analysis.rules import hangs
-from ticktrace_analysis.standing import Standing, standings
+from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.rank_state import Standing, standings
+from ticktrace_analysis.rules import hang
 
 
 def stalled(job: Job) -> dict[int, int]:
@@ -22,7 +22,7 @@ def stalled(job: Job) -> dict[int, int]:
         last_ns = np.nan_to_num(job.times["step"][-1]) - paused_ns
         for rank, step_ns in zip(job.times.ranks.tolist(), last_ns.tolist(), strict=True):
             found[rank] = max(int(step_ns), found.get(rank, 0))
-    limit_ns = hangs.limit_ns(job.history.usual_step_ns)
+    limit_ns = hang.limit_ns(job.history.usual_step_ns)
     return {rank: ns for rank, ns in found.items() if ns > limit_ns}
 
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ticktrace_analysis import episodes, findings
-from ticktrace_analysis.arrays import spread
-from ticktrace_analysis.episodes import HELD_STEPS, WARNING
+from ticktrace_analysis import findings
 from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, ms
-from ticktrace_analysis.job import Job
-from ticktrace_analysis.step_times import PARTS
+from ticktrace_analysis.model import episodes
+from ticktrace_analysis.model.arrays import spread
+from ticktrace_analysis.model.episodes import HELD_STEPS, WARNING
+from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.step_times import PARTS
 
 _PAST_STEPS = 200
 _NETWORK = "Check the network: links that flap or have slowed, and other jobs on the same switches."

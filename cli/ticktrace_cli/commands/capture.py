@@ -3,9 +3,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ticktrace_cli import console, parsing
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli import console
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, option, with_settings
 
 _DEFAULT_STEPS = 5
 _DETAIL = "What to record"
@@ -74,7 +75,7 @@ def capture(
     All the chosen ranks record the same steps. The job is slower only during those.
     """
     from ticktrace._shared.capture_settings import CaptureSettings
-    from ticktrace_cli.capturing import Wanted, take
+    from ticktrace_cli.capture.taking import Wanted, take
 
     def refuse(wrong: str, instead: str) -> None:
         raise BadInput(wrong)
@@ -92,13 +93,13 @@ def capture(
         "schedule": None if schedule is None else _schedule(schedule),
     }
     detail = CaptureSettings.read(given, refuse, lambda change: console.say(f"warning: {change}"))
-    detail.ranks, count = parsing.ranges("--ranks", ranks), None
+    detail.ranks, count = notation.ranges("--ranks", ranks), None
     if steps is not None and steps.strip().isdecimal():
-        ((count, _),) = parsing.ranges("--steps", steps)
+        ((count, _),) = notation.ranges("--steps", steps)
         if not count:
             raise BadInput("--steps is 0, expected a count from 1, or steps such as 0-0")
     elif steps is not None:
-        detail.steps = parsing.ranges("--steps", steps)
+        detail.steps = notation.ranges("--steps", steps)
         if start_step is not None:
             raise BadInput("--start-step needs a count in --steps, not a list of steps")
     elif plan := detail.schedule:
@@ -108,7 +109,7 @@ def capture(
     if count and start_step is not None:
         detail.steps, count = [(start_step, start_step + count - 1)], None
     outputs = _outputs(output, detail.export_type if export_type else [])
-    take(settings, Wanted(parsing.job_name(job), attempt, detail, count, timeout), outputs)
+    take(settings, Wanted(notation.job_name(job), attempt, detail, count, timeout), outputs)
 
 
 def _schedule(text: str) -> dict[str, object]:
@@ -120,7 +121,7 @@ def _schedule(text: str) -> dict[str, object]:
 
 
 def _outputs(output: Path, kinds: list[str]) -> list[Path]:
-    from ticktrace_cli.views import trace_file
+    from ticktrace_reports import trace_file
 
     trace_file.writer_for(output)
     is_database = output.suffix.lower() == ".db"

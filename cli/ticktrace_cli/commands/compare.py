@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing
-from ticktrace_cli.settings import Settings, with_settings
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, with_settings
 
 _ATTEMPT = "Default: the latest, or the one before it if both jobs are the same."
 
@@ -25,11 +25,12 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Compare two jobs' step times by phase, and find the first probe that differs."""
-    from ticktrace_analysis.attempts import attempts
-    from ticktrace_cli.views import comparison, source
+    from ticktrace_analysis.model.attempts import attempts
+    from ticktrace_query import _source
+    from ticktrace_reports import comparison
 
-    chosen = parsing.ranges("--steps", steps)
-    reader, attempt = second = source.open_job(settings, parsing.job_name(b), attempt_b)
+    chosen = notation.ranges("--steps", steps)
+    reader, attempt = second = _source.open_job(settings, notation.job_name(b), attempt_b)
     if a == b and attempt_a is None:
         earlier = [
             x for x in attempts(reader.streams.values()) if x.started_ns < attempt.started_ns
@@ -37,7 +38,7 @@ def compare(
         if not earlier:
             raise BadInput(f"job {a!r} has no attempt before {attempt.name!r} to compare it with")
         attempt_a = earlier[-1].name
-    first = source.open_job(settings, parsing.job_name(a), attempt_a)
+    first = _source.open_job(settings, notation.job_name(a), attempt_a)
     compared = comparison.compare(settings, first, second, chosen, rtol)
     if as_json:
         print(json.dumps(compared, indent=2))

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from ticktrace._shared import selectors
-from ticktrace_cli import console, parsing, routing, wiring
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli import console
+from ticktrace_cli.workers import wiring
 from ticktrace_schemas.errors import BadInput, BadRecord
 from ticktrace_schemas.messages import EVERY_JOB, DeadLetter
 from ticktrace_schemas.topics import Topic
+from ticktrace_settings import log_choice, notation
+from ticktrace_settings.settings import Settings, with_settings
 from ticktrace_transport import tail
 from ticktrace_transport.log import Entry, Log, Record
 
@@ -33,7 +35,7 @@ def list_(
 ) -> None:
     """List the dead letters with their reasons, oldest first."""
     rows: list[dict[str, Any]] = []
-    with closing(routing.find(settings).open_log()) as log:
+    with closing(log_choice.find(settings).open_log()) as log:
         for record, letter in _letters(log, ids):
             row = {"id": record.offset, "time": console.rfc3339(record.time_ms * 10**6)}
             row |= {"bytes": len(letter.value)}
@@ -56,10 +58,10 @@ def replay(settings: Settings, ids: Ids = None) -> None:
 
     Replaying one twice stores nothing twice. Without brokers this returns when all is stored.
     """
-    from ticktrace_cli.pipeline import Pipeline
+    from ticktrace_cli.workers.pipeline import Pipeline
 
     replayed = refused = 0
-    with routing.claimed(settings) as own, closing(own.open_log()) as log:
+    with log_choice.claimed(settings) as own, closing(own.open_log()) as log:
         for record, letter in _letters(log, ids):
             try:
                 log.append(_entries(log, letter))
@@ -75,7 +77,7 @@ def replay(settings: Settings, ids: Ids = None) -> None:
 
 def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
     """A worker that is killed before its commit writes a letter twice; it is given once."""
-    wanted, given = parsing.ranges("--ids", ids), set()
+    wanted, given = notation.ranges("--ids", ids), set()
     for record, letter in tail.messages(log, Topic.DEAD_LETTERS, [0]):
         assert isinstance(letter, DeadLetter)
         place = letter.topic, letter.partition, letter.offset

@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import wiring
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli.workers import wiring
 from ticktrace_schemas.access import Access
+from ticktrace_settings.settings import Settings, with_settings
 
 _JOB = "demo"
 
@@ -16,8 +16,8 @@ def demo(
     steps: Annotated[int, typer.Option(help="Steps to train for.", min=1)] = 40,
 ) -> None:
     """Train a small model in four processes, one of them slow, and say which and why."""
-    from ticktrace_cli import launch
-    from ticktrace_cli.tracer import Plan
+    from ticktrace_cli.run import launch
+    from ticktrace_cli.run.tracer import Plan
 
     run_id = launch.new_run_id()
     command = [sys.executable, "-m", "ticktrace_cli.demo_job", str(steps)]
@@ -29,13 +29,14 @@ def demo(
 
 
 def _show(settings: Settings, run_id: str) -> None:
-    from ticktrace_cli.views import report, report_page, report_text, source, trace_file
+    from ticktrace_query import _report, _source
+    from ticktrace_reports import report_page, report_text, trace_file
     from ticktrace_store.reader import Query
     from ticktrace_store.selection import Patterns
 
-    reader, attempt = source.open_job(settings, _JOB, run_id)
+    reader, attempt = _source.open_job(settings, _JOB, run_id)
     print()
-    made = report.of_store(settings, reader, attempt)
+    made = _report.of_store(settings, reader, attempt)
     report_text.show(made, sys.stdout)
     page, trace = settings.data_dir / "demo.html", settings.data_dir / "demo.pftrace"
     access = Access.of(settings.data_dir)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_settings.settings import Settings, with_settings
 
 
 @with_settings
@@ -19,7 +19,7 @@ def doctor(
 
     Run it where the training job runs, with the job's settings.
     """
-    from ticktrace_cli.probe import Probe, Stuck
+    from ticktrace_cli.doctor.hops import Probe, Stuck
 
     with Probe(settings, timeout, metrics_url or []) as probe:
         for name, hop in probe.hops().items():

@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli import console
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, option, with_settings
 
 _TIME = "RFC 3339, or an age such as 10m."
 _PATTERN = "`*` is any text. May be repeated."
@@ -42,7 +43,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a job, or a part of it, as one trace for Perfetto or chrome://tracing."""
-    from ticktrace_cli.views import source, trace_file
+    from ticktrace_query import _source
+    from ticktrace_reports import trace_file
     from ticktrace_store.reader import Query
     from ticktrace_store.selection import Patterns
 
@@ -50,16 +52,16 @@ def export(
         raise BadInput("give either --output FILE or --per-rank FOLDER")
     if output:
         trace_file.writer_for(output)
-    wanted_ranks = parsing.ranges("--ranks", ranks)
-    query = Query([], parsing.ranges("--steps", steps))
+    wanted_ranks = notation.ranges("--ranks", ranks)
+    query = Query([], notation.ranges("--steps", steps))
     if since is not None:
-        query = replace(query, since_ns=parsing.time_ns("--since", since))
+        query = replace(query, since_ns=notation.time_ns("--since", since))
     if until is not None:
-        query = replace(query, until_ns=parsing.time_ns("--until", until))
+        query = replace(query, until_ns=notation.time_ns("--until", until))
 
-    reader, chosen = source.open_job(settings, parsing.job_name(job), attempt)
-    streams = source.of_ranks(chosen, wanted_ranks)
-    patterns = Patterns(parsing.names(thread), parsing.names(name))
+    reader, chosen = _source.open_job(settings, notation.job_name(job), attempt)
+    streams = _source.of_ranks(chosen, wanted_ranks)
+    patterns = Patterns(notation.names(thread), notation.names(name))
     query = replace(query, streams=streams)
     if per_rank:
         count = trace_file.write_each_rank(per_rank, reader, query, patterns)

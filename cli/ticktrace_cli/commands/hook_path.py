@@ -1,4 +1,4 @@
-from ticktrace_cli.settings import HOOK_PATH
+from ticktrace_settings.settings import HOOK_PATH
 
 
 def hook_path() -> None:

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing, routing, wiring
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli.workers import wiring
+from ticktrace_settings import log_choice, notation
+from ticktrace_settings.settings import Settings, option, with_settings
 
 
 @with_settings
@@ -34,10 +35,10 @@ def import_(
     A faulty file is named, and the rest are imported. Importing a file again adds nothing. Without
     brokers this returns when everything is stored.
     """
-    from ticktrace_cli.import_run import ImportRun
+    from ticktrace_importers.import_run import ImportRun
 
-    job, attempt = parsing.job_name(job), parsing.job_name(attempt) if attempt else "import"
-    with routing.claimed(settings) as own:
+    job, attempt = notation.job_name(job), notation.job_name(attempt) if attempt else "import"
+    with log_choice.claimed(settings) as own:
         run = ImportRun(own, job, attempt, rank, parallel)
         with run.storing(files, wait, timeout):
             run.follow(paths, settings.prefix) if follow else run.once(paths)

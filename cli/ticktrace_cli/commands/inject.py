@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 import ticktrace
-from ticktrace_cli import parsing
-from ticktrace_cli.settings import Settings, option, variable
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, option, variable
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS
 
 _SECRET = "A Secret in the pod's namespace, with"
@@ -52,9 +52,9 @@ def inject(
     ] = None,
 ) -> None:
     """Print a Kubernetes manifest with the producer added to its pods."""
-    from ticktrace_cli.pods.containers import SECRETS, Sidecar
-    from ticktrace_cli.pods.injection import Injection
-    from ticktrace_cli.pods.manifests import Manifest
+    from ticktrace_cli.kubernetes.containers import SECRETS, Sidecar
+    from ticktrace_cli.kubernetes.injection import Injection
+    from ticktrace_cli.kubernetes.manifests import Manifest
 
     if not brokers:
         raise BadInput("--brokers is empty, expected host:port")
@@ -87,7 +87,7 @@ def inject(
             manifest = Manifest.read(source, name)
     except OSError as error:
         raise BadInput(f"{name}: {error.strerror}") from None
-    job = None if job is None else parsing.job_name(job)
+    job = None if job is None else notation.job_name(job)
     Injection(sidecar, job, container or [], pythonpath).apply(manifest, name)
     sys.stdout.buffer.write(manifest.text().encode(errors="backslashreplace"))
 
@@ -99,6 +99,6 @@ def _check(flag: str, value: str | None, pattern: str, expected: str) -> None:
 
 def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod.")]) -> None:
     """Copy the library into a pod's volume, and make its ring folder. `inject` adds this."""
-    from ticktrace_cli.pods import volume
+    from ticktrace_cli.kubernetes import volume
 
     volume.prepare(folder)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_settings.settings import Settings, with_settings
 
 
 @with_settings
@@ -17,14 +17,14 @@ def jobs(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
 ) -> None:
     """List the jobs, oldest first."""
-    from ticktrace_cli.views import jobs
+    from ticktrace_query import _job_list
 
-    rows, columns = jobs.rows(settings, every), jobs.TEXTS + jobs.NUMBERS
+    rows, columns = _job_list.rows(settings, every), _job_list.TEXTS + _job_list.NUMBERS
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
         header = [column.upper().replace("_", " ") for column in columns]
         cells = [[str(row[column]) for column in columns] for row in rows]
-        console.print_table(header, cells, len(jobs.TEXTS), sys.stdout)
+        console.print_table(header, cells, len(_job_list.TEXTS), sys.stdout)
     else:
         console.say(f"no jobs in {settings.store}; try `ticktrace demo`")

@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing, routing, wiring
-from ticktrace_cli.load.shape import PHASES, Fault, Shape
-from ticktrace_cli.settings import Settings, with_settings
+from ticktrace_cli import console
+from ticktrace_cli.workers import wiring
+from ticktrace_loadgen.shape import PHASES, Fault, Shape
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import log_choice, notation
+from ticktrace_settings.settings import Settings, with_settings
 
 _MOST_AT_ONCE = 20_000_000  # events in memory
 
@@ -37,11 +39,11 @@ def loadgen(
 
     Without brokers this also runs the pipeline, and returns when everything is stored.
     """
-    from ticktrace_cli.load import sending
-    from ticktrace_cli.load.hosts import Hosts
-    from ticktrace_cli.load.job import Job
-    from ticktrace_cli.pipeline import Pipeline
-    from ticktrace_cli.workers import Signals
+    from ticktrace_cli.workers.group import Signals
+    from ticktrace_cli.workers.pipeline import Pipeline
+    from ticktrace_loadgen import sending
+    from ticktrace_loadgen.hosts import Hosts
+    from ticktrace_loadgen.job import Job
 
     if fault_rank >= ranks:
         raise BadInput(f"--fault-rank is {fault_rank}, expected less than --ranks, {ranks}")
@@ -50,9 +52,9 @@ def loadgen(
             f"that is over {_MOST_AT_ONCE:,} events a second or a step; run several jobs"
         )
     shape = Shape(ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, seed)
-    job, signals = parsing.job_name(job), Signals()
+    job, signals = notation.job_name(job), Signals()
     with (
-        routing.claimed(settings) as own,
+        log_choice.claimed(settings) as own,
         closing(Pipeline(own, files)) as pipeline,
         closing(own.open_log()) as log,
     ):

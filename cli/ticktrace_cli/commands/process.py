@@ -1,8 +1,8 @@
 import typer
 
-from ticktrace_cli import wiring
-from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.workers import run_until_stopped
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import run_until_stopped
+from ticktrace_settings.settings import Settings, with_settings
 
 app = typer.Typer(help="Run one processor: convert or pair.", no_args_is_help=True)
 

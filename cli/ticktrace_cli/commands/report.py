@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_cli import console
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, option, with_settings
 
 
 class Severity(StrEnum):
@@ -35,14 +36,15 @@ def report(
     ] = None,
 ) -> None:
     """Say which rank is slow or stuck, and why."""
-    from ticktrace_cli.views import report, report_page, report_text, source
+    from ticktrace_query import _report, _source
+    from ticktrace_reports import report_page, report_text
     from ticktrace_store.reader import Query
 
     if steps is not None and last:
         raise BadInput("--steps and --last both choose the steps; give one of them")
-    chosen = parsing.ranges("--steps", steps)
-    opened = source.open_job(settings, parsing.job_name(job), attempt)
-    made = report.of_store(settings, *opened, Query([], chosen), last)
+    chosen = notation.ranges("--steps", steps)
+    opened = _source.open_job(settings, notation.job_name(job), attempt)
+    made = _report.of_store(settings, *opened, Query([], chosen), last)
     if as_json:
         print(json.dumps(made.as_json(), indent=2))
     else:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ticktrace_cli import console, parsing
-from ticktrace_cli.settings import Settings, option, with_setting_flags
-from ticktrace_cli.wiring import TraceFiles
+from ticktrace_cli import console
+from ticktrace_cli.workers.wiring import TraceFiles
 from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings, option, with_setting_flags
 
 if TYPE_CHECKING:
     from ticktrace_schemas.status import Status
@@ -30,13 +31,13 @@ def run(
 
     Without brokers this also runs the pipeline, and ends with the report once all is stored.
     """
-    from ticktrace_cli import launch
-    from ticktrace_cli.tracer import Plan
+    from ticktrace_cli.run import launch
+    from ticktrace_cli.run.tracer import Plan
 
     run_id = launch.new_run_id()
     try:
         settings = Settings.resolve(**given)
-        job = None if job is None else parsing.job_name(job)
+        job = None if job is None else notation.job_name(job)
         if files not in list(TraceFiles):
             raise BadInput(f"--files is {files!r}, expected one of {', '.join(TraceFiles)}")
     except BadInput as error:
@@ -61,21 +62,22 @@ def _conclude(settings: Settings, run_id: str, attempts: dict[str, str]) -> None
 
 def _summarise(settings: Settings, run_id: str) -> None:
     """Reports on the attempts of this run, whatever else has run under their jobs' names."""
-    from ticktrace_cli.views import report, report_text, source
+    from ticktrace_query import _report, _source
+    from ticktrace_reports import report_text
 
     def is_ours(stream: "Status") -> bool:
         return run_id in (stream.run, stream.launch)  # A `run` inside this one has it as a launch.
 
-    jobs = sorted({stream.job for stream in source.stored_streams(settings) if is_ours(stream)})
+    jobs = sorted({stream.job for stream in _source.stored_streams(settings) if is_ours(stream)})
     if not jobs:
         console.say("no events were recorded: tracing was off, or the command makes none")
     for job in jobs:
-        reader, found = source.open_attempts(settings, job)
+        reader, found = _source.open_attempts(settings, job)
         own = [attempt for attempt in found if any(map(is_ours, attempt.streams))]
         if earlier := len(own[:-_MAX_REPORTS]):
             console.say(f"`ticktrace jobs --all` lists the {earlier:,} attempts before these")
         for attempt in own[-_MAX_REPORTS:]:
-            report_text.show(report.of_store(settings, reader, attempt), sys.stderr)
+            report_text.show(_report.of_store(settings, reader, attempt), sys.stderr)
             _hint(settings, job, attempt.name, *_TRACE)
             if attempt is not own[-1]:
                 print(file=sys.stderr)

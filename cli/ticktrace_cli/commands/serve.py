@@ -1,6 +1,7 @@
-from ticktrace_cli import routing, wiring
-from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.workers import Runnable, run_until_stopped
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import Runnable, run_until_stopped
+from ticktrace_settings import log_choice
+from ticktrace_settings.settings import Settings, with_settings
 
 
 @with_settings
@@ -32,11 +33,15 @@ def serve(
 
     if not drain:
         *before, sink = to_the_store(settings)
-        workers = [*before, routing.ClaimingSink(settings, sink), wiring.prometheus_sink(settings)]
+        workers = [
+            *before,
+            log_choice.ClaimingSink(settings, sink),
+            wiring.prometheus_sink(settings),
+        ]
         run_until_stopped(workers, False, metrics_host, metrics_port)
         wiring.hand_over_rings(settings)
         return
-    for own in routing.to_drain(settings):
+    for own in log_choice.to_drain(settings):
         for worker in to_the_store(own):
             if run_until_stopped([worker], drain=True):
                 return

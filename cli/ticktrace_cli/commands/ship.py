@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import wiring
-from ticktrace_cli.settings import Settings, with_settings
-from ticktrace_cli.workers import run_until_stopped
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import run_until_stopped
+from ticktrace_settings.settings import Settings, with_settings
 
 
 @with_settings
@@ -28,7 +28,7 @@ def ship(
     The library starts one by itself, unless TICKTRACE_SHIPPER=external.
     """
     if sidecar:
-        from ticktrace_cli.sidecar import supervise
+        from ticktrace_cli.workers.sidecar import supervise
 
         return supervise(lambda: wiring.shipper(settings), metrics_host, metrics_port)
     run_until_stopped([wiring.shipper(settings, exit_when_idle)], drain, metrics_host, metrics_port)

@@ -2,9 +2,10 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import routing, wiring
-from ticktrace_cli.settings import Settings, option, with_settings
-from ticktrace_cli.workers import run_until_stopped
+from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers.group import run_until_stopped
+from ticktrace_settings import log_choice
+from ticktrace_settings.settings import Settings, option, with_settings
 
 app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=True)
 
@@ -21,7 +22,7 @@ def traces(
     metrics_host: wiring.Host = wiring.METRICS_HOST,
 ) -> None:
     """Write the Parquet store and the rolling trace files."""
-    sink = routing.ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
+    sink = log_choice.ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
     run_until_stopped([sink], drain, metrics_host, metrics_port)
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ticktrace_cli import parsing, routing
-from ticktrace_cli.settings import Settings, option, with_settings
+from ticktrace_settings import log_choice, notation
+from ticktrace_settings.settings import Settings, option, with_settings
 
 _FRAME_SECONDS = 1.0
 
@@ -22,15 +22,15 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
-    from ticktrace_cli.views import source
-    from ticktrace_cli.views.top import Monitor, frame
+    from ticktrace_query import _source
+    from ticktrace_reports.top import Monitor, frame
 
-    source.require_log(settings)
-    settings = routing.find(settings)
-    only, is_terminal = None if job is None else parsing.job_name(job), sys.stdout.isatty()
+    _source.require_log(settings)
+    settings = log_choice.find(settings)
+    only, is_terminal = None if job is None else notation.job_name(job), sys.stdout.isatty()
     screen = Console(highlight=False, markup=False, width=None if is_terminal else 200)
     with closing(settings.open_log()) as log, closing(Monitor(log, only)) as monitor:
-        source.warn_of_lag(log, settings)
+        _source.warn_of_lag(log, settings)
         monitor.read(0)
         if once or not is_terminal:
             screen.print(frame(monitor, screen.height if is_terminal else 1 << 20))

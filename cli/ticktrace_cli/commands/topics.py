@@ -4,9 +4,9 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
+from ticktrace_settings.settings import Settings, option, with_settings
 
 app = typer.Typer(help="Manage the log's topics.", no_args_is_help=True)
 

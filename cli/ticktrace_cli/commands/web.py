@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.loopback import is_loopback
-from ticktrace_cli.settings import Settings, option, with_settings
 from ticktrace_schemas.errors import BadInput
+from ticktrace_settings.settings import Settings, option, with_settings
 from ticktrace_transport.security import read_secret
+from ticktrace_web.loopback import is_loopback
 
 _LARGEST_HEADERS, _LARGEST_BODY, _THREADS = 64 << 10, 4 << 10, 16
 _IN_MEMORY = 64 << 20  # Beyond it, a page would wait in a temporary file.
@@ -38,8 +38,8 @@ def web(
     from waitress.server import create_server
     from werkzeug import Request
 
-    from ticktrace_cli.web.access import Token, new_token
-    from ticktrace_cli.web.app import App
+    from ticktrace_web.access import Token, new_token
+    from ticktrace_web.app import App
 
     if not (token_file or is_loopback(host)):
         raise BadInput(f"--host is {host}, which others can reach; give --token-file too")

@@ -1,0 +1,1 @@
+"""Diagnosis of running jobs, from the log."""

@@ -1,0 +1,84 @@
+"""Finds the training of each stream that is no trainer: a loader, a launcher, a capture, a host."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from ticktrace_analysis.model import trainings
+from ticktrace_analysis.model.trainings import Training
+from ticktrace_schemas.status import Status
+
+_NEIGHBOURS = 8  # of the trainings that start nearest to a stream, that are compared for it
+_ORPHAN_NS = 10**9  # A loader may record its first event just after its trainer has died.
+
+
+def add(found: list[Training], streams: list[Status]) -> list[Training]:
+    """Adds each stream to its training, and gives new trainings for those that have none.
+
+    Such a training has not reached its first step, or counts no steps.
+    """
+    sharing: dict[Hashable, list[Training]] = defaultdict(list)
+    for training in sorted(found, key=lambda training: training.start_ns) if streams else ():
+        for key in {key for trainer in training.streams for key in _keys_of_trainer(trainer)}:
+            sharing[key].append(training)
+    alone = defaultdict(list)
+    for stream in streams:
+        if owner := _owner(Training.of(stream), sharing):
+            owner.streams.append(stream)
+        else:
+            alone[_launch(stream)].append(Training.of(stream))
+    return trainings.join(Training.joining(parts) for parts in alone.values())
+
+
+def _launch(stream: Status) -> Hashable:
+    return stream.attempt, stream.launch, stream.run
+
+
+def _keys_of_trainer(trainer: Status) -> Iterator[Hashable]:
+    yield "process", trainer.host, trainer.pod, trainer.pid, trainer.run, trainer.launch
+    yield "child of", trainer.host, trainer.pod, trainer.parent_pid, trainer.run, trainer.launch
+    yield from _shared_keys(trainer)
+
+
+def _keys_of_member(stream: Status) -> Iterator[Hashable]:
+    """The surest first: it is a trainer's own process, its child, its parent or its sibling."""
+    place, launcher = (stream.host, stream.pod), (stream.run, stream.launch)
+    for kind in ("process", "child of"):
+        for pid in (stream.pid, stream.parent_pid):
+            if pid:
+                yield kind, *place, pid, *launcher
+    yield from _shared_keys(stream)
+
+
+def _shared_keys(stream: Status) -> Iterator[Hashable]:
+    yield "rank", _launch(stream), stream.host, stream.rank
+    yield "host", _launch(stream), stream.host
+    yield "name", _launch(stream)
+    if stream.launch or stream.rendezvous:
+        yield "launch", stream.launch, stream.rendezvous
+
+
+def _owner(member: Training, sharing: dict[Hashable, list[Training]]) -> Training | None:
+    """One that ran at the same time, or else the nearest in time of its own launch."""
+    nearest = None
+    for key in _keys_of_member(member.first):
+        if candidates := sharing.get(key):
+            at = bisect_right(candidates, member.start_ns, key=lambda each: each.start_ns)
+            near = candidates[max(at - _NEIGHBOURS, 0) : at + 1]
+            best = min(near, key=lambda training: _distance(member, training))
+            if best.overlaps(member):
+                return best
+            nearest = nearest or best
+    # One that failed while nothing trained is a try of its own, which a restart must not hide.
+    has_failed = member.first.role == "worker" and member.first.has_died
+    if not nearest or member.first.attempt != nearest.first.attempt:
+        return None
+    is_orphan = 0 < member.start_ns - nearest.end_ns < _ORPHAN_NS
+    return nearest if is_orphan or not has_failed else None
+
+
+def _distance(member: Training, training: Training) -> tuple[int, int]:
+    """The time between them, and then how far its start is from the training's time."""
+    between_ns = max(training.start_ns - member.end_ns, member.start_ns - training.end_ns, 0)
+    before_ns = max(training.start_ns - member.start_ns, member.start_ns - training.end_ns, 0)
+    return between_ns, before_ns

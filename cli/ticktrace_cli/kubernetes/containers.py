@@ -1,0 +1,97 @@
+"""The two containers that `inject` adds. Neither has a probe, which could hold the trainer back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ticktrace_cli.kubernetes import volume
+from ticktrace_cli.kubernetes.manifests import Node, quoted
+from ticktrace_settings.settings import Settings
+
+SHARED, SPOOL = "ticktrace", "ticktrace-spool"
+SECRETS = ("ca", "client", "sasl")
+_SPOOL_PATH, _SECRETS_PATH, _USER = "/var/spool/ticktrace", "/etc/ticktrace", 65532
+_OTHER_MEGABYTES = 1000  # on disk beside the spool: its log, and a capture on its way
+_SECRET_FILES = {
+    "ca": {"TICKTRACE_TLS_CA_FILE": "ca.crt"},
+    "client": {"TICKTRACE_TLS_CERT_FILE": "tls.crt", "TICKTRACE_TLS_KEY_FILE": "tls.key"},
+    "sasl": {"TICKTRACE_SASL_PASSWORD_FILE": "password"},
+}
+
+
+def variable(name: str, value: str) -> dict[str, Any]:
+    """The kubelet would expand `$(NAME)`."""
+    return {"name": name, "value": quoted(value.replace("$", "$$"))}
+
+
+def mount(name: str = SHARED, path: str = volume.MOUNT) -> dict[str, Any]:
+    return {"name": name, "mountPath": path}
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    image: str
+    variables: dict[str, str]
+    secrets: dict[str, str]  # by what they are for
+    cpu: str
+    memory: str
+    metrics_port: int | None
+    pull_secret: str | None
+
+    def volumes(self) -> list[dict[str, Any]]:
+        """The spool has a cap of its own: past a `sizeLimit` on disk, the pod would be evicted."""
+        return [
+            {"name": SHARED, "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}},
+            {"name": SPOOL, "emptyDir": {}},
+            *(
+                {
+                    "name": f"{SHARED}-{use}",
+                    "secret": {"secretName": quoted(name), "optional": True},
+                }
+                for use, name in self.secrets.items()
+            ),
+        ]
+
+    def preparer(self, spec: Node) -> dict[str, Any]:
+        return self._container(spec, "prepare", ["prepare-pod", volume.MOUNT])
+
+    def shipper(self, spec: Node) -> dict[str, Any]:
+        shipper = self._container(spec, "ship", ["ship", "--sidecar"])
+        shipper["restartPolicy"] = "Always"
+        shipper["volumeMounts"].append(mount(SPOOL, _SPOOL_PATH))
+        variables = {"TICKTRACE_RING_DIR": f"{volume.MOUNT}/{volume.RINGS}"}
+        variables |= dict.fromkeys(("TICKTRACE_SPOOL_DIR", "TMPDIR"), _SPOOL_PATH)
+        for use in self.secrets:
+            folder = f"{_SECRETS_PATH}/{use}"
+            shipper["volumeMounts"].append(mount(f"{SHARED}-{use}", folder) | {"readOnly": True})
+            variables |= {name: f"{folder}/{key}" for name, key in _SECRET_FILES[use].items()}
+        if self.metrics_port:
+            shipper["args"] += ["--metrics-host=0.0.0.0", f"--metrics-port={self.metrics_port}"]
+            shipper["ports"] = [{"name": "ticktrace", "containerPort": self.metrics_port}]
+        shipper["env"] = [variable(*pair) for pair in (variables | self.variables).items()]
+        # A pod's disk limit is the sum of its containers': ours adds to one, and never sets one.
+        limits = (each.peek("resources", "limits").value for each in spec.items("containers"))
+        if any("ephemeral-storage" in each for each in limits):
+            spool = Settings.of_variables(self.variables).spool_megabytes
+            for side in shipper["resources"].values():
+                side["ephemeral-storage"] = f"{spool + _OTHER_MEGABYTES:.0f}M"
+        return shipper
+
+    def _container(self, spec: Node, name: str, args: list[str]) -> dict[str, Any]:
+        """Requests equal limits, so that a Guaranteed pod stays one and keeps its pinned CPUs."""
+        amounts = {"cpu": quoted(self.cpu), "memory": quoted(self.memory)}
+        is_roots = spec.peek("securityContext").value.get("runAsUser") == 0
+        return {
+            "name": f"ticktrace-{name}",
+            "image": quoted(self.image),
+            "args": args,
+            "resources": {"requests": dict(amounts), "limits": dict(amounts)},
+            "securityContext": {
+                "runAsNonRoot": True,
+                **({"runAsUser": _USER} if is_roots else {}),
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "volumeMounts": [mount()],
+        }

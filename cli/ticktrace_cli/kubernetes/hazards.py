@@ -1,0 +1,46 @@
+"""What in a pod would clash with the additions. What would harm the job is refused."""
+
+import re
+
+from ticktrace_cli import console
+from ticktrace_cli.kubernetes.containers import Sidecar
+from ticktrace_cli.kubernetes.manifests import Node
+from ticktrace_cli.kubernetes.workloads import Pod
+from ticktrace_schemas.errors import BadInput
+
+_TRIALS_BROKER = re.compile(r".*ticktrace.*-kafka\.[^.]+\.svc:9092")
+
+
+def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
+    if spec.value.get("resources"):
+        console.say(
+            f"warning: {spec.place}.resources has to leave room for the shipper:"
+            f" {sidecar.cpu} of CPU and {sidecar.memory}"
+        )
+    is_on_host = spec.value.get("hostNetwork") in (True, "yes")
+    if is_on_host and spec.value.get("dnsPolicy") not in ("ClusterFirstWithHostNet", "None"):
+        console.say(
+            f"warning: {spec.place} has hostNetwork, so a Service's name in --brokers is not found;"
+            " set dnsPolicy to ClusterFirstWithHostNet"
+        )
+    if is_on_host and _TRIALS_BROKER.fullmatch(sidecar.variables["TICKTRACE_BROKERS"]):
+        console.say(
+            f"warning: {spec.place} has hostNetwork, so the trial's broker takes it for its node;"
+            " put the nodes' addresses in the chart's networkPolicy.kafkaFrom"
+        )
+    for rule in pod.workload.peek("spec", "podFailurePolicy").items("rules"):
+        if (codes := rule.peek("onExitCodes").value) and not codes.get("containerName"):
+            console.say(
+                f"warning: {rule.place} would also judge the shipper, if the pod's grace period"
+                " ends first; give it the trainer's containerName"
+            )
+
+
+def check_shell(trainer: Node) -> None:
+    """Debian's /bin/sh passes on only the variables that it could name."""
+    fix = "give the image's PYTHONPATH, or '', as --pythonpath"
+    for each in trainer.items("env"):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name := each.get("name", str), re.ASCII):
+            raise BadInput(f"{each.place}: a shell would drop the variable {name!r}; {fix}")
+    if trainer.value.get("envFrom"):
+        console.say(f"warning: if {trainer.place}.envFrom has a name with . or - in it, {fix}")

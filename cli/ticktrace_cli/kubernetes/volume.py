@@ -1,0 +1,21 @@
+"""The in-memory volume that a pod's containers share: the library, and the rings."""
+
+import shutil
+from pathlib import Path
+
+from ticktrace_settings.settings import HOOK_PATH
+
+MOUNT = "/run/ticktrace"
+RINGS, HOOK = "rings", "library/ticktrace/_hook"
+
+
+def prepare(folder: Path) -> None:
+    """The trainer may run as any user, and only this pod can reach the folder."""
+    library, rings = (folder / HOOK).parent, folder / RINGS
+    if rings.exists():  # The pod has started again, and the trainer has added files of its own.
+        return
+    shutil.copytree(Path(HOOK_PATH).parent, library, dirs_exist_ok=True)
+    for path in (library.parent, *library.parent.rglob("*")):
+        path.chmod(0o755)
+    rings.mkdir()
+    rings.chmod(0o777)

@@ -1,0 +1,66 @@
+"""Where each kind of workload has its pods, and how those learn the job's name."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ticktrace_cli.kubernetes.manifests import Node
+
+_EACH = "*"
+_LABEL = "metadata.labels['{}']"
+
+
+class Kind(NamedTuple):
+    path: tuple[str, ...]  # to each pod's `metadata` and `spec`
+    job_field: str | None  # None: its controller does not tell a pod the name
+    trainer: str | None = None  # the container that its controller takes for the trainer
+    launch_field: str | None = None  # what its pods share, where a restart gives them new names
+
+
+KINDS = {
+    ("", "Pod"): Kind((), "metadata.name"),
+    ("batch", "Job"): Kind(
+        ("spec", "template"),
+        _LABEL.format("batch.kubernetes.io/job-name"),
+        launch_field=_LABEL.format("batch.kubernetes.io/controller-uid"),
+    ),
+    ("apps", "StatefulSet"): Kind(("spec", "template"), None),
+    ("jobset.x-k8s.io", "JobSet"): Kind(
+        ("spec", "replicatedJobs", _EACH, "template", "spec", "template"),
+        _LABEL.format("jobset.sigs.k8s.io/jobset-name"),
+        launch_field=_LABEL.format("jobset.sigs.k8s.io/jobset-uid"),
+    ),
+    ("kubeflow.org", "PyTorchJob"): Kind(
+        ("spec", "pytorchReplicaSpecs", _EACH, "template"),
+        _LABEL.format("training.kubeflow.org/job-name"),
+        "pytorch",
+    ),
+}
+
+
+class Pod(NamedTuple):
+    template: Node
+    kind: Kind
+    workload: Node
+
+
+def pods(document: object, file: str) -> Iterator[Pod]:
+    if not isinstance(document, dict):
+        return
+    name = Node(document, f"{file}: ").peek("metadata").value.get("name") or ""
+    root = Node(document, f"{file}: {document.get('kind')} {name}".rstrip() + ": ")
+    if root.get("kind", str) == "List":
+        for item in root.items("items"):
+            yield from pods(item.value, file)
+    group = root.get("apiVersion", str).rpartition("/")[0]
+    if kind := KINDS.get((group, root.get("kind", str))):
+        yield from (Pod(template, kind, root) for template in _below(root, kind.path))
+
+
+def _below(node: Node, path: tuple[str, ...]) -> Iterator[Node]:
+    if not path:
+        yield node
+        return
+    key, rest = path[0], path[1:]
+    keys = range(len(node.value)) if isinstance(node.value, list) else list(node.value)
+    for each in keys if key == _EACH else [key]:
+        yield from _below(node.open(each, list if each == "replicatedJobs" else dict), rest)

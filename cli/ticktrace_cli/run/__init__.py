@@ -1,0 +1,1 @@
+"""`ticktrace run`: runs a command traced, without ever changing how it ends."""

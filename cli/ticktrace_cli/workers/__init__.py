@@ -1,0 +1,1 @@
+"""Makes the pipeline's workers, supervises them and serves their metrics."""

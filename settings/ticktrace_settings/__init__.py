@@ -1,0 +1,1 @@
+"""Internal. Where a deployment's log, store and rings are, from flags and variables."""

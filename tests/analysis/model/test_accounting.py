@@ -1,0 +1,133 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.timelines import MS, Timeline, brief, collective, span
+from ticktrace_analysis.model.step_times import PARTS
+from ticktrace_schemas.rows import Flag
+
+
+def parts(*ranks, step=0):
+    """By rank, the ms of each part that takes any."""
+    timeline = Timeline(len(ranks))
+    timeline.events |= enumerate(ranks)
+    times = timeline.job().history.times()
+    return [
+        {part: ms for part in PARTS if (ms := round(float(times[part][step, rank]) / MS, 3))}
+        for rank in range(len(ranks))
+    ]
+
+
+LAYERS = ["checkpoint", "gc", "forward", "backward", "optimizer", "data"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(LAYERS), st.integers(0, 30), st.integers(0, 30))))
+def test_each_moment_counts_once_for_the_topmost_span(drawn):
+    spans = [(name, min(a, b), max(a, b)) for name, a, b in drawn]
+    expected = {}
+    for moment in range(30):
+        over = (name for name, start, end in spans if start <= moment < end)
+        name = min(over, key=LAYERS.index, default="other")
+        expected[name] = expected.get(name, 0) + 1
+    expected.pop("checkpoint", None)
+    assert parts([span("step", 0, 30, 0), *(span(*one, 0) for one in spans)]) == [expected]
+
+
+def test_the_last_rank_to_come_shows_the_transfer_and_the_others_wait_for_the_rest():
+    early = [span("step", 0, 50, 0), span("forward", 0, 10, 0), collective(10, 50, 0, 0)]
+    late = [span("step", 900, 950, 0), span("forward", 900, 945, 0), collective(945, 950, 0, 0)]
+    assert parts(early, late) == [
+        {"forward": 10, "wait": 35, "transfer": 5},
+        {"forward": 45, "transfer": 5},
+    ]
+
+
+def test_a_small_lead_is_not_counted_again_for_each_bucket_of_gradients():
+    def rank(lag):
+        buckets = [
+            collective(lag + 4 * n + 4, 4 * n + 7, 0, n, flags=Flag.RANGE) for n in range(20)
+        ]
+        return [span("step", 0, 83, 0), span("backward", lag, 83, 0), *buckets]
+
+    assert parts(rank(0), rank(2)) == [
+        {"backward": 80, "wait": 2, "transfer": 1},
+        {"backward": 80, "other": 2, "transfer": 1},
+    ]
+
+
+def test_work_that_goes_on_beside_a_receive_is_the_ranks_own():
+    receive = span("recv", 0, 50, 0, category="communication")
+    assert parts([span("step", 0, 50, 0), receive, span("forward", 10, 40, 0)]) == [
+        {"forward": 30, "wait": 20}
+    ]
+
+
+def test_on_a_device_launches_and_a_wait_for_data_that_it_hides_cost_nothing():
+    host = [span("step", 0, 100, 0), span("data", 0, 40, 0), span("forward", 40, 45, 0)]
+    device = [
+        span("device forward", 50, 80, 0, category="device", tid=9),
+        span("device backward", 80, 150, 0, category="device", tid=9),
+        collective(140, 150, 0, 0, tid=10),
+    ]
+    assert parts(host + device) == [{"forward": 30, "backward": 60, "transfer": 10}]
+
+
+def test_a_kernel_of_nccl_costs_what_it_lasts_beyond_the_other_kernels():
+    kernels = [
+        span("gemm", 0, 60, 0, category="kernel", tid=7),
+        span("ncclDevKernel_AllReduce_Sum", 20, 70, 0, category="kernel", tid=8),
+    ]
+    assert parts([span("ProfilerStep#0", 0, 100, 0), *kernels]) == [{"other": 90, "transfer": 10}]
+
+
+def test_communication_in_the_gaps_between_kernels_is_exposed():
+    kernels = [
+        *(span("gemm", start, start + 10, 0, category="kernel", tid=7) for start in (15, 40, 65)),
+        span("ncclDevKernel_AllReduce_Sum", 20, 70, 0, category="kernel", tid=8),
+    ]
+    host = [span("ProfilerStep#0", 0, 100, 0), span("backward", 0, 45, 0)]
+    assert parts(host + kernels) == [{"backward": 30, "other": 40, "transfer": 30}]
+
+
+def on_ascend(name, start, end):
+    return span(name, start, end, 0, category="", tid=5)
+
+
+def test_hccl_costs_what_no_computing_hides_and_is_matched_within_its_group():
+    def rank(group, start):
+        return [
+            span("ProfilerStep#0", 0, 100, 0),
+            on_ascend("Computing", 0, start + 5),
+            on_ascend(f"hcom_allReduce__{group}_0_1", start, 90),
+            on_ascend("Communication", start, 90),
+            on_ascend("Communication(Not Overlapped)", start + 5, 90),
+        ]
+
+    assert parts(rank(111, 20), rank(111, 60), rank(222, 10)) == [
+        {"other": 35, "wait": 35, "transfer": 30},
+        {"other": 75, "transfer": 25},
+        {"other": 25, "transfer": 75},
+    ]
+
+
+def test_ascends_communication_counts_whatever_its_operator_is_named():
+    device = [on_ascend("Default/AllReduce-op5_0", 10, 40), on_ascend("Communication", 10, 40)]
+    own = span("Communication", 50, 60, 0, category="user")
+    assert parts([span("step", 0, 100, 0), own, *device]) == [{"other": 70, "wait": 30}]
+
+
+def test_the_time_between_steps_belongs_to_the_next_unless_it_is_an_evaluation():
+    steps = [span("step", 0, 10, 0), span("step", 50, 60, 1)]
+    loading = [*steps, span("data", 10, 45)]
+    evaluating = [*steps, span("evaluation", 12, 20), span("evaluation", 30, 40)]
+    assert parts(loading, evaluating, step=1) == [{"data": 35, "other": 15}, {"other": 10}]
+
+
+def test_an_update_that_has_the_length_of_its_step_stands_for_that_step():
+    update = span("Optimizer.step#SGD.step", 45, 50, 0, args=f'{{"step_ns":{50 * MS}}}')
+    assert parts([span("data", 0, 10, 0), update]) == [{"data": 10, "optimizer": 5, "other": 35}]
+
+
+def test_spans_of_unrelated_names_are_no_pause():
+    names = "autograd::engine::evaluate_function: X", "activation checkpoint", "evaluator"
+    timeline = Timeline().train(40, lambda step, rank: dict.fromkeys(names, 10 * (rank == 1)))
+    assert brief(timeline.findings()) == [("straggler", [1], "other")]

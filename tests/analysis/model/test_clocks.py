@@ -1,0 +1,50 @@
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from benchmarks.diagnosis import plans
+from benchmarks.diagnosis.simulation import Simulation
+from tests.support.timelines import MS, Timeline, collective
+from ticktrace_analysis.model import clocks
+from ticktrace_store.table import to_table
+
+
+def errors(plan, **clock):
+    """By host: the worst error after alignment, and the stated bound."""
+    rows, true = Simulation(plan, **clock).rows, Simulation(plan, 0, 0).rows
+    found, (which, names) = clocks.estimate(rows), clocks.clock_names(rows)
+    aligned, true_ns = (np.asarray(t["start_ns"]) for t in (clocks.apply(rows, found), true))
+    reference = np.flatnonzero(which == names.index(next(iter(found))))
+    ends = reference[[true_ns[reference].argmin(), true_ns[reference].argmax()]]
+    drift = np.polyfit(true_ns[ends] - true_ns[ends[0]], (aligned - true_ns)[ends], 1)
+    wrong = np.abs(aligned - true_ns - np.polyval(drift, true_ns - true_ns[ends[0]]))
+    return {n: (wrong[which == at].max(), found[n].error_bound_ns) for at, n in enumerate(names)}
+
+
+@pytest.mark.parametrize("steps", [1, 3, 40, 400])
+@pytest.mark.parametrize("fault", ["healthy", "straggler"])
+def test_with_offsets_of_ten_seconds_and_drift_clocks_agree_within_the_bound(steps, fault):
+    for seed in range(3):
+        plan = replace(plans.draw(seed, fault, 32, 1), steps=steps, onset=0)
+        found = errors(plan, offset_seconds=5, drift_ppm=200)
+        assert all(error <= bound + 2 for error, bound in found.values()), (plan, found)
+        assert steps < 40 or max(error for error, _ in found.values()) < MS, (plan, found)
+
+
+def test_a_host_goes_by_a_neighbour_or_else_stays_as_it_is():
+    timeline, offsets = Timeline(4), [0, 5000, -3000, 777]
+    for step in range(10):
+        for pair in ([0, 1], [1, 2]):
+            at = 10_000 + 100 * step + 10 * pair[0]
+            for rank in pair:
+                start = at + offsets[rank]
+                timeline.events[rank].append(collective(start, start + 2, step, step, ranks=pair))
+    timeline.events[3].append(collective(0, 2, 0, 0, name="broadcast"))
+    batches = map(timeline.batch, range(4))
+    rows = pa.concat_tables(to_table(b, np.arange(len(b.events))) for b in batches)
+    found = clocks.estimate(rows.unify_dictionaries())
+    assert [round(clock.offsets[0] / MS) for clock in found.values()] == [0, 5000, -3000, 0]
+    first, second, third, alone = (clock.error_bound_ns for clock in found.values())
+    assert (first, alone, 2 * MS <= second < third - MS) == (0, None, True)

@@ -1,0 +1,93 @@
+"""Every view gives the same finding and first step, or says what it has not read."""
+
+import re
+from html import unescape
+
+import pytest
+
+from tests.reports.test_report import import_timeline, report
+from tests.support.batches import event
+from tests.support.timelines import MS, Timeline
+from tests.web.test_web import Server
+from ticktrace_query import _source, _step_window
+from ticktrace_query._report import of_store
+from ticktrace_schemas.status import reports
+from ticktrace_store import heartbeats
+from ticktrace_store.chain import Chain
+from ticktrace_store.files import Files
+
+FAULTS = {
+    "slowdown": lambda step, rank: {"backward": 50 * (step >= 300)},
+    "straggler": lambda step, rank: {"backward": 50 * (step >= 300) * rank},
+    "non_finite": lambda step, rank: {},
+}
+
+
+def store(deployment, timeline, events_in_a_file):
+    """As the sink would, with a partition for each rank."""
+    files = Files(str(deployment.store))
+    for rank, events in timeline.events.items():
+        for first in range(0, len(events), events_in_a_file):
+            batch = timeline.batch(rank, events[first : first + events_in_a_file], first=first)
+            seen = Chain(files, "job", rank).commit([batch], 0).seen
+            heartbeats.update(files, "job", rank, reports(batch), seen)
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_the_report_and_the_web_page_find_a_fault_that_began_4700_steps_ago(local, kind):
+    timeline = Timeline(2).train(5000, FAULTS[kind])
+    if kind == "non_finite":
+        nan = {"payload": 0x7FF8 << 48, "args": '{"max":"NaN","min":"NaN"}', "kind": "probe"}
+        timeline.events[0] += [event("loss", n * 100 * MS, step=n, **nan) for n in range(300, 5000)]
+    store(local, timeline, 7000)
+    found = report(local, "job")
+    (finding,) = found["findings"]
+    assert (finding["kind"], finding["steps"][0], found["blind_spots"]) == (kind, 300, [])
+    page = Server(local).ask("report", job="job").body.decode()
+    assert finding["summary"] in unescape(re.sub("</?code>", "`", page))
+
+
+def test_a_run_and_top_give_the_first_nan_of_5000_steps(local):
+    _source = """
+        for step in ticktrace.steps(range(5000)):
+            ticktrace.probe("loss", float("nan") if step >= 300 else 1.0)
+        """
+    said = "is the first value that is not finite, on rank 0 in step 300"
+    assert said in " ".join(local.command("run", "--", *local.script(_source)).stderr.split())
+    assert said in local.command("top", "--once").stdout
+
+
+def test_several_ranges_of_steps_mean_those_steps_and_the_verdict_says_so(local):
+    late = lambda step, rank: {"data": 50 * (rank == 2) * (20 <= step < 80)}  # noqa: E731
+    import_timeline(local, Timeline().train(120, late))
+    found = report(local, "train", "--steps=0-10,90-100")
+    assert (found["steps"], found["findings"]) == (22, [])
+    assert [spot["kind"] for spot in found["blind_spots"]] == ["narrowed"]
+    text = local.command("report", "--job=train", "--steps=0-10,90-100").stdout
+    page = Server(local).ask("report", job="train", steps="0-10,90-100").body.decode()
+    for view in (text, page):
+        assert ("Only steps 0-10,90-100 were read" in view, "No findings." in view) == (True, False)
+    assert report(local, "train", "--last=120")["blind_spots"] == []
+
+
+@pytest.mark.parametrize("epoch", [1000, 70])
+def test_a_job_that_is_cut_at_the_limit_says_so(local, monkeypatch, epoch):
+    monkeypatch.setattr(_step_window, "MAX_STEPS", 100)
+    timeline = Timeline(2)
+    for first in range(0, 280, epoch):
+        timeline.train(min(epoch, 280 - first))
+    store(local, timeline, 200)
+    made = of_store(local.settings, *_source.open_job(local.settings, "job", None))
+    assert made.times.numbers.tolist() == [step % epoch for step in range(180, 280)]
+    assert [spot.kind for spot in made.blind_spots] == ["truncated"]
+    assert f"from step {180 % epoch} on" in made.blind_spots[0].summary
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_data_file_that_is_gone_is_a_blind_spot(local, number):
+    store(local, Timeline(2).train(60), 120)
+    (path := local.store / "events" / "job" / f"0001-{number:08d}.parquet").unlink()
+    of_events, spot = report(local, "job")["blind_spots"]
+    assert (of_events["kind"], local.jobs()[0]["missing"]) == ("missing_events", 120)
+    assert (spot["kind"], str(path) in spot["summary"]) == ("missing_files", True)
+    assert spot["summary"].startswith("120 of its events")

@@ -1,0 +1,164 @@
+"""Which of an attempt's steps a report reads, and what it has to say about the rest.
+
+A few ranks' steps stand for the job's, so that no more of the store is read than is needed.
+"""
+
+import time
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ticktrace._shared import selectors
+from ticktrace_analysis.findings import BlindSpot
+from ticktrace_analysis.model import history, spans
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.groups import Groups
+from ticktrace_analysis.model.spans import Part
+from ticktrace_cli import console
+from ticktrace_schemas.rows import Array, groups, join
+from ticktrace_schemas.status import Status
+from ticktrace_store.reader import JobReader, Query
+
+MAX_STEPS = 50_000
+_NO_END = 1 << 62
+_ASKED_RANKS = 4
+_FIRST_LOOK_BACK_NS = 2 * 10**9
+_LATELY_NS = 30 * 10**9
+_COLUMNS = [*spans.COLUMNS, "kind", "unfinished"]
+_EVERYTHING = Query([])
+
+
+@dataclass(frozen=True)
+class Window:
+    """A part of an attempt. It has blind spots unless it is the whole."""
+
+    query: Query  # without its streams
+    max_steps: int
+    reaches_end: bool = True
+    has_gaps: bool = False
+    blind_spots: list[BlindSpot] = field(default_factory=list)
+
+
+def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Window:
+    """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
+    count = history.steps_that_fit(attempt.ranks, min(last or MAX_STEPS, MAX_STEPS))
+    sampled = _last_heard(attempt)
+    asked = _without_idle_bounds(asked, attempt)
+    if asked == _EVERYTHING:
+        is_short = all(stream.events <= count for stream in sampled) and not last
+        steps = np.zeros(0, spans.SPAN) if is_short else _newest_steps(reader, sampled, count + 1)
+        if len(steps) <= count:
+            return Window(asked, count)
+    else:
+        steps = _steps(reader, replace(asked, streams=sampled))
+        if not len(steps) and not asked.steps:
+            console.say("no step has finished in this time, so this is the whole attempt")
+            return choose(reader, attempt, _EVERYTHING, last)
+
+    is_cut = len(steps) > count
+    steps = steps[-count:]
+    reaches_end = _reaches_end(reader, sampled, asked)
+    query = Query([], asked.steps)
+    if len(steps) and (is_cut or asked != query):
+        query = _query_for(reader, sampled, asked, steps, reaches_end)
+    spots = [] if asked == _EVERYTHING else [_narrowed(asked, steps)]
+    if is_cut:
+        spots.append(_cut(steps, by_user=count == last))
+    return Window(query, count, reaches_end, bool(asked.steps), spots)
+
+
+def _without_idle_bounds(asked: Query, attempt: Attempt) -> Query:
+    """A time that begins before a traced attempt, or lasts until its end, selects nothing less."""
+    if any(stream.imported for stream in attempt.streams):
+        return asked
+    if asked.since_ns <= min(stream.started_ns for stream in attempt.streams):
+        asked = replace(asked, since_ns=_EVERYTHING.since_ns)
+    # A running job has gone on since the link to it was made.
+    is_now = attempt.state == "running" and asked.until_ns >= time.time_ns() - _LATELY_NS
+    if is_now or asked.until_ns >= max(stream.seen_ns for stream in attempt.streams):
+        asked = replace(asked, until_ns=_EVERYTHING.until_ns)
+    return asked
+
+
+def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool:
+    """Whether it has the step after the newest that has finished, in which a job hangs or dies."""
+    if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
+        return True
+    newest = _newest_steps(reader, sampled, 1)
+    if not len(newest):
+        return True
+    has_next = selectors.selects(asked.steps, int(newest["step"][-1]) + 1)
+    return bool(has_next and newest["start"][-1] <= asked.until_ns)
+
+
+def _query_for(
+    reader: JobReader, sampled: list[Status], asked: Query, steps: Array, reaches_end: bool
+) -> Query:
+    """By step number, which needs no clock; by time too, where other steps have those numbers."""
+    low = int(steps["step"].min())
+    high = _NO_END if reaches_end else int(steps["step"].max())
+    ranges = [(max(first, low), min(last, high)) for first, last in asked.steps or [(low, high)]]
+    query = Query([], [(first, last) for first, last in ranges if first <= last])
+    same_numbers = _steps(reader, replace(query, streams=sampled))
+    is_before = same_numbers["end"] < steps["start"][0]
+    is_after = same_numbers["start"] > steps["end"][-1]
+    if is_before.any():
+        query = replace(query, since_ns=int(steps["start"][0]) + 1)
+    if is_after.any() and not reaches_end:
+        query = replace(query, until_ns=int(steps["end"][-1]) - 1)
+    return query
+
+
+def _narrowed(asked: Query, steps: Array) -> BlindSpot:
+    if asked == Query([], asked.steps) or not len(steps):
+        which = f"steps {selectors.spell(asked.steps)}"
+    else:
+        which = f"steps {steps['step'][0]}-{steps['step'][-1]}, of the chosen time,"
+    return BlindSpot(
+        "narrowed", f"Only {which} were read. A fault may lie outside them, or have begun before."
+    )
+
+
+def _cut(steps: Array, by_user: bool) -> BlindSpot:
+    summary = (
+        f"Only the last {len(steps):,} steps were read, from step {steps['step'][0]} on."
+        " A fault may lie before them, or have begun there."
+    )
+    if by_user:
+        return BlindSpot("narrowed", summary)
+    return BlindSpot("truncated", f"{summary} No more fit; choose earlier ones with `--steps`.")
+
+
+def _last_heard(attempt: Attempt) -> list[Status]:
+    by_time = sorted(attempt.trainers, key=lambda stream: stream.seen_ns)
+    ranks = {stream.rank for stream in by_time[-_ASKED_RANKS:]}
+    return [stream for stream in attempt.trainers if stream.rank in ranks]
+
+
+def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array:
+    """At least so many, or all that there are. The last seconds are often enough."""
+    heard_ns = min((stream.seen_ns for stream in streams), default=0)
+    started_ns = min((stream.started_ns for stream in streams), default=0)
+    look_back_ns = _FIRST_LOOK_BACK_NS
+    while heard_ns - look_back_ns > started_ns:
+        steps = _steps(reader, Query(streams, since_ns=heard_ns - look_back_ns))
+        if len(steps) >= count:
+            return steps
+        # Far enough at the pace so far, with some to spare.
+        growth = max(1.25 * count / len(steps), 2) if len(steps) else 30
+        look_back_ns = int(look_back_ns * growth)
+    return _steps(reader, Query(streams))
+
+
+def _steps(reader: JobReader, query: Query) -> Array:
+    """The finished step spans, in order, of the rank that has the most in this selection."""
+    found = [np.zeros(0, spans.SPAN)]
+    is_finished = (pc.field("kind") == "span") & ~pc.field("unfinished")
+    for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
+        if len(rows := rows.filter(is_finished)):
+            read = spans.read(rows, Groups())
+            found.append(read.compress((read["part"] == Part.STEP) & (read["step"] >= 0)))
+    steps = join(found)
+    own = steps.take(max(groups(steps["rank"]).values(), key=len, default=np.zeros(0, int)))
+    return own.take(np.argsort(own["start"], kind="stable"))

@@ -1,0 +1,1 @@
+"""Internal. Findings, tables and traces, as text, HTML and files."""
