@@ -69,7 +69,7 @@ def measure(brokers):
                         for value in codec.encode(Topic.RAW, raw_batch(rank, number, random))
                     ]
                 )
-        sink = wiring.trace_sink(settings, wiring.TraceFiles.NONE)
+        sink = wiring.trace_sink(settings, wiring.RollingFormat.NONE)
         seconds = {}
         for worker in (wiring.convert(settings), wiring.pair(settings), sink):
             start = time.process_time()

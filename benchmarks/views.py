@@ -9,9 +9,9 @@ from contextlib import closing
 from benchmarks.report import Row, ratios, spread
 from ticktrace_cli.workers import wiring
 from ticktrace_loadgen import sending
-from ticktrace_loadgen.hosts import Hosts
-from ticktrace_loadgen.job import Job
-from ticktrace_loadgen.shape import Shape
+from ticktrace_loadgen.hosts import SimulatedHosts
+from ticktrace_loadgen.job import SimulatedJob
+from ticktrace_loadgen.shape import JobShape
 from ticktrace_query import _report, _source
 from ticktrace_reports import trace_file
 from ticktrace_settings.settings import Settings
@@ -25,13 +25,15 @@ RANKS, SPANS, STEPS_IN_FILE, FILES, RUNS = 16, 20, 64, 2, 7
 def fill(folder, times):
     """Files are small, so that the larger store also has 100 times as many."""
     settings, steps = Settings.resolve(data_dir=folder), STEPS_IN_FILE * FILES * times
-    hosts = Hosts(Job(Shape(RANKS, 1 / 16, SPANS, 0)), "j", "1", 8, 18 * 10**17)
+    hosts = SimulatedHosts(
+        SimulatedJob(JobShape(RANKS, 1 / 16, SPANS, 0)), "j", "1", 8, 18 * 10**17
+    )
     with closing(settings.open_log()) as log:
         sending.send(log, hosts, steps // 16, False, lambda: False)
     size = STEPS_IN_FILE * RANKS * SPANS * 74
     for worker in (
         wiring.convert(settings),
-        wiring.trace_sink(settings, wiring.TraceFiles.NONE, roll_bytes=size),
+        wiring.trace_sink(settings, wiring.RollingFormat.NONE, roll_bytes=size),
     ):
         worker.run(threading.Event(), drain=True)
     return settings, steps

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ticktrace_analysis.findings import BlindSpot, Finding, name_ranks
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.findings import BlindSpot, RenderedFinding, name_ranks
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules import endings
 
 KINDS = (
@@ -21,7 +21,7 @@ KINDS = (
 _MAX_RANKS = 1 << 20
 
 
-def find(job: Job, findings: list[Finding]) -> list[BlindSpot]:
+def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
     """Those of the job's own trace, and then those of the view that has read it."""
     return [
         *_ambiguous_trainers(job),
@@ -35,7 +35,7 @@ def find(job: Job, findings: list[Finding]) -> list[BlindSpot]:
     ]
 
 
-def _ambiguous_trainers(job: Job) -> Iterator[BlindSpot]:
+def _ambiguous_trainers(job: JobModel) -> Iterator[BlindSpot]:
     if job.is_ambiguous:
         yield BlindSpot(
             "ambiguous_trainers",
@@ -45,7 +45,7 @@ def _ambiguous_trainers(job: Job) -> Iterator[BlindSpot]:
         )
 
 
-def _missing_ranks(job: Job) -> Iterator[BlindSpot]:
+def _missing_ranks(job: JobModel) -> Iterator[BlindSpot]:
     present = {stream.rank for stream in job.attempt.processes}
     size = min(max(job.attempt.world_size, max(present) + 1), _MAX_RANKS)
     if len(present) < size:
@@ -58,7 +58,7 @@ def _missing_ranks(job: Job) -> Iterator[BlindSpot]:
         )
 
 
-def _missing_attempts(job: Job) -> Iterator[BlindSpot]:
+def _missing_attempts(job: JobModel) -> Iterator[BlindSpot]:
     if job.attempt.is_first and job.attempt.failures:
         yield BlindSpot(
             "missing_attempts",
@@ -67,7 +67,7 @@ def _missing_attempts(job: Job) -> Iterator[BlindSpot]:
         )
 
 
-def _no_steps(job: Job) -> Iterator[BlindSpot]:
+def _no_steps(job: JobModel) -> Iterator[BlindSpot]:
     times = job.history.times()
     if not len(times):
         way_out = "Choose other steps." if job.is_excerpt else "Mark steps with `ticktrace.step`."
@@ -82,7 +82,7 @@ def _no_steps(job: Job) -> Iterator[BlindSpot]:
         )
 
 
-def _no_collectives(job: Job) -> Iterator[BlindSpot]:
+def _no_collectives(job: JobModel) -> Iterator[BlindSpot]:
     has_peers = len(job.trainers) > 1 or job.attempt.world_size > 1
     if has_peers and len(job.history.times()) and not job.history.has_communication:
         yield BlindSpot(
@@ -92,14 +92,14 @@ def _no_collectives(job: Job) -> Iterator[BlindSpot]:
         )
 
 
-def _missing_events(job: Job) -> Iterator[BlindSpot]:
+def _missing_events(job: JobModel) -> Iterator[BlindSpot]:
     if count := sum(dropped + missing for dropped, missing in job.lost.values()):
         yield BlindSpot(
             "missing_events", f"Events were dropped or have not arrived: {count:,} of them."
         )
 
 
-def _ended_while_stalled(job: Job, findings: list[Finding]) -> Iterator[BlindSpot]:
+def _ended_while_stalled(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:
     """A job that handles the signal which ends its hang exits like one that has finished."""
     is_told = any(f.kind == "hang" and f.severity == "critical" for f in findings)
     if not is_told and (stalled_ns := endings.stalled(job)):

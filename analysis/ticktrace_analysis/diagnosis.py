@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ticktrace_analysis import restarts
-from ticktrace_analysis.findings import NO_CULPRIT, Finding
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.rules import (
     dead,
@@ -31,7 +31,7 @@ _WITHOUT_BLAME = {
 }
 
 
-def diagnose(job: Job) -> list[Finding]:
+def diagnose(job: JobModel) -> list[RenderedFinding]:
     """Worst first. A rule leaves out what those before it have explained."""
     found = dead.find(job) or hang.find(job)
     found += lost_events.find(job, found) + non_finite.find(job) + _timing(job)
@@ -45,8 +45,8 @@ def diagnose(job: Job) -> list[Finding]:
     return sorted(found + restarts.find(job), key=lambda finding: finding.order)
 
 
-def _timing(job: Job) -> list[Finding]:
-    found: list[Finding] = []
+def _timing(job: JobModel) -> list[RenderedFinding]:
+    found: list[RenderedFinding] = []
     if len(job.times):
         lateness = Lateness(job.times, job.peers)
         found += straggler.find(job, lateness)
@@ -61,7 +61,7 @@ def _timing(job: Job) -> list[Finding]:
     return found + input_starvation.find_busy_loaders(job, found)
 
 
-def _without_blame(finding: Finding) -> Finding:
+def _without_blame(finding: RenderedFinding) -> RenderedFinding:
     return replace(
         finding,
         summary=f"{NO_CULPRIT}: {_WITHOUT_BLAME[finding.kind]}",
@@ -74,7 +74,7 @@ def _without_blame(finding: Finding) -> Finding:
     )
 
 
-def _show_step_numbers(job: Job, finding: Finding) -> None:
+def _show_step_numbers(job: JobModel, finding: RenderedFinding) -> None:
     """The rules give places. The example stays within one pass, which its times pick out."""
     order = job.history.order
     if not finding.steps:

@@ -33,7 +33,7 @@ _STEPS_SHOWN, _MOST_NAMED = 10, 6
 
 
 @dataclass
-class Finding:
+class RenderedFinding:
     """One thing that is wrong with a job: what, on which ranks, since when, and what to do.
 
     Its steps are places (see `step_order`) until `diagnose` turns them into the job's numbers.
@@ -62,7 +62,7 @@ class Finding:
         tier = next(number for number, kinds in enumerate(_TIERS) if self.kind in kinds)
         return SEVERITIES.index(self.severity), tier, -self.share
 
-    def overlaps(self, other: "Finding") -> bool:
+    def overlaps(self, other: "RenderedFinding") -> bool:
         if not (self.steps and other.steps):
             return False
         return self.steps[0] <= other.steps[1] and other.steps[0] <= self.steps[1]
@@ -73,7 +73,7 @@ class Failure:
     """How an earlier attempt of a launch ended."""
 
     attempt: str
-    cause: Finding
+    cause: RenderedFinding
     culprits: list[tuple[int, str]]  # each rank at fault, with the host that it had then
 
 
@@ -87,7 +87,7 @@ class BlindSpot:
 
 def of_episode(
     kind: str, episode: Episode, times: StepTimes, what: str, advice: str, **more: Any
-) -> Finding:
+) -> RenderedFinding:
     """`what` is the summary, with `{when}` where the steps are to be named."""
     first, last = (int(times.steps[at]) for at in episode.at[[0, -1]])
     since, until = times.numbers[episode.at[[0, -1]]]
@@ -106,7 +106,7 @@ def of_episode(
         "steps_affected": len(episode.hits),
         "step_ms": ms(float(times.step_ns[episode.hits].mean())),
     }
-    return Finding(
+    return RenderedFinding(
         kind,
         "critical" if episode.share >= CRITICAL else "warning",
         summary,

@@ -3,9 +3,9 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from ticktrace_analysis.findings import NO_CULPRIT, Failure, Finding, name_ranks
+from ticktrace_analysis.findings import NO_CULPRIT, Failure, RenderedFinding, name_ranks
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.job import SILENT_SECONDS, Job
+from ticktrace_analysis.model.job import SILENT_SECONDS, JobModel
 from ticktrace_analysis.model.rank_state import standings
 
 MAX_FAILURES = 8  # the latest, that are looked into
@@ -13,7 +13,7 @@ _BEFORE_NS = 5 * 10**9  # Heartbeats come every second.
 _SKEW_NS = 10**9
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     if not job.failures:
         return []
     failures = job.failures[-MAX_FAILURES:]
@@ -25,7 +25,7 @@ def find(job: Job) -> list[Finding]:
         summary += f". Before it, {count} had failed ({told})"
     culprits = sorted({culprit for failure in failures for culprit in failure.culprits})
     return [
-        Finding(
+        RenderedFinding(
             "restart",
             "warning",
             summary,
@@ -73,7 +73,7 @@ def _has_died(attempt: Attempt, now_ns: int) -> bool:
     )
 
 
-def failure(job: Job, findings: list[Finding], has_failed: bool) -> Failure | None:
+def failure(job: JobModel, findings: list[RenderedFinding], has_failed: bool) -> Failure | None:
     """What ended a suspect, given its own findings. None if it ended well."""
     ends = (f for f in findings if f.kind in ("dead", "hang") and f.severity == "critical")
     # A hang that a signal's handler has ended leaves no dead process.
@@ -86,7 +86,7 @@ def failure(job: Job, findings: list[Finding], has_failed: bool) -> Failure | No
     return Failure(job.attempt.name, cause, job.with_hosts(cause.ranks) if has_culprit else [])
 
 
-def _lost_host(job: Job) -> Finding | None:
+def _lost_host(job: JobModel) -> RenderedFinding | None:
     """Ranks that fell silent before the others died are the cause, and the others only waited."""
     ranks = standings(job).values()
     deaths_ns = [each.stream.seen_ns for each in ranks if each.stream.has_died]
@@ -101,9 +101,13 @@ def _lost_host(job: Job) -> Finding | None:
         summary = f"{name_ranks(numbers)} went silent {silent[0].place}"
     else:
         summary, numbers = f"{NO_CULPRIT}: its heartbeats stopped {silent[0].place}", []
-    return Finding("dead", "critical", summary, "", numbers, since_ns=silent[0].stream.seen_ns)
+    return RenderedFinding(
+        "dead", "critical", summary, "", numbers, since_ns=silent[0].stream.seen_ns
+    )
 
 
-def _unexplained(job: Job) -> Finding:
+def _unexplained(job: JobModel) -> RenderedFinding:
     what = "a process exited with an error" if job.trainers else "it ended before any step"
-    return Finding("dead", "critical", f"{NO_CULPRIT}: {what}", "", since_ns=job.attempt.seen_ns)
+    return RenderedFinding(
+        "dead", "critical", f"{NO_CULPRIT}: {what}", "", since_ns=job.attempt.seen_ns
+    )

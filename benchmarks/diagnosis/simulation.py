@@ -12,7 +12,7 @@ import pyarrow as pa
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import OpenSpan, Status
 
@@ -40,7 +40,7 @@ class Simulation:
         history.add(self.rows, {stream.stream for stream in streams})
         history.settle(float("inf"))
         lost = {stream.stream: (stream.dropped, 0) for stream in streams}
-        return [vars(f) for f in diagnose(Job(Attempt("1", streams), history, {}, lost))]
+        return [vars(f) for f in diagnose(JobModel(Attempt("1", streams), history, {}, lost))]
 
     def on_clock(self, time, rank):
         ns = np.asarray(time) * self._unit_ns * self._rates[rank] + self._offsets[rank]

@@ -27,7 +27,7 @@ class _Seen:
     wait: float = _QUIET_SECONDS  # after its next failure
 
 
-class Watch:
+class FolderWatcher:
     """The journal is written after the events. Only a file that has grown depends on it."""
 
     def __init__(self, folders: list[Path], journal: Path, access: Access) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import Signals
+from ticktrace_cli.workers.group import StopSignals
 from ticktrace_cli.workers.pipeline import Pipeline
 from ticktrace_importers import archives, folders, sources
-from ticktrace_importers.following import Watch
+from ticktrace_importers.following import FolderWatcher
 from ticktrace_importers.formats import OtherJson, Summary
 from ticktrace_importers.parallel import import_all
 from ticktrace_importers.sources import Source
@@ -36,7 +36,7 @@ class ImportRun:
     _failed: dict[Path, str] = field(default_factory=dict)
 
     @contextmanager
-    def storing(self, files: wiring.TraceFiles, wait: bool, timeout: float) -> Iterator[None]:
+    def storing(self, files: wiring.RollingFormat, wait: bool, timeout: float) -> Iterator[None]:
         is_embedded = not self.settings.brokers
         with closing(Pipeline(self.settings, files, is_frugal=True)) as pipeline:
             yield
@@ -62,11 +62,11 @@ class ImportRun:
         """A folder need not be there yet. The journal goes by the `prefix` that the user gave."""
         if file := next((path for path in paths if path.is_file()), None):
             raise BadInput(f"{file}: --follow takes folders")
-        settings, signals = self.settings, Signals()
+        settings, signals = self.settings, StopSignals()
         key = repr((self.job, self.attempt, self.rank, settings.brokers, prefix))
         name = hashlib.sha256((key + repr(sorted(p.resolve() for p in paths))).encode()).hexdigest()
         journal = settings.data_dir / "follow" / f"{name[:16]}.json"
-        watch = Watch(paths, journal, Access.of(settings.data_dir))
+        watch = FolderWatcher(paths, journal, Access.of(settings.data_dir))
         while not signals.have_come:
             began = time.monotonic()
             try:
@@ -81,7 +81,7 @@ class ImportRun:
             whole = " whole" * bool(self._imported & self._failed.keys())
             raise BadInput(f"{len(self._failed)} of {count} files were not imported{whole}")
 
-    def _import_due(self, watch: Watch) -> None:
+    def _import_due(self, watch: FolderWatcher) -> None:
         due = watch.due()
         packed = [source for source in due if archives.is_one(source.path)]
         plain = [source for source in due if source not in packed]

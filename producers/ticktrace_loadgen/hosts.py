@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ticktrace_loadgen.job import NEVER, Job
+from ticktrace_loadgen.job import NEVER, SimulatedJob
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
@@ -13,8 +13,10 @@ from ticktrace_schemas.rows import Array, Kind, Role, State
 _FIRST_TICK, _TICKS_PER_NS = 10**16, 3
 
 
-class Hosts:
-    def __init__(self, job: Job, name: str, attempt: str, host_ranks: int, start_ns: int) -> None:
+class SimulatedHosts:
+    def __init__(
+        self, job: SimulatedJob, name: str, attempt: str, host_ranks: int, start_ns: int
+    ) -> None:
         self._job, self._names, self._start_ns = job, (name, attempt), start_ns
         ranks = job.shape.ranks
         self._ranks = [slice(at, min(at + host_ranks, ranks)) for at in range(0, ranks, host_ranks)]

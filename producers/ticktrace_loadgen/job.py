@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ticktrace_loadgen.shape import PHASES, Fault, Shape
+from ticktrace_loadgen.shape import PHASES, JobShape, PlantedFault
 from ticktrace_schemas.rows import Array, Flag, Kind
 
 NEVER = 1 << 60
@@ -25,8 +25,8 @@ class Slot:
     flags: int = 0
 
 
-class Job:
-    def __init__(self, shape: Shape) -> None:
+class SimulatedJob:
+    def __init__(self, shape: JobShape) -> None:
         self.shape, self.steps = shape, 0
         self.now = np.zeros(shape.ranks, np.int64)  # when each rank's next step begins
         self.died_at = np.full(shape.ranks, NEVER)
@@ -49,25 +49,25 @@ class Job:
             elif phase == "all_reduce":
                 args = f'{{"group":"world","seq":{number},"ranks":null}}'
             slots.append(Slot(phase, "collective" if args else "model", start, self.now, args))
-        if shape.fault == Fault.NON_FINITE:
+        if shape.fault == PlantedFault.NON_FINITE:
             is_bad = (np.arange(shape.ranks) == shape.fault_rank) & bool(fault)
             losses = np.where(is_bad, np.nan, 1.0)
             slots.append(Slot("loss", "probe", self.now, self.now, "", Kind.PROBE, losses))
-        if fault == Fault.DEATH:
+        if fault == PlantedFault.DEATH:
             self.died_at[shape.fault_rank] = began[shape.fault_rank] + shape.step_seconds * 1e8
         self.steps += 1
         return [*slots, Slot("step", "step", began, self.now)]
 
-    def _durations(self, fault: Fault | None) -> dict[str, Array]:
+    def _durations(self, fault: PlantedFault | None) -> dict[str, Array]:
         shape = self.shape
         noise = self._chance.lognormal(0, _NOISE, (len(PHASES), shape.ranks))
         shares = dict(zip(PHASES, noise * np.array([*PHASES.values()])[:, None], strict=True))
-        if fault == Fault.STRAGGLER:
+        if fault == PlantedFault.STRAGGLER:
             shares["backward"][shape.fault_rank] += _COST
-        elif fault in (Fault.STARVATION, Fault.SLOWDOWN):
-            shares["data" if fault == Fault.STARVATION else "all_reduce"] += _COST
+        elif fault in (PlantedFault.STARVATION, PlantedFault.SLOWDOWN):
+            shares["data" if fault == PlantedFault.STARVATION else "all_reduce"] += _COST
         ns = {phase: (s * shape.step_seconds * 1e9).astype(np.int64) for phase, s in shares.items()}
-        if fault in (Fault.HANG, Fault.DEATH):
+        if fault in (PlantedFault.HANG, PlantedFault.DEATH):
             ns["forward"][shape.fault_rank] = NEVER
         return ns
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ticktrace_loadgen.hosts import Hosts
+from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_schemas import codec
 from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_transport.log import Entry, Log
@@ -20,7 +20,9 @@ class Sent:
     behind: float = 0  # the most seconds that it has been
 
 
-def send(log: Log, hosts: Hosts, seconds: int, is_paced: bool, stop: Callable[[], bool]) -> Sent:
+def send(
+    log: Log, hosts: SimulatedHosts, seconds: int, is_paced: bool, stop: Callable[[], bool]
+) -> Sent:
     """Unpaced, it sends a second's batches at once and never waits."""
     sent, partitions, began = Sent(), log.partitions(Topic.RAW), time.monotonic()
     turns, is_last = min(_TURNS, len(hosts)) if is_paced else 1, False

@@ -7,7 +7,7 @@ from enum import StrEnum
 PHASES = {"data": 0.02, "forward": 0.28, "backward": 0.55, "all_reduce": 0.08, "optimizer": 0.07}
 
 
-class Fault(StrEnum):
+class PlantedFault(StrEnum):
     STRAGGLER = "straggler"
     STARVATION = "starvation"
     SLOWDOWN = "slowdown"
@@ -17,12 +17,12 @@ class Fault(StrEnum):
 
 
 @dataclass(frozen=True)
-class Shape:
+class JobShape:
     ranks: int
     step_seconds: float
     spans: int  # in a step, with the step itself and its phases
     flows: int  # likewise
-    fault: Fault | None = None
+    fault: PlantedFault | None = None
     fault_rank: int = 0
     fault_step: int = 0
     seed: int = 0

@@ -20,7 +20,7 @@ from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
 if TYPE_CHECKING:
     from ticktrace_store.files import Files
 
-PROBE_JOB = "ticktrace-doctor"
+DOCTOR_JOB = "ticktrace-doctor"
 HOOK_PATH = str(Path(ring_folder.__file__).resolve().parents[1] / "_hook")
 SPOOL_MEGABYTES, SESSION_SECONDS, HOST_SECONDS = 1000, 15, 1
 

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 
-from ticktrace_analysis.findings import Finding
+from ticktrace_analysis.findings import RenderedFinding
 from ticktrace_analysis.live.live_job import LiveJob
-from ticktrace_analysis.live.recent import Recent
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.live.recent import RecentSteps
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
@@ -48,13 +48,13 @@ class JobFindings:
                 labels.update(each for finding in findings for each in _labels(job, finding))
             stepping = [job for job, _ in diagnosed if job.attempt.state == "running"]
             if stepping and len(stepping[-1].times):
-                recent = list(self._recent(Recent.of(stepping[-1])))
+                recent = list(self._recent(RecentSteps.of(stepping[-1])))
         except Exception:
             self._start_anew()
         self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
         self.samples += [*recent, Sample(metrics.UNWATCHED, (self._job,), self.unwatched)]
 
-    def _recent(self, recent: Recent) -> Iterator[Sample]:
+    def _recent(self, recent: RecentSteps) -> Iterator[Sample]:
         for rank, share in recent.lateness().items():
             yield Sample(metrics.RANK_LATENESS, (self._job, str(rank)), share)
         for part, ns in recent.parts_ns().items():
@@ -69,7 +69,7 @@ class JobFindings:
         self._live, self._has_failed = LiveJob(to_table), True
 
 
-def _labels(job: Job, finding: Finding) -> Iterator[tuple[str, ...]]:
+def _labels(job: JobModel, finding: RenderedFinding) -> Iterator[tuple[str, ...]]:
     """For each rank at fault. A finding of no single rank, or of too many, has empty labels."""
     named = [(str(rank), host) for rank, host in finding.culprits]
     for rank, host in named if 0 < len(named) <= MAX_RANKS_NAMED else [("", "")]:

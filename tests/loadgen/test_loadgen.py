@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
 from ticktrace_analysis.live.live_job import LiveJob
-from ticktrace_loadgen.hosts import Hosts
-from ticktrace_loadgen.job import Job
-from ticktrace_loadgen.shape import Fault, Shape
+from ticktrace_loadgen.hosts import SimulatedHosts
+from ticktrace_loadgen.job import SimulatedJob
+from ticktrace_loadgen.shape import JobShape, PlantedFault
 from ticktrace_processors.convert import convert
 from ticktrace_schemas.seen import Seen
 from ticktrace_store.table import to_table
@@ -16,16 +16,18 @@ from ticktrace_store.table import to_table
     ("fault", "expected"),
     [
         (None, []),
-        (Fault.STRAGGLER, [("straggler", [9])]),
-        (Fault.STARVATION, [("input_starvation", list(range(11)))]),
-        (Fault.SLOWDOWN, [("slowdown", [])]),
-        (Fault.HANG, [("hang", [9])]),
-        (Fault.DEATH, [("dead", [9])]),
-        (Fault.NON_FINITE, [("non_finite", [9])]),
+        (PlantedFault.STRAGGLER, [("straggler", [9])]),
+        (PlantedFault.STARVATION, [("input_starvation", list(range(11)))]),
+        (PlantedFault.SLOWDOWN, [("slowdown", [])]),
+        (PlantedFault.HANG, [("hang", [9])]),
+        (PlantedFault.DEATH, [("dead", [9])]),
+        (PlantedFault.NON_FINITE, [("non_finite", [9])]),
     ],
 )
 def test_the_live_rules_find_what_is_planted(fault, expected):
-    hosts = Hosts(Job(Shape(11, 0.4, 12, 1, fault, 9, 30)), "job", "1", 4, 10**18)
+    hosts = SimulatedHosts(
+        SimulatedJob(JobShape(11, 0.4, 12, 1, fault, 9, 30)), "job", "1", 4, 10**18
+    )
     live, seen = LiveJob(to_table), Seen()
     for second in range(1, 30):
         for _, raw in hosts.batches(range(3), second * 10**9, is_last=False):

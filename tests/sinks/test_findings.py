@@ -53,7 +53,7 @@ def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
 
 
 def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
-    monkeypatch.setattr(live_attempt, "MOST_STEPS", 30)
+    monkeypatch.setattr(live_attempt, "MAX_STEPS", 30)
     job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(120, slow(range(15, 120)))
     for first in range(0, 120, 10):
         for batch in pieces(timeline, first, first + 10):

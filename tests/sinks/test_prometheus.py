@@ -6,7 +6,7 @@ import pytest
 from tests.support.batches import converted, delivered, event
 from tests.support.deployment import eventually, scrape, total
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import Crew
+from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_cli.workers.metrics_server import listening
 from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import RetryLater
@@ -193,7 +193,7 @@ def test_a_sink_that_is_cut_off_from_the_log_stops_serving(local, monkeypatch):
         return any(sample.metric == metrics.ACTIVE and sample.value for sample in crew.samples())
 
     monkeypatch.setattr(worker, "_ACTIVE_SECONDS", 0.5)
-    (crew := Crew([wiring.prometheus_sink(local.settings)])).start()
+    (crew := WorkerGroup([wiring.prometheus_sink(local.settings)])).start()
     eventually(is_active)
     monkeypatch.setattr(EmbeddedLog, "ends", away)
     assert eventually(lambda: not is_active())

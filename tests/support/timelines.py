@@ -10,7 +10,7 @@ from tests.support.batches import converted, event
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import Role, State
 from ticktrace_schemas.status import OpenSpan, reports
 from ticktrace_store.table import to_table
@@ -78,7 +78,7 @@ class Timeline:
         history.catch_up(streams)
         history.settle(float("inf"))
         silence = {streams[rank].stream: seconds for rank, seconds in (silence or {}).items()}
-        return Job(Attempt("1", streams), history, silence)
+        return JobModel(Attempt("1", streams), history, silence)
 
     def findings(self, *changes, **about):
         return diagnose(self.job(*changes, **about))

@@ -19,6 +19,7 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [module.name for module in pkgutil.walk_packages(ticktrace_cli.__path__, "ticktrace_cli.")]
     + ["ticktrace_shipper.shipper", "ticktrace_transport.kafka_log", "ticktrace_transport.embedded"]
+    + ["ticktrace_query._report", "ticktrace_reports.report_page", "ticktrace_reports.trace_file"]
     + ["pyarrow.acero", "pytest", "typer._adapters", "typer.rich_utils"]
 )
 

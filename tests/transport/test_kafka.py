@@ -13,7 +13,7 @@ from tests.support.batches import event, plain, raw
 from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import contents, publish
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import Crew
+from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.packing import unpack
@@ -125,7 +125,7 @@ def test_a_consumer_that_stops_making_progress_is_replaced(on_kafka, log, monkey
 
     monkeypatch.setattr(Consumer, "_fetch", faulty)
     publish(log, raw(event()))
-    (crew := Crew([wiring.convert(on_kafka.settings)])).start()
+    (crew := WorkerGroup([wiring.convert(on_kafka.settings)])).start()
     try:
         eventually(lambda: log.bounds(Topic.TIMELINE)[0])
     finally:

@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_query import _source
-from ticktrace_settings.settings import PROBE_JOB, Settings
+from ticktrace_settings.settings import DOCTOR_JOB, Settings
 
 TEXTS = ["job", "attempt", "state", "started", "last_seen"]
 NUMBERS = ["ranks", "events", "dropped", "missing"]
@@ -18,7 +18,7 @@ def rows(settings: Settings, every: bool) -> list[dict[str, Any]]:
     """Oldest first: each job's latest attempt and those that run, or every one."""
     streams = defaultdict(list)
     for stream in _source.all_streams(settings):
-        if every or stream.job != PROBE_JOB:
+        if every or stream.job != DOCTOR_JOB:
             streams[stream.job].append(stream)
     found = []
     for job in streams.values():

@@ -10,7 +10,7 @@ from ticktrace_analysis.findings import BlindSpot, Failure
 from ticktrace_analysis.model import history
 from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import Job, trainers
+from ticktrace_analysis.model.job import JobModel, trainers
 from ticktrace_cli import console
 from ticktrace_query import _source, _step_window
 from ticktrace_query._step_window import Window
@@ -19,7 +19,7 @@ from ticktrace_store.reader import JobReader, Query
 _STEPS_OF_A_FAILURE = 64  # enough to know its usual step
 
 
-def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Job:
+def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> JobModel:
     """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
     window = _step_window.choose(reader, attempt, asked, last)
     job = _read(reader, attempt, window)
@@ -28,7 +28,7 @@ def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) ->
     return replace(job, failures=_earlier_failures(reader, attempt), view_limits=limits)
 
 
-def _read(reader: JobReader, attempt: Attempt, window: Window) -> Job:
+def _read(reader: JobReader, attempt: Attempt, window: Window) -> JobModel:
     # A rank may have several imported files, each with steps of its own.
     stepping = {stream.stream for stream in attempt.trainers}
     by_rank = trainers(attempt.streams)
@@ -49,7 +49,7 @@ def _read(reader: JobReader, attempt: Attempt, window: Window) -> Job:
     silence = {stream.stream: time.time() - stream.heard_ns / 1e9 for stream in streams}
     lost = {stream.stream: (stream.dropped, reader.missing(stream)) for stream in attempt.streams}
     is_excerpt = bool(window.blind_spots)
-    return Job(attempt, past, silence if window.reaches_end else None, lost, is_excerpt)
+    return JobModel(attempt, past, silence if window.reaches_end else None, lost, is_excerpt)
 
 
 def _unread(reader: JobReader, attempt: Attempt) -> Iterator[BlindSpot]:

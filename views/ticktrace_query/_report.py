@@ -9,10 +9,10 @@ import numpy as np
 from ticktrace._shared import selectors
 from ticktrace_analysis import blind_spots
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.findings import BlindSpot, Finding, ms
+from ticktrace_analysis.findings import BlindSpot, RenderedFinding, ms
 from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.rules.input_starvation import cpu_during, stage_at_fault
 from ticktrace_cli import console
@@ -26,8 +26,8 @@ _YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a
 
 @dataclass(frozen=True)
 class Report:
-    job: Job
-    findings: list[Finding]
+    job: JobModel
+    findings: list[RenderedFinding]
     blind_spots: list[BlindSpot]
     flags: list[str]  # with which another command finds the same job
 
@@ -47,7 +47,7 @@ class Report:
             return f"steps {selectors.spell([(n, n) for n in numbers.tolist()])}"
         return f"steps {numbers[0]}-{numbers[-1]}"
 
-    def selection(self, finding: Finding) -> dict[str, str]:
+    def selection(self, finding: RenderedFinding) -> dict[str, str]:
         """The part of the trace that shows it, by the names of `export`'s flags."""
         attempt = self.job.attempt
         chosen = {"job": attempt.job, "attempt": finding.attempt or attempt.name}
@@ -60,7 +60,7 @@ class Report:
                 chosen[flag] = console.rfc3339(time_ns, "microseconds")
         return chosen
 
-    def export_command(self, finding: Finding) -> str:
+    def export_command(self, finding: RenderedFinding) -> str:
         chosen = (f"--{flag}={value}" for flag, value in self.selection(finding).items())
         output = f"{finding.kind}.pftrace"
         return shlex.join(["ticktrace", "export", *self.flags, *chosen, "-o", output])
@@ -103,7 +103,7 @@ class Report:
             "bottlenecks": loader.bottlenecks(),
         }
 
-    def _finding(self, finding: Finding) -> dict[str, Any]:
+    def _finding(self, finding: RenderedFinding) -> dict[str, Any]:
         since_ns = finding.since_ns or 0
         names = "kind", "severity", "summary", "ranks", "hosts", "steps", "phase", "holds"
         return {name: getattr(finding, name) for name in (*names, "evidence", "advice")} | {
@@ -112,7 +112,7 @@ class Report:
         }
 
 
-def breakdown(job: Job) -> list[dict[str, float]]:
+def breakdown(job: JobModel) -> list[dict[str, float]]:
     """For each rank, the mean ms of a step and of each part that any rank has."""
     times = job.history.times()
     times = times.during(slice(len(times) - len(job.times), None)) if len(job.times) else times

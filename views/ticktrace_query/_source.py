@@ -30,7 +30,7 @@ _MAX_NAMED = 5
 _OVERLAP_NS = 500_000_000  # A host's samples end a moment after its trainers.
 
 
-class Unknown(BadInput):
+class NotFound(BadInput):
     """What was asked for is not in the store."""
 
 
@@ -80,7 +80,7 @@ def open_job(
         return reader, latest
     if not (named := attempts.find(found, attempt)):
         names = ", ".join(repr(one.name) for one in found[-10:])
-        raise Unknown(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
+        raise NotFound(f"job {job!r} has no attempt {attempt!r}; its latest are {names}")
     return reader, named
 
 
@@ -90,7 +90,7 @@ def open_attempts(settings: Settings, job: str) -> tuple[JobReader, list[Attempt
     reader = JobReader(settings.open_store(), job, _tail(settings, problems))
     reader.tail_problems = problems
     if not (found := attempts.attempts(reader.streams.values())):
-        raise Unknown(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
+        raise NotFound(f"there is no job {job!r} in {settings.store}; `ticktrace jobs` lists them")
     return reader, found
 
 

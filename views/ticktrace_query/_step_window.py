@@ -13,7 +13,7 @@ from ticktrace._shared import selectors
 from ticktrace_analysis.findings import BlindSpot
 from ticktrace_analysis.model import history, spans
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.groups import Groups
+from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.spans import Part
 from ticktrace_cli import console
 from ticktrace_schemas.rows import Array, groups, join
@@ -157,7 +157,7 @@ def _steps(reader: JobReader, query: Query) -> Array:
     is_finished = (pc.field("kind") == "span") & ~pc.field("unfinished")
     for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
         if len(rows := rows.filter(is_finished)):
-            read = spans.read(rows, Groups())
+            read = spans.read(rows, CommunicationGroups())
             found.append(read.compress((read["part"] == Part.STEP) & (read["step"] >= 0)))
     steps = join(found)
     own = steps.take(max(groups(steps["rank"]).values(), key=len, default=np.zeros(0, int)))

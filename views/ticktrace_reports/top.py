@@ -11,19 +11,19 @@ from rich.table import Table
 from rich.text import Text
 
 from ticktrace_analysis import blind_spots
-from ticktrace_analysis.findings import Finding
+from ticktrace_analysis.findings import RenderedFinding
 from ticktrace_analysis.live.live_job import MAX_ATTEMPTS, LiveJob
-from ticktrace_analysis.live.recent import Recent
+from ticktrace_analysis.live.recent import RecentSteps
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.job import Job
-from ticktrace_analysis.model.rank_state import Standing, standings
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.rank_state import RankState, standings
 from ticktrace_cli.console import printable
 from ticktrace_reports.report_text import NOTHING_SEEN, passes
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.topics import Topic
-from ticktrace_settings.settings import PROBE_JOB
+from ticktrace_settings.settings import DOCTOR_JOB
 from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
 from ticktrace_store.table import to_table
 from ticktrace_transport.log import Log
@@ -61,7 +61,7 @@ class Monitor:
                     if time.time() - heard_at < EXPIRY_SECONDS:
                         self._take(record.decode(Topic.TIMELINE), heard_at)
 
-    def diagnose(self) -> list[tuple[Job, list[Finding]]]:
+    def diagnose(self) -> list[tuple[JobModel, list[RenderedFinding]]]:
         now = time.time()
         for name in [name for name, at in self._heard_at.items() if now - at > EXPIRY_SECONDS]:
             del self._heard_at[name], self._jobs[name]
@@ -76,7 +76,7 @@ class Monitor:
         self._reader.close()
 
     def _take(self, batch: object, heard_at: float) -> None:
-        if isinstance(batch, Batch) and batch.job != PROBE_JOB and self._only in (None, batch.job):
+        if isinstance(batch, Batch) and batch.job != DOCTOR_JOB and self._only in (None, batch.job):
             self._heard_at[batch.job] = heard_at
             self._jobs[batch.job].take(batch, self._seen.admit(batch), heard_at)
 
@@ -95,12 +95,14 @@ def frame(monitor: Monitor, lines: int) -> RenderableType:
     return Group(*parts)
 
 
-def _verdict(jobs: list[tuple[Job, list[Finding]]], unwatched: dict[str, int]) -> Iterator[Text]:
+def _verdict(
+    jobs: list[tuple[JobModel, list[RenderedFinding]]], unwatched: dict[str, int]
+) -> Iterator[Text]:
     for name, count in unwatched.items():
         summary = f"{count:,} more running attempts of {name} are not watched"
         yield Text(printable(f"{summary}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
 
-    def of(job: Job) -> str:
+    def of(job: JobModel) -> str:
         return f" of {job.attempt.job}, attempt {job.attempt.name}" if jobs[1:] else ""
 
     found = [(finding, job) for job, findings in jobs for finding in findings]
@@ -124,7 +126,7 @@ def _table(texts: list[str], numbers: list[str], last: list[str]) -> Table:
     return table
 
 
-def _jobs(jobs: list[tuple[Job, list[Finding]]]) -> Table:
+def _jobs(jobs: list[tuple[JobModel, list[RenderedFinding]]]) -> Table:
     table = _table(["job", "attempt", "state"], ["ranks", "step", "step ms", "findings"], [])
     for job, findings in jobs:
         attempt, places = job.attempt, job.history.last_step.values()
@@ -137,17 +139,17 @@ def _jobs(jobs: list[tuple[Job, list[Finding]]]) -> Table:
     return table
 
 
-def _ranks(job: Job, findings: list[Finding], most: int) -> Table:
+def _ranks(job: JobModel, findings: list[RenderedFinding], most: int) -> Table:
     """Over the last steps. The ranks that findings name come first, and then the latest."""
     times = job.times.during(slice(-RECENT_STEPS, None))
     parts = job.times.used if len(times) else []
     columns = {part: mean(times[part], axis=0) / 1e6 for part in parts}
-    late = Recent(job, times).lateness() if parts else {}
+    late = RecentSteps(job, times).lateness() if parts else {}
     places = {rank: at for at, rank in enumerate(late)}
     own = [finding for finding in findings if not finding.attempt]
     named = {rank: finding.severity for finding in own[::-1] for rank in finding.ranks}
 
-    def cells(standing: Standing) -> Iterator[str]:
+    def cells(standing: RankState) -> Iterator[str]:
         yield from (str(standing.rank), standing.stream.host, str(standing.step_number))
         at = places.get(standing.rank)
         yield "" if at is None else f"{late[standing.rank]:.0%}"
@@ -168,7 +170,7 @@ def _ranks(job: Job, findings: list[Finding], most: int) -> Table:
     return table
 
 
-def _now(standing: Standing) -> str:
+def _now(standing: RankState) -> str:
     if standing.stream.ended:
         return standing.stream.state
     if standing.is_silent(0):

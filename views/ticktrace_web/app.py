@@ -23,7 +23,7 @@ from ticktrace_store.traces import WRITERS
 from ticktrace_web import pages, selection
 from ticktrace_web.access import Token
 from ticktrace_web.loopback import is_addressed_to_loopback
-from ticktrace_web.selection import Asked
+from ticktrace_web.selection import TraceSelection
 
 AT_ONCE = 2
 _WAIT_SECONDS = 20
@@ -34,7 +34,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_STATUSES = {_source.Unknown: 404, TooMany: 413, BadInput: 400}
+_STATUSES = {_source.NotFound: 404, TooMany: 413, BadInput: 400}
 
 
 class App:
@@ -97,13 +97,13 @@ class App:
             return _html(pages.job_list(_job_list.rows(self._settings, every), every, notes))
 
     def _report(self, request: Request) -> Response:
-        wanted = Asked.parse(request.args)
+        wanted = TraceSelection.parse(request.args)
         with self._reading() as notes:
             made = _report.of_store(self._settings, *wanted.open(self._settings), wanted.query)
             return _html(pages.report(made, request.args, notes))
 
     def _trace(self, request: Request) -> Response:
-        Asked.parse(request.args)
+        TraceSelection.parse(request.args)
         return _html(pages.trace(request.args, self._perfetto_url))
 
     def _script(self, request: Request) -> Response:
@@ -111,7 +111,7 @@ class App:
         return Response(script, mimetype="text/javascript")
 
     def _export(self, request: Request) -> Response:
-        wanted, file = Asked.parse(request.args), io.BytesIO()
+        wanted, file = TraceSelection.parse(request.args), io.BytesIO()
         if (suffix := "." + request.args.get("format", "pftrace")) not in WRITERS:
             known = ", ".join(suffix[1:] for suffix in WRITERS)
             raise BadInput(f"format is {suffix[1:]!r}, expected one of {known}")
@@ -121,7 +121,7 @@ class App:
             if "fit" in request.args:
                 query = selection.narrowed(query, self._most_events // _FITTED)
             if not trace_file.draw(file, WRITERS[suffix], reader, query, Patterns([], [])).counts:
-                raise _source.Unknown(f"{attempt} has no events in this selection")
+                raise _source.NotFound(f"{attempt} has no events in this selection")
         file.seek(0)
         response = send_file(
             file, request.environ, "application/octet-stream", True, f"trace{suffix}"

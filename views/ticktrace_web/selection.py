@@ -17,7 +17,7 @@ _MOST_RANGES = 64
 
 
 @dataclass(frozen=True)
-class Asked:
+class TraceSelection:
     job: str
     attempt: str | None
     ranks: selectors.Ranges
@@ -25,7 +25,7 @@ class Asked:
     last_ns: int | None
 
     @classmethod
-    def parse(cls, parameters: Mapping[str, str]) -> "Asked":
+    def parse(cls, parameters: Mapping[str, str]) -> "TraceSelection":
         """A form sends its empty fields too."""
         given = {name: text for name in PARAMETERS if (text := parameters.get(name))}
         if "job" not in given:

@@ -6,13 +6,13 @@ import pyarrow as pa
 
 from ticktrace_analysis import restarts
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.findings import BlindSpot, Failure, Finding
+from ticktrace_analysis.findings import BlindSpot, Failure, RenderedFinding
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.restarts import Suspect
 
-MOST_STEPS = 300
+MAX_STEPS = 300
 STALLED_SECONDS = 15
 _FINAL_SECONDS = 120  # Nothing more is expected of a failed attempt that is silent for so long.
 
@@ -23,9 +23,9 @@ class LiveAttempt:
     def __init__(self) -> None:
         self.processes: set[str] = set()  # the streams that it follows
         self._trainers: set[str] = set()
-        self._history = History(MOST_STEPS, keeps_backlog=True)
+        self._history = History(MAX_STEPS, keeps_backlog=True)
         self._stepped: dict[int, tuple[int, float]] = {}  # by rank: its last step, and when
-        self._onsets: dict[object, Finding] = {}
+        self._onsets: dict[object, RenderedFinding] = {}
         self._failure: Failure | None = None
         self._judged_on: tuple[int, bool] | None = None  # what `_failure` was made from
 
@@ -53,7 +53,7 @@ class LiveAttempt:
         now: float,
         lost: Mapping[str, tuple[int, int]],
         failures: list[Failure],
-    ) -> tuple[Job, list[Finding]]:
+    ) -> tuple[JobModel, list[RenderedFinding]]:
         """The job as the rules saw it, and the findings that hold."""
         job = self._job(attempt, now, lost, failures)
         found = [finding for finding in diagnose(job) if finding.holds]
@@ -68,7 +68,7 @@ class LiveAttempt:
             job = self._job(suspect.attempt, now, {}, [])
             self._failure = restarts.failure(job, diagnose(job), suspect.has_failed)
         elif now - heard_ns / 1e9 > _FINAL_SECONDS and self._history.last_step:
-            self._history = History(MOST_STEPS, keeps_backlog=True)
+            self._history = History(MAX_STEPS, keeps_backlog=True)
         return self._failure
 
     def _job(
@@ -77,7 +77,7 @@ class LiveAttempt:
         now: float,
         lost: Mapping[str, tuple[int, int]],
         failures: list[Failure],
-    ) -> Job:
+    ) -> JobModel:
         history = self._history
         history.catch_up(attempt.trainers)
         history.settle(self._complete_below([s.rank for s in attempt.trainers if not s.ended], now))
@@ -89,7 +89,7 @@ class LiveAttempt:
                 " begun earlier. `ticktrace report` reads the whole attempt."
             )
             limits.append(BlindSpot("truncated", summary))
-        return Job(
+        return JobModel(
             attempt, history, silence, lost, is_live=True, failures=failures, view_limits=limits
         )
 
@@ -105,7 +105,7 @@ class LiveAttempt:
         latest = max(at for _, at in stepped)
         return history.finished_below(step for step, at in stepped if latest - at < STALLED_SECONDS)
 
-    def _with_onset(self, finding: Finding) -> Finding:
+    def _with_onset(self, finding: RenderedFinding) -> RenderedFinding:
         """A cause may be older than the steps that are kept."""
         old = self._onsets.get((finding.kind, finding.phase, *finding.ranks))
         if not (old and old.steps and finding.steps and "pattern" in finding.evidence):

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from ticktrace_analysis import restarts
-from ticktrace_analysis.findings import Failure, Finding
+from ticktrace_analysis.findings import Failure, RenderedFinding
 from ticktrace_analysis.live.live_attempt import STALLED_SECONDS, LiveAttempt
 from ticktrace_analysis.model.attempts import Attempt, attempts
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.spans import Part, classify
 from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch, concat
@@ -64,7 +64,7 @@ class LiveJob:
         if self._unread_bytes >= _BYTES_AT_ONCE:
             self._read(now)
 
-    def diagnose(self, now: float) -> Iterator[tuple[Job, list[Finding]]]:
+    def diagnose(self, now: float) -> Iterator[tuple[JobModel, list[RenderedFinding]]]:
         """The findings that hold, of each attempt that runs or that no later one has replaced."""
         if now >= self._forget_at:
             self._forget_at = now + _FORGET_EVERY_SECONDS

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.evidence.input_queues import Queue
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.evidence.input_queues import QueueStats
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.model.step_times import StepTimes
 
@@ -14,12 +14,12 @@ SECONDS = 15  # a usual scrape interval
 
 
 @dataclass(frozen=True)
-class Recent:
-    job: Job
+class RecentSteps:
+    job: JobModel
     times: StepTimes
 
     @classmethod
-    def of(cls, job: Job) -> "Recent":
+    def of(cls, job: JobModel) -> "RecentSteps":
         """The fewest steps that took `SECONDS`, or all that are kept."""
         count = np.searchsorted(np.cumsum(job.times.step_ns[::-1]), SECONDS * 1e9) + 1
         return cls(job, job.times.during(slice(-count, None)))
@@ -34,5 +34,5 @@ class Recent:
         """The mean over steps and ranks, of each part that the job has."""
         return {part: float(mean(self.times[part].ravel())) for part in self.job.times.used}
 
-    def queues(self) -> dict[str, Queue]:
+    def queues(self) -> dict[str, QueueStats]:
         return self.job.history.supply.queues(self.times.ranks, self.times.steps)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ticktrace_analysis.model import spans
 from ticktrace_analysis.model.arrays import coded, mapped, numbers
-from ticktrace_analysis.model.groups import Groups
+from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_schemas.rows import Array, Flag, groups
 
 _SEGMENT_NS, _FEWEST_IN_SEGMENT = 60e9, 30
@@ -57,7 +57,7 @@ def estimate(rows: pa.Table) -> dict[str, Clock]:
     at = np.flatnonzero(
         mapped(rows["kind"], "span".__eq__) & (numbers(rows["flags"]) & Flag.UNFINISHED == 0)
     )
-    found = spans.read(rows.select(spans.COLUMNS).take(at), Groups())
+    found = spans.read(rows.select(spans.COLUMNS).take(at), CommunicationGroups())
     talks = (found["traits"] & spans.Trait.SYNCHRONISES > 0) & (found["group"] >= 0)
     talks &= (found["part"] == spans.Part.COLLECTIVE) & ((found["seq"] >= 0) | (found["step"] >= 0))
     if not talks.any():

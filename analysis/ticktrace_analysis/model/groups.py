@@ -21,7 +21,7 @@ _LEAST_TRAFFIC = 0.01  # of a rank's busiest group: less is a loss or a norm, wh
 
 
 @dataclass
-class Group:
+class CommunicationGroup:
     name: str
     members: str  # as JSON: a list, "null" for every rank, or nothing where it is not known
     finished: dict[int, int] = field(default_factory=dict)  # by rank: its last sequence number
@@ -30,9 +30,9 @@ class Group:
     traffic: float = 0  # bytes, for each of its ranks
 
 
-class Groups:
+class CommunicationGroups:
     def __init__(self) -> None:
-        self.all: list[Group] = []
+        self.all: list[CommunicationGroup] = []
         self._numbers: dict[tuple[str, str], int] = {}
 
     def read(self, args: pa.ChunkedArray) -> tuple[Array, Array, Array]:
@@ -91,7 +91,7 @@ class Groups:
                 sets[np.isin(sets, joined)] = joined.min()
         return list(groups(sets).values())
 
-    def _each(self, spans: Array) -> Iterator[tuple[Group, Array]]:
+    def _each(self, spans: Array) -> Iterator[tuple[CommunicationGroup, Array]]:
         for number, at in groups(spans["group"]).items():
             if number >= 0:
                 yield self.all[number], spans.take(at)
@@ -99,7 +99,7 @@ class Groups:
     def _number(self, name: str, members: str) -> int:
         if (name, members) not in self._numbers and len(self.all) < MOST_GROUPS:
             self._numbers[name, members] = len(self.all)
-            self.all.append(Group(_unquoted(name), members))
+            self.all.append(CommunicationGroup(_unquoted(name), members))
         return self._numbers.get((name, members), -1)
 
 

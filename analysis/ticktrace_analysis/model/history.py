@@ -14,7 +14,7 @@ from ticktrace_analysis.model.arrays import greatest_by, mapped, numbers
 from ticktrace_analysis.model.evidence import minddata
 from ticktrace_analysis.model.evidence.input_queues import Supply
 from ticktrace_analysis.model.evidence.probes import Probes
-from ticktrace_analysis.model.groups import Groups
+from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.spans import Part, Trait
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes
@@ -43,8 +43,12 @@ class History:
     ) -> None:
         """With `keeps_backlog`, steps that are settled together all stay until the next are."""
         self.order = StepOrder(has_gaps)
-        self.groups, self.probes, self.supply = Groups(), Probes(), Supply(max(most_steps, 600))
-        self.loaders: dict[int, minddata.Loader] = {}  # by rank
+        self.groups, self.probes, self.supply = (
+            CommunicationGroups(),
+            Probes(),
+            Supply(max(most_steps, 600)),
+        )
+        self.loaders: dict[int, minddata.MindDataPipeline] = {}  # by rank
         self.last_step: dict[int, int] = {}  # by rank: that it has finished
         self.progress_ns: dict[int, int] = {}  # by rank: when its last span ended
         self.first_heard_ns: dict[int, int] = {}  # by rank, where its past is not known

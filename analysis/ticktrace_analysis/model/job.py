@@ -22,7 +22,7 @@ def trainers(streams: Iterable[Status]) -> dict[int, Status]:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobModel:
     attempt: Attempt
     history: History
     # By stream: seconds since its last heartbeat, by the log's clock. None at all means that the

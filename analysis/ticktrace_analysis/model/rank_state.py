@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ticktrace_analysis.model.job import SILENT_SECONDS, Job
+from ticktrace_analysis.model.job import SILENT_SECONDS, JobModel
 from ticktrace_analysis.model.spans import PHASES, Part, classify
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, Status
@@ -15,8 +15,8 @@ _SET_UP_COLLECTIVES = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Standing:
-    job: Job
+class RankState:
+    job: JobModel
     stream: Status
 
     @property
@@ -118,7 +118,7 @@ class Standing:
         return self.job.history.open_spans(self.stream)
 
 
-def standings(job: Job) -> dict[int, Standing]:
+def standings(job: JobModel) -> dict[int, RankState]:
     """None for imported files, which end where their profiler stopped."""
     streams = job.trainers.items() if job.silence is not None else ()
-    return {rank: Standing(job, stream) for rank, stream in sorted(streams) if not stream.imported}
+    return {rank: RankState(job, stream) for rank, stream in sorted(streams) if not stream.imported}

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_analysis.model.arrays import coded, mapped, numbers
-from ticktrace_analysis.model.groups import Groups
+from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_schemas.rows import STEP_NS, Array, Flag
 
 PHASES = ("data", "forward", "backward", "optimizer")
@@ -104,7 +104,7 @@ def classify(category: str, name: str) -> tuple[int, int]:
     return part, traits
 
 
-def read(rows: pa.Table, groups: Groups) -> Array:
+def read(rows: pa.Table, groups: CommunicationGroups) -> Array:
     """A SPAN for each of these rows, which are all spans."""
     (category, categories), (name, names) = coded(rows["category"]), coded(rows["name"])
     pairs, places = np.unique(category.astype(np.int64) * len(names) + name, return_inverse=True)

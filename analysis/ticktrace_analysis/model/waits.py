@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ticktrace_analysis.model.job import Job
-from ticktrace_analysis.model.rank_state import Standing
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.rank_state import RankState
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Wait:
     absent: set[int] = field(default_factory=set)
 
 
-def open_collectives(job: Job, ranks: dict[int, Standing]) -> list[Wait]:
+def open_collectives(job: JobModel, ranks: dict[int, RankState]) -> list[Wait]:
     """On a device a collective is open until it has completed there, so a rank may have several."""
     groups, waits = job.history.groups, dict[tuple[int, int], Wait]()
     entered: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank: the newest

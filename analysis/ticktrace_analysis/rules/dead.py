@@ -1,14 +1,14 @@
 """Ranks that were killed or have crashed. The first takes the others with it."""
 
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree, name_ranks
-from ticktrace_analysis.model.job import Job
-from ticktrace_analysis.model.rank_state import Standing, standings
+from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, agree, name_ranks
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.rank_state import RankState, standings
 from ticktrace_analysis.rules import endings, hang
 
 _AT_ONCE_NS = 20_000_000  # The shipper looks at its rings in rounds that are further apart.
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     if not any(stream.has_died for stream in job.trainers.values()):
         return []
     ranks = standings(job)
@@ -43,7 +43,7 @@ def find(job: Job) -> list[Finding]:
         summary += f", and {len(gone) - len(first)} more followed"
     step, span = max(one.step, 0), one.innermost
     return [
-        Finding(
+        RenderedFinding(
             "dead",
             "critical",
             summary,
@@ -64,12 +64,12 @@ def find(job: Job) -> list[Finding]:
     ]
 
 
-def _exited(leavers: list[Standing], gone: list[Standing]) -> Finding:
+def _exited(leavers: list[RankState], gone: list[RankState]) -> RenderedFinding:
     least = min(each.step for each in leavers)
     first = [each for each in leavers if each.step == least]
     one, numbers = first[0], [each.rank for each in first]
     place = f"in or {one.place}" if least >= 0 else "before the first step"
-    return Finding(
+    return RenderedFinding(
         "dead",
         "critical",
         f"{name_ranks(numbers)} exited {place} while the job went on, and"
@@ -84,7 +84,7 @@ def _exited(leavers: list[Standing], gone: list[Standing]) -> Finding:
     )
 
 
-def _hung_before(job: Job, gone: list[Standing], count: int) -> Finding | None:
+def _hung_before(job: JobModel, gone: list[RankState], count: int) -> RenderedFinding | None:
     """A hang usually ends with a timeout or a cancellation, and is the thing to know."""
     limit = hang.limit_ns(job.history.usual_step_ns)
     idle = [s for s in gone if s.idle_ns > limit and not s.excuse]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ticktrace_analysis.model.job import Job
-from ticktrace_analysis.model.rank_state import Standing, standings
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.rank_state import RankState, standings
 from ticktrace_analysis.rules import hang
 
 
-def stalled(job: Job) -> dict[int, int]:
+def stalled(job: JobModel) -> dict[int, int]:
     """By rank, for how many ns it had stood still when the job ended, if a hang takes no longer.
 
     A signal's handler that exits closes every span, so the stall may look like a long last step.
@@ -26,13 +26,13 @@ def stalled(job: Job) -> dict[int, int]:
     return {rank: ns for rank, ns in found.items() if ns > limit_ns}
 
 
-def left_early(job: Job, victim: Standing, before_ns: int) -> list[Standing]:
+def left_early(job: JobModel, victim: RankState, before_ns: int) -> list[RankState]:
     """The ranks that had exited by then, while this one went on to wait for them.
 
     `sys.exit` looks like the script's end, whatever its code.
     """
 
-    def is_behind(other: Standing) -> bool:
+    def is_behind(other: RankState) -> bool:
         groups = (group.finished for group in job.history.groups.all)
         shared = [seqs for seqs in groups if victim.rank in seqs and other.rank in seqs]
         lead = [seqs[victim.rank] - seqs[other.rank] for seqs in shared]

@@ -3,12 +3,12 @@
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import Finding, ms, name_ranks
+from ticktrace_analysis.findings import RenderedFinding, ms, name_ranks
 from ticktrace_analysis.model import episodes
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     times, paused = job.times, np.nan_to_num(job.times["gc"])
     if not (episode := episodes.find(paused.max(axis=1), times.step_ns, job.is_capture)):
         return []

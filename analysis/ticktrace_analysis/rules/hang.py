@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, agree, name_ranks
-from ticktrace_analysis.model.job import Job
-from ticktrace_analysis.model.rank_state import Standing, standings
+from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, agree, name_ranks
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.rank_state import RankState, standings
 from ticktrace_analysis.model.waits import Wait, awaited_by, open_collectives, waiting_in
 
 LEAST_SECONDS, USUAL_STEPS, EXCUSED_SECONDS = 10, 5, 1800
@@ -21,7 +21,7 @@ def limit_ns(usual_step_ns: float) -> float:
     return max(LEAST_SECONDS * 1e9, USUAL_STEPS * usual_step_ns)
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     ranks, limit = standings(job), limit_ns(job.history.usual_step_ns)
     running, progress = [s for s in ranks.values() if not s.stream.ended], job.history.progress_ns
     if all(s.stream.seen_ns - progress.get(s.rank, 0) <= limit for s in running):
@@ -63,10 +63,10 @@ def find(job: Job) -> list[Finding]:
     return [_no_culprit(job, everyone, waits, overdue - ranks.keys())]
 
 
-def _odd_ones(job: Job, stuck: list[Standing]) -> set[int]:
+def _odd_ones(job: JobModel, stuck: list[RankState]) -> set[int]:
     """The ranks that stand elsewhere than most, or of two the one that has not come as far."""
 
-    def where(standing: Standing) -> tuple[object, ...]:
+    def where(standing: RankState) -> tuple[object, ...]:
         if not standing.collectives:
             return standing.step, standing.place
         oldest = standing.collectives[0]
@@ -85,15 +85,15 @@ def _odd_ones(job: Job, stuck: list[Standing]) -> set[int]:
     return behind if len(behind) <= len(stuck) / 2 else set()
 
 
-def _how_far(job: Job, standing: Standing) -> tuple[int, ...]:
+def _how_far(job: JobModel, standing: RankState) -> tuple[int, ...]:
     order = (None, "data", "forward", "backward", "optimizer")
     finished = sum(group.finished.get(standing.rank, 0) for group in job.history.groups.all[:64])
     return finished, standing.step, order.index(standing.phase)
 
 
 def _blame(
-    job: Job, ranks: dict[int, Standing], culprits: set[int], state: str, waits: list[Wait]
-) -> Finding:
+    job: JobModel, ranks: dict[int, RankState], culprits: set[int], state: str, waits: list[Wait]
+) -> RenderedFinding:
     first, numbers = ranks[min(culprits)], sorted(culprits)
     wait = next((w for w in waits if w.absent & culprits), None)
     wait = wait or next((w for w in waits if w.waiting - culprits), None)
@@ -117,7 +117,9 @@ def _blame(
     return finding
 
 
-def _no_culprit(job: Job, stuck: list[Standing], waits: list[Wait], unknown: set[int]) -> Finding:
+def _no_culprit(
+    job: JobModel, stuck: list[RankState], waits: list[Wait], unknown: set[int]
+) -> RenderedFinding:
     first = stuck[0]
     summary = f"{NO_CULPRIT}: no rank has moved for {first.idle_ns / 1e9:,.0f} s"
     advice = "Look for something that all ranks use: a file system, a server, a lock."
@@ -138,7 +140,9 @@ def _no_culprit(job: Job, stuck: list[Standing], waits: list[Wait], unknown: set
     return finding
 
 
-def describe(job: Job, timed: Standing, summary: str, advice: str, culprit: Standing) -> Finding:
+def describe(
+    job: JobModel, timed: RankState, summary: str, advice: str, culprit: RankState
+) -> RenderedFinding:
     """`timed` is the rank on whose clock the hang has lasted."""
     span, step = culprit.innermost, max(culprit.step, 0)
     evidence = {
@@ -149,7 +153,7 @@ def describe(job: Job, timed: Standing, summary: str, advice: str, culprit: Stan
     }
     sample = {key: culprit.sample[key] for key in ("cpu_percent", "stack") if key in culprit.sample}
     steps = (step, step) if culprit.step >= 0 else None
-    return Finding(
+    return RenderedFinding(
         "hang",
         "critical",
         summary,

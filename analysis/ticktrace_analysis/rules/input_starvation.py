@@ -5,12 +5,12 @@ from dataclasses import asdict
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import Finding, agree, name_ranks
+from ticktrace_analysis.findings import RenderedFinding, agree, name_ranks
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, quantile
 from ticktrace_analysis.model.episodes import WARNING
-from ticktrace_analysis.model.evidence.input_queues import Queue
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.evidence.input_queues import QueueStats
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import Array
 
 EMPTY_WARNING, EMPTY_CRITICAL, BUSY_PERCENT = 0.3, 0.7, 80
@@ -34,7 +34,7 @@ _BY_STAGE = {
 }
 
 
-def find_starvation(job: Job, known: list[Finding]) -> list[Finding]:
+def find_starvation(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
     times = job.times
     if "data" not in times.used:
         return _by_queues(job, _with_empty_queues(job))
@@ -63,7 +63,7 @@ def find_starvation(job: Job, known: list[Finding]) -> list[Finding]:
     ]
 
 
-def stage_at_fault(queues: dict[str, Queue]) -> str:
+def stage_at_fault(queues: dict[str, QueueStats]) -> str:
     """If batches are late."""
     is_fed = "host" in queues and queues["host"].empty_share <= EMPTY_WARNING
     if (is_fed or "host" not in queues) and "device" in queues and queues["device"].empty:
@@ -71,7 +71,7 @@ def stage_at_fault(queues: dict[str, Queue]) -> str:
     return "the trainer" if is_fed else "data processing"
 
 
-def explain(job: Job, ranks: list[int], at: Array | None) -> tuple[str, dict[str, object]]:
+def explain(job: JobModel, ranks: list[int], at: Array | None) -> tuple[str, dict[str, object]]:
     """Advice and evidence, for ranks that wait for data in the steps at these places."""
     queues = job.history.supply.queues(ranks, None if at is None else job.times.steps[at])
     evidence: dict[str, object] = {f"{name}_queue": asdict(q) for name, q in queues.items()}
@@ -88,7 +88,7 @@ def explain(job: Job, ranks: list[int], at: Array | None) -> tuple[str, dict[str
     return advice, evidence
 
 
-def cpu_during(job: Job, at: Array | None, least_samples: int = 1) -> dict[str, float]:
+def cpu_during(job: JobModel, at: Array | None, least_samples: int = 1) -> dict[str, float]:
     """Each host's mean, from the first to the last of these steps, or of all."""
     times = job.times
     if not len(times):
@@ -98,7 +98,7 @@ def cpu_during(job: Job, at: Array | None, least_samples: int = 1) -> dict[str, 
     return job.history.supply.cpu(int(times.starts_ns[first]), until_ns, least_samples)
 
 
-def add_saturation(job: Job, known: list[Finding]) -> list[Finding]:
+def add_saturation(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
     """A job that computes on the CPU is meant to fill it: there it takes a slowdown to count."""
     slowdown = next((finding for finding in known if finding.kind == "slowdown"), None)
     steps, at = job.times.steps, None
@@ -114,7 +114,9 @@ def add_saturation(job: Job, known: list[Finding]) -> list[Finding]:
     if not busy or is_told or not (slowdown or job.history.uses_device):
         return known
     where = next(iter(busy)) if len(busy) == 1 else f"{len(busy)} hosts"
-    finding = slowdown or Finding("", "warning", "", "", steps=(int(steps[0]), int(steps[-1])))
+    finding = slowdown or RenderedFinding(
+        "", "warning", "", "", steps=(int(steps[0]), int(steps[-1]))
+    )
     effect = slowdown.summary.partition(":")[2] if slowdown else " it may hold up kernel launches"
     finding.summary = f"the CPU of {where} is {max(busy.values())}% busy:{effect}"
     finding.kind, finding.hosts = "cpu_saturation", sorted(busy)
@@ -126,7 +128,7 @@ def add_saturation(job: Job, known: list[Finding]) -> list[Finding]:
     return known if slowdown else [*known, finding]
 
 
-def find_busy_loaders(job: Job, known: list[Finding]) -> list[Finding]:
+def find_busy_loaders(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
     loads = {rank: each.cpu_busy_percent or 0 for rank, each in job.history.loaders.items()}
     told = {rank for f in known if "cpu_busy_percent" in f.evidence for rank in f.ranks}
     ranks = sorted(rank for rank, busy in loads.items() if busy > BUSY_PERCENT and rank not in told)
@@ -135,10 +137,14 @@ def find_busy_loaders(job: Job, known: list[Finding]) -> list[Finding]:
     busiest = max(loads[rank] for rank in ranks)
     summary = f"the CPU of {name_ranks(ranks)} is {busiest}% busy beside its input pipeline"
     evidence = {"cpu_busy_percent": busiest}
-    return [Finding("cpu_saturation", "warning", summary, _FREE_THE_CPU, ranks, evidence=evidence)]
+    return [
+        RenderedFinding(
+            "cpu_saturation", "warning", summary, _FREE_THE_CPU, ranks, evidence=evidence
+        )
+    ]
 
 
-def _by_queues(job: Job, ranks: list[int]) -> list[Finding]:
+def _by_queues(job: JobModel, ranks: list[int]) -> list[RenderedFinding]:
     """Where the wait is not traced, or costs little so far, an empty queue still tells."""
     times, supply = job.times, job.history.supply
     queues = supply.queues(ranks, times.steps if len(times) else None)
@@ -158,7 +164,7 @@ def _by_queues(job: Job, ranks: list[int]) -> list[Finding]:
     steps = (int(times.steps[0]), int(times.steps[-1])) if len(times) else None
     summary = f"{queue.empty:,} of {queue.total:,} batches found the {name} queue empty"
     return [
-        Finding(
+        RenderedFinding(
             "input_starvation",
             "critical" if is_critical else "warning",
             summary + f" on {name_ranks(ranks)}" * (len(ranks) < len(supply.ranks)),
@@ -173,7 +179,7 @@ def _by_queues(job: Job, ranks: list[int]) -> list[Finding]:
     ]
 
 
-def _with_empty_queues(job: Job) -> list[int]:
+def _with_empty_queues(job: JobModel) -> list[int]:
     """MindData's profiles are judged rank by rank, so that the others do not hide one."""
     supply = job.history.supply
     if not job.history.loaders:

@@ -1,17 +1,17 @@
 """What the trace lacks. A rank that is not heard from is late with its news, not stuck."""
 
-from ticktrace_analysis.findings import Finding, agree, name_ranks
-from ticktrace_analysis.model.job import SILENT_SECONDS, Job
+from ticktrace_analysis.findings import RenderedFinding, agree, name_ranks
+from ticktrace_analysis.model.job import SILENT_SECONDS, JobModel
 from ticktrace_analysis.model.rank_state import standings
 
 _ON_MISSING = "See `ticktrace dead-letters list`, the topics' retention, and the store's files."
 
 
-def find(job: Job, known: list[Finding]) -> list[Finding]:
+def find(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
     return _late_news(job, {rank for finding in known for rank in finding.ranks}) + _lost(job)
 
 
-def _late_news(job: Job, explained: set[int]) -> list[Finding]:
+def _late_news(job: JobModel, explained: set[int]) -> list[RenderedFinding]:
     if max((job.silence or {}).values(), default=0) <= SILENT_SECONDS:
         return []
     silent = [s for s in standings(job).values() if s.silence > SILENT_SECONDS]
@@ -20,7 +20,7 @@ def _late_news(job: Job, explained: set[int]) -> list[Finding]:
     ranks, seconds = [s.rank for s in silent], min(s.silence for s in silent)
     step = max(s.step for s in silent)
     return [
-        Finding(
+        RenderedFinding(
             "data_loss",
             "warning",
             f"{agree(ranks, 'has', 'have')} sent no heartbeat for {seconds:,.0f} s, so what"
@@ -35,7 +35,7 @@ def _late_news(job: Job, explained: set[int]) -> list[Finding]:
     ]
 
 
-def _lost(job: Job) -> list[Finding]:
+def _lost(job: JobModel) -> list[RenderedFinding]:
     streams = [s for s in job.attempt.streams if any(job.lost.get(s.stream, ()))]
     if not streams:
         return []
@@ -44,7 +44,7 @@ def _lost(job: Job) -> list[Finding]:
     advice = ["Raise `TICKTRACE_RING_EVENTS`, or record less."] * bool(dropped)
     advice += [_ON_MISSING] * bool(missing)
     return [
-        Finding(
+        RenderedFinding(
             "data_loss",
             "warning",
             f"{dropped + missing:,} events of {name_ranks(ranks)} were lost, so the other findings"

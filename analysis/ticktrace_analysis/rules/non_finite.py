@@ -1,12 +1,12 @@
 """Probes that are not finite, and replicas that differ."""
 
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, name_ranks
+from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, name_ranks
 from ticktrace_analysis.model.episodes import HELD_STEPS
 from ticktrace_analysis.model.evidence.probes import Probe
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     probes = job.history.probes
     runs = probes.non_finite_runs()
     found = [_non_finite(job, runs)] if runs else []
@@ -18,7 +18,7 @@ def find(job: Job) -> list[Finding]:
     return found
 
 
-def _non_finite(job: Job, runs: list[tuple[list[Probe], int]]) -> Finding:
+def _non_finite(job: JobModel, runs: list[tuple[list[Probe], int]]) -> RenderedFinding:
     """A loss scaler overflows now and then, so a run that has not ended comes before the first."""
     firsts, last = runs[-1] if runs[-1][1] == job.history.probes.last_step else runs[0]
     first, ranks = firsts[0], sorted({probe.rank for probe in firsts})
@@ -36,7 +36,7 @@ def _non_finite(job: Job, runs: list[tuple[list[Probe], int]]) -> Finding:
     return finding
 
 
-def _divergence(job: Job) -> Finding:
+def _divergence(job: JobModel) -> RenderedFinding:
     probes = job.history.probes
     usual, *others = probes.diverged
     odd = [probe for same in others for probe in same]
@@ -59,13 +59,15 @@ def _divergence(job: Job) -> Finding:
     return finding
 
 
-def _of_probe(kind: str, job: Job, probe: Probe, last: int, summary: str, advice: str) -> Finding:
+def _of_probe(
+    kind: str, job: JobModel, probe: Probe, last: int, summary: str, advice: str
+) -> RenderedFinding:
     """A value that has been right again for a while, as after a loss scaler's overflow, warns."""
     holds = job.history.probes.last_step - last < HELD_STEPS
     in_step = probe.step >= 0
     when = f"in step {job.history.order.number(probe.step)}" if in_step else "outside the steps"
     stack = {"stack": probe.about["stack"]} if "stack" in probe.about else {}
-    return Finding(
+    return RenderedFinding(
         kind,
         "critical" if holds else "warning",
         f"{summary} {when}",

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, name_ranks
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, RenderedFinding, name_ranks
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.rules import hang
 
 
-def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
+def find(job: JobModel, lateness: Lateness, known: list[RenderedFinding]) -> list[RenderedFinding]:
     times, usual = job.times, float(np.median(job.times.step_ns))
     paused = np.nan_to_num(times["pause"]).max(axis=1)
     paused[1:] += paused[:-1]  # The others wait for it in the next step.
@@ -25,7 +25,7 @@ def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
     step = int(times.steps[at])
     is_end = at == len(times) - 1 and job.silence is not None and job.attempt.state != "running"
     outcome = "and then the job ended" if is_end else "and then went on"
-    finding = Finding(
+    finding = RenderedFinding(
         "hang",
         "warning",
         f"{what} for {lost / 1e9:,.0f} s in step {times.numbers[at]}, {outcome}",

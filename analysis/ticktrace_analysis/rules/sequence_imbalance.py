@@ -3,11 +3,11 @@
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import NO_CULPRIT, Finding, ms
+from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, ms
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median
 from ticktrace_analysis.model.episodes import HELD_STEPS
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import Array
 
 _CORRELATED = 0.8
@@ -16,7 +16,7 @@ _REST_DIFFER = 0.15  # of the ranks' range: what is left of it without the longe
 
 
 class Sequences:
-    def __init__(self, job: Job, is_open: Array) -> None:
+    def __init__(self, job: JobModel, is_open: Array) -> None:
         """`is_open` has the steps and ranks that no other finding explains."""
         self._job = job
         forward, backward = (self._deviations(name, is_open) for name in ("forward", "backward"))
@@ -36,7 +36,7 @@ class Sequences:
         is_wide = np.sort(typical)[-HELD_STEPS:].min() >= _WIDE
         return bool(is_wide and (rest_differ or ordered.shape[1] == 2))
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[RenderedFinding]:
         job, lost = self._job, self._beyond.max(axis=1)
         if not (episode := episodes.find(lost, job.times.step_ns, job.is_capture)):
             return []

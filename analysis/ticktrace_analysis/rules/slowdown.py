@@ -3,11 +3,11 @@
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, ms
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, RenderedFinding, ms
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import spread
 from ticktrace_analysis.model.episodes import HELD_STEPS, WARNING
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import PARTS
 
 _PAST_STEPS = 200
@@ -28,7 +28,7 @@ _PLACES = PLACES | {
 }
 
 
-def find(job: Job, known: list[Finding]) -> list[Finding]:
+def find(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
     trend = job.trend
     # Steps of an evaluation are quicker, and no measure for those of training.
     with_backward = np.flatnonzero(trend["backward"].ravel() > 0)

@@ -3,16 +3,16 @@
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import Finding, ms, name_ranks
+from ticktrace_analysis.findings import RenderedFinding, ms, name_ranks
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 
 _COMPUTE = ("forward", "backward", "optimizer", "graph")
 _SAME_PACE = 0.05
 
 
-def find(job: Job) -> list[Finding]:
+def find(job: JobModel) -> list[RenderedFinding]:
     times = job.times
     if len(job.peers) < 2:
         return []

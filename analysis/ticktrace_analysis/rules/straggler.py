@@ -5,10 +5,10 @@ from collections import defaultdict
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import PLACES, Finding, agree, name_ranks
+from ticktrace_analysis.findings import PLACES, RenderedFinding, agree, name_ranks
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.episodes import HELD_STEPS, WARNING, Episode
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.rules import input_starvation
 from ticktrace_schemas.rows import Array
@@ -23,7 +23,7 @@ _UNTRACED = (
 )
 
 
-def find(job: Job, lateness: Lateness) -> list[Finding]:
+def find(job: JobModel, lateness: Lateness) -> list[RenderedFinding]:
     step_ns, late = job.times.step_ns, lateness.late
     culprits: dict[str, dict[int, Episode]] = defaultdict(dict)
     for rank in _suspects(episodes.shares(late.T, step_ns) >= WARNING, job.is_capture).tolist():
@@ -39,7 +39,9 @@ def find(job: Job, lateness: Lateness) -> list[Finding]:
     ]
 
 
-def describe(job: Job, lateness: Lateness, culprits: dict[int, Episode], phase: str) -> Finding:
+def describe(
+    job: JobModel, lateness: Lateness, culprits: dict[int, Episode], phase: str
+) -> RenderedFinding:
     """`culprits` is by place among the ranks."""
     times, worst = job.times, max(culprits, key=lambda rank: culprits[rank].share)
     episode, ranks = culprits[worst], times.ranks[sorted(culprits)].tolist()

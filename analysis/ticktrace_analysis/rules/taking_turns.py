@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 
 from ticktrace_analysis import findings
-from ticktrace_analysis.findings import NO_CULPRIT, PLACES, Finding, name_ranks
+from ticktrace_analysis.findings import NO_CULPRIT, PLACES, RenderedFinding, name_ranks
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.episodes import WARNING, Episode
-from ticktrace_analysis.model.job import Job
+from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.rules import input_starvation, straggler
 from ticktrace_analysis.rules.sequence_imbalance import Sequences
@@ -19,7 +19,7 @@ _ONE_RANKS = 0.7  # of the lost time: with so much, one rank is the culprit
 _LEAST_STALL_NS = 5e6  # Busy cores take turns in slices of a few milliseconds.
 
 
-def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
+def find(job: JobModel, lateness: Lateness, known: list[RenderedFinding]) -> list[RenderedFinding]:
     times = job.times
     if len(times.ranks) < 2 or len(times) < _FEWEST_STEPS:
         return []
@@ -50,7 +50,9 @@ def find(job: Job, lateness: Lateness, known: list[Finding]) -> list[Finding]:
     return [_rotating(job, lateness, episode, culprits)]
 
 
-def _rotating(job: Job, lateness: Lateness, episode: Episode, culprits: Array) -> Finding:
+def _rotating(
+    job: JobModel, lateness: Lateness, episode: Episode, culprits: Array
+) -> RenderedFinding:
     phase = lateness.phase(episode.hits, culprits)
     turns = Counter(job.times.ranks[culprits].tolist())
     usual = sorted(rank for rank, count in turns.items() if count >= 3)

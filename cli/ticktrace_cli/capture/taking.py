@@ -14,7 +14,7 @@ from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_cli import console
 from ticktrace_cli.capture.follower import Follower
 from ticktrace_cli.workers.pipeline import Pipeline
-from ticktrace_cli.workers.wiring import TraceFiles
+from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_query import _source
 from ticktrace_reports import trace_file
 from ticktrace_schemas import codec
@@ -55,7 +55,7 @@ def take(settings: Settings, wanted: Wanted, outputs: list[Path]) -> None:
     _source.require_log(settings)
     with (
         log_choice.claimed(settings) as own,
-        closing(Pipeline(own, TraceFiles.CHROME)),
+        closing(Pipeline(own, RollingFormat.CHROME)),
         closing(own.open_log()) as log,
         closing(Follower(log, wanted.job)) as follower,
     ):
@@ -120,7 +120,7 @@ def _streams_of(settings: Settings, wanted: Wanted) -> set[str]:
         return set()
     try:
         _, attempt = _source.open_job(settings, wanted.job, wanted.attempt)
-    except _source.Unknown:
+    except _source.NotFound:
         return set()
     return {stream.stream for stream in attempt.streams}
 

@@ -70,7 +70,7 @@ def replay(settings: Settings, ids: Ids = None) -> None:
                 console.say(f"dead letter {record.offset} still cannot be read: {error}")
                 refused += 1
         if replayed:
-            with closing(Pipeline(own, wiring.TraceFiles.CHROME)) as pipeline:
+            with closing(Pipeline(own, wiring.RollingFormat.CHROME)) as pipeline:
                 pipeline.flush([EVERY_JOB], wait=not settings.brokers)
     print(f"replayed: {replayed}, still unreadable: {refused}")
 

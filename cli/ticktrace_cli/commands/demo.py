@@ -21,7 +21,7 @@ def demo(
 
     run_id = launch.new_run_id()
     command = [sys.executable, "-m", "ticktrace_cli.demo_job", str(steps)]
-    plan = Plan(run_id, _JOB, wiring.TraceFiles.CHROME, True, lambda attempts: None)
+    plan = Plan(run_id, _JOB, wiring.RollingFormat.CHROME, True, lambda attempts: None)
     outcome = launch.launch(settings, command, plan)
     if outcome.code or not outcome.is_traced:
         raise typer.Exit(outcome.code or 1)

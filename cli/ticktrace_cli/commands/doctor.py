@@ -19,13 +19,13 @@ def doctor(
 
     Run it where the training job runs, with the job's settings.
     """
-    from ticktrace_cli.doctor.hops import Probe, Stuck
+    from ticktrace_cli.doctor.hops import Doctor, HopFailed
 
-    with Probe(settings, timeout, metrics_url or []) as probe:
+    with Doctor(settings, timeout, metrics_url or []) as probe:
         for name, hop in probe.hops().items():
             try:
                 print(console.printable(f"ok      {name:10}  {hop()}"), flush=True)
-            except Stuck as stuck:
+            except HopFailed as stuck:
                 print(console.printable(f"FAILED  {name:10}  {stuck.cause}"))
                 print(console.printable(f"Fix: {stuck.fix}"))
                 raise typer.Exit(1) from None

@@ -28,7 +28,7 @@ def import_(
     parallel: Annotated[
         int | None, typer.Option(help="Files to read at once. Default: one for each core.", min=1)
     ] = None,
-    files: wiring.Files = wiring.TraceFiles.CHROME,
+    files: wiring.Files = wiring.RollingFormat.CHROME,
 ) -> None:
     """Publish what profilers wrote: Chrome traces, and the files of MindSpore, msprof and msprobe.
 

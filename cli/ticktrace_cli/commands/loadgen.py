@@ -6,7 +6,7 @@ import typer
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import wiring
-from ticktrace_loadgen.shape import PHASES, Fault, Shape
+from ticktrace_loadgen.shape import PHASES, JobShape, PlantedFault
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import log_choice, notation
 from ticktrace_settings.settings import Settings, with_settings
@@ -29,21 +29,21 @@ def loadgen(
     fast: Annotated[
         bool, typer.Option("--fast", help="Send a job that has just ended, without waiting.")
     ] = False,
-    fault: Annotated[Fault | None, typer.Option(help="What goes wrong.")] = None,
+    fault: Annotated[PlantedFault | None, typer.Option(help="What goes wrong.")] = None,
     fault_rank: Annotated[int, typer.Option(help="Where.", min=0)] = 0,
     fault_step: Annotated[int, typer.Option(help="From when on.", min=0)] = 25,
     seed: Annotated[int, typer.Option(help="Of the noise.", min=0)] = 0,
-    files: wiring.Files = wiring.TraceFiles.CHROME,
+    files: wiring.Files = wiring.RollingFormat.CHROME,
 ) -> None:
     """Publish a simulated training job, to size a deployment or to try its alerts.
 
     Without brokers this also runs the pipeline, and returns when everything is stored.
     """
-    from ticktrace_cli.workers.group import Signals
+    from ticktrace_cli.workers.group import StopSignals
     from ticktrace_cli.workers.pipeline import Pipeline
     from ticktrace_loadgen import sending
-    from ticktrace_loadgen.hosts import Hosts
-    from ticktrace_loadgen.job import Job
+    from ticktrace_loadgen.hosts import SimulatedHosts
+    from ticktrace_loadgen.job import SimulatedJob
 
     if fault_rank >= ranks:
         raise BadInput(f"--fault-rank is {fault_rank}, expected less than --ranks, {ranks}")
@@ -51,15 +51,17 @@ def loadgen(
         raise BadInput(
             f"that is over {_MOST_AT_ONCE:,} events a second or a step; run several jobs"
         )
-    shape = Shape(ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, seed)
-    job, signals = notation.job_name(job), Signals()
+    shape = JobShape(ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, seed)
+    job, signals = notation.job_name(job), StopSignals()
     with (
         log_choice.claimed(settings) as own,
         closing(Pipeline(own, files)) as pipeline,
         closing(own.open_log()) as log,
     ):
         start_ns = time.time_ns() - fast * seconds * 10**9
-        hosts = Hosts(Job(shape), job, f"loadgen-{time.time_ns():x}", host_ranks, start_ns)
+        hosts = SimulatedHosts(
+            SimulatedJob(shape), job, f"loadgen-{time.time_ns():x}", host_ranks, start_ns
+        )
         sent = sending.send(log, hosts, seconds, not fast, lambda: signals.have_come)
         pipeline.flush([job], not settings.brokers)
     print(

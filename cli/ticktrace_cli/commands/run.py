@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ticktrace_cli import console
-from ticktrace_cli.workers.wiring import TraceFiles
+from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_settings import notation
 from ticktrace_settings.settings import Settings, option, with_setting_flags
@@ -24,8 +24,8 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")],
     job: Annotated[str | None, option("job", "The job's name. Default: the script's.")] = None,
     files: Annotated[
-        str, option("files", f"Format of the rolling trace files: {', '.join(TraceFiles)}.")
-    ] = TraceFiles.CHROME.value,
+        str, option("files", f"Format of the rolling trace files: {', '.join(RollingFormat)}.")
+    ] = RollingFormat.CHROME.value,
 ) -> None:
     """Run a command traced, and exit with its code, whatever becomes of the trace.
 
@@ -38,12 +38,16 @@ def run(
     try:
         settings = Settings.resolve(**given)
         job = None if job is None else notation.job_name(job)
-        if files not in list(TraceFiles):
-            raise BadInput(f"--files is {files!r}, expected one of {', '.join(TraceFiles)}")
+        if files not in list(RollingFormat):
+            raise BadInput(f"--files is {files!r}, expected one of {', '.join(RollingFormat)}")
     except BadInput as error:
         raise typer.Exit(launch.run_untraced(command, error)) from None
     plan = Plan(
-        run_id, job, TraceFiles(files), not settings.brokers, partial(_conclude, settings, run_id)
+        run_id,
+        job,
+        RollingFormat(files),
+        not settings.brokers,
+        partial(_conclude, settings, run_id),
     )
     raise typer.Exit(launch.launch(settings, command, plan).code)
 

@@ -9,7 +9,7 @@ def serve(
     settings: Settings,
     metrics_port: wiring.Port = wiring.METRICS_PORT,
     metrics_host: wiring.Host = wiring.METRICS_HOST,
-    files: wiring.Files = wiring.TraceFiles.CHROME,
+    files: wiring.Files = wiring.RollingFormat.CHROME,
     roll: wiring.Roll = wiring.ROLL_SECONDS,
     retention: wiring.Retention = None,
     grace: wiring.Grace = wiring.GRACE_SECONDS,

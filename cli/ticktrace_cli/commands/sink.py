@@ -14,7 +14,7 @@ app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=Tr
 @with_settings
 def traces(
     settings: Settings,
-    files: wiring.Files = wiring.TraceFiles.CHROME,
+    files: wiring.Files = wiring.RollingFormat.CHROME,
     roll: wiring.Roll = wiring.ROLL_SECONDS,
     retention: wiring.Retention = None,
     drain: wiring.Drain = False,

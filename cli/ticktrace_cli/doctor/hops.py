@@ -12,11 +12,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from ticktrace._shared import ring_folder
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import Crew, Runnable
+from ticktrace_cli.workers.group import Runnable, WorkerGroup
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
-from ticktrace_settings.settings import PROBE_JOB, Settings
+from ticktrace_settings.settings import DOCTOR_JOB, Settings
 from ticktrace_shipper import folder as rings
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_transport import tail
@@ -34,12 +34,12 @@ _ACLS = "give this user the ACLs of `doctor`, which are in docs/security.md"
 _ROWS = ["flow", "flow_end", "flow_start"]
 
 
-class Stuck(Exception):
+class HopFailed(Exception):
     def __init__(self, cause: str, fix: str) -> None:
         self.cause, self.fix = cause, fix
 
 
-class Probe(ExitStack):
+class Doctor(ExitStack):
     """Each hop returns what it found, or raises Stuck."""
 
     def __init__(self, settings: Settings, seconds: float, metrics_urls: list[str]) -> None:
@@ -73,16 +73,16 @@ class Probe(ExitStack):
                 for topic in Topic:
                     self._log.bounds(topic)
             except MissingTopic as error:
-                raise Stuck(str(error), "`ticktrace topics create`, or the ACLs") from None
+                raise HopFailed(str(error), "`ticktrace topics create`, or the ACLs") from None
             self._raw_ends = _ends(self._log)
             if wrong := self._log.misconfigurations():
-                raise Stuck("; ".join(wrong), "change the topic's settings with Kafka's tools")
+                raise HopFailed("; ".join(wrong), "change the topic's settings with Kafka's tools")
         where = f"Kafka at {settings.brokers}" if settings.brokers else settings.log_home / "log"
         return f"{where} has the topics of {settings.prefix}"
 
     def _write_ring(self) -> str:
         folder, pipe = self._settings.ring_dir, subprocess.PIPE
-        identity = {"TICKTRACE_JOB": PROBE_JOB, "TICKTRACE_ATTEMPT": self._attempt}
+        identity = {"TICKTRACE_JOB": DOCTOR_JOB, "TICKTRACE_ATTEMPT": self._attempt}
         identity["TICKTRACE_RANK"] = str(self._rank)
         before = rings.ring_names(folder) if folder.is_dir() else set()
         self._job = self.enter_context(
@@ -102,8 +102,8 @@ class Probe(ExitStack):
             return f"{folder} takes events"
         if said := self._job.communicate()[1].strip():
             fix = "set TICKTRACE_RING_DIR to a writable folder in memory with more room"
-            raise Stuck(said.splitlines()[-1].removeprefix("ticktrace: "), fix)
-        raise Stuck("the library records nothing", "unset TICKTRACE_DISABLE")
+            raise HopFailed(said.splitlines()[-1].removeprefix("ticktrace: "), fix)
+        raise HopFailed("the library records nothing", "unset TICKTRACE_DISABLE")
 
     def _ship(self) -> str:
         folder = self._settings.ring_dir
@@ -112,19 +112,19 @@ class Probe(ExitStack):
             with _stuck_on_error(_ACLS):
                 if _ends(self._log) == self._raw_ends:
                     cause = f"{rings.holder(folder)} has sent the probe to another log or prefix"
-                    raise Stuck(cause, "stop it with SIGTERM, or choose another --ring-dir")
+                    raise HopFailed(cause, "stop it with SIGTERM, or choose another --ring-dir")
             notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
             return "; warning: ".join(["the probe is in the log", *notes])
         if not ring_folder.has_shipper(str(folder)):
             if ring_folder.shipper_is_external():
                 fix = f"run `ticktrace ship --ring-dir {folder}`, or unset TICKTRACE_SHIPPER"
-                raise Stuck(f"no shipper serves {folder}", fix)
+                raise HopFailed(f"no shipper serves {folder}", fix)
             cause = rings.last_words(folder) or "it says nothing"
-            raise Stuck(f"it does not start: {cause}", "run `ticktrace ship` to see why")
+            raise HopFailed(f"it does not start: {cause}", "run `ticktrace ship` to see why")
         if cause := rings.outage(folder):
-            raise Stuck(cause, f"mend that, or stop {rings.holder(folder)} with SIGTERM")
+            raise HopFailed(cause, f"mend that, or stop {rings.holder(folder)} with SIGTERM")
         cause = f"{rings.holder(folder)} has not shipped the probe in {self._seconds:g} s"
-        raise Stuck(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
+        raise HopFailed(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
 
     def _spool_warning(self) -> list[str]:
         folder = self._settings.spool
@@ -136,7 +136,7 @@ class Probe(ExitStack):
     def _convert(self) -> str:
         self._stand_in(wiring.convert)
         with _stuck_on_error(_ACLS):
-            send_flush(self._log, PROBE_JOB)  # It spares the flow its grace period.
+            send_flush(self._log, DOCTOR_JOB)  # It spares the flow its grace period.
         return self._await("convert", Topic.RAW)
 
     def _pair(self) -> str:
@@ -148,7 +148,7 @@ class Probe(ExitStack):
             lag = tail.lag_after(self._log, stage, topic, self._seconds)
         if lag:
             cause = f"after {self._seconds:g} s it is still behind on {topic}, by {lag} records"
-            raise Stuck(cause, self._worker_fix(f"process {stage}"))
+            raise HopFailed(cause, self._worker_fix(f"process {stage}"))
         return f"it has handled {topic}"
 
     def _commit(self) -> str:
@@ -158,15 +158,15 @@ class Probe(ExitStack):
         self._stand_in(wiring.trace_sink)
         deadline = time.monotonic() + self._seconds
         with _stuck_on_error(_ACLS):
-            if flush_and_wait(self._log, [PROBE_JOB], lambda: time.monotonic() < deadline):
+            if flush_and_wait(self._log, [DOCTOR_JOB], lambda: time.monotonic() < deadline):
                 return "it has answered the probe's flush"
         cause = f"it has not answered a flush in {self._seconds:g} s"
-        raise Stuck(cause, self._worker_fix("sink traces"))
+        raise HopFailed(cause, self._worker_fix("sink traces"))
 
     def _stand_in(self, make: Callable[[Settings], Runnable]) -> None:
         """As `run` does on the embedded log. It stands by if that worker is running already."""
         if not self._settings.brokers:
-            crew = Crew([make(self._settings)])
+            crew = WorkerGroup([make(self._settings)])
             crew.start()
             self.callback(crew.finish)
 
@@ -176,15 +176,15 @@ class Probe(ExitStack):
             "set TICKTRACE_STORE to the trace sink's store; then see `ticktrace dead-letters list`"
         )
         with _stuck_on_error(fix):
-            reader = JobReader(self._settings.open_store(), PROBE_JOB, [])
+            reader = JobReader(self._settings.open_store(), DOCTOR_JOB, [])
             streams = [s for s in reader.streams.values() if s.attempt == self._attempt]
             kinds = reader.read(Query(streams, columns=["kind"]))["kind"].to_pylist()
         if sorted(kinds) != _ROWS:
-            raise Stuck(f"{store} has {len(kinds)} of the probe's {len(_ROWS)} rows", fix)
+            raise HopFailed(f"{store} has {len(kinds)} of the probe's {len(_ROWS)} rows", fix)
         return f"{store} has the probe's events and its flow"
 
     def _scrape(self) -> str:
-        series = f'rank="{self._rank}",training_job="{PROBE_JOB}"'
+        series = f'rank="{self._rank}",training_job="{DOCTOR_JOB}"'
         fix = "run `ticktrace sink prometheus`, and give the /metrics of each shard's active sink"
         deadline = time.monotonic() + self._seconds
         while time.monotonic() < deadline:
@@ -197,7 +197,7 @@ class Probe(ExitStack):
                 if any(series in line for line in lines):
                     return f"{url} has the probe"
             time.sleep(0.5)
-        raise Stuck(f"no series has the probe after {self._seconds:g} s", fix)
+        raise HopFailed(f"no series has the probe after {self._seconds:g} s", fix)
 
     def _worker_fix(self, command: str) -> str:
         if self._settings.brokers:
@@ -214,4 +214,4 @@ def _stuck_on_error(fix: str, place: str = "") -> Iterator[None]:
     try:
         yield
     except (BadInput, RetryLater, Stopped, OSError, ValueError) as error:
-        raise Stuck(f"{place}{error}", fix) from None
+        raise HopFailed(f"{place}{error}", fix) from None

@@ -9,7 +9,7 @@ _EACH = "*"
 _LABEL = "metadata.labels['{}']"
 
 
-class Kind(NamedTuple):
+class WorkloadKind(NamedTuple):
     path: tuple[str, ...]  # to each pod's `metadata` and `spec`
     job_field: str | None  # None: its controller does not tell a pod the name
     trainer: str | None = None  # the container that its controller takes for the trainer
@@ -17,19 +17,19 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    ("", "Pod"): Kind((), "metadata.name"),
-    ("batch", "Job"): Kind(
+    ("", "Pod"): WorkloadKind((), "metadata.name"),
+    ("batch", "Job"): WorkloadKind(
         ("spec", "template"),
         _LABEL.format("batch.kubernetes.io/job-name"),
         launch_field=_LABEL.format("batch.kubernetes.io/controller-uid"),
     ),
-    ("apps", "StatefulSet"): Kind(("spec", "template"), None),
-    ("jobset.x-k8s.io", "JobSet"): Kind(
+    ("apps", "StatefulSet"): WorkloadKind(("spec", "template"), None),
+    ("jobset.x-k8s.io", "JobSet"): WorkloadKind(
         ("spec", "replicatedJobs", _EACH, "template", "spec", "template"),
         _LABEL.format("jobset.sigs.k8s.io/jobset-name"),
         launch_field=_LABEL.format("jobset.sigs.k8s.io/jobset-uid"),
     ),
-    ("kubeflow.org", "PyTorchJob"): Kind(
+    ("kubeflow.org", "PyTorchJob"): WorkloadKind(
         ("spec", "pytorchReplicaSpecs", _EACH, "template"),
         _LABEL.format("training.kubeflow.org/job-name"),
         "pytorch",
@@ -39,7 +39,7 @@ KINDS = {
 
 class Pod(NamedTuple):
     template: Node
-    kind: Kind
+    kind: WorkloadKind
     workload: Node
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ticktrace._shared import ring_folder
 from ticktrace_analysis.model.attempts import numbered
 from ticktrace_cli.workers.pipeline import Pipeline
-from ticktrace_cli.workers.wiring import TraceFiles
+from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
 from ticktrace_settings import log_choice
@@ -25,7 +25,7 @@ _SHIP_SECONDS, _CAPTURE_SECONDS, _SPOOL_SECONDS = 20, 240, 0.5
 class Plan(NamedTuple):
     run_id: str
     job: str | None
-    files: TraceFiles
+    files: RollingFormat
     waits_for_store: bool
     # It is called last, with the name of the last attempt that was seen of each of the run's jobs.
     conclude: Callable[[dict[str, str]], None]

@@ -26,7 +26,7 @@ class Runnable(Protocol):
     def samples(self) -> Iterator[Sample]: ...
 
 
-class Crew:
+class WorkerGroup:
     """When one worker ends, for whatever reason, they all do."""
 
     def __init__(self, workers: Sequence[Runnable], drain: bool = False) -> None:
@@ -71,7 +71,7 @@ class Crew:
             self.stop.set()
 
 
-class Signals:
+class StopSignals:
     """SIGTERM and SIGINT let the workers commit first; a second one does not."""
 
     def __init__(self) -> None:
@@ -89,10 +89,10 @@ def run_until_stopped(
     drain: bool,
     host: str = "",
     port: int | None = None,
-    signals: Signals | None = None,
+    signals: StopSignals | None = None,
 ) -> bool:
     """True if a signal has stopped them."""
-    crew, signals = Crew(workers, drain), signals or Signals()
+    crew, signals = WorkerGroup(workers, drain), signals or StopSignals()
     if drain:
         crew.limit_patience(_DRAIN_PATIENCE_SECONDS)
     crew.start()

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import Crew
+from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import Settings
@@ -25,17 +25,17 @@ class Pipeline:
     """On the embedded log its workers stand by behind any that are running already."""
 
     def __init__(
-        self, settings: Settings, files: wiring.TraceFiles, is_frugal: bool = False
+        self, settings: Settings, files: wiring.RollingFormat, is_frugal: bool = False
     ) -> None:
         """Frugal workers hold less, for an import: it sends a flow's halves together, and fast."""
-        self._settings, self._crew = settings, Crew([])
+        self._settings, self._crew = settings, WorkerGroup([])
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
         elif is_frugal:
-            self._crew = Crew([*_frugal_workers(settings, files)])
+            self._crew = WorkerGroup([*_frugal_workers(settings, files)])
         else:
             sink = wiring.trace_sink(settings, files)
-            self._crew = Crew([wiring.convert(settings), wiring.pair(settings), sink])
+            self._crew = WorkerGroup([wiring.convert(settings), wiring.pair(settings), sink])
         self._crew.start()
 
     def flush(
@@ -79,7 +79,7 @@ class Pipeline:
         self._crew.finish()
 
 
-def _frugal_workers(settings: Settings, files: wiring.TraceFiles) -> Iterator[Worker]:
+def _frugal_workers(settings: Settings, files: wiring.RollingFormat) -> Iterator[Worker]:
     """All threads and Arrow share one heap, and large blocks go back to the system at once."""
     import pyarrow as pa
 

@@ -15,7 +15,7 @@ import psutil
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import children
-from ticktrace_cli.workers.group import PortTaken, Runnable, Signals, run_until_stopped
+from ticktrace_cli.workers.group import PortTaken, Runnable, StopSignals, run_until_stopped
 
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SHIPPERS_SHARE = 0.85  # of the container's memory
@@ -27,7 +27,7 @@ _PORT_TAKEN = 3  # an exit code
 
 def supervise(make: Callable[[], Runnable], host: str, port: int | None) -> None:
     """Returns after SIGTERM or SIGINT, once the shipper has sent what is left."""
-    signals = Signals()
+    signals = StopSignals()
 
     def ship() -> int:
         _limit_memory()
@@ -55,7 +55,7 @@ def supervise(make: Callable[[], Runnable], host: str, port: int | None) -> None
             time.sleep(0.1)
 
 
-def _run(ship: Callable[[], int], signals: Signals) -> int:
+def _run(ship: Callable[[], int], signals: StopSignals) -> int:
     is_told = signals.have_come
     child = children.fork(ship)
     while child.exitcode is None:

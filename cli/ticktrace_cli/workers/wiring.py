@@ -22,13 +22,13 @@ GRACE_SECONDS, WINDOW_SECONDS, MAX_HALVES = 5.0, 300.0, 250_000
 ROLL_SECONDS, ROLL_BYTES = 300.0, 128_000_000
 
 
-class TraceFiles(StrEnum):
+class RollingFormat(StrEnum):
     CHROME = "chrome"
     PERFETTO = "perfetto"
     NONE = "none"
 
 
-_SUFFIXES = {TraceFiles.CHROME: ".json.gz", TraceFiles.PERFETTO: ".pftrace.gz"}
+_SUFFIXES = {RollingFormat.CHROME: ".json.gz", RollingFormat.PERFETTO: ".pftrace.gz"}
 
 Drain = Annotated[bool, typer.Option("--drain", help="Commit and exit when caught up.")]
 Host = Annotated[str, option("metrics-host", "The address to listen on.")]
@@ -36,7 +36,7 @@ Port = Annotated[
     int | None,
     option("metrics-port", "Port of /metrics, /healthz and /readyz; 0 is any.", min=0, max=65535),
 ]
-Files = Annotated[TraceFiles, option("files", "Format of the rolling trace files, all gzipped.")]
+Files = Annotated[RollingFormat, option("files", "Format of the rolling trace files, all gzipped.")]
 Roll = Annotated[float, option("roll-seconds", "Longest time that a file stays open.", min=0)]
 Retention = Annotated[
     str | None, option("retention", "Remove what is older, such as 30d. Default: keep it all.")
@@ -95,7 +95,7 @@ def partition_counts(log: Log) -> tuple[int, int, int]:
 
 def trace_sink(
     settings: Settings,
-    files: TraceFiles = TraceFiles.CHROME,
+    files: RollingFormat = RollingFormat.CHROME,
     roll: float = ROLL_SECONDS,
     retention: str | None = None,
     roll_bytes: int = ROLL_BYTES,

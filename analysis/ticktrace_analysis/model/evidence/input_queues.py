@@ -17,7 +17,7 @@ _SAMPLE = np.dtype([("step", "i8"), ("rank", "i4"), ("queue", "u1"), ("empty", "
 
 
 @dataclass(frozen=True)
-class Queue:
+class QueueStats:
     """How many batches found it so."""
 
     empty: int
@@ -64,13 +64,13 @@ class Supply:
         """Those that have a queue."""
         return list(np.unique(join(self._samples)["rank"]).tolist())
 
-    def queues(self, ranks: Array | list[int], steps: Array | None = None) -> dict[str, Queue]:
+    def queues(self, ranks: Array | list[int], steps: Array | None = None) -> dict[str, QueueStats]:
         samples = join(self._samples)
         samples = samples[np.isin(samples["rank"], ranks)]
         if steps is not None:
             samples = samples[np.isin(samples["step"], steps) | (samples["step"] < 0)]
         return {
-            name: Queue(int(own["empty"].sum()), int(own["full"].sum()), len(own))
+            name: QueueStats(int(own["empty"].sum()), int(own["full"].sum()), len(own))
             for number, name in enumerate(QUEUES)
             if len(own := samples[samples["queue"] == number])
         }

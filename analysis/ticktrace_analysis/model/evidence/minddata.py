@@ -14,7 +14,7 @@ from ticktrace_schemas.rows import Array, groups
 _ROOT, _LOW_USAGE, _HIGH_USAGE, _STEP_DOWN = 0, 0.6, 0.8, 0.1
 
 
-class Operator(NamedTuple):
+class PipelineOperator(NamedTuple):
     id: int
     name: str
     workers: int
@@ -23,7 +23,7 @@ class Operator(NamedTuple):
 
 
 @dataclass
-class Loader:
+class MindDataPipeline:
     """One rank's. Its times are on a clock of its own, so they are not matched with steps."""
 
     first_batch_ns: int | None = None
@@ -42,7 +42,7 @@ class Loader:
         during = [busy for ns, busy in self.cpu if ns >= (self.first_batch_ns or 0)]
         return round(float(np.mean(during))) if during else None
 
-    def operators(self) -> list[Operator]:
+    def operators(self) -> list[PipelineOperator]:
         """From the last of the pipeline to the first."""
         found = (_operator(args, total / count) for args, (total, count) in self.sizes.items())
         return sorted(filter(None, found))
@@ -61,13 +61,16 @@ class Loader:
         ]
 
 
-def add(loaders: dict[int, Loader], rows: pa.Table) -> None:
+def add(loaders: dict[int, MindDataPipeline], rows: pa.Table) -> None:
     """Takes the events of the category `minddata`."""
     (names, name_texts), (args, args_texts) = coded(rows["name"]), coded(rows["args"])
     ranks, starts = numbers(rows["rank"]).astype(np.int64), numbers(rows["start_ns"])
     values, durations = numbers(rows["value"]), numbers(rows["duration_ns"])
     for key, at in groups(ranks << 32 | names).items():
-        loader, name = loaders.setdefault(key >> 32, Loader()), name_texts[names[at[0]]].as_py()
+        loader, name = (
+            loaders.setdefault(key >> 32, MindDataPipeline()),
+            name_texts[names[at[0]]].as_py(),
+        )
         if name == "get batch":
             loader.get_ns = [
                 loader.get_ns[0] + int(durations[at].sum()),
@@ -82,11 +85,13 @@ def add(loaders: dict[int, Loader], rows: pa.Table) -> None:
                 loader.sizes[args_texts[code].as_py()] += values[at[own]].sum(), len(own)
 
 
-def _operator(args: str, mean_size: float) -> Operator | None:
+def _operator(args: str, mean_size: float) -> PipelineOperator | None:
     """None where a trace has such a counter without its description."""
     try:
         about: Any = json.loads(args)
         usage, children = mean_size / max(about["capacity"], 1), [*map(int, about["children"])]
-        return Operator(int(about["id"]), str(about["operator"]), about["workers"], usage, children)
+        return PipelineOperator(
+            int(about["id"]), str(about["operator"]), about["workers"], usage, children
+        )
     except (ValueError, KeyError, TypeError):
         return None
