@@ -1,1 +1,1 @@
-"""Internal. The stateless stages between `raw` and `timeline`."""
+"""Internal. The stages between `raw` and `timeline`. They keep no state outside the log."""

@@ -13,84 +13,121 @@ from ticktrace_schemas.codec import MAX_BATCH_BYTES
 from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barrier, Flush
-from ticktrace_schemas.packing import Packed, unpack
+from ticktrace_schemas.packing import PackedBatch, unpack
 from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
+_MAX_ASSUMED_SPREAD = 8  # partitions; this bounds how much is converted at once
+
 
 class Convert(Stage):
-    stage, topic = "convert", Topic.RAW
+    """Converts raw batches for `timeline`, and sends the halves of flows to `halves` as well."""
 
-    def __init__(self, raw: int, halves: int, timeline: int) -> None:
-        """The arguments are the topics' partition counts."""
-        self._raw, self._halves, self._timeline = raw, halves, timeline
+    stage = "convert"
+    topic = Topic.RAW
+
+    def __init__(
+        self, raw_partitions: int, halves_partitions: int, timeline_partitions: int
+    ) -> None:
+        self._raw_partitions = raw_partitions
+        self._halves_partitions = halves_partitions
+        self._timeline_partitions = timeline_partitions
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
+        """Converts the batches, and passes the barriers on behind them."""
         outputs: list[Output] = []
-        packed = [d.message for d in deliveries if isinstance(d.message, Packed)]
-        for records in in_chunks(packed, self._share, MAX_BATCH_BYTES):
-            batch = convert(unpack(records, rows.RAW_EVENT))
-            batch = batch.with_distinct_strings() if len(records) > 1 else batch
-            kinds = batch.events["kind"]
-            halves = np.flatnonzero((kinds == Kind.FLOW_START) | (kinds == Kind.FLOW_END))
-            outputs += routing.to_timeline(batch, self._timeline)
-            outputs += routing.to_halves(batch, halves, self._halves)
+        records = [
+            delivery.message for delivery in deliveries if isinstance(delivery.message, PackedBatch)
+        ]
+        # Records are converted together while each partition's share still fits in one record.
+        for chunk in in_chunks(records, self._bytes_per_partition, MAX_BATCH_BYTES):
+            outputs += self._convert_and_route(chunk)
         for delivery in deliveries:
             if isinstance(delivery.message, Barrier):
-                barrier = replace(delivery.message, part=delivery.partition, parts=self._raw)
-                outputs += (Output(Topic.HALVES, n, barrier) for n in self._targets(barrier))
+                outputs += self._forward(delivery.message, delivery.partition)
         return outputs
 
-    def _share(self, record: Packed) -> int:
-        """What one partition gets of it. Records are converted together while that fits."""
-        streams = len(record.streams) // rows.REPORT.itemsize
-        size = len(record.strings) + streams * rows.STREAM.itemsize + len(record.threads)
+    def _bytes_per_partition(self, record: PackedBatch) -> int:
+        """Estimates how much of a record goes to one partition of `timeline`."""
+        stream_count = len(record.streams) // rows.REPORT.itemsize
+        size = len(record.strings) + len(record.threads)
+        size += stream_count * rows.STREAM.itemsize
         size += row_count(record.events) * rows.EVENT.itemsize
-        return size // max(min(streams, self._timeline, 8), 1)
+        spread = min(stream_count, self._timeline_partitions, _MAX_ASSUMED_SPREAD)
+        return size // max(spread, 1)
 
-    def _targets(self, barrier: Barrier) -> Sequence[int]:
+    def _convert_and_route(self, records: Sequence[PackedBatch]) -> list[Output]:
+        batch = convert(unpack(records, rows.RAW_EVENT))
+        if len(records) > 1:
+            batch = batch.with_distinct_strings()
+        kinds = batch.events["kind"]
+        halves = np.flatnonzero((kinds == Kind.FLOW_START) | (kinds == Kind.FLOW_END))
+        return [
+            *routing.to_timeline(batch, self._timeline_partitions),
+            *routing.to_halves(batch, halves, self._halves_partitions),
+        ]
+
+    def _forward(self, barrier: Barrier, from_partition: int) -> list[Output]:
+        """Passes a flush on to every partition of `halves`, and a sweep to the one that sent it."""
+        barrier = replace(barrier, part=from_partition, parts=self._raw_partitions)
+        partitions = range(self._halves_partitions)
         if isinstance(barrier, Flush):
-            return range(self._halves)
-        if not 0 <= barrier.partition < self._halves:
+            return [Output(Topic.HALVES, partition, barrier) for partition in partitions]
+        if barrier.partition not in partitions:
             raise BadRecord(f"a sweep is for partition {barrier.partition}, which halves lacks")
-        return [barrier.partition]
+        return [Output(Topic.HALVES, barrier.partition, barrier)]
 
 
 def convert(raw: Batch) -> Batch:
-    source, anchors = raw.events, raw.anchors
-    kinds, payload = source["kind"], source["payload"]
+    """Turns a batch of RAW_EVENT, in ticks, into a batch of EVENT, in Unix nanoseconds.
+
+    Raises BadRecord if its events or anchors make no sense.
+    """
+    raw_events = raw.events
+    anchors = raw.anchors
+    kinds = raw_events["kind"]
+    payloads = raw_events["payload"]  # What a payload is depends on the event's kind.
     if (kinds == Kind.FLOW).any():
         raise BadRecord("a raw batch has a paired flow")
     if not anchors["rate_ticks"].all():
         raise BadRecord("an anchor has a rate of zero ticks")
-    origins = raw.for_each_event(raw.streams["origin_ns"])
+    origins_ns = raw.for_each_event(raw.streams["origin_ns"])
 
-    def times(ticks: Array, anchor: Array) -> Array:
-        tick, rate_ns, rate_ticks, monotonic = (
-            look_up(anchors[column], anchor)
-            for column in ("tick", "rate_ns", "rate_ticks", "monotonic_ns")
-        )
-        if rows.sum_overflows(origins, monotonic):
+    def unix_ns(ticks: Array, anchor_rows: Array) -> Array:
+        monotonic_ns = look_up(anchors["monotonic_ns"], anchor_rows)
+        if rows.sum_overflows(origins_ns, monotonic_ns):
             raise BadRecord("an anchor is outside the years 1678 to 2262")
-        return to_ns(ticks, tick, origins + monotonic, rate_ns, rate_ticks)
+        return to_ns(
+            ticks,
+            anchor_ticks=look_up(anchors["tick"], anchor_rows),
+            anchor_ns=origins_ns + monotonic_ns,
+            rate_ns=look_up(anchors["rate_ns"], anchor_rows),
+            rate_ticks=look_up(anchors["rate_ticks"], anchor_rows),
+        )
 
     is_span = kinds == Kind.SPAN
-    start = times(source["start"], source["start_anchor"])
-    end = times(
-        np.where(is_span, payload, source["start"]),
-        np.where(is_span, source["end_anchor"], source["start_anchor"]),
+    start_ns = unix_ns(raw_events["start"], raw_events["start_anchor"])
+    end_ns = unix_ns(
+        np.where(is_span, payloads, raw_events["start"]),
+        np.where(is_span, raw_events["end_anchor"], raw_events["start_anchor"]),
     )
-    links = payload * (kinds == Kind.FLOW_END)
-    if len(links) and links.max() >= 1 << 62:
+
+    # Multiplying by a mask zeroes the other rows, and is quicker than `np.where`.
+    is_flow_end = kinds == Kind.FLOW_END
+    has_value = (kinds == Kind.COUNTER) | (kinds == Kind.PROBE)
+    links = payloads * is_flow_end
+    values = (payloads * has_value).view(np.float64)
+    if len(links) and links.max() > rows.MAX_INDEX:
         raise BadRecord("a flow end's number is out of range")
-    events = source.replace(
+
+    events = raw_events.replace(
         rows.EVENT,
-        start_ns=start,
+        start_ns=start_ns,
         # A thread that moves to another core can read a counter that is a few ticks behind.
-        duration_ns=np.maximum(end - start, 0),
-        value=(payload * ((kinds == Kind.COUNTER) | (kinds == Kind.PROBE))).view(np.float64),
+        duration_ns=np.maximum(end_ns - start_ns, 0),
+        value=values,
         link=links,
-        peer_thread=source["thread"],
+        peer_thread=raw_events["thread"],
     )
     return Batch(raw.strings, raw.streams, raw.threads, events)

@@ -8,105 +8,151 @@ from operator import attrgetter
 
 from ticktrace_schemas.batch import Batch
 
-_order = attrgetter("order")
-_LAST = 1 << 64
+_by_order = attrgetter("order")
+_ABOVE_ANY_ID = 1 << 64  # It sorts after every stream id and every index.
 
 
 @dataclass(slots=True, eq=False)
 class Half:
-    key: tuple[str, ...]
+    """The start or the end of a flow, which is one row of a batch."""
+
+    key: tuple[str, ...]  # job, attempt, scope, category, name and key
     is_end: bool
-    # (ns, relay, stream, index): a total order, so that arrival order never decides.
+    # (ns, is_relay, stream, index): a total order, so that the order of arrival never decides.
     # A relay is an end and a start at the same instant, with consecutive indexes.
     order: tuple[int, bool, int, int]
-    source: Batch
+    batch: Batch
     row: int
-    repeat: bool = False
-    settled: bool = False  # a start that has been used, or an end that has had its verdict
+    is_repeat: bool = False  # An earlier worker has had it too.
+    is_settled: bool = False  # a start that has been used, or an end that has had its verdict
+
+    @property
+    def job(self) -> str:
+        """The job that the flow belongs to."""
+        return self.key[0]
+
+    @property
+    def is_relay(self) -> bool:
+        """Whether it belongs to an end and a start at the same instant."""
+        return self.order[1]
 
 
 @dataclass(slots=True)
-class _Key:
-    starts: list[Half] = field(default_factory=list)
-    ends: dict[Half, None] = field(default_factory=dict)  # those without a verdict
+class _HalvesOfKey:
+    """The halves of one key that are held."""
+
+    starts: list[Half] = field(default_factory=list)  # sorted by their order
+    ends: dict[Half, None] = field(default_factory=dict)  # an ordered set of those with no verdict
 
 
 class Matcher:
-    """An end gets its verdict one grace period after it and a start of its key are both here."""
+    """Pairs ends with starts.
+
+    An end gets its verdict one grace period after both it and a start of its key are here. Halves
+    that are released without a partner are counted in `unpaired`, under "start" or "end".
+    """
 
     def __init__(self, grace_ms: int, unpaired: Counter[str]) -> None:
         self.pairs: list[tuple[Half, Half]] = []  # (start, end), for the caller to take
-        self._grace_ms, self._unpaired = grace_ms, unpaired
-        self._keys: dict[tuple[str, ...], _Key] = {}
-        self._due: deque[tuple[int, Half]] = deque()
+        self._grace_ms = grace_ms
+        self._unpaired = unpaired
+        self._by_key: dict[tuple[str, ...], _HalvesOfKey] = {}
+        self._due: deque[tuple[int, Half]] = deque()  # ends, each after the time of its verdict
 
     def next_due_ms(self) -> int | None:
-        while self._due and self._due[0][1].settled:
+        """Returns when the next verdict is due, or None if no end is in its grace period."""
+        while self._due:
+            due_ms, end = self._due[0]
+            if not end.is_settled:
+                return due_ms
             self._due.popleft()
-        return self._due[0][0] if self._due else None
+        return None
 
     def add(self, half: Half, now_ms: int) -> None:
-        key = self._keys.get(half.key) or self._keys.setdefault(half.key, _Key())
+        """Holds a half until it is released, and begins the grace of ends that can now pair."""
+        held = self._by_key.get(half.key)
+        if held is None:
+            held = self._by_key[half.key] = _HalvesOfKey()
+        starts = held.starts
         if half.is_end:
-            key.ends[half] = None
-            if key.starts:
+            held.ends[half] = None
+            if starts:
                 self._due.append((now_ms + self._grace_ms, half))
             return
-        at = bisect_left(key.starts, half.order, key=_order)
-        if at < len(key.starts) and key.starts[at].order == half.order:  # delivered twice
-            half.settled, key.starts[at].settled = key.starts[at].settled, True
-            key.starts[at] = half
+
+        position = bisect_left(starts, half.order, key=_by_order)
+        if position < len(starts) and starts[position].order == half.order:
+            # It was delivered twice. The new copy takes over, and the old one no longer counts.
+            earlier_copy = starts[position]
+            half.is_settled = earlier_copy.is_settled
+            earlier_copy.is_settled = True
+            starts[position] = half
             return
-        key.starts.insert(at, half)
+        starts.insert(position, half)
         # Ends were waiting if there was no start, or only a relay's own.
-        if len(key.starts) <= 2:
-            waiting = (end for end in key.ends if len(key.starts) == 1 or end.order[1])
-            self._due.extend((now_ms + self._grace_ms, end) for end in waiting)
+        if len(starts) <= 2:
+            for end in held.ends:
+                if len(starts) == 1 or end.is_relay:
+                    self._due.append((now_ms + self._grace_ms, end))
 
     def advance(self, now_ms: int) -> None:
+        """Gives a verdict to each end whose grace period is over."""
         while self._due and self._due[0][0] <= now_ms:
-            self._decide(self._due.popleft()[1])
+            _, end = self._due.popleft()
+            self._decide(end)
 
-    def skip_grace(self, wanted: Callable[[Half], bool]) -> None:
+    def skip_grace(self, is_wanted: Callable[[Half], bool]) -> None:
+        """Gives a verdict at once to the wanted ends that are in their grace period."""
         for _, end in self._due:
-            if wanted(end):
+            if is_wanted(end):
                 self._decide(end)
 
     def release(self, halves: Iterable[Half]) -> None:
         """Lets go of halves, after giving a verdict to each end that depends on one of them."""
         for half in halves:
+            held = self._by_key.get(half.key)
             if half.is_end:
                 self._decide(half)
-            elif key := self._keys.get(half.key):
-                at = bisect_left(key.starts, half.order, key=_order)
-                if at < len(key.starts) and key.starts[at] is half:
-                    for end in [end for end in key.ends if _best(key.starts, end) is half]:
+            elif held:
+                position = bisect_left(held.starts, half.order, key=_by_order)
+                if position < len(held.starts) and held.starts[position] is half:
+                    dependents = [end for end in held.ends if _best_start(held.starts, end) is half]
+                    for end in dependents:
                         self._decide(end)
-                    del key.starts[at]
+                    del held.starts[position]
+
             # What became of a half that is read again is not known: its partner may be gone.
-            if not half.settled and not half.repeat:
+            if not half.is_settled and not half.is_repeat:
                 self._unpaired["end" if half.is_end else "start"] += 1
-            half.settled = True
-            if key := self._keys.get(half.key):
-                key.ends.pop(half, None)
-                if not key.starts and not key.ends:
-                    del self._keys[half.key]
+            half.is_settled = True
+            if held:
+                held.ends.pop(half, None)
+                if not held.starts and not held.ends:
+                    del self._by_key[half.key]
 
     def _decide(self, end: Half) -> None:
-        if end.settled:
+        """Pairs an end with its best start. Without one, the end goes on waiting."""
+        if end.is_settled:
             return
-        key = self._keys[end.key]
-        if start := _best(key.starts, end):
-            start.settled = end.settled = True
-            del key.ends[end]
+        held = self._by_key[end.key]
+        start = _best_start(held.starts, end)
+        if start:
+            start.is_settled = True
+            end.is_settled = True
+            del held.ends[end]
             self.pairs.append((start, end))
 
 
-def _best(starts: list[Half], end: Half) -> Half | None:
-    """The latest start at or before the end; failing that, the earliest after it."""
-    ns, relay, stream, index = end.order
-    at = bisect_right(starts, end.order if relay else (ns, True, _LAST, _LAST), key=_order)
-    if at:
-        return starts[at - 1]
-    own = (ns, True, stream, index + 1) if relay else None
-    return next((start for start in starts[:2] if start.order != own), None)
+def _best_start(starts: list[Half], end: Half) -> Half | None:
+    """Returns the latest start at or before the end; failing that, the earliest after it.
+
+    A relay's end never pairs with the same relay's start.
+    """
+    ns, is_relay, stream, index = end.order
+    # An ordinary end comes after every start of the same nanosecond.
+    upper_bound = end.order if is_relay else (ns, True, _ABOVE_ANY_ID, _ABOVE_ANY_ID)
+    position = bisect_right(starts, upper_bound, key=_by_order)
+    if position:
+        return starts[position - 1]
+    own_start_order = (ns, True, stream, index + 1) if is_relay else None
+    return next((start for start in starts[:2] if start.order != own_start_order), None)

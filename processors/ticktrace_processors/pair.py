@@ -26,191 +26,251 @@ from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
 _BYTES_PER_HALF = 256  # Long keys count as several halves against the cap.
-_TICK_SECONDS = (0.1, 10.0)
-_LONGEST_SILENCE_MS = 15_000  # While anything is held, ticks keep a working log less silent.
+_MIN_TICK_SECONDS = 0.1
+_MAX_TICK_SECONDS = 10.0
+_MAX_SILENCE_MS = 15_000  # While anything is held, ticks keep a working log less silent than this.
 _SWEEPS_PER_WINDOW = 10
+_MIN_SWEEP_INTERVAL_MS = 1000
 
 
 @dataclass(frozen=True)
 class Limits:
-    grace_seconds: float
-    window_seconds: float
+    """How long `pair` waits for halves, and how many it holds."""
+
+    grace_seconds: float  # how long an end waits for a better start, once it has one
+    window_seconds: float  # how long a half is held
     max_halves: int  # for each partition
-    # False where workers run only now and then, so that a silence before this one's start is rest.
+    # False where workers run only now and then. A silence before this worker's start is then no
+    # outage, and counts in full.
     always_on: bool = True
 
 
 @dataclass(slots=True)
-class _Held:
+class _HeldRecord:
+    """The halves of one record, which are let go together."""
+
     offset: int
-    until_ms: int
-    weight: int
+    expires_ms: int
+    weight: int  # what it counts as against `max_halves`
     halves: list[Half]
 
 
 @dataclass
-class _Partition:
+class _PartitionState:
+    """What is held of one partition of `halves`, and that partition's time."""
+
     matcher: Matcher
-    held: deque[_Held] = field(default_factory=deque)
+    held: deque[_HeldRecord] = field(default_factory=deque)  # oldest first
     barriers: Barriers = field(default_factory=Barriers)
-    weight: int = 0
-    log_ms: int = 0  # the last record's append time
-    replaying: bool = False  # whether that record was a repeat
-    now_ms: int = 0  # advances with that, but not through an outage
-    sweep_ms: int = 0  # the earliest time for another sweep
-    active_at: float = 0.0  # on this machine's monotonic clock, which only times the ticks
+    weight: int = 0  # of all that is held
+    last_append_ms: int = 0  # the last record's append time
+    is_replaying: bool = False  # whether that record was a repeat
+    now_ms: int = 0  # It advances with the append time, but not through an outage.
+    earliest_sweep_ms: int = 0
+    last_active_at: float = 0.0  # on this machine's monotonic clock, which only times the ticks
 
     @property
     def sweep_due_ms(self) -> int:
-        return max(self.held[0].until_ms, self.sweep_ms)
+        """When the next sweep is due. Only for a partition that holds something."""
+        return max(self.held[0].expires_ms, self.earliest_sweep_ms)
+
+    def tick_interval_seconds(self) -> float:
+        """Returns how long the partition may be idle before a verdict or a sweep needs the time."""
+        due_ms = self.sweep_due_ms
+        verdict_due_ms = self.matcher.next_due_ms()
+        if verdict_due_ms:
+            due_ms = min(due_ms, verdict_due_ms)
+        seconds = (due_ms - self.now_ms) / 1000
+        return min(max(seconds, _MIN_TICK_SECONDS), _MAX_TICK_SECONDS)
+
+    def release_oldest(self) -> None:
+        """Lets go of the oldest record's halves."""
+        oldest = self.held.popleft()
+        self.weight -= oldest.weight
+        self.matcher.release(oldest.halves)
+
+    def skip_grace(self, job: str) -> None:
+        """Gives a verdict at once to the waiting ends of one job, or of EVERY_JOB."""
+        self.matcher.skip_grace(lambda end: job == EVERY_JOB or job == end.job)
 
 
 class Pair(Stage):
-    stage, topic = "pair", Topic.HALVES
+    """Holds the halves of flows for a while, and sends each pair to `timeline` as one flow."""
 
-    def __init__(self, raw: int, halves: int, timeline: int, limits: Limits) -> None:
-        """`raw`, `halves` and `timeline` are the topics' partition counts."""
-        self._raw, self._halves, self._timeline, self._limits = raw, halves, timeline, limits
+    stage = "pair"
+    topic = Topic.HALVES
+
+    def __init__(
+        self, raw_partitions: int, halves_partitions: int, timeline_partitions: int, limits: Limits
+    ) -> None:
+        self._raw_partitions = raw_partitions
+        self._halves_partitions = halves_partitions
+        self._timeline_partitions = timeline_partitions
+        self._limits = limits
         self._window_ms = round(limits.window_seconds * 1000)
-        self._partitions: dict[int, _Partition] = {}
+        self._states: dict[int, _PartitionState] = {}
         self._unpaired: Counter[str] = Counter()
         self._evicted = 0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
+        """Takes in halves, ticks and barriers. Returns the flows now decided, and then barriers."""
         barriers: list[Output] = []
         for delivery in deliveries:
-            state, message = self._state(delivery.partition), delivery.message
-            self._advance(state, delivery)
+            state = self._state_of(delivery.partition)
+            message = delivery.message
+            self._advance_time(state, delivery)
             if isinstance(message, Batch):
                 self._hold(state, delivery, message)
             elif isinstance(message, Sweep) and state.barriers.completes(message):
                 while state.held and state.held[0].offset < message.offset:
-                    self._release_oldest(state)
+                    state.release_oldest()
             elif isinstance(message, Flush) and state.barriers.completes(message):
-                self._skip_grace(state, message.job)
+                state.skip_grace(message.job)
                 if not delivery.repeat:
-                    flush = replace(message, part=delivery.partition, parts=self._halves)
-                    barriers += (Output(Topic.TIMELINE, n, flush) for n in range(self._timeline))
+                    barriers += self._forward_flush(message, delivery.partition)
             if state.held and state.sweep_due_ms <= state.now_ms and not delivery.repeat:
-                barriers += self._sweep(state, delivery)
-        return self._flows() + barriers
+                barriers += self._start_sweep(state, delivery)
+        return self._take_flows() + barriers
 
     def poll(self) -> list[Output]:
-        """The log's time comes only with records, so an idle partition gets a tick when due."""
-        ticks, (soonest, latest) = [], _TICK_SECONDS
-        for number, state in self._partitions.items():
-            if state.held:
-                due_ms = min(state.matcher.next_due_ms() or 1 << 62, state.sweep_due_ms)
-                wait = min(max((due_ms - state.now_ms) / 1000, soonest), latest)
-                if time.monotonic() - state.active_at >= wait:
-                    state.active_at = time.monotonic()
-                    ticks.append(Output(Topic.HALVES, number, Tick()))
+        """Sends a tick to each idle partition that needs one: only records bring the log's time."""
+        ticks = []
+        for partition, state in self._states.items():
+            now = time.monotonic()
+            if state.held and now - state.last_active_at >= state.tick_interval_seconds():
+                state.last_active_at = now
+                ticks.append(Output(Topic.HALVES, partition, Tick()))
         return ticks
 
     def drain(self) -> list[Output]:
-        for state in self._partitions.values():
-            state.matcher.skip_grace(lambda end: True)
-        return self._flows()
+        """Pairs every end that has a start, without waiting for its grace period."""
+        for state in self._states.values():
+            state.skip_grace(EVERY_JOB)
+        return self._take_flows()
 
     def held(self, partition: int) -> int | None:
-        state = self._partitions.get(partition)
+        """Returns the offset of the oldest record whose halves are held."""
+        state = self._states.get(partition)
         return state.held[0].offset if state and state.held else None
 
     def revoke(self, partition: int) -> None:
-        self._partitions.pop(partition, None)
+        """Forgets a partition's halves, which its next owner reads again."""
+        self._states.pop(partition, None)
 
     def samples(self) -> Iterator[Sample]:
-        held = sum(state.weight for state in list(self._partitions.values()))
-        yield Sample(metrics.HALVES_HELD, (), held)
+        """Yields how many halves are held, were evicted at the cap, and stayed unpaired."""
+        held_weight = sum(state.weight for state in list(self._states.values()))
+        yield Sample(metrics.HALVES_HELD, (), held_weight)
         yield Sample(metrics.HALVES_EVICTED, (), self._evicted)
-        for half in ("start", "end"):
-            yield Sample(metrics.HALVES_UNPAIRED, (half,), self._unpaired[half])
+        for side in ("start", "end"):
+            yield Sample(metrics.HALVES_UNPAIRED, (side,), self._unpaired[side])
 
-    def _state(self, partition: int) -> _Partition:
-        if partition not in self._partitions:
+    def _state_of(self, partition: int) -> _PartitionState:
+        if partition not in self._states:
             grace_ms = round(self._limits.grace_seconds * 1000)
-            self._partitions[partition] = _Partition(Matcher(grace_ms, self._unpaired))
-        return self._partitions[partition]
+            self._states[partition] = _PartitionState(Matcher(grace_ms, self._unpaired))
+        return self._states[partition]
 
-    def _advance(self, state: _Partition, delivery: Delivery) -> None:
-        silence_ms = max(delivery.time_ms - state.log_ms, 0)
-        is_rest = state.replaying and not self._limits.always_on
-        state.now_ms += silence_ms if is_rest else min(silence_ms, _LONGEST_SILENCE_MS)
-        state.log_ms, state.replaying = delivery.time_ms, delivery.repeat
-        state.active_at = time.monotonic()
+    def _advance_time(self, state: _PartitionState, delivery: Delivery) -> None:
+        """Moves the partition's time on to a record's, and gives the verdicts that fall due."""
+        silence_ms = max(delivery.time_ms - state.last_append_ms, 0)
+        is_between_runs = state.is_replaying and not self._limits.always_on
+        if not is_between_runs:
+            silence_ms = min(silence_ms, _MAX_SILENCE_MS)
+        state.now_ms += silence_ms
+        state.last_append_ms = delivery.time_ms
+        state.is_replaying = delivery.repeat
+        state.last_active_at = time.monotonic()
         state.matcher.advance(state.now_ms)
 
-    def _hold(self, state: _Partition, delivery: Delivery, batch: Batch) -> None:
-        events = batch.events
-        ids = batch.for_each_event(batch.streams["id"])
-        order = events["start_ns"], events["flags"] & Flag.RELAY > 0, ids, events["index"]
-        orders = zip(*(column.tolist() for column in order), strict=True)
-        each = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)
-        halves = [
-            Half(key, kind == Kind.FLOW_END, order, batch, row, delivery.repeat)
-            for row, (key, kind, order) in enumerate(each)
-            if kind in (Kind.FLOW_START, Kind.FLOW_END)
-        ]
+    def _hold(self, state: _PartitionState, delivery: Delivery, batch: Batch) -> None:
+        """Holds a batch's halves, and evicts the oldest records if that exceeds the cap."""
+        halves = _halves_in(batch, is_repeat=delivery.repeat)
         for half in halves:
             state.matcher.add(half, state.now_ms)
         weight = max(len(halves), batch.size() // _BYTES_PER_HALF, 1)
-        state.held.append(_Held(delivery.offset, state.now_ms + self._window_ms, weight, halves))
+        expires_ms = state.now_ms + self._window_ms
+        state.held.append(_HeldRecord(delivery.offset, expires_ms, weight, halves))
         state.weight += weight
         while state.weight > self._limits.max_halves:
-            self._evicted += 0 if delivery.repeat else len(state.held[0].halves)
-            self._release_oldest(state)
+            if not delivery.repeat:
+                self._evicted += len(state.held[0].halves)
+            state.release_oldest()
 
-    def _sweep(self, state: _Partition, delivery: Delivery) -> list[Output]:
-        state.sweep_ms = state.now_ms + max(self._window_ms // _SWEEPS_PER_WINDOW, 1000)
-        recent = (held.offset for held in state.held if held.until_ms > state.now_ms)
-        sweep = Sweep(delivery.partition, next(recent, delivery.offset + 1))
-        return [Output(Topic.RAW, n, sweep) for n in range(self._raw)]
+    def _forward_flush(self, flush: Flush, from_partition: int) -> list[Output]:
+        flush = replace(flush, part=from_partition, parts=self._halves_partitions)
+        partitions = range(self._timeline_partitions)
+        return [Output(Topic.TIMELINE, partition, flush) for partition in partitions]
 
-    @staticmethod
-    def _release_oldest(state: _Partition) -> None:
-        oldest = state.held.popleft()
-        state.weight -= oldest.weight
-        state.matcher.release(oldest.halves)
+    def _start_sweep(self, state: _PartitionState, delivery: Delivery) -> list[Output]:
+        """Sends a sweep through `raw`, for the records whose window is over."""
+        interval_ms = max(self._window_ms // _SWEEPS_PER_WINDOW, _MIN_SWEEP_INTERVAL_MS)
+        state.earliest_sweep_ms = state.now_ms + interval_ms
+        unexpired = (record.offset for record in state.held if record.expires_ms > state.now_ms)
+        sweep = Sweep(delivery.partition, offset=next(unexpired, delivery.offset + 1))
+        return [Output(Topic.RAW, partition, sweep) for partition in range(self._raw_partitions)]
 
-    @staticmethod
-    def _skip_grace(state: _Partition, job: str) -> None:
-        state.matcher.skip_grace(lambda end: job in (EVERY_JOB, end.key[0]))
-
-    def _flows(self) -> list[Output]:
+    def _take_flows(self) -> list[Output]:
+        """Turns the pairs that the matchers have made since the last call into outputs."""
         pairs = []
-        for state in self._partitions.values():
+        for state in self._states.values():
             pairs += state.matcher.pairs
             state.matcher.pairs.clear()
         if not pairs:
             return []
-        return list(routing.to_timeline(_join(pairs), self._timeline))
+        return list(routing.to_timeline(_flow_batch(pairs), self._timeline_partitions))
 
 
-def _join(pairs: list[tuple[Half, Half]]) -> Batch:
-    """A flow row for each pair, in the order of its identity."""
-    pairs.sort(key=lambda pair: pair[1].order[2:])
-    batch, at = _gather([half for pair in pairs for half in pair])
-    starts, ends = batch.events.take(at[0::2]), batch.events.take(at[1::2])
-    latencies = ends["start_ns"] - starts["start_ns"]
+def _halves_in(batch: Batch, is_repeat: bool) -> list[Half]:
+    events = batch.events
+    is_relay = (events["flags"] & Flag.RELAY) > 0
+    orders = zip(
+        events["start_ns"].tolist(),
+        is_relay.tolist(),
+        batch.for_each_event(batch.streams["id"]).tolist(),
+        events["index"].tolist(),
+        strict=True,
+    )
+    by_row = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)
+    return [
+        Half(key, kind == Kind.FLOW_END, order, batch, row, is_repeat)
+        for row, (key, kind, order) in enumerate(by_row)
+        if kind in (Kind.FLOW_START, Kind.FLOW_END)
+    ]
+
+
+def _flow_batch(pairs: list[tuple[Half, Half]]) -> Batch:
+    """Makes a batch with a flow for each pair, in the order of the flows' identities."""
+    pairs.sort(key=_stream_and_index_of_end)
+    batch, positions = _gather([half for pair in pairs for half in pair])
+    starts = batch.events.take(positions[0::2])
+    ends = batch.events.take(positions[1::2])
+    latencies_ns = ends["start_ns"] - starts["start_ns"]
     flows = ends.replace(
         kind=np.full(len(ends), Kind.FLOW),
         index=ends["link"],
         link=starts["index"],
         start_ns=starts["start_ns"],
-        duration_ns=latencies,
+        duration_ns=latencies_ns,
         peer_thread=starts["thread"],
-        flags=np.where(latencies < 0, Flag.SKEWED, 0),
+        flags=np.where(latencies_ns < 0, Flag.SKEWED, 0),
     )
     return replace(batch, events=flows)
 
 
+def _stream_and_index_of_end(pair: tuple[Half, Half]) -> tuple[int, int]:
+    _, end = pair
+    return end.order[2:]
+
+
 def _gather(halves: list[Half]) -> tuple[Batch, Array]:
-    """One batch with these halves, and the position of each in it."""
-    by_source: dict[Batch, list[int]] = {}
+    """Copies halves out of their batches into one, and also returns the position of each in it."""
+    numbers_by_batch: dict[Batch, list[int]] = {}
     for number, half in enumerate(halves):
-        by_source.setdefault(half.source, []).append(number)
+        numbers_by_batch.setdefault(half.batch, []).append(number)
     parts = [
-        source.select(np.array([halves[number].row for number in numbers]))
-        for source, numbers in by_source.items()
+        batch.select(np.array([halves[number].row for number in numbers]))
+        for batch, numbers in numbers_by_batch.items()
     ]
-    return concat(parts), np.argsort(np.concatenate(list(by_source.values())))
+    numbers_as_gathered = np.concatenate(list(numbers_by_batch.values()))
+    return concat(parts), np.argsort(numbers_as_gathered)

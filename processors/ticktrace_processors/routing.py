@@ -1,4 +1,8 @@
-"""Sends events to the partitions that they belong to."""
+"""Sends events to the partitions that they belong to.
+
+An output has one job and one partition. A *destination* is both in one integer, by which NumPy can
+group events: `job_number * partitions + partition`.
+"""
 
 from collections.abc import Iterator
 
@@ -10,59 +14,75 @@ from ticktrace_schemas.rows import Array, Flag, State
 from ticktrace_schemas.stage import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
 
+_SCOPE_FLAGS = Flag.RANK_SCOPE | Flag.STREAM_SCOPE
+
 
 def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
-    """One batch for each job and partition, with the heartbeats of the streams that go there."""
-    text, streams = batch.strings, batch.streams
-    places = np.array(
-        [timeline_partition(text[j], r, partitions) for j, r in streams[["job", "rank"]].tolist()]
-    )
-    places += _job_numbers(batch) * partitions
-    if (places == places[0]).all() and streams["state"].all():
-        yield Output(Topic.TIMELINE, int(places[0]) % partitions, batch)
+    """Yields a batch for each job and partition, with the reports of the streams that go there."""
+    stream_partitions = [
+        timeline_partition(batch.strings[job], rank, partitions)
+        for job, rank in batch.streams[["job", "rank"]].tolist()
+    ]
+    destinations = _job_numbers(batch) * partitions + stream_partitions
+    is_reported = batch.streams["state"] != State.UNREPORTED
+    if (destinations == destinations[0]).all() and is_reported.all():
+        yield Output(Topic.TIMELINE, int(destinations[0]) % partitions, batch)
         return
-    events = rows.groups(batch.for_each_event(places))
-    reported, none = np.flatnonzero(streams["state"] != State.UNREPORTED), np.zeros(0, int)
-    reports = {place: reported[at] for place, at in rows.groups(places[reported]).items()}
-    for place in sorted(events.keys() | reports.keys()):
-        part = batch.select(events.get(place, none), reports.get(place))
-        yield Output(Topic.TIMELINE, place % partitions, part)
+
+    events = rows.groups(batch.for_each_event(destinations))
+    reported_rows = np.flatnonzero(is_reported)
+    reports = {
+        destination: reported_rows[positions]
+        for destination, positions in rows.groups(destinations[reported_rows]).items()
+    }
+    no_events = np.zeros(0, int)
+    for destination in sorted(events.keys() | reports.keys()):
+        part = batch.select(events.get(destination, no_events), reports.get(destination))
+        yield Output(Topic.TIMELINE, destination % partitions, part)
 
 
-def to_halves(batch: Batch, halves: Array, partitions: int) -> Iterator[Output]:
-    """The events at these positions, each to the partition of its key."""
-    if not len(halves):
+def to_halves(batch: Batch, positions: Array, partitions: int) -> Iterator[Output]:
+    """Yields batches that take the halves at these positions to the partitions of their keys."""
+    if not len(positions):
         return
-    batch = batch.select(halves)
-    batch.streams["state"] = State.UNREPORTED
-    places = batch.for_each_event(_job_numbers(batch)) * partitions
+    halves = batch.select(positions)
+    halves.streams["state"] = State.UNREPORTED
+    destinations = halves.for_each_event(_job_numbers(halves)) * partitions
     if partitions > 1:
-        places += [partition_of("\0".join(key), partitions) for key in flow_keys(batch)]
-    for place, events in rows.groups(places).items():
-        yield Output(Topic.HALVES, place % partitions, batch.select(events))
+        destinations += [partition_of("\0".join(key), partitions) for key in flow_keys(halves)]
+    for destination, events in rows.groups(destinations).items():
+        yield Output(Topic.HALVES, destination % partitions, halves.select(events))
 
 
 def flow_keys(batch: Batch) -> list[tuple[str, ...]]:
-    """For each half: job, attempt, scope, category, name and key."""
-    text = batch.strings
-    scopes = [
+    """Returns the full key of each half: its job, attempt, scope, category, name and key."""
+    strings = batch.strings
+    # For each stream, the first three parts of a key, by the half's scope flags.
+    prefixes = [
         {
-            0: (text[job], text[attempt], "job"),
-            Flag.RANK_SCOPE: (text[job], text[attempt], f"rank {rank}"),
-            Flag.STREAM_SCOPE: (text[job], text[attempt], f"stream {stream}"),
-            Flag.RANK_SCOPE | Flag.STREAM_SCOPE: (text[job], text[attempt], f"stream {stream}"),
+            0: (strings[job], strings[attempt], "job"),
+            Flag.RANK_SCOPE: (strings[job], strings[attempt], f"rank {rank}"),
+            Flag.STREAM_SCOPE: (strings[job], strings[attempt], f"stream {stream}"),
+            _SCOPE_FLAGS: (strings[job], strings[attempt], f"stream {stream}"),
         }
         for job, attempt, rank, stream in batch.streams[["job", "attempt", "rank", "id"]].tolist()
     ]
     events = batch.events
-    scope_flags = events["flags"] & (Flag.RANK_SCOPE | Flag.STREAM_SCOPE)
-    columns = batch.stream_rows(), scope_flags, events["category"], events["name"], events["key"]
+    halves = zip(
+        batch.stream_rows().tolist(),
+        (events["flags"] & _SCOPE_FLAGS).tolist(),
+        events["category"].tolist(),
+        events["name"].tolist(),
+        events["key"].tolist(),
+        strict=True,
+    )
     return [
-        (*scopes[stream][scope], text[category], text[name], text[key])
-        for stream, scope, category, name, key in zip(*(c.tolist() for c in columns), strict=True)
+        (*prefixes[stream_row][scope], strings[category], strings[name], strings[key])
+        for stream_row, scope, category, name, key in halves
     ]
 
 
 def _job_numbers(batch: Batch) -> Array:
-    jobs = Strings()
-    return np.array([jobs(batch.strings[job]) for job in batch.streams["job"].tolist()])
+    """Returns for each stream a small number, which is the same for the streams of one job."""
+    number_of = Strings()
+    return np.array([number_of(batch.strings[job]) for job in batch.streams["job"].tolist()])

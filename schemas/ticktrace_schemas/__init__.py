@@ -1,1 +1,1 @@
-"""Internal. What travels on the topics, and the protocol of the steps that handle it."""
+"""Internal. The records that travel on the topics, and the protocol of the stages that use them."""

@@ -1,6 +1,6 @@
 """Who may use the log, the store and the data folder: their user, or the group they were made for.
 
-The umask has no say. The usual one would let every user of the host read every trace.
+The umask is ignored, because the usual one would let every user of the host read every trace.
 """
 
 import os
@@ -9,54 +9,65 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_PRIVATE = stat.S_IRWXU
-_LIKE_TMP = stat.S_IWOTH | stat.S_ISVTX
+_OWNER_BITS = stat.S_IRWXU
+_WORLD_WRITABLE_STICKY = stat.S_IWOTH | stat.S_ISVTX  # as /tmp is
+_FILE_MODE_MASK = 0o660  # A file is never executable.
 
 
 @dataclass(frozen=True)
 class Access:
-    """The rights of all that is made below `root`, a folder that the user has named."""
+    """The permissions of everything that is created below `root`, a folder that the user named."""
 
     root: Path
-    group_bits: int
-    group: int
+    group_bits: int  # the group's part of a folder's mode, or 0 if the root is private
+    group: int  # the id of that group
 
     @classmethod
     def of(cls, root: Path) -> "Access":
-        """A new root is shared only if the folder above it was made for a group."""
+        """Works out from the root's mode whether it is private, or shared with a group.
+
+        A root that does not exist yet is shared only if the folder above it was made for a group.
+        """
         nearest = next(folder for folder in (root, *root.parents) if folder.exists())
-        found = nearest.stat()
-        bits = found.st_mode & stat.S_IRWXG
-        is_writable = bool(bits & stat.S_IWGRP) and found.st_mode & _LIKE_TMP != _LIKE_TMP
-        is_closed_to_others = not found.st_mode & stat.S_IRWXO
+        info = nearest.stat()
+        group_bits = info.st_mode & stat.S_IRWXG
+        is_like_tmp = info.st_mode & _WORLD_WRITABLE_STICKY == _WORLD_WRITABLE_STICKY
+        is_group_writable = bool(group_bits & stat.S_IWGRP) and not is_like_tmp
+        is_closed_to_others = not info.st_mode & stat.S_IRWXO
         if nearest == root:
-            is_shared = is_writable or is_closed_to_others
-        else:  # A umask of 002 alone makes a folder writable for the user's own group.
-            is_meant = bool(found.st_mode & stat.S_ISGID) or found.st_gid != os.getegid()
-            is_shared = is_writable and (is_meant or is_closed_to_others)
-        return cls(root, bits if is_shared else 0, found.st_gid)
+            is_shared = is_group_writable or is_closed_to_others
+        else:
+            # A umask of 002 alone makes a folder writable for the user's own group.
+            is_group_chosen = bool(info.st_mode & stat.S_ISGID) or info.st_gid != os.getegid()
+            is_shared = is_group_writable and (is_group_chosen or is_closed_to_others)
+        return cls(root, group_bits=group_bits if is_shared else 0, group=info.st_gid)
 
     def make_folder(self, folder: Path) -> None:
-        """With those above it. Below the root, those that this user owns get these rights too."""
-        mode = _PRIVATE | self.group_bits | (stat.S_ISGID if self.group_bits else 0)
-        for each in reversed((folder, *folder.parents)):
-            is_new = not each.exists()
+        """Creates a folder and its parents with these permissions.
+
+        Below the root, folders that exist already get them too, if this user owns them.
+        """
+        mode = _OWNER_BITS | self.group_bits
+        if self.group_bits:
+            mode |= stat.S_ISGID
+        for path in reversed((folder, *folder.parents)):
+            is_new = not path.exists()
             if is_new:
-                each.mkdir(_PRIVATE, exist_ok=True)
-            if is_new or self.root in each.parents:
-                self._grant(each, mode)
+                path.mkdir(_OWNER_BITS, exist_ok=True)
+            if is_new or self.root in path.parents:
+                self._grant(path, mode)
 
     def open(self, path: Path) -> int:
-        """A descriptor for reading and writing the file, which is created if it is absent."""
-        mode = (_PRIVATE | self.group_bits) & 0o660
+        """Returns a descriptor for reading and writing a file, which is created if it is absent."""
+        mode = (_OWNER_BITS | self.group_bits) & _FILE_MODE_MASK
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._grant(fd, mode)
         return fd
 
     def _grant(self, target: Path | int, mode: int) -> None:
-        found = os.stat(target)
+        info = os.stat(target)
         with suppress(OSError):  # It is another user's, or its file system has no modes.
-            if self.group_bits and found.st_gid != self.group:
+            if self.group_bits and info.st_gid != self.group:
                 os.chown(target, -1, self.group)
-            if stat.S_IMODE(found.st_mode) != mode and found.st_uid == os.geteuid():
+            if stat.S_IMODE(info.st_mode) != mode and info.st_uid == os.geteuid():
                 os.chmod(target, mode)

@@ -1,4 +1,4 @@
-"""A batch: events, with all the tables that they point into, so that it explains itself."""
+"""A batch: events, with all the tables that they point into, so that it is self-contained."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,8 @@ from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array
 
 _T = TypeVar("_T")
+_TOO_LARGE_PLACEHOLDER = '{"args":"<too large>"}'
+_SHORT_COLUMN_ROWS = 256  # Up to here, testing a column for being constant saves no time.
 
 
 class Strings:
@@ -21,23 +23,30 @@ class Strings:
         self._numbers = dict(zip(table, count()))
 
     def __call__(self, text: str) -> int:
+        """Returns the number of a string, and adds the string if it is new."""
         return self._numbers.setdefault(text, len(self._numbers))
 
     def table(self) -> list[str]:
+        """Returns the strings so far, in the order of their numbers."""
         return list(self._numbers)
 
 
 def distinct(strings: Sequence[str], numbers: Array) -> tuple[list[str], Array]:
-    """The table of these strings, in which each stands once, and the place of each in it."""
+    """Returns a table without duplicates of the strings with these numbers, and each new number."""
     texts = list(map(strings.__getitem__, numbers.tolist()))
-    if len(table := dict.fromkeys(texts)) == len(texts):
+    unique = dict.fromkeys(texts)
+    if len(unique) == len(texts):
         return texts, np.arange(len(texts))
-    return list(table), np.fromiter(map(dict(zip(table, count())).get, texts), int, len(texts))
+    new_numbers = dict(zip(unique, count()))
+    return list(unique), np.fromiter(map(new_numbers.get, texts), int, len(texts))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Batch:
-    """`events` are RAW_EVENT on `raw`. After it they are EVENT, and need no anchors."""
+    """Events, and the strings, streams, threads and clock anchors that they refer to by number.
+
+    On `raw` the events have the layout RAW_EVENT. Later they have EVENT, and need no anchors.
+    """
 
     strings: list[str]
     streams: Array
@@ -47,157 +56,200 @@ class Batch:
 
     @property
     def job(self) -> str:
-        """After `convert`, a batch has one job."""
+        """The job of the first stream. After `convert`, a batch has no other."""
         return self.strings[int(self.streams["job"][0])]
 
     def stream_rows(self) -> Array:
-        """For each event, its row in `streams`."""
+        """Returns, for each event, its row in `streams`."""
         return self.for_each_event(np.arange(len(self.streams)))
 
     def for_each_event(self, by_stream: Array) -> Array:
-        """Takes a value for each row of `streams`, and gives each event its stream's."""
+        """Takes a value for each row of `streams`, and returns for each event its stream's."""
         return look_up(by_stream[self.threads["stream"]], self.events["thread"])
 
     def size(self) -> int:
-        """In memory, which is never much less than in a record."""
-        tables: int = sum(getattr(self, name).nbytes for name in rows.REFERENCES)
-        return tables + len(" ".join(self.strings).encode())
+        """Returns the bytes that it takes in memory, which is never much less than in a record."""
+        table_bytes: int = sum(getattr(self, name).nbytes for name in rows.REFERENCES)
+        return table_bytes + len(" ".join(self.strings).encode())
 
     def select(self, events: Array, streams: Array | None = None) -> "Batch":
-        """A copy with the events at these positions, what they point to, and `streams` too."""
-        used = {
+        """Returns a copy with the events at these positions, and only the rows that they point to.
+
+        The rows of the stream table in `streams` are kept as well, even if they have no event.
+        """
+        is_used = {
             name: np.zeros(len(getattr(self, name)), bool)
             for name in ("threads", "streams", "anchors", "strings")
         }
-        used["strings"][0] = True
+        is_used["strings"][0] = True
         if streams is not None:
-            used["streams"][streams] = True
+            is_used["streams"][streams] = True
+
+        # A table comes before those that it points into, so one pass finds all that is used.
         tables: dict[str, Any] = {}
         for name in rows.REFERENCES:
-            kept = events if name == "events" else np.flatnonzero(used[name])
-            tables[name] = table = getattr(self, name).take(kept)
+            kept_rows = events if name == "events" else np.flatnonzero(is_used[name])
+            table = getattr(self, name).take(kept_rows)
+            tables[name] = table
             for column, target in references(name, table):
-                mark(used[target], table[column])
+                mark(is_used[target], table[column])
 
-        moved = {name: np.cumsum(mask, dtype=np.uint32) - 1 for name, mask in used.items()}
-        kept = np.flatnonzero(used["strings"])
-        strings, moved["strings"][kept] = distinct(self.strings, kept)
+        new_numbers = {name: np.cumsum(mask, dtype=np.uint32) - 1 for name, mask in is_used.items()}
+        kept_strings = np.flatnonzero(is_used["strings"])
+        strings, string_numbers = distinct(self.strings, kept_strings)
+        new_numbers["strings"][kept_strings] = string_numbers
         for name, table in tables.items():
-            columns = {c: look_up(moved[target], table[c]) for c, target in references(name, table)}
-            tables[name] = _with(table, columns)
+            renumbered = {
+                column: look_up(new_numbers[target], table[column])
+                for column, target in references(name, table)
+            }
+            tables[name] = _with_columns(table, renumbered)
         return Batch(strings, **tables)
 
     def with_distinct_strings(self) -> "Batch":
-        """Batches that were joined have each string once for each of them."""
-        strings, moved = distinct(self.strings, np.arange(len(self.strings)))
+        """Returns the batch without the duplicate strings that joining batches leaves."""
+        strings, new_numbers = distinct(self.strings, np.arange(len(self.strings)))
         if len(strings) == len(self.strings):
             return self
         tables = {name: getattr(self, name) for name in rows.REFERENCES}
         for name, table in tables.items():
-            texts = [column for column, target in references(name, table) if target == "strings"]
-            tables[name] = _with(table, {column: look_up(moved, table[column]) for column in texts})
+            renumbered = {
+                column: look_up(new_numbers, table[column])
+                for column, target in references(name, table)
+                if target == "strings"
+            }
+            tables[name] = _with_columns(table, renumbered)
         return Batch(strings, **tables)
 
-    def split(self, limit: int) -> Iterator["Batch"]:
-        """Batches of at most `limit` bytes, or of one event. They keep every event, in order.
+    def split(self, max_bytes: int) -> Iterator["Batch"]:
+        """Yields batches of at most `max_bytes`, or of one event. They keep every event, in order.
 
         A stream's report goes with its last event, so it never counts events that are yet to come.
         """
         size = self.size()
-        if size <= limit:
+        if size <= max_bytes:
             yield self
             return
-        owners, lasts = self.stream_rows(), np.full(len(self.streams), -1)
-        np.maximum.at(lasts, owners, np.arange(len(owners)))
-        idle, none = np.flatnonzero(lasts < 0), np.zeros(0, int)
-        if len(self.events) + len(idle) <= 1:
-            yield self.select(np.arange(len(self.events)), idle)
+        positions = np.arange(len(self.events))
+        last_event_by_stream = np.full(len(self.streams), -1)
+        np.maximum.at(last_event_by_stream, self.stream_rows(), positions)
+        idle_streams = np.flatnonzero(last_event_by_stream < 0)
+        if len(positions) + len(idle_streams) <= 1:
+            yield self.select(positions, idle_streams)
             return
-        parts = size * 11 // (limit * 10) + 1
-        for events in np.array_split(np.arange(len(self.events)), min(parts, len(owners) + 1)):
+
+        # With a tenth to spare, few parts have to be split again.
+        part_count = size * 11 // (max_bytes * 10) + 1
+        for events in np.array_split(positions, min(part_count, len(positions) + 1)):
             if len(events):
                 streams = self.streams.copy()
-                streams["state"][lasts > events[-1]] = rows.State.UNREPORTED
-                yield from replace(self, streams=streams).select(events).split(limit)
-        for streams in np.array_split(idle, min(parts, len(idle) + 1)):
-            if len(streams):
-                yield from self.select(none, streams).split(limit)
+                streams["state"][last_event_by_stream > events[-1]] = rows.State.UNREPORTED
+                yield from replace(self, streams=streams).select(events).split(max_bytes)
+        no_events = np.zeros(0, int)
+        for stream_rows in np.array_split(idle_streams, min(part_count, len(idle_streams) + 1)):
+            if len(stream_rows):
+                yield from self.select(no_events, stream_rows).split(max_bytes)
 
-    def shortened(self, limit: int) -> "Batch":
-        """Gives up its longest texts until it fits. No producer of ours makes so large an event."""
+    def shortened(self, max_bytes: int) -> "Batch":
+        """Returns the batch with its longest strings replaced by a placeholder, so that it fits.
+
+        This is for an event that is too large by itself, which no producer of ours makes.
+        """
         batch = self
-        while batch.size() > limit:
+        while batch.size() > max_bytes:
             strings = list(batch.strings)
-            strings[strings.index(max(strings, key=len))] = '{"args":"<too large>"}'
+            longest = max(strings, key=len)
+            strings[strings.index(longest)] = _TOO_LARGE_PLACEHOLDER
             batch = replace(batch, strings=strings)
         return batch
 
 
-def _with(table: Any, columns: dict[str, Array]) -> Any:
+def _with_columns(table: Any, columns: dict[str, Array]) -> Any:
+    """Returns a copy of a table of either kind, with these columns replaced."""
     if isinstance(table, Columns):
         return table.replace(**columns)
-    table = rows.join([table])
-    for column, numbers in columns.items():
-        table[column] = numbers
-    return table
+    copy = rows.join([table])  # This is quicker than `table.copy()`.
+    for column, values in columns.items():
+        copy[column] = values
+    return copy
 
 
-def in_chunks(items: Sequence[_T], size: Callable[[_T], int], most: int) -> Iterator[Sequence[_T]]:
-    """Consecutive items whose sizes add up to `most` or less, or one that is larger."""
-    first = total = 0
-    for number, added in enumerate(map(size, items)):
-        if total + added > most and number > first:
-            yield items[first:number]
-            first, total = number, 0
-        total += added
+def in_chunks(
+    items: Sequence[_T], size: Callable[[_T], int], max_size: int
+) -> Iterator[Sequence[_T]]:
+    """Yields runs of items whose sizes add up to `max_size` or less. A larger item comes alone."""
+    start = 0
+    total = 0
+    for position, item_size in enumerate(map(size, items)):
+        if total + item_size > max_size and position > start:
+            yield items[start:position]
+            start = position
+            total = 0
+        total += item_size
     if items:
-        yield items[first:]
+        yield items[start:]
 
 
-def mark(used: Array, numbers: Array) -> None:
-    used[numbers[:1] if _constant(numbers) else numbers.astype(np.intp)] = True
+def mark(is_used: Array, numbers: Array) -> None:
+    """Sets `is_used[numbers]`, more quickly where the numbers are all the same."""
+    if _is_long_and_constant(numbers):
+        is_used[numbers[:1]] = True
+    else:
+        is_used[numbers.astype(np.intp)] = True
 
 
 def look_up(table: Array, numbers: Array) -> Array:
-    """`table[numbers]`, quicker where they are all the same, as most columns are."""
-    return np.full(len(numbers), table[numbers[0]]) if _constant(numbers) else table.take(numbers)
+    """Returns `table[numbers]`, more quickly where they are all the same, as in most columns."""
+    if _is_long_and_constant(numbers):
+        return np.full(len(numbers), table[numbers[0]])
+    return table.take(numbers)
 
 
-def _constant(numbers: Array) -> bool:
-    return len(numbers) > 256 and numbers[0] == numbers[-1] and not (numbers != numbers[0]).any()
+def _is_long_and_constant(numbers: Array) -> bool:
+    if len(numbers) <= _SHORT_COLUMN_ROWS or numbers[0] != numbers[-1]:
+        return False
+    return not (numbers != numbers[0]).any()
 
 
 def references(name: str, table: Array | Columns) -> list[tuple[str, str]]:
-    """The table's columns that point into other tables, with those tables' names."""
-    return [pair for pair in rows.REFERENCES[name].items() if pair[0] in (table.dtype.names or ())]
+    """Returns each column of a table that points into another table, with that table's name."""
+    columns = table.dtype.names or ()
+    targets = rows.REFERENCES[name]
+    return [(column, target) for column, target in targets.items() if column in columns]
 
 
 def concat(batches: Sequence[Batch]) -> Batch:
+    """Joins batches into one, in order. Strings and streams that they share appear repeatedly."""
     if len(batches) == 1:
         return batches[0]
     sizes = {
         name: np.array([len(getattr(batch, name)) for batch in batches])
         for name in (*rows.REFERENCES, "strings")
     }
-    tables: dict[str, Any] = {
-        name: (Columns.join if name == "events" else rows.join)([getattr(b, name) for b in batches])
-        for name in rows.REFERENCES
-    }
+    tables: dict[str, Any] = {}
+    for name in rows.REFERENCES:
+        parts = [getattr(batch, name) for batch in batches]
+        tables[name] = Columns.join(parts) if name == "events" else rows.join(parts)
     shift_references(tables, sizes)
-    return Batch([text for batch in batches for text in batch.strings], **tables)
+    strings = [text for batch in batches for text in batch.strings]
+    return Batch(strings, **tables)
 
 
 def shift_references(
     tables: dict[str, Any], sizes: dict[str, Array], string_starts: Array | None = None
 ) -> None:
-    """Repoints, in place, new tables that were joined from parts of these sizes."""
+    """Corrects, in place, the references in tables that were just joined from parts of these sizes.
+
+    Where parts share a string table, `string_starts` gives the first string of each part.
+    """
     starts = {name: np.cumsum(size) - size for name, size in sizes.items()}
     if string_starts is not None:
         starts["strings"] = string_starts
     for name, table in tables.items():
         shifts: dict[str, Array] = {}
         for column, target in references(name, table):
-            if starts[target].any():
-                if target not in shifts:
-                    shifts[target] = np.repeat(starts[target].astype(np.uint32), sizes[name])
-                np.add(table[column], shifts[target], out=table[column])
+            if not starts[target].any():
+                continue
+            if target not in shifts:
+                shifts[target] = np.repeat(starts[target].astype(np.uint32), sizes[name])
+            np.add(table[column], shifts[target], out=table[column])

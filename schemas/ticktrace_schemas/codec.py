@@ -23,97 +23,122 @@ from ticktrace_schemas.messages import (
     Sweep,
     Tick,
 )
-from ticktrace_schemas.packing import LONGEST_NAME, Packed, pack, unpack
+from ticktrace_schemas.packing import MAX_NAME_CHARACTERS, PackedBatch, pack, unpack
 from ticktrace_schemas.topics import Topic
 
 MAX_BATCH_BYTES = 900_000  # leaves room for framing under a broker's default limit of 1 MiB
 MAX_RECORD_BYTES = 1_000_000  # A dead letter wraps such a record, and so may be a little more.
-_CUT = " (only its beginning is kept)"
-_HINTS = "hints.v1"
-_MARKER, _HEADER_SIZE = b"\xc3\x01", 10
+_TRUNCATED_NOTE = " (only its beginning is kept)"
+_HINTS_EXTENSION = "hints.v1"
+_MARKER = b"\xc3\x01"
+_HEADER_SIZE = 10  # the marker and the fingerprint
 
+# The messages that each topic may carry, each with the name of its file in `avro/`.
 SCHEMA_FILES: dict[Topic, dict[type, str]] = {
-    Topic.RAW: {Packed: "raw.v1", Flush: "flush.v1", Sweep: "sweep.v1"},
-    Topic.HALVES: {Packed: "events.v1", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
-    Topic.TIMELINE: {Packed: "events.v1", Flush: "flush.v1"},
+    Topic.RAW: {PackedBatch: "raw.v1", Flush: "flush.v1", Sweep: "sweep.v1"},
+    Topic.HALVES: {PackedBatch: "events.v1", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
+    Topic.TIMELINE: {PackedBatch: "events.v1", Flush: "flush.v1"},
     Topic.CONTROL: {Flushed: "flushed.v1", CaptureRequest: "capture.v1"},
     Topic.DEAD_LETTERS: {DeadLetter: "dead-letter.v1"},
 }
 
 
-class Schema(NamedTuple):
+class AvroSchema(NamedTuple):
+    """A schema as fastavro takes it, and the bytes that begin each of its records."""
+
     header: bytes
     parsed: Any
 
 
 @cache
-def schema(name: str) -> Schema:
+def schema(name: str) -> AvroSchema:
+    """Loads the schema in `avro/NAME.avsc`."""
     path = resources.files("ticktrace_schemas") / "avro" / f"{name}.avsc"
     declared = json.loads(path.read_bytes())
     digest = fingerprint(to_parsing_canonical_form(declared), "CRC-64-AVRO")
-    return Schema(_MARKER + bytes.fromhex(digest), fastavro.parse_schema(declared))
-
-
-@cache
-def _readers(topic: Topic) -> dict[bytes, tuple[type, Any]]:
-    found = {kind: schema(name) for kind, name in SCHEMA_FILES[topic].items()}
-    return {header: (kind, parsed) for kind, (header, parsed) in found.items()}
+    return AvroSchema(_MARKER + bytes.fromhex(digest), fastavro.parse_schema(declared))
 
 
 def encode(topic: Topic, message: Message) -> list[bytes]:
-    """One value, or several for a batch that is too large for one."""
+    """Encodes a message as one record's value, or as several if it is a large batch."""
     if isinstance(message, Batch):
-        parts = (
-            part if len(part.events) > 1 else part.shortened(MAX_BATCH_BYTES)
-            for part in message.split(MAX_BATCH_BYTES)
-        )
-        return [_write(topic, pack(part)) for part in parts]
+        values = []
+        for part in message.split(MAX_BATCH_BYTES):
+            fitting = part if len(part.events) > 1 else part.shortened(MAX_BATCH_BYTES)
+            values.append(_write(topic, pack(fitting)))
+        return values
     if isinstance(message, DeadLetter):
-        message = _cut(message, MAX_RECORD_BYTES)
+        message = _truncate(message, MAX_RECORD_BYTES)
     return [_write(topic, message)]
 
 
-def split(topic: Topic, value: bytes, limit: int) -> list[bytes]:
-    """Values of at most `limit` bytes for the same content. A single event stays as large as it is.
+def split(topic: Topic, value: bytes, max_bytes: int) -> list[bytes]:
+    """Encodes a value's content again, as values of at most `max_bytes`.
 
-    A dead letter cannot be split, so it loses the end of the record that it wraps.
+    A single event stays as large as it is. A dead letter cannot be split, so it loses the end of
+    the record that it wraps.
     """
-    message = decode(topic, value) if len(value) > limit else None
-    if isinstance(message, Packed):
+    if len(value) <= max_bytes:
+        return [value]
+    message = decode(topic, value)
+    if isinstance(message, PackedBatch):
         message = unpack([message], rows.RAW_EVENT)
     if isinstance(message, Batch):
-        return [_write(topic, pack(part)) for part in message.split(limit)]
-    return [_write(topic, _cut(message, limit)) if isinstance(message, DeadLetter) else value]
+        return [_write(topic, pack(part)) for part in message.split(max_bytes)]
+    if isinstance(message, DeadLetter):
+        return [_write(topic, _truncate(message, max_bytes))]
+    return [value]
 
 
-def _cut(letter: DeadLetter, limit: int) -> DeadLetter:
-    if len(letter.value) <= limit:
+def decode(topic: Topic, value: bytes) -> Message:
+    """Decodes a record's value. A batch comes as a PackedBatch from `raw`, and else as a Batch.
+
+    Raises BadRecord for anything that is not one whole record of this topic.
+    """
+    message = _read(topic, value)
+    if isinstance(message, Barrier):
+        job = message.job if isinstance(message, Flush) else ""
+        if max(len(message.id), len(job)) > MAX_NAME_CHARACTERS:
+            raise BadRecord(f"its id or its job has over {MAX_NAME_CHARACTERS} characters")
+    elif isinstance(message, PackedBatch) and topic != Topic.RAW:
+        batch = unpack([message], rows.EVENT)
+        jobs = {batch.strings[job] for job in batch.streams["job"].tolist()}
+        if len(jobs) > 1:
+            raise BadRecord(f"a batch on {topic} has several jobs")
+        return batch
+    return message
+
+
+def _truncate(letter: DeadLetter, max_bytes: int) -> DeadLetter:
+    if len(letter.value) <= max_bytes:
         return letter
-    reason = letter.reason.removesuffix(_CUT) + _CUT
-    return dataclasses.replace(letter, reason=reason, value=letter.value[:limit])
+    reason = letter.reason.removesuffix(_TRUNCATED_NOTE) + _TRUNCATED_NOTE
+    return dataclasses.replace(letter, reason=reason, value=letter.value[:max_bytes])
 
 
 def _write(topic: Topic, message: Any) -> bytes:
     header, parsed = schema(SCHEMA_FILES[topic][type(message)])
-    fields = message._asdict() if isinstance(message, Packed) else dataclasses.asdict(message)
+    fields = message._asdict() if isinstance(message, PackedBatch) else dataclasses.asdict(message)
     if fields.get("hints"):
-        fields["extensions"] = {_HINTS: fields["hints"]}
+        fields["extensions"] = {_HINTS_EXTENSION: fields["hints"]}
     buffer = io.BytesIO()
     buffer.write(header)
     fastavro.schemaless_writer(buffer, parsed, fields)
     return buffer.getvalue()
 
 
-def decode(topic: Topic, value: bytes) -> Message:
-    """Raises BadRecord for anything that is not one whole record of this topic."""
+def _read(topic: Topic, value: bytes) -> Message:
+    """Reads the Avro of a value, and does not look into its fields."""
     if len(value) < _HEADER_SIZE or not value.startswith(_MARKER):
         raise BadRecord("not in Avro's single-object encoding")
-    reader = _readers(topic).get(value[:_HEADER_SIZE])
+    reader = _readers_by_header(topic).get(value[:_HEADER_SIZE])
     if reader is None:
-        raise BadRecord(f"schema {value[2:_HEADER_SIZE].hex()} is not known on {topic}")
+        digest = value[len(_MARKER) : _HEADER_SIZE].hex()
+        raise BadRecord(f"schema {digest} is not known on {topic}")
     if len(value) > MAX_RECORD_BYTES and topic != Topic.DEAD_LETTERS:
         raise BadRecord(f"it has {len(value)} bytes, and the limit is {MAX_RECORD_BYTES}")
-    kind, parsed = reader
+
+    message_class, parsed = reader
     buffer = io.BytesIO(value)
     buffer.seek(_HEADER_SIZE)
     try:
@@ -122,15 +147,19 @@ def decode(topic: Topic, value: bytes) -> Message:
         raise BadRecord(f"cut short or corrupt: {type(error).__name__} {error}") from None
     if buffer.tell() != len(value):
         raise BadRecord(f"{len(value) - buffer.tell()} bytes follow the end of the record")
+
     extensions = fields.pop("extensions")
-    if kind is Packed:
-        fields["hints"] = extensions.get(_HINTS, b"")
-    message: Message = kind(**fields)
-    if isinstance(message, Barrier):
-        if len(message.id) > LONGEST_NAME or len(getattr(message, "job", "")) > LONGEST_NAME:
-            raise BadRecord(f"its id or its job has over {LONGEST_NAME} characters")
-    elif isinstance(message, Packed) and topic != Topic.RAW:
-        message = unpack([message], rows.EVENT)
-        if len({message.strings[job] for job in message.streams["job"].tolist()}) > 1:
-            raise BadRecord(f"a batch on {topic} has several jobs")
+    if message_class is PackedBatch:
+        fields["hints"] = extensions.get(_HINTS_EXTENSION, b"")
+    message: Message = message_class(**fields)
     return message
+
+
+@cache
+def _readers_by_header(topic: Topic) -> dict[bytes, tuple[type, Any]]:
+    """Returns the class and the parsed schema of each message that a topic may carry."""
+    readers = {}
+    for message_class, name in SCHEMA_FILES[topic].items():
+        header, parsed = schema(name)
+        readers[header] = (message_class, parsed)
+    return readers

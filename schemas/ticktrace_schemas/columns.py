@@ -1,7 +1,7 @@
 """Events as one array for each column, in memory and in a record.
 
-In a record, a header gives the number of rows (u32) and each column's least value (8 bytes) and
-width (u8: 0, 1, 2, 4 or 8). The columns follow, each as unsigned differences from its least value.
+In a record, a header gives the number of rows (u32) and each column's minimum (8 bytes) and
+width (u8: 0, 1, 2, 4 or 8). The columns follow, each as unsigned differences from its minimum.
 Most columns of a batch are constant or nearly so, and take no room and no time.
 """
 
@@ -16,27 +16,39 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array
 
 Layout: TypeAlias = np.dtype[np.void]
-MAX_ROWS = 1 << 15
-_UNSIGNED = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
+MAX_ROWS = 1 << 15  # in one record
+_UNSIGNED_BY_WIDTH = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
+_WIDTHS = (0, *_UNSIGNED_BY_WIDTH)
+_ROW_COUNT = struct.Struct("<I")
+_MINIMUM_AND_WIDTH = struct.Struct("<QB")
 
 
 class Columns:
-    """Indexed by column name, like a structured array. Arrays are shared: never change one."""
+    """A table of events that is indexed by column name, like a structured array.
+
+    Tables share their arrays, so never change one.
+    """
 
     __slots__ = ("_arrays", "dtype")
 
     def __init__(self, dtype: Layout, arrays: dict[str, Array]) -> None:
         self.dtype = dtype
-        self._arrays = {name: np.ascontiguousarray(arrays[name], kind) for name, kind in _of(dtype)}
+        self._arrays = {
+            name: np.ascontiguousarray(arrays[name], column_type)
+            for name, column_type in _column_types(dtype)
+        }
 
     @classmethod
     def of(cls, rows: Array) -> "Columns":
-        return cls(rows.dtype, {name: rows[name] for name, _ in _of(rows.dtype)})
+        """Makes a table of a structured array."""
+        return cls(rows.dtype, {name: rows[name] for name, _ in _column_types(rows.dtype)})
 
     @classmethod
     def join(cls, parts: Sequence["Columns"]) -> "Columns":
-        names = parts[0]._arrays
-        return cls(parts[0].dtype, {n: np.concatenate([part[n] for part in parts]) for n in names})
+        """Concatenates tables of one layout, into new arrays."""
+        first = parts[0]
+        arrays = {name: np.concatenate([part[name] for part in parts]) for name in first._arrays}
+        return cls(first.dtype, arrays)
 
     def __getitem__(self, name: str) -> Array:
         return self._arrays[name]
@@ -46,77 +58,110 @@ class Columns:
 
     @property
     def nbytes(self) -> int:
+        """The size of the arrays in memory."""
         return len(self) * self.dtype.itemsize
 
     def take(self, positions: Array) -> "Columns":
+        """Returns the rows at these positions. Consecutive rows are not copied."""
         count = len(positions)
         if count and positions[-1] - positions[0] == count - 1 and (np.diff(positions) == 1).all():
             run = slice(positions[0], positions[0] + count)
-            return Columns(self.dtype, {name: a[run] for name, a in self._arrays.items()})
-        return Columns(self.dtype, {name: a.take(positions) for name, a in self._arrays.items()})
+            arrays = {name: array[run] for name, array in self._arrays.items()}
+        else:
+            arrays = {name: array.take(positions) for name, array in self._arrays.items()}
+        return Columns(self.dtype, arrays)
 
     def replace(self, dtype: Layout | None = None, /, **arrays: Array) -> "Columns":
+        """Returns a table with these columns replaced or added, in another layout if given."""
         return Columns(dtype or self.dtype, self._arrays | arrays)
 
     def tobytes(self) -> bytes:
-        header, bodies = [struct.pack("<I", len(self))], []
+        """Packs the table for a record, as the module's docstring describes."""
+        header = [_ROW_COUNT.pack(len(self))]
+        bodies = []
         for array in self._arrays.values():
             numbers = array.view(np.uint64) if array.dtype.kind == "f" else array
-            least, most = (int(numbers.min()), int(numbers.max())) if len(numbers) else (0, 0)
-            width = next(width for width in (0, *_UNSIGNED) if most - least < 256**width)
-            header.append(struct.pack("<QB", least % (1 << 64), width))
+            minimum = int(numbers.min()) if len(numbers) else 0
+            maximum = int(numbers.max()) if len(numbers) else 0
+            width = next(width for width in _WIDTHS if maximum - minimum < 256**width)
+            header.append(_MINIMUM_AND_WIDTH.pack(minimum % (1 << 64), width))
             if width:
-                bodies.append(
-                    (numbers - numbers.dtype.type(least)).astype(_UNSIGNED[width]).tobytes()
-                )
+                differences = numbers - numbers.dtype.type(minimum)
+                bodies.append(differences.astype(_UNSIGNED_BY_WIDTH[width]).tobytes())
         return b"".join(header + bodies)
 
 
 def row_count(packed: bytes) -> int:
-    return int.from_bytes(packed[:4], "little")
+    """Returns the number of rows that a packed table claims to have, without checking it."""
+    return int.from_bytes(packed[: _ROW_COUNT.size], "little")
 
 
 def unpack(records: Sequence[bytes], dtype: Layout) -> tuple[Columns, Array]:
-    """All the records' rows, and how many each has. The work is by column, not by record."""
-    header = _header(dtype)
-    if min(map(len, records)) < header.itemsize:
+    """Unpacks several records' tables into one, and also returns how many rows each had.
+
+    The work is done column by column, so that many small records cost little more than one large.
+    """
+    header = _header_layout(dtype)
+    record_sizes = list(map(len, records))
+    if min(record_sizes) < header.itemsize:
         raise BadRecord("events has no whole header")
     headers = np.frombuffer(b"".join([record[: header.itemsize] for record in records]), header)
     counts = headers["rows"].astype(np.int64)
+
+    # These have a row for each record, and a column for each column of the layout.
+    minimums = headers["columns"]["minimum"]
     widths = headers["columns"]["width"].astype(np.int64)
-    ends = header.itemsize + np.cumsum(widths * counts[:, None], axis=1)
+    body_sizes = widths * counts[:, None]
+    ends = header.itemsize + np.cumsum(body_sizes, axis=1)
+    starts = ends - body_sizes
     if counts.max() > MAX_ROWS:
         raise BadRecord(f"events has {counts.max()} rows, and the limit is {MAX_ROWS}")
-    if (ends[:, -1] != [*map(len, records)]).any():
+    if (ends[:, -1] != record_sizes).any():
         raise BadRecord("events is not as long as its header says")
 
-    arrays, views, total = {}, [memoryview(record) for record in records], int(counts.sum())
-    tables = headers["columns"]["least"], widths, ends - widths * counts[:, None], ends
-    for (name, kind), *places in zip(_of(dtype), *(t.T.tolist() for t in tables), strict=True):
-        least, column_widths, starts, stops = places
-        unsigned, found = _UNSIGNED[kind.itemsize], set(column_widths)
-        bases = np.array(least, np.uint64).astype(unsigned)
-        values = np.full(total, bases[0]) if len(set(least)) == 1 else np.repeat(bases, counts)
-        for width in found - {0}:
-            if width not in _UNSIGNED or width > kind.itemsize:
+    views = [memoryview(record) for record in records]
+    total_rows = int(counts.sum())
+    by_column = zip(
+        _column_types(dtype),
+        minimums.T.tolist(),
+        widths.T.tolist(),
+        starts.T.tolist(),
+        ends.T.tolist(),
+        strict=True,
+    )
+    arrays = {}
+    for (name, column_type), column_minimums, column_widths, body_starts, body_ends in by_column:
+        bases = np.array(column_minimums, np.uint64)
+        bases = bases.astype(_UNSIGNED_BY_WIDTH[column_type.itemsize])
+        if len(set(column_minimums)) == 1:
+            values = np.full(total_rows, bases[0])
+        else:
+            values = np.repeat(bases, counts)
+
+        distinct_widths = set(column_widths)
+        for width in distinct_widths - {0}:
+            if width not in _UNSIGNED_BY_WIDTH or width > column_type.itemsize:
                 raise BadRecord(f"column {name} is {width} bytes wide")
-            parts = zip(views, column_widths, starts, stops, strict=True)
-            body = b"".join([view[start:stop] for view, w, start, stop in parts if w == width])
-            if len(found) == 1:
-                values += np.frombuffer(body, _UNSIGNED[width])
+            by_record = zip(views, column_widths, body_starts, body_ends, strict=True)
+            bodies = [
+                view[start:end] for view, its_width, start, end in by_record if its_width == width
+            ]
+            differences = np.frombuffer(b"".join(bodies), _UNSIGNED_BY_WIDTH[width])
+            if len(distinct_widths) == 1:
+                values += differences
             else:
-                chosen = np.repeat(np.equal(column_widths, width), counts)
-                values[chosen] += np.frombuffer(body, _UNSIGNED[width])
-        arrays[name] = values.view(kind)
+                has_this_width = np.repeat(np.equal(column_widths, width), counts)
+                values[has_this_width] += differences
+        arrays[name] = values.view(column_type)
     return Columns(dtype, arrays), counts
 
 
 @cache
-def _of(dtype: Layout) -> list[tuple[str, np.dtype[np.generic]]]:
+def _column_types(dtype: Layout) -> list[tuple[str, np.dtype[np.generic]]]:
     return [(name, dtype[name]) for name in dtype.names or ()]
 
 
 @cache
-def _header(dtype: Layout) -> Layout:
-    column = [("least", "<u8"), ("width", "u1")]
-    return np.dtype([("rows", "<u4"), ("columns", column, len(_of(dtype)))])
+def _header_layout(dtype: Layout) -> Layout:
+    column = [("minimum", "<u8"), ("width", "u1")]
+    return np.dtype([("rows", "<u4"), ("columns", column, len(_column_types(dtype)))])

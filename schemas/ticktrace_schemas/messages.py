@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.packing import Packed
+from ticktrace_schemas.packing import PackedBatch
 
-EVERY_JOB = ""
+EVERY_JOB = ""  # as the job of a flush
 
 
 @dataclass(frozen=True, slots=True)
 class Flush:
+    """Asks every stage to finish what it holds of a job."""
+
     id: str
     job: str
     part: int
@@ -19,6 +21,8 @@ class Flush:
 
 @dataclass(frozen=True, slots=True)
 class Flushed:
+    """The trace sink's answer to a flush: one partition's share of the job is in the store."""
+
     id: str
     job: str
     partition: int
@@ -26,6 +30,8 @@ class Flushed:
 
 @dataclass(frozen=True, slots=True)
 class CaptureRequest:
+    """Asks running processes for a capture."""
+
     id: str
     job: str
     streams: list[str]
@@ -35,11 +41,16 @@ class CaptureRequest:
 
 @dataclass(frozen=True, slots=True)
 class Tick:
-    pass
+    """An empty record, which carries the log's append time to an idle partition of `halves`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sweep:
+    """Goes from `pair` through every partition of `raw`, and back.
+
+    Once it is back, no partner of a half below `offset` is still waiting for `convert`.
+    """
+
     partition: int
     offset: int
     part: int = 0
@@ -47,11 +58,14 @@ class Sweep:
 
     @property
     def id(self) -> str:
+        """What the parts of this sweep have in common, like the id of a flush."""
         return f"sweep {self.offset}"
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
+    """A record that a stage could not handle, with where it was read and the reason."""
+
     topic: str
     partition: int
     offset: int
@@ -60,25 +74,27 @@ class DeadLetter:
     value: bytes
 
 
-# Each vouches for all that came before it, so a stage passes it on behind its data.
+# A barrier vouches for all that came before it, so a stage passes it on behind its data.
 Barrier: TypeAlias = Flush | Sweep
-Message: TypeAlias = Batch | Packed | Barrier | Flushed | CaptureRequest | Tick | DeadLetter
+Message: TypeAlias = Batch | PackedBatch | Barrier | Flushed | CaptureRequest | Tick | DeadLetter
 
 
 class Barriers:
-    """Tells when a partition has had a barrier from every partition before it."""
+    """Tells when a partition has had a barrier from every partition of the topic before it."""
 
-    _MOST_WAITING = 4096
+    _MAX_INCOMPLETE = 4096  # Beyond this, the oldest incomplete barrier is forgotten.
 
     def __init__(self) -> None:
-        self._parts: dict[str, set[int]] = {}
+        self._parts_by_id: dict[str, set[int]] = {}
 
     def completes(self, barrier: Barrier) -> bool:
-        parts = self._parts.setdefault(barrier.id, set())
+        """Counts this part of a barrier, and returns whether it was the last one missing."""
+        parts = self._parts_by_id.setdefault(barrier.id, set())
         parts.add(barrier.part)
         if len(parts) >= barrier.parts:
-            del self._parts[barrier.id]
+            del self._parts_by_id[barrier.id]
             return True
-        if len(self._parts) > self._MOST_WAITING:
-            del self._parts[next(iter(self._parts))]
+        if len(self._parts_by_id) > self._MAX_INCOMPLETE:
+            oldest_id = next(iter(self._parts_by_id))
+            del self._parts_by_id[oldest_id]
         return False

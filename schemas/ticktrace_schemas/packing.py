@@ -10,12 +10,14 @@ from ticktrace_schemas.batch import Batch, references, shift_references
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
-LONGEST_NAME = 8192  # characters of a job, attempt, host, pod or hint
-_BETWEEN_STRINGS = b"\xff"  # never a part of UTF-8
+MAX_NAME_CHARACTERS = 8192  # of a job, attempt, host, pod or hint
+_MAX_RANK = (1 << 31) - 1
+_STRING_SEPARATOR = b"\xff"  # never a part of UTF-8
+_ROW_LAYOUTS = {"streams": rows.REPORT, "threads": rows.THREAD, "anchors": rows.ANCHOR}
 
 
-class Packed(NamedTuple):
-    """A batch as it travels. `raw` stays in this form until a whole poll is unpacked at once."""
+class PackedBatch(NamedTuple):
+    """A batch as it travels. Those of `raw` stay so until a whole poll is unpacked at once."""
 
     strings: bytes
     streams: bytes
@@ -25,99 +27,116 @@ class Packed(NamedTuple):
     hints: bytes = b""  # a row for each of `streams`, or none
 
 
-def pack(batch: Batch) -> Packed:
-    strings = _BETWEEN_STRINGS.join(map(str.encode, batch.strings))
-    streams = _as_bytes(batch.streams.tobytes(), rows.STREAM)
+def pack(batch: Batch) -> PackedBatch:
+    """Turns each table of a batch into bytes. Hints are left out if no stream has any."""
+    streams = _byte_matrix(batch.streams.tobytes(), rows.STREAM)
     reports, hints = np.hsplit(streams, [rows.REPORT.itemsize])
-    return Packed(
-        strings,
-        reports.tobytes(),
-        batch.threads.tobytes(),
-        batch.events.tobytes(),
-        batch.anchors.tobytes(),
-        hints.tobytes() if hints.any() else b"",
+    return PackedBatch(
+        strings=_STRING_SEPARATOR.join(map(str.encode, batch.strings)),
+        streams=reports.tobytes(),
+        threads=batch.threads.tobytes(),
+        events=batch.events.tobytes(),
+        anchors=batch.anchors.tobytes(),
+        hints=hints.tobytes() if hints.any() else b"",
     )
 
 
-def unpack(records: Sequence[Packed], event: columns.Layout) -> Batch:
-    """One batch of all the records. Raises BadRecord if any of them is inconsistent."""
-    fields = dict(zip(Packed._fields, zip(*records, strict=True), strict=True))
+def unpack(records: Sequence[PackedBatch], event_layout: columns.Layout) -> Batch:
+    """Makes one batch of all the records. Raises BadRecord if any of them is inconsistent."""
+    # Each field's bytes in every record, by the field's name.
+    fields = dict(zip(PackedBatch._fields, zip(*records, strict=True), strict=True))
     tables: dict[str, Any] = {}
-    sizes: dict[str, Array] = {}
-    for name, dtype in (
-        ("streams", rows.REPORT),
-        ("threads", rows.THREAD),
-        ("anchors", rows.ANCHOR),
-    ):
-        sizes[name], extra = np.divmod(np.array([*map(len, fields[name])]), dtype.itemsize)
-        if extra.any():
-            raise BadRecord(f"{name} is not a whole number of {dtype.itemsize}-byte rows")
-        tables[name] = np.frombuffer(bytearray().join(fields[name]), dtype)
+    sizes: dict[str, Array] = {}  # how many rows of each table each record has
+    for name, layout in _ROW_LAYOUTS.items():
+        byte_counts = np.array(list(map(len, fields[name])))
+        sizes[name], extra_bytes = np.divmod(byte_counts, layout.itemsize)
+        if extra_bytes.any():
+            raise BadRecord(f"{name} is not a whole number of {layout.itemsize}-byte rows")
+        tables[name] = np.frombuffer(bytearray().join(fields[name]), layout)
     tables["streams"] = _with_hints(tables["streams"], fields["hints"], sizes["streams"])
-    tables["events"], sizes["events"] = columns.unpack(fields["events"], event)
+    tables["events"], sizes["events"] = columns.unpack(fields["events"], event_layout)
     strings, string_starts, sizes["strings"] = _unpack_strings(fields["strings"])
 
-    for name, table in tables.items():
-        filled = sizes[name] > 0
-        starts = (np.cumsum(sizes[name]) - sizes[name])[filled]
-        for column, target in references(name, table) if len(table) else ():
-            if (np.maximum.reduceat(table[column], starts) >= sizes[target][filled]).any():
-                raise BadRecord(f"a row of {name} points past the end of {target}")
+    _check_references(tables, sizes)
     if len(records) > 1:
         shift_references(tables, sizes, string_starts)
     batch = Batch(strings, **tables)
-    _check_values(batch)
+    _check_events(batch.events)
+    _check_streams(batch)
     return batch
 
 
-def _as_bytes(table: bytes, row: np.dtype[np.void]) -> Array:
-    return np.frombuffer(table, np.uint8).reshape(-1, row.itemsize)
+def _byte_matrix(table: bytes, layout: columns.Layout) -> Array:
+    """Views packed rows as a matrix of bytes, so that tables can be cut and joined sideways."""
+    return np.frombuffer(table, np.uint8).reshape(-1, layout.itemsize)
 
 
-def _with_hints(reports: Array, fields: Sequence[bytes], counts: Array) -> Array:
-    """Rows of STREAM. The streams of a record that has no hints get empty ones."""
-    sizes = (counts * rows.HINTS.itemsize).tolist()
-    filled = [field or bytes(size) for field, size in zip(fields, sizes, strict=True)]
-    if [*map(len, filled)] != sizes:
+def _with_hints(reports: Array, hint_fields: Sequence[bytes], stream_counts: Array) -> Array:
+    """Joins reports and hints into rows of STREAM. A record without hints gets empty ones."""
+    sizes = (stream_counts * rows.HINTS.itemsize).tolist()
+    hints = [field or bytes(size) for field, size in zip(hint_fields, sizes, strict=True)]
+    if list(map(len, hints)) != sizes:
         raise BadRecord("hints has not one row for each stream")
-    parts = _as_bytes(reports.tobytes(), rows.REPORT), _as_bytes(b"".join(filled), rows.HINTS)
-    return np.hstack(parts).view(rows.STREAM).ravel()
+    report_bytes = _byte_matrix(reports.tobytes(), rows.REPORT)
+    hint_bytes = _byte_matrix(b"".join(hints), rows.HINTS)
+    return np.hstack((report_bytes, hint_bytes)).view(rows.STREAM).ravel()
 
 
 def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:
-    """The joined table, and each record's start and size in it. Ranks often send the same one."""
+    """Returns the joined string table, and each record's start and size in it.
+
+    Ranks often send the same table, which is then decoded and kept only once.
+    """
     strings: list[str] = []
-    places: dict[bytes, tuple[int, int]] = dict.fromkeys(fields, (0, 0))
-    for packed in places:
+    extents: dict[bytes, tuple[int, int]] = {}
+    for packed in dict.fromkeys(fields):
         try:
-            table = list(map(bytes.decode, packed.split(_BETWEEN_STRINGS)))
+            table = list(map(bytes.decode, packed.split(_STRING_SEPARATOR)))
         except UnicodeDecodeError as error:
             raise BadRecord(f"a string is not UTF-8: {error.reason}") from None
         if table[0]:
             raise BadRecord("string 0 is not empty")
-        places[packed] = len(strings), len(table)
+        extents[packed] = (len(strings), len(table))
         strings += table
-    starts, sizes = np.array([places[packed] for packed in fields]).T
+    starts, sizes = np.array([extents[packed] for packed in fields]).T
     return strings, starts, sizes
 
 
-def _check_values(batch: Batch) -> None:
-    kinds, streams = batch.events["kind"], batch.streams
-    if len(kinds) and not Kind.SPAN <= kinds.min() <= kinds.max() <= Kind.OPEN:
+def _check_references(tables: dict[str, Any], sizes: dict[str, Array]) -> None:
+    """Raises BadRecord unless every record's rows point into that record's own tables."""
+    for name, table in tables.items():
+        if not len(table):
+            continue
+        has_rows = sizes[name] > 0
+        starts = (np.cumsum(sizes[name]) - sizes[name])[has_rows]
+        for column, target in references(name, table):
+            highest_by_record = np.maximum.reduceat(table[column], starts)
+            if (highest_by_record >= sizes[target][has_rows]).any():
+                raise BadRecord(f"a row of {name} points past the end of {target}")
+
+
+def _check_events(events: columns.Columns) -> None:
+    if not len(events):
+        return
+    kinds = events["kind"]
+    if kinds.min() < Kind.SPAN or kinds.max() > Kind.OPEN:
         raise BadRecord("an event is of an unknown kind")
-    if len(kinds) and batch.events["index"].max() >= 1 << 62:
+    if events["index"].max() > rows.MAX_INDEX:
         raise BadRecord("an event's index is out of range")
-    events = batch.events
     if events.dtype == rows.EVENT and rows.sum_overflows(events["start_ns"], events["duration_ns"]):
         raise BadRecord("an event ends outside the years 1678 to 2262")
+
+
+def _check_streams(batch: Batch) -> None:
+    streams = batch.streams
     if not len(streams):
         raise BadRecord("the batch has no stream")
     if streams["state"].max() >= len(State) or streams["role"].max() >= len(Role):
         raise BadRecord("a stream has an unknown state or role")
-    if streams["rank"].max() >= 1 << 31:
+    if streams["rank"].max() > _MAX_RANK:
         raise BadRecord("a rank is out of range")
     if not all(batch.strings[job] for job in set(streams["job"].tolist())):
         raise BadRecord("a stream has no job")
     names = {number for column in rows.REFERENCES["streams"] for number in streams[column].tolist()}
-    if any(len(batch.strings[number]) > LONGEST_NAME for number in names):
-        raise BadRecord(f"a stream has a name of over {LONGEST_NAME} characters")
+    if any(len(batch.strings[number]) > MAX_NAME_CHARACTERS for number in names):
+        raise BadRecord(f"a stream has a name of over {MAX_NAME_CHARACTERS} characters")

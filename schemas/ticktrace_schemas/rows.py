@@ -11,13 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-NO_STEP = -1
-MINDDATA = "minddata"  # the category of what is imported from its profiles
+NO_STEP = -1  # the step of an event outside every training step
+MAX_INDEX = (1 << 62) - 1  # of an event in its stream, or of a flow end among the stream's ends
+MINDDATA = "minddata"  # the category of events that are imported from MindData's profiles
 STEP_NS = "step_ns"  # an argument of an imported update that ends a step: the length of that step
 
 
 class Kind:
-    """Not an enum: NumPy widens a whole column to compare it with one."""
+    """The values of an event's `kind` column.
+
+    It is not an enum, because NumPy widens a whole column to compare it with an enum's member.
+    """
 
     SPAN: Final = 1
     MARK: Final = 2
@@ -25,7 +29,7 @@ class Kind:
     PROBE: Final = 4
     FLOW_START: Final = 5
     FLOW_END: Final = 6
-    FLOW: Final = 7
+    FLOW: Final = 7  # a start and an end that `pair` has joined
     OPEN: Final = 8  # Not an event: a span that was open at its stream's report.
 
 
@@ -33,53 +37,64 @@ KIND_NAMES = ["", "span", "mark", "counter", "probe", "flow_start", "flow_end", 
 
 
 class Flag:
-    UNFINISHED: Final = 1
-    RANGE: Final = 2
-    RANK_SCOPE: Final = 4
-    STREAM_SCOPE: Final = 8
-    RELAY: Final = 16
-    SKEWED: Final = 32
+    """The bits of an event's `flags` column."""
+
+    UNFINISHED: Final = 1  # The span was still open when its process ended.
+    RANGE: Final = 2  # The span need not nest with the others of its thread.
+    RANK_SCOPE: Final = 4  # The flow's key holds within one rank, and not in the whole job.
+    STREAM_SCOPE: Final = 8  # The flow's key holds within one process.
+    RELAY: Final = 16  # The half belongs to an end and a start at the same instant.
+    SKEWED: Final = 32  # The flow ends before it starts.
 
 
 class Role(IntEnum):
-    WORKER = 0
+    """What a stream records."""
+
+    WORKER = 0  # a process that does not train, such as a data loader's
     TRAINER = 1
-    CAPTURE = 2
-    HOST = 3
+    CAPTURE = 2  # the operators of one capture
+    HOST = 3  # the samples of a host
 
 
 class State(IntEnum):
+    """Whether a stream's process is running, and otherwise how it has ended."""
+
     UNREPORTED = 0  # The row only says who the stream is.
     RUNNING = 1
     FINISHED = 2
-    FAILED = 3
-    DEAD = 4
+    FAILED = 3  # It ended with an exception.
+    DEAD = 4  # It ended without running its exit handler.
 
 
-def _row(**columns: str) -> np.dtype[np.void]:
+def _layout(**names_by_type: str) -> np.dtype[np.void]:
+    """Makes a packed little-endian layout. Each keyword is a NumPy type: `u8` has eight bytes."""
     return np.dtype(
-        [(name, "<" + code) for code, names in columns.items() for name in names.split()]
+        [(name, "<" + code) for code, names in names_by_type.items() for name in names.split()]
     )
 
 
-REPORT = _row(
+# Who a stream is, and its heartbeat.
+REPORT = _layout(
     u8="id events dropped hidden",
     i8="started_ns seen_ns origin_ns step",
     u4="job attempt host pod rank world_size pid",
     u1="role state imported",
 )
 # What suggests which streams train together. In a record it is the extension `hints.v1`.
-HINTS = _row(u4="launch run scheduler_step rendezvous parent_pid failures")
+HINTS = _layout(u4="launch run scheduler_step rendezvous parent_pid failures")
 STREAM = np.dtype(REPORT.descr + HINTS.descr)
-THREAD = _row(i8="pid tid", i4="process_order order", u4="stream process_name name")
-ANCHOR = _row(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
-RAW_EVENT = _row(
+THREAD = _layout(i8="pid tid", i4="process_order order", u4="stream process_name name")
+# A straight line from counter ticks to time.
+ANCHOR = _layout(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
+# An event before `convert`, in ticks.
+RAW_EVENT = _layout(
     u8="index start payload",
     i8="step",
     u4="thread name category args key start_anchor end_anchor",
     u1="kind flags",
 )
-EVENT = _row(
+# An event after `convert`, in Unix nanoseconds.
+EVENT = _layout(
     u8="index link",
     i8="start_ns duration_ns step",
     f8="value",
@@ -87,12 +102,18 @@ EVENT = _row(
     u1="kind flags",
 )
 
-# The columns that point into another table of the same batch, each table before its targets.
+# For each table, the columns that point into another table of the same batch, and that table.
+# Every table comes before those that it points into.
 REFERENCES: dict[str, dict[str, str]] = {
     "events": {
-        **dict.fromkeys(("thread", "peer_thread"), "threads"),
-        **dict.fromkeys(("start_anchor", "end_anchor"), "anchors"),
-        **dict.fromkeys(("name", "category", "args", "key"), "strings"),
+        "thread": "threads",
+        "peer_thread": "threads",
+        "start_anchor": "anchors",
+        "end_anchor": "anchors",
+        "name": "strings",
+        "category": "strings",
+        "args": "strings",
+        "key": "strings",
     },
     "threads": {"stream": "streams", "process_name": "strings", "name": "strings"},
     "streams": dict.fromkeys(
@@ -104,36 +125,45 @@ REFERENCES: dict[str, dict[str, str]] = {
 
 
 def join(arrays: list[Array]) -> Array:
-    """`np.concatenate`, which on rows would copy one column at a time."""
+    """Concatenates structured arrays by whole rows. `np.concatenate` copies column by column."""
     dtype = arrays[0].dtype
-    return np.concatenate([rows.view(f"V{dtype.itemsize}") for rows in arrays]).view(dtype)
+    opaque_row = f"V{dtype.itemsize}"
+    return np.concatenate([array.view(opaque_row) for array in arrays]).view(dtype)
 
 
 def groups(keys: Array) -> dict[int, Array]:
-    """The positions of each distinct key, in order."""
+    """Returns the positions of each distinct key. Both keys and positions are in rising order."""
     if not len(keys):
         return {}
     if (keys == keys[0]).all():
         return {int(keys[0]): np.arange(len(keys))}
     order = np.argsort(keys, kind="stable")
-    ordered = keys[order]
-    starts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    return dict(zip(ordered[np.r_[0, starts]].tolist(), np.split(order, starts), strict=True))
+    sorted_keys = keys[order]
+    boundaries = np.flatnonzero(sorted_keys[1:] != sorted_keys[:-1]) + 1
+    distinct_keys = sorted_keys[np.r_[0, boundaries]].tolist()
+    return dict(zip(distinct_keys, np.split(order, boundaries), strict=True))
 
 
 def sum_overflows(first: Array, second: Array) -> bool:
-    """Whether any of the sums of these int64 columns wraps around."""
+    """Returns whether adding two int64 columns wraps around in any row."""
     sums = first + second
-    return bool(((sums ^ first) & (sums ^ second) < 0).any())
+    # A sum has wrapped if its sign differs from the signs of both terms.
+    has_wrapped = ((sums ^ first) & (sums ^ second)) < 0
+    return bool(has_wrapped.any())
 
 
 def identity_columns(identity: Mapping[str, Any], strings: Callable[[str], int]) -> dict[str, int]:
-    """Who a process is, for its row of STREAM. A ring or a capture file may have no hints."""
+    """Turns the identity in a ring or a capture file into values for its row of STREAM.
+
+    `strings` gives a text its number in the batch. The identity may lack the hints.
+    """
     texts = {name: strings(str(identity.get(name, ""))) for name in REFERENCES["streams"]}
     numbers = {name: identity[name] for name in ("rank", "world_size", "pid")}
-    return texts | numbers | {name: identity.get(name, 0) for name in ("parent_pid", "failures")}
+    numeric_hints = {name: identity.get(name, 0) for name in ("parent_pid", "failures")}
+    return texts | numbers | numeric_hints
 
 
 def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:
-    """A table of one row. The columns that are not given are zero."""
-    return np.array([tuple(values.get(name, 0) for name in dtype.names or ())], dtype)
+    """Makes a table of one row. The columns that are not in `values` are zero."""
+    row = tuple(values.get(name, 0) for name in dtype.names or ())
+    return np.array([row], dtype)

@@ -1,4 +1,4 @@
-"""Which identities have been seen, as ranges of indexes: what drops repeats."""
+"""Drops repeated events, by remembering which indexes of each stream have been seen."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Container
@@ -10,64 +10,99 @@ from ticktrace_schemas.rows import Array, Kind
 
 
 class Seen:
-    """A high-water mark would not do: a replayed dead letter fills an old hole.
+    """The identities of the events and flows that have been seen, as ranges of indexes.
 
-    Keys are a stream's id in hex, followed by "/flows" for the numbering of its flows. Values are
-    the sorted bounds of half-open ranges: `[0, 50, 80, 90]` is 0 to 49 and 80 to 89.
+    A high-water mark would not do, because a replayed dead letter fills an old hole.
+
+    The keys of `bounds` are a stream's id in hex, followed by "/flows" for the numbering of its
+    flows. The values are the sorted bounds of half-open ranges: `[0, 50, 80, 90]` is 0 to 49 and
+    80 to 89.
     """
 
     def __init__(self, bounds: dict[str, list[int]] | None = None) -> None:
         self.bounds = bounds or {}
 
     def admit(self, batch: Batch) -> Array:
-        """Marks the batch's events as seen, and gives the positions of those that are new."""
-        kinds, index = batch.events["kind"], batch.events["index"].view(np.int64)
-        series = batch.stream_rows() * 2 + (kinds == Kind.FLOW)
-        series[kinds == Kind.OPEN] = -1
-        if not len(index):
+        """Marks the batch's events as seen, and returns the positions of those that are new."""
+        if not len(batch.events):
             return np.zeros(0, int)
-        starts = np.flatnonzero(np.r_[True, (np.diff(series) != 0) | (np.diff(index) != 1)])
-        new, sizes = series >= 0, np.diff(starts, append=len(index))
-        starts, sizes, ids = starts[new[starts]], sizes[new[starts]], batch.streams["id"].tolist()
-        runs = (column.tolist() for column in (starts, sizes, series[starts], index[starts]))
-        for at, size, number, first in zip(*runs, strict=True):
-            key = f"{ids[number >> 1]:016x}/flows" if number & 1 else f"{ids[number >> 1]:016x}"
-            if (bounds := self.bounds.get(key)) and bounds[-1] == first:
+        kinds = batch.events["kind"]
+        indexes = batch.events["index"].view(np.int64)
+        # Each stream has two series of indexes: an even one for events, and an odd one for flows.
+        series = batch.stream_rows() * 2 + (kinds == Kind.FLOW)
+        series[kinds == Kind.OPEN] = -1  # An open span is no event, and is never admitted.
+        is_new = series >= 0
+
+        # A run is a stretch of one series with consecutive indexes. It is looked up as a whole.
+        breaks_run = (np.diff(series) != 0) | (np.diff(indexes) != 1)
+        run_starts = np.flatnonzero(np.r_[True, breaks_run])
+        run_sizes = np.diff(run_starts, append=len(indexes))
+        has_events = is_new[run_starts]
+        run_starts = run_starts[has_events]
+        runs = zip(
+            run_starts.tolist(),
+            run_sizes[has_events].tolist(),
+            series[run_starts].tolist(),
+            indexes[run_starts].tolist(),
+            strict=True,
+        )
+
+        stream_ids = batch.streams["id"].tolist()
+        for start, size, series_number, first_index in runs:
+            key = f"{stream_ids[series_number // 2]:016x}"
+            if series_number % 2:
+                key += "/flows"
+            bounds = self.bounds.get(key)
+            if bounds and bounds[-1] == first_index:  # As usual, it goes on where the last ended.
                 bounds[-1] += size
                 continue
-            new[at : at + size] = False
-            for low, high in self._add(key, first, first + size):
-                new[at + low - first : at + high - first] = True
-        return np.flatnonzero(new)
+            is_new[start : start + size] = False
+            shift = start - first_index
+            for low, high in self._add(key, first_index, first_index + size):
+                is_new[low + shift : high + shift] = True
+        return np.flatnonzero(is_new)
 
     def streams(self) -> set[str]:
+        """Returns the ids of the streams that events have been seen of."""
         return {key for key in self.bounds if "/" not in key}
 
     def end(self, stream: str) -> int:
-        """The index after the stream's highest."""
-        return (self.bounds.get(stream) or [0])[-1]
+        """Returns the index after the highest that has been seen of a stream, or 0."""
+        bounds = self.bounds.get(stream)
+        return bounds[-1] if bounds else 0
 
     def count(self, stream: str) -> int:
+        """Returns how many events of a stream have been seen."""
         bounds = self.bounds.get(stream, [])
         return sum(bounds[1::2]) - sum(bounds[::2])
 
     def missing(self, stream: str, reported: int = 0) -> int:
-        """How many events are absent, below the stream's highest or the count that it reported."""
+        """Returns how many events are absent, below the stream's highest or its reported count."""
         return max(reported, self.end(stream)) - self.count(stream)
 
     def skip(self, stream: str, events: int) -> None:
-        """Takes the stream's first so many events for seen."""
+        """Marks the first `events` events of a stream as seen."""
         self._add(stream, 0, events)
 
     def keep(self, streams: Container[str]) -> None:
-        self.bounds = {k: v for k, v in self.bounds.items() if k.partition("/")[0] in streams}
+        """Forgets all streams but these."""
+        self.bounds = {
+            key: bounds for key, bounds in self.bounds.items() if key.partition("/")[0] in streams
+        }
 
     def _add(self, key: str, low: int, high: int) -> list[tuple[int, int]]:
-        """Adds a range, and gives the parts of it that were absent."""
+        """Adds a half-open range, and returns the parts of it that were absent."""
         bounds = self.bounds.setdefault(key, [])
-        left, right = bisect_left(bounds, low), bisect_right(bounds, high)
-        # An even position is outside every range.
+        # An even position in `bounds` is outside every range, and an odd one is inside one.
+        left = bisect_left(bounds, low)
+        right = bisect_right(bounds, high)
         edges = [low, *bounds[left:right], high]
         gaps = [(edges[i], edges[i + 1]) for i in range(left % 2, len(edges) - 1, 2)]
-        bounds[left:right] = [low][: 1 - left % 2] + [high][: 1 - right % 2]
+
+        new_bounds = []
+        if left % 2 == 0:
+            new_bounds.append(low)
+        if right % 2 == 0:
+            new_bounds.append(high)
+        bounds[left:right] = new_bounds
         return gaps

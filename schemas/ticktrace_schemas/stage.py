@@ -11,15 +11,19 @@ from ticktrace_schemas.topics import Topic
 
 @dataclass(slots=True)
 class Delivery:
+    """A decoded message for a stage, and where it was read."""
+
     partition: int
     offset: int
     time_ms: int  # Unix, by the log's clock when it appended the record
     message: Message
-    repeat: bool = False  # Read again to rebuild state: an earlier worker has handled it.
+    repeat: bool = False  # It is read again to rebuild state: an earlier worker has handled it.
 
 
 @dataclass(slots=True)
 class Output:
+    """A message that a stage wants appended to the log."""
+
     topic: Topic
     partition: int
     message: Message
@@ -27,40 +31,54 @@ class Output:
 
 
 class Stage:
-    """Called from one thread. Outputs are acknowledged by the log before anything is committed."""
+    """A processor or a sink, which a worker feeds with the records of one topic.
 
+    The worker calls it from one thread, and commits nothing until the log has acknowledged the
+    outputs. A subclass sets the first two attributes and implements `process`.
+    """
+
+    # Its name in metrics and dead letters, which is also the name of its consumer group.
     stage: ClassVar[str]
+    # The topic that it reads.
     topic: ClassVar[Topic]
-    # None: replicas share the partitions and commit. A number: this one reads every partition,
-    # from so many records before its end, and commits nothing.
+    # With None, replicas share the partitions and commit. With a number, each replica reads every
+    # partition, from that many records before its end, and commits nothing.
     reads_back: ClassVar[int | None] = None
     # Of the replicas that name the same lease, one is active at a time, once it has read back.
     lease: str | None = None
+    # Whether this replica is the active one. The worker sets it before it calls `samples`.
     active = True
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        """May raise BadRecord, before it changes any state; each record is then given alone."""
+        """Handles records, which are in order within each partition.
+
+        It may raise BadRecord, but only before it changes any state. The worker then delivers the
+        same records in smaller groups, until it has found the bad one.
+        """
         raise NotImplementedError
 
     def poll(self) -> list[Output]:
-        """Work that is due, after every read of the log. May raise RetryLater."""
+        """Does the work that is due, after every read of the log. May raise RetryLater."""
         return []
 
     def drain(self) -> list[Output]:
-        """The input is complete: finish what can be finished, without waiting for more."""
+        """Finishes what can be finished without waiting, because the input is complete."""
         return []
 
     def close(self) -> list[Output]:
-        """The last call before a consumer ends. May raise RetryLater."""
+        """Makes durable what it can, before the worker's consumer ends. May raise RetryLater.
+
+        If the worker replaces a broken consumer, the stage is used and closed again.
+        """
         return []
 
     def held(self, partition: int) -> int | None:
-        """The oldest offset that a successor has to read again."""
+        """Returns the oldest offset that a successor has to read again, or None for none."""
         return None
 
     def revoke(self, partition: int) -> None:
-        """Forget a partition. Its next owner starts from the last commit."""
+        """Forgets a partition. Its next owner starts from the last commit."""
 
     def samples(self) -> Iterable[Sample]:
-        """The step's own metrics. Called from another thread."""
+        """Returns the stage's own metrics. It is called from another thread."""
         return ()

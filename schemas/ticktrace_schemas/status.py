@@ -11,11 +11,13 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
-STACK_SAMPLE = "stack sample"  # an open span that the shipper adds to a quiet trainer's own
+STACK_SAMPLE = "stack sample"  # the name of an open span that the shipper adds to a quiet trainer's
 
 
 @dataclass(slots=True)
 class OpenSpan:
+    """A span that had begun, and not ended, when its stream reported."""
+
     name: str
     category: str
     args: str
@@ -28,9 +30,13 @@ class OpenSpan:
 
 @dataclass(slots=True)
 class Status:
-    """Never changed, though not frozen: that would take most of the time to make one."""
+    """One report of a stream: who it is, how far it has come, and which spans it has open.
 
-    stream: str
+    `avro/events.v1.avsc` describes the fields that have no comment here. Never change one. It is
+    not frozen only because that would take most of the time of making it.
+    """
+
+    stream: str  # its id in hex
     job: str
     attempt: str
     rank: int
@@ -52,112 +58,151 @@ class Status:
     scheduler_step: str = ""
     rendezvous: str = ""  # MASTER_ADDR:MASTER_PORT
     parent_pid: int = 0
-    failures: int = 0  # that its torchrun had counted when it started it
+    failures: int = 0  # how many its torchrun had counted when it started this process
     open_spans: list[OpenSpan] = field(default_factory=list)
     logged_ns: int = 0  # when the log took this report, by the log's clock
-    stored_ns: int = 0  # when the store last took a report of it, by the sink's clock
-    missing: int = 0  # events that the store lacked then
+    stored_ns: int = 0  # when the store last took a report of the stream, by the sink's clock
+    missing: int = 0  # how many events the store lacked then
 
     @property
     def ended(self) -> bool:
+        """Whether the process is no longer running, for whatever reason."""
         return self.state != "running"
 
     @property
     def has_died(self) -> bool:
-        """It was killed, or has ended with an exception."""
+        """Whether the process was killed, or has ended with an exception."""
         return self.state in ("dead", "failed")
 
     @property
     def heard_ns(self) -> int:
-        """When its last report came, by a clock that is not its host's. 0 if that is not known."""
+        """When the last report came, by a clock that is not its host's. 0 if that is not known."""
         return self.logged_ns or self.stored_ns
 
 
-# The fields that are columns of a batch's streams, in order; and those that are not numbers.
-_COLUMNS = [each.name for each in fields(Status) if each.name in (rows.STREAM.names or ())]
-_TEXTS = rows.REFERENCES["streams"]
-_WORDS: dict[str, Sequence[Any]] = {
+# The fields of Status that are columns of a batch's streams, in the order of its arguments.
+_STREAM_COLUMNS = [
+    status_field.name
+    for status_field in fields(Status)
+    if status_field.name in (rows.STREAM.names or ())
+]
+# For the columns that hold a code, the value that each code stands for.
+_VALUES_BY_CODE: dict[str, Sequence[Any]] = {
     "role": [role.name.lower() for role in Role],
     "state": [state.name.lower() for state in State],
-    "imported": [False] + [True] * 255,
+    "imported": [bool(byte) for byte in range(256)],
 }
 
 
 def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
-    """Keeps each stream's latest report, whatever the order of arrival."""
+    """Updates `known` to each stream's latest report, whatever the order of arrival."""
     for new in reports:
         old = known.setdefault(new.stream, new)
-        if old is new or (new.events > old.events and _is_just_later(new, old)):
+        if old is new or (new.events > old.events and _needs_nothing_of(new, old)):
             known[new.stream] = new
             continue
-        # A report that was split over records has its open spans in one of them.
-        latest = max(old, new, key=lambda s: (s.ended, s.events, s.seen_ns, len(s.open_spans)))
-        if latest.started_ns > old.started_ns:  # A second import does not make a newer attempt.
-            latest = replace(latest, started_ns=old.started_ns)
-        if (stored := max(old, new, key=lambda s: s.stored_ns)).stored_ns != latest.stored_ns:
-            latest = replace(latest, stored_ns=stored.stored_ns, missing=stored.missing)
-        known[new.stream] = latest
+        merged = max(old, new, key=_recency)
+        if merged.started_ns > old.started_ns:  # A second import does not make a newer attempt.
+            merged = replace(merged, started_ns=old.started_ns)
+        last_stored = new if new.stored_ns > old.stored_ns else old
+        if last_stored.stored_ns != merged.stored_ns:
+            merged = replace(merged, stored_ns=last_stored.stored_ns, missing=last_stored.missing)
+        known[new.stream] = merged
 
 
-def _is_just_later(new: Status, old: Status) -> bool:
-    """The usual case, which needs nothing of the old one."""
+def _needs_nothing_of(new: Status, old: Status) -> bool:
+    """Returns whether a later report can simply replace the old one, as it usually can."""
     return new.started_ns == old.started_ns and not (old.ended or old.stored_ns)
 
 
-def latest(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[Status]:
-    """The reports that `merge` could keep, and each stream's first and those with new losses.
+def _recency(status: Status) -> tuple[bool, int, int, int]:
+    # A report that was split over records has its open spans in only one of them.
+    return status.ended, status.events, status.seen_ns, len(status.open_spans)
 
-    They are in the order of the batches. `logged_ns` has the time of each batch.
+
+def latest(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[Status]:
+    """Yields the reports that matter in these batches, in order, and spares making the others.
+
+    They are those that `merge` could keep, each stream's first, and those that count newly dropped
+    events. `logged_ns` has the log's time of each batch.
     """
     if not batches:
         return
     streams = rows.join([batch.streams for batch in batches])
-    keys = streams["seen_ns"], streams["events"], streams["state"].clip(max=State.FINISHED)
-    order = np.lexsort((*keys, streams["id"]))
-    lasts = np.flatnonzero(np.r_[np.diff(streams["id"][order]) != 0, True])
-    best = order[np.repeat(lasts, np.diff(lasts, prepend=-1))]
+    # As in `_recency`, but with the most significant key last. All ways of ending count the same.
+    recency_keys = (
+        streams["seen_ns"],
+        streams["events"],
+        streams["state"].clip(max=State.FINISHED),
+    )
+    order = np.lexsort((*recency_keys, streams["id"]))
+    last_of_stream = np.flatnonzero(np.r_[np.diff(streams["id"][order]) != 0, True])
+    reports_per_stream = np.diff(last_of_stream, prepend=-1)
+    newest_of_same_stream = order[np.repeat(last_of_stream, reports_per_stream)]
+
     is_kept = np.zeros(len(streams), bool)
-    is_kept[order] = np.all([key[order] == key[best] for key in keys], axis=0)
-    is_kept[_first_or_dropping(streams, order)] = True
-    parts = np.split(is_kept, np.cumsum([len(batch.streams) for batch in batches])[:-1])
-    for batch, chosen, time_ns in zip(batches, parts, logged_ns, strict=True):
-        if chosen.any():
-            yield from reports(batch, chosen, time_ns)
+    ties_with_newest = [key[order] == key[newest_of_same_stream] for key in recency_keys]
+    is_kept[order] = np.all(ties_with_newest, axis=0)
+    is_kept[_first_or_newly_dropping(streams, order)] = True
+
+    batch_ends = np.cumsum([len(batch.streams) for batch in batches])
+    masks = np.split(is_kept, batch_ends[:-1])
+    for batch, mask, time_ns in zip(batches, masks, logged_ns, strict=True):
+        if mask.any():
+            yield from reports(batch, mask, time_ns)
 
 
-def _first_or_dropping(streams: Array, order: Array) -> Array:
-    order = order[streams["state"][order] != State.UNREPORTED]
-    ids = streams["id"][order]
-    dropped = streams["dropped"][order]
-    changes = order[1:][(ids[1:] != ids[:-1]) | (dropped[1:] > dropped[:-1])]
-    return np.concatenate([order[:1], changes])
+def _first_or_newly_dropping(streams: Array, order: Array) -> Array:
+    """Returns the rows that are a stream's first report, or count more drops than the last."""
+    reported = order[streams["state"][order] != State.UNREPORTED]
+    ids = streams["id"][reported]
+    dropped = streams["dropped"][reported]
+    is_first = ids[1:] != ids[:-1]
+    has_new_drops = dropped[1:] > dropped[:-1]
+    return np.concatenate([reported[:1], reported[1:][is_first | has_new_drops]])
 
 
 def reports(batch: Batch, chosen: Array | bool = True, logged_ns: int = 0) -> Iterator[Status]:
-    at = np.flatnonzero((batch.streams["state"] != State.UNREPORTED) & chosen)
-    streams, open_spans = batch.streams.take(at), _open_spans(batch, at)
+    """Yields the reports in a converted batch. `chosen` is a mask over the rows of its streams."""
+    stream_rows = np.flatnonzero((batch.streams["state"] != State.UNREPORTED) & chosen)
+    streams = batch.streams.take(stream_rows)
 
     def column(name: str) -> Iterable[Any]:
-        values, texts = streams[name].tolist(), _WORDS.get(name, batch.strings)
-        return map(texts.__getitem__, values) if name in (*_WORDS, *_TEXTS) else values
+        values: list[int] = streams[name].tolist()
+        if name in _VALUES_BY_CODE:
+            return map(_VALUES_BY_CODE[name].__getitem__, values)
+        if name in rows.REFERENCES["streams"]:
+            return map(batch.strings.__getitem__, values)
+        return values
 
-    ids, spans = map("{:016x}".format, column("id")), (open_spans.get(n, []) for n in at.tolist())
-    return map(Status, ids, *map(column, _COLUMNS), spans, repeat(logged_ns))
+    ids = map("{:016x}".format, column("id"))
+    spans_by_row = _open_spans(batch, stream_rows)
+    open_spans = (spans_by_row.get(row, []) for row in stream_rows.tolist())
+    return map(Status, ids, *map(column, _STREAM_COLUMNS), open_spans, repeat(logged_ns))
 
 
-def _open_spans(batch: Batch, streams: Array) -> dict[int, list[OpenSpan]]:
-    text, found = batch.strings.__getitem__, dict[int, list[OpenSpan]]()
-    at = np.flatnonzero(batch.events["kind"] == Kind.OPEN)
-    threads = batch.threads.take(batch.events["thread"][at])
-    is_wanted = np.isin(threads["stream"], streams)
-    at, threads = at[is_wanted], threads.compress(is_wanted)
-    name, category, args, start_ns, step, flags = (
-        batch.events[column][at].tolist()
-        for column in ("name", "category", "args", "start_ns", "step", "flags")
+def _open_spans(batch: Batch, stream_rows: Array) -> dict[int, list[OpenSpan]]:
+    """Returns the open spans of these rows of the batch's streams, by row."""
+    events = batch.events
+    positions = np.flatnonzero(events["kind"] == Kind.OPEN)
+    threads = batch.threads.take(events["thread"][positions])
+    is_wanted = np.isin(threads["stream"], stream_rows)
+    positions = positions[is_wanted]
+    threads = threads.compress(is_wanted)
+
+    text = batch.strings.__getitem__
+    spans = map(
+        OpenSpan,
+        map(text, events["name"][positions].tolist()),
+        map(text, events["category"][positions].tolist()),
+        map(text, events["args"][positions].tolist()),
+        events["start_ns"][positions].tolist(),
+        events["step"][positions].tolist(),
+        threads["tid"].tolist(),
+        map(text, threads["name"].tolist()),
+        events["flags"][positions].tolist(),
     )
-    texts = (map(text, column) for column in (name, category, args))
-    where = threads["tid"].tolist(), map(text, threads["name"].tolist())
-    spans = map(OpenSpan, *texts, start_ns, step, *where, flags)
-    for stream, span in zip(threads["stream"].tolist(), spans, strict=True):
-        found.setdefault(stream, []).append(span)
-    return found
+    spans_by_row: dict[int, list[OpenSpan]] = {}
+    for row, span in zip(threads["stream"].tolist(), spans, strict=True):
+        spans_by_row.setdefault(row, []).append(span)
+    return spans_by_row

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import Message
-from ticktrace_schemas.packing import Packed
+from ticktrace_schemas.packing import PackedBatch
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Log, Record
 
@@ -28,7 +28,7 @@ def lag_after(log: Log, group: str, topic: Topic, seconds: float) -> int:
 def has_events(log: Log, group: str, topic: Topic) -> bool:
     """Whether a batch is among the records that the group has not handled."""
     starts = [checkpoint.progress for checkpoint in log.checkpoints(group, topic)]
-    return any(isinstance(m, Batch | Packed) for _, m in messages(log, topic, starts))
+    return any(isinstance(m, Batch | PackedBatch) for _, m in messages(log, topic, starts))
 
 
 def uncommitted(log: Log, group: str) -> Iterator[tuple[int, Batch]]:

@@ -13,7 +13,7 @@ from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import Barrier, DeadLetter, Message
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.packing import Packed
+from ticktrace_schemas.packing import PackedBatch
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.lease import Lease
@@ -274,6 +274,6 @@ class Worker:
 
 
 def _event_count(message: Message) -> int:
-    if isinstance(message, Packed):
+    if isinstance(message, PackedBatch):
         return min(columns.row_count(message.events), columns.MAX_ROWS)
     return len(message.events) if isinstance(message, Batch) else 0
