@@ -22,17 +22,26 @@ from typing import IO, cast
 from ticktrace_importers import files
 from ticktrace_schemas.errors import BadInput
 
-MAX_RATIO = 200  # Profiles shrink about 30 times.
+MAX_EXPANSION_RATIO = 200  # Profiles shrink about 30 times.
 ALWAYS_ALLOWED_BYTES = 256 << 20
 MAX_MEMBERS = 100_000
 _MAX_DEPTH = 64  # Python walks and removes folders by recursion.
-_PIECE = 1 << 20
-_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_READ_BYTES = 1 << 20
+_MAX_TAR_HEADER_BYTES = 2 * _READ_BYTES
+_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _TAR_MAGICS = (b"ustar\x0000", b"ustar  \x00")
-_TAR_MAGIC_AT = 257
+_TAR_MAGIC_OFFSET = 257
 _SUFFIX = re.compile(r"\.(tar\.gz|tgz|tar|zip)$", re.IGNORECASE)
 # zipfile raises RuntimeError for a member with a password, and ValueError for a garbled name.
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+_DAMAGE_ERRORS = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    OSError,
+)
 
 
 @dataclass
@@ -44,7 +53,7 @@ class Unpacked:
     left_out: list[str] = field(default_factory=list)  # each member's name, with the reason
 
     def shown(self, text: object) -> str:
-        """A path or a message, with the archive's name in place of the temporary folder's."""
+        """Rewrites a path or a message to name the archive instead of the temporary folder."""
         return str(text).replace(str(self.folder), str(self.archive))
 
 
@@ -57,21 +66,21 @@ def is_one(path: Path) -> bool:
 
 def has_magic(head: bytes) -> bool:
     """Whether a file that begins with these bytes, once gunzipped, is an archive."""
-    return head.startswith(_ZIP_STARTS) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_AT)
+    return head.startswith(_ZIP_MAGICS) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_OFFSET)
 
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[Unpacked]:
-    """The archive's files, until the block ends. Raises BadInput if it is damaged or too large."""
+    """Unpacks an archive until the block ends. Raises BadInput if it is damaged or too large."""
     with tempfile.TemporaryDirectory(prefix="ticktrace-") as scratch:
         # The folder has the archive's name, which may tell the rank and the host.
         name = _SUFFIX.sub("", path.name).strip(".") or "archive"
         result = Unpacked(path, Path(scratch, "unpacked", name))
         result.folder.mkdir(parents=True)
-        with files.opened(path) as file:
+        with files.open_file(path) as file:
             try:
                 _Unpacker(result).unpack(file)
-            except (*_DAMAGE, OSError) as error:
+            except _DAMAGE_ERRORS as error:
                 raise BadInput(f"{path}: it cannot be unpacked: {result.shown(error)}") from None
         yield result
 
@@ -81,16 +90,18 @@ class _Unpacker:
 
     def __init__(self, result: Unpacked) -> None:
         self._result = result
-        self._max_bytes = max(MAX_RATIO * result.archive.stat().st_size, ALWAYS_ALLOWED_BYTES)
-        self._room = shutil.disk_usage(result.folder).free // 2
-        self._bytes = 0
-        self._members = 0
+        archive_bytes = result.archive.stat().st_size
+        self._max_bytes = max(MAX_EXPANSION_RATIO * archive_bytes, ALWAYS_ALLOWED_BYTES)
+        self._disk_bytes_left = shutil.disk_usage(result.folder).free // 2
+        self._expanded_bytes = 0
+        self._member_count = 0
 
     def unpack(self, file: BufferedReader) -> None:
-        if file.peek().startswith(_ZIP_STARTS):
+        """Unpacks a zip, or a tar that may be gzipped."""
+        if file.peek().startswith(_ZIP_MAGICS):
             self._unpack_zip(file)
         else:
-            self._unpack_tar(_TarStream(files.content(file)))
+            self._unpack_tar(_TarStream(files.decompressed(file)))
 
     def _unpack_zip(self, file: BufferedReader) -> None:
         with zipfile.ZipFile(file) as archive:
@@ -101,25 +112,32 @@ class _Unpacker:
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                     raise zipfile.BadZipFile(f"{member.filename} is neither stored nor deflated")
                 name = member.filename.replace("\\", "/")  # as some tools of Windows write it
-                is_link = stat.S_ISLNK(member.external_attr >> 16)
-                if not name.endswith("/") and (target := self._target(name, not is_link)):
+                if name.endswith("/"):
+                    continue
+                unix_mode = member.external_attr >> 16
+                target = self._target_path(name, is_regular=not stat.S_ISLNK(unix_mode))
+                if target:
                     with archive.open(member.filename) as content:
                         self._write(content, target)
 
     def _unpack_tar(self, stream: "_TarStream") -> None:
         with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:") as archive:
             for member in archive:
-                self._count_member(member.offset_data - member.offset + max(member.size, 0))
-                if not member.isdir() and (target := self._target(member.name, member.isfile())):
+                header_bytes = member.offset_data - member.offset
+                self._count_member(header_bytes + max(member.size, 0))
+                if member.isdir():
+                    continue
+                target = self._target_path(member.name, is_regular=member.isfile())
+                if target:
                     self._write(cast(IO[bytes], archive.extractfile(member)), target)
         # tarfile takes a header that it cannot read for the archive's end.
         if stream.last_read != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it is cut short, or a member's header is damaged")
-        while padding := stream.read(_PIECE):  # gzip checks its checksum at the very end.
+        while padding := stream.read(_READ_BYTES):  # gzip checks its checksum at the very end.
             self._count_bytes(len(padding))
 
-    def _target(self, name: str, is_regular: bool) -> Path | None:
-        """Where a member is to be written, or None. An absolute name loses its first slash."""
+    def _target_path(self, name: str, is_regular: bool) -> Path | None:
+        """Returns where to write a member, or None to skip it. Leading slashes are dropped."""
         parts = PurePosixPath(name.lstrip("/")).parts
         if not is_regular:
             self._result.left_out.append(f"{name}: it is a link or a special file")
@@ -134,38 +152,39 @@ class _Unpacker:
     def _write(self, content: IO[bytes], target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
-            shutil.copyfileobj(content, file, _PIECE)
-        # A member that is no gzip has no more to count. A damaged one fails when it is imported.
+            shutil.copyfileobj(content, file, _READ_BYTES)
+        # A gzipped member also counts with what it expands to. If it is damaged, its import fails.
         with suppress(gzip.BadGzipFile, zlib.error, EOFError), gzip.open(target) as expanded:
-            while piece := expanded.read(_PIECE):
+            while piece := expanded.read(_READ_BYTES):
                 self._count_bytes(len(piece))
 
     def _count_member(self, size: int) -> None:
-        self._members += 1
-        self._room -= size
+        self._member_count += 1
+        self._disk_bytes_left -= size
         self._count_bytes(size)
-        if self._members > MAX_MEMBERS:
-            raise self._refusal(f"it has over {MAX_MEMBERS:,} members")
-        if self._room < 0:
-            raise self._refusal(
+        if self._member_count > MAX_MEMBERS:
+            raise self._limit_error(f"it has over {MAX_MEMBERS:,} members")
+        if self._disk_bytes_left < 0:
+            raise self._limit_error(
                 f"it would take over half the free space of {tempfile.gettempdir()}"
             )
 
     def _count_bytes(self, size: int) -> None:
-        self._bytes += size
-        if self._bytes > self._max_bytes:
-            raise self._refusal(
-                f"it expands to over {self._max_bytes:,} bytes, and the limit is {MAX_RATIO} times"
-                f" its size, or {ALWAYS_ALLOWED_BYTES >> 20} MiB if that is more"
+        self._expanded_bytes += size
+        if self._expanded_bytes > self._max_bytes:
+            raise self._limit_error(
+                f"it expands to over {self._max_bytes:,} bytes, and the limit is"
+                f" {MAX_EXPANSION_RATIO} times its size, or {ALWAYS_ALLOWED_BYTES >> 20} MiB"
+                " if that is more"
             )
 
-    def _refusal(self, cause: str) -> BadInput:
+    def _limit_error(self, cause: str) -> BadInput:
         advice = "if you trust it, unpack it and import the folder"
         return BadInput(f"{self._result.archive}: {cause}; {advice}")
 
 
 class _TarStream:
-    """What tarfile reads from. It refuses a huge header, which tarfile would hold in memory."""
+    """A file for tarfile that refuses a huge header, which tarfile would hold in memory."""
 
     def __init__(self, content: BufferedIOBase) -> None:
         self.last_read = b""
@@ -175,7 +194,7 @@ class _TarStream:
         self._content = content
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= 2 * _PIECE:
+        if not 0 <= size <= _MAX_TAR_HEADER_BYTES:
             raise tarfile.ReadError(f"a member's header claims {size:,} bytes")
         self.last_read = self._content.read(size)
         return self.last_read

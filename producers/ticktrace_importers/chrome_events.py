@@ -1,4 +1,4 @@
-"""What each phase of the Chrome trace format becomes. The work is by column, a chunk at a time.
+"""Turns the entries of a Chrome trace into events. The work is by column, a chunk at a time.
 
 An event's index is the order in which it is added here, and is part of its identity in the store.
 A change to that order needs a new stream id, or a second import would mix two numberings.
@@ -11,53 +11,63 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace_importers import chrome_edges, values
-from ticktrace_importers.chrome_edges import ChromeEdges
+from ticktrace_importers.chrome_edges import EDGE_PHASES, EdgeMatcher
 from ticktrace_importers.entries import Entry, times_ns
 from ticktrace_importers.recording import Recording
-from ticktrace_importers.spool import Row, columns_of, ticks, valued
-from ticktrace_importers.values import BadValue, to_json, to_text, whole_number
+from ticktrace_importers.spool import EventRow, to_columns, to_ticks, value_row
+from ticktrace_importers.values import (
+    MAX_ARGS_CHARACTERS,
+    BadValue,
+    args_to_json,
+    to_float,
+    to_int,
+    to_text,
+)
 from ticktrace_schemas.rows import NO_STEP, Array, Flag, Kind
 
-_EDGE, _METADATA = 100, 101
-_KINDS = {"X": Kind.SPAN, "C": Kind.COUNTER, "M": _METADATA, **dict.fromkeys("iIRnTp", Kind.MARK)}
-_KINDS |= dict.fromkeys(chrome_edges.FLOWS | chrome_edges.PAIRED, _EDGE)
-# Arguments with one of these are decoded. All others stay the text that they are.
-_NOTABLE = ('"step"', '"unfinished"', "\\u")
+# Stand-ins for a `Kind`, for the entries that do not become one event each.
+_UNKNOWN = 0
+_EDGE = 100
+_IGNORED = 101
+_METADATA = 102
+_KIND_BY_PHASE = {
+    "X": Kind.SPAN,
+    "C": Kind.COUNTER,
+    "M": _METADATA,
+    **dict.fromkeys("iIRnTp", Kind.MARK),
+    **dict.fromkeys(EDGE_PHASES, _EDGE),
+}
+# Arguments that contain one of these are decoded. All others stay the text that they are.
+_REASONS_TO_DECODE = ('"step"', '"unfinished"', "\\u")
+_MAX_SHOWN_PHASE_CHARACTERS = 8
 
 
 class ChromeEvents:
+    """Adds a Chrome trace's events to a recording. Call `add` for each chunk, then `finish`."""
+
     def __init__(self, recording: Recording) -> None:
-        self.is_trace = False
-        self._recording, self._skipped = recording, recording.skipped
-        self._edges = ChromeEdges(recording, self._fitted)
+        self.is_trace = False  # whether any entry has had a phase
+        self._recording = recording
+        self._edges = EdgeMatcher(recording, self._encode_args)
 
     def add(self, chunk: Sequence[Entry]) -> None:
-        """Raises BadValue, with the entry's position."""
-        recording, phases = self._recording, _column(chunk, "ph")
-        if set(map(type, phases)) != {str}:
-            phases = [phase if type(phase) is str else None for phase in phases]
-        kinds = np.array([_KINDS.get(phase, 0) for phase in phases])
-        self.is_trace |= any(phases)
-        for entry in _take(chunk, np.flatnonzero(kinds == _METADATA)):
-            self._describe(entry)
-        old = (recording.before.entries if recording.before else 0) - recording.entries
-        recording.entries += len(chunk)
-        kinds[: max(old, 0)] = _METADATA
-        for phase, count in Counter(_take(phases, np.flatnonzero(kinds == 0))).items():
-            self._skip(
-                f"events of phase {phase[:8]!a}" if phase else "entries with no phase", count
-            )
+        """Adds the next entries. A BadValue that it raises has the entry's index in the chunk."""
+        kinds = self._classify(chunk)
+        timed = np.flatnonzero((kinds != _UNKNOWN) & (kinds < _IGNORED))
+        starts_ns, has_start = _times_ns(chunk, timed, "ts")
+        is_span = has_start & (kinds[timed] == Kind.SPAN)
+        durations_ns, _ = _times_ns(chunk, timed[is_span], "dur")
+        ends_ns = starts_ns.copy()
+        ends_ns[is_span] += durations_ns
 
-        at = np.flatnonzero((kinds != 0) & (kinds != _METADATA))
-        starts, has_start = _times(chunk, at, "ts")
-        ends, is_span = starts.copy(), has_start & (kinds[at] == Kind.SPAN)
-        ends[is_span] += _times(chunk, at[is_span], "dur")[0]
-        self._skip("events with no ts", (~has_start).sum())
-        self._skip("spans with a negative dur", (ends < starts).sum())
-        if (kept := has_start & (ends >= starts)).any():
-            recording.last_ns = max(recording.last_ns, int(ends[kept].max()))
-            self._add_timed(_take(chunk, at[kept]), kinds[at[kept]], starts[kept], ends[kept])
+        self._count_skipped("events with no ts", (~has_start).sum())
+        self._count_skipped("spans with a negative dur", (ends_ns < starts_ns).sum())
+        is_valid = has_start & (ends_ns >= starts_ns)
+        if not is_valid.any():
+            return
+        self._recording.last_ns = max(self._recording.last_ns, int(ends_ns[is_valid].max()))
+        valid = timed[is_valid]
+        self._add_timed(_take(chunk, valid), kinds[valid], starts_ns[is_valid], ends_ns[is_valid])
 
     def finish(self) -> None:
         """Adds the events that needed the whole file."""
@@ -66,111 +76,168 @@ class ChromeEvents:
     def close(self) -> None:
         self._edges.close()
 
-    def _skip(self, what: str, count: int = 1) -> None:
-        if count:
-            self._skipped[what] += int(count)
-
-    def _describe(self, entry: Entry) -> None:
-        what = to_text(entry.name), entry.pid, entry.tid, entry.arguments()
-        self._skip("metadata events of other kinds", not self._recording.threads.describe(*what))
-
-    def _add_timed(self, chunk: list[Entry], kinds: Array, starts: Array, ends: Array) -> None:
+    def _classify(self, chunk: Sequence[Entry]) -> Array:
+        """Returns each entry's kind. It also applies metadata, and counts the unknown phases."""
         recording = self._recording
-        names, categories = _texts(_column(chunk, "name")), _texts(_column(chunk, "cat"))
-        threads = recording.threads.numbers(_column(chunk, "pid"), _column(chunk, "tid"))
-        args, steps, flags = self._arguments(chunk, kinds)
+        phases = _column(chunk, "ph")
+        if set(map(type, phases)) != {str}:
+            phases = [phase if type(phase) is str else None for phase in phases]
+        kinds = np.array([_KIND_BY_PHASE.get(phase, _UNKNOWN) for phase in phases])
+        self.is_trace |= any(phases)
+
+        # Metadata also counts in the part of a growing file that is imported already.
+        for entry in _take(chunk, np.flatnonzero(kinds == _METADATA)):
+            name = to_text(entry.name)
+            if not recording.threads.describe(name, entry.pid, entry.tid, entry.arguments()):
+                self._count_skipped("metadata events of other kinds")
+        if recording.resume_from:
+            already_imported = max(recording.resume_from.entries - recording.entry_count, 0)
+            kinds[:already_imported] = _IGNORED
+        recording.entry_count += len(chunk)
+
+        for phase, count in Counter(_take(phases, np.flatnonzero(kinds == _UNKNOWN))).items():
+            if phase:
+                shown = phase[:_MAX_SHOWN_PHASE_CHARACTERS]
+                self._count_skipped(f"events of phase {shown!a}", count)
+            else:
+                self._count_skipped("entries with no phase", count)
+        return kinds
+
+    def _count_skipped(self, reason: str, count: int = 1) -> None:
+        if count:
+            self._recording.skipped[reason] += int(count)
+
+    def _add_timed(
+        self, entries: list[Entry], kinds: Array, starts_ns: Array, ends_ns: Array
+    ) -> None:
+        """Adds spans, marks and counters in the file's order, and sets edges aside for `finish`."""
+        recording = self._recording
+        names = _to_texts(_column(entries, "name"))
+        categories = _to_texts(_column(entries, "cat"))
+        threads = recording.threads.numbers(_column(entries, "pid"), _column(entries, "tid"))
+        args, steps, flags = self._read_args(entries, kinds)
         recording.is_trainer |= "collective" in categories
-        is_bound = np.array([entry.bind_id is not None for entry in chunk]) & (
-            kinds != Kind.COUNTER
-        )
-        at = np.flatnonzero((kinds == _EDGE) | is_bound)
-        edges = chunk, starts.tolist(), threads, steps.tolist(), names, categories, args
-        self._edges.add(zip(*(_take(column, at) for column in edges), strict=True))
 
-        at = np.flatnonzero(kinds <= Kind.MARK)
-        given = {"thread": threads, "name": names, "category": categories, "args": args}
-        columns: dict[str, Any] = {name: _take(column, at) for name, column in given.items()}
-        columns |= {"kind": kinds[at], "start": ticks(starts[at]), "step": steps[at]}
-        columns |= {"payload": ticks(ends[at]) * (kinds[at] == Kind.SPAN), "flags": flags[at]}
+        is_counter = kinds == Kind.COUNTER
+        has_bind_id = np.array([entry.bind_id is not None for entry in entries])
+        edges = np.flatnonzero((kinds == _EDGE) | (has_bind_id & ~is_counter))
+        fields = (entries, starts_ns.tolist(), threads, steps.tolist(), names, categories, args)
+        self._edges.add(zip(*(_take(column, edges) for column in fields), strict=True))
+
+        slices = np.flatnonzero((kinds == Kind.SPAN) | (kinds == Kind.MARK))
+        columns: dict[str, Any] = {
+            "kind": kinds[slices],
+            "start": to_ticks(starts_ns[slices]),
+            "payload": np.where(kinds[slices] == Kind.SPAN, to_ticks(ends_ns[slices]), 0),
+            "thread": _take(threads, slices),
+            "name": _take(names, slices),
+            "category": _take(categories, slices),
+            "args": _take(args, slices),
+            "step": steps[slices],
+            "flags": flags[slices],
+        }
         recording.steps.note_many(columns)
-        counted = [
-            (n, row)
-            for n in np.flatnonzero(kinds == Kind.COUNTER).tolist()
-            for row in self._counters(chunk[n], int(starts[n]), threads[n], names[n], categories[n])
-        ]
-        if not counted:
-            return recording.rows.add_many(columns)
-        places, counters = zip(*counted, strict=True)
-        order = np.argsort(np.r_[at, places], kind="stable")
-        recording.rows.add_many(columns, columns_of(counters), order=order)
 
-    def _arguments(self, chunk: list[Entry], kinds: Array) -> tuple[list[str], Array, Array]:
-        """With the steps and flags that they give."""
-        joined = b"\n".join([b"", *_column(chunk, "args")]).decode()
+        counter_rows = []
+        counter_positions = []
+        for i in np.flatnonzero(is_counter).tolist():
+            ns = int(starts_ns[i])
+            for row in self._counter_rows(entries[i], ns, threads[i], names[i], categories[i]):
+                counter_rows.append(row)
+                counter_positions.append(i)
+        if counter_rows:
+            file_order = np.argsort(np.r_[slices, counter_positions], kind="stable")
+            recording.rows.add_many(columns, to_columns(counter_rows), order=file_order)
+        else:
+            recording.rows.add_many(columns)
+
+    def _read_args(self, entries: list[Entry], kinds: Array) -> tuple[list[str], Array, Array]:
+        """Returns each entry's arguments as JSON, and the step and flags taken out of them."""
+        steps = np.full(len(entries), NO_STEP)
+        flags = np.zeros(len(entries), np.uint8)
+        # Compact JSON has no newline, so a whole chunk can be decoded and searched at once.
+        joined = b"\n".join([b"", *_column(entries, "args")]).decode()
         texts = [text if text != "{}" else "" for text in joined.split("\n")[1:]]
-        steps, flags = np.full(len(chunk), NO_STEP), np.zeros(len(chunk), np.uint8)
-        longest, words = values.MAX_ARGS_CHARACTERS, [w for w in _NOTABLE if w in joined]
-        if not words and joined.count("\n{") == len(texts) and max(map(len, texts)) <= longest:
+        reasons = [reason for reason in _REASONS_TO_DECODE if reason in joined]
+        are_plain_objects = not reasons and joined.count("\n{") == len(texts)
+        if are_plain_objects and max(map(len, texts)) <= MAX_ARGS_CHARACTERS:
             return texts, steps, flags
-        for at, text in enumerate(texts):
-            is_plain = (
-                len(text) <= longest and text[:1] in "{" and not any(w in text for w in words)
+
+        for i, text in enumerate(texts):
+            can_stay_text = (
+                len(text) <= MAX_ARGS_CHARACTERS
+                and (not text or text[0] == "{")
+                and not any(reason in text for reason in reasons)
             )
-            if is_plain or kinds[at] == Kind.COUNTER:
+            if can_stay_text or kinds[i] == Kind.COUNTER:
                 continue
-            args = chunk[at].arguments()
-            if (step := whole_number(args.get("step"))) is not None and step >= 0:
-                steps[at] = step
+            args = entries[i].arguments()
+            step = to_int(args.get("step"))
+            if step is not None and step >= 0:
+                steps[i] = step
                 del args["step"]
-            if kinds[at] == Kind.SPAN and args.get("unfinished") is True:
-                flags[at] = Flag.UNFINISHED
+            if kinds[i] == Kind.SPAN and args.get("unfinished") is True:
+                flags[i] = Flag.UNFINISHED
                 del args["unfinished"]
-            texts[at] = self._fitted(args)
+            texts[i] = self._encode_args(args)
         return texts, steps, flags
 
-    def _counters(
+    def _counter_rows(
         self, entry: Entry, ns: int, thread: int, name: str, category: str
-    ) -> Iterator[Row]:
+    ) -> Iterator[EventRow]:
+        """Yields a row for each series in the arguments of a counter entry."""
         if entry.id is not None:
             name = f"{name}[{to_text(entry.id)}]"
-        for series, value in entry.arguments().items() or [("value", None)]:
-            if (number := values.to_float(value)) is None:
-                self._skip("counter values that are not numbers")
+        values = entry.arguments() or {"value": None}
+        for series, value in values.items():
+            number = to_float(value)
+            if number is None:
+                self._count_skipped("counter values that are not numbers")
             else:
                 full_name = name if series == "value" else f"{name}.{to_text(series)}"
-                yield valued(Kind.COUNTER, ns, number, thread, full_name, category)
+                yield value_row(Kind.COUNTER, ns, number, thread, full_name, category)
 
-    def _fitted(self, args: dict[str, Any]) -> str:
-        text = to_json(args)
-        if len(text) <= values.MAX_ARGS_CHARACTERS:
+    def _encode_args(self, args: dict[str, Any]) -> str:
+        """Encodes arguments as JSON. If that is too long, the largest of them are left out."""
+        text = args_to_json(args)
+        if len(text) <= MAX_ARGS_CHARACTERS:
             return text
-        self._skip(f"arguments of over {values.MAX_ARGS_CHARACTERS:,} characters")
-        sizes = {key: len(to_json({key: value})) for key, value in args.items()}
-        room, kept = values.MAX_ARGS_CHARACTERS, set()
+        self._count_skipped(f"arguments of over {MAX_ARGS_CHARACTERS:,} characters")
+        sizes = {key: len(args_to_json({key: value})) for key, value in args.items()}
+        kept = set()
+        total_size = 0
         for key in sorted(sizes, key=sizes.__getitem__):
-            if (room := room - sizes[key]) >= 0:
-                kept.add(key)
-        return to_json({key: value for key, value in args.items() if key in kept})
+            total_size += sizes[key]
+            if total_size > MAX_ARGS_CHARACTERS:
+                break
+            kept.add(key)
+        return args_to_json({key: value for key, value in args.items() if key in kept})
 
 
-def _column(chunk: Iterable[Entry], field: str) -> list[Any]:
-    return list(map(attrgetter(field), chunk))
+def _column(entries: Iterable[Entry], field: str) -> list[Any]:
+    return list(map(attrgetter(field), entries))
 
 
-def _take(column: Any, at: Array) -> list[Any]:
-    places = at.tolist()
-    return list(itemgetter(*places)(column)) if len(places) > 1 else [column[n] for n in places]
+def _take(column: Any, positions: Array) -> list[Any]:
+    """Returns the items of a list that are at these positions."""
+    indexes = positions.tolist()
+    if len(indexes) > 1:  # itemgetter is quicker, but makes a tuple only of two or more.
+        return list(itemgetter(*indexes)(column))
+    return [column[index] for index in indexes]
 
 
-def _times(chunk: Sequence[Entry], at: Array, field: str) -> tuple[Array, Array]:
+def _times_ns(chunk: Sequence[Entry], positions: Array, field: str) -> tuple[Array, Array]:
+    """Applies `times_ns` to the entries at these positions. An error's index is in the chunk."""
     try:
-        return times_ns(field, _column(_take(chunk, at), field))
+        return times_ns(field, _column(_take(chunk, positions), field))
     except BadValue as error:
-        error.entry = int(at[error.entry])
+        error.entry_index = int(positions[error.entry_index])
         raise
 
 
-def _texts(column: list[Any]) -> list[str]:
+def _to_texts(column: list[Any]) -> list[str]:
+    """Applies `to_text` to a column, and if it has only strings, once to each distinct one."""
     if not set(map(type, column)) <= {str, type(None)}:
         return list(map(to_text, column))
-    return list(map({value: to_text(value) for value in set(column)}.__getitem__, column))
+    texts = {value: to_text(value) for value in set(column)}
+    return list(map(texts.__getitem__, column))

@@ -1,19 +1,21 @@
 """Opens a user's file, gzipped or not, and names it in every error."""
 
 import gzip
-import io
-import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 
+from ticktrace_schemas import encoding
 from ticktrace_schemas.errors import BadInput
+
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BufferedReader]:
+def open_file(path: Path) -> Iterator[BufferedReader]:
+    """Opens a regular file for reading its bytes as they are on disk. Raises BadInput."""
     try:
         if not path.is_file() and path.exists():
             raise BadInput(f"{path}: expected a regular file")
@@ -24,12 +26,16 @@ def opened(path: Path) -> Iterator[BufferedReader]:
         yield file
 
 
-def content(file: BufferedReader) -> BufferedIOBase:
-    return gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+def decompressed(file: BufferedReader) -> BufferedIOBase:
+    """Returns a reader that gunzips the file, or the file itself if it is not gzipped."""
+    if file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC):
+        return gzip.GzipFile(fileobj=file)
+    return file
 
 
 @contextmanager
-def reading(name: object, file: BufferedReader) -> Iterator[None]:
+def read_errors(name: object, file: BufferedReader) -> Iterator[None]:
+    """Turns a failure to read, gunzip or decode into a BadInput with the name and the offset."""
     try:
         yield
     except (EOFError, zlib.error, OSError, UnicodeError) as error:
@@ -37,16 +43,14 @@ def reading(name: object, file: BufferedReader) -> Iterator[None]:
 
 
 def head(path: Path, size: int) -> bytes:
-    with opened(path) as file, reading(path, file):
-        return content(file).read(size)
+    """Reads the first `size` bytes of a file, after gunzipping."""
+    with open_file(path) as file, read_errors(path, file):
+        return decompressed(file).read(size)
 
 
-def as_text(data: bytes) -> str:
-    """UTF-8 or UTF-16, with any line ends."""
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-
-
-def text(path: Path, largest: int) -> str:
-    if len(data := head(path, largest + 1)) > largest:
-        raise BadInput(f"{path}: it has over {largest:,} bytes")
-    return as_text(data)
+def read_text(path: Path, max_bytes: int) -> str:
+    """Reads a whole file as text. Raises BadInput if it has over `max_bytes` after gunzipping."""
+    data = head(path, max_bytes + 1)
+    if len(data) > max_bytes:
+        raise BadInput(f"{path}: it has over {max_bytes:,} bytes")
+    return encoding.decode(data, errors="replace")

@@ -1,4 +1,4 @@
-"""How Ascend's profilers lay out their output, and what a file's place says about it."""
+"""How Ascend's profilers lay out their output, and what a file's path says about it."""
 
 import os
 import re
@@ -6,56 +6,74 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_INNER = re.compile(
+# The folders inside the profile of one process.
+_INNER_FOLDER = re.compile(
     r"framework|ascend_profiler_output|prof_.*|mindstudio_profiler_output|timeline|host|device_\d+",
     re.IGNORECASE,
 )
 _RANK = re.compile(r"rank[-_]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
-_NUMBERED = re.compile(r"(?:minddata_.*|.*_profiling)_([0-9]{1,9})\..*", re.IGNORECASE)
-_STEP = re.compile(r"step[-_]?([0-9]{1,9})", re.IGNORECASE)
-_HOST = re.compile(r"(.+)_\d+_\d+_ascend_(?:ms|pt)", re.IGNORECASE)
+_MINDDATA_FILE = re.compile(r"(?:minddata_.*|.*_profiling)_([0-9]{1,9})\..*", re.IGNORECASE)
+_STEP_FOLDER = re.compile(r"step[-_]?([0-9]{1,9})", re.IGNORECASE)
+_HOST_FOLDER = re.compile(r"(.+)_\d+_\d+_ascend_(?:ms|pt)", re.IGNORECASE)
 
 
 def children(folder: Path, pattern: str) -> Iterator[Path]:
-    """Those with such a name, in any letter case."""
+    """Yields the folder's entries whose whole name matches the pattern, in any letter case."""
     with suppress(OSError):
-        names = sorted(os.listdir(folder))
-        yield from (folder / name for name in names if re.fullmatch(pattern, name, re.IGNORECASE))
+        for name in sorted(os.listdir(folder)):
+            if re.fullmatch(pattern, name, re.IGNORECASE):
+                yield folder / name
 
 
-def child(folder: Path, pattern: str) -> Path | None:
+def first_child(folder: Path, pattern: str) -> Path | None:
+    """Returns the folder's first entry whose whole name matches the pattern, or None."""
     return next(children(folder, pattern), None)
 
 
-def upwards(path: Path) -> Iterator[Path]:
-    """The file's folders, up to the one that holds a whole profile of one process."""
+def parents_in_profile(path: Path) -> Iterator[Path]:
+    """Yields the folders above a file, up to the one that holds a whole profile of one process."""
     for folder in Path(os.path.abspath(path)).parents:
         yield folder
-        if not _INNER.fullmatch(folder.name):
+        if not _INNER_FOLDER.fullmatch(folder.name):
             return
 
 
 def root(path: Path) -> Path:
-    return list(upwards(path))[-1]
+    """Returns the folder that holds the whole profile which this file is a part of."""
+    return list(parents_in_profile(path))[-1]
 
 
 def rank(path: Path) -> int | None:
-    """It depends on the file's place alone, so the file is the same stream however it is named."""
-    top = root(path)
-    if match := _RANK.search(path.name) or _NUMBERED.fullmatch(path.name):
+    """Returns the rank that a file's name or its folders give, or None.
+
+    It depends only on where the file is, so the file is the same stream whichever path the user
+    reaches it by.
+    """
+    match = _RANK.search(path.name) or _MINDDATA_FILE.fullmatch(path.name)
+    if match:
         return int(match[1])
-    if len(told := list(children(top, r"profiler_info_[0-9]{1,9}\.json"))) == 1:
-        return int(told[0].stem.rpartition("_")[2])
-    above = [top.parent.name] * bool(_HOST.fullmatch(top.name))
-    return next((int(m[1]) for name in (top.name, *above) if (m := _RANK.search(name))), None)
+    profile = root(path)
+    info_files = list(children(profile, r"profiler_info_[0-9]{1,9}\.json"))
+    if len(info_files) == 1:
+        return int(info_files[0].stem.rpartition("_")[2])
+    match = _RANK.search(profile.name)
+    if not match and _HOST_FOLDER.fullmatch(profile.name):
+        match = _RANK.search(profile.parent.name)
+    return int(match[1]) if match else None
 
 
 def step(path: Path) -> int | None:
-    """msprobe has a folder for each, with one for each rank in it."""
-    found = (_STEP.fullmatch(folder.name) for folder in Path(os.path.abspath(path)).parents[:2])
-    return next((int(match[1]) for match in found if match), None)
+    """Returns the step of an msprobe file, which is in `stepN/` or `stepN/rankM/`, or None."""
+    for folder in Path(os.path.abspath(path)).parents[:2]:
+        match = _STEP_FOLDER.fullmatch(folder.name)
+        if match:
+            return int(match[1])
+    return None
 
 
 def host(path: Path) -> str:
-    match = _HOST.fullmatch(root(path).name)
-    return match[1] if match and not _RANK.fullmatch(match[1]) else ""
+    """Returns the host that the folder of a file's profile is named after, or ""."""
+    match = _HOST_FOLDER.fullmatch(root(path).name)
+    if match and not _RANK.fullmatch(match[1]):
+        return match[1]
+    return ""

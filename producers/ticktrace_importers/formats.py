@@ -20,32 +20,41 @@ from ticktrace_importers import (
 from ticktrace_importers.json_stream import JsonReader
 from ticktrace_importers.recording import Position, Recording
 from ticktrace_importers.sources import Source
-from ticktrace_importers.values import field, located
+from ticktrace_importers.values import errors_at, get_field
+from ticktrace_schemas import encoding
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput
 
-_HEAD = 1 << 16
-_KNOWN = "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+_HEAD_BYTES = 1 << 16
+_KNOWN_FORMATS = (
+    "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+)
 # The protobuf XSpace: the length of its first plane, perhaps that plane's id, and then its name.
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
-_XPLANE = re.compile(
-    rb"\x0a%s(?:\x08%s)?\x12%s(?:/host:|/device:|/custom:|Task Environment)" % ((_VARINT,) * 3)
+_XPLANE_START = re.compile(
+    rb"\x0a%s(?:\x08%s)?\x12%s(?:/host:|/device:|/custom:|Task Environment)"
+    % (_VARINT, _VARINT, _VARINT)
 )
-_JSON_FIELDS = {key.lower() for key in (*chrome.FIELDS, *msprobe.FIELDS, *minddata.FIELDS)}
+_TOP_LEVEL_KEYS = {
+    key.lower()
+    for key in (*chrome.TOP_LEVEL_KEYS, *msprobe.TOP_LEVEL_KEYS, *minddata.TOP_LEVEL_KEYS)
+}
 
 
 class OtherJson(BadInput):
-    """The file is sound JSON of a kind that has nothing to import."""
+    """The file is valid JSON of a kind that has nothing to import."""
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The outcome of importing one file."""
+
     rank: int
-    events: int
-    skipped: Counter[str]
-    position: Position
-    fault: str  # if only the file's beginning was imported
-    warning: str  # of what was mended in the file
+    events: int  # how many this import has published
+    skipped: Counter[str]  # how many entries were left out, by reason
+    position: Position  # where to go on if the file grows
+    fault: str  # why only the file's beginning was imported, or ""
+    warning: str  # what had to be repaired in the file, or ""
 
 
 def import_file(
@@ -55,61 +64,75 @@ def import_file(
     publish: Callable[[Batch], None],
     progress: Callable[[int], None] = lambda position: None,
 ) -> Summary:
-    """Raises BadInput having published nothing.
+    """Reads a file, and then passes its events to `publish` as raw batches.
 
-    A part of a faulty file would stay in the store beside the mended file, which is another stream.
+    `progress` is called with the number of bytes of the file that have been read.
+
+    If it raises BadInput, nothing has been published. A part of a faulty file would stay in the
+    store beside the repaired file, which is another stream.
     """
-    path, before = source.path, source.before
-    with closing(Recording(source.rank or 0, folders.host(path), before)) as recording:
-        with located(path):
+    path = source.path
+    recording = Recording(rank=source.rank or 0, host=folders.host(path), resume_from=source.before)
+    with closing(recording):
+        with errors_at(path):
             _read(path, recording, progress)
         if source.given_rank is not None:
             recording.rank = source.given_rank
         for batch in recording.batches(job, attempt):
             publish(batch)
-    rows, fault = recording.rows, recording.fault and f"{path}: {recording.fault}"
-    position = Position(
-        recording.stream(job, attempt), recording.entries, rows.count, rows.flow_ends
+    position = recording.position(job, attempt)
+    earlier_events = source.before.events if source.before else 0
+    return Summary(
+        rank=recording.rank,
+        events=position.events - earlier_events,
+        skipped=recording.skipped,
+        position=position,
+        fault=f"{path}: {recording.fault}" if recording.fault else "",
+        warning=recording.warning,
     )
-    events = rows.count - (before.events if before else 0)
-    return Summary(recording.rank, events, recording.skipped, position, fault, recording.warning)
 
 
 def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
-    if op_range.is_one(head := files.head(path, _HEAD)):
-        return op_range.read(path, recording, progress)
+    head = files.head(path, _HEAD_BYTES)
+    if op_range.is_one(head):
+        op_range.read(path, recording, progress)
+        return
     if archives.has_magic(head):
         raise BadInput(f"{path}: it is an archive inside an archive; unpack the outer one first")
-    if _XPLANE.match(head) or path.name.lower().endswith(".xplane.pb"):
+    if _XPLANE_START.match(head) or path.name.lower().endswith(".xplane.pb"):
         raise BadInput(
             f"{path}: it is an XPlane profile of JAX, TensorFlow or XLA, which is not read; import"
             " the JSON instead: the HOST.trace.json.gz that the profiler writes beside it, or the"
             " perfetto_trace.json.gz of jax.profiler.trace(create_perfetto_trace=True)"
         )
-    if not (text := files.as_text(head).lstrip()):
+    text = encoding.decode(head, errors="replace").lstrip()
+    if not text:
         raise BadInput(f"{path}: is empty")
     if calibration.is_start_log(text):
-        calibration.anchor(path)
+        calibration.read_anchor(path)  # If it is faulty, its own error is the more useful one.
         raise BadInput(f"{path}: it is a calibration; import the folder with its operator ranges")
     if text[0] in "[{":
-        return _read_json(path, recording, progress)
-    if not minddata.read_text(path, text, recording):
-        raise BadInput(f"{path}: its format is unknown: it begins {text[:20]!r}, expected {_KNOWN}")
+        _read_json(path, recording, progress)
+    elif not minddata.read_text(path, text, recording):
+        raise BadInput(
+            f"{path}: its format is unknown: it begins {text[:20]!r}, expected {_KNOWN_FORMATS}"
+        )
 
 
 def _read_json(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
-    with files.opened(path) as file:
-        reader = JsonReader(file, str(path), progress, _JSON_FIELDS)
+    with files.open_file(path) as file:
+        reader = JsonReader(file, str(path), progress, wanted_keys=_TOP_LEVEL_KEYS)
         is_trace = chrome.read(path, reader, recording)
-    recording.content = reader.digest.digest()
+    recording.fingerprint = reader.digest.digest()
     recording.warning = reader.warning
-    about = reader.fields
-    if (
-        is_trace
-        or msprobe.read(path, about, recording)
-        or minddata.read_json(path, about, recording)
-    ):
+    if is_trace:
         return
-    if field(about, "traceEvents") is not None:
+    if msprobe.read(path, reader.fields, recording):
+        return
+    if minddata.read_json(path, reader.fields, recording):
+        return
+    if get_field(reader.fields, "traceEvents") is not None:
         raise BadInput(f'{path}: expected an array named "traceEvents", in just that letter case')
-    raise OtherJson(f'{path}: it is JSON with no "traceEvents" and no "ph", expected {_KNOWN}')
+    raise OtherJson(
+        f'{path}: it is JSON with no "traceEvents" and no "ph", expected {_KNOWN_FORMATS}'
+    )

@@ -6,7 +6,6 @@ decoder, which takes what real files have: `inf`, a trailing comma, a name that 
 
 import codecs
 import hashlib
-import json
 import re
 from collections.abc import Callable, Container, Iterator
 from decimal import Decimal
@@ -17,66 +16,74 @@ from typing import Any
 from ticktrace._shared import loose_json
 from ticktrace_importers import entries, files
 from ticktrace_importers.entries import Entry
+from ticktrace_schemas import encoding
 from ticktrace_schemas.errors import BadInput
 
 MAX_VALUE_CHARACTERS = 128 << 20
-_CHUNK = 1 << 19  # A chunk's events mostly fit in one record.
-_CUTS_TRIED = 3
-_TAIL = 1 << 14
-_LONGEST_TOKEN = 64
+_CHUNK_BYTES = 1 << 19  # A chunk's events mostly fit in one record.
+_MAX_CUTS_TRIED = 3
+_CUT_SEARCH_CHARACTERS = 1 << 14
+_MAX_TOKEN_CHARACTERS = 64
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SPACE_OR_COMMA = re.compile(r"[ \t\r\n,]*")
 _FIRST_KEY = re.compile(r'\{\s*"\w*"')
-_BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*(?=\{)")
-_LINE_END = re.compile(r"(?<=\})\s*\n\s*(?=\{)")
+_COMMA_BETWEEN_OBJECTS = re.compile(r"\}\s*,\s*(?=\{)")
+_NEWLINE_BETWEEN_OBJECTS = re.compile(r"(?<=\})\s*\n\s*(?=\{)")
 _CLOSERS = {"{": "}", "[": "]"}
 _decoder = loose_json.Decoder(parse_float=Decimal)  # Decimal keeps timestamps out of floats.
 
 
 class JsonReader:
-    """Reads one file, once.
+    """Reads one JSON file, once: its entries through `chunks`, and the rest into `fields`.
 
-    `progress` is told how far into the file, as it is on disk, reading has come. `wanted` has the
-    top-level keys to keep in `fields`, in lower case. Without it, all are kept.
+    `name` stands for the file in errors. `progress` is called with how many of its bytes on disk
+    have been read. `wanted_keys` has the top-level keys to keep, in lower case; None keeps all.
     """
 
     def __init__(
         self,
         file: BufferedReader,
         name: str,
-        progress: Callable[[int], None] = lambda at: None,
-        wanted: Container[str] | None = None,
+        progress: Callable[[int], None] = lambda position: None,
+        wanted_keys: Container[str] | None = None,
     ) -> None:
-        self.fields: dict[str, Any] = {}  # It is whole only after the last chunk.
-        self.has_entries = False
-        self.digest = hashlib.sha256()
+        self.fields: dict[str, Any] = {}  # It is complete only after the last chunk.
+        self.has_entries = False  # whether the file has a list of entries, even an empty one
+        self.digest = hashlib.sha256()  # of the content so far, after gunzipping
         self._name = name
         self._progress = progress
-        self._wanted = wanted
+        self._wanted_keys = wanted_keys
+
         self._file = file
-        self._content = files.content(file)
+        self._content = files.decompressed(file)
         self._encoding = ""
         self._text_decoder: codecs.IncrementalDecoder | None = None
-        self._text = ""
-        self._at = 0
-        self._chunk_at = 0  # The text is kept from here on.
         self._bytes_read = 0
-        self._lines_before = 0
-        self._ended = False
-        self._mended_strings = 0
-        self._first_mended = ""
+        self._is_fully_read = False
+
+        self._text = ""  # the part of the file that is in memory
+        self._cursor = 0  # the next character of `_text` to parse
+        self._chunk_start = 0  # `_text` is kept from here on, so that an error can be located
+        self._lines_before_text = 0
+
+        self._mended_count = 0
+        self._first_mended_location = ""
 
     def chunks(self) -> Iterator[list[Entry]]:
-        """The entries of `traceEvents`, of a bare array, or of JSON Lines."""
+        """Yields the entries of `traceEvents`, of a bare array, or of JSON Lines.
+
+        Raises BadInput, with the line and the byte of the fault.
+        """
         first = self._peek(_SPACE)
         try:
             if first == "[":
-                yield from self._array(may_be_unclosed=True)
+                yield from self._read_array(may_be_unclosed=True)
             elif first == "{":
-                yield from self._object()
+                yield from self._read_object()
+            elif first:
+                raise self._error(f"starts with {first!r}, expected {{ or [")
             else:
-                cause = f"starts with {first!r}, expected {{ or [" if first else "is empty"
-                raise self._error(cause)
+                raise self._error("is empty")
         except RecursionError:
             raise self._error("a value is too deep") from None
         if self._peek(_SPACE_OR_COMMA):
@@ -84,190 +91,227 @@ class JsonReader:
 
     @property
     def warning(self) -> str:
-        """Tells of the strings that had to be mended. It is empty if there were none."""
-        if not self._mended_strings:
+        """A message about the strings that had to be mended, or "" if there were none."""
+        if not self._mended_count:
             return ""
-        count = "1 string" if self._mended_strings == 1 else f"{self._mended_strings:,} strings"
+        count = "1 string" if self._mended_count == 1 else f"{self._mended_count:,} strings"
         return (
             f"mended {count} with unescaped quotes, backslashes or control characters, or bytes"
-            f" that are not text; the first is at {self._first_mended}"
+            f" that are not text; the first is at {self._first_mended_location}"
         )
 
-    def error_at(self, entry: int, cause: str) -> BadInput:
-        """An error that names the place of this entry of the chunk that was given last."""
-        self._at = self._chunk_at
-        for _ in range(entry):
-            self._value("]")
+    def error_at(self, entry_index: int, cause: str) -> BadInput:
+        """Makes an error that says where in the file an entry of the latest chunk is."""
+        self._cursor = self._chunk_start
+        for _ in range(entry_index):
+            self._read_value("]")
             self._peek(_SPACE_OR_COMMA)
         return self._error(cause)
 
-    def _error(self, cause: str, at: int | None = None) -> BadInput:
-        return BadInput(f"{self._name}: {self._place(self._at if at is None else at)}: {cause}")
+    def _error(self, cause: str, position: int | None = None) -> BadInput:
+        location = self._location(self._cursor if position is None else position)
+        return BadInput(f"{self._name}: {location}: {cause}")
 
-    def _place(self, at: int) -> str:
-        line = self._lines_before + self._text.count("\n", 0, at) + 1
-        after = len(self._text[at:].encode(self._encoding, "replace"))
-        byte = self._bytes_read - after + len("".encode(self._encoding))
-        return f"line {line}, byte {byte}"
+    def _location(self, position: int) -> str:
+        """Describes a position in `_text` by its line and byte in the file."""
+        line = self._lines_before_text + self._text.count("\n", 0, position) + 1
+        bom_bytes = len("".encode(self._encoding))
+        bytes_after = len(self._text[position:].encode(self._encoding, "replace")) - bom_bytes
+        return f"line {line}, byte {self._bytes_read - bytes_after}"
 
-    def _object(self) -> Iterator[list[Entry]]:
-        self._chunk_at = self._at
-        self._at += 1
+    def _read_object(self) -> Iterator[list[Entry]]:
+        """Reads the top-level object, which may turn out to be the first entry of JSON Lines."""
+        self._chunk_start = self._cursor
+        self._cursor += 1
         while self._expect(_SPACE_OR_COMMA, '"}') == '"':
-            key = self._key()
+            key = self._read_key()
             if key == "traceEvents" and self._peek(_SPACE) == "[":
-                yield from self._array(may_be_unclosed=False)
-            elif self._wanted is None or key.lower() in self._wanted or key in entries.FIELDS:
-                self.fields[key] = self._value("}")
+                yield from self._read_array(may_be_unclosed=False)
+            elif self._is_wanted(key):
+                self.fields[key] = self._read_value("}")
             else:
-                self._skip("}")
-        self._at += 1
-        if not self.has_entries and "ph" in self.fields:  # JSON Lines: that was the first entry.
-            first = entries.of(self.fields)
+                self._skip_value("}")
+        self._cursor += 1
+
+        is_json_lines = not self.has_entries and "ph" in self.fields
+        if is_json_lines:
+            first_entry = entries.from_value(self.fields)
             self.fields = {}
             self.has_entries = True
-            yield [first]
+            yield [first_entry]
             while self._peek(_SPACE_OR_COMMA):
-                yield self._chunk(in_lines=True)
+                yield self._read_chunk(is_json_lines=True)
 
-    def _array(self, may_be_unclosed: bool) -> Iterator[list[Entry]]:
-        self._at += 1
+    def _is_wanted(self, key: str) -> bool:
+        if self._wanted_keys is None:
+            return True
+        return key.lower() in self._wanted_keys or key in entries.FIELDS
+
+    def _read_array(self, may_be_unclosed: bool) -> Iterator[list[Entry]]:
+        self._cursor += 1
         self.has_entries = True
-        while (first := self._peek(_SPACE_OR_COMMA)) != "]":
-            if not first and may_be_unclosed:
+        while (next_character := self._peek(_SPACE_OR_COMMA)) != "]":
+            if not next_character and may_be_unclosed:
                 return
-            yield self._chunk(in_lines=False)
-        self._at += 1
+            yield self._read_chunk(is_json_lines=False)
+        self._cursor += 1
 
-    def _chunk(self, in_lines: bool) -> list[Entry]:
-        self._chunk_at = self._at
-        if len(self._text) - self._at < _CHUNK // 2 and not self._ended:
+    def _read_chunk(self, is_json_lines: bool) -> list[Entry]:
+        """Reads at least one entry, and usually about as many as `_CHUNK_BYTES` hold."""
+        self._chunk_start = self._cursor
+        if len(self._text) - self._cursor < _CHUNK_BYTES // 2 and not self._is_fully_read:
             self._read_more()
-        for cut in self._cuts():
-            text = self._text[self._at : cut].rstrip(" \t\r\n,")
+        return self._read_strict_chunk(is_json_lines) or self._read_loose_chunk()
+
+    def _read_strict_chunk(self, is_json_lines: bool) -> list[Entry] | None:
+        """Decodes many entries at once. Returns None if they need the loose decoder."""
+        for cut in self._likely_entry_starts():
+            text = self._text[self._cursor : cut].rstrip(" \t\r\n,")
             if loose_json.has_disguised_path(text):
+                return None
+            if is_json_lines:
+                text = _NEWLINE_BETWEEN_OBJECTS.sub(",", text)
+            chunk = entries.decode(text)
+            if chunk:
+                self._cursor = cut
+                return chunk
+        return None
+
+    def _read_loose_chunk(self) -> list[Entry]:
+        """Decodes, one at a time, the entries that begin in the text which is in memory."""
+        length = len(self._text) - self._cursor
+        chunk = [entries.from_value(self._read_value("]"))]
+        while self._cursor - self._chunk_start < length:
+            if self._peek(_SPACE_OR_COMMA) in ("", "]"):
                 break
-            if found := entries.decode(_LINE_END.sub(",", text) if in_lines else text):
-                self._at = cut
-                return found
-        length = len(self._text) - self._at
-        found = [entries.of(self._value("]"))]
-        while self._at - self._chunk_at < length and self._peek(_SPACE_OR_COMMA) not in ("", "]"):
-            found.append(entries.of(self._value("]")))
-        return found
+            chunk.append(entries.from_value(self._read_value("]")))
+        return chunk
 
-    def _cuts(self) -> Iterator[int]:
-        """Late places where an entry seems to begin. A wrong guess leaves no valid JSON."""
-        cut = len(self._text)
-        if start := _FIRST_KEY.match(self._text, self._at):
-            for _ in range(_CUTS_TRIED):
-                if (cut := self._text.rfind(start[0], self._at + 1, cut)) < 0:
+    def _likely_entry_starts(self) -> Iterator[int]:
+        """Yields positions near the end of `_text` where an entry seems to begin.
+
+        A wrong guess does no harm, since the text before it is then not valid JSON.
+        """
+        first_key = _FIRST_KEY.match(self._text, self._cursor)
+        if first_key:
+            position = len(self._text)
+            for _ in range(_MAX_CUTS_TRIED):
+                position = self._text.rfind(first_key[0], self._cursor + 1, position)
+                if position < 0:
                     break
-                yield cut
+                yield position
         # Entries need not all begin with the same key: Ascend's do not.
-        tail = max(self._at, len(self._text) - _TAIL)
-        gaps = list(_BETWEEN_OBJECTS.finditer(self._text, tail))
-        yield from (gap.end() for gap in reversed(gaps[-_CUTS_TRIED:]))
+        search_start = max(self._cursor, len(self._text) - _CUT_SEARCH_CHARACTERS)
+        commas = list(_COMMA_BETWEEN_OBJECTS.finditer(self._text, search_start))
+        for comma in reversed(commas[-_MAX_CUTS_TRIED:]):
+            yield comma.end()
 
-    def _skip(self, closer: str) -> None:
+    def _skip_value(self, closer: str) -> None:
         """Checks the next value and goes past it. A large one is never held whole."""
-        own_closer = _CLOSERS.get(self._peek(_SPACE))
-        if not own_closer:
-            self._value(closer)
-        elif small := _decoder.small(self._text, self._at):
-            self._at = small.end
-        else:
-            self._at += 1
-            while self._peek(_SPACE_OR_COMMA) != own_closer:
-                self._chunk_at = self._at
-                if own_closer == "}":
-                    self._key()
-                self._skip(own_closer)
-            self._at += 1
+        inner_closer = _CLOSERS.get(self._peek(_SPACE))
+        if not inner_closer:
+            self._read_value(closer)
+            return
+        small_value = _decoder.small(self._text, self._cursor)
+        if small_value:
+            self._cursor = small_value.end
+            return
+        self._cursor += 1
+        while self._peek(_SPACE_OR_COMMA) != inner_closer:
+            self._chunk_start = self._cursor
+            if inner_closer == "}":
+                self._read_key()
+            self._skip_value(inner_closer)
+        self._cursor += 1
 
     def _expect(self, skipped: re.Pattern[str], allowed: str) -> str:
-        first = self._peek(skipped)
-        if not first:
+        """Peeks at the next character, and raises unless it is one of `allowed`."""
+        character = self._peek(skipped)
+        if not character:
             raise self._error("the file is cut short")
-        if first not in allowed:
-            raise self._error(f"found {first!r}, expected {' or '.join(allowed)}")
-        return first
+        if character not in allowed:
+            raise self._error(f"found {character!r}, expected {' or '.join(allowed)}")
+        return character
 
     def _peek(self, skipped: re.Pattern[str]) -> str:
-        """The next character that is not skipped, or "" at the end of the file."""
+        """Moves past what `skipped` matches, and returns the next character, or "" at the end."""
         while True:
-            self._at = skipped.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or self._ended:
-                return self._text[self._at : self._at + 1]
+            self._cursor = skipped.match(self._text, self._cursor).end()  # type: ignore[union-attr]
+            if self._cursor < len(self._text) or self._is_fully_read:
+                return self._text[self._cursor : self._cursor + 1]
             self._read_more()
 
-    def _key(self) -> str:
-        """Takes an object's next key, and the colon after it."""
-        key: str = self._take(_decoder.key)
+    def _read_key(self) -> str:
+        """Reads an object's next key, and the colon after it."""
+        key: str = self._read_with(_decoder.key)
         self._expect(_SPACE, ":")
-        self._at += 1
+        self._cursor += 1
         return key
 
-    def _value(self, closer: str) -> Any:
-        """Takes the next value of the object or array that `closer` will close."""
-        return self._take(lambda text, at: _decoder.decode(text, at, closer))
+    def _read_value(self, closer: str) -> Any:
+        """Reads the next value of the object or array that `closer` will close."""
+        return self._read_with(lambda text, position: _decoder.decode(text, position, closer))
 
-    def _take(self, decode: Callable[[str, int], loose_json.Decoded]) -> Any:
-        """Reads on until more text could not change what `decode` makes of the present place."""
+    def _read_with(self, decode: Callable[[str, int], loose_json.Decoded]) -> Any:
+        """Applies `decode` at the cursor, reading on until more text cannot change the result."""
         while True:
             try:
-                found = decode(self._text, self._at)
+                decoded = decode(self._text, self._cursor)
             except loose_json.EndlessString as error:
-                if self._ended:
+                if self._is_fully_read:
                     raise self._error("the file is cut short", error.at) from None
             except loose_json.NotJson as error:
-                if self._is_settled(error.at):
-                    raise self._not_json(error) from None
+                if self._has_lookahead(error.at):
+                    raise self._syntax_error(error) from None
             except (ValueError, ArithmeticError) as error:
                 raise self._error(f"a value is too large: {error}") from None
             else:
-                if self._is_settled(found.end):
+                if self._has_lookahead(decoded.end):
                     break
-            if len(self._text) - self._at > MAX_VALUE_CHARACTERS:
+            if len(self._text) - self._cursor > MAX_VALUE_CHARACTERS:
                 raise self._error(f"one value is longer than {MAX_VALUE_CHARACTERS} characters")
             self._read_more()
-        if found.mended and not self._mended_strings:
-            self._first_mended = self._place(found.mended[0])
-        self._mended_strings += len(found.mended)
-        self._at = found.end
-        return found.value
+        if decoded.mended and not self._mended_count:
+            self._first_mended_location = self._location(decoded.mended[0])
+        self._mended_count += len(decoded.mended)
+        self._cursor = decoded.end
+        return decoded.value
 
-    def _is_settled(self, at: int) -> bool:
-        return self._ended or at < len(self._text) - loose_json.LOOKAHEAD
+    def _has_lookahead(self, position: int) -> bool:
+        """Whether all the text is in memory that the loose decoder may look at from here."""
+        return self._is_fully_read or position < len(self._text) - loose_json.LOOKAHEAD
 
-    def _not_json(self, error: loose_json.NotJson) -> BadInput:
+    def _syntax_error(self, error: loose_json.NotJson) -> BadInput:
         rest = self._text[error.at :]
-        if len(rest) <= _LONGEST_TOKEN and "}" not in rest and "]" not in rest:
+        if len(rest) <= _MAX_TOKEN_CHARACTERS and "}" not in rest and "]" not in rest:
             return self._error("the file is cut short", error.at)
         return self._error(f"not JSON: {error.cause}", error.at)
 
     def _read_more(self) -> None:
-        """The present chunk stays, so that an error can be found in it."""
-        with files.reading(self._name, self._file):
-            more = self._content.read(max(_CHUNK, len(self._text) - self._at))
+        """Appends more of the file to `_text`, and drops what comes before the current chunk."""
+        with files.read_errors(self._name, self._file):
+            # Doubling the unparsed text keeps the retries of a huge value linear in its size.
+            data = self._content.read(max(_CHUNK_BYTES, len(self._text) - self._cursor))
             if self._text_decoder is None:
-                self._encoding = json.detect_encoding(more)
+                self._encoding = encoding.detect(data)
                 self._text_decoder = codecs.getincrementaldecoder(self._encoding)("surrogateescape")
-            text = self._text_decoder.decode(more, final=not more)
-        self.digest.update(more)
-        done = self._chunk_at if self._at - self._chunk_at < MAX_VALUE_CHARACTERS else self._at
-        self._lines_before += self._text.count("\n", 0, done)
-        self._text = self._text[done:] + text
-        self._at -= done
-        self._chunk_at = 0
-        self._bytes_read += len(more)
-        self._ended = not more
+            new_text = self._text_decoder.decode(data, final=not data)
+        self.digest.update(data)
+        self._bytes_read += len(data)
+        self._is_fully_read = not data
+
+        can_keep_chunk = self._cursor - self._chunk_start < MAX_VALUE_CHARACTERS
+        dropped = self._chunk_start if can_keep_chunk else self._cursor
+        self._lines_before_text += self._text.count("\n", 0, dropped)
+        self._text = self._text[dropped:] + new_text
+        self._cursor -= dropped
+        self._chunk_start = 0
         self._progress(self._file.tell())
 
 
 def load(path: Path) -> dict[str, Any]:
-    """A file that is one object."""
-    with files.opened(path) as file:
+    """Reads a whole file that has to be one JSON object, and not a trace. Raises BadInput."""
+    with files.open_file(path) as file:
         reader = JsonReader(file, str(path))
         if next(reader.chunks(), None) is not None or reader.has_entries:
             raise BadInput(f"{path}: expected a JSON object")

@@ -1,4 +1,4 @@
-"""MindData's profiles of the input pipeline, as spans and as the counters that `report` reads.
+"""Imports MindData's profiles of the input pipeline, as spans and the counters that `report` reads.
 
 What MindData calls the device queue is on the host, and feeds the device: here it is the `host
 queue`. The queue that GetNext reads is the `device queue`.
@@ -14,186 +14,271 @@ from typing import Any, NamedTuple
 
 from ticktrace_importers import calibration, files, folders, json_stream
 from ticktrace_importers.recording import Recording
-from ticktrace_importers.spool import ZERO_TICK, Row, valued
-from ticktrace_importers.values import BadValue, count, field, listed, located, to_json, to_text
+from ticktrace_importers.spool import ZERO_TICK, EventRow, value_row
+from ticktrace_importers.values import (
+    BadValue,
+    args_to_json,
+    errors_at,
+    get_count,
+    get_field,
+    get_list,
+    to_count,
+    to_text,
+)
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import MINDDATA, Kind
 
-# The top-level keys that are read from its JSON files.
-FIELDS = ("device_info", "time_stamp", "op_info", "sampling_interval")
-_PID, _MS, _LARGEST = 4, 10**6, 256 << 20
-_WORK = ("get batch", "push batch", "batch")
-_QUEUE_LINE = re.compile(r"\s*[01]([ \t]+\d+){3,4}[ \t]*(\n|$)")
+TOP_LEVEL_KEYS = ("device_info", "time_stamp", "op_info", "sampling_interval")
+
+_PID = 4
+_NS_PER_US = 1000
+_NS_PER_MS = 10**6
+_MAX_NS = (1 << 61) - 1
+_MAX_FILE_BYTES = 256 << 20
+
+_HOST_QUEUE_COLUMNS = ("type", "kind or capacity", "batch", "ms or size", "time")
+_DURATION_LINE = 0
+_SIZE_LINE = 1
+_SPAN_NAMES = ("get batch", "push batch", "batch")  # by the kind of a duration line
+_GET_NEXT_COLUMNS = ("start", "end", "queue size")
+
+_HOST_QUEUE_LINE = re.compile(r"\s*[01]([ \t]+\d+){3,4}[ \t]*(\n|$)")
 _GET_NEXT_LINE = re.compile(r"^\s*GetNext\S*[ \t]+\d+[ \t]+\d+", re.MULTILINE | re.IGNORECASE)
-_HEADER = re.compile(
-    r"^(?=.*\boutput.queue.size\b)[^,;\t\n]*([,;\t])", re.MULTILINE | re.IGNORECASE
+_CSV_HEADER = re.compile(
+    r"^(?=.*\boutput.queue.size\b)[^,;\t\n]*(?P<delimiter>[,;\t])", re.MULTILINE | re.IGNORECASE
 )
+_CSV_LIST_ITEM = re.compile(r"[^\s\[\],]+")
 
 
 class _Operator(NamedTuple):
+    """One stage of the input pipeline. If it has no output queue, it has no `queue_sizes`."""
+
     id: int
     type: str
     workers: int
     children: list[int]
-    capacity: int
-    sizes: list[int]
+    queue_capacity: int
+    queue_sizes: list[int]
 
 
 def read_text(path: Path, head: str, recording: Recording) -> bool:
-    """False if it is none of MindData's."""
-    if _QUEUE_LINE.match(head):
-        read = _queue
+    """Reads a text file that begins with `head` into the recording. False if not MindData's."""
+    if _HOST_QUEUE_LINE.match(head):
+        read = _read_host_queue
     elif _GET_NEXT_LINE.search(head):
-        read = _get_next
-    elif _HEADER.search(head):
-        read = _table
+        read = _read_get_next
+    elif _CSV_HEADER.search(head):
+        read = _read_pipeline_csv
     else:
         return False
-    text = files.text(path, _LARGEST)
-    recording.content = "\n".join(text.split()).encode()
+    text = files.read_text(path, _MAX_FILE_BYTES)
+    recording.fingerprint = "\n".join(text.split()).encode()
     read(path, text, recording)
+    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
     return True
 
 
-def read_json(path: Path, about: dict[str, Any], recording: Recording) -> bool:
-    """False if it is none of MindData's."""
-    if field(about, "device_info") is not None:
-        _cpu(path, about, recording)
-    elif field(about, "op_info") is not None:
-        operators = [_from_json(each) for each in listed(about, "op_info")]
-        _pipeline(path, operators, count(about, "sampling_interval"), recording)
+def read_json(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
+    """Reads a JSON file's top-level fields into the recording. False if it is not MindData's."""
+    if get_field(fields, "device_info") is not None:
+        _read_cpu_utilization(path, fields, recording)
+    elif get_field(fields, "op_info") is not None:
+        operators = [_operator_from_json(info) for info in get_list(fields, "op_info")]
+        _add_queue_sizes(path, operators, get_count(fields, "sampling_interval"), recording)
     else:
         return False
+    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
     return True
 
 
-def _lines(path: Path, text: str, recording: Recording) -> Iterator[tuple[str, list[str]]]:
+def _new_lines(path: Path, text: str, recording: Recording) -> Iterator[tuple[str, list[str]]]:
+    """Yields the words of each line that is not imported yet, after its place for an error."""
     for number, line in enumerate(text.split("\n"), 1):
-        if (words := line.split()) and recording.is_new():
+        words = line.split()
+        if words and recording.next_entry_is_new():
             yield f"{path}: line {number}", words
 
 
-def _numbers(place: str, words: list[str], names: list[str], least: int) -> list[int]:
-    if not least <= len(words) <= len(names):
-        raise BadInput(f"{place}: it has {len(words)} numbers, expected {', '.join(names)}")
-    with located(place):
-        return [count({name: word}, name) for name, word in zip(names, words, strict=False)]
+def _parse_numbers(
+    place: str, words: list[str], columns: tuple[str, ...], min_count: int
+) -> list[int]:
+    if not min_count <= len(words) <= len(columns):
+        raise BadInput(f"{place}: it has {len(words)} numbers, expected {', '.join(columns)}")
+    with errors_at(place):
+        return [to_count(column, word) for column, word in zip(columns, words, strict=False)]
 
 
-def _queue(path: Path, text: str, recording: Recording) -> None:
-    """Old files have no times, and their batches are put 1 ms apart."""
-    names = ["type", "kind or capacity", "batch", "ms or size", "time"]
-    least = len(text.lstrip().partition("\n")[0].split())
-    for place, words in _lines(path, text, recording):
-        is_size, extra, batch, value, *stamp = _numbers(place, words, names, least)
-        ns = _ns(place, stamp[0] if stamp else batch, _MS, recording)
-        if is_size > 1 or (not is_size and extra >= len(_WORK)):
-            raise BadInput(f"{place}: expected 0 and a kind from 0 to 2, or 1 and a capacity")
-        if is_size:
-            _count(recording, ns, value, "host queue", {"capacity": extra})
+def _read_host_queue(path: Path, text: str, recording: Recording) -> None:
+    """Reads `device_queue_profiling_N.txt`, in which a line has a duration or the queue's size.
+
+    Old files have no times, so their batches are put 1 ms apart.
+    """
+    first_line = text.lstrip().partition("\n")[0]
+    min_count = len(first_line.split())
+    for place, words in _new_lines(path, text, recording):
+        numbers = _parse_numbers(place, words, _HOST_QUEUE_COLUMNS, min_count)
+        line_type, kind_or_capacity, batch, ms_or_size, *timestamp = numbers
+        time_ms = timestamp[0] if timestamp else batch
+        ns = _note_time(place, time_ms, _NS_PER_MS, recording)
+        if line_type == _SIZE_LINE:
+            _add_counter(recording, ns, ms_or_size, "host queue", {"capacity": kind_or_capacity})
+        elif line_type == _DURATION_LINE and kind_or_capacity < len(_SPAN_NAMES):
+            start_ns = ns - _note_time(place, ms_or_size, _NS_PER_MS, recording)
+            _add_span(recording, start_ns, ns, _SPAN_NAMES[kind_or_capacity], {"batch": batch})
         else:
-            start = ns - _ns(place, value, _MS, recording)
-            _span(recording, start, ns, _WORK[extra], {"batch": batch})
-    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
+            raise BadInput(f"{place}: expected 0 and a kind from 0 to 2, or 1 and a capacity")
 
 
-def _get_next(path: Path, text: str, recording: Recording) -> None:
-    for place, (name, *words) in _lines(path, text, recording):
-        if not name.lower().startswith("getnext"):
+def _read_get_next(path: Path, text: str, recording: Recording) -> None:
+    """Reads the device's GetNext calls, each with the size of the queue that it found."""
+    for place, (operator, *words) in _new_lines(path, text, recording):
+        if not operator.lower().startswith("getnext"):
             recording.skipped["lines of other operators"] += 1
             continue
-        *times, size = _numbers(place, words, ["start", "end", "queue size"], 3)
-        start, end = (_ns(place, us, 1000, recording) for us in times)
-        _span(recording, start, max(end, start), "GetNext", {})
-        _count(recording, start, size, "device queue", {})
-    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
+        start_us, end_us, queue_size = _parse_numbers(
+            place, words, _GET_NEXT_COLUMNS, min_count=len(_GET_NEXT_COLUMNS)
+        )
+        start_ns = _note_time(place, start_us, _NS_PER_US, recording)
+        end_ns = _note_time(place, end_us, _NS_PER_US, recording)
+        _add_span(recording, start_ns, max(end_ns, start_ns), "GetNext", {})
+        _add_counter(recording, start_ns, queue_size, "device queue", {})
 
 
-def _cpu(path: Path, about: dict[str, Any], recording: Recording) -> None:
-    """As MindInsight reads it, a sample ends at the next time stamp."""
-    idle = listed(field(about, "device_info"), "idle_utilization")
-    stamps = listed(about, "time_stamp")[1:]
-    for stamp, percent in zip(stamps, idle, strict=False):
-        ns = _ns(str(path), count({"time_stamp": stamp}, "time_stamp"), _MS, recording)
-        busy = 100 - count({"idle_utilization": percent}, "idle_utilization", 100)
-        if recording.is_new():
-            _count(recording, ns, busy, "cpu_busy_percent", {})
-    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
+def _read_cpu_utilization(path: Path, fields: dict[str, Any], recording: Recording) -> None:
+    """Reads how busy the CPU was. A sample ends at the next timestamp, as MindInsight has it."""
+    idle_percents = get_list(get_field(fields, "device_info"), "idle_utilization")
+    ends_ms = get_list(fields, "time_stamp")[1:]
+    for end_ms, idle_percent in zip(ends_ms, idle_percents, strict=False):
+        ns = _note_time(str(path), to_count("time_stamp", end_ms), _NS_PER_MS, recording)
+        busy_percent = 100 - to_count("idle_utilization", idle_percent, maximum=100)
+        if recording.next_entry_is_new():
+            _add_counter(recording, ns, busy_percent, "cpu_busy_percent", {})
 
 
-def _from_json(about: Any) -> _Operator:
-    queue = field(field(about, "metrics"), "output_queue")
-    given = {key: field(about, key) for key in ("op_id", "op_type", "num_workers", "children")}
-    return _operator(given | {"length": field(queue, "length"), "size": field(queue, "size")})
-
-
-def _table(path: Path, text: str, recording: Recording) -> None:
-    header = _HEADER.search(text)
+def _read_pipeline_csv(path: Path, text: str, recording: Recording) -> None:
+    """Reads the table of operators, whose header need not be the file's first line."""
+    header = _CSV_HEADER.search(text)
     assert header
-    csv.field_size_limit(_LARGEST)
-    start = header.start()
-    lines = csv.reader(io.StringIO(text[start:]), delimiter=header[1], skipinitialspace=True)
-    names, operators, interval = ["_".join(n.lower().split()) for n in next(lines)], [], 0
-    for cells in filter(lambda cells: any(map(str.strip, cells)), lines):
-        with located(f"{path}: line {text.count(chr(10), 0, start) + lines.line_num}"):
-            row = dict(zip(names, map(str.strip, cells), strict=False))
-            if len(cells) < len(list(filter(None, names))) - 1:
-                raise BadValue(names[len(cells)], None, "a cell; the line is cut short")
-            lists = {"children": row.get("children_id"), "size": row.get("output_queue_size")}
-            given = {k: re.findall(r"[^\s\[\],]+", v or "") for k, v in lists.items()}
-            operators.append(_operator(row | given | {"length": row.get("output_queue_length")}))
-            interval = count(row, "sample_interval")
-    _pipeline(path, operators, interval, recording)
+    lines_before_header = text.count("\n", 0, header.start())
+    csv.field_size_limit(_MAX_FILE_BYTES)
+    table = io.StringIO(text[header.start() :])
+    reader = csv.reader(table, delimiter=header["delimiter"], skipinitialspace=True)
+    columns = ["_".join(title.lower().split()) for title in next(reader)]
+    min_cells = sum(1 for column in columns if column) - 1
+    operators = []
+    interval_ms = 0
+    for raw_cells in reader:
+        cells = [cell.strip() for cell in raw_cells]
+        if not any(cells):
+            continue
+        with errors_at(f"{path}: line {lines_before_header + reader.line_num}"):
+            if len(cells) < min_cells:
+                raise BadValue(columns[len(cells)], None, "a cell; the line is cut short")
+            row = dict(zip(columns, cells, strict=False))
+            operators.append(_operator_from_csv(row))
+            interval_ms = get_count(row, "sample_interval")
+    _add_queue_sizes(path, operators, interval_ms, recording)
 
 
-def _operator(given: dict[str, Any]) -> _Operator:
-    """One without a queue has no sizes."""
-    children, sizes = (
-        [count({name: each}, name) for each in listed(given, name)] if given[name] else []
-        for name in ("children", "size")
+def _operator_from_csv(row: dict[str, str]) -> _Operator:
+    fields: dict[str, Any] = dict(row)
+    fields["children"] = _CSV_LIST_ITEM.findall(row.get("children_id", ""))
+    fields["size"] = _CSV_LIST_ITEM.findall(row.get("output_queue_size", ""))
+    fields["length"] = row.get("output_queue_length")
+    return _to_operator(fields)
+
+
+def _operator_from_json(info: Any) -> _Operator:
+    fields = {key: get_field(info, key) for key in ("op_id", "op_type", "num_workers", "children")}
+    queue = get_field(get_field(info, "metrics"), "output_queue")
+    fields["size"] = get_field(queue, "size")
+    fields["length"] = get_field(queue, "length")
+    return _to_operator(fields)
+
+
+def _to_operator(fields: dict[str, Any]) -> _Operator:
+    children = _get_counts(fields, "children")
+    queue_sizes = _get_counts(fields, "size")
+    return _Operator(
+        id=get_count(fields, "op_id"),
+        type=to_text(fields.get("op_type")),
+        workers=get_count(fields, "num_workers"),
+        children=children,
+        queue_capacity=get_count(fields, "length") if queue_sizes else 0,
+        queue_sizes=queue_sizes,
     )
-    about = count(given, "op_id"), to_text(given.get("op_type")), count(given, "num_workers")
-    return _Operator(*about, children, count(given, "length") if sizes else 0, sizes)
 
 
-def _pipeline(path: Path, operators: list[_Operator], interval: int, recording: Recording) -> None:
+def _get_counts(fields: dict[str, Any], name: str) -> list[int]:
+    if not fields[name]:
+        return []
+    return [to_count(name, value) for value in get_list(fields, name)]
+
+
+def _add_queue_sizes(
+    path: Path, operators: list[_Operator], interval_ms: int, recording: Recording
+) -> None:
+    """Adds a counter for each sample of each operator's output queue."""
     if not operators:
         raise BadInput(f"{path}: it has no operators")
-    names = {each.id: f"{each.type}_{each.id}" for each in operators}
-    stamps = _stamps(path) or [0]
-    for sample in range(max((len(each.sizes) for each in operators), default=0)):
-        last = min(sample, len(stamps) - 1)
-        ns = _ns(str(path), stamps[last] + (sample - last) * interval, _MS, recording)
-        for each in operators if recording.is_new() else ():
-            about = {"operator": names[each.id], "id": each.id, "children": each.children}
-            about |= {"capacity": each.capacity, "workers": each.workers}
-            for size in each.sizes[sample : sample + 1]:
-                _count(recording, ns, size, f"{names[each.id]} queue", about)
-    recording.origin_ns = calibration.origin_ns(path, recording.last_ns)
+    names = {operator.id: f"{operator.type}_{operator.id}" for operator in operators}
+    times_ms = _read_sample_times_ms(path) or [0]
+    sample_count = max(len(operator.queue_sizes) for operator in operators)
+    for sample in range(sample_count):
+        last_timed = min(sample, len(times_ms) - 1)
+        time_ms = times_ms[last_timed] + (sample - last_timed) * interval_ms
+        ns = _note_time(str(path), time_ms, _NS_PER_MS, recording)
+        if not recording.next_entry_is_new():
+            continue
+        for operator in operators:
+            if sample >= len(operator.queue_sizes):
+                continue
+            name = names[operator.id]
+            args = {
+                "operator": name,
+                "id": operator.id,
+                "children": operator.children,
+                "capacity": operator.queue_capacity,
+                "workers": operator.workers,
+            }
+            _add_counter(recording, ns, operator.queue_sizes[sample], f"{name} queue", args)
 
 
-def _stamps(path: Path) -> list[int]:
-    """The queues' samples have no times, but are taken together with those of the CPU."""
+def _read_sample_times_ms(path: Path) -> list[int]:
+    """Reads the times of the CPU's samples, if their file is beside this one.
+
+    The queues' samples have no times of their own, but are taken together with those.
+    """
     pattern = rf"minddata_cpu_utilization_{folders.rank(path)}\.json"
-    with suppress(BadInput, BadValue):
-        if cpu := folders.child(path.parent, pattern):
-            return [count({"": each}, "") for each in listed(json_stream.load(cpu), "time_stamp")]
+    cpu_path = folders.first_child(path.parent, pattern)
+    if cpu_path:
+        with suppress(BadInput, BadValue):
+            timestamps = get_list(json_stream.load(cpu_path), "time_stamp")
+            return [to_count("time_stamp", timestamp) for timestamp in timestamps]
     return []
 
 
-def _ns(place: str, value: int, unit_ns: int, recording: Recording) -> int:
-    if (ns := value * unit_ns) >= 1 << 61:
+def _note_time(place: str, value: int, unit_ns: int, recording: Recording) -> int:
+    """Converts a time to nanoseconds, and extends the recording to it."""
+    ns = value * unit_ns
+    if ns > _MAX_NS:
         raise BadInput(f"{place}: {value} is too late a time")
     recording.last_ns = max(recording.last_ns, ns)
     return ns
 
 
-def _span(recording: Recording, start: int, end: int, name: str, args: dict[str, Any]) -> None:
-    thread = recording.threads.named(_PID, "MindData", name, name)
-    times = ZERO_TICK + start, ZERO_TICK + end
-    recording.rows.add(Row(Kind.SPAN, *times, thread, name, MINDDATA, to_json(args)))
+def _add_span(
+    recording: Recording, start_ns: int, end_ns: int, name: str, args: dict[str, Any]
+) -> None:
+    thread = recording.threads.named(_PID, "MindData", tid=name, thread_name=name)
+    start = ZERO_TICK + start_ns
+    end = ZERO_TICK + end_ns
+    recording.rows.add(EventRow(Kind.SPAN, start, end, thread, name, MINDDATA, args_to_json(args)))
 
 
-def _count(recording: Recording, ns: int, value: int, name: str, args: dict[str, Any]) -> None:
-    thread = recording.threads.named(_PID, "MindData", "queues", "queues")
-    recording.rows.add(valued(Kind.COUNTER, ns, value, thread, name, MINDDATA, to_json(args)))
+def _add_counter(
+    recording: Recording, ns: int, value: int, name: str, args: dict[str, Any]
+) -> None:
+    thread = recording.threads.named(_PID, "MindData", tid="queues", thread_name="queues")
+    row = value_row(Kind.COUNTER, ns, value, thread, name, MINDDATA, args_to_json(args))
+    recording.rows.add(row)

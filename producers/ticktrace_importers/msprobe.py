@@ -1,4 +1,8 @@
-"""msprobe's `dump.json` and `debug.json`, as probes. They have an order, and no times."""
+"""Imports msprobe's `dump.json` and `debug.json` as probes.
+
+Those files give an order and no times. So each step is drawn as a second, with its probes 1 µs
+apart.
+"""
 
 import math
 import re
@@ -8,105 +12,160 @@ from typing import Any
 
 from ticktrace_importers import folders, json_stream
 from ticktrace_importers.recording import Recording
-from ticktrace_importers.spool import valued
+from ticktrace_importers.spool import value_row
 from ticktrace_importers.values import (
     BadValue,
-    field,
-    listed,
-    located,
+    args_to_json,
+    errors_at,
+    get_field,
+    get_list,
     to_float,
-    to_json,
+    to_int,
     to_text,
-    whole_number,
 )
 from ticktrace_schemas.rows import NO_STEP, Kind
 
-FIELDS = ("task", "framework", "level", "data")  # the top-level keys that are read
-STACKS = r"stack\.json(\.gz)?"
-_PID, _STEP_NS, _PROBE_NS, _MOST_FRAMES, _LONGEST_FRAME = 5, 10**9, 1000, 32, 300
+TOP_LEVEL_KEYS = ("task", "framework", "level", "data")
+STACK_FILE_PATTERN = r"stack\.json(\.gz)?"
+
+_PID = 5
+_TID = 1
+_STEP_NS = 10**9
+_PROBE_NS = 1000
+_MAX_FRAMES = 32
+_MAX_FRAME_CHARACTERS = 300
 _STATISTICS = ("max", "min", "mean", "norm")
-_PARTS: dict[object, object] = {"input_args": "input", "input_kwargs": "input"}
-_FRAME = re.compile(r"File (.*), line (\d+), in (.*?),\s", re.DOTALL)
+_RENAMED_KEYS: dict[object, object] = {"input_args": "input", "input_kwargs": "input"}
+_NON_FINITE_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_FRAME = re.compile(r"File (?P<file>.*), line (?P<line>\d+), in (?P<function>.*?),\s", re.DOTALL)
+
+_Probe = tuple[float, dict[str, Any]]  # the event's value and its arguments
 
 
-def read(path: Path, about: dict[str, Any], recording: Recording) -> bool:
-    """False if it is none of msprobe's. A step is drawn as a second, and a probe as 1 µs."""
-    is_its = any(field(about, key) is not None for key in ("task", "framework"))
-    if not is_its or type(data := field(about, "data")) is not dict:
+def read(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
+    """Reads a file's top-level fields into the recording. False if it is not an msprobe dump."""
+    if get_field(fields, "task") is None and get_field(fields, "framework") is None:
         return False
-    step = NO_STEP if (told := folders.step(path)) is None else told
-    recording.content += b"%d" % step  # Two steps may have the same values.
-    recording.origin_ns, stacks = max(step, 0) * _STEP_NS, _stacks(path)
-    thread = recording.threads.named(_PID, "msprobe", 1, to_text(field(about, "level")))
-    for key, value in data.items():
-        stack = {"stack": stacks[key]} if key in stacks else {}
-        for name, leaf in _leaves(key, value):
-            with located(f"{path}: {name}"):
-                described = _describe(leaf)
-            if described and recording.is_new():
-                recording.last_ns = ns = recording.entries * _PROBE_NS
-                norm, args = described[0], to_json(described[1] | stack)
-                row = valued(Kind.PROBE, ns, norm, thread, to_text(name), "probe", args, step)
-                recording.rows.add(row)
+    data = get_field(fields, "data")
+    if type(data) is not dict:
+        return False
+
+    step = folders.step(path)
+    if step is None:
+        step = NO_STEP
+    recording.fingerprint += b"%d" % step  # Two steps may have the same values.
+    recording.origin_ns = max(step, 0) * _STEP_NS
+    stacks = _read_stacks(path)
+    level = to_text(get_field(fields, "level"))
+    thread = recording.threads.named(_PID, "msprobe", _TID, level)
+
+    for operation, content in data.items():
+        for name, leaf in _leaves(operation, content):
+            with errors_at(f"{path}: {name}"):
+                probe = _to_probe(leaf)
+            if not probe or not recording.next_entry_is_new():
+                continue
+            value, args = probe
+            if operation in stacks:
+                args["stack"] = stacks[operation]
+            ns = recording.entry_count * _PROBE_NS
+            recording.last_ns = ns
+            row = value_row(
+                Kind.PROBE, ns, value, thread, to_text(name), "probe", args_to_json(args), step
+            )
+            recording.rows.add(row)
     return True
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Named as msprobe's own comparison names them, such as `Functional.relu.0.forward.input.0`."""
-    if type(value) is dict and type(field(value, "type")) is str:
+    """Yields the tensors and scalars in a value.
+
+    They are named as in msprobe's own comparison, such as `Functional.relu.0.forward.input.0`.
+    """
+    if type(value) is dict and type(get_field(value, "type")) is str:
         yield name, value
     elif type(value) in (dict, list):
-        for key, item in value.items() if type(value) is dict else enumerate(value):
-            yield from _leaves(f"{name}.{_PARTS.get(key, key)}", item)
+        items = value.items() if type(value) is dict else enumerate(value)
+        for key, item in items:
+            yield from _leaves(f"{name}.{_RENAMED_KEYS.get(key, key)}", item)
 
 
-def _describe(leaf: dict[str, Any]) -> tuple[float, dict[str, Any]] | None:
-    """The event's value, which is finite unless the tensor is not, and the probe's arguments."""
+def _to_probe(leaf: dict[str, Any]) -> _Probe | None:
     leaf = {key.lower(): value for key, value in leaf.items()}
-    if "shape" not in leaf:
-        if leaf["type"].lower() == "str" or (number := to_float(leaf.get("value"))) is None:
-            return None
-        # An infinite constant, as in a mask, is no fault.
-        statistics = dict(zip(_STATISTICS, (number, number, number, abs(number)), strict=True))
-        about = _as_json(statistics) | {"shape": [], "dtype": to_text(leaf["type"])}
-        return abs(number) if math.isfinite(number) else 0.0, about
-    shape = [whole_number(size) for size in listed(leaf, "shape")] if leaf["shape"] else []
-    statistics = {key: _number(key, leaf[key]) for key in _STATISTICS if leaf.get(key) is not None}
-    about = _as_json(statistics) | {"shape": shape, "dtype": to_text(leaf.get("dtype"))}
-    about |= {"crc32": to_text(leaf["md5"]).lower()} if leaf.get("md5") else {}
-    extremes = (statistics.get(key, 0.0) for key in ("max", "min"))
-    return next((v for v in extremes if not math.isfinite(v)), statistics.get("norm", 0.0)), about
+    return _tensor_probe(leaf) if "shape" in leaf else _scalar_probe(leaf)
 
 
-def _number(name: str, value: Any) -> float:
-    if (number := to_float(value)) is None:
+def _scalar_probe(leaf: dict[str, Any]) -> _Probe | None:
+    """Makes the probe of a constant, or None if that is not a number."""
+    number = to_float(leaf.get("value"))
+    if number is None or leaf["type"].lower() == "str":
+        return None
+    args = _for_json({"max": number, "min": number, "mean": number, "norm": abs(number)})
+    args["shape"] = []
+    args["dtype"] = to_text(leaf["type"])
+    # An infinite constant, as in a mask, is not a fault, so the event's value stays finite.
+    value = abs(number) if math.isfinite(number) else 0.0
+    return value, args
+
+
+def _tensor_probe(leaf: dict[str, Any]) -> _Probe:
+    """Makes the probe of a tensor. Its value is the norm, or else an extreme that is not finite."""
+    shape = [to_int(size) for size in get_list(leaf, "shape")] if leaf["shape"] else []
+    statistics = {
+        name: _to_statistic(name, leaf[name]) for name in _STATISTICS if leaf.get(name) is not None
+    }
+    args = _for_json(statistics)
+    args["shape"] = shape
+    args["dtype"] = to_text(leaf.get("dtype"))
+    if leaf.get("md5"):  # msprobe keeps a CRC-32 under that name.
+        args["crc32"] = to_text(leaf["md5"]).lower()
+    for name in ("max", "min"):
+        if not math.isfinite(statistics.get(name, 0.0)):
+            return statistics[name], args
+    return statistics.get("norm", 0.0), args
+
+
+def _to_statistic(name: str, value: Any) -> float:
+    number = to_float(value)
+    if number is None:
         raise BadValue(name.capitalize(), value, "a number")
     return number
 
 
-def _as_json(numbers: dict[str, float]) -> dict[str, Any]:
-    words = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-    return {key: words.get(str(number), number) for key, number in numbers.items()}
+def _for_json(numbers: dict[str, float]) -> dict[str, Any]:
+    """Replaces NaN and infinity, which JSON cannot hold, with their names."""
+    return {key: _NON_FINITE_NAMES.get(str(number), number) for key, number in numbers.items()}
 
 
-def _stacks(path: Path) -> dict[str, list[str]]:
-    """The file has `{"0": [names, frames]}`, or from older releases `{name: frames}`."""
-    if not (beside := folders.child(path.parent, STACKS)):
+def _read_stacks(dump_path: Path) -> dict[str, list[str]]:
+    """Reads each operation's frames from the `stack.json` beside a dump, if there is one.
+
+    That file has `{"0": [names, frames]}`, or in older releases `{name: frames}`.
+    """
+    path = folders.first_child(dump_path.parent, STACK_FILE_PATTERN)
+    if not path:
         return {}
-    found, stacks = json_stream.load(beside), dict[str, list[str]]()
-    for key, value in found.items():
-        names, frames = [key], value or []
-        if "0" in found and type(value) is list and len(value) == 2:
+    fields = json_stream.load(path)
+    is_numbered = "0" in fields
+    stacks: dict[str, list[str]] = {}
+    for key, value in fields.items():
+        if is_numbered and type(value) is list and len(value) == 2:
             names, frames = value
-        with located(beside):
+        else:
+            names = [key]
+            frames = value or []
+        with errors_at(path):
             if type(names) is not list or type(frames) is not list:
                 raise BadValue(key, value, "a list of frames")
-        frames = [*map(_frame, frames[:_MOST_FRAMES])]
-        stacks |= dict.fromkeys(map(to_text, names), frames)
+        stack = [_format_frame(frame) for frame in frames[:_MAX_FRAMES]]
+        for name in names:
+            stacks[to_text(name)] = stack
     return stacks
 
 
-def _frame(given: Any) -> str:
-    text = " ".join(to_text(given).split())
+def _format_frame(frame: Any) -> str:
+    text = " ".join(to_text(frame).split())
     match = _FRAME.match(text + " ")
-    return (f"{match[3]} ({match[1]}:{match[2]})" if match else text)[:_LONGEST_FRAME]
+    if match:
+        text = f"{match['function']} ({match['file']}:{match['line']})"
+    return text[:_MAX_FRAME_CHARACTERS]

@@ -1,7 +1,7 @@
-"""MindSpore's binary operator ranges. Their counter values are published as they are.
+"""Imports MindSpore's binary operator ranges. Their counter values are published as they are.
 
-A record is a type (u16) and a length (u32), then `_FIXED`, then strings that each have a tag (u16)
-and a length (u32). All is little-endian.
+A record is a header with its type and length, then `_NUMBERS`, `_NAME_INDEXES`, and strings that
+each have a header with their tag and length. All is little-endian.
 """
 
 import struct
@@ -14,103 +14,164 @@ from pathlib import Path
 from ticktrace_importers import calibration, files
 from ticktrace_importers.op_range_names import EVENTS, MODULES, STAGES
 from ticktrace_importers.recording import Recording
-from ticktrace_importers.spool import Row
-from ticktrace_importers.values import to_json, to_text
+from ticktrace_importers.spool import EventRow
+from ticktrace_importers.values import args_to_json, to_text
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import NO_STEP, Flag, Kind
 
-_HEADER, _FIXED = struct.Struct("<HI"), struct.Struct("<5Qi3Hb3?")
-_TIMES = struct.Struct("<5Q")  # thread, flow, step, start, end
-_NAME, _FULL_NAME, _MODULE, _EVENT, _CUSTOM = _TAGS = range(13, 18)
-_NO_FLOW, _PID, _LONGEST, _INDEXES_AT = (1 << 64) - 1, 1, 1 << 20, 44
-_FLOW = "mindspore_to_self", "async_mindspore"
+_HEADER = struct.Struct("<HI")  # type or tag, length
+_NUMBERS = struct.Struct("<5Q4x")  # thread, flow, step, start, end, and an unused int
+_NAME_INDEXES = struct.Struct("<3Hx3?")  # module, event, stage, an unused byte, and three flags
+_FIXED_BYTES = _NUMBERS.size + _NAME_INDEXES.size
+_MAX_RECORD_BYTES = 1 << 20
+_RECORD_TYPE = 0
+
+_NAME_TAG = 13
+_FULL_NAME_TAG = 14
+_MODULE_TAG = 15
+_EVENT_TAG = 16
+_CUSTOM_TAG = 17
+_TAGS = (_NAME_TAG, _FULL_NAME_TAG, _MODULE_TAG, _EVENT_TAG, _CUSTOM_TAG)
+
+_PID = 1
+_NO_FLOW = (1 << 64) - 1
+_MAX_TICK = (1 << 64) - 1
+_MAX_STEP = (1 << 62) - 1
+_MAX_UNIX_NS = 1 << 62
+_FLOW_NAME = "mindspore_to_self"
+_FLOW_CATEGORY = "async_mindspore"
+_RECORDS_PER_PROGRESS = 4096
 
 
 def is_one(head: bytes) -> bool:
-    if len(head) < 2 * _HEADER.size + _FIXED.size:
+    """Whether a file that begins with these bytes has operator ranges."""
+    if len(head) < 2 * _HEADER.size + _FIXED_BYTES:
         return False
-    kind, length = _HEADER.unpack_from(head)
-    tag, _ = _HEADER.unpack_from(head, _HEADER.size + _FIXED.size)
-    return kind == 0 and _FIXED.size < length <= _LONGEST and tag in _TAGS
+    record_type, length = _HEADER.unpack_from(head)
+    tag, _ = _HEADER.unpack_from(head, _HEADER.size + _FIXED_BYTES)
+    is_record = record_type == _RECORD_TYPE and _FIXED_BYTES < length <= _MAX_RECORD_BYTES
+    return is_record and tag in _TAGS
 
 
 def read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
-    """The file only grows, so its first record tells it from others, and any part is sound."""
-    anchor = recording.anchor = calibration.anchor_for(path)
-    rate = Fraction(anchor["rate_ns"], anchor["rate_ticks"])
-    latest = min(anchor["tick"] + int(((1 << 62) - anchor["monotonic_ns"]) / rate), _NO_FLOW)
-    earliest, last = anchor["tick"] - int(anchor["monotonic_ns"] / rate), anchor["tick"]
-    with files.opened(path) as file, files.reading(path, file):
-        for at, record in _records(file, recording, progress):
-            recording.content = recording.content or record
-            if not recording.is_new():
+    """Reads a file of operator ranges into the recording.
+
+    The file only ever grows. So its first record is its fingerprint, and the records before a
+    fault are sound.
+    """
+    anchor = calibration.find_anchor(path)
+    recording.anchor = anchor
+    anchor_tick = anchor["tick"]
+    anchor_ns = anchor["monotonic_ns"]
+    ns_per_tick = Fraction(anchor["rate_ns"], anchor["rate_ticks"])
+    min_tick = anchor_tick - int(anchor_ns / ns_per_tick)
+    max_tick = min(anchor_tick + int((_MAX_UNIX_NS - anchor_ns) / ns_per_tick), _MAX_TICK)
+
+    last_tick = anchor_tick
+    with files.open_file(path) as file, files.read_errors(path, file):
+        for offset, record in _records(file, recording, progress):
+            if not recording.fingerprint:
+                recording.fingerprint = record
+            if not recording.next_entry_is_new():
                 continue
-            for row in _rows(record, recording):
-                last = max(last, row.start, row.payload)
-                if last > latest or row.start < earliest:
-                    raise BadInput(f"{path}: byte {at}: the counter is not within 1970 to 2116")
+            for row in _to_rows(record, recording):
+                last_tick = max(last_tick, row.start, row.payload)
+                if last_tick > max_tick or row.start < min_tick:
+                    raise BadInput(f"{path}: byte {offset}: the counter is not within 1970 to 2116")
                 recording.rows.add(row)
-    recording.last_ns = anchor["monotonic_ns"] + int((last - anchor["tick"]) * rate)
+    recording.last_ns = anchor_ns + int((last_tick - anchor_tick) * ns_per_tick)
 
 
 def _records(
     file: BufferedReader, recording: Recording, progress: Callable[[int], None]
 ) -> Iterator[tuple[int, bytes]]:
-    read, at = files.content(file).read, 0
-    while header := read(_HEADER.size):
-        kind, length = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
-        if kind or length > _LONGEST:
-            recording.fault = f"byte {at}: no record begins here"
+    """Yields each record's offset and content. At a fault, it sets `recording.fault` and stops."""
+    read_bytes = files.decompressed(file).read
+    offset = 0
+    while header := read_bytes(_HEADER.size):
+        record_type, length = _HEADER.unpack(header.ljust(_HEADER.size, b"\0"))
+        if record_type != _RECORD_TYPE or length > _MAX_RECORD_BYTES:
+            recording.fault = f"byte {offset}: no record begins here"
             return
-        if len(record := read(length)) < length or len(header) < _HEADER.size:
-            recording.fault = f"byte {at}: the file is cut short"
+        record = read_bytes(length)
+        if len(record) < length or len(header) < _HEADER.size:
+            recording.fault = f"byte {offset}: the file is cut short"
             return
-        yield at, record
-        at += _HEADER.size + length
-        if recording.entries % 4096 == 0:
+        yield offset, record
+        offset += _HEADER.size + length
+        if recording.entry_count % _RECORDS_PER_PROGRESS == 0:
             progress(file.tell())
 
 
-def _rows(record: bytes, recording: Recording) -> list[Row]:
-    if len(record) < _FIXED.size:
+def _to_rows(record: bytes, recording: Recording) -> list[EventRow]:
+    """Turns a record into a mark, a flow's start, or a span that may also end a flow."""
+    if len(record) < _FIXED_BYTES:
         recording.skipped["records that are too short"] += 1
         return []
-    tid, flow, step, start, end = _TIMES.unpack_from(record)
+    tid, flow, step, start, end = _NUMBERS.unpack_from(record)
     if not start:
         recording.skipped["records with no start"] += 1
         return []
-    name, category, args = _described(record[_INDEXES_AT:])
+    name, category, args = _parse_labels(record[_NUMBERS.size :])
     thread = recording.threads.named(_PID, "MindSpore (CPU)", tid, f"Thread {tid}")
-    step = step if step < 1 << 62 else NO_STEP
+    if step > _MAX_STEP:
+        step = NO_STEP
     if start == end:
-        return [Row(Kind.MARK, start, 0, thread, name, category, args, step)]
-    half = start, 0, thread, *_FLOW, f'{{"key":"{flow}"}}', step, Flag.STREAM_SCOPE, str(flow)
+        return [EventRow(Kind.MARK, start, 0, thread, name, category, args, step)]
+
+    rows = []
     if name == "flow":  # Its end is below its start, and means nothing.
-        return [Row(Kind.FLOW_START, *half)]
-    span = Row(Kind.SPAN, start, max(end, start), thread, name, category, args, step)
-    return [span] if flow == _NO_FLOW else [span, Row(Kind.FLOW_END, *half)]
+        half_kind: int = Kind.FLOW_START
+    else:
+        rows.append(EventRow(Kind.SPAN, start, max(end, start), thread, name, category, args, step))
+        if flow == _NO_FLOW:
+            return rows
+        half_kind = Kind.FLOW_END
+    half = EventRow(
+        half_kind,
+        start,
+        payload=0,
+        thread=thread,
+        name=_FLOW_NAME,
+        category=_FLOW_CATEGORY,
+        args=f'{{"key":"{flow}"}}',
+        step=step,
+        flags=Flag.STREAM_SCOPE,
+        key=str(flow),
+    )
+    rows.append(half)
+    return rows
 
 
 @lru_cache(maxsize=4096)
-def _described(rest: bytes) -> tuple[str, str, str]:
-    """A record's name, category and arguments, from its indexes on."""
-    module, event, stage, _, is_graph, is_stage, is_stack = struct.unpack_from("<3Hb3?", rest)
-    texts, at = dict.fromkeys(_TAGS, ""), _FIXED.size - _INDEXES_AT
-    while at + _HEADER.size <= len(rest):
-        tag, length = _HEADER.unpack_from(rest, at)
-        at += _HEADER.size + length
-        texts[tag] = to_text(rest[at - length : at].decode(errors="replace"))
+def _parse_labels(data: bytes) -> tuple[str, str, str]:
+    """Returns the name, category and arguments in what follows a record's `_NUMBERS`."""
+    module, event, stage, is_graph, is_stage, is_stack = _NAME_INDEXES.unpack_from(data)
+    texts = dict.fromkeys(_TAGS, "")
+    offset = _NAME_INDEXES.size
+    while offset + _HEADER.size <= len(data):
+        tag, length = _HEADER.unpack_from(data, offset)
+        offset += _HEADER.size
+        texts[tag] = to_text(data[offset : offset + length].decode(errors="replace"))
+        offset += length
+
     if is_stack:
-        name = texts[_NAME]
+        name = texts[_NAME_TAG]
     elif is_graph:
-        name = f"{texts[_MODULE]}::{texts[_EVENT]}::{texts[_NAME]}"
+        name = f"{texts[_MODULE_TAG]}::{texts[_EVENT_TAG]}::{texts[_NAME_TAG]}"
     elif is_stage:
         name = STAGES.get(stage, "Default")
-    elif texts[_NAME] == "flow":
-        name = texts[_FULL_NAME]
+    elif texts[_NAME_TAG] == "flow":
+        name = texts[_FULL_NAME_TAG]
     else:
-        name = (
-            f"{MODULES.get(module, 'Default')}::{EVENTS.get(event, 'Default')}::{texts[_FULL_NAME]}"
-        )
-    custom = dict(pair.partition(":")[::2] for pair in texts[_CUSTOM].split(";") if pair)
-    return to_text(name), "python_function" * is_stack, to_json(custom)
+        module_name = MODULES.get(module, "Default")
+        event_name = EVENTS.get(event, "Default")
+        name = f"{module_name}::{event_name}::{texts[_FULL_NAME_TAG]}"
+
+    args = {}
+    for pair in texts[_CUSTOM_TAG].split(";"):
+        if pair:
+            key, _, value = pair.partition(":")
+            args[key] = value
+    category = "python_function" if is_stack else ""
+    return to_text(name), category, args_to_json(args)

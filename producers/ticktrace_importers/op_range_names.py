@@ -1,14 +1,14 @@
 """The names that the indexes in MindSpore 2.10's operator ranges stand for."""
 
 
-def _table(names: str) -> dict[int, str]:
+def _by_index(names: str) -> dict[int, str]:
     return dict(enumerate(names.split()))
 
 
-MODULES = _table("""
+MODULES = _by_index("""
     Default GraphExecutorPy RuntimeFramework PynativeFramework Kernel Python Capture Other
 """)
-EVENTS = _table("""
+EVENTS = _by_index("""
     Default KernelInfer KernelResize KernelInferAndResize KernelLaunch KernelLaunckCallback
     KernelUpdate KernelPrepareData GraphLaunch InputProcess OutputProcess WaitTaskFinish PreLaunch
     PostLaunch SendOutput MemoryAlloc MemoryFree CopyData StreamSync ProcessMultiStream
@@ -23,6 +23,6 @@ EVENTS = _table("""
     CaptureGuard AclnnHitCacheStage1 AclnnHitCacheStage2 AclnnMissCacheStage1 AclnnMissCacheStage2
     AclnnUpdateAddress AclnnRunOp RunExpanderFunc EmitOp Execute ReleaseResource NativeFunc
 """)
-STAGES = _table("""
+STAGES = _by_index("""
     Default Python Capture RunGraph RunGrad RunOp Asnumpy CompileGradGraph WaitPipeline SyncStream
 """)

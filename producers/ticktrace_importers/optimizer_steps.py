@@ -7,19 +7,21 @@ import numpy as np
 
 from ticktrace_schemas.rows import NO_STEP, Array, Kind
 
-UPDATE = "Optimizer.step#"
-_BACKWARD = "autograd::engine::evaluate_function"
+UPDATE_PREFIX = "Optimizer.step#"
+_BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 
 
-class Step(NamedTuple):
-    """A training step, with its times in ticks."""
+class StepTicks(NamedTuple):
+    """The first and last tick of a training step, and its number."""
 
     start: int
     end: int
     number: int
 
 
-class _Update(NamedTuple):
+class _OptimizerUpdate(NamedTuple):
+    """The span of one call of an optimizer's `step`, with its times in ticks."""
+
     start: int
     end: int
     name: str
@@ -28,35 +30,39 @@ class _Update(NamedTuple):
 
 
 class OptimizerSteps:
-    """Collects the updates of a file, and what tells one step's updates from the next one's."""
+    """Collects a file's optimizer updates and backward passes, and infers steps from them."""
 
     def __init__(self) -> None:
-        self._updates: list[_Update] = []
+        self._updates: list[_OptimizerUpdate] = []
         self._backward_starts = array("Q")
-        self._first_ticks: dict[int, int] = {}  # by thread
+        self._first_tick_by_thread: dict[int, int] = {}
 
     def note_many(self, columns: dict[str, Any]) -> None:
-        """Takes any events, as columns of `Row`."""
+        """Looks through events of any kind, given as columns of `EventRow`."""
         names = columns["name"]
         starts = columns["start"]
-        threads, firsts = _earliest(np.array(columns["thread"]), starts)
-        for thread, tick in zip(threads.tolist(), firsts.tolist(), strict=True):
-            self._first_ticks[thread] = min(tick, self._first_ticks.get(thread, tick))
-        notable = {name for name in set(names) if name.startswith((UPDATE, _BACKWARD))}
-        for at, name in enumerate(names if notable else ()):
-            if name not in notable:
+        self._note_first_ticks(np.array(columns["thread"]), starts)
+        prefixes = (UPDATE_PREFIX, _BACKWARD_PREFIX)
+        relevant_names = {name for name in set(names) if name.startswith(prefixes)}
+        if not relevant_names:
+            return
+        for i, name in enumerate(names):
+            if name not in relevant_names:
                 continue
-            if name.startswith(_BACKWARD):
-                self._backward_starts.append(starts[at])
-            elif columns["kind"][at] == Kind.SPAN and not is_on_device(columns["category"][at]):
-                end = int(columns["payload"][at])
-                step = int(columns["step"][at])
-                self._updates.append(
-                    _Update(int(starts[at]), end, name, columns["thread"][at], step)
+            if name.startswith(_BACKWARD_PREFIX):
+                self._backward_starts.append(starts[i])
+            elif columns["kind"][i] == Kind.SPAN and not is_on_device(columns["category"][i]):
+                update = _OptimizerUpdate(
+                    start=int(starts[i]),
+                    end=int(columns["payload"][i]),
+                    name=name,
+                    thread=columns["thread"][i],
+                    step=int(columns["step"][i]),
                 )
+                self._updates.append(update)
 
-    def steps(self) -> list[Step]:
-        """The steps in order. There are none if several threads update.
+    def steps(self) -> list[StepTicks]:
+        """Returns the steps in order. There are none if several threads update.
 
         The first begins with its thread's first event. They count from 0, unless the updates have
         step numbers of their own.
@@ -64,41 +70,49 @@ class OptimizerSteps:
         if len({update.thread for update in self._updates}) != 1:
             return []
         steps = []
-        start = self._first_ticks[self._updates[0].thread]
-        for place, last in enumerate(self._last_updates()):
-            steps.append(Step(start, last.end, place if last.step == NO_STEP else last.step))
-            start = last.end
+        start = self._first_tick_by_thread[self._updates[0].thread]
+        for index, update in enumerate(self._last_updates()):
+            number = index if update.step == NO_STEP else update.step
+            steps.append(StepTicks(start, update.end, number))
+            start = update.end
         return steps
 
-    def _last_updates(self) -> list[_Update]:
-        """The update that ends each step.
+    def _note_first_ticks(self, threads: Array, starts: Array) -> None:
+        by_start = np.argsort(starts, kind="stable")
+        distinct_threads, first_positions = np.unique(threads[by_start], return_index=True)
+        first_ticks = starts[by_start[first_positions]]
+        for thread, tick in zip(distinct_threads.tolist(), first_ticks.tolist(), strict=True):
+            known_tick = self._first_tick_by_thread.get(thread, tick)
+            self._first_tick_by_thread[thread] = min(tick, known_tick)
+
+    def _last_updates(self) -> list[_OptimizerUpdate]:
+        """Returns the update that ends each step.
 
         A job may have several optimizers, also of one class, and one may call another. So a step
-        goes on until an optimizer of the same name comes again after a backward pass.
+        goes on until an optimizer of the same name comes again after a backward pass. Where no
+        backward pass has been recorded, it is enough that the name comes again.
         """
-        backward = np.sort(np.frombuffer(self._backward_starts, np.uint64))
-        lasts: list[_Update] = []
-        passes_seen: dict[str, int] = {}  # in this step, by name: the backward spans until its end
+        backward_starts = np.sort(np.frombuffer(self._backward_starts, np.uint64))
+        last_updates: list[_OptimizerUpdate] = []
+        # For each optimizer of the current step: how many backward spans began before it ended.
+        backward_counts: dict[str, int] = {}
         for update in sorted(self._updates, key=lambda update: (update.start, -update.end)):
-            if lasts and update.end <= lasts[-1].end:
+            is_nested = bool(last_updates) and update.end <= last_updates[-1].end
+            if is_nested:
                 continue
-            passes = int(np.searchsorted(backward, np.uint64(update.end)))
-            comes_again = update.name in passes_seen
-            if not lasts or (comes_again and (passes > passes_seen[update.name] or not passes)):
-                lasts.append(update)
-                passes_seen.clear()
-            lasts[-1] = update
-            passes_seen[update.name] = passes
-        return lasts
+            backward_count = int(np.searchsorted(backward_starts, np.uint64(update.end)))
+            begins_step = update.name in backward_counts and (
+                backward_count == 0 or backward_count > backward_counts[update.name]
+            )
+            if begins_step or not last_updates:
+                last_updates.append(update)
+                backward_counts.clear()
+            else:
+                last_updates[-1] = update
+            backward_counts[update.name] = backward_count
+        return last_updates
 
 
 def is_on_device(category: str) -> bool:
     """Whether this is the copy of a host's span that PyTorch's profiler draws for the device."""
     return category.startswith("gpu_")
-
-
-def _earliest(threads: Array, starts: Array) -> tuple[Array, Array]:
-    """Each thread, and the start of its first event."""
-    order = np.argsort(starts, kind="stable")
-    distinct, places = np.unique(threads[order], return_index=True)
-    return distinct, starts[order[places]]

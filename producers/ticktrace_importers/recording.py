@@ -9,80 +9,115 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ticktrace_importers.spool import ZERO_TICK, Rows
-from ticktrace_importers.steps import Steps
-from ticktrace_importers.threads import Threads
+from ticktrace_importers.spool import ZERO_TICK, EventSpool
+from ticktrace_importers.steps import StepAssigner
+from ticktrace_importers.threads import ThreadTable
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, State
+from ticktrace_schemas.rows import Array, Role, State
+
+_STREAM_ID_BYTES = 8
 
 
 class Position(NamedTuple):
     """How far a file has been imported. If it grows, its stream goes on from here."""
 
     stream: int
-    entries: int  # of the file, by its format's own count
+    entries: int  # how many of the format's own units were read: objects, records or lines
     events: int
     flow_ends: int
 
 
 @dataclass
 class Recording:
+    """The events of one file, and what is known about their process.
+
+    A format's reader fills it in, and `batches` then turns it into one stream. Close it afterwards.
+    """
+
     rank: int
     host: str = ""
-    before: Position | None = None
-    rows: Rows = field(default_factory=Rows)
-    threads: Threads = field(default_factory=Threads)
-    steps: Steps = field(default_factory=Steps)
-    skipped: Counter[str] = field(default_factory=Counter)
+    resume_from: Position | None = None  # where an earlier import of this file stopped
+    rows: EventSpool = field(default_factory=EventSpool)
+    threads: ThreadTable = field(default_factory=ThreadTable)
+    steps: StepAssigner = field(default_factory=StepAssigner)
+    skipped: Counter[str] = field(default_factory=Counter)  # entries left out, by reason
+    # A row of ANCHOR, which converts ticks to nanoseconds.
     anchor: dict[str, int] = field(
         default_factory=lambda: {"tick": ZERO_TICK, "rate_ns": 1, "rate_ticks": 1}
     )
-    content: bytes = b""  # what tells it from other files
-    entries: int = 0
-    origin_ns: int = 0
-    last_ns: int = 0  # from the origin
+    fingerprint: bytes = b""  # what tells this file from others; it goes into the stream's id
+    entry_count: int = 0
+    origin_ns: int = 0  # the Unix time of the file's time 0
+    last_ns: int = 0  # the latest time in the file, counted from the origin
     world_size: int = 0
     is_trainer: bool = False
-    fault: str = ""  # that ends the file early, and leaves what came before it sound
-    warning: str = ""  # of what was mended in the file
+    fault: str = ""  # what ended the file early, if the events before it are sound
+    warning: str = ""  # what had to be repaired in the file
 
     def __post_init__(self) -> None:
-        if self.before:
-            self.rows.count, self.rows.flow_ends = self.before.events, self.before.flow_ends
+        if self.resume_from:
+            self.rows.event_count = self.resume_from.events
+            self.rows.flow_end_count = self.resume_from.flow_ends
 
-    def is_new(self) -> bool:
-        """Counts one entry."""
-        self.entries += 1
-        return not self.before or self.entries > self.before.entries
+    def next_entry_is_new(self) -> bool:
+        """Counts one more entry of the file, and returns False if an earlier import had it."""
+        self.entry_count += 1
+        return not self.resume_from or self.entry_count > self.resume_from.entries
 
-    def stream(self, job: str, attempt: str) -> int:
-        identity = repr((job.encode(), attempt.encode(), self.rank)).encode()
-        digest = hashlib.sha256(identity + self.content).digest()
-        return self.before.stream if self.before else int.from_bytes(digest[:8])
+    def position(self, job: str, attempt: str) -> Position:
+        """Returns where a later import is to go on. Call it after `batches`."""
+        return Position(
+            stream=self._stream_id(job, attempt),
+            entries=self.entry_count,
+            events=self.rows.event_count,
+            flow_ends=self.rows.flow_end_count,
+        )
 
     def batches(self, job: str, attempt: str) -> Iterator[Batch]:
+        """Yields the events as raw batches, of which the last reports the stream as finished."""
         stream = {
-            **{"id": self.stream(job, attempt), "rank": self.rank, "world_size": self.world_size},
-            **{"origin_ns": self.origin_ns, "seen_ns": self.origin_ns + self.last_ns},
-            **{"started_ns": time.time_ns(), "step": rows.NO_STEP, "imported": True},
-            "role": self.is_trainer or bool(self.steps.found),
+            "id": self._stream_id(job, attempt),
+            "rank": self.rank,
+            "world_size": self.world_size,
+            "origin_ns": self.origin_ns,
+            "seen_ns": self.origin_ns + self.last_ns,
+            "started_ns": time.time_ns(),
+            "step": rows.NO_STEP,
+            "imported": True,
+            "role": Role.TRAINER if self.is_trainer or self.steps.has_steps else Role.WORKER,
         }
-        for chunk, table in self.rows.chunks():
-            strings, count = Strings(table), int(chunk["index"][-1]) + 1
+        for chunk, string_table in self.rows.chunks():
+            strings = Strings(string_table)
             self.steps.assign(chunk, strings)
             threads = self.threads_of(chunk, strings)
-            state = State.FINISHED if count == self.rows.count else State.RUNNING
-            names = {"job": strings(job), "attempt": strings(attempt), "host": strings(self.host)}
-            row = rows.one(rows.STREAM, stream | names | {"events": count, "state": state})
-            anchor = rows.one(rows.ANCHOR, self.anchor)
-            yield Batch(strings.table(), row, threads, Columns.of(chunk), anchor)
+            events_so_far = int(chunk["index"][-1]) + 1
+            is_last = events_so_far == self.rows.event_count
+            report = {
+                "job": strings(job),
+                "attempt": strings(attempt),
+                "host": strings(self.host),
+                "events": events_so_far,
+                "state": State.FINISHED if is_last else State.RUNNING,
+            }
+            streams = rows.one(rows.STREAM, stream | report)
+            anchors = rows.one(rows.ANCHOR, self.anchor)
+            yield Batch(strings.table(), streams, threads, Columns.of(chunk), anchors)
 
     def threads_of(self, chunk: Array, strings: Strings) -> Array:
-        """The chunk's own table, to which it is made to point."""
-        numbers, chunk["thread"] = np.unique(chunk["thread"], return_inverse=True)
-        return self.threads.table(numbers.tolist(), strings)
+        """Returns the THREAD rows that a chunk uses, and repoints its `thread` column to them."""
+        numbers, positions = np.unique(chunk["thread"], return_inverse=True)
+        chunk["thread"] = positions
+        return self.threads.to_rows(numbers.tolist(), strings)
 
     def close(self) -> None:
         self.rows.close()
+
+    def _stream_id(self, job: str, attempt: str) -> int:
+        """Derives the id from the file, so that importing it again adds no events to the store."""
+        if self.resume_from:
+            return self.resume_from.stream
+        identity = repr((job.encode(), attempt.encode(), self.rank)).encode()
+        digest = hashlib.sha256(identity + self.fingerprint).digest()
+        return int.from_bytes(digest[:_STREAM_ID_BYTES])

@@ -10,90 +10,111 @@ from ticktrace_importers import calibration, folders, msprobe
 from ticktrace_importers.archives import Unpacked
 from ticktrace_importers.recording import Position
 
-# By the end of a file's path, in lower case. They have no events, or are read with another file.
-_PASSED_OVER = re.compile(
-    r".*(/prof_[^/]*/(.*/)?(data|sqlite|log|summary)/.*|/framework/(torch\.|cpu_).*"
-    r"|/(profiler_info|profiler_metadata|communication|construct|sample|end_info|dev_start)[^/]*"
-    rf"|/({calibration.START_LOG}|{calibration.START_INFO}|{calibration.INFO}|{msprobe.STACKS})"
-    r"|/cpu_(op|framework)_[^/]*|/(?![^/]*pipeline)[^/]*\.csv"
-    r"|\.(done|complete|log|db|npy|pt|tmp|md|html|png|pdf|xlsx|ya?ml|py|sh|pftrace))"
+# How the lower-case paths end of files that have no events, or are read along with another file.
+_IGNORED_ENDINGS = (
+    r"/prof_[^/]*/(.*/)?(data|sqlite|log|summary)/.*",
+    r"/framework/(torch\.|cpu_).*",
+    r"/(profiler_info|profiler_metadata|communication|construct|sample|end_info|dev_start)[^/]*",
+    f"/{calibration.START_LOG_PATTERN}",
+    f"/{calibration.START_INFO_PATTERN}",
+    f"/{calibration.INFO_PATTERN}",
+    f"/{msprobe.STACK_FILE_PATTERN}",
+    r"/cpu_(op|framework)_[^/]*",
+    r"/(?![^/]*pipeline)[^/]*\.csv",
+    r"\.(done|complete|log|db|npy|pt|tmp|md|html|png|pdf|xlsx|ya?ml|py|sh|pftrace)",
 )
-_RAW = re.compile(r"mindspore\.op_range|msprof_[0-9_]+\.json")
-_MERGED = re.compile(r"trace_view\.json")
-# The first has all that the second has.
-_TWINS = (
-    ("device_queue_profiling_{}.txt", re.compile(r"dataset_iterator_profiling_(\d+)\.txt")),
-    ("pipeline_profiling_{}.json", re.compile(r"minddata_pipeline_raw_(\d+)\.csv")),
-    ("{}.trace.json", re.compile(r"(.+)\.xplane\.pb")),
+_IGNORED_PATH = re.compile(f".*({'|'.join(_IGNORED_ENDINGS)})")
+
+# A file's name, and a template for the name of another file that has all of its events.
+_SUPERSEDED_BY = (
+    (re.compile(r"mindspore\.op_range|msprof_[0-9_]+\.json"), "trace_view.json"),
+    (re.compile(r"dataset_iterator_profiling_(\d+)\.txt"), "device_queue_profiling_{}.txt"),
+    (re.compile(r"minddata_pipeline_raw_(\d+)\.csv"), "pipeline_profiling_{}.json"),
+    (re.compile(r"(.+)\.xplane\.pb"), "{}.trace.json"),
 )
 
 
 @dataclass(frozen=True)
 class Source:
+    """A file to import."""
+
     path: Path
-    rank: int | None  # by its place
-    named: bool  # by the user, not found in a folder
-    given_rank: int | None = None  # It overrides what the file and its place say.
-    before: Position | None = None
+    rank: int | None  # the rank that its path suggests
+    named: bool  # whether the user named the file itself, and not a folder above it
+    given_rank: int | None = None  # the user's choice, which overrides the file and its path
+    before: Position | None = None  # where an earlier import of it stopped
 
 
 def find(path: Path) -> list[Source]:
-    """The file itself, or those below the folder that may have events."""
+    """Returns the file itself, or for a folder the files below it that may have events."""
     if not path.is_dir():
         return [Source(path, folders.rank(path), named=True)]
-    paths = list(_below(path))
-    found = [each for each in paths if not _is_passed_over(each.relative_to(path))]
-    if not found:  # A calibration alone is checked, so that the error says what is wrong with it.
-        found = [p for p in paths if re.fullmatch(calibration.START_LOG, p.name, re.IGNORECASE)]
-    return [Source(each, folders.rank(each), named=False) for each in found]
+    all_files = list(_walk(path))
+    candidates = [file for file in all_files if not _is_ignored(file.relative_to(path))]
+    if not candidates:  # A lone calibration is tried, so that the error says what is wrong with it.
+        start_log = re.compile(calibration.START_LOG_PATTERN, re.IGNORECASE)
+        candidates = [file for file in all_files if start_log.fullmatch(file.name)]
+    return [Source(file, folders.rank(file), named=False) for file in candidates]
 
 
 def find_unpacked(unpacked: Unpacked) -> list[Source]:
-    """The files of an archive that may have events. The archive's own place may give their rank."""
-    rank = folders.rank(unpacked.archive)
+    """Returns an archive's files that may have events. The archive's path may give their rank."""
+    archive_rank = folders.rank(unpacked.archive)
     return [
-        replace(source, rank=rank) if source.rank is None else source
+        replace(source, rank=archive_rank) if source.rank is None else source
         for source in find(unpacked.folder)
     ]
 
 
-def covered(found: list[Source], imported: Container[Path] = ()) -> dict[Path, Path]:
-    """The files whose events are in another, with that. One that is imported already has won."""
-    by_root: dict[Path, list[Path]] = {}
-    for source in found:
+def covered(sources: list[Source], imported: Container[Path] = ()) -> dict[Path, Path]:
+    """Maps each file that would repeat events to the file of the same profile that has them.
+
+    The more complete file is preferred, unless the other is in `imported` already. A file that the
+    user has named is never left out.
+    """
+    paths_by_profile: dict[Path, list[Path]] = {}
+    for source in sources:
         if not source.named:
-            by_root.setdefault(folders.root(source.path), []).append(source.path)
-    losers: dict[Path, Path] = {}
-    for paths in by_root.values():
-        pairs = list(_overlapping({_plain(path.name): path for path in paths}))
-        losers |= {whole: part for whole, part in pairs if part in imported}
-        losers |= {part: whole for whole, part in pairs if whole not in losers}
-    return losers
+            paths_by_profile.setdefault(folders.root(source.path), []).append(source.path)
+    duplicates: dict[Path, Path] = {}
+    for paths in paths_by_profile.values():
+        pairs = list(_overlapping_pairs(paths))
+        duplicates |= {whole: part for whole, part in pairs if part in imported}
+        duplicates |= {part: whole for whole, part in pairs if whole not in duplicates}
+    return duplicates
 
 
-def _overlapping(by_name: dict[str, Path]) -> Iterator[tuple[Path, Path]]:
-    merged = [path for name, path in by_name.items() if _MERGED.fullmatch(name)]
-    for name, path in by_name.items():
-        wholes = merged * bool(_RAW.fullmatch(name))
-        for whole, part in _TWINS:
-            if (match := part.fullmatch(name)) and whole.format(match[1]) in by_name:
-                wholes.append(by_name[whole.format(match[1])])
-        yield from ((whole, path) for whole in wholes)
+def _overlapping_pairs(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """Yields `(whole, part)` for each two files of which the first has all that the second has."""
+    paths_by_name = {_normalized(path.name): path for path in paths}
+    for name, part in paths_by_name.items():
+        for pattern, template in _SUPERSEDED_BY:
+            match = pattern.fullmatch(name)
+            if not match:
+                continue
+            whole = paths_by_name.get(template.format(*match.groups()))
+            if whole:
+                yield whole, part
 
 
-def _below(folder: Path) -> Iterator[Path]:
-    """In order, without hidden ones. A link to a folder is followed once."""
-    seen = {folder.resolve()}
-    for parent, children, names in os.walk(folder, followlinks=True):
-        places = {Path(parent, name).resolve(): name for name in sorted(children) if name[0] != "."}
-        children[:] = [name for place, name in places.items() if place not in seen]
-        seen |= places.keys()
-        yield from (Path(parent, name) for name in sorted(names) if name[0] != ".")
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yields the files below a folder in order, but no hidden ones. A link is followed once."""
+    visited = {folder.resolve()}
+    for parent, subfolders, file_names in os.walk(folder, followlinks=True):
+        names_by_target = {Path(parent, name).resolve(): name for name in _visible(subfolders)}
+        subfolders[:] = [name for target, name in names_by_target.items() if target not in visited]
+        visited |= names_by_target.keys()
+        for name in _visible(file_names):
+            yield Path(parent, name)
 
 
-def _plain(name: str) -> str:
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _normalized(name: str) -> str:
     return name.lower().removesuffix(".gz")
 
 
-def _is_passed_over(path: Path) -> bool:
-    return bool(_PASSED_OVER.fullmatch(_plain(f"/{path}")))
+def _is_ignored(relative_path: Path) -> bool:
+    return bool(_IGNORED_PATH.fullmatch(_normalized(f"/{relative_path}")))

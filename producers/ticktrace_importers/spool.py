@@ -4,10 +4,9 @@ Only then are its id, rank, base time and thread names known, and only then is i
 """
 
 import pickle
-import sqlite3
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -16,20 +15,26 @@ import numpy as np
 from ticktrace_schemas import rows
 from ticktrace_schemas.rows import NO_STEP, Array, Kind
 
-ZERO_TICK = 1 << 63  # A file's times travel as ticks of 1 ns, which may lie before its zero.
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 1 << 19
-_TEXTS = ("name", "category", "args", "key")
+ZERO_TICK = 1 << 63
+"""The tick of a file's time 0. Its times travel as unsigned ticks of 1 ns, and may be negative."""
+
+_CHUNK_ROWS = 4096
+_CHUNK_CHARACTERS = 1 << 19
+_TEXT_COLUMNS = ("name", "category", "args", "key")
 
 
-def ticks(ns: Any) -> Array:
+def to_ticks(ns: Any) -> Array:
+    """Converts a column of a file's signed nanoseconds to ticks, by adding ZERO_TICK."""
     return np.asarray(ns, np.int64).view(np.uint64) ^ np.uint64(ZERO_TICK)
 
 
-class Row(NamedTuple):
+class EventRow(NamedTuple):
+    """One imported event, with its strings still as text."""
+
     kind: int
     start: int  # in ticks
-    payload: int  # a span's last tick, or a value's bits
-    thread: int
+    payload: int  # a span's last tick, or the bits of a counter's or a probe's value
+    thread: int  # a number from `ThreadTable`
     name: str
     category: str = ""
     args: str = ""
@@ -38,95 +43,90 @@ class Row(NamedTuple):
     key: str = ""
 
 
-def valued(kind: int, ns: int, value: float, *rest: Any, **more: Any) -> Row:
-    """A counter or a probe."""
-    return Row(kind, ZERO_TICK + ns, int.from_bytes(struct.pack(">d", value)), *rest, **more)
+def value_row(
+    kind: int,
+    ns: int,
+    value: float,
+    thread: int,
+    name: str,
+    category: str,
+    args: str = "",
+    step: int = NO_STEP,
+) -> EventRow:
+    """Makes the row of a counter or a probe, whose payload is its value as a double."""
+    payload = int.from_bytes(struct.pack(">d", value))
+    return EventRow(kind, ZERO_TICK + ns, payload, thread, name, category, args, step)
 
 
-def columns_of(added: Sequence[Row]) -> dict[str, Any]:
-    return dict(zip(Row._fields, zip(*added, strict=True), strict=True))
+def to_columns(events: Sequence[EventRow]) -> dict[str, Any]:
+    """Transposes rows into one column for each field of `EventRow`."""
+    return dict(zip(EventRow._fields, zip(*events, strict=True), strict=True))
 
 
-class Rows:
-    """Finished events, in the order that they are added."""
+class EventSpool:
+    """A temporary file of finished events. It numbers them in the order that they are added."""
 
     def __init__(self) -> None:
-        self.count = self.flow_ends = 0
+        self.event_count = 0
+        self.flow_end_count = 0
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._rows: list[Row] = []
-        self._characters = self._chunks = 0
+        self._chunk_count = 0
+        self._pending: list[EventRow] = []
+        self._pending_characters = 0
 
-    def add(self, row: Row) -> None:
-        self._rows.append(row)
-        self._characters += len(row.args) + len(row.name)
-        if len(self._rows) >= _CHUNK_ROWS or self._characters >= _CHUNK_CHARACTERS:
+    def add(self, row: EventRow) -> None:
+        """Adds one event."""
+        self._pending.append(row)
+        self._pending_characters += len(row.args) + len(row.name)
+        if len(self._pending) >= _CHUNK_ROWS or self._pending_characters >= _CHUNK_CHARACTERS:
             self._flush()
 
     def add_many(self, *parts: Mapping[str, Any], order: Array | None = None) -> None:
-        """Each part has columns of `Row`, or one value for a whole column."""
+        """Adds events as one chunk.
+
+        Each part maps fields of `EventRow` to a column, or to one value for the whole column. The
+        parts are joined end to end, and `order` then picks the rows by their position in that.
+        """
         self._flush()
-        texts = chain.from_iterable(part.get(name, ()) for part in parts for name in _TEXTS)
-        table = list(dict.fromkeys(chain([""], texts)))
-        number = dict(zip(table, count())).__getitem__
-        blocks = [np.zeros(len(part["name"]), rows.RAW_EVENT) for part in parts]
-        for block, part in zip(blocks, parts, strict=True):
-            block["step"] = NO_STEP
-            for name, column in part.items():
-                column = list(map(number, column)) if name in _TEXTS else column
-                block[name] = np.asarray(column, block.dtype[name])
-        if len(chunk := rows.join(blocks) if order is None else rows.join(blocks).take(order)):
-            chunk["index"] = self.count + np.arange(len(chunk))
-            ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
-            chunk["payload"][ends] = self.flow_ends + np.arange(len(ends))
-            self.count, self.flow_ends = self.count + len(chunk), self.flow_ends + len(ends)
-            pickle.dump((chunk, table), self._file)
-            self._chunks += 1
+        texts = chain.from_iterable(part.get(name, ()) for part in parts for name in _TEXT_COLUMNS)
+        strings = list(dict.fromkeys(chain([""], texts)))
+        string_numbers = dict(zip(strings, count()))
+        chunk = rows.join([_to_raw_events(part, string_numbers) for part in parts])
+        if order is not None:
+            chunk = chunk.take(order)
+        if not len(chunk):
+            return
+        chunk["index"] = self.event_count + np.arange(len(chunk))
+        self.event_count += len(chunk)
+        flow_ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
+        chunk["payload"][flow_ends] = self.flow_end_count + np.arange(len(flow_ends))
+        self.flow_end_count += len(flow_ends)
+        pickle.dump((chunk, strings), self._file)
+        self._chunk_count += 1
 
     def chunks(self) -> Iterator[tuple[Array, list[str]]]:
-        """RAW_EVENT rows with their strings."""
+        """Reads the events back, as arrays of RAW_EVENT that each have their own string table."""
         self._flush()
         self._file.seek(0)
-        for _ in range(self._chunks):
+        for _ in range(self._chunk_count):
             yield pickle.load(self._file)
 
     def close(self) -> None:
         self._file.close()
 
     def _flush(self) -> None:
-        added, self._rows, self._characters = self._rows, [], 0
-        if added:
-            self.add_many(columns_of(added))
+        pending = self._pending
+        self._pending = []
+        self._pending_characters = 0
+        if pending:
+            self.add_many(to_columns(pending))
 
 
-class Edge(NamedTuple):
-    """An event that means something only beside the others of its track or flow."""
-
-    track: str
-    ns: int
-    phase: str
-    thread: int
-    step: int
-    name: str
-    category: str
-    args: str
-
-
-class Edges:
-    """Sorts edges by track and time, in a temporary database that spills to disk."""
-
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute(f"CREATE TABLE edges ({', '.join(Edge._fields)})")
-
-    def add(self, edges: Iterable[Sequence[Any]]) -> None:
-        self._database.executemany("INSERT INTO edges VALUES (?, ?, ?, ?, ?, ?, ?, ?)", edges)
-
-    def in_order(self) -> Iterator[list[Any]]:
-        """In chunks. The file's order breaks ties, except that a flow's start comes first."""
-        found = self._database.execute(
-            "SELECT * FROM edges ORDER BY track, ns, phase != 's', rowid"
-        )
-        return iter(lambda: found.fetchmany(_CHUNK_ROWS), [])
-
-    def close(self) -> None:
-        self._database.close()
+def _to_raw_events(columns: Mapping[str, Any], string_numbers: dict[str, int]) -> Array:
+    events = np.zeros(len(columns["name"]), rows.RAW_EVENT)
+    events["step"] = NO_STEP
+    for name, column in columns.items():
+        if name in _TEXT_COLUMNS:
+            column = list(map(string_numbers.__getitem__, column))
+        events[name] = np.asarray(column, events.dtype[name])
+    return events

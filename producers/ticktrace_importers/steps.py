@@ -1,4 +1,4 @@
-"""Gives a step to the events of a file that names only the steps themselves, or not even those."""
+"""Gives step numbers to a file's events, from its step spans or else its optimizer's updates."""
 
 import json
 import re
@@ -7,56 +7,75 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace_importers.optimizer_steps import UPDATE, OptimizerSteps, Step, is_on_device
-from ticktrace_importers.spool import Row
-from ticktrace_importers.values import to_json
+from ticktrace_importers.optimizer_steps import (
+    UPDATE_PREFIX,
+    OptimizerSteps,
+    StepTicks,
+    is_on_device,
+)
+from ticktrace_importers.spool import EventRow
+from ticktrace_importers.values import args_to_json
 from ticktrace_schemas.batch import Strings
 from ticktrace_schemas.rows import NO_STEP, STEP_NS, Array, Kind
 
 _PROFILER_STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
 
 
-class Steps:
-    """The steps of one file. Note all its events first, and only then assign."""
+class StepAssigner:
+    """Finds the steps of one file. Note all its events first, and only then call `assign`."""
 
     def __init__(self) -> None:
-        self.found: list[Step] = []
-        self._threads: set[int] = set()
+        self._steps: list[StepTicks] = []
+        self._threads_with_steps: set[int] = set()
         self._optimizer = OptimizerSteps()
         self._is_inferred = False
 
-    def note(self, span: Row) -> None:
-        """Takes any event, and keeps it if it is the span of a step."""
-        step = span.step if span.name == "step" else NO_STEP
-        if (match := _PROFILER_STEP.fullmatch(span.name)) and not is_on_device(span.category):
+    @property
+    def has_steps(self) -> bool:
+        """Whether any step has been noted or inferred."""
+        return bool(self._steps)
+
+    def note(self, event: EventRow) -> None:
+        """Looks at an event of any kind, and keeps it if it is the span of a step."""
+        step = event.step if event.name == "step" else NO_STEP
+        match = _PROFILER_STEP.fullmatch(event.name)
+        if match and not is_on_device(event.category):
             step = int(match[1])
-        if step != NO_STEP and span.kind == Kind.SPAN:
-            self.found.append(Step(int(span.start), int(span.payload), int(step)))
-            self._threads.add(span.thread)
+        if step != NO_STEP and event.kind == Kind.SPAN:
+            self._steps.append(StepTicks(int(event.start), int(event.payload), int(step)))
+            self._threads_with_steps.add(event.thread)
 
     def note_many(self, columns: dict[str, Any]) -> None:
-        """Takes any events, as columns of `Row`."""
-        names = {n for n in set(columns["name"]) if n == "step" or n.startswith("ProfilerStep#")}
-        for at, name in enumerate(columns["name"] if names else ()):
-            if name in names:
-                self.note(Row(**{field: column[at] for field, column in columns.items()}))
-        if not self.found:
+        """Looks through events of any kind, given as columns of `EventRow`."""
+        names = columns["name"]
+        step_names = {
+            name for name in set(names) if name == "step" or name.startswith("ProfilerStep#")
+        }
+        if step_names:
+            for i, name in enumerate(names):
+                if name in step_names:
+                    self.note(EventRow(**{field: column[i] for field, column in columns.items()}))
+        if not self._steps:
             self._optimizer.note_many(columns)
 
     def infer(self) -> None:
         """Takes the steps from the optimizer, if the file has marked none."""
-        if not self.found:
-            self.found = self._optimizer.steps()
-            self._is_inferred = bool(self.found)
+        if not self._steps:
+            self._steps = self._optimizer.steps()
+            self._is_inferred = bool(self._steps)
 
     def assign(self, events: Array, strings: Strings) -> None:
-        """Numbers events by their start, unless several threads have steps of their own."""
-        if not self.found or len(self._threads) > 1:
+        """Gives each RAW_EVENT that has no step the one in which it starts, in place.
+
+        It does nothing if several threads have steps of their own.
+        """
+        if not self._steps or len(self._threads_with_steps) > 1:
             return
-        starts, ends, numbers = self._in_order
-        at = np.searchsorted(starts, events["start"], side="right") - 1
-        inside = (events["step"] == NO_STEP) & (at >= 0) & (events["start"] < ends[at])
-        events["step"][inside] = numbers[at[inside]]
+        starts, ends, numbers = self._step_columns
+        latest_begun = np.searchsorted(starts, events["start"], side="right") - 1
+        is_in_step = (latest_begun >= 0) & (events["start"] < ends[latest_begun])
+        gets_step = is_in_step & (events["step"] == NO_STEP)
+        events["step"][gets_step] = numbers[latest_begun[gets_step]]
         if self._is_inferred:
             self._mark_last_updates(events, strings)
 
@@ -66,18 +85,20 @@ class Steps:
         A span for the step would be one event more than a store has that was filled before steps
         were inferred, and a second import would add it.
         """
-        starts, ends, _ = self._in_order
+        starts, ends, _ = self._step_columns
         texts = strings.table()
-        ends_a_step = (events["kind"] == Kind.SPAN) & np.isin(events["payload"], ends)
-        for at in np.flatnonzero(ends_a_step).tolist():
-            event = events[at]
-            if texts[event["name"]].startswith(UPDATE) and not is_on_device(
-                texts[event["category"]]
-            ):
-                length = event["payload"] - starts[np.searchsorted(ends, event["payload"])]
-                args = json.loads(texts[event["args"]] or "{}")
-                events["args"][at] = strings(to_json(args | {STEP_NS: int(length)}))
+        ends_with_a_step = (events["kind"] == Kind.SPAN) & np.isin(events["payload"], ends)
+        for i in np.flatnonzero(ends_with_a_step).tolist():
+            event = events[i]
+            is_update = texts[event["name"]].startswith(UPDATE_PREFIX)
+            if not is_update or is_on_device(texts[event["category"]]):
+                continue
+            end = event["payload"]
+            args = json.loads(texts[event["args"]] or "{}")
+            args[STEP_NS] = int(end - starts[np.searchsorted(ends, end)])
+            events["args"][i] = strings(args_to_json(args))
 
     @cached_property
-    def _in_order(self) -> Array:
-        return np.array(sorted(self.found), np.uint64).T
+    def _step_columns(self) -> Array:
+        """The starts, the ends and the numbers of the steps, in order of start."""
+        return np.array(sorted(self._steps), np.uint64).T

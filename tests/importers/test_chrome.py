@@ -62,7 +62,7 @@ def brief(events, *columns):
 )
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_every_way_of_saving_a_trace_reads_the_same(load, monkeypatch, content, chunk):
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "_CHUNK_BYTES", chunk)
     assert brief(
         load(content), "name", "category", "pid", "tid", "start_ns", "duration_ns", "args"
     ) == [
@@ -271,7 +271,7 @@ def test_neither_the_events_nor_a_faults_place_depend_on_the_chunks(load, monkey
 
     text = json.dumps([entry(n) for n in range(90)], indent=0)
     whole = load(text)
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "_CHUNK_BYTES", chunk)
     assert (repr(load(text)), len(whole)) == (repr(whole), 12 + 12 + 22 + 22 + 11)
     at = text.rindex("{", 0, text.index('"ts": 81'))
     place = f"line {text.count(chr(10), 0, at) + 1}, byte {at}:"
