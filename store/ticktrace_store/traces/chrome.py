@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ticktrace_schemas.rows import NO_STEP, Array
-from ticktrace_store.traces import pieces
+from ticktrace_store.traces import byte_columns
 from ticktrace_store.traces.arguments import to_json
 from ticktrace_store.traces.drawing import MARK, Drawing, Items
 from ticktrace_store.traces.trace import Trace
@@ -32,7 +32,7 @@ def write(trace: Trace, file: BinaryIO) -> None:
         (drawing.points, lines.points),
     ):
         for chunk in drawing.chunks(items):
-            pieces.write(file, make(chunk))
+            byte_columns.write(file, make(chunk))
     file.write(b"\n]}\n")
 
 
@@ -71,17 +71,19 @@ class _Lines:
 
     def __init__(self, drawing: Drawing, base_ns: int) -> None:
         self._drawing, self._base_ns = drawing, base_ns
-        self._places = pieces.table(f",{_where(track)}" for track in drawing.tracks)
-        self._args = pieces.table(_for_perfetto(text)[:-1] for text in drawing.args)
-        self._has_args = pieces.lengths(self._args) > 1
-        self._decimals = pieces.table([*(f".{ns:03d}" for ns in range(1000)), ""])
+        self._places = byte_columns.table(f",{_where(track)}" for track in drawing.tracks)
+        self._args = byte_columns.table(_for_perfetto(text)[:-1] for text in drawing.args)
+        self._has_args = byte_columns.lengths(self._args) > 1
+        self._decimals = byte_columns.table([*(f".{ns:03d}" for ns in range(1000)), ""])
 
     def slices(self, items: Items) -> pa.Array:
         is_mark = items["duration"] == MARK
-        phases = pieces.table([',\n{"ph":"X","dur":', ',\n{"ph":"i","s":"t"']).take(is_mark * 1)
+        phases = byte_columns.table([',\n{"ph":"X","dur":', ',\n{"ph":"i","s":"t"']).take(
+            is_mark * 1
+        )
         steps, flags = items["step"], items["unfinished"] << 1 | self._has_args[items["args"]]
-        closing = pieces.by_values(steps, flags, _closing)
-        return pieces.joined(
+        closing = byte_columns.by_values(steps, flags, _closing)
+        return byte_columns.joined(
             phases,
             *self._microseconds(items["duration"], is_mark),
             *self._common(items, ',"args":'),
@@ -92,12 +94,12 @@ class _Lines:
     def counters(self, items: Items) -> pa.Array:
         values = _digits(pa.array(items["value"]))
         common = self._common(items, ',"args":{"value":')
-        return pieces.joined(b',\n{"ph":"C"', *common, values, b"}}")
+        return byte_columns.joined(b',\n{"ph":"C"', *common, values, b"}}")
 
     def points(self, items: Items) -> pa.Array:
-        phases = pieces.table([',\n{"ph":"s","id":', ',\n{"ph":"f","bp":"e","id":'])
+        phases = byte_columns.table([',\n{"ph":"s","id":', ',\n{"ph":"f","bp":"e","id":'])
         ids = _digits(pa.array(items["value"].astype(np.int64)))
-        return pieces.joined(phases.take(items["is_end"] * 1), ids, *self._common(items, "}"))
+        return byte_columns.joined(phases.take(items["is_end"] * 1), ids, *self._common(items, "}"))
 
     def _common(self, items: Items, then: str) -> list[pa.Array | bytes]:
         names, categories = self._drawing.names, self._drawing.categories
@@ -106,7 +108,7 @@ class _Lines:
             return f',"name":{_quoted(names[name])},"cat":{_quoted(categories[category])}{then}'
 
         ns = (items["ns"] - self._base_ns).view(np.uint64)
-        labels = pieces.by_values(items["name"], items["category"], named)
+        labels = byte_columns.by_values(items["name"], items["category"], named)
         where = self._places.take(items["track"])
         return [b',"ts":', *self._microseconds(ns), where, labels]
 

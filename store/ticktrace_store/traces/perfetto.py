@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import NO_STEP, Array
-from ticktrace_store.traces import pieces
+from ticktrace_store.traces import byte_columns
 from ticktrace_store.traces.arguments import from_json, to_json
 from ticktrace_store.traces.drawing import MARK, Drawing, Items
 from ticktrace_store.traces.trace import Trace
@@ -73,10 +73,10 @@ def write(trace: Trace, file: BinaryIO) -> None:
     file.write(b"".join(packets.preamble()))
     for chunk in drawing.chunks(drawing.slices):
         for part in packets.slices(chunk):
-            pieces.write(file, part)
+            byte_columns.write(file, part)
     for items, make in ((drawing.counters, packets.counters), (drawing.points, packets.points)):
         for chunk in drawing.chunks(items):
-            pieces.write(file, make(chunk))
+            byte_columns.write(file, make(chunk))
 
 
 class _Packets:
@@ -87,7 +87,7 @@ class _Packets:
         self._uuids = count(len(drawing.tracks) + 1)  # A track's is its place, from 1.
         self._processes: dict[int, tuple[int, int]] = {}  # by pid: its uuid, and its pid here
         self._counters: dict[tuple[int, str], int] = {}
-        self._args = pieces.table(map(_annotations, drawing.args))
+        self._args = byte_columns.table(map(_annotations, drawing.args))
 
     def preamble(self) -> Iterator[bytes]:
         drawing, pids, tids = self._drawing, Ids(least=1), Ids(least=1)
@@ -122,15 +122,17 @@ class _Packets:
         """Ends come first, so that a slice is closed before the next begins at the same time."""
         ns, durations, track = items["ns"], items["duration"], items["track"]
         if (lasts := durations > 0).any():
-            ends = pieces.by_value(track[lasts], lambda track: _on_track(track, _END))
-            yield pieces.joined(*self._packets((ns + durations)[lasts], ends))
-        kinds = pieces.by_values(track, np.where(durations == MARK, _INSTANT, _BEGIN), _on_track)
-        ours = pieces.by_values(items["step"], items["unfinished"], _ours)
+            ends = byte_columns.by_value(track[lasts], lambda track: _on_track(track, _END))
+            yield byte_columns.joined(*self._packets((ns + durations)[lasts], ends))
+        kinds = byte_columns.by_values(
+            track, np.where(durations == MARK, _INSTANT, _BEGIN), _on_track
+        )
+        ours = byte_columns.by_values(items["step"], items["unfinished"], _ours)
         parts = self._packets(ns, kinds, self._labels(items), self._args.take(items["args"]), ours)
         if (is_empty := durations == 0).any():
-            ends = pieces.by_value(track, lambda track: _on_track(track, _END))
-            parts.append(pc.if_else(is_empty, pieces.joined(*self._packets(ns, ends)), b""))
-        yield pieces.joined(*parts)
+            ends = byte_columns.by_value(track, lambda track: _on_track(track, _END))
+            parts.append(pc.if_else(is_empty, byte_columns.joined(*self._packets(ns, ends)), b""))
+        yield byte_columns.joined(*parts)
 
     def counters(self, items: Items) -> pa.Array:
         def start(track: int, name: int) -> bytes:
@@ -138,8 +140,8 @@ class _Packets:
             return _int(_TRACK, uuid) + _int(_TYPE, _COUNTER) + _double(_VALUE, 0)[:-8]
 
         values = _fixed(items["value"].astype("<f8").view(np.uint8).reshape(-1, 8))
-        starts = pieces.by_values(items["track"], items["name"], start)
-        return pieces.joined(*self._packets(items["ns"], starts, values))
+        starts = byte_columns.by_values(items["track"], items["name"], start)
+        return byte_columns.joined(*self._packets(items["ns"], starts, values))
 
     def points(self, items: Items) -> pa.Array:
         """`flow_ids` would tie a flow to where its slices begin, and reverse it if the receiver
@@ -152,9 +154,9 @@ class _Packets:
             legacy = _bytes(_LEGACY, phase, bind_to_enclosing, unscoped_id)[:-_WIDE]
             return _int(_TRACK, track + 1) + legacy
 
-        starts = pieces.by_values(items["track"], items["is_end"], start)
+        starts = byte_columns.by_values(items["track"], items["is_end"], start)
         ids = _wide(items["value"].astype(np.int64))
-        return pieces.joined(*self._packets(items["ns"], self._labels(items), starts, ids))
+        return byte_columns.joined(*self._packets(items["ns"], self._labels(items), starts, ids))
 
     def _counter(self, track: int, name: int) -> tuple[int, str]:
         return self._processes[self._drawing.tracks[track].process.pid][0], self._drawing.names[
@@ -166,12 +168,16 @@ class _Packets:
             has_category = bool(self._drawing.categories[category])
             return _int(_NAME_IID, name + 1) + _int(_CATEGORY_IID, category + 1) * has_category
 
-        return pieces.by_values(items["name"], items["category"], label)
+        return byte_columns.by_values(items["name"], items["category"], label)
 
     def _packets(self, ns: Array, *event: pa.Array) -> list[pa.Array]:
         """The columns of a packet for each of these TrackEvents. Its timestamp comes last."""
-        sizes = sum(map(pieces.lengths, event), np.zeros(len(ns), np.int64))
-        return [pieces.by_value(sizes, _header), *event, _wide(ns + self._shift_ns, _TIMESTAMP)]
+        sizes = sum(map(byte_columns.lengths, event), np.zeros(len(ns), np.int64))
+        return [
+            byte_columns.by_value(sizes, _header),
+            *event,
+            _wide(ns + self._shift_ns, _TIMESTAMP),
+        ]
 
 
 def _header(size: int) -> bytes:
