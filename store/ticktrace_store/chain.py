@@ -17,23 +17,26 @@ from ticktrace_schemas.seen import Seen
 from ticktrace_store import datafile, layout
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore
+from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore_damage
 from ticktrace_store.table import SCHEMA, to_table
 
-_ROW_GROUP = 100_000
+_ROW_GROUP_EVENTS = 100_000
 
 
 class Commit(NamedTuple):
-    rows: int  # that were new
-    number: int  # of the file that has them, or of the newest if there were none
-    seen: Seen
+    """The outcome of `Chain.commit`."""
+
+    rows: int  # how many were new
+    number: int  # the file that has them, or the newest file if none were new
+    seen: Seen  # all that the partition has stored, these rows included
 
 
 class Chain:
-    """Safe with any number of writers, however long one of them has been stopped.
+    """Writes, opens and expires the data files of one job and partition.
 
-    A writer reads the newest footer, leaves out what that lists, and creates the next file only if
-    it is absent. Whoever wins has written a true continuation, and whoever loses starts again.
+    It is safe with any number of writers, however long one of them has been stopped. A writer reads
+    the newest footer, leaves out what that lists, and creates the next file only if it is absent.
+    Whoever wins has written a true continuation, and whoever loses starts again.
 
     Expiry frees a number, which a writer that was stopped for long enough could take again. So a
     writer first claims its number and then looks once more, and expiry empties a claimed file
@@ -47,21 +50,54 @@ class Chain:
         files: Files,
         job: str,
         partition: int,
-        on_damage: OnDamage = ignore,
+        on_damage: OnDamage = ignore_damage,
     ) -> None:
-        self._files, self._job, self._partition = files, job, partition
+        self._files = files
+        self._job = job
+        self._partition = partition
         self._on_damage = on_damage
 
     def numbers(self) -> list[int]:
-        """Those of the files, in order. They count from 1."""
-        found = layout.data_files(self._files.names(layout.events_folder(self._job)))
-        return [number for partition, number in found if partition == self._partition]
+        """Lists the numbers of the files, in order. They count from 1."""
+        data_files = layout.parse_data_files(self._files.names(layout.events_folder(self._job)))
+        return [file.number for file in data_files if file.partition == self._partition]
 
     def newest(self) -> int:
+        """Returns the number of the newest file, or 0 if there is none."""
         return max(self.numbers(), default=0)
 
+    def path(self, number: int) -> str:
+        """Returns a file's path within the store."""
+        return layout.data_file(self._job, self._partition, number)
+
+    def describe(self, number: int) -> str:
+        """Returns a file's full path or URL, for a message."""
+        return self._files.describe(self.path(number))
+
+    def open(self, number: int) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
+        """Opens a file and parses its footer. Raises Damaged, Gone or RetryLater."""
+        return datafile.open_file(self._files, self.path(number))
+
+    def read(self, number: int) -> pa.Table:
+        """Reads all the rows of a file."""
+        with self.open(number) as (parquet, _):
+            return parquet.read(SCHEMA.names)
+
+    @contextmanager
+    def passing_over_damage(self) -> Iterator[None]:
+        """Ends the block quietly at a file that has just expired, or at one that is damaged.
+
+        The damaged one is reported to `on_damage`.
+        """
+        try:
+            yield
+        except Damaged as damage:
+            self._on_damage(damage)
+        except Gone:
+            pass
+
     def seen(self) -> tuple[int, Seen]:
-        """The newest file's number, and all that is stored up to it."""
+        """Returns the newest file's number, and all that is stored up to it."""
         while True:
             numbers = self.numbers()
             try:
@@ -71,7 +107,7 @@ class Chain:
                     raise
 
     def newest_seen(self, numbers: Sequence[int]) -> Seen:
-        """From the last of these files that is not damaged."""
+        """Returns what is stored up to the last of these files that is not damaged."""
         for number in reversed(numbers):
             try:
                 return self.seen_up_to(number)
@@ -80,63 +116,63 @@ class Chain:
         return Seen()
 
     def seen_up_to(self, number: int) -> Seen:
+        """Returns what is stored in this file and all before it, as its footer lists it."""
         with self.open(number) as (_, footer):
             return footer.seen
 
-    def open(self, number: int) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
-        return datafile.open_file(self._files, self.path(number))
-
-    @contextmanager
-    def passing_over_damage(self) -> Iterator[None]:
-        """Ends the block at a file that is damaged, or has just expired."""
-        try:
-            yield
-        except Damaged as damage:
-            self._on_damage(damage)
-        except Gone:
-            pass
-
     def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
-        """Stores the events that are new. `offset` is the first that is not read yet."""
+        """Stores the events that are new. `offset` is the log's first one that is not read yet."""
         while True:
-            number, seen = self.seen()
-            data, rows = datafile.encode(
-                _row_groups(batches, seen), seen, offset, self._before(number + 1)
-            )
-            if not rows or self._append(number + 1, data):
-                return Commit(rows, number + bool(rows), seen)
+            newest, seen = self.seen()
+            number = newest + 1
+            row_groups = _new_row_groups(batches, seen)
+            data, row_count = datafile.encode(row_groups, seen, offset, self._cover_before(number))
+            if not row_count:
+                return Commit(0, newest, seen)
+            if self._try_append(number, data):
+                return Commit(row_count, number, seen)
 
-    def expire(self, old: Container[int]) -> int:
-        """Removes the rows of the leading files that are old, and says of how many files.
+    def expire(self, old_numbers: Container[int]) -> int:
+        """Removes the rows of the leading files that are old. Returns how many files had rows.
 
         The last of them stays without its rows. That keeps the newest footer, and tells readers
         that the files before it are not missing.
         """
+
+        def can_expire(number: int) -> bool:
+            return number in old_numbers or self._is_empty(number)
+
         numbers = self.numbers()
-        leading = list(takewhile(lambda number: number in old or self._is_empty(number), numbers))
-        with_rows = [number for number in leading if not self._is_empty(number)]
+        expiring = list(takewhile(can_expire, numbers))
+        with_rows = [number for number in expiring if not self._is_empty(number)]
         if not with_rows:
             return 0
-        last = leading[-1]
+        last = expiring[-1]
         if last in with_rows and last == numbers[-1]:
-            if not self._append(last + 1, self._emptied(last)):
+            # The newest file has rows, so its footer moves on to a new file that has none.
+            if not self._try_append(last + 1, self._encode_without_rows(last)):
                 return 0  # A writer has come first, and the next pass will do.
         else:
-            self._empty(leading.pop())
+            self._drop_rows(expiring.pop())
         claims = self._files.names(layout.claims_folder(self._job))
-        for number in reversed(leading):  # so that an empty file follows the gap at every moment
+        for number in reversed(expiring):  # so that an empty file follows the gap at every moment
             prefix = layout.claim_prefix(self._partition, number)
             if any(claim.startswith(prefix) for claim in claims):
-                self._empty(number)
+                self._drop_rows(number)
             else:
                 self._files.remove(self.path(number))
         return len(with_rows)
 
-    def _before(self, number: int) -> Cover:
-        """What this file is to cover besides itself. It ends early at one that cannot be read."""
-        first, extents = number, []
+    def _cover_before(self, number: int) -> Cover:
+        """Gathers the earlier files that this file's cover is to include.
+
+        The cover is shorter than it should be if one of their footers cannot be read.
+        """
+        wanted_first = (number & (number - 1)) + 1  # That clears the lowest set bit.
+        first = number
+        extents = []
         with suppress(RetryLater, BadInput):
-            while first > (number & (number - 1)) + 1:
+            while first > wanted_first:
                 with self.open(first - 1) as (_, footer):
                     if not footer.cover:
                         break
@@ -144,11 +180,15 @@ class Chain:
                 extents.append(footer.cover.extent)
         return Cover(first, Extent.union(extents))
 
-    def _append(self, number: int, data: bytes) -> bool:
-        name = layout.claim_prefix(self._partition, number) + uuid.uuid4().hex
-        self._files.create(claim := f"{layout.claims_folder(self._job)}/{name}", b"")
+    def _try_append(self, number: int, data: bytes) -> bool:
+        """Claims a number and creates its file. Returns False if another writer has come first."""
+        claim_name = layout.claim_prefix(self._partition, number) + uuid.uuid4().hex
+        claim = f"{layout.claims_folder(self._job)}/{claim_name}"
+        self._files.create(claim, b"")
         try:
-            return self.newest() == number - 1 and self._files.create(self.path(number), data)
+            if self.newest() != number - 1:
+                return False
+            return self._files.create(self.path(number), data)
         finally:
             self._files.remove(claim)
 
@@ -157,40 +197,40 @@ class Chain:
             return not parquet.metadata.num_rows
         return False
 
-    def _empty(self, number: int) -> None:
+    def _drop_rows(self, number: int) -> None:
         if not self._is_empty(number):
-            self._files.replace(self.path(number), self._emptied(number))
+            self._files.replace(self.path(number), self._encode_without_rows(number))
 
-    def _emptied(self, number: int) -> bytes:
+    def _encode_without_rows(self, number: int) -> bytes:
+        """Makes an empty file with this file's footer, or the last good one's if it is damaged."""
         with suppress(Damaged), self.open(number) as (parquet, _):
-            return datafile.emptied(parquet)
+            return datafile.encode_without_rows(parquet)
         seen = self.newest_seen([earlier for earlier in self.numbers() if earlier < number])
-        return datafile.encode([], seen, 0, Cover(number, Extent.union([])))[0]
-
-    def read(self, number: int) -> pa.Table:
-        with self.open(number) as (parquet, _):
-            return parquet.read(SCHEMA.names)
-
-    def describe(self, number: int) -> str:
-        return self._files.describe(self.path(number))
-
-    def path(self, number: int) -> str:
-        return layout.data_file(self._job, self._partition, number)
+        data, _ = datafile.encode([], seen, offset=0, earlier=Cover(number, Extent.union([])))
+        return data
 
 
-def _row_groups(batches: Sequence[Batch], seen: Seen) -> Iterator[pa.Table]:
-    """The new events. A row group is a stretch of time, so readers can skip by step or by time."""
-    for group in in_chunks(batches, lambda batch: len(batch.events), _ROW_GROUP):
+def _new_row_groups(batches: Sequence[Batch], seen: Seen) -> Iterator[pa.Table]:
+    """Yields the events that `seen` lacks, and adds them to it.
+
+    A row group is a stretch of time, so readers can skip by step or by time.
+    """
+    for group in in_chunks(batches, lambda batch: len(batch.events), _ROW_GROUP_EVENTS):
         batch = concat(group)
-        if len(new := seen.admit(batch)):
-            yield to_table(batch, _by_stream(batch, new))
+        new_positions = seen.admit(batch)
+        if len(new_positions):
+            yield to_table(batch, _sorted_by_stream(batch, new_positions))
 
 
-def _by_stream(batch: Batch, positions: Array) -> Array:
-    """Each stream's rows stand together, so that its indexes and times differ by little."""
-    _, firsts, streams = np.unique(batch.streams["id"], return_index=True, return_inverse=True)
+def _sorted_by_stream(batch: Batch, positions: Array) -> Array:
+    """Puts each stream's events together, and then its flows, which have their own numbering.
+
+    Neighbouring indexes and times then differ by little, and compress well.
+    """
+    ids = batch.streams["id"]
+    _, first_rows, distinct = np.unique(ids, return_index=True, return_inverse=True)
     # In order of first appearance, which for large batches often leaves every row in its place.
-    keys = (2 * firsts[streams]).astype(np.min_scalar_type(2 * len(streams)))
-    keys = batch.for_each_event(keys)
+    stream_keys = (2 * first_rows[distinct]).astype(np.min_scalar_type(2 * len(ids)))
+    keys = batch.for_each_event(stream_keys)
     keys += batch.events["kind"] == Kind.FLOW
     return positions.take(np.argsort(keys.take(positions), kind="stable"))

@@ -1,4 +1,4 @@
-"""One Parquet file of the store. Its footer lists all that its partition has stored so far."""
+"""Writes and opens the store's data files. A footer lists all that its partition has stored."""
 
 import io
 import json
@@ -21,28 +21,38 @@ _FOOTER_KEY = b"ticktrace"
 _MARKS_EXPIRY_KEY = b"ticktrace.marks_expiry"
 # Parquet checks its pages, and not its footer. Arrow aborts the process on some faults in that.
 _CHECKSUM_KEY = b"ticktrace.footer_checksum"
-_UNSEALED = b"crc32:--------"
-_END_SIZE = 8  # the footer's length, and Parquet's magic number
-_COUNTING = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
+_CHECKSUM_PLACEHOLDER = b"crc32:--------"  # in the footer while its checksum is computed
+_LENGTH_BYTES = 4
+_TRAILER_BYTES = 8  # A file ends with its footer's length and Parquet's magic number.
+_INTEGER_COLUMNS = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
 
 
 class Footer(NamedTuple):
-    seen: Seen
-    cover: Cover | None
-    marks_expiry: bool  # Had the file before it expired, that would still be there, empty.
+    """What a data file's footer says about the file and those before it."""
+
+    seen: Seen  # all that the partition has stored, up to and including this file
+    cover: Cover | None  # None in the files of older releases
+    # Whether the release that wrote it leaves an empty file behind the files that it expires.
+    marks_expiry: bool
 
 
 def encode(
     row_groups: Iterable[pa.Table], seen: Seen, offset: int, earlier: Cover
 ) -> tuple[bytes, int]:
-    """The file and its number of rows. `seen` is read after the last row group."""
-    buffer, count, extents = pa.BufferOutputStream(), 0, [earlier.extent]
+    """Encodes a data file, and returns it with its number of rows.
+
+    `seen` is read after the last row group, so making the row groups may add to it. `earlier` has
+    the files that the footer's cover includes besides this one.
+    """
+    buffer = pa.BufferOutputStream()
+    row_count = 0
+    extents = [earlier.extent]
     with pq.ParquetWriter(
         buffer,
         SCHEMA,
         compression="zstd",
         use_dictionary=TEXT_COLUMNS,
-        column_encoding=dict.fromkeys(_COUNTING, "DELTA_BINARY_PACKED"),
+        column_encoding=dict.fromkeys(_INTEGER_COLUMNS, "DELTA_BINARY_PACKED"),
         write_statistics=extent.COLUMNS,
         write_batch_size=8192,
         write_page_checksum=True,
@@ -50,84 +60,108 @@ def encode(
     ) as writer:
         for rows in row_groups:
             writer.write_table(rows)
-            count += len(rows)
+            row_count += len(rows)
             extents.append(Extent.of_rows(rows))
-        footer = {"version": layout.FORMAT_VERSION, "offset": offset, "ranges": seen.bounds}
-        footer["cover"] = {"first": earlier.first, **Extent.union(extents)._asdict()}
-        text = json.dumps(footer, separators=(",", ":"))
-        writer.add_key_value_metadata(_metadata(text))
-    return _sealed(buffer.getvalue().to_pybytes()), count
+        cover = Cover(earlier.first, Extent.union(extents))
+        writer.add_key_value_metadata(_metadata(_encode_footer(seen, offset, cover)))
+    return _with_checksum(buffer.getvalue().to_pybytes()), row_count
 
 
-def emptied(parquet: pq.ParquetFile) -> bytes:
-    """A file with the same footer and no rows."""
+def encode_without_rows(parquet: pq.ParquetFile) -> bytes:
+    """Encodes a data file that has the same footer as this one, and no rows."""
     buffer = pa.BufferOutputStream()
     with pq.ParquetWriter(buffer, SCHEMA, store_schema=False) as writer:
         writer.add_key_value_metadata(_metadata(parquet.metadata.metadata[_FOOTER_KEY]))
-    return _sealed(bytes(buffer.getvalue()))
+    return _with_checksum(bytes(buffer.getvalue()))
+
+
+def _encode_footer(seen: Seen, offset: int, cover: Cover) -> str:
+    footer = {
+        "version": layout.FORMAT_VERSION,
+        "offset": offset,
+        "ranges": seen.bounds,
+        "cover": {
+            "first": cover.first,
+            "bounds": cover.extent.bounds,
+            "has_stepless": cover.extent.has_stepless,
+        },
+    }
+    return json.dumps(footer, separators=(",", ":"))
 
 
 def _metadata(footer: str | bytes) -> dict[bytes, str | bytes]:
-    return {_FOOTER_KEY: footer, _MARKS_EXPIRY_KEY: "1", _CHECKSUM_KEY: _UNSEALED}
+    return {_FOOTER_KEY: footer, _MARKS_EXPIRY_KEY: "1", _CHECKSUM_KEY: _CHECKSUM_PLACEHOLDER}
 
 
-def _sealed(data: bytes) -> bytes:
-    before, _, after = data.rpartition(_UNSEALED)
-    return b"".join([before, _checksum(_raw_footer(io.BytesIO(data))), after])
+def _with_checksum(data: bytes) -> bytes:
+    """Replaces the placeholder in a file's footer with the footer's checksum."""
+    before, _, after = data.rpartition(_CHECKSUM_PLACEHOLDER)
+    return b"".join([before, _checksum(_read_parquet_footer(io.BytesIO(data))), after])
 
 
-def _checksum(unsealed_footer: bytes) -> bytes:
-    return b"crc32:%08x" % zlib.crc32(unsealed_footer)
+def _checksum(footer_with_placeholder: bytes) -> bytes:
+    return b"crc32:%08x" % zlib.crc32(footer_with_placeholder)
 
 
-def _raw_footer(file: IO[bytes]) -> bytes:
-    file.seek(-_END_SIZE, os.SEEK_END)
-    size = int.from_bytes(file.read(4), "little")
-    file.seek(-_END_SIZE - size, os.SEEK_END)
+def _read_parquet_footer(file: IO[bytes]) -> bytes:
+    """Reads the bytes of Parquet's whole footer, of which ours is one value."""
+    file.seek(-_TRAILER_BYTES, os.SEEK_END)
+    size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    file.seek(-_TRAILER_BYTES - size, os.SEEK_END)
     return file.read(size)
 
 
 @contextmanager
 def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]]:
-    """Raises Damaged, also for what the block reads."""
+    """Opens a data file and checks its footer. Raises Damaged, also for what the block reads."""
     with files.open(path) as file:
         try:
             parquet = pq.ParquetFile(
                 file, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
             )
             metadata = parquet.metadata.metadata or {}
-            if stated := metadata.get(_CHECKSUM_KEY):
-                _check_checksum(file, stated)
+            stored_checksum = metadata.get(_CHECKSUM_KEY)
+            if stored_checksum:
+                _check_checksum(file, stored_checksum)
             else:
                 _check_columns(parquet.schema_arrow)
-            yield parquet, _footer(metadata, files.describe(path))
+            yield parquet, _decode_footer(metadata, files.describe(path))
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
-            if _is_passing(error):
+            if _is_transient(error):
                 raise
             raise Damaged(files, path, f"not a ticktrace data file: {error}") from None
 
 
-def _check_checksum(file: IO[bytes], stated: bytes) -> None:
-    if _checksum(_raw_footer(file).replace(stated, _UNSEALED)) != stated:
+def _check_checksum(file: IO[bytes], stored_checksum: bytes) -> None:
+    if (
+        _checksum(_read_parquet_footer(file).replace(stored_checksum, _CHECKSUM_PLACEHOLDER))
+        != stored_checksum
+    ):
         raise ValueError("its footer has the wrong checksum")
 
 
 def _check_columns(schema: pa.Schema) -> None:
-    """For a footer without a checksum: it has the columns that readers count on."""
+    """Checks that a file whose footer has no checksum has the columns that readers count on."""
     if any(schema.field(field.name).type != field.type for field in SCHEMA):
         raise ValueError("a column has another type")
 
 
-def _footer(metadata: dict[bytes, bytes], where: str) -> Footer:
+def _decode_footer(metadata: dict[bytes, bytes], location: str) -> Footer:
     footer = json.loads(metadata[_FOOTER_KEY])
-    layout.check_version(footer, where)
-    told = footer.get("cover")
-    cover = told and Cover(told["first"], Extent(told["bounds"], told["has_stepless"]))
-    return Footer(Seen(footer["ranges"]), cover, _MARKS_EXPIRY_KEY in metadata)
+    layout.check_version(footer, location)
+    cover = None
+    stored_cover = footer.get("cover")
+    if stored_cover:
+        covered = Extent(stored_cover["bounds"], stored_cover["has_stepless"])
+        cover = Cover(stored_cover["first"], covered)
+    return Footer(Seen(footer["ranges"]), cover, marks_expiry=_MARKS_EXPIRY_KEY in metadata)
 
 
-def _is_passing(error: Exception) -> bool:
-    """Arrow says that it cannot decode something by a plain OSError without a number."""
+def _is_transient(error: Exception) -> bool:
+    """Whether an error comes from the store or the machine, and not from the file's content.
+
+    Arrow reports what it cannot decode as a plain OSError without an errno.
+    """
     if isinstance(error, OSError):
         return type(error) is not OSError or error.errno is not None
     return isinstance(error, MemoryError)

@@ -1,4 +1,4 @@
-"""What a row group or a run of files may hold, so that a reader can pass over it."""
+"""The ranks, times and steps that some rows may have, so that a reader can skip them unread."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,34 +11,46 @@ COLUMNS = ["rank", "start_ns", "duration_ns", "step"]
 
 
 class Extent(NamedTuple):
-    bounds: dict[str, tuple[int, int]]  # by column: its least and greatest, if it has any value
-    has_stepless: bool  # a row group in which no row has a step
+    """The bounds of COLUMNS in a row group, a file, or a run of files."""
+
+    bounds: dict[str, tuple[int, int]]  # the minimum and maximum of each column that has a value
+    has_stepless: bool  # whether it has a row group in which no row has a step
 
     @classmethod
     def of_rows(cls, rows: pa.Table) -> "Extent":
-        found = {name: pc.min_max(rows[name]).as_py() for name in COLUMNS}
-        bounds = {name: (v["min"], v["max"]) for name, v in found.items() if v["min"] is not None}
-        return cls(bounds, "step" not in bounds)
+        """Measures rows that are to be one row group."""
+        bounds = {}
+        for name in COLUMNS:
+            extremes = pc.min_max(rows[name]).as_py()
+            if extremes["min"] is not None:
+                bounds[name] = extremes["min"], extremes["max"]
+        return cls(bounds, has_stepless="step" not in bounds)
 
     @classmethod
-    def of_group(cls, group: pq.RowGroupMetaData, places: dict[str, int]) -> "Extent":
-        found = {name: group.column(place).statistics for name, place in places.items()}
-        bounds = {name: (s.min, s.max) for name, s in found.items() if s and s.has_min_max}
-        return cls(bounds, "step" not in bounds)
+    def of_row_group(cls, group: pq.RowGroupMetaData, column_indexes: dict[str, int]) -> "Extent":
+        """Reads a stored row group's extent from Parquet's own statistics."""
+        bounds = {}
+        for name, index in column_indexes.items():
+            statistics = group.column(index).statistics
+            if statistics and statistics.has_min_max:
+                bounds[name] = statistics.min, statistics.max
+        return cls(bounds, has_stepless="step" not in bounds)
 
     @classmethod
     def union(cls, extents: Iterable["Extent"]) -> "Extent":
-        bounds, has_stepless = dict[str, tuple[int, int]](), False
+        """Returns the smallest extent that includes all of these."""
+        bounds: dict[str, tuple[int, int]] = {}
+        has_stepless = False
         for extent in extents:
             has_stepless |= extent.has_stepless
             for name, (low, high) in extent.bounds.items():
-                least, greatest = bounds.get(name, (low, high))
-                bounds[name] = min(low, least), max(high, greatest)
+                known_low, known_high = bounds.get(name, (low, high))
+                bounds[name] = min(low, known_low), max(high, known_high)
         return cls(bounds, has_stepless)
 
 
 class Cover(NamedTuple):
-    """Of a partition's files, from the first to the one whose footer has it.
+    """The extent of a run of a partition's files, from `first` to the one whose footer has it.
 
     File n covers as many as the lowest set bit of n says, as in a Fenwick tree. So a reader finds a
     stretch of steps or time in a number of footers that grows with the logarithm of the files.
@@ -48,7 +60,12 @@ class Cover(NamedTuple):
     extent: Extent
 
 
-def of_groups(parquet: pq.ParquetFile) -> list[Extent]:
-    metadata, names = parquet.metadata, parquet.schema.names
-    places = {name: names.index(name) for name in COLUMNS}
-    return [Extent.of_group(metadata.row_group(n), places) for n in range(metadata.num_row_groups)]
+def row_group_extents(parquet: pq.ParquetFile) -> list[Extent]:
+    """Returns the extent of each of a file's row groups."""
+    metadata = parquet.metadata
+    names = parquet.schema.names
+    column_indexes = {name: names.index(name) for name in COLUMNS}
+    return [
+        Extent.of_row_group(metadata.row_group(group), column_indexes)
+        for group in range(metadata.num_row_groups)
+    ]

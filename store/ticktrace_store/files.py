@@ -16,9 +16,11 @@ from fsspec.implementations.local import LocalFileSystem
 from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, RetryLater
 
-_SCRATCH, _SCRATCH_SECONDS = "tmp", 86_400
-_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
-_UNREADABLE = (errno.EACCES, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
+_SCRATCH_FOLDER = "tmp"
+_SCRATCH_SUFFIX = ".ticktrace"
+_MAX_SCRATCH_AGE_SECONDS = 86_400
+_UNSUPPORTED_ERRNOS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
+_UNREADABLE_ERRNOS = (errno.EACCES, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
 class Damaged(BadInput):
@@ -32,8 +34,8 @@ class Damaged(BadInput):
 OnDamage = Callable[[Damaged], None]
 
 
-def ignore(damage: Damaged) -> None:
-    """For a reader that has nobody to tell."""
+def ignore_damage(damage: Damaged) -> None:
+    """Does nothing. It is the `OnDamage` of a caller that has nobody to report to."""
 
 
 class Gone(RetryLater):
@@ -41,60 +43,68 @@ class Gone(RetryLater):
 
 
 class Files:
-    """Paths are relative to the store. A file appears whole or not at all."""
+    """The store's file system: a local folder, or whatever an fsspec URL names.
+
+    Paths are relative to the store. A file appears whole or not at all. An operation that fails
+    raises RetryLater, unless it says otherwise.
+    """
 
     def __init__(self, location: str, data_dir: Path | None = None) -> None:
-        """A local store that is made inside `data_dir` gets that folder's rights."""
+        """A local store that is made inside `data_dir` gets that folder's permissions."""
         self.location = location
         self._data_dir = data_dir
         try:
             if "://" in location:
                 self._fs, self._root = fsspec.url_to_fs(location, use_listings_cache=False)
             else:  # Not through the URL parser, which gives "::" and "~" a meaning.
-                self._fs, self._root = LocalFileSystem(), os.path.abspath(location)
+                self._fs = LocalFileSystem()
+                self._root = os.path.abspath(location)
         except (ValueError, ImportError) as error:
             raise BadInput(f"store {location}: {error}") from None
 
     def check(self) -> None:
-        """Raises BadInput unless the store can create a file only if it is absent."""
-        refusal = BadInput(
+        """Checks that the store is safe to write to, and clears out old scratch files.
+
+        Raises BadInput unless the store can create a file only if it is absent.
+        """
+        unsafe_store = BadInput(
             f"store {self.location}: it cannot create a file only if that is absent, so events"
             " could be lost or doubled; use a file system with hard links, or an S3 service that"
             " honours If-None-Match"
         )
-        # fsspec's own stand-in looks first and then writes, which two writers can both do.
-        write = getattr(self._fs.pipe_file, "__func__", None)
-        is_stand_in = write is fsspec.AbstractFileSystem.pipe_file
-        if "::" in self.location or (is_stand_in and not self._is_local):
-            raise refusal
+        # fsspec's own fallback looks first and then writes, which two writers can both do.
+        pipe_file = getattr(self._fs.pipe_file, "__func__", None)
+        is_fallback = pipe_file is fsspec.AbstractFileSystem.pipe_file
+        if "::" in self.location or (is_fallback and not self._is_local):
+            raise unsafe_store
         try:
-            with self._probe() as path:
+            with self._probe_file() as path:
                 if self.create(path, b"again"):
-                    raise refusal
+                    raise unsafe_store
         except RetryLater as error:
             cause = error.__cause__
-            unsupported = isinstance(cause, OSError) and cause.errno in _UNSUPPORTED
-            if unsupported or isinstance(cause, NotImplementedError | TypeError):
-                raise refusal from error
+            is_unsupported = isinstance(cause, OSError) and cause.errno in _UNSUPPORTED_ERRNOS
+            if is_unsupported or isinstance(cause, NotImplementedError | TypeError):
+                raise unsafe_store from error
             raise
-        before = self.now() - _SCRATCH_SECONDS
-        for name, at in self.modified(_SCRATCH).items():
-            if at < before and name.endswith(".ticktrace"):  # Its writer was killed.
-                self.remove(f"{_SCRATCH}/{name}")
+        self._remove_old_scratch_files()
 
     def now(self) -> float:
-        """By the store's own clock, which is the one that dates its files."""
-        with self._probe() as path, self._errors():
-            return _modified(self._fs.info(self._full(path)))
+        """Returns the Unix time in seconds by the store's own clock, which dates its files."""
+        with self._probe_file() as path, self._as_retry_later():
+            return _modified_seconds(self._fs.info(self._full_path(path)))
 
     def create(self, path: str, data: bytes) -> bool:
-        """False if the file exists. After a lost answer it may be this call's own."""
+        """Creates a file only if it is absent, and returns whether it did.
+
+        If the service's answer is lost, it may return False for a file that this call has made.
+        """
         try:
-            with self._errors():
+            with self._as_retry_later():
                 if self._is_local:
                     self._write_local(path, data, os.link)
                 else:
-                    self._fs.pipe_file(self._full(path), data, mode="create")
+                    self._fs.pipe_file(self._full_path(path), data, mode="create")
         except RetryLater:  # Services differ in how they say that the file exists.
             with suppress(RetryLater):
                 if self.exists(path):
@@ -103,87 +113,112 @@ class Files:
         return True
 
     def replace(self, path: str, data: bytes) -> None:
-        with self._errors():
+        """Writes a file, in place of any that is there."""
+        with self._as_retry_later():
             if self._is_local:
                 self._write_local(path, data, os.replace)
             else:
-                self._fs.pipe_file(self._full(path), data)
+                self._fs.pipe_file(self._full_path(path), data)
 
     def remove(self, path: str) -> None:
-        with self._errors(), suppress(FileNotFoundError):
-            self._fs.rm_file(self._full(path))
+        """Removes a file, if it exists."""
+        with self._as_retry_later(), suppress(FileNotFoundError):
+            self._fs.rm_file(self._full_path(path))
 
     def exists(self, path: str) -> bool:
-        with self._errors():
-            return bool(self._fs.exists(self._full(path)))
+        with self._as_retry_later():
+            return bool(self._fs.exists(self._full_path(path)))
 
     def names(self, folder: str) -> list[str]:
-        with self._errors():
+        """Lists a folder in order. A missing folder is empty, but a missing bucket fails."""
+        with self._as_retry_later():
             try:
                 if self._is_local:
-                    return sorted(os.listdir(self._full(folder)))
-                return sorted(map(_name, self._fs.ls(self._full(folder), detail=False)))
+                    return sorted(os.listdir(self._full_path(folder)))
+                return sorted(map(_base_name, self._fs.ls(self._full_path(folder), detail=False)))
             except FileNotFoundError as error:
                 if "NoSuchBucket" in str(error.__cause__):
                     raise
                 return []
 
-    def modified(self, folder: str) -> dict[str, float]:
-        """When each of the folder's files was written, in Unix seconds."""
-        with self._errors(), suppress(FileNotFoundError):
-            found = self._fs.ls(self._full(folder), detail=True)
-            return {_name(one["name"]): _modified(one) for one in found if one["type"] == "file"}
+    def modified_times(self, folder: str) -> dict[str, float]:
+        """Returns when each of the folder's files was written, in Unix seconds, by name."""
+        with self._as_retry_later(), suppress(FileNotFoundError):
+            infos = self._fs.ls(self._full_path(folder), detail=True)
+            return {
+                _base_name(info["name"]): _modified_seconds(info)
+                for info in infos
+                if info["type"] == "file"
+            }
         return {}
 
     @contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
+        """Opens a file to read. Raises Damaged, Gone or RetryLater, also for the block's reads."""
         try:
-            with self._fs.open(self._full(path), "rb") as file:
+            with self._fs.open(self._full_path(path), "rb") as file:
                 yield file
         except BadInput:
             raise
         except Exception as error:
             code = error.errno if isinstance(error, OSError) else None
-            is_dead_link = code == errno.ENOENT and os.path.islink(self._full(path))
-            if self._is_local and code and (code in _UNREADABLE or is_dead_link):
+            is_dead_link = code == errno.ENOENT and os.path.islink(self._full_path(path))
+            if self._is_local and code and (code in _UNREADABLE_ERRNOS or is_dead_link):
                 raise Damaged(self, path, os.strerror(code)) from error
             # s3fs says EBUSY of a file that is replaced while it is read.
-            is_gone = code == errno.EBUSY or isinstance(error, FileNotFoundError)
-            raise (Gone if is_gone else RetryLater)(f"{self.describe(path)}: {error}") from error
+            if code == errno.EBUSY or isinstance(error, FileNotFoundError):
+                raise Gone(f"{self.describe(path)}: {error}") from error
+            raise RetryLater(f"{self.describe(path)}: {error}") from error
 
     def check_end(self, path: str, end: bytes) -> None:
-        """Raises Damaged for a file that ends otherwise. An object on S3 is never cut short."""
-        if self._is_local:
-            with self.open(path) as file:
-                file.seek(max(file.seek(0, os.SEEK_END) - len(end), 0))
-                if file.read() != end:
-                    raise Damaged(self, path, "it is cut short")
+        """Raises Damaged if a local file does not end with these bytes."""
+        if not self._is_local:  # An object on S3 is never cut short.
+            return
+        with self.open(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - len(end), 0))
+            if file.read() != end:
+                raise Damaged(self, path, "it is cut short")
 
     def describe(self, path: str) -> str:
+        """Returns a file's path or URL as the user knows it, for a message."""
         return posixpath.join(self.location, path)
 
     @property
     def _is_local(self) -> bool:
         return isinstance(self._fs, LocalFileSystem)
 
-    def _full(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
         return posixpath.join(self._root, path)
 
+    def _remove_old_scratch_files(self) -> None:
+        """Removes what writers have left behind when they were killed."""
+        cutoff_seconds = self.now() - _MAX_SCRATCH_AGE_SECONDS
+        for name, seconds in self.modified_times(_SCRATCH_FOLDER).items():
+            if seconds < cutoff_seconds and name.endswith(_SCRATCH_SUFFIX):
+                self.remove(f"{_SCRATCH_FOLDER}/{name}")
+
     @contextmanager
-    def _probe(self) -> Iterator[str]:
-        self.create(path := _scratch_name(), b"probe")
+    def _probe_file(self) -> Iterator[str]:
+        """Creates a small scratch file for the length of the block, and yields its path."""
+        path = _new_scratch_path()
+        self.create(path, b"probe")
         try:
             yield path
         finally:
             self.remove(path)
 
     def _access(self) -> Access:
+        """Returns the permissions that new local files and folders are to get."""
         root = Path(self._root)
-        is_new_in_data_dir = self._data_dir in root.parents and not root.exists()
-        return Access.of(self._data_dir if self._data_dir and is_new_in_data_dir else root)
+        if self._data_dir and self._data_dir in root.parents and not root.exists():
+            return Access.of(self._data_dir)
+        return Access.of(root)
 
     def _write_local(self, path: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
-        target, temporary = Path(self._full(path)), Path(self._full(_scratch_name()))
+        """Writes a scratch file durably, and has `publish` link or move it to its place."""
+        target = Path(self._full_path(path))
+        temporary = Path(self._full_path(_new_scratch_path()))
         new_folders = [folder for folder in target.parents if not folder.exists()]
         access = self._access()
         for folder in (target.parent, temporary.parent):
@@ -197,28 +232,33 @@ class Files:
         finally:
             temporary.unlink(missing_ok=True)
         for entry in (target, *new_folders):
-            fd = os.open(entry.parent, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+            _sync_folder(entry.parent)
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _as_retry_later(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each of fsspec's back ends has its own kinds.
             raise RetryLater(f"store {self.location}: {error}") from error
 
 
-def _scratch_name() -> str:
-    return f"{_SCRATCH}/{uuid.uuid4().hex}.ticktrace"
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
-def _name(path: str) -> str:
+def _new_scratch_path() -> str:
+    return f"{_SCRATCH_FOLDER}/{uuid.uuid4().hex}{_SCRATCH_SUFFIX}"
+
+
+def _base_name(path: str) -> str:
     return posixpath.basename(path.rstrip("/"))
 
 
-def _modified(info: dict[str, Any]) -> float:
-    at = info.get("mtime") or info.get("LastModified") or info["created"]
-    return at.timestamp() if isinstance(at, datetime) else float(at)
+def _modified_seconds(info: dict[str, Any]) -> float:
+    """Returns the Unix time in an fsspec file info, whose key and type vary with the back end."""
+    modified = info.get("mtime") or info.get("LastModified") or info["created"]
+    return modified.timestamp() if isinstance(modified, datetime) else float(modified)

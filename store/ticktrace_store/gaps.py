@@ -1,7 +1,8 @@
-"""Data files that are gone from a chain or damaged, and how many events went with them."""
+"""Finds the data files that are gone from a chain or damaged, and counts the events they had."""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import pyarrow.compute as pc
@@ -12,45 +13,54 @@ from ticktrace_store.chain import Chain
 
 
 class Gap(NamedTuple):
-    """Consecutive files of one partition."""
+    """Consecutive files of one partition whose rows cannot be read."""
 
     first_path: str
-    files: int
-    events: Counter[str]  # by stream
+    files: int  # how many
+    events: Counter[str]  # how many they had, by stream
     is_expired: bool  # Retention has taken them, so they are not lost.
 
 
 def find(chain: Chain, readable: list[int], newest: int, seen: Seen) -> Iterator[Gap]:
-    """`readable` has the numbers of the good files, in order. `seen` is all that was ever stored.
+    """Yields the gaps in a chain whose last file, readable or not, has the number `newest`.
+
+    `readable` has the numbers of the good files, in order. `seen` is all that was ever stored.
 
     A footer counts all that its partition has stored. So a gap had what the footer after it
     counts, less that file's own rows and what the footer before it counts.
     """
-    for before, after in zip([0, *readable], readable, strict=False):
-        if before and after == before + 1:
+    for previous, number in pairwise([0, *readable]):
+        is_at_start = previous == 0
+        is_adjacent = number == previous + 1
+        if is_adjacent and not is_at_start:
             continue
-        with chain.open(after) as (parquet, footer):
+        with chain.open(number) as (parquet, footer):
             is_empty = not parquet.metadata.num_rows  # Expiry leaves one behind what it removes.
-            if after == before + 1 and not is_empty:
+            if is_adjacent and not is_empty:
                 continue
-            events = _counted(footer.seen) - _own(parquet)
-        is_expired = is_empty or not (before or footer.marks_expiry)
-        yield _gap(chain, before, after + is_empty, events, is_expired)
-    last = max(readable, default=0)
-    if last < newest:
-        yield _gap(chain, last, newest + 1, _counted(seen), is_expired=False)
+            events_until_end = _event_counts(footer.seen) - _event_counts_in_file(parquet)
+        is_expired = is_empty or (is_at_start and not footer.marks_expiry)
+        last = number if is_empty else number - 1
+        yield _make_gap(chain, previous, last, events_until_end, is_expired)
+    last_readable = max(readable, default=0)
+    if last_readable < newest:
+        yield _make_gap(chain, last_readable, newest, _event_counts(seen), is_expired=False)
 
 
-def _gap(chain: Chain, before: int, after: int, events: Counter[str], is_expired: bool) -> Gap:
-    if before:
-        events -= _counted(chain.seen_up_to(before))
-    return Gap(chain.describe(before + 1), after - before - 1, events, is_expired)
+def _make_gap(
+    chain: Chain, previous: int, last: int, events_until_end: Counter[str], is_expired: bool
+) -> Gap:
+    """Describes the files after `previous`, up to and including `last`."""
+    events = events_until_end
+    if previous:
+        events = events - _event_counts(chain.seen_up_to(previous))
+    return Gap(chain.describe(previous + 1), last - previous, events, is_expired)
 
 
-def _counted(seen: Seen) -> Counter[str]:
+def _event_counts(seen: Seen) -> Counter[str]:
     return Counter({stream: seen.count(stream) for stream in seen.streams()})
 
 
-def _own(parquet: pq.ParquetFile) -> Counter[str]:
+def _event_counts_in_file(parquet: pq.ParquetFile) -> Counter[str]:
     streams = parquet.read(["stream", "kind"]).filter(pc.field("kind") != "flow")["stream"]
     return Counter({row["values"]: row["counts"] for row in pc.value_counts(streams).to_pylist()})

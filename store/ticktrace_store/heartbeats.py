@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import posixpath
 import time
 import uuid
@@ -14,7 +13,7 @@ import msgspec
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status, merge
 from ticktrace_store import layout
-from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore
+from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore_damage
 
 
 def update(
@@ -23,75 +22,97 @@ def update(
     partition: int,
     reports: Iterable[Status],
     seen: Seen,
-    on_damage: OnDamage = ignore,
+    on_damage: OnDamage = ignore_damage,
 ) -> dict[str, Status]:
-    """Stores these reports beside the partition's earlier ones, and gives them all.
+    """Stores these reports with the partition's earlier ones, and returns them all by stream.
 
     It writes a new file and removes only those that it has read, so a writer that was stalled
     cannot undo its successor's work. Readers merge whatever files there are.
     """
-    folder, prefix, now_ns = layout.streams_folder(job), f"{partition:04d}-", time.time_ns()
-    known, read = _merged(files, folder, prefix, on_damage)
-    merge(latest := dict[str, Status](), reports)
-    merge(known, latest.values())
-    for stream in latest:
-        missing = seen.missing(stream, known[stream].events)
-        known[stream] = dataclasses.replace(known[stream], stored_ns=now_ns, missing=missing)
-    _rewrite(files, f"{folder}/{prefix}", list(known.values()), read)
-    return known
+    now_ns = time.time_ns()
+    folder = layout.streams_folder(job)
+    prefix = f"{partition:04d}-"
+    statuses, paths_read = _read_all(files, folder, prefix, on_damage)
+    updates: dict[str, Status] = {}
+    merge(updates, reports)
+    merge(statuses, updates.values())
+    for stream in updates:
+        missing = seen.missing(stream, statuses[stream].events)
+        statuses[stream] = dataclasses.replace(statuses[stream], stored_ns=now_ns, missing=missing)
+    _replace_files(files, f"{folder}/{prefix}", list(statuses.values()), paths_read)
+    return statuses
 
 
 def expire(files: Files, job: str, before_ns: int) -> None:
+    """Removes a job's reports, and its damaged report files, that were stored before this time."""
     folder = layout.streams_folder(job)
     damaged: list[Damaged] = []
-    for prefix in {name.partition("-")[0] + "-" for name in files.names(folder)}:
-        known, read = _merged(files, folder, prefix, damaged.append)
-        kept = [s for s in known.values() if (s.stored_ns or s.started_ns) >= before_ns]
-        if len(kept) < len(known):
-            _rewrite(files, f"{folder}/{prefix}", kept, read)
-    written = files.modified(folder) if damaged else {}
+    partition_prefixes = {name.partition("-")[0] + "-" for name in files.names(folder)}
+    for prefix in partition_prefixes:
+        statuses, paths_read = _read_all(files, folder, prefix, damaged.append)
+        kept = [
+            status
+            for status in statuses.values()
+            if (status.stored_ns or status.started_ns) >= before_ns
+        ]
+        if len(kept) < len(statuses):
+            _replace_files(files, f"{folder}/{prefix}", kept, paths_read)
+    if not damaged:
+        return
+    modified_seconds = files.modified_times(folder)
     for damage in damaged:
-        if written.get(posixpath.basename(damage.path), math.inf) * 1e9 < before_ns:
+        name = posixpath.basename(damage.path)
+        if name in modified_seconds and modified_seconds[name] * 1e9 < before_ns:
             files.remove(damage.path)
 
 
-def load(files: Files, job: str, on_damage: OnDamage = ignore) -> dict[str, Status]:
-    return _merged(files, layout.streams_folder(job), "", on_damage)[0]
+def load(files: Files, job: str, on_damage: OnDamage = ignore_damage) -> dict[str, Status]:
+    """Returns the last stored report of each of a job's streams, by stream."""
+    statuses, _ = _read_all(files, layout.streams_folder(job), prefix="", on_damage=on_damage)
+    return statuses
 
 
-def _rewrite(files: Files, prefix: str, streams: list[Status], replaced: set[str]) -> None:
-    if streams:
-        content = {"version": layout.FORMAT_VERSION, "streams": streams}
-        files.create(f"{prefix}{uuid.uuid4().hex}.json", msgspec.json.encode(content))
-    for path in replaced:
+def _replace_files(
+    files: Files, path_prefix: str, statuses: list[Status], old_paths: set[str]
+) -> None:
+    """Writes the reports to a new file, and only then removes the old ones."""
+    if statuses:
+        content = {"version": layout.FORMAT_VERSION, "streams": statuses}
+        files.create(f"{path_prefix}{uuid.uuid4().hex}.json", msgspec.json.encode(content))
+    for path in old_paths:
         files.remove(path)
 
 
-def _merged(
+def _read_all(
     files: Files, folder: str, prefix: str, on_damage: OnDamage
 ) -> tuple[dict[str, Status], set[str]]:
-    """The latest reports in the folder's files, and the paths of those that could be read."""
-    known: dict[str, Status] = {}
-    tried: set[str] = set()
-    read: set[str] = set()
+    """Merges the files whose names have this prefix. Also returns the paths that could be read."""
+    statuses: dict[str, Status] = {}
+    paths_tried: set[str] = set()
+    paths_read: set[str] = set()
     while True:
-        names = [n for n in files.names(folder) if n.startswith(prefix) and n.endswith(".json")]
-        with suppress(Gone):  # A newer file has just taken its place.
-            for path in {f"{folder}/{name}" for name in names} - tried:
-                tried.add(path)
+        paths = {
+            f"{folder}/{name}"
+            for name in files.names(folder)
+            if name.startswith(prefix) and name.endswith(".json")
+        }
+        with suppress(Gone):  # A newer file has just taken its place, so the listing is repeated.
+            for path in paths - paths_tried:
+                paths_tried.add(path)
                 try:
-                    merge(known, _read(files, path))
-                    read.add(path)
+                    merge(statuses, _read_file(files, path))
+                    paths_read.add(path)
                 except Damaged as damage:
                     on_damage(damage)
-            return known, read
+            return statuses, paths_read
 
 
-def _read(files: Files, path: str) -> list[Status]:
+def _read_file(files: Files, path: str) -> list[Status]:
     with files.open(path) as file:
         try:
             content = json.load(file)
             layout.check_version(content, files.describe(path))
-            return msgspec.convert(content["streams"], list[Status])  # It ignores later fields.
+            # Fields that a later release has added are ignored.
+            return msgspec.convert(content["streams"], list[Status])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(files, path, f"not a list of streams: {error}") from None

@@ -1,7 +1,7 @@
-"""What the store has of one job, and what it should have and has not."""
+"""What the store has of one job, and what is missing from it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from ticktrace_schemas.seen import Seen
 from ticktrace_schemas.status import Status
@@ -10,80 +10,118 @@ from ticktrace_store.chain import Chain
 from ticktrace_store.files import Damaged, Files, Gone
 from ticktrace_store.gaps import Gap
 
-_CHECKED_FILES = 256  # of each partition
-_PARQUET_END = b"PAR1"
+_MAX_CHECKED_FILES = 256  # of each partition
+_PARQUET_MAGIC = b"PAR1"
 
 
 def job_folders(files: Files) -> list[layout.JobFolder]:
+    """Lists the jobs that have events or heartbeats in the store."""
     names = {*files.names("events"), *files.names("streams")}
     return [layout.JobFolder(name) for name in sorted(names) if not name.startswith(".")]
 
 
 class Inventory:
-    """A damaged file is passed over, and noted in `damaged` by whoever finds it so."""
+    """A snapshot of one job's streams and data files.
+
+    A damaged file is skipped. It is added to `damaged` when something first tries to read it.
+    """
 
     def __init__(self, files: Files, job: str) -> None:
         self._files = files
         self.damaged: dict[str, Damaged] = {}  # by path
         # Before the listing, so that no heartbeat counts events that are in a later file.
-        self.streams = heartbeats.load(files, job, self.note)
-        self.numbers: dict[int, list[int]] = defaultdict(list)  # by partition, in order
-        for partition, number in layout.data_files(files.names(layout.events_folder(job))):
-            self.numbers[partition].append(number)
-        self.chains = {n: Chain(files, job, n, self.note) for n in self.numbers}
-        self._seen = {n: self._read_seen(n) for n in self.numbers}
-        self._gaps: list[Gap] = []
-        self._lost = Counter[str]()
-        self._gaps_found_with: int | None = None  # how many files were known to be damaged
+        self.streams = heartbeats.load(files, job, self._note_damage)
 
-    def note(self, damage: Damaged) -> None:
-        self.damaged.setdefault(damage.path, damage)
+        # These three are by partition.
+        self.file_numbers: dict[int, list[int]] = defaultdict(list)
+        for partition, number in layout.parse_data_files(files.names(layout.events_folder(job))):
+            self.file_numbers[partition].append(number)
+        self.chains = {
+            partition: Chain(files, job, partition, self._note_damage)
+            for partition in self.file_numbers
+        }
+        self._seen = {partition: self._read_seen(partition) for partition in self.file_numbers}
+
+        # The gaps are found on demand, and again whenever more files have turned out damaged.
+        self._gaps: list[Gap] = []
+        self._lost_by_stream = Counter[str]()
+        self._damaged_count_at_gaps: int | None = None
 
     def seen(self) -> Seen:
-        """All that the job has ever stored, in a copy of its own."""
-        return Seen(
-            {key: list(bounds) for s in self._seen.values() for key, bounds in s.bounds.items()}
-        )
+        """Returns all that the job has ever stored, as a copy that the caller may change."""
+        bounds = {}
+        for seen in self._seen.values():
+            for key, key_bounds in seen.bounds.items():
+                bounds[key] = list(key_bounds)
+        return Seen(bounds)
 
     def check_file_ends(self) -> None:
         """Finds the newer files that are cut short, far more cheaply than by reading them."""
         for partition, chain in self.chains.items():
-            for number in self.numbers[partition][-_CHECKED_FILES:]:
+            for number in self.file_numbers[partition][-_MAX_CHECKED_FILES:]:
                 with chain.passing_over_damage():
-                    self._files.check_end(chain.path(number), _PARQUET_END)
+                    self._files.check_end(chain.path(number), _PARQUET_MAGIC)
 
     def gaps(self) -> list[Gap]:
-        while self._gaps_found_with != len(self.damaged):
-            self._gaps_found_with = len(self.damaged)
-            self._gaps = [gap for partition in self.chains for gap in self._find_gaps(partition)]
-            self._lost = sum((gap.events for gap in self._gaps if not gap.is_expired), Counter())
+        """Returns the runs of files that have expired, are missing or are known to be damaged."""
+        self._update_gaps()
         return self._gaps
 
     def lost(self, stream: str) -> int:
-        """How many of its events were stored, in files that are now missing or damaged."""
-        self.gaps()
-        return self._lost[stream]
+        """Counts the stream's events that were stored in files that are now missing or damaged."""
+        self._update_gaps()
+        return self._lost_by_stream[stream]
 
     def recover_streams(self, known: Container[str] = ()) -> dict[str, Status]:
-        """The streams that have events and no heartbeat, as far as their events tell."""
-        found = []
+        """Rebuilds the status of each stream that has events, no heartbeat and is not `known`."""
+        recovered = {}
         for partition, seen in self._seen.items():
-            unknown = [s for s in seen.streams() if s not in self.streams and s not in known]
-            gone = sum((gap.events for gap in self.gaps()), Counter()) if unknown else Counter()
-            if counts := {s: seen.end(s) for s in unknown if seen.count(s) > gone[s]}:
-                found += recovery.streams(self.chains[partition], self.numbers[partition], counts)
-        return {stream.stream: stream for stream in found}
+            orphans = [
+                stream
+                for stream in seen.streams()
+                if stream not in self.streams and stream not in known
+            ]
+            if not orphans:
+                continue
+            in_gaps = _total_events(self.gaps())
+            event_counts = {
+                stream: seen.end(stream)
+                for stream in orphans
+                if seen.count(stream) > in_gaps[stream]
+            }
+            if not event_counts:
+                continue
+            chain = self.chains[partition]
+            numbers = self.file_numbers[partition]
+            for status in recovery.rebuild_statuses(chain, numbers, event_counts):
+                recovered[status.stream] = status
+        return recovered
+
+    def _note_damage(self, damage: Damaged) -> None:
+        self.damaged.setdefault(damage.path, damage)
 
     def _read_seen(self, partition: int) -> Seen:
         chain = self.chains[partition]
         try:
-            return chain.newest_seen(self.numbers[partition])
+            return chain.newest_seen(self.file_numbers[partition])
         except Gone:  # It has just expired, and a newer file has its ranges.
-            return chain.seen()[1]
+            _, seen = chain.seen()
+            return seen
+
+    def _update_gaps(self) -> None:
+        # Looking for gaps opens files, and so may itself find more damage.
+        while self._damaged_count_at_gaps != len(self.damaged):
+            self._damaged_count_at_gaps = len(self.damaged)
+            self._gaps = [gap for partition in self.chains for gap in self._find_gaps(partition)]
+            self._lost_by_stream = _total_events(gap for gap in self._gaps if not gap.is_expired)
 
     def _find_gaps(self, partition: int) -> Iterator[Gap]:
         chain = self.chains[partition]
-        numbers = self.numbers[partition]
+        numbers = self.file_numbers[partition]
         readable = [number for number in numbers if chain.path(number) not in self.damaged]
         with chain.passing_over_damage():
-            yield from gaps.find(chain, readable, numbers[-1], self._seen[partition])
+            yield from gaps.find(chain, readable, newest=numbers[-1], seen=self._seen[partition])
+
+
+def _total_events(gaps: Iterable[Gap]) -> Counter[str]:
+    return sum((gap.events for gap in gaps), Counter())

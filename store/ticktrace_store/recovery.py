@@ -1,4 +1,4 @@
-"""Makes up for lost heartbeats, from what the streams' events say of them."""
+"""Rebuilds the status of streams whose heartbeats are lost, from what their events say."""
 
 from typing import Any
 
@@ -9,62 +9,91 @@ from ticktrace_schemas.rows import NO_STEP
 from ticktrace_schemas.status import Status
 from ticktrace_store.chain import Chain
 
-_IDENTITY = ["stream", "job", "attempt", "rank", "host"]
-_READ = [*_IDENTITY, "pid", "kind", "category", "process", "start_ns", "duration_ns", "unfinished"]
-_SUMMARY = {
+_IDENTITY_COLUMNS = ["stream", "job", "attempt", "rank", "host"]
+_READ_COLUMNS = [
+    *_IDENTITY_COLUMNS,
+    "pid",
+    "kind",
+    "category",
+    "process",
+    "start_ns",
+    "duration_ns",
+    "unfinished",
+]
+# How each fact about an event is combined over a stream. The results can be combined again.
+_AGGREGATIONS = {
     "pid": "min",
     "start_ns": "min",
     "end_ns": "max",
     "unfinished": "any",
-    "trains": "any",
-    "is_host": "all",
-    "has_process": "any",
+    "is_training": "any",
+    "is_host_sample": "all",
+    "has_process_name": "any",
 }
 
 
-def streams(chain: Chain, numbers: list[int], counts: dict[str, int]) -> list[Status]:
-    """Reads all of these files. `counts` has how many events each wanted stream has sent."""
-    wanted = pc.field("stream").isin(pa.array(list(counts))) & (pc.field("kind") != "flow")
-    parts = []
+def rebuild_statuses(
+    chain: Chain, numbers: list[int], event_counts: dict[str, int]
+) -> list[Status]:
+    """Reads all of these files, and returns a status for each wanted stream that has rows in them.
+
+    `event_counts` names the wanted streams, with how many events each has sent.
+    """
+    is_wanted = pc.field("stream").isin(pa.array(list(event_counts))) & (pc.field("kind") != "flow")
+    file_summaries = []
     for number in numbers:
         with chain.passing_over_damage(), chain.open(number) as (parquet, _):
-            parts.append(_summarise(_facts(parquet.read(_READ).filter(wanted))))
-    rows = _summarise(pa.concat_tables(parts)).to_pylist() if parts else []
-    return [_status(row, counts[row["stream"]]) for row in rows]
+            rows = parquet.read(_READ_COLUMNS).filter(is_wanted)
+            file_summaries.append(_aggregate_by_stream(_event_facts(rows)))
+    if not file_summaries:
+        return []
+    summaries = _aggregate_by_stream(pa.concat_tables(file_summaries)).to_pylist()
+    return [_to_status(summary, event_counts[summary["stream"]]) for summary in summaries]
 
 
-def _facts(rows: pa.Table) -> pa.Table:
+def _event_facts(rows: pa.Table) -> pa.Table:
+    """Returns the identity columns as plain values, and the columns of `_AGGREGATIONS`."""
+    facts = {name: rows[name].cast(pa.string()) for name in ("stream", "job", "attempt", "host")}
+    for name in ("rank", "pid", "start_ns", "unfinished"):
+        facts[name] = rows[name]
     category = rows["category"].cast(pa.string())
-    identity = {name: rows[name].cast(pa.string()) for name in _IDENTITY if name != "rank"}
-    return pa.table(
-        {
-            **identity,
-            **{name: rows[name] for name in ("rank", "pid", "start_ns", "unfinished")},
-            "end_ns": pc.add(rows["start_ns"], rows["duration_ns"]),
-            "trains": pc.is_in(category, pa.array(["step", "collective"])),
-            "is_host": pc.equal(category, "host"),
-            "has_process": pc.not_equal(rows["process"].cast(pa.string()), ""),
-        }
-    )
+    facts["end_ns"] = pc.add(rows["start_ns"], rows["duration_ns"])
+    facts["is_training"] = pc.is_in(category, pa.array(["step", "collective"]))
+    facts["is_host_sample"] = pc.equal(category, "host")
+    facts["has_process_name"] = pc.not_equal(rows["process"].cast(pa.string()), "")
+    return pa.table(facts)
 
 
-def _summarise(facts: pa.Table) -> pa.Table:
-    summary = facts.group_by(_IDENTITY).aggregate(list(_SUMMARY.items()))
-    return summary.rename_columns({f"{name}_{how}": name for name, how in _SUMMARY.items()})
+def _aggregate_by_stream(facts: pa.Table) -> pa.Table:
+    summary = facts.group_by(_IDENTITY_COLUMNS).aggregate(list(_AGGREGATIONS.items()))
+    original_names = {f"{name}_{function}": name for name, function in _AGGREGATIONS.items()}
+    return summary.rename_columns(original_names)
 
 
-def _status(row: dict[str, Any], events: int) -> Status:
-    role = "trainer" if row["trains"] else "host" if row["is_host"] else "worker"
+def _to_status(summary: dict[str, Any], event_count: int) -> Status:
+    if summary["is_training"]:
+        role = "trainer"
+    elif summary["is_host_sample"]:
+        role = "host"
+    else:
+        role = "worker"
+    # Apart from a host's samples, only imported files name their processes.
+    has_process_name = summary["has_process_name"]
     return Status(
-        **{name: row[name] for name in (*_IDENTITY, "pid")},
+        stream=summary["stream"],
+        job=summary["job"],
+        attempt=summary["attempt"],
+        rank=summary["rank"],
+        host=summary["host"],
+        pid=summary["pid"],
         world_size=0,
         pod="",
         role=role,
-        state="dead" if row["unfinished"] and not row["has_process"] else "finished",
-        imported=row["has_process"] and role != "host",  # Only files name their processes.
-        started_ns=row["start_ns"],
-        seen_ns=row["end_ns"],
-        events=events,
+        state="dead" if summary["unfinished"] and not has_process_name else "finished",
+        imported=has_process_name and role != "host",
+        started_ns=summary["start_ns"],
+        seen_ns=summary["end_ns"],
+        events=event_count,
         dropped=0,
         hidden=0,
         step=NO_STEP,

@@ -10,46 +10,65 @@ from ticktrace_store.files import Files, Gone
 from ticktrace_store.inventory import job_folders
 from ticktrace_store.layout import JobFolder
 
-_PASSES_PER_RETENTION, _PAUSE_SECONDS = 10, (1.0, 3600.0)
+_PASSES_PER_RETENTION = 10
+_MIN_PAUSE_SECONDS = 1.0
+_MAX_PAUSE_SECONDS = 3600.0
 
 
 class Retention:
+    """Expires the store's files after `seconds`, in regular passes over all its jobs."""
+
     def __init__(self, files: Files, seconds: float) -> None:
-        self.removed = 0
-        self._files, self._seconds = files, seconds
-        self._jobs: list[JobFolder] = []
-        self._before = self._pass_at = 0.0
+        self.removed = 0  # how many data and trace files have expired so far
+        self._files = files
+        self._retention_seconds = seconds
+        self._pending_jobs: list[JobFolder] = []
+        self._cutoff_seconds = 0.0  # in Unix time, by the store's clock
+        self._next_pass_at = 0.0  # on the monotonic clock
 
     def advance(self) -> None:
-        """One job at a call, if a pass is due. A failure waits for the next pass."""
+        """Does a little of the work: expires one job, or starts a pass if one is due.
+
+        A failure is logged, and what has failed is tried again in the next pass.
+        """
         try:
-            if self._jobs:
-                self._expire(self._jobs.pop())
-            elif time.monotonic() >= self._pass_at:
-                least, most = _PAUSE_SECONDS
-                pause = min(max(self._seconds / _PASSES_PER_RETENTION, least), most)
-                self._pass_at = time.monotonic() + pause
-                self._before = self._files.now() - self._seconds
-                self._jobs = job_folders(self._files)
+            if self._pending_jobs:
+                self._expire_job(self._pending_jobs.pop())
+            elif time.monotonic() >= self._next_pass_at:
+                self._start_pass()
         except Gone:
             pass  # Another sink is at the same job.
         except (RetryLater, BadInput) as error:
             logging.getLogger("ticktrace").warning("retention: %s", error)
 
     def finish_pass(self) -> None:
+        """Runs the pass that is under way or due to its end."""
         self.advance()
-        while self._jobs:
+        while self._pending_jobs:
             self.advance()
 
-    def _expire(self, job: JobFolder) -> None:
-        files = self._files
-        ages = files.modified(layout.events_folder(job))
-        old = layout.data_files([name for name, at in ages.items() if at < self._before])
-        for partition in dict(old):
-            numbers = {number for own, number in old if own == partition}
-            self.removed += Chain(files, job, partition).expire(numbers)
-        for name, at in files.modified(layout.traces_folder(job)).items():
-            if at < self._before and layout.is_trace_file(name):
-                files.remove(f"{layout.traces_folder(job)}/{name}")
+    def _start_pass(self) -> None:
+        pause_seconds = self._retention_seconds / _PASSES_PER_RETENTION
+        pause_seconds = min(max(pause_seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
+        self._next_pass_at = time.monotonic() + pause_seconds
+        self._cutoff_seconds = self._files.now() - self._retention_seconds
+        self._pending_jobs = job_folders(self._files)
+
+    def _expire_job(self, job: JobFolder) -> None:
+        old_numbers: dict[int, set[int]] = {}  # by partition
+        for file in layout.parse_data_files(self._old_names(layout.events_folder(job))):
+            old_numbers.setdefault(file.partition, set()).add(file.number)
+        for partition, numbers in old_numbers.items():
+            self.removed += Chain(self._files, job, partition).expire(numbers)
+
+        traces_folder = layout.traces_folder(job)
+        for name in self._old_names(traces_folder):
+            if layout.is_trace_file(name):
+                self._files.remove(f"{traces_folder}/{name}")
                 self.removed += 1
-        heartbeats.expire(files, job, round(self._before * 1e9))
+
+        heartbeats.expire(self._files, job, before_ns=round(self._cutoff_seconds * 1e9))
+
+    def _old_names(self, folder: str) -> list[str]:
+        modified_times = self._files.modified_times(folder)
+        return [name for name, seconds in modified_times.items() if seconds < self._cutoff_seconds]

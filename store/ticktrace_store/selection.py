@@ -1,4 +1,4 @@
-"""The part of a job that an export asks for."""
+"""Selects the part of a job that an export asks for."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,65 +13,77 @@ from ticktrace_store.reader import JobReader, Query
 
 @dataclass(frozen=True)
 class Patterns:
-    """Names, in which `*` stands for any text. None at all match everything."""
+    """Which threads and event names to keep. `*` stands for any text; an empty list keeps all."""
 
-    threads: list[str]
+    threads: list[str]  # a pattern for the thread's name, or its exact tid
     names: list[str]
 
 
 def read(reader: JobReader, query: Query) -> pa.Table:
+    """Reads the matching rows. A choice of steps also brings what loaders and hosts did then."""
     rows = reader.read(query)
     if query.steps and len(rows):
-        rows = pa.concat_tables([rows, _of_workers(reader, query, rows)]).unify_dictionaries()
+        background_rows = _read_background_rows(reader, query, rows)
+        rows = pa.concat_tables([rows, background_rows]).unify_dictionaries()
     return rows
 
 
 def narrow(rows: pa.Table, patterns: Patterns) -> pa.Table:
-    """The matching events, and the flows whose two halves are both among them."""
+    """Keeps the events that match, and the flows whose two halves are both among them."""
     if patterns.names:
         rows = rows.filter(_matches(rows["name"], patterns.names))
     if patterns.threads:
-        tids = pc.is_in(pc.cast(rows["tid"], pa.string()), pa.array(patterns.threads))
-        rows = rows.filter(_matches(rows["thread"], patterns.threads) | tids.to_numpy())
-    return _without_loose_flows(rows)
+        tid_matches = pc.is_in(pc.cast(rows["tid"], pa.string()), pa.array(patterns.threads))
+        rows = rows.filter(_matches(rows["thread"], patterns.threads) | tid_matches.to_numpy())
+    return _without_dangling_flows(rows)
 
 
-def _of_workers(reader: JobReader, query: Query, rows: pa.Table) -> pa.Table:
-    """Loaders and hosts have no steps, so they are taken by time."""
-    stepping = set(pc.unique(rows["stream"]).to_pylist())
-    workers = [
-        s for s in query.streams if s.role in ("worker", "host") and s.stream not in stepping
+def _read_background_rows(reader: JobReader, query: Query, step_rows: pa.Table) -> pa.Table:
+    """Reads the events of loaders and hosts, which have no steps, by the time of `step_rows`."""
+    streams_with_steps = set(pc.unique(step_rows["stream"]).to_pylist())
+    background_streams = [
+        status
+        for status in query.streams
+        if status.role in ("worker", "host") and status.stream not in streams_with_steps
     ]
-    first = pc.min(rows["start_ns"]).as_py()
-    last = pc.max(pc.add(rows["start_ns"], rows["duration_ns"])).as_py()
-    during = replace(
+    start_ns = pc.min(step_rows["start_ns"]).as_py()
+    end_ns = pc.max(pc.add(step_rows["start_ns"], step_rows["duration_ns"])).as_py()
+    by_time = replace(
         query,
-        streams=workers,
+        streams=background_streams,
         steps=[],
-        since_ns=max(first, query.since_ns),
-        until_ns=min(last, query.until_ns),
+        since_ns=max(start_ns, query.since_ns),
+        until_ns=min(end_ns, query.until_ns),
     )
-    return reader.read(during).filter(pc.field("step").is_null())
+    return reader.read(by_time).filter(pc.field("step").is_null())
 
 
 def _matches(column: pa.ChunkedArray, patterns: list[str]) -> Array:
-    regex = re.compile("|".join(re.escape(p).replace(r"\*", ".*") for p in patterns), re.DOTALL)
-    wanted = [text for text in pc.unique(column).to_pylist() if regex.fullmatch(text)]
-    return np.asarray(pc.is_in(column, pa.array(wanted, pa.string())))
+    alternatives = [re.escape(pattern).replace(r"\*", ".*") for pattern in patterns]
+    regex = re.compile("|".join(alternatives), re.DOTALL)
+    matching_texts = [text for text in pc.unique(column).to_pylist() if regex.fullmatch(text)]
+    return np.asarray(pc.is_in(column, pa.array(matching_texts, pa.string())))
 
 
-def _without_loose_flows(rows: pa.Table) -> pa.Table:
-    def pairs(kind: str, stream: str, index: str) -> list[tuple[str, int]]:
-        found = rows.select(["kind", stream, index]).filter(pc.field("kind") == kind)
-        streams = found[stream].cast(pa.string()).to_pylist()
-        return list(zip(streams, found[index].to_pylist(), strict=True))
-
-    starts = set(pairs("flow_start", "stream", "index"))
-    ends = set(pairs("flow_end", "stream", "flow_index"))
-    flows = zip(
-        pairs("flow", "peer_stream", "peer_index"), pairs("flow", "stream", "index"), strict=True
-    )
+def _without_dangling_flows(rows: pa.Table) -> pa.Table:
+    """Drops the flows whose start or end is not among the rows."""
+    present_starts = set(_identities(rows, "flow_start", "stream", "index"))
+    present_ends = set(_identities(rows, "flow_end", "stream", "flow_index"))
+    flow_starts = _identities(rows, "flow", "peer_stream", "peer_index")
+    flow_ends = _identities(rows, "flow", "stream", "index")
     is_flow = np.asarray(pc.is_in(rows["kind"], pa.array(["flow"])), bool)
     keep = ~is_flow
-    keep[is_flow] = [start in starts and end in ends for start, end in flows]
+    keep[is_flow] = [
+        start in present_starts and end in present_ends
+        for start, end in zip(flow_starts, flow_ends, strict=True)
+    ]
     return rows.filter(keep)
+
+
+def _identities(
+    rows: pa.Table, kind: str, stream_column: str, index_column: str
+) -> list[tuple[str, int]]:
+    """Returns a `(stream, index)` from these two columns for each row of one kind."""
+    of_kind = rows.select(["kind", stream_column, index_column]).filter(pc.field("kind") == kind)
+    streams = of_kind[stream_column].cast(pa.string()).to_pylist()
+    return list(zip(streams, of_kind[index_column].to_pylist(), strict=True))

@@ -1,4 +1,4 @@
-"""The store's one table, and batches as rows of it."""
+"""The schema of the store's one table, and the conversion of batches to its rows."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,40 +8,52 @@ from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, Flag, Kind
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
-
-def _fields(kind: pa.DataType, names: str, nullable: bool = False) -> list[pa.Field]:
-    return [pa.field(name, kind, nullable) for name in names.split()]
-
-
 SCHEMA = pa.schema(
     [
-        *_fields(TEXT, "job attempt"),
-        *_fields(pa.int32(), "rank"),
-        *_fields(TEXT, "host stream"),
-        *_fields(pa.int64(), "index pid tid"),
-        *_fields(TEXT, "kind category name"),
-        *_fields(pa.int64(), "start_ns duration_ns"),
-        *_fields(pa.int64(), "step", nullable=True),
-        *_fields(pa.float64(), "value", nullable=True),
-        *_fields(TEXT, "args"),
-        *_fields(pa.bool_(), "unfinished"),
-        *_fields(pa.int32(), "flags"),
-        *_fields(TEXT, "process thread"),
-        *_fields(pa.int32(), "process_order thread_order"),
-        *_fields(pa.int64(), "flow_index", nullable=True),
-        *_fields(TEXT, "peer_stream peer_host peer_thread", nullable=True),
-        *_fields(pa.int32(), "peer_rank", nullable=True),
-        *_fields(pa.int64(), "peer_index peer_pid peer_tid", nullable=True),
+        pa.field("job", TEXT, nullable=False),
+        pa.field("attempt", TEXT, nullable=False),
+        pa.field("rank", pa.int32(), nullable=False),
+        pa.field("host", TEXT, nullable=False),
+        pa.field("stream", TEXT, nullable=False),
+        pa.field("index", pa.int64(), nullable=False),
+        pa.field("pid", pa.int64(), nullable=False),
+        pa.field("tid", pa.int64(), nullable=False),
+        pa.field("kind", TEXT, nullable=False),
+        pa.field("category", TEXT, nullable=False),
+        pa.field("name", TEXT, nullable=False),
+        pa.field("start_ns", pa.int64(), nullable=False),
+        pa.field("duration_ns", pa.int64(), nullable=False),
+        pa.field("step", pa.int64()),
+        pa.field("value", pa.float64()),
+        pa.field("args", TEXT, nullable=False),
+        pa.field("unfinished", pa.bool_(), nullable=False),
+        pa.field("flags", pa.int32(), nullable=False),
+        pa.field("process", TEXT, nullable=False),
+        pa.field("thread", TEXT, nullable=False),
+        pa.field("process_order", pa.int32(), nullable=False),
+        pa.field("thread_order", pa.int32(), nullable=False),
+        # Only a flow's end has this: the `index` of the flow's own row.
+        pa.field("flow_index", pa.int64()),
+        # Only a flow has these, which describe its start. Its other columns describe its end.
+        pa.field("peer_stream", TEXT),
+        pa.field("peer_host", TEXT),
+        pa.field("peer_thread", TEXT),
+        pa.field("peer_rank", pa.int32()),
+        pa.field("peer_index", pa.int64()),
+        pa.field("peer_pid", pa.int64()),
+        pa.field("peer_tid", pa.int64()),
     ]
 )
 TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
 
 
 def to_table(batch: Batch, positions: Array) -> pa.Table:
-    """The events at these positions."""
+    """Converts the batch's events at these positions to rows of SCHEMA."""
     events = batch.events.take(positions)
-    kinds, flags = events["kind"], events["flags"].astype(np.int32)
-    not_flow, link = kinds != Kind.FLOW, events["link"].view(np.int64)
+    kinds = events["kind"]
+    flags = events["flags"].astype(np.int32)
+    links = events["link"].view(np.int64)
+    is_not_flow = kinds != Kind.FLOW
     columns = {
         "index": events["index"].view(np.int64),
         "kind": pa.DictionaryArray.from_arrays(kinds.astype(np.int32), KIND_NAMES, safe=False),
@@ -49,58 +61,73 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
         "duration_ns": events["duration_ns"],
         "step": pa.array(events["step"], mask=events["step"] <= NO_STEP),
         "value": pa.array(events["value"], mask=(kinds != Kind.COUNTER) & (kinds != Kind.PROBE)),
-        "unfinished": flags & Flag.UNFINISHED > 0,
+        "unfinished": (flags & Flag.UNFINISHED) > 0,
         "flags": flags,
-        "flow_index": pa.array(link, mask=kinds != Kind.FLOW_END),
-        "peer_index": pa.array(link, mask=not_flow),
-        "category": _text(batch.strings, events["category"]),
-        "name": _text(batch.strings, events["name"]),
-        "args": _text(batch.strings, events["args"], empty="{}"),
+        "flow_index": pa.array(links, mask=kinds != Kind.FLOW_END),
+        "peer_index": pa.array(links, mask=is_not_flow),
+        "category": _text_column(batch.strings, events["category"]),
+        "name": _text_column(batch.strings, events["name"]),
+        "args": _text_column(batch.strings, events["args"], if_empty="{}"),
     }
-    threads = _thread_columns(batch)
-    own = pa.array(events["thread"])
-    peer = None if not_flow.all() else pa.array(events["peer_thread"], mask=not_flow)
-    for name, column in threads.items():
-        columns[name] = column.take(own)
-        if f"peer_{name}" in SCHEMA.names:
-            nothing = peer is None
-            columns[f"peer_{name}"] = (
-                pa.nulls(len(own), column.type) if nothing else column.take(peer)
-            )
+
+    threads = pa.array(events["thread"])
+    has_flows = not is_not_flow.all()
+    peer_threads = pa.array(events["peer_thread"], mask=is_not_flow) if has_flows else None
+    for name, by_thread in _thread_columns(batch).items():
+        columns[name] = by_thread.take(threads)
+        peer_name = f"peer_{name}"
+        if peer_name not in SCHEMA.names:
+            continue
+        if has_flows:
+            columns[peer_name] = by_thread.take(peer_threads)
+        else:
+            columns[peer_name] = pa.nulls(len(threads), by_thread.type)
     return pa.Table.from_arrays([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
 
 def with_plain_args(rows: pa.Table) -> pa.Table:
-    """Arguments often differ from row to row, and merging such dictionaries is very slow."""
+    """Turns the `args` column, if there is one, from a dictionary into plain strings.
+
+    Arguments often differ from row to row, and merging such dictionaries is very slow.
+    """
     if "args" not in rows.column_names:
         return rows
-    at = rows.column_names.index("args")
-    return rows.set_column(at, "args", rows["args"].cast(pa.large_string()))
+    index = rows.column_names.index("args")
+    return rows.set_column(index, "args", rows["args"].cast(pa.large_string()))
 
 
 def _thread_columns(batch: Batch) -> dict[str, pa.Array]:
-    """The columns that depend only on an event's thread, with one value for each thread."""
+    """Returns the columns that depend only on an event's thread, with a value for each thread."""
     threads = batch.threads
     streams = batch.streams.take(threads["stream"])
     ids, id_codes = np.unique(streams["id"], return_inverse=True)
+    hex_ids = pa.array([f"{stream_id:016x}" for stream_id in ids.tolist()], pa.string())
     return {
-        **{name: _text(batch.strings, streams[name]) for name in ("job", "attempt", "host")},
+        "job": _text_column(batch.strings, streams["job"]),
+        "attempt": _text_column(batch.strings, streams["attempt"]),
+        "host": _text_column(batch.strings, streams["host"]),
         "rank": pa.array(streams["rank"].astype(np.int32)),
-        "stream": pa.DictionaryArray.from_arrays(
-            id_codes.astype(np.int32), pa.array([f"{i:016x}" for i in ids.tolist()], pa.string())
-        ),
-        "process": _text(batch.strings, threads["process_name"]),
-        "thread": _text(batch.strings, threads["name"]),
+        "stream": pa.DictionaryArray.from_arrays(id_codes.astype(np.int32), hex_ids),
+        "process": _text_column(batch.strings, threads["process_name"]),
+        "thread": _text_column(batch.strings, threads["name"]),
+        "pid": pa.array(threads["pid"].copy()),
+        "tid": pa.array(threads["tid"].copy()),
+        "process_order": pa.array(threads["process_order"].copy()),
         "thread_order": pa.array(threads["order"].copy()),
-        **{name: pa.array(threads[name].copy()) for name in ("pid", "tid", "process_order")},
     }
 
 
-def _text(strings: list[str], numbers: Array, empty: str = "") -> pa.Array:
-    """A column whose dictionary has only what it uses, since Parquet writes all of it."""
-    used = np.zeros(len(strings), bool)
-    mark(used, numbers)
+def _text_column(strings: list[str], numbers: Array, if_empty: str = "") -> pa.Array:
+    """Makes a TEXT column from numbers into a string table.
+
+    Its dictionary has only the strings that it uses, since Parquet writes all of it.
+    """
+    is_used = np.zeros(len(strings), bool)
+    mark(is_used, numbers)
+    texts, used_codes = distinct(strings, np.flatnonzero(is_used))
     codes = np.zeros(len(strings), np.int32)
-    texts, codes[used] = distinct(strings, np.flatnonzero(used))
-    dictionary = pa.array([text or empty for text in texts] if empty else texts, pa.string())
+    codes[is_used] = used_codes
+    if if_empty:
+        texts = [text or if_empty for text in texts]
+    dictionary = pa.array(texts, pa.string())
     return pa.DictionaryArray.from_arrays(look_up(codes, numbers), dictionary, safe=False)

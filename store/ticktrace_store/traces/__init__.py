@@ -1,4 +1,4 @@
-"""Rows of the store as trace files."""
+"""Writes rows of the store as trace files. `WRITERS` has a writer for each file suffix."""
 
 import gzip
 from collections.abc import Callable
@@ -12,8 +12,8 @@ Writer = Callable[[Trace, BinaryIO], None]
 
 def _gzipped(write: Writer) -> Writer:
     def write_gzipped(trace: Trace, file: BinaryIO) -> None:
-        with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as packed:
-            write(trace, packed)  # type: ignore[arg-type]
+        with gzip.GzipFile("", "wb", compresslevel=3, fileobj=file, mtime=0) as gzip_file:
+            write(trace, gzip_file)  # type: ignore[arg-type]
 
     return write_gzipped
 

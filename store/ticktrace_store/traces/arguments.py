@@ -1,4 +1,4 @@
-"""An event's arguments as a trace has them."""
+"""Merges the arguments that a trace adds to an event, `step` and `unfinished`, with the user's."""
 
 import json
 
@@ -11,35 +11,45 @@ to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",",
 from_json = json.JSONDecoder(parse_constant=str).decode
 
 
-class _Ours(msgspec.Struct, gc=False):
+class _BuiltinKeys(msgspec.Struct, gc=False):
+    """Finds the user's arguments that have a built-in one's name, without decoding any."""
+
     step: msgspec.Raw = msgspec.Raw()
     unfinished: msgspec.Raw = msgspec.Raw()
 
 
-_find_ours = msgspec.json.Decoder(_Ours).decode
+_find_builtin_keys = msgspec.json.Decoder(_BuiltinKeys).decode
 
 
-def is_odd(text: str) -> bool:
-    """Unless it is, ours can be added to it as text."""
+def builtin_args(step: int, unfinished: int) -> dict[str, object]:
+    """Returns the arguments that a trace adds to an event of this step and state."""
+    args: dict[str, object] = {}
+    if step != NO_STEP:
+        args["step"] = step
+    if unfinished:
+        args["unfinished"] = True
+    return args
+
+
+def needs_reencoding(text: str) -> bool:
+    """Whether a user's arguments need `merge`. If not, the built-in ones can be added as text."""
     if text[-1:] != "}" or text[:2] not in ('{"', "{}") or "\\u" in text:
         return True
     try:
-        found = _find_ours(text)
+        keys = _find_builtin_keys(text)
     except (ValueError, RecursionError):
         return True
-    return bool(found.step or found.unfinished)
+    return bool(keys.step or keys.unfinished)
 
 
-def with_ours(text: str, step: int, unfinished: bool) -> str:
-    """Where they clash, the user's gets the prefix `user_`."""
-    ours: dict[str, object] = {} if step == NO_STEP else {"step": step}
-    if unfinished:
-        ours["unfinished"] = True
+def merge(text: str, step: int, unfinished: bool) -> str:
+    """Adds the built-in arguments to the user's JSON. In a clash, the user's gets `user_` first."""
+    builtin = builtin_args(step, unfinished)
     try:
         args = from_json(text)
-        for name in ours.keys() & args.keys():
-            if args[name] != ours[name]:
+        for name in builtin.keys() & args.keys():
+            if args[name] != builtin[name]:
                 args[f"user_{name}"] = args[name]
-        return to_json(args | ours)
+        return to_json(args | builtin)
     except (ValueError, AttributeError, RecursionError):  # It is not from one of our producers.
-        return to_json({"text": text} | ours)
+        return to_json({"text": text} | builtin)

@@ -1,4 +1,8 @@
-"""Builds a file's records by the column, from pieces that are each made once."""
+"""Builds a file's records a column at a time, as Arrow arrays of bytes.
+
+A record is the concatenation of one fragment from each column. Python makes each distinct fragment
+once, and Arrow does all the work that is per record.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
@@ -10,40 +14,58 @@ import pyarrow.compute as pc
 from ticktrace_schemas.rows import Array
 
 
-def table(pieces: Iterable[bytes | str]) -> pa.Array:
-    return pa.array(
-        [piece.encode(errors="replace") if type(piece) is str else piece for piece in pieces],
-        pa.large_binary(),
-    )
+def from_fragments(fragments: Iterable[bytes | str]) -> pa.Array:
+    """Makes a column of these fragments. Text is encoded as UTF-8."""
+    encoded = [
+        fragment.encode(errors="replace") if type(fragment) is str else fragment
+        for fragment in fragments
+    ]
+    return pa.array(encoded, pa.large_binary())
 
 
-def by_value(values: Array, piece: Callable[[int], bytes | str]) -> pa.Array:
-    """`piece` is called once for each distinct value."""
+def from_matrix(matrix: Array) -> pa.Array:
+    """Makes a column with a fragment for each row of a two-dimensional array of bytes."""
+    row_count, width = matrix.shape
+    offsets = np.arange(row_count + 1) * width
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(matrix))]
+    return pa.Array.from_buffers(pa.large_binary(), row_count, buffers)
+
+
+def map_values(values: Array, encode: Callable[[int], bytes | str]) -> pa.Array:
+    """Makes a column of `encode(value)`, calling it once for each distinct value."""
     coded = pa.array(values).dictionary_encode()
-    return table(map(piece, coded.dictionary.to_pylist())).take(coded.indices)
+    return from_fragments(map(encode, coded.dictionary.to_pylist())).take(coded.indices)
 
 
-def by_values(first: Array, second: Array, piece: Callable[[int, int], bytes | str]) -> pa.Array:
-    """Likewise for each distinct pair. The second is a small number from 0."""
-    coded, count = pa.array(first).dictionary_encode(), int(second.max()) + 1
-    firsts, keys = (
-        coded.dictionary.to_pylist(),
-        np.asarray(coded.indices, np.int64) * count + second,
-    )
-    return by_value(keys, lambda key: piece(firsts[key // count], key % count))
+def map_pairs(firsts: Array, seconds: Array, encode: Callable[[int, int], bytes | str]) -> pa.Array:
+    """Makes a column of `encode(first, second)`, calling it once for each distinct pair.
+
+    The second of a pair has to be a small number from 0.
+    """
+    coded = pa.array(firsts).dictionary_encode()
+    distinct_firsts = coded.dictionary.to_pylist()
+    radix = int(seconds.max()) + 1
+    keys = np.asarray(coded.indices, np.int64) * radix + seconds
+    return map_values(keys, lambda key: encode(distinct_firsts[key // radix], key % radix))
 
 
-def lengths(pieces: pa.Array) -> Array:
-    return np.asarray(pc.binary_length(pieces))
+def lengths(column: pa.Array) -> Array:
+    """Returns the length of each fragment, in bytes."""
+    return np.asarray(pc.binary_length(column))
 
 
-def joined(*columns: pa.Array | bytes) -> pa.Array:
-    kind = pa.large_binary()
-    parts = (pa.scalar(c, kind) if type(c) is bytes else c for c in (*columns, b""))
-    return pc.binary_join_element_wise(*parts)
+def join(*columns: pa.Array | bytes) -> pa.Array:
+    """Concatenates columns row by row. Plain bytes stand for the same fragment in every row."""
+    parts = [
+        pa.scalar(column, pa.large_binary()) if type(column) is bytes else column
+        for column in columns
+    ]
+    separator = pa.scalar(b"", pa.large_binary())
+    return pc.binary_join_element_wise(*parts, separator)
 
 
 def write(file: BinaryIO, records: pa.Array) -> None:
-    """They are just as `joined` gave them."""
+    """Writes records straight from their buffer. They must come from `join`, and not be sliced."""
     _, offsets, data = records.buffers()
-    file.write(data[: np.frombuffer(offsets, np.int64)[len(records)]])
+    size = np.frombuffer(offsets, np.int64)[len(records)]
+    file.write(data[:size])

@@ -1,4 +1,4 @@
-"""Chrome's JSON trace format."""
+"""Writes Chrome's JSON trace format."""
 
 import re
 from collections.abc import Iterator
@@ -10,121 +10,158 @@ import pyarrow as pa
 from ticktrace_schemas.rows import NO_STEP, Array
 from ticktrace_store.traces import byte_columns
 from ticktrace_store.traces.arguments import to_json
-from ticktrace_store.traces.drawing import MARK, Drawing, Items
+from ticktrace_store.traces.drawing import MARK_DURATION, Drawing, DrawnItems
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import Track
 
-_LAST_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\(?=")')
+_BACKSLASH_BEFORE_QUOTE = re.compile(r'(?<!\\)((?:\\\\)*)\\\\(?=")')
+_NS_PER_US = 1000
+_NO_DECIMALS = _NS_PER_US  # the position of the empty fragment in `_LineEncoder._decimals`
+# The bits that say how a slice's arguments end.
+_HAS_USER_ARGS = 1
+_IS_UNFINISHED = 2
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
+    """Writes a trace as one JSON object, with an event on each line."""
+    drawing = Drawing(trace)
     # A double cannot hold epoch microseconds to the nanosecond, so times count from a base.
-    drawing, base_ns = Drawing(trace), trace.base_ns
+    base_ns = trace.base_ns
     file.write(b'{"baseTimeNanoseconds":%d,' % base_ns)
     if len(drawing.ranks) == 1:  # Holistic Trace Analysis looks for the space.
         file.write(b'"distributedInfo":{"rank": %d},' % drawing.ranks[0])
-    described = ",\n".join(_metadata(drawing.tracks))
-    file.write(f'"traceEvents":[\n{described}'.encode(errors="replace"))
-    lines = _Lines(drawing, base_ns)
-    for items, make in (
-        (drawing.slices, lines.slices),
-        (drawing.counters, lines.counters),
-        (drawing.points, lines.points),
-    ):
-        for chunk in drawing.chunks(items):
-            byte_columns.write(file, make(chunk))
+    metadata = ",\n".join(_metadata_events(drawing.tracks))
+    file.write(f'"traceEvents":[\n{metadata}'.encode(errors="replace"))
+
+    encoder = _LineEncoder(drawing, base_ns)
+    for chunk in drawing.slice_chunks():
+        byte_columns.write(file, encoder.slices(chunk))
+    for chunk in drawing.counters.chunks():
+        byte_columns.write(file, encoder.counters(chunk))
+    for chunk in drawing.flow_points.chunks():
+        byte_columns.write(file, encoder.flow_points(chunk))
     file.write(b"\n]}\n")
 
 
-def _quoted(text: str) -> str:
-    return _for_perfetto(to_json(text))
+def _quote(text: str) -> str:
+    return _escape_final_backslashes(to_json(text))
 
 
-def _for_perfetto(json_text: str) -> str:
+def _escape_final_backslashes(json_text: str) -> str:
     """Spells a backslash that ends a string by its code.
 
     Perfetto takes any quote after a backslash as escaped, and then refuses the whole file.
     """
     if '\\\\"' not in json_text:
         return json_text
-    return _LAST_BACKSLASH.sub(r"\1\\u005c", json_text)
+    return _BACKSLASH_BEFORE_QUOTE.sub(r"\1\\u005c", json_text)
 
 
-def _where(track: Track) -> str:
+def _id_fields(track: Track) -> str:
     return f'"pid":{track.process.pid},"tid":{track.tid}'
 
 
-def _metadata(tracks: list[Track]) -> Iterator[str]:
-    described: set[int] = set()
+def _metadata_events(tracks: list[Track]) -> Iterator[str]:
+    """Yields the events that give each process and thread its name and its sort order."""
+    described_pids: set[int] = set()
     for track in tracks:
-        process, where = track.process, _where(track)
-        named = [("process", process.name, process.order)] if process.pid not in described else []
-        described.add(process.pid)
-        for what, name, order in (*named, ("thread", track.name, track.order)):
-            start = f'{{"ph":"M",{where},"name":"{what}'
-            yield f'{start}_name","args":{{"name":{_quoted(name)}}}}}'
-            yield f'{start}_sort_index","args":{{"sort_index":{order}}}}}'
+        process = track.process
+        if process.pid not in described_pids:
+            described_pids.add(process.pid)
+            yield from _name_and_order_events(track, "process", process.name, process.order)
+        yield from _name_and_order_events(track, "thread", track.name, track.order)
 
 
-class _Lines:
-    """Each begins with the comma that parts it from the one before."""
+def _name_and_order_events(track: Track, scope: str, name: str, order: int) -> Iterator[str]:
+    head = f'{{"ph":"M",{_id_fields(track)},"name":"{scope}'
+    yield f'{head}_name","args":{{"name":{_quote(name)}}}}}'
+    yield f'{head}_sort_index","args":{{"sort_index":{order}}}}}'
+
+
+class _LineEncoder:
+    """Encodes items as JSON events. Each begins with the comma that follows the one before."""
 
     def __init__(self, drawing: Drawing, base_ns: int) -> None:
-        self._drawing, self._base_ns = drawing, base_ns
-        self._places = byte_columns.table(f",{_where(track)}" for track in drawing.tracks)
-        self._args = byte_columns.table(_for_perfetto(text)[:-1] for text in drawing.args)
-        self._has_args = byte_columns.lengths(self._args) > 1
-        self._decimals = byte_columns.table([*(f".{ns:03d}" for ns in range(1000)), ""])
-
-    def slices(self, items: Items) -> pa.Array:
-        is_mark = items["duration"] == MARK
-        phases = byte_columns.table([',\n{"ph":"X","dur":', ',\n{"ph":"i","s":"t"']).take(
-            is_mark * 1
+        self._drawing = drawing
+        self._base_ns = base_ns
+        self._id_fields = byte_columns.from_fragments(
+            f",{_id_fields(track)}" for track in drawing.tracks
         )
-        steps, flags = items["step"], items["unfinished"] << 1 | self._has_args[items["args"]]
-        closing = byte_columns.by_values(steps, flags, _closing)
-        return byte_columns.joined(
-            phases,
-            *self._microseconds(items["duration"], is_mark),
-            *self._common(items, ',"args":'),
-            self._args.take(items["args"]),
-            closing,
+        # Without their closing brace, so that the built-in arguments can follow.
+        self._open_args = byte_columns.from_fragments(
+            _escape_final_backslashes(text)[:-1] for text in drawing.args
+        )
+        self._has_user_args = byte_columns.lengths(self._open_args) > len("{")
+        decimals = [f".{ns:03d}" for ns in range(_NS_PER_US)]
+        self._decimals = byte_columns.from_fragments([*decimals, ""])
+
+    def slices(self, items: DrawnItems) -> pa.Array:
+        """Encodes spans as complete events, and marks as instant ones."""
+        is_mark = items["duration"] == MARK_DURATION
+        heads = byte_columns.from_fragments([',\n{"ph":"X","dur":', ',\n{"ph":"i","s":"t"'])
+        ending_bits = np.where(items["unfinished"], _IS_UNFINISHED, 0)
+        ending_bits |= np.where(self._has_user_args[items["args"]], _HAS_USER_ARGS, 0)
+        return byte_columns.join(
+            heads.take(is_mark.astype(np.int64)),
+            *self._microseconds(items["duration"], is_absent=is_mark),
+            *self._common_fields(items, suffix=',"args":'),
+            self._open_args.take(items["args"]),
+            byte_columns.map_pairs(items["step"], ending_bits, _slice_ending),
         )
 
-    def counters(self, items: Items) -> pa.Array:
-        values = _digits(pa.array(items["value"]))
-        common = self._common(items, ',"args":{"value":')
-        return byte_columns.joined(b',\n{"ph":"C"', *common, values, b"}}")
+    def counters(self, items: DrawnItems) -> pa.Array:
+        """Encodes counter values, each as a series named "value"."""
+        return byte_columns.join(
+            b',\n{"ph":"C"',
+            *self._common_fields(items, suffix=',"args":{"value":'),
+            _to_digits(pa.array(items["value"])),
+            b"}}",
+        )
 
-    def points(self, items: Items) -> pa.Array:
-        phases = byte_columns.table([',\n{"ph":"s","id":', ',\n{"ph":"f","bp":"e","id":'])
-        ids = _digits(pa.array(items["value"].astype(np.int64)))
-        return byte_columns.joined(phases.take(items["is_end"] * 1), ids, *self._common(items, "}"))
+    def flow_points(self, items: DrawnItems) -> pa.Array:
+        """Encodes the starts and ends of flows, which bind to the slice around them."""
+        heads = byte_columns.from_fragments([',\n{"ph":"s","id":', ',\n{"ph":"f","bp":"e","id":'])
+        return byte_columns.join(
+            heads.take(items["is_end"].astype(np.int64)),
+            _to_digits(pa.array(items["value"].astype(np.int64))),
+            *self._common_fields(items, suffix="}"),
+        )
 
-    def _common(self, items: Items, then: str) -> list[pa.Array | bytes]:
-        names, categories = self._drawing.names, self._drawing.categories
+    def _common_fields(self, items: DrawnItems, suffix: str) -> list[pa.Array | bytes]:
+        """Returns the columns for `ts`, `pid`, `tid`, `name` and `cat`, followed by `suffix`."""
+        names = self._drawing.names
+        categories = self._drawing.categories
 
-        def named(name: int, category: int) -> str:
-            return f',"name":{_quoted(names[name])},"cat":{_quoted(categories[category])}{then}'
+        def label(name: int, category: int) -> str:
+            return f',"name":{_quote(names[name])},"cat":{_quote(categories[category])}{suffix}'
 
-        ns = (items["ns"] - self._base_ns).view(np.uint64)
-        labels = byte_columns.by_values(items["name"], items["category"], named)
-        where = self._places.take(items["track"])
-        return [b',"ts":', *self._microseconds(ns), where, labels]
+        since_base_ns = (items["ns"] - self._base_ns).view(np.uint64)
+        return [
+            b',"ts":',
+            *self._microseconds(since_base_ns),
+            self._id_fields.take(items["track"]),
+            byte_columns.map_pairs(items["name"], items["category"], label),
+        ]
 
     def _microseconds(self, ns: Array, is_absent: Array | None = None) -> list[pa.Array]:
-        whole, rest = np.divmod(ns, 1000)
+        """Returns two columns, the whole microseconds and the decimals. Absent ones are empty."""
+        whole_us, rest_ns = np.divmod(ns, _NS_PER_US)
         if is_absent is None or not is_absent.any():
-            return [_digits(pa.array(whole)), self._decimals.take(rest)]
-        digits = _digits(pa.array(whole, mask=is_absent)).fill_null(b"")
-        return [digits, self._decimals.take(np.where(is_absent, 1000, rest))]
+            return [_to_digits(pa.array(whole_us)), self._decimals.take(rest_ns)]
+        digits = _to_digits(pa.array(whole_us, mask=is_absent)).fill_null(b"")
+        return [digits, self._decimals.take(np.where(is_absent, _NO_DECIMALS, rest_ns))]
 
 
-def _digits(numbers: pa.Array) -> pa.Array:
+def _to_digits(numbers: pa.Array) -> pa.Array:
     return numbers.cast(pa.large_string()).view(pa.large_binary())
 
 
-def _closing(step: int, flags: int) -> str:
-    unfinished, has_args = divmod(flags, 2)
-    ours = [f'"step":{step}'] * (step != NO_STEP) + ['"unfinished":true'] * unfinished
-    return ",".join([""] * has_args + ours) + "}}"
+def _slice_ending(step: int, ending_bits: int) -> str:
+    """Returns what follows the user's arguments: the built-in ones, and the closing braces."""
+    members = []
+    if step != NO_STEP:
+        members.append(f'"step":{step}')
+    if ending_bits & _IS_UNFINISHED:
+        members.append('"unfinished":true')
+    comma = "," if members and ending_bits & _HAS_USER_ARGS else ""
+    return comma + ",".join(members) + "}}"

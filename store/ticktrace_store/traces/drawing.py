@@ -3,22 +3,30 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from ticktrace_schemas.rows import NO_STEP, Array, Flag, Kind
 from ticktrace_store.traces import arguments, lanes
-from ticktrace_store.traces.events import Events
+from ticktrace_store.traces.events import SortedEvents, ThreadRows
 from ticktrace_store.traces.trace import Trace
-from ticktrace_store.traces.tracks import Tracks
+from ticktrace_store.traces.tracks import ThreadInfo, TrackTable
 
-MARK = -1  # as a slice's duration
-_AT_ONCE, _ARGS_AT_ONCE = 1 << 16, 16 << 20
+MARK_DURATION = -1
+"""The duration of a slice that is an instant, and not a span."""
+
+_CHUNK_BYTES = 16 << 20
+_ITEM_BYTES = 256  # what one item counts as in a chunk, besides its arguments
 
 
 @dataclass(frozen=True)
-class Items:
-    """Columns of one length. `name`, `category` and `args` are places in the drawing's lists."""
+class DrawnItems:
+    """Slices, counter values or flow points, as columns of one length.
+
+    All have `ns`, and `track`, `name` and `category`, which are positions in the drawing's lists.
+    """
 
     columns: dict[str, Array]
 
@@ -28,99 +36,188 @@ class Items:
     def __len__(self) -> int:
         return len(self["ns"])
 
-    def take(self, at: Array | slice, *names: str) -> "Items":
-        return Items({name: self[name][at] for name in names or self.columns})
+    def take(self, positions: Array | slice) -> "DrawnItems":
+        """Returns the items at these positions."""
+        return DrawnItems({name: column[positions] for name, column in self.columns.items()})
+
+    def chunks(self, args_bytes: Array | int = 0) -> Iterator["DrawnItems"]:
+        """Splits the items into chunks that are each small enough to be held once encoded."""
+        sizes = np.full(len(self), _ITEM_BYTES) + args_bytes
+        chunk_numbers = np.cumsum(sizes) // _CHUNK_BYTES
+        stops = np.flatnonzero(np.diff(chunk_numbers, append=-1)) + 1
+        for start, stop in pairwise([0, *stops]):
+            yield self.take(slice(start, stop))
+
+
+class _MarkPlace(NamedTuple):
+    """Where a stream's "events lost" mark goes, if it needs one."""
+
+    track: int
+    ns: int
 
 
 class Drawing:
-    """A track's slices nest, and are in order of start. A point is inside a slice or on a mark."""
+    """A trace, laid out so that a writer only has to encode it.
+
+    - `slices` are spans and marks, with `duration`, `step`, `unfinished` and `args`, which is a
+      position in the list `args`. On each track they nest, and are in order of start.
+    - `counters` have a finite `value`.
+    - `flow_points` have `is_end`, and their flow's number as `value`. Each is inside a span or on a
+      mark, since a viewer attaches a flow to a slice.
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, events = trace, Events(trace)
+        self._trace = trace
+        events = SortedEvents(trace)
         threads = list(events.threads())
-        roles = {key: status.role for key, status in trace.streams.items()}
-        self.ranks = sorted(
-            {row["rank"] for _, row in threads if roles.get(row["stream"]) != "host"}
-        )
-        self._tracks = Tracks(trace, len(self.ranks) == 1)
-        self.tracks = self._tracks.all
-        (name, self.names), (category, self.categories) = map(events.texts, ("name", "category"))
+        self.ranks = _training_ranks(trace, threads)
+        self._track_table = TrackTable(trace, is_one_rank=len(self.ranks) == 1)
+        self.tracks = self._track_table.tracks
+        name_codes, self.names = events.text_column("name")
+        category_codes, self.categories = events.text_column("category")
+        args_codes, self.args = events.text_column("args")
 
-        kind, ns, track = events.kind, events.ns, np.zeros(len(events.ns), np.int64)
-        is_span, is_point = kind == Kind.SPAN, kind >= Kind.FLOW_START
-        is_counter = (kind == Kind.COUNTER) & np.isfinite(events.value)
-        is_slice, is_range = ~is_point & ~is_counter, events.flags & Flag.RANGE > 0
-        losses: dict[str, tuple[int, int]] = {}
-        for at, row in threads:
-            columns = ns[at], events.duration[at], is_span[at], is_range[at], is_point[at]
-            lane, is_loose = lanes.assign(*columns)
-            track[at] = (first := self._tracks.add(row, int(lane.max()) + 1)) + lane
-            is_slice[at] |= is_loose
-            losses.setdefault(row["stream"], (first, int(ns[at][-1])))
-        _spare_marks(is_slice, is_span, is_point, track, ns)
+        is_span = events.kind == Kind.SPAN
+        is_point = events.kind >= Kind.FLOW_START
+        is_counter = (events.kind == Kind.COUNTER) & np.isfinite(events.value)
+        self._loss_places: dict[str, _MarkPlace] = {}  # by stream
+        tracks, is_outside_spans = self._assign_tracks(events, threads, is_span, is_point)
+        # A flow point that is in no span is also drawn as a mark, to which it can attach.
+        is_slice = ~(is_point | is_counter) | is_outside_spans
+        is_slice[_redundant_marks(is_slice, is_span, is_point, tracks, events.ns)] = False
 
-        placed = {"track": track, "ns": ns, "name": name, "category": category}
-        every = Items(placed | {"value": events.value, "is_end": kind == Kind.FLOW_END})
-        self.counters = every.take(np.flatnonzero(is_counter), *placed, "value")
+        common = {"track": tracks, "ns": events.ns, "name": name_codes, "category": category_codes}
+        values = {"value": events.value}
+        self.counters = DrawnItems(common | values).take(np.flatnonzero(is_counter))
+
         # At equal times a viewer keeps the file's order: slices, then starts, then ends.
         points = np.flatnonzero(is_point)
-        self.points = every.take(points[np.argsort(kind[points], kind="stable")])
+        points = points[np.argsort(events.kind[points], kind="stable")]
+        is_end = events.kind == Kind.FLOW_END
+        self.flow_points = DrawnItems(common | values | {"is_end": is_end}).take(points)
+
         slices = np.flatnonzero(is_slice)
-        own = every.take(slices, *placed).columns | self._arguments(events, slices)
-        own["duration"] = np.where(is_span, events.duration, MARK)[slices]
-        self.slices = self._with_losses(own, losses)
+        columns = DrawnItems(common).take(slices).columns
+        columns |= self._argument_columns(events, slices, args_codes[slices])
+        columns["duration"] = np.where(is_span, events.duration, MARK_DURATION)[slices]
+        self.slices = DrawnItems(self._with_loss_marks(columns))
 
-    def chunks(self, items: Items) -> Iterator[Items]:
-        """Each small enough to be held as text."""
-        sizes = np.full(len(items), _ARGS_AT_ONCE // _AT_ONCE)
-        if items is self.slices:
-            sizes += np.fromiter(map(len, self.args), int, len(self.args))[items["args"]]
-        stops = np.flatnonzero(np.diff(np.cumsum(sizes) // _ARGS_AT_ONCE, append=-1)) + 1
-        for first, stop in zip([0, *stops], stops, strict=False):
-            yield items.take(slice(first, stop))
-            if items is self.slices:
-                self._trace.progress(int(stop), len(items))
+    def slice_chunks(self) -> Iterator[DrawnItems]:
+        """Splits the slices into chunks, and reports the trace's progress after each."""
+        args_lengths = np.fromiter(map(len, self.args), int, len(self.args))
+        done = 0
+        for chunk in self.slices.chunks(args_bytes=args_lengths[self.slices["args"]]):
+            yield chunk
+            done += len(chunk)
+            self._trace.progress(done, len(self.slices))
 
-    def _arguments(self, events: Events, at: Array) -> dict[str, Array]:
-        """A writer adds `step` and `unfinished` to the user's, with which they no longer clash."""
-        (args, self.args), kind = events.texts("args"), events.kind[at]
-        args, step, is_point = args[at], events.step[at], kind >= Kind.FLOW_START
-        unfinished = (events.flags[at] & Flag.UNFINISHED > 0) & (kind == Kind.SPAN)
-        args[is_point], step[is_point] = len(self.args), NO_STEP
-        self.args.append("{}")
-        is_odd = np.array([*map(arguments.is_odd, self.args)])[args] | (kind == Kind.COUNTER)
-        for n in np.flatnonzero(is_odd).tolist():
-            text = self.args[args[n]]
-            if kind[n] == Kind.COUNTER:  # A graph cannot show NaN or infinity, nor JSON hold it.
-                text = f'{{"value":"{json.dumps(events.value[at[n]])}"}}'
-            self.args.append(arguments.with_ours(text, int(step[n]), bool(unfinished[n])))
-            args[n], step[n], unfinished[n] = len(self.args) - 1, NO_STEP, False
-        return {"args": args, "step": step, "unfinished": unfinished}
+    def _assign_tracks(
+        self, events: SortedEvents, threads: list[ThreadRows], is_span: Array, is_point: Array
+    ) -> tuple[Array, Array]:
+        """Adds each thread's tracks, and notes where a stream's loss would be marked.
 
-    def _with_losses(self, slices: dict[str, Array], places: dict[str, tuple[int, int]]) -> Items:
-        for status in self._trace.lost_without_rows():
-            row = {name: getattr(status, name) for name in ("stream", "rank", "host", "pid")}
-            row |= {"tid": status.pid, "thread": "ticktrace", "thread_order": 0}
-            track = self._tracks.add(row | {"process": "", "process_order": status.rank}, 1)
-            places[status.stream] = track, status.seen_ns
+        Returns each event's track, and which events are flow points that are in no span.
+        """
+        is_range = (events.flags & Flag.RANGE) > 0
+        tracks = np.zeros(len(events.ns), np.int64)
+        is_outside_spans = np.zeros(len(events.ns), bool)
+        for rows, thread in threads:
+            ns = events.ns[rows]
+            lane, is_outside_spans[rows] = lanes.assign(
+                ns, events.duration[rows], is_span[rows], is_range[rows], is_point[rows]
+            )
+            first_track = self._track_table.add_thread(thread, lane_count=int(lane.max()) + 1)
+            tracks[rows] = first_track + lane
+            self._loss_places.setdefault(thread.stream, _MarkPlace(first_track, int(ns[-1])))
+        return tracks, is_outside_spans
+
+    def _argument_columns(
+        self, events: SortedEvents, slices: Array, args_codes: Array
+    ) -> dict[str, Array]:
+        """Returns the slices' `args`, `step` and `unfinished`, which a writer can simply append.
+
+        Where that would clash with the user's arguments, the merged JSON is added to `self.args`,
+        and the other two are cleared.
+        """
+        kinds = events.kind[slices]
+        steps = events.step[slices]
+        is_unfinished = ((events.flags[slices] & Flag.UNFINISHED) > 0) & (kinds == Kind.SPAN)
+        is_point = kinds >= Kind.FLOW_START
+        args_codes[is_point] = self._add_args("{}")
+        steps[is_point] = NO_STEP
+
+        text_needs_reencoding = np.array(list(map(arguments.needs_reencoding, self.args)))
+        needs_merge = text_needs_reencoding[args_codes] | (kinds == Kind.COUNTER)
+        for i in np.flatnonzero(needs_merge).tolist():
+            if kinds[i] == Kind.COUNTER:  # A graph cannot show NaN or infinity, nor JSON hold it.
+                text = f'{{"value":"{json.dumps(events.value[slices[i]])}"}}'
+            else:
+                text = self.args[args_codes[i]]
+            args_codes[i] = len(self.args)
+            self.args.append(arguments.merge(text, int(steps[i]), bool(is_unfinished[i])))
+        steps[needs_merge] = NO_STEP
+        is_unfinished[needs_merge] = False
+        return {"args": args_codes, "step": steps, "unfinished": is_unfinished}
+
+    def _add_args(self, text: str) -> int:
+        self.args.append(text)
+        return len(self.args) - 1
+
+    def _with_loss_marks(self, slices: dict[str, Array]) -> dict[str, Array]:
+        """Appends an "events lost" mark for each stream that has lost some."""
+        for status in self._trace.lossy_streams_without_rows():
+            thread = ThreadInfo(
+                stream=status.stream,
+                rank=status.rank,
+                host=status.host,
+                pid=status.pid,
+                tid=status.pid,
+                thread="ticktrace",
+                process="",
+                process_order=status.rank,
+                thread_order=0,
+            )
+            track = self._track_table.add_thread(thread, lane_count=1)
+            self._loss_places[status.stream] = _MarkPlace(track, status.seen_ns)
+
         marks = []
-        for stream, (track, ns) in places.items():
-            if lost := self._trace.lost(stream):
-                mark = {"track": track, "ns": ns, "duration": MARK, "args": len(self.args)}
-                mark |= {"name": len(self.names), "category": len(self.categories)}
-                marks.append(mark | {"step": NO_STEP, "unfinished": False})
-                self.args.append(arguments.to_json(lost))
-        if marks:
-            self.names.append("events lost")
-            self.categories.append("ticktrace")
-            slices = {name: np.r_[a, [mark[name] for mark in marks]] for name, a in slices.items()}
-        return Items(slices)
+        for stream, place in self._loss_places.items():
+            losses = self._trace.losses(stream)
+            if losses:
+                mark = {
+                    "track": place.track,
+                    "ns": place.ns,
+                    "name": len(self.names),
+                    "category": len(self.categories),
+                    "args": self._add_args(arguments.to_json(losses)),
+                    "step": NO_STEP,
+                    "unfinished": False,
+                    "duration": MARK_DURATION,
+                }
+                marks.append(mark)
+        if not marks:
+            return slices
+        self.names.append("events lost")
+        self.categories.append("ticktrace")
+        return {
+            name: np.r_[column, [mark[name] for mark in marks]] for name, column in slices.items()
+        }
 
 
-def _spare_marks(is_slice: Array, is_span: Array, is_point: Array, track: Array, ns: Array) -> None:
-    """A point needs no mark of its own where the slice before it is a mark at the same time."""
-    at = np.flatnonzero(is_slice)
-    later, before = at[1:], at[:-1]
-    later, before = later[is_point[later]], before[is_point[later]]
-    is_same = (ns[later] == ns[before]) & (track[later] == track[before]) & ~is_span[before]
-    is_slice[later[is_same]] = False
+def _training_ranks(trace: Trace, threads: list[ThreadRows]) -> list[int]:
+    """Returns the ranks of these threads in order, leaving out the samples of hosts."""
+    host_streams = {stream for stream, status in trace.streams.items() if status.role == "host"}
+    return sorted({thread.rank for _, thread in threads if thread.stream not in host_streams})
+
+
+def _redundant_marks(
+    is_slice: Array, is_span: Array, is_point: Array, tracks: Array, ns: Array
+) -> Array:
+    """Finds the flow points that need no mark, since the slice before is one at the same time."""
+    slices = np.flatnonzero(is_slice)
+    is_for_point = is_point[slices[1:]]
+    points = slices[1:][is_for_point]
+    previous = slices[:-1][is_for_point]
+    is_same_place = (ns[points] == ns[previous]) & (tracks[points] == tracks[previous])
+    redundant: Array = points[is_same_place & ~is_span[previous]]
+    return redundant

@@ -1,8 +1,7 @@
-"""A trace's rows as arrays, by thread and time. Each flow is two points."""
+"""Turns a trace's rows into NumPy columns that are sorted by thread and time."""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,113 +10,153 @@ import pyarrow.compute as pc
 from ticktrace_schemas.batch import Strings
 from ticktrace_schemas.rows import KIND_NAMES, Array, Kind
 from ticktrace_store.traces.trace import Trace
+from ticktrace_store.traces.tracks import ThreadInfo
 
-_THREAD = ["stream", "rank", "host", "pid", "tid", "thread"]
-_PROCESS = ["process", "process_order", "thread_order"]
+ThreadRows = tuple[slice, ThreadInfo]
+"""One thread, after the range of `SortedEvents` that has its events."""
+
+_NULL = -1
+# The columns that a flow's row also has for its start, with "peer_" before the name.
+_PEER_COLUMNS = ("stream", "rank", "host", "pid", "tid", "thread")
 
 
-class Events:
-    """A point has the kind of its half, and its flow's number as its value."""
+class SortedEvents:
+    """A trace's events, as the columns `kind`, `ns`, `duration`, `value`, `step` and `flags`.
+
+    The rows of flow halves are left out. Instead, the row of each paired flow becomes two points,
+    of kind FLOW_START and FLOW_END, whose `value` is the flow's number. A null is -1.
+    """
 
     def __init__(self, trace: Trace) -> None:
-        self._rows, self._owners = trace.rows.unify_dictionaries(), _owners(trace)
-        codes, names = self._coded("kind")
-        kinds = np.array([*map(KIND_NAMES.index, names)], np.uint8)[codes]
-        drawn, flows = np.flatnonzero(kinds <= Kind.PROBE), np.flatnonzero(kinds == Kind.FLOW)
-        at, starts = np.r_[drawn, flows, flows], slice(len(drawn), len(drawn) + len(flows))
-        kind, ns, duration = (
-            kinds[at],
-            self._numbers("start_ns")[at],
-            self._numbers("duration_ns")[at],
-        )
-        value = self._numbers("value")[at]
-        kind[starts], kind[starts.stop :] = Kind.FLOW_START, Kind.FLOW_END
-        ns[starts.stop :] += duration[starts.stop :]
-        duration[starts.start :] = -1  # after whatever starts at the same time
-        value[starts.start :] = np.tile(np.arange(1, len(flows) + 1), 2)
+        self._rows = trace.rows.unify_dictionaries()
+        self._capture_owners = _capture_owners(trace)
+        kind_codes, kind_names = self._dictionary_column("kind")
+        row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8)[kind_codes]
+        plain_rows = np.flatnonzero(row_kinds <= Kind.PROBE)
+        flow_rows = np.flatnonzero(row_kinds == Kind.FLOW)
 
-        threads = self._threads(at, starts)
-        order = _in_order(threads, ns, duration)
-        self._at, self.thread = at[order], threads[order]
-        self.kind, self.ns, self.duration, self.value = (
-            a[order] for a in (kind, ns, duration, value)
-        )
-        self.step, self.flags = (self._numbers(name)[self._at] for name in ("step", "flags"))
+        # Until they are sorted, the plain events come first, then all starts, and then all ends.
+        source_rows = np.r_[plain_rows, flow_rows, flow_rows]
+        flow_starts = slice(len(plain_rows), len(plain_rows) + len(flow_rows))
+        flow_ends = slice(flow_starts.stop, None)
+        kind = row_kinds[source_rows]
+        ns = self._number_column("start_ns")[source_rows]
+        duration = self._number_column("duration_ns")[source_rows]
+        value = self._number_column("value")[source_rows]
+        ns[flow_ends] += duration[flow_ends]
+        for points, point_kind in ((flow_starts, Kind.FLOW_START), (flow_ends, Kind.FLOW_END)):
+            kind[points] = point_kind
+            duration[points] = -1  # A point sorts after whatever starts at the same time.
+            value[points] = np.arange(1, len(flow_rows) + 1)
 
-    def texts(self, column: str) -> tuple[Array, list[str]]:
-        codes, texts = self._coded(column)
-        return codes[self._at], texts
+        threads = self._number_threads(source_rows, flow_starts)
+        order = _sort_order(threads, ns, duration)
+        self._source_rows = source_rows[order]
+        self._threads = threads[order]
+        self.kind = kind[order]
+        self.ns = ns[order]
+        self.duration = duration[order]
+        self.value = value[order]
+        self.step = self._number_column("step")[self._source_rows]
+        self.flags = self._number_column("flags")[self._source_rows]
 
-    def threads(self) -> Iterator[tuple[slice, dict[str, Any]]]:
-        """Where each one's events are, and what its rows say of it."""
-        if not len(self.thread):
+    def text_column(self, name: str) -> tuple[Array, list[str]]:
+        """Returns a code for each event, and the list of texts that the codes point into."""
+        codes, texts = self._dictionary_column(name)
+        return codes[self._source_rows], texts
+
+    def threads(self) -> Iterator[ThreadRows]:
+        """Yields each thread, with the range of its events."""
+        event_count = len(self._threads)
+        if not event_count:
             return
-        firsts = np.flatnonzero(np.diff(self.thread, prepend=-1))
-        # A flow's start knows less about its thread than the thread's own events do.
-        own = np.r_[np.flatnonzero(self.kind != Kind.FLOW_START), len(self.thread)]
-        places, stops = own[np.searchsorted(own, firsts)], np.r_[firsts[1:], len(self.thread)]
-        places = np.where(places < stops, places, firsts)
-        columns = [*_THREAD, *(f"peer_{name}" for name in _THREAD), *_PROCESS]
-        rows = self._rows.select(columns).take(self._at[places]).to_pylist()
-        bounds = pairwise([*firsts.tolist(), len(self.thread)])
-        for (first, stop), row, kind in zip(bounds, rows, self.kind[places], strict=True):
-            row |= {name: row[f"peer_{name}"] for name in _THREAD if kind == Kind.FLOW_START}
-            yield (
-                slice(first, stop),
-                row | {"stream": self._owners.get(row["stream"], row["stream"])},
-            )
+        starts = np.flatnonzero(np.diff(self._threads, prepend=-1))
+        stops = np.r_[starts[1:], event_count]
+        # One event describes each thread: its first that is not a flow's start, if it has one. A
+        # flow's start knows less about its thread than the thread's own events do.
+        candidates = np.r_[np.flatnonzero(self.kind != Kind.FLOW_START), event_count]
+        first_candidates = candidates[np.searchsorted(candidates, starts)]
+        samples = np.where(first_candidates < stops, first_candidates, starts)
 
-    def _threads(self, at: Array, starts: slice) -> Array:
-        """Each event's thread, numbered by rank, stream, pid and tid."""
-        streams = Strings()
+        columns = [*ThreadInfo._fields, *(f"peer_{name}" for name in _PEER_COLUMNS)]
+        rows = self._rows.select(columns).take(self._source_rows[samples]).to_pylist()
+        ranges = pairwise([*starts.tolist(), event_count])
+        for (start, stop), row, kind in zip(ranges, rows, self.kind[samples], strict=True):
+            if kind == Kind.FLOW_START:
+                for name in _PEER_COLUMNS:
+                    row[name] = row[f"peer_{name}"]
+            row["stream"] = self._drawn_stream(row["stream"])
+            yield slice(start, stop), ThreadInfo._make(row[name] for name in ThreadInfo._fields)
 
-        def key(name: str) -> Array:
+    def _drawn_stream(self, stream: str) -> str:
+        """Returns the stream on whose threads this stream's events are drawn."""
+        return self._capture_owners.get(stream, stream)
+
+    def _number_threads(self, source_rows: Array, flow_starts: slice) -> Array:
+        """Returns each event's thread, numbered in order of rank, stream, pid and tid."""
+        stream_numbers = Strings()
+
+        def key_column(name: str) -> Array:
             if not name.endswith("stream"):
-                return self._numbers(name)
-            codes, texts = self._coded(name)
-            return np.array([*(streams(self._owners.get(t, t)) for t in texts), 0])[codes]
+                return self._number_column(name)
+            codes, streams = self._dictionary_column(name)
+            numbers = [stream_numbers(self._drawn_stream(stream)) for stream in streams]
+            return np.array([*numbers, 0])[codes]  # A null's code picks the last.
 
-        keys, is_new = [], np.arange(len(at)) == 0
+        keys = []
+        begins_run = np.arange(len(source_rows)) == 0
         for name in ("rank", "stream", "pid", "tid"):
-            keys.append(column := key(name)[at])
-            if starts.stop > starts.start:
-                column[starts] = key(f"peer_{name}")[at[starts]]
-            is_new[1:] |= column[1:] != column[:-1]
-        runs, numbers = np.flatnonzero(is_new), np.zeros(int(is_new.sum()), np.int64)
-        for column in keys:  # Rows come in runs of one thread, so only the runs are sorted.
-            _, places = np.unique(column[runs], return_inverse=True)
-            _, numbers = np.unique(numbers * len(runs) + places, return_inverse=True)
-        return np.repeat(numbers, np.diff(runs, append=len(at)))
+            key = key_column(name)[source_rows]
+            if flow_starts.stop > flow_starts.start:
+                key[flow_starts] = key_column(f"peer_{name}")[source_rows[flow_starts]]
+            keys.append(key)
+            begins_run[1:] |= key[1:] != key[:-1]
 
-    def _numbers(self, name: str) -> Array:
-        column = self._rows[name]
-        return np.asarray(pc.fill_null(column, -1) if column.null_count else column)
+        # Rows come in runs of one thread, so only the runs are sorted, by one more key each time.
+        run_starts = np.flatnonzero(begins_run)
+        run_threads = np.zeros(len(run_starts), np.int64)
+        for key in keys:
+            _, key_order = np.unique(key[run_starts], return_inverse=True)
+            combined = run_threads * len(run_starts) + key_order
+            _, run_threads = np.unique(combined, return_inverse=True)
+        return np.repeat(run_threads, np.diff(run_starts, append=len(source_rows)))
 
-    def _coded(self, name: str) -> tuple[Array, list[str]]:
+    def _number_column(self, name: str) -> Array:
         column = self._rows[name]
-        column = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+        return np.asarray(pc.fill_null(column, _NULL) if column.null_count else column)
+
+    def _dictionary_column(self, name: str) -> tuple[Array, list[str]]:
+        column = self._rows[name]
+        if not pa.types.is_dictionary(column.type):
+            column = column.dictionary_encode()
         column = column.combine_chunks()
-        return np.asarray(pc.fill_null(column.indices, -1)), column.dictionary.to_pylist()
+        return np.asarray(pc.fill_null(column.indices, _NULL)), column.dictionary.to_pylist()
 
 
-def _in_order(threads: Array, ns: Array, durations: Array) -> Array:
-    """Of those that start together, the longer comes first."""
-    order = np.lexsort((ns, threads.astype(np.min_scalar_type(threads.max(initial=0)))))
-    is_tied = (np.diff(ns[order]) == 0) & (np.diff(threads[order]) == 0)
-    if is_tied.any():
-        tied = order[is_tied := np.r_[is_tied, False] | np.r_[False, is_tied]]
+def _sort_order(threads: Array, ns: Array, durations: Array) -> Array:
+    """Sorts by thread and time. Of the events that start together, the longer comes first."""
+    small_threads = threads.astype(np.min_scalar_type(threads.max(initial=0)))  # They sort faster.
+    order = np.lexsort((ns, small_threads))
+    # Ties are rare, so only they are sorted by duration too.
+    ties_with_next = (np.diff(ns[order]) == 0) & (np.diff(threads[order]) == 0)
+    if ties_with_next.any():
+        is_tied = np.r_[ties_with_next, False] | np.r_[False, ties_with_next]
+        tied = order[is_tied]
         order[is_tied] = tied[np.lexsort((-durations[tied], ns[tied], threads[tied]))]
     return order
 
 
-def _owners(trace: Trace) -> dict[str, str]:
-    """A capture is drawn on the threads of its process, where operators nest in its spans."""
-    latest: dict[tuple[object, ...], str] = {}
+def _capture_owners(trace: Trace) -> dict[str, str]:
+    """Maps the stream of each capture to the stream of the process that made it.
+
+    A capture is drawn on the threads of its process, where its operators nest in the spans.
+    """
+    latest_by_process: dict[tuple[object, ...], str] = {}
     owners = {}
     for status in sorted(trace.streams.values(), key=lambda status: status.started_ns):
-        process = status.attempt, status.rank, status.host, status.pid
+        process = (status.attempt, status.rank, status.host, status.pid)
         if status.role != "capture":
-            latest[process] = status.stream
-        elif process in latest:
-            owners[status.stream] = latest[process]
+            latest_by_process[process] = status.stream
+        elif process in latest_by_process:
+            owners[status.stream] = latest_by_process[process]
     return owners

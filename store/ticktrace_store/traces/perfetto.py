@@ -1,10 +1,9 @@
-"""Perfetto's protobuf trace format, as TrackEvent packets.
+"""Writes Perfetto's protobuf trace format, as TrackEvent packets.
 
-Packets are assembled from pieces of wire format, so the few fields used here need no
-protobuf runtime. Field numbers are from Perfetto's `perfetto_trace.proto`.
+The uuid of a thread's track, and the interned id of a name or a category, is its position in the
+drawing's list plus 1, since Perfetto reserves 0.
 """
 
-import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count
@@ -14,229 +13,272 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ticktrace_schemas.rows import NO_STEP, Array
-from ticktrace_store.traces import byte_columns
-from ticktrace_store.traces.arguments import from_json, to_json
-from ticktrace_store.traces.drawing import MARK, Drawing, Items
+from ticktrace_schemas.rows import Array
+from ticktrace_store.traces import byte_columns, protobuf
+from ticktrace_store.traces.arguments import builtin_args, from_json, to_json
+from ticktrace_store.traces.drawing import MARK_DURATION, Drawing, DrawnItems
+from ticktrace_store.traces.perfetto_fields import (
+    TRACE_PACKET,
+    DebugAnnotation,
+    InternedData,
+    LegacyEvent,
+    ProcessDescriptor,
+    ThreadDescriptor,
+    TracePacket,
+    TrackDescriptor,
+    TrackEvent,
+)
+from ticktrace_store.traces.protobuf import (
+    WIDE_VARINT_BYTES,
+    double_field,
+    int_field,
+    message_field,
+    string_field,
+)
 from ticktrace_store.traces.trace import Trace
-from ticktrace_store.traces.tracks import Ids
+from ticktrace_store.traces.tracks import IdAllocator
 
-# TracePacket
-_TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 12, 13, 60
-_STATE_CLEARED, _NEEDS_STATE = 1, 2
-# TrackEvent
-_CATEGORY_IID, _ANNOTATION, _LEGACY, _TYPE, _NAME_IID, _TRACK, _VALUE = 3, 4, 6, 9, 10, 11, 44
-_BEGIN, _END, _INSTANT, _COUNTER = 1, 2, 3, 4
-# TrackDescriptor
-_UUID, _NAME, _PROCESS, _THREAD, _PARENT, _IS_COUNTER = 1, 2, 3, 4, 5, 8
-# InternedData
-_CATEGORIES, _NAMES = 1, 2
-_WIDE = 9  # bytes of a varint of 63 bits
-
-
-def _varint(number: int) -> bytes:
-    number &= (1 << 64) - 1
-    out = bytearray()
-    while number > 127:
-        out.append(number & 127 | 128)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
-
-
-_small = lru_cache(maxsize=4096)(_varint)
-
-
-def _int(field: int, number: int) -> bytes:
-    return _small(field << 3) + _varint(number)
-
-
-def _double(field: int, number: float) -> bytes:
-    return _small(field << 3 | 1) + struct.pack("<d", number)
-
-
-def _bytes(field: int, *parts: bytes) -> bytes:
-    data = b"".join(parts)
-    return _small(field << 3 | 2) + _small(len(data)) + data
-
-
-def _string(field: int, text: str) -> bytes:
-    return _bytes(field, text.encode("utf-8", "backslashreplace"))
-
-
-_IN_SEQUENCE = _int(_SEQUENCE, 1) + _int(_SEQUENCE_FLAGS, _NEEDS_STATE)
+_SEQUENCE_ID = int_field(TracePacket.TRUSTED_PACKET_SEQUENCE_ID, 1)
+_STATE_CLEARED = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_INCREMENTAL_STATE_CLEARED)
+_NEEDS_STATE = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_NEEDS_INCREMENTAL_STATE)
+_TIMESTAMP_KEY = protobuf.int_key(TracePacket.TIMESTAMP)
+_TIMESTAMP_BYTES = len(_TIMESTAMP_KEY) + WIDE_VARINT_BYTES
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
+    """Writes a trace as a sequence of packets."""
     drawing = Drawing(trace)
-    packets = _Packets(drawing, max(-trace.base_ns, 0))
-    file.write(b"".join(packets.preamble()))
-    for chunk in drawing.chunks(drawing.slices):
-        for part in packets.slices(chunk):
-            byte_columns.write(file, part)
-    for items, make in ((drawing.counters, packets.counters), (drawing.points, packets.points)):
-        for chunk in drawing.chunks(items):
-            byte_columns.write(file, make(chunk))
+    # Timestamps cannot be negative.
+    encoder = _PacketEncoder(drawing, shift_ns=max(-trace.base_ns, 0))
+    file.write(b"".join(encoder.preamble()))
+    for chunk in drawing.slice_chunks():
+        for packets in encoder.slices(chunk):
+            byte_columns.write(file, packets)
+    for chunk in drawing.counters.chunks():
+        byte_columns.write(file, encoder.counters(chunk))
+    for chunk in drawing.flow_points.chunks():
+        byte_columns.write(file, encoder.flow_points(chunk))
 
 
-class _Packets:
-    """Perfetto sorts them by time, and keeps the file's order where that is the same."""
+class _PacketEncoder:
+    """Encodes a drawing as packets. Go through `preamble` first, which declares the tracks.
+
+    Perfetto sorts packets by time, and keeps the file's order where that is the same.
+    """
 
     def __init__(self, drawing: Drawing, shift_ns: int) -> None:
-        self._drawing, self._shift_ns = drawing, shift_ns  # Timestamps cannot be negative.
-        self._uuids = count(len(drawing.tracks) + 1)  # A track's is its place, from 1.
-        self._processes: dict[int, tuple[int, int]] = {}  # by pid: its uuid, and its pid here
-        self._counters: dict[tuple[int, str], int] = {}
-        self._args = byte_columns.table(map(_annotations, drawing.args))
+        self._drawing = drawing
+        self._shift_ns = shift_ns
+        self._spare_uuids = count(len(drawing.tracks) + 1)
+        self._process_uuids: dict[int, int] = {}  # by the drawing's pid
+        self._counter_uuids: dict[tuple[int, str], int] = {}  # by process uuid and name
+        self._user_annotations = byte_columns.from_fragments(map(_user_annotations, drawing.args))
 
     def preamble(self) -> Iterator[bytes]:
-        drawing, pids, tids = self._drawing, Ids(least=1), Ids(least=1)
-        interned = (
-            _bytes(table, _int(1, number), _string(2, text))
-            for table, texts in ((_NAMES, drawing.names), (_CATEGORIES, drawing.categories))
-            for number, text in enumerate(texts, 1)
+        """Yields the packets that declare the names, the categories and the tracks."""
+        interned = message_field(
+            TracePacket.INTERNED_DATA,
+            *_interned_strings(InternedData.EVENT_NAMES, self._drawing.names),
+            *_interned_strings(InternedData.EVENT_CATEGORIES, self._drawing.categories),
         )
-        start = _int(_SEQUENCE, 1), _int(_SEQUENCE_FLAGS, _STATE_CLEARED)
-        yield _bytes(1, *start, _bytes(_INTERNED, *interned))
-        for uuid, (process, tid, name, order) in enumerate(drawing.tracks, 1):
-            if process.pid not in self._processes:
-                parent, pid = self._processes[process.pid] = (
-                    next(self._uuids),
-                    pids.take(process.pid),
-                )
-                about = _int(1, pid), _int(3, process.order), _string(6, process.name)
-                yield _descriptor(_int(_UUID, parent), _bytes(_PROCESS, *about))
-            ids = _int(1, self._processes[process.pid][1]), _int(2, tids.take(tid))
-            yield _descriptor(
-                _int(_UUID, uuid), _bytes(_THREAD, *ids, _int(3, order), _string(5, name))
-            )
-        used = zip(
-            drawing.counters["track"].tolist(), drawing.counters["name"].tolist(), strict=True
-        )
-        for parent, name in dict.fromkeys(self._counter(*each) for each in dict.fromkeys(used)):
-            uuid = self._counters[parent, name] = next(self._uuids)
-            about = _int(_PARENT, parent), _string(_NAME, name), _bytes(_IS_COUNTER)
-            yield _descriptor(_int(_UUID, uuid), *about)
+        yield message_field(TRACE_PACKET, _SEQUENCE_ID, _STATE_CLEARED, interned)
+        yield from self._declare_threads()
+        yield from self._declare_counters()
 
-    def slices(self, items: Items) -> Iterator[pa.Array]:
-        """Ends come first, so that a slice is closed before the next begins at the same time."""
-        ns, durations, track = items["ns"], items["duration"], items["track"]
-        if (lasts := durations > 0).any():
-            ends = byte_columns.by_value(track[lasts], lambda track: _on_track(track, _END))
-            yield byte_columns.joined(*self._packets((ns + durations)[lasts], ends))
-        kinds = byte_columns.by_values(
-            track, np.where(durations == MARK, _INSTANT, _BEGIN), _on_track
-        )
-        ours = byte_columns.by_values(items["step"], items["unfinished"], _ours)
-        parts = self._packets(ns, kinds, self._labels(items), self._args.take(items["args"]), ours)
-        if (is_empty := durations == 0).any():
-            ends = byte_columns.by_value(track, lambda track: _on_track(track, _END))
-            parts.append(pc.if_else(is_empty, byte_columns.joined(*self._packets(ns, ends)), b""))
-        yield byte_columns.joined(*parts)
+    def slices(self, items: DrawnItems) -> Iterator[pa.Array]:
+        """Yields the packets of spans and marks.
 
-    def counters(self, items: Items) -> pa.Array:
-        def start(track: int, name: int) -> bytes:
-            uuid = self._counters[self._counter(track, name)]
-            return _int(_TRACK, uuid) + _int(_TYPE, _COUNTER) + _double(_VALUE, 0)[:-8]
-
-        values = _fixed(items["value"].astype("<f8").view(np.uint8).reshape(-1, 8))
-        starts = byte_columns.by_values(items["track"], items["name"], start)
-        return byte_columns.joined(*self._packets(items["ns"], starts, values))
-
-    def points(self, items: Items) -> pa.Array:
-        """`flow_ids` would tie a flow to where its slices begin, and reverse it if the receiver
-        began first. The legacy fields tie it to a moment inside each slice, as JSON does.
+        Ends come first, so that a slice is closed before the next begins at the same time. Only a
+        span of no length has its end right after its own begin.
         """
+        ns = items["ns"]
+        durations = items["duration"]
+        tracks = items["track"]
+        has_length = durations > 0
+        if has_length.any():
+            ends = byte_columns.map_values(tracks[has_length], _slice_end)
+            yield byte_columns.join(*self._packet_columns((ns + durations)[has_length], ends))
 
-        def start(track: int, is_end: int) -> bytes:
-            phase, bind_to_enclosing = _int(2, ord("sf"[is_end])), _int(12, 1)
-            unscoped_id = _int(6, 0)[:-1] + bytes(_WIDE)
-            legacy = _bytes(_LEGACY, phase, bind_to_enclosing, unscoped_id)[:-_WIDE]
-            return _int(_TRACK, track + 1) + legacy
+        is_mark = durations == MARK_DURATION
+        types = np.where(is_mark, TrackEvent.TYPE_INSTANT, TrackEvent.TYPE_SLICE_BEGIN)
+        columns = self._packet_columns(
+            ns,
+            byte_columns.map_pairs(tracks, types, _track_and_type),
+            self._labels(items),
+            self._user_annotations.take(items["args"]),
+            byte_columns.map_pairs(items["step"], items["unfinished"], _builtin_annotations),
+        )
+        is_empty_span = durations == 0
+        if is_empty_span.any():
+            ends = byte_columns.map_values(tracks, _slice_end)
+            end_packets = byte_columns.join(*self._packet_columns(ns, ends))
+            columns.append(pc.if_else(is_empty_span, end_packets, b""))
+        yield byte_columns.join(*columns)
 
-        starts = byte_columns.by_values(items["track"], items["is_end"], start)
-        ids = _wide(items["value"].astype(np.int64))
-        return byte_columns.joined(*self._packets(items["ns"], self._labels(items), starts, ids))
+    def counters(self, items: DrawnItems) -> pa.Array:
+        """Encodes counter values, on one track for each process and name."""
 
-    def _counter(self, track: int, name: int) -> tuple[int, str]:
-        return self._processes[self._drawing.tracks[track].process.pid][0], self._drawing.names[
-            name
-        ]
+        def before_value(track: int, name: int) -> bytes:
+            uuid = self._counter_uuids[self._counter_key(track, name)]
+            return (
+                int_field(TrackEvent.TRACK_UUID, uuid)
+                + int_field(TrackEvent.TYPE, TrackEvent.TYPE_COUNTER)
+                + protobuf.double_key(TrackEvent.DOUBLE_COUNTER_VALUE)
+            )
 
-    def _labels(self, items: Items) -> pa.Array:
+        heads = byte_columns.map_pairs(items["track"], items["name"], before_value)
+        values = protobuf.double_column(items["value"])
+        return byte_columns.join(*self._packet_columns(items["ns"], heads, values))
+
+    def flow_points(self, items: DrawnItems) -> pa.Array:
+        """Encodes the starts and ends of flows, as legacy events.
+
+        `flow_ids` would tie a flow to where its slices begin, and reverse it if the receiver began
+        first. The legacy fields tie it to a moment inside each slice, as JSON does.
+        """
+        heads = byte_columns.map_pairs(items["track"], items["is_end"], _before_flow_id)
+        ids = protobuf.wide_varint_column(items["value"].astype(np.int64))
+        columns = self._packet_columns(items["ns"], self._labels(items), heads, ids)
+        return byte_columns.join(*columns)
+
+    def _declare_threads(self) -> Iterator[bytes]:
+        """Yields a descriptor for each thread's track, after one for its process."""
+        # Here an id must not be 0, and a tid must be unique in the whole trace.
+        pid_allocator = IdAllocator(min_id=1)
+        tid_allocator = IdAllocator(min_id=1)
+        written_pids: dict[int, int] = {}  # by the drawing's pid
+        for uuid, track in enumerate(self._drawing.tracks, 1):
+            process = track.process
+            if process.pid not in written_pids:
+                written_pids[process.pid] = pid_allocator.allocate(process.pid)
+                self._process_uuids[process.pid] = next(self._spare_uuids)
+                descriptor = message_field(
+                    TrackDescriptor.PROCESS,
+                    int_field(ProcessDescriptor.PID, written_pids[process.pid]),
+                    int_field(ProcessDescriptor.LEGACY_SORT_INDEX, process.order),
+                    string_field(ProcessDescriptor.PROCESS_NAME, process.name),
+                )
+                yield _track_packet(self._process_uuids[process.pid], descriptor)
+            descriptor = message_field(
+                TrackDescriptor.THREAD,
+                int_field(ThreadDescriptor.PID, written_pids[process.pid]),
+                int_field(ThreadDescriptor.TID, tid_allocator.allocate(track.tid)),
+                int_field(ThreadDescriptor.LEGACY_SORT_INDEX, track.order),
+                string_field(ThreadDescriptor.THREAD_NAME, track.name),
+            )
+            yield _track_packet(uuid, descriptor)
+
+    def _declare_counters(self) -> Iterator[bytes]:
+        counters = self._drawing.counters
+        pairs = zip(counters["track"].tolist(), counters["name"].tolist(), strict=True)
+        for track, name_code in dict.fromkeys(pairs):
+            key = self._counter_key(track, name_code)
+            if key in self._counter_uuids:
+                continue
+            self._counter_uuids[key] = next(self._spare_uuids)
+            process_uuid, name = key
+            yield _track_packet(
+                self._counter_uuids[key],
+                int_field(TrackDescriptor.PARENT_UUID, process_uuid),
+                string_field(TrackDescriptor.NAME, name),
+                message_field(TrackDescriptor.COUNTER),
+            )
+
+    def _counter_key(self, track: int, name: int) -> tuple[int, str]:
+        pid = self._drawing.tracks[track].process.pid
+        return self._process_uuids[pid], self._drawing.names[name]
+
+    def _labels(self, items: DrawnItems) -> pa.Array:
+        """Encodes each item's name, and its category unless that is empty."""
+
         def label(name: int, category: int) -> bytes:
-            has_category = bool(self._drawing.categories[category])
-            return _int(_NAME_IID, name + 1) + _int(_CATEGORY_IID, category + 1) * has_category
+            fields = int_field(TrackEvent.NAME_IID, name + 1)
+            if self._drawing.categories[category]:
+                fields += int_field(TrackEvent.CATEGORY_IIDS, category + 1)
+            return fields
 
-        return byte_columns.by_values(items["name"], items["category"], label)
+        return byte_columns.map_pairs(items["name"], items["category"], label)
 
-    def _packets(self, ns: Array, *event: pa.Array) -> list[pa.Array]:
-        """The columns of a packet for each of these TrackEvents. Its timestamp comes last."""
-        sizes = sum(map(byte_columns.lengths, event), np.zeros(len(ns), np.int64))
-        return [
-            byte_columns.by_value(sizes, _header),
-            *event,
-            _wide(ns + self._shift_ns, _TIMESTAMP),
-        ]
-
-
-def _header(size: int) -> bytes:
-    start = _IN_SEQUENCE + _small(_EVENT << 3 | 2) + _varint(size)
-    return _small(1 << 3 | 2) + _varint(len(start) + size + 1 + _WIDE) + start
+    def _packet_columns(self, ns: Array, *event_columns: pa.Array) -> list[pa.Array]:
+        """Wraps the columns of TrackEvents in those of packets: a header, and a timestamp after."""
+        event_sizes = sum(map(byte_columns.lengths, event_columns), np.zeros(len(ns), np.int64))
+        headers = byte_columns.map_values(event_sizes, _packet_header)
+        timestamps = protobuf.wide_varint_column(ns + self._shift_ns, key=_TIMESTAMP_KEY)
+        return [headers, *event_columns, timestamps]
 
 
-def _on_track(track: int, kind: int) -> bytes:
-    return _int(_TRACK, track + 1) + _int(_TYPE, kind)
+def _interned_strings(table: int, texts: list[str]) -> Iterator[bytes]:
+    for iid, text in enumerate(texts, 1):
+        yield message_field(
+            table,
+            int_field(InternedData.ENTRY_IID, iid),
+            string_field(InternedData.ENTRY_NAME, text),
+        )
 
 
-def _ours(step: int, unfinished: int) -> bytes:
-    ours = ({} if step == NO_STEP else {"step": step}) | (
-        {"unfinished": True} if unfinished else {}
+def _track_packet(uuid: int, *fields: bytes) -> bytes:
+    uuid_field = int_field(TrackDescriptor.UUID, uuid)
+    descriptor = message_field(TracePacket.TRACK_DESCRIPTOR, uuid_field, *fields)
+    return message_field(TRACE_PACKET, _SEQUENCE_ID, descriptor)
+
+
+def _packet_header(event_size: int) -> bytes:
+    """Encodes all of a packet that comes before the fields of a TrackEvent of this size."""
+    event_header = protobuf.message_header(TracePacket.TRACK_EVENT, event_size)
+    head = _SEQUENCE_ID + _NEEDS_STATE + event_header
+    return protobuf.message_header(TRACE_PACKET, len(head) + event_size + _TIMESTAMP_BYTES) + head
+
+
+def _track_and_type(track: int, event_type: int) -> bytes:
+    return int_field(TrackEvent.TRACK_UUID, track + 1) + int_field(TrackEvent.TYPE, event_type)
+
+
+def _slice_end(track: int) -> bytes:
+    return _track_and_type(track, TrackEvent.TYPE_SLICE_END)
+
+
+def _before_flow_id(track: int, is_end: int) -> bytes:
+    """Encodes a flow point's track and its legacy event, up to the wide varint of its id."""
+    legacy = (
+        int_field(LegacyEvent.PHASE, ord("f" if is_end else "s"))
+        + int_field(LegacyEvent.BIND_TO_ENCLOSING, True)
+        + protobuf.int_key(LegacyEvent.UNSCOPED_ID)
     )
-    return b"".join(map(_annotation, ours, ours.values()))
+    header = protobuf.message_header(TrackEvent.LEGACY_EVENT, len(legacy) + WIDE_VARINT_BYTES)
+    return int_field(TrackEvent.TRACK_UUID, track + 1) + header + legacy
 
 
-def _wide(numbers: Array, field: int | None = None) -> pa.Array:
-    """Varints of one width, which the format allows and Unix nanoseconds need anyway."""
-    digits = np.empty((len(numbers), 1 + _WIDE), np.uint8)
-    digits[:, 0] = (field or 0) << 3
-    for at in range(_WIDE):
-        digits[:, 1 + at] = numbers >> 7 * at & 127 | 128 * (at < _WIDE - 1)
-    return _fixed(digits if field else digits[:, 1:])
+def _builtin_annotations(step: int, unfinished: int) -> bytes:
+    args = builtin_args(step, unfinished)
+    return b"".join(map(_annotation, args.keys(), args.values()))
 
 
-def _fixed(rows: Array) -> pa.Array:
-    offsets = np.arange(len(rows) + 1) * rows.shape[1]
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(np.ascontiguousarray(rows))]
-    return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
-
-
-def _descriptor(*fields: bytes) -> bytes:
-    return _bytes(1, _int(_SEQUENCE, 1), _bytes(_DESCRIPTOR, *fields))
-
-
-def _annotations(args: str) -> bytes:
+def _user_annotations(args_json: str) -> bytes:
     try:
-        found = from_json(args)
-        return b"".join(map(_annotation, found, found.values()))
+        args = from_json(args_json)
+        return b"".join(map(_annotation, args, args.values()))
     except (ValueError, RecursionError):  # A number or a depth is too much for Python.
-        return _annotation("text", args)
+        return _annotation("text", args_json)
 
 
 def _annotation(name: str, value: object) -> bytes:
-    return _bytes(_ANNOTATION, _annotation_name(name), _annotation_value(value))
+    return message_field(
+        TrackEvent.DEBUG_ANNOTATIONS, _annotation_name(name), _annotation_value(value)
+    )
 
 
 @lru_cache(maxsize=4096)
 def _annotation_name(name: str) -> bytes:
-    return _string(10, name or '""')
+    return string_field(DebugAnnotation.NAME, name or '""')
 
 
 def _annotation_value(value: object) -> bytes:
+    """Encodes a scalar as itself, and anything else as its JSON."""
     if isinstance(value, bool):
-        return _int(2, value)
+        return int_field(DebugAnnotation.BOOL_VALUE, value)
     if isinstance(value, int) and -(1 << 63) <= value < 1 << 63:
-        return _int(4, value)
+        return int_field(DebugAnnotation.INT_VALUE, value)
     if isinstance(value, float):
-        return _double(5, value)
-    return _string(6, value if isinstance(value, str) else to_json(value))
+        return double_field(DebugAnnotation.DOUBLE_VALUE, value)
+    text = value if isinstance(value, str) else to_json(value)
+    return string_field(DebugAnnotation.STRING_VALUE, text)

@@ -1,4 +1,4 @@
-"""What a trace file is written from."""
+"""The input of every trace writer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,35 +8,47 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.status import Status
 
-DRAWN = ["span", "mark", "counter", "probe"]
+_DRAWN_KINDS = ["span", "mark", "counter", "probe", "flow"]
 
 
 @dataclass
 class Trace:
+    """Rows of the store that are to be one trace file, with what is known of their streams."""
+
     rows: pa.Table
     streams: Mapping[str, Status]
     # For each stream that the trace is about, with rows or without: its events lost on the way.
     missing: Mapping[str, int] = field(default_factory=dict)
     progress: Callable[[int, int], None] = lambda done, total: None
-    given_base_ns: int | None = None
+    given_base_ns: int | None = None  # It overrides `base_ns`.
 
     @property
     def base_ns(self) -> int:
+        """The Unix time that a file's times may count from: the earliest in the trace, or 0."""
         if self.given_base_ns is not None:
             return self.given_base_ns
-        start = self.rows["start_ns"]
-        earliest = pc.min_element_wise(start, pc.add(start, self.rows["duration_ns"]))
-        marks = (status.seen_ns for status in self.lost_without_rows())
-        return min([*marks, *([pc.min(earliest).as_py()] if len(start) else [])], default=0)
+        times_ns = [status.seen_ns for status in self.lossy_streams_without_rows()]
+        if len(self.rows):
+            starts_ns = self.rows["start_ns"]
+            # A skewed flow ends before it starts.
+            ends_ns = pc.add(starts_ns, self.rows["duration_ns"])
+            times_ns.append(pc.min(pc.min_element_wise(starts_ns, ends_ns)).as_py())
+        return min(times_ns, default=0)
 
-    def lost(self, stream: str) -> dict[str, int]:
+    def losses(self, stream: str) -> dict[str, int]:
+        """Counts a stream's `dropped` and `missing` events. It is empty if both are 0."""
         status = self.streams.get(stream)
-        lost = {"dropped": status.dropped if status else 0, "missing": self.missing.get(stream, 0)}
-        return lost if any(lost.values()) else {}
+        losses = {
+            "dropped": status.dropped if status else 0,
+            "missing": self.missing.get(stream, 0),
+        }
+        return losses if any(losses.values()) else {}
 
-    def lost_without_rows(self) -> list[Status]:
-        if not (lost := [self.streams[key] for key in self.missing if self.lost(key)]):
+    def lossy_streams_without_rows(self) -> list[Status]:
+        """Returns the streams that have lost events, and have nothing else to draw."""
+        lossy = [self.streams[stream] for stream in self.missing if self.losses(stream)]
+        if not lossy:
             return []
-        drawn = self.rows.select(["stream", "kind"]).filter(pc.field("kind").isin([*DRAWN, "flow"]))
-        present = set(pc.unique(drawn["stream"]).to_pylist())
-        return [status for status in lost if status.stream not in present]
+        drawn = self.rows.select(["stream", "kind"]).filter(pc.field("kind").isin(_DRAWN_KINDS))
+        drawn_streams = set(pc.unique(drawn["stream"]).to_pylist())
+        return [status for status in lossy if status.stream not in drawn_streams]

@@ -1,68 +1,102 @@
 """A trace's processes and tracks: their ids, names and order."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ticktrace_store.traces.trace import Trace
 
-_LARGEST_ID = (1 << 31) - 1
+_MAX_ID = (1 << 31) - 1
+
+
+class ThreadInfo(NamedTuple):
+    """The columns of the store that describe an event's thread."""
+
+    stream: str
+    rank: int
+    host: str
+    pid: int
+    tid: int
+    thread: str
+    process: str
+    process_order: int
+    thread_order: int
 
 
 @dataclass(frozen=True)
-class Process:
+class DrawnProcess:
+    """A group of tracks. Its pid is unique in the trace, and so may not be the real one."""
+
     pid: int
     name: str
     order: int
 
 
 class Track(NamedTuple):
-    process: Process
+    """One row of the timeline: a thread, or one of its overlap lanes."""
+
+    process: DrawnProcess
     tid: int
     name: str
     order: int
 
 
-class Ids:
-    """Keeps an id where it is valid and free, and else gives another."""
+class IdAllocator:
+    """Hands out unique pids or tids of 31 bits, and keeps the real ones where it can."""
 
-    def __init__(self, least: int = 0) -> None:
+    def __init__(self, min_id: int = 0) -> None:
+        self._min_id = min_id
         self._used: set[int] = set()
-        self._least, self._spare = least, _LARGEST_ID
+        self._next_spare = _MAX_ID
 
-    def take(self, wanted: int = -1) -> int:
-        while wanted in self._used or not self._least <= wanted <= _LARGEST_ID:
-            wanted, self._spare = self._spare, self._spare - 1
-        self._used.add(wanted)
-        return wanted
+    def allocate(self, preferred: int = -1) -> int:
+        """Returns `preferred` if it is valid and free, or else the highest id that is."""
+        chosen = preferred
+        while chosen in self._used or not self._min_id <= chosen <= _MAX_ID:
+            chosen = self._next_spare
+            self._next_spare -= 1
+        self._used.add(chosen)
+        return chosen
 
 
-class Tracks:
+class TrackTable:
+    """Builds the list of a trace's tracks, a thread at a time."""
+
     def __init__(self, trace: Trace, is_one_rank: bool) -> None:
-        self.all: list[Track] = []
-        self._streams, self._is_one_rank, self._pids = trace.streams, is_one_rank, Ids()
-        self._processes: dict[tuple[str, int], tuple[Process, Ids]] = {}
+        self.tracks: list[Track] = []
+        self._streams = trace.streams
+        self._is_one_rank = is_one_rank
+        self._pids = IdAllocator()
+        # By stream and real pid: the process, and the allocator of its tids.
+        self._processes: dict[tuple[str, int], tuple[DrawnProcess, IdAllocator]] = {}
 
-    def add(self, about: dict[str, Any], lanes: int) -> int:
-        """Takes a row of a thread, and gives the number of the first of its tracks."""
-        if (key := (about["stream"], about["pid"])) not in self._processes:
-            order = about["process_order"] if self._is_one_rank else about["rank"]
-            process = Process(self._pids.take(about["pid"]), self._process_name(about), order)
-            self._processes[key] = process, Ids()
-        (process, tids), first = self._processes[key], len(self.all)
-        name, order = about["thread"] or f"thread {about['tid']}", about["thread_order"]
-        tid = tids.take(about["tid"] or process.pid)  # To Perfetto, tid 0 is the pid.
-        self.all.append(
-            Track(process, tid if about["tid"] or tid != process.pid else 0, name, order)
-        )
-        for lane in range(1, lanes):
-            self.all.append(Track(process, tids.take(), f"{name} (overlap {lane})", order))
-        return first
+    def add_thread(self, info: ThreadInfo, lane_count: int) -> int:
+        """Adds a track for each of a thread's lanes, and returns the position of the first."""
+        key = (info.stream, info.pid)
+        if key not in self._processes:
+            self._processes[key] = self._new_process(info), IdAllocator()
+        process, tids = self._processes[key]
 
-    def _process_name(self, about: dict[str, Any]) -> str:
-        name, status = f"rank {about['rank']}", self._streams.get(about["stream"])
+        # To Perfetto, tid 0 means the pid, so a thread with tid 0 has to reserve that.
+        tid = tids.allocate(info.tid or process.pid)
+        if info.tid == 0 and tid == process.pid:
+            tid = 0
+        name = info.thread or f"thread {info.tid}"
+        first_track = len(self.tracks)
+        self.tracks.append(Track(process, tid, name, info.thread_order))
+        for lane in range(1, lane_count):
+            lane_name = f"{name} (overlap {lane})"
+            self.tracks.append(Track(process, tids.allocate(), lane_name, info.thread_order))
+        return first_track
+
+    def _new_process(self, info: ThreadInfo) -> DrawnProcess:
+        order = info.process_order if self._is_one_rank else info.rank
+        return DrawnProcess(self._pids.allocate(info.pid), self._process_name(info), order)
+
+    def _process_name(self, info: ThreadInfo) -> str:
+        status = self._streams.get(info.stream)
         if status and status.role == "host":
-            return f"host {about['host']}"
-        if about["process"] or (status and status.imported):
-            return f"{name}: {about['process'] or about['pid']}"
+            return f"host {info.host}"
+        if info.process or (status and status.imported):
+            return f"rank {info.rank}: {info.process or info.pid}"
         role = " worker" if status and status.role == "worker" else ""
-        return f"{name}{role} ({about['host']}, pid {about['pid']})"
+        return f"rank {info.rank}{role} ({info.host}, pid {info.pid})"
