@@ -10,7 +10,7 @@ def sasl(path):
     return Security(sasl_mechanism="plain", sasl_username="u", sasl_password_file=str(path))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\n  \n"])
 def test_a_password_file_reads_the_same_however_it_was_saved(tmp_path, encoding, ending):
     (path := tmp_path / "password").write_bytes(f" pä55 {ending}".encode(encoding))
@@ -21,9 +21,24 @@ def test_a_password_file_reads_the_same_however_it_was_saved(tmp_path, encoding,
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_ca_file_reads_however_it_was_saved(tmp_path, encoding):
+    certificate(tmp_path, "ca")
+    path = tmp_path / "ca.pem"
+    path.write_text("# Zürich\n" + path.read_text(), encoding, newline="\r\n")
+    context = Security(tls_ca_file=str(path)).client_settings()["ssl_context"]
+    assert context.cert_store_stats()["x509"] == 1
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"\n", "on one line"), (b"s3cret\nmore", "on one line"), (b"s3cret\xff", "not text")],
+    [
+        (b"\n", "on one line"),
+        (b"s3cret\nmore", "on one line"),
+        (b"s3cret\rmore", "on one line"),
+        (b"s3cret\xff", "not text"),
+        ("s3cret".encode("utf-16") + b"x", "not text"),
+    ],
 )
 def test_a_wrong_password_file_is_named_and_not_quoted(tmp_path, content, cause):
     (path := tmp_path / "password").write_bytes(content)
