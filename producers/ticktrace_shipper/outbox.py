@@ -182,7 +182,7 @@ class Outbox:
 
     def _failed(self, error: Exception) -> None:
         is_ours = isinstance(error, RetryLater | BadInput)
-        self._stats.failed(RetryLater(str(error) if is_ours else repr(error)))
+        self._stats.note_failure(RetryLater(str(error) if is_ours else repr(error)))
         with self._changed:
             if not self.error:
                 self.failing_since = time.monotonic()

@@ -20,7 +20,7 @@ from ticktrace_schemas.packing import unpack
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport import expansion, watchdog
 from ticktrace_transport.kafka_log import clients
-from ticktrace_transport.kafka_log.consumer import Consumer
+from ticktrace_transport.kafka_log.consumer import KafkaLogConsumer
 
 
 @pytest.fixture
@@ -116,14 +116,14 @@ def break_inside(client):
 def test_a_consumer_that_stops_making_progress_is_replaced(on_kafka, log, monkeypatch, fault):
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)
     monkeypatch.setattr(clients, "HUNG_SECONDS", 3)
-    fetch, faults = Consumer._fetch, [fault]
+    fetch, faults = KafkaLogConsumer._fetch, [fault]
 
     def faulty(consumer, timeout):
         if faults and consumer._in_group:
             faults.pop()(consumer._client)
         return fetch(consumer, timeout)
 
-    monkeypatch.setattr(Consumer, "_fetch", faulty)
+    monkeypatch.setattr(KafkaLogConsumer, "_fetch", faulty)
     publish(log, raw(event()))
     (crew := WorkerGroup([wiring.convert(on_kafka.settings)])).start()
     try:

@@ -100,7 +100,7 @@ def test_a_worker_whose_polls_keep_failing_runs_out_of_patience(log, monkeypatch
     def away(consumer, timeout):
         raise RetryLater("away")
 
-    monkeypatch.setattr(embedded._Consumer, "poll", away)
+    monkeypatch.setattr(embedded._EmbeddedConsumer, "poll", away)
     worker = Worker(log, "convert", lambda: Convert(1, 1, 1))
     worker.stats.patience_seconds = 0.5
     with pytest.raises(Stopped, match="away"):
@@ -118,8 +118,8 @@ def test_what_failed_calls_held_is_freed_during_an_outage(monkeypatch):
         if len(most) < 5:
             raise RetryLater("away") from OSError(Records())
 
-    monkeypatch.setattr(stats, "_COLLECT_SECONDS", 0)
-    monkeypatch.setattr(stats, "_LONGEST_BACKOFF", 0)
+    monkeypatch.setattr(stats, "_GC_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(stats, "_MAX_BACKOFF_SECONDS", 0)
     held, most = weakref.WeakSet(), []
     stats.Stats("convert").retry(failing, threading.Event())
     assert max(most) == 1

@@ -1,1 +1,1 @@
-"""Internal. The log, on Kafka or on SQLite, and the loop that runs a step on it."""
+"""Internal. The log, on Kafka or on SQLite, and the loop that runs a stage on it."""

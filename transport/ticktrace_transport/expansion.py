@@ -11,15 +11,21 @@ from ticktrace_schemas.errors import BadRecord
 
 MAX_EXPANDED_BYTES = 4 << 20
 _TOO_LARGE = f"it expands past the limit of {MAX_EXPANDED_BYTES} bytes"
-_LZ4_BEST_RATIO = 255
-# Java's snappy writes this, two version numbers, and then blocks that each follow their size.
-_XERIAL_MAGIC, _XERIAL_HEADER_SIZE, _XERIAL_BLOCK_SIZE = b"\x82SNAPPY\0", 16, struct.Struct(">I")
+_ZSTD_READ_BYTES = 128 << 10
+_GZIP_WBITS = 16 + zlib.MAX_WBITS  # This tells zlib to expect a gzip header.
+_LZ4_MAX_RATIO = 255
+# Java's snappy writes this magic, two version numbers, and then blocks that each follow their size.
+_XERIAL_MAGIC = b"\x82SNAPPY\0"
+_XERIAL_HEADER_SIZE = 16
+_XERIAL_BLOCK_SIZE = struct.Struct(">I")
 
 
 def expand(codec: str, data: bytes) -> bytes:
+    """Decompresses data. Raises BadRecord if it is damaged, too large, or of an unknown codec."""
     if codec not in _CODECS:
         raise BadRecord(f"it is compressed with {codec}, and only {', '.join(_CODECS)} are read")
-    parts, size = [], 0
+    parts = []
+    size = 0
     try:
         for part in _CODECS[codec](data):
             parts.append(part)
@@ -33,38 +39,41 @@ def expand(codec: str, data: bytes) -> bytes:
 
 def _zstd(data: bytes) -> Iterator[bytes]:
     reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-    while part := reader.read(1 << 17):
+    while part := reader.read(_ZSTD_READ_BYTES):
         yield part
 
 
 def _gzip(data: bytes) -> Iterator[bytes]:
-    yield zlib.decompressobj(wbits=31).decompress(data, MAX_EXPANDED_BYTES + 1)
+    yield zlib.decompressobj(_GZIP_WBITS).decompress(data, max_length=MAX_EXPANDED_BYTES + 1)
 
 
 def _lz4(data: bytes) -> Iterator[bytes]:
-    room = bytearray(min(_LZ4_BEST_RATIO * len(data), MAX_EXPANDED_BYTES + 1))
+    buffer = bytearray(min(_LZ4_MAX_RATIO * len(data), MAX_EXPANDED_BYTES + 1))
     try:
-        size = cramjam.lz4.decompress_into(data, room)
+        size = cramjam.lz4.decompress_into(data, buffer)
     except cramjam.DecompressionError as error:
         raise BadRecord(f"it is not whole lz4, or {_TOO_LARGE}: {error}") from None
-    yield bytes(room[:size])
+    yield bytes(buffer[:size])
 
 
 def _snappy(data: bytes) -> Iterator[bytes]:
-    for block in _xerial_blocks(data) if data.startswith(_XERIAL_MAGIC) else [data]:
+    blocks = _xerial_blocks(data) if data.startswith(_XERIAL_MAGIC) else [data]
+    for block in blocks:
         if cramjam.snappy.decompress_raw_len(block) > MAX_EXPANDED_BYTES:
             raise BadRecord(_TOO_LARGE)
         yield bytes(cramjam.snappy.decompress_raw(block))
 
 
 def _xerial_blocks(data: bytes) -> Iterator[bytes]:
-    end = _XERIAL_HEADER_SIZE
-    while end < len(data):
-        start = end + _XERIAL_BLOCK_SIZE.size
-        end = start + _XERIAL_BLOCK_SIZE.unpack_from(data, end)[0]
-        yield data[start:end]
+    position = _XERIAL_HEADER_SIZE
+    while position < len(data):
+        (size,) = _XERIAL_BLOCK_SIZE.unpack_from(data, position)
+        position += _XERIAL_BLOCK_SIZE.size
+        yield data[position : position + size]
+        position += size
 
 
+# Each yields the expanded data in parts, none of which is much larger than the limit.
 _CODECS: dict[str, Callable[[bytes], Iterator[bytes]]] = {
     "zstd": _zstd,
     "gzip": _gzip,

@@ -3,19 +3,32 @@
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Consumer, Log
 
+_PARTITION = 0
+
 
 class Lease:
-    def __init__(self, log: Log) -> None:
-        self._log, self._held = log, False
-        self._member: Consumer | None = None
+    """One replica's bid for a lease. It joins the lease's group when it is first polled."""
 
-    def held(self, name: str) -> bool:
-        """Has to be called often, like a poll. May raise RetryLater."""
-        self._member = self._member or self._log.join(name, Topic.CONTROL)
-        polled = self._member.poll(0)
-        self._held = 0 in polled.assigned or (self._held and 0 not in polled.revoked)
-        return self._held
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._consumer: Consumer | None = None
+        self._is_held = False
+
+    def poll(self, name: str) -> bool:
+        """Returns whether this replica holds the lease of this name.
+
+        It has to be called as often as any consumer's poll. May raise RetryLater.
+        """
+        if self._consumer is None:
+            self._consumer = self._log.join(name, Topic.CONTROL)
+        polled = self._consumer.poll(timeout=0)
+        if _PARTITION in polled.revoked:
+            self._is_held = False
+        if _PARTITION in polled.assigned:
+            self._is_held = True
+        return self._is_held
 
     def close(self) -> None:
-        if self._member:
-            self._member.close()
+        """Leaves the group, so that another replica gets the lease."""
+        if self._consumer:
+            self._consumer.close()

@@ -9,10 +9,14 @@ from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import Message
 from ticktrace_schemas.topics import Topic
 
-POLL_BYTES, POLL_RECORDS = 8 << 20, 4000  # A poll stops soon after either, whatever is waiting.
+# A poll stops soon after it has reached either, however much is waiting.
+MAX_POLL_BYTES = 8 << 20
+MAX_POLL_RECORDS = 4000
 
 
 class MissingTopic(RetryLater):
+    """The broker shows no topic of this name to this user."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"topic {name} does not exist, or this user has no ACL on it;"
@@ -25,6 +29,8 @@ class LogReplaced(RetryLater):
 
 
 class Entry(NamedTuple):
+    """An encoded message that is to be appended to a partition."""
+
     topic: Topic
     partition: int
     value: bytes
@@ -32,6 +38,8 @@ class Entry(NamedTuple):
 
 
 class Record(NamedTuple):
+    """An encoded message that has been read from a partition."""
+
     partition: int
     offset: int
     time_ms: int  # Unix, when the log appended it
@@ -39,19 +47,25 @@ class Record(NamedTuple):
     fault: str = ""  # why the log could not expand it; the value is then as it is stored
 
     def decode(self, topic: Topic) -> Message:
+        """Returns the message. Raises BadRecord if the record cannot be read."""
         if self.fault:
             raise BadRecord(self.fault)
         return codec.decode(topic, self.value)
 
 
 class Checkpoint(NamedTuple):
+    """What a group commits for one partition."""
+
     offset: int  # where a successor starts to read
     progress: int  # the first offset that no worker has handled; above `offset` while state is held
 
 
 @dataclass
-class Polled:
-    """In the order that they happened. A partition may be both revoked and assigned."""
+class PollResult:
+    """What one poll brought, with the fields in the order in which they happened.
+
+    A partition may be both revoked and assigned.
+    """
 
     revoked: list[int] = field(default_factory=list)
     assigned: dict[int, Checkpoint] = field(default_factory=dict)
@@ -59,45 +73,56 @@ class Polled:
 
 
 class Consumer(Protocol):
-    """For one thread."""
+    """Reads the partitions of one topic. Use it from one thread."""
 
-    def poll(self, timeout: float) -> Polled:
+    def poll(self, timeout: float) -> PollResult:
         """Waits up to `timeout` seconds for records, and longer while a group is forming."""
 
     def end(self, partition: int) -> int:
-        """The partition's end as the last poll saw it. Never blocks."""
+        """Returns the partition's end offset as the last poll saw it. Never blocks."""
 
     def commit(self, checkpoints: Mapping[int, Checkpoint]) -> None:
-        """Raises RetryLater if the log is away or the partitions have gone to another member."""
+        """Stores the group's checkpoints for these partitions.
+
+        Raises RetryLater if the log is away, or if the partitions have gone to another member.
+        """
 
     def close(self) -> None:
-        """Hands the partitions back."""
+        """Hands the partitions back to the group."""
 
 
 class Log(Protocol):
-    """For one thread. Calls block for a bounded time, then raise RetryLater; none needs cleanup."""
+    """Topics of partitions of records. Use it from one thread.
+
+    A call blocks for a bounded time and then raises RetryLater. It can simply be made again.
+    """
 
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
-        """Creates those that are missing, and lists them. None takes the back end's default."""
+        """Creates the topics that are missing, and returns them. None is the back end's default."""
 
     def misconfigurations(self, topics: Sequence[Topic] = tuple(Topic)) -> list[str]:
-        """Settings of the topics that the pipeline cannot rely on, each with its fix."""
+        """Describes each setting of the topics that the pipeline cannot rely on, with its fix."""
 
-    def partitions(self, topic: Topic) -> int: ...
+    def partitions(self, topic: Topic) -> int:
+        """Returns how many partitions a topic has."""
 
     def bounds(self, topic: Topic) -> list[range]:
-        """The offsets that each partition holds."""
+        """Returns the offsets that each partition holds."""
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Returns when all are acknowledged, in order. After a failure some may be there."""
+        """Appends entries in order, and returns when all are acknowledged.
+
+        After a failure, some of them may be in the log.
+        """
 
     def checkpoints(self, group: str, topic: Topic) -> list[Checkpoint]:
-        """The group's commit for each partition; zeros where it has made none."""
+        """Returns the group's commit for each partition, with zeros where it has made none."""
 
     def join(self, group: str, topic: Topic) -> Consumer:
-        """Shares the topic's partitions with the group's other members."""
+        """Returns a consumer that shares the topic's partitions with the group's other members."""
 
     def read(self, topic: Topic, offsets: Sequence[int]) -> Consumer:
-        """Reads every partition from these offsets, outside any group."""
+        """Returns a consumer of every partition from these offsets, outside any group."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Closes the log's connections. A later call opens them again."""

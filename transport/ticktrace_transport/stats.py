@@ -1,4 +1,4 @@
-"""A worker's own measurements: throughput, cost, lag and health."""
+"""A worker's own measurements (throughput, cost, lag and health), and the retries behind them."""
 
 import gc
 import logging
@@ -15,44 +15,54 @@ from ticktrace_schemas.metrics import Metric, Sample
 
 _T = TypeVar("_T")
 _COUNTERS = (
-    *(metrics.RECORDS, metrics.BYTES, metrics.WORKER_EVENTS),
-    *(metrics.EXPIRED, metrics.BAD_RECORDS, metrics.RETRIES, metrics.RESTARTS),
+    metrics.RECORDS,
+    metrics.BYTES,
+    metrics.WORKER_EVENTS,
+    metrics.EXPIRED,
+    metrics.BAD_RECORDS,
+    metrics.RETRIES,
+    metrics.RESTARTS,
 )
-_STUCK_SECONDS, _LONGEST_BACKOFF, _REPEAT_WARNING_SECONDS = 120, 5.0, 60
-_COLLECT_SECONDS = 10
+_STUCK_SECONDS = 120
+_FIRST_BACKOFF_SECONDS = 0.1
+_MAX_BACKOFF_SECONDS = 5.0
+_WARNING_INTERVAL_SECONDS = 60
+_GC_INTERVAL_SECONDS = 10
 
 logger = logging.getLogger("ticktrace")
 
 
 class Stopped(Exception):
-    """The worker was told to stop, or ran out of patience, while the log or the store was away."""
+    """The worker was told to stop, or gave up retrying, while the log or the store was away."""
 
 
 class Stats:
-    """Written by the worker's thread and read by the metrics server's."""
+    """One worker's counters and health. Its thread writes them, and the metrics server's reads."""
 
     def __init__(self, stage: str) -> None:
-        self.stage = stage
+        self.stage = stage  # the name of the stage that the worker runs
         self.counts: Counter[Metric] = Counter()
-        self.lag: dict[int, int] = {}
-        self.ready = False
+        self.lag: dict[int, int] = {}  # unread records, by partition
+        self.ready = False  # whether its last use of the log and the store has worked
         self.misconfigurations = 0  # of the topic that it reads
         self.patience_seconds = float("inf")  # how long one call may keep failing
-        self._cpu_seconds: dict[str, float] = {}
-        self._beat = time.monotonic()
-        self._collect_at = 0.0
-        self._warn_at: dict[str, float] = {}
+        self._cpu_seconds: dict[str, float] = {}  # by activity
+        self._last_beat_at = time.monotonic()
+        self._next_gc_at = 0.0
+        self._next_warning_at: dict[str, float] = {}  # by kind
 
     def beat(self) -> None:
-        self._beat = time.monotonic()
+        """Notes that the worker's loop is turning."""
+        self._last_beat_at = time.monotonic()
 
     @property
     def healthy(self) -> bool:
-        """The loop is turning. A log that is away makes a worker unready, not unhealthy."""
-        return time.monotonic() - self._beat < _STUCK_SECONDS
+        """Whether the loop is turning. A log that is away makes a worker unready, not unhealthy."""
+        return time.monotonic() - self._last_beat_at < _STUCK_SECONDS
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
+        """Adds the CPU time that this thread spends in the block to an activity's total."""
         start = time.thread_time()
         try:
             yield
@@ -61,34 +71,41 @@ class Stats:
             self._cpu_seconds[activity] = self._cpu_seconds.get(activity, 0.0) + spent
 
     def retry(self, call: Callable[[], _T], stop: threading.Event) -> _T:
-        """Calls until it succeeds. Raises Stopped if it fails after `stop` is set, or too long."""
-        delay, began = 0.1, time.monotonic()
+        """Calls a function until it no longer raises RetryLater, and returns its result.
+
+        Raises Stopped if it fails once `stop` is set, or for longer than `patience_seconds`.
+        """
+        backoff_seconds = _FIRST_BACKOFF_SECONDS
+        began_at = time.monotonic()
         while True:
             try:
                 return call()
             except RetryLater as error:
-                self.failed(error)
-                if time.monotonic() - began > self.patience_seconds or stop.wait(delay):
+                self.note_failure(error)
+                is_overdue = time.monotonic() - began_at > self.patience_seconds
+                if is_overdue or stop.wait(backoff_seconds):
                     raise Stopped(str(error)) from error
-                delay = min(2 * delay, _LONGEST_BACKOFF)
+                backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
 
-    def failed(self, error: RetryLater) -> None:
+    def note_failure(self, error: RetryLater) -> None:
+        """Counts and logs a call that will be tried again, and marks the worker as unready."""
         self.ready = False
         self.counts[metrics.RETRIES] += 1
         self.beat()
         self.warn("failed", f"{error}; trying again")
         # A failed call's frames hold its records, in cycles that an idle process would never free.
-        if self._beat >= self._collect_at:
+        if time.monotonic() >= self._next_gc_at:
             gc.collect()
-            self._collect_at = time.monotonic() + _COLLECT_SECONDS
+            self._next_gc_at = time.monotonic() + _GC_INTERVAL_SECONDS
 
     def warn(self, kind: str, message: str) -> None:
-        """At most one of a kind in a minute. The counters have them all."""
-        if time.monotonic() >= self._warn_at.get(kind, 0.0):
+        """Logs a warning, but at most one of each kind in a minute. The counters have them all."""
+        if time.monotonic() >= self._next_warning_at.get(kind, 0.0):
             logger.warning("%s: %s", self.stage, message)
-            self._warn_at[kind] = time.monotonic() + _REPEAT_WARNING_SECONDS
+            self._next_warning_at[kind] = time.monotonic() + _WARNING_INTERVAL_SECONDS
 
     def samples(self) -> Iterator[Sample]:
+        """Yields the measurements as metrics. It is called from another thread."""
         for metric in _COUNTERS:
             yield Sample(metric, (self.stage,), self.counts[metric])
         yield Sample(metrics.MISCONFIGURATIONS, (self.stage,), self.misconfigurations)

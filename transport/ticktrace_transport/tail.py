@@ -1,4 +1,4 @@
-"""Reads of the log that end: what a view or an operator needs, outside any group."""
+"""Reads that stop at the log's present end, outside any group: for views and operators."""
 
 import time
 from collections.abc import Iterator
@@ -12,48 +12,63 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Log, Record
 
 _STALLED_SECONDS = 10
+_LAG_CHECK_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 
 
 def lag_after(log: Log, group: str, topic: Topic, seconds: float) -> int:
-    """How many of the topic's present records the group has still not handled after this long."""
-    bounds, deadline = log.bounds(topic), time.monotonic() + seconds
+    """Waits up to `seconds` for a group to handle the topic's present records. Returns the rest."""
+    bounds = log.bounds(topic)
+    deadline = time.monotonic() + seconds
     while True:
-        places = zip(bounds, log.checkpoints(group, topic), strict=True)
-        lag = sum(len(range(max(done.progress, b.start), b.stop)) for b, done in places)
+        lag = 0
+        for bound, checkpoint in zip(bounds, log.checkpoints(group, topic), strict=True):
+            first_unhandled = max(checkpoint.progress, bound.start)
+            lag += max(bound.stop - first_unhandled, 0)
         if not lag or time.monotonic() >= deadline:
             return lag
-        time.sleep(0.1)
+        time.sleep(_LAG_CHECK_SECONDS)
 
 
 def has_events(log: Log, group: str, topic: Topic) -> bool:
-    """Whether a batch is among the records that the group has not handled."""
+    """Returns whether a batch is among the records that the group has not handled."""
     starts = [checkpoint.progress for checkpoint in log.checkpoints(group, topic)]
-    return any(isinstance(m, Batch | PackedBatch) for _, m in messages(log, topic, starts))
+    unhandled = messages(log, topic, starts)
+    return any(isinstance(message, Batch | PackedBatch) for _, message in unhandled)
 
 
 def uncommitted(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
-    """The batches of `timeline` from the group's commit to the present end, each with its time."""
+    """Yields the batches of `timeline` past the group's commit, each after its append time (ms)."""
     starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
-    found = messages(log, Topic.TIMELINE, starts)
-    return ((record.time_ms, m) for record, m in found if isinstance(m, Batch))
+    return (
+        (record.time_ms, message)
+        for record, message in messages(log, Topic.TIMELINE, starts)
+        if isinstance(message, Batch)
+    )
 
 
 def messages(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:
-    """From these offsets to the present end, without the records that cannot be read."""
-    bounds = enumerate(log.bounds(topic))
-    ends = {n: bound.stop for n, bound in bounds if bound and bound.stop > starts[n]}
-    if not ends:
+    """Yields each record and its message, from these offsets to the present end.
+
+    Records that cannot be read are skipped. Raises RetryLater if the log stops answering.
+    """
+    unreached_ends = {
+        partition: bound.stop
+        for partition, bound in enumerate(log.bounds(topic))
+        if bound and bound.stop > starts[partition]
+    }
+    if not unreached_ends:
         return
-    with closing(log.read(topic, starts)) as reader:
+    with closing(log.read(topic, starts)) as consumer:
         deadline = time.monotonic() + _STALLED_SECONDS
-        while ends:
+        while unreached_ends:
             if time.monotonic() >= deadline:
                 raise RetryLater("the log stopped answering")
-            for record in reader.poll(0.2).records:
-                if record.partition not in ends:
+            for record in consumer.poll(_POLL_SECONDS).records:
+                if record.partition not in unreached_ends:
                     continue
-                if record.offset + 1 >= ends[record.partition]:
-                    del ends[record.partition]
+                if record.offset + 1 >= unreached_ends[record.partition]:
+                    del unreached_ends[record.partition]
                 with suppress(BadRecord):
                     yield record, record.decode(topic)
                 deadline = time.monotonic() + _STALLED_SECONDS

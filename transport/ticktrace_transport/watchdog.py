@@ -2,41 +2,61 @@
 
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.stage import Stage
 from ticktrace_transport.log import Log
 
 CHECK_SECONDS = 10.0
-_STRIKES = 3  # in a row, so that a rebalance or a broker's restart has time to pass
+_MAX_STALLED_CHECKS = 3  # in a row, so that a rebalance or a broker's restart has time to pass
+
+
+class _LaggingPartition(NamedTuple):
+    """A partition that had unread records at the last check."""
+
+    position: int
+    stalled_checks: int
 
 
 class Watchdog:
-    def __init__(self, log: Log, step: Stage) -> None:
-        self._log, self._step = log, step
-        self._check_at = time.monotonic() + CHECK_SECONDS
-        self._waiting: dict[int, tuple[int, int]] = {}  # by partition: position, and strikes
-        self._was_idle = False
+    """Compares one consumer's positions with the log's ends, every CHECK_SECONDS."""
 
-    def check(self, positions: Mapping[int, int], idle: bool) -> None:
+    def __init__(self, log: Log, stage: Stage) -> None:
+        self._log = log
+        self._stage = stage
+        self._next_check_at = time.monotonic() + CHECK_SECONDS
+        self._lagging: dict[int, _LaggingPartition] = {}
+        self._was_idle = False  # whether any poll since the last check was empty
+
+    def check(self, positions: Mapping[int, int], is_idle: bool) -> None:
         """Raises RetryLater for a stall, and for a log that is away, about which polls are silent.
 
-        `idle` is whether the last poll was empty: a partition that waits its turn is not stuck.
+        `is_idle` is whether the last poll was empty: a partition that waits its turn is not stuck.
         A worker without partitions watches its group instead: it may have dropped out unawares.
         """
-        self._was_idle |= idle
-        if time.monotonic() < self._check_at:
+        self._was_idle |= is_idle
+        if time.monotonic() < self._next_check_at:
             return
-        step, before, self._waiting = self._step, self._waiting, {}
-        bounds = self._log.bounds(step.topic)
-        if not positions and step.reads_back is None:
-            checkpoints = self._log.checkpoints(step.stage, step.topic)
-            positions = {n: checkpoint.progress for n, checkpoint in enumerate(checkpoints)}
-        for n, position in positions.items():
-            if bounds[n] and position < bounds[n].stop:
-                last, strikes = before.get(n, (None, 0))
-                strikes = strikes + self._was_idle if position == last else 0
-                if strikes >= _STRIKES:
-                    raise RetryLater(f"{step.topic}/{n} is stuck at offset {position}")
-                self._waiting[n] = position, strikes
-        self._check_at, self._was_idle = time.monotonic() + CHECK_SECONDS, False
+        topic = self._stage.topic
+        lagging_before = self._lagging
+        self._lagging = {}
+        bounds = self._log.bounds(topic)
+        if not positions and self._stage.reads_back is None:
+            checkpoints = self._log.checkpoints(self._stage.stage, topic)
+            positions = dict(enumerate(checkpoint.progress for checkpoint in checkpoints))
+
+        for partition, position in positions.items():
+            if not bounds[partition] or position >= bounds[partition].stop:
+                continue
+            stalled_checks = 0
+            before = lagging_before.get(partition)
+            if before and before.position == position:
+                stalled_checks = before.stalled_checks
+                if self._was_idle:
+                    stalled_checks += 1
+            if stalled_checks >= _MAX_STALLED_CHECKS:
+                raise RetryLater(f"{topic}/{partition} is stuck at offset {position}")
+            self._lagging[partition] = _LaggingPartition(position, stalled_checks)
+        self._next_check_at = time.monotonic() + CHECK_SECONDS
+        self._was_idle = False

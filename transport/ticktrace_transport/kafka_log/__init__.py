@@ -1,7 +1,4 @@
-"""The log on Kafka, through kafka-python.
-
-Private parts of the client are used where it has no public way, so its version is held below 3.1.
-"""
+"""The log on Kafka, through kafka-python. Only `internals.py` uses that library's private parts."""
 
 from ticktrace_transport.kafka_log.log import KafkaLog
 

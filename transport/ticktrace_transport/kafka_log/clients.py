@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import kafka
 from kafka.errors import (
     AuthorizationError,
     KafkaError,
@@ -22,64 +21,69 @@ from kafka.errors import (
 )
 
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_transport.kafka_log import batches
+from ticktrace_transport.kafka_log import internals
 from ticktrace_transport.security import Security
 
-WAIT_MS = 10_000
+TIMEOUT_MS = 10_000  # for one request to a broker
 HUNG_SECONDS = 90.0  # well past the longest timeout that any call is given
-_REFUSALS = SaslAuthenticationFailedError, UnsupportedSaslMechanismError
-_CHECK_SASL = "check --sasl-username, --sasl-password-file and --sasl-mechanism"
-_CONNECT_SECONDS, _DEFAULT_PORT = 3, 9092
-_refusals: deque[Exception] = deque(maxlen=1)
+_HANG_CHECK_SECONDS = 1
+_CONNECT_SECONDS = 3
+_DEFAULT_PORT = 9092
+_MAX_ERROR_CHARACTERS = 500
+_BROKER_ADDRESS = re.compile(r"\[?(?P<host>.+?)\]?(?::(?P<port>[0-9]+))?")
+_SASL_ERRORS = (SaslAuthenticationFailedError, UnsupportedSaslMechanismError)
+_SASL_ADVICE = "check --sasl-username, --sasl-password-file and --sasl-mechanism"
+
+_last_sasl_error: deque[Exception] = deque(maxlen=1)  # The clients' own threads add to it.
 
 
-class Clients:
+class KafkaClients:
+    """Makes the clients of one KafkaLog, and guards the calls to them against errors and hangs."""
+
     def __init__(self, brokers: str, security: Security) -> None:
         security.client_settings()  # A wrong setting is refused now, not at the first call.
-        batches.install()
-        connections = logging.getLogger("kafka.net.manager")
-        connections.setLevel(logging.WARNING)
-        connections.addFilter(_note_refusal)
+        internals.limit_batch_expansion()
+        internals.divert_connection_log(_note_sasl_error)
         self._brokers = [broker.strip() for broker in brokers.split(",")]
         self._security = security
-        self._loops: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._called_at: float | None = None
-        self._watchdog: threading.Thread | None = None
+        self._event_loops: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._call_began_at: float | None = None  # None between calls
+        self._hang_watcher: threading.Thread | None = None
 
-    def make(self, kind: Any, **settings: object) -> Any:
-        secured = self._security.client_settings()
-        self._knock(secured.get("ssl_context"))
-        _refusals.clear()
+    def make(self, client_class: Any, **settings: object) -> Any:
+        """Connects a new producer, consumer or admin client. Call it within `guard()`."""
+        security_settings = self._security.client_settings()
+        self._check_reachable(security_settings.get("ssl_context"))
+        _last_sasl_error.clear()
         try:
-            client = kind(
+            client = client_class(
                 bootstrap_servers=self._brokers,
                 client_id="ticktrace",
-                bootstrap_timeout_ms=WAIT_MS,
+                bootstrap_timeout_ms=TIMEOUT_MS,
                 reconnect_backoff_max_ms=2000,
-                **secured,
+                **security_settings,
                 **settings,
             )
         except KafkaTimeoutError:
-            if _refusals:
-                raise _refusals.pop() from None
-            protocol = self._security.protocol
-            raise OSError(
-                f"it takes connections but does not answer over {protocol}; it is starting,"
-                " or it needs another --security-protocol, a --tls-cert-file or a --sasl-mechanism"
-                + f"; {_CHECK_SASL}"
-                * ("SASL" in protocol)
-            ) from None
-        manager = (client._sender._client if kind is kafka.KafkaProducer else client)._manager
-        self._loops.add(manager._net)
+            if _last_sasl_error:
+                raise _last_sasl_error.pop() from None
+            raise OSError(_explain_silence(self._security.protocol)) from None
+        self._event_loops.add(internals.event_loop(client))
         return client
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around calls to the clients. They raise more than KafkaError when a broker goes away."""
-        outer, self._called_at = self._called_at, time.monotonic()
-        if self._watchdog is None:
-            self._watchdog = threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True)
-            self._watchdog.start()
+    def guard(self) -> Iterator[None]:
+        """Turns any error in the block into RetryLater, and interrupts a call in it that hangs.
+
+        The clients raise more than KafkaError when a broker goes away. Blocks may be nested.
+        """
+        is_nested = self._call_began_at is not None
+        self._call_began_at = time.monotonic()
+        if self._hang_watcher is None:
+            self._hang_watcher = threading.Thread(
+                target=_watch_for_hangs, args=(weakref.ref(self),), daemon=True
+            )
+            self._hang_watcher.start()
         try:
             yield
         except RetryLater:
@@ -87,63 +91,83 @@ class Clients:
         except Exception as error:
             raise RetryLater(f"Kafka at {','.join(self._brokers)}: {_explain(error)}") from error
         finally:
-            self._called_at = outer and time.monotonic()
+            self._call_began_at = time.monotonic() if is_nested else None
 
-    def break_if_hung(self) -> None:
-        """Stopping a client's event loop makes the call that waits on it raise."""
-        called_at = self._called_at
-        if called_at and time.monotonic() - called_at > HUNG_SECONDS:
-            for loop in list(self._loops):
+    def interrupt_if_hung(self) -> None:
+        """Makes the call in progress raise, if it has taken longer than HUNG_SECONDS."""
+        began_at = self._call_began_at
+        if began_at and time.monotonic() - began_at > HUNG_SECONDS:
+            for loop in list(self._event_loops):
                 with suppress(Exception):
-                    loop.stop(timeout_ms=1000)
+                    internals.stop_event_loop(loop, timeout_ms=1000)
 
-    def _knock(self, tls: object) -> None:
-        """The client hides why it cannot connect, and takes its whole timeout to say so."""
-        failures: list[OSError] = []
+    def _check_reachable(self, tls_context: object) -> None:
+        """Raises the first broker's OSError unless some broker takes a connection.
+
+        A client hides why it cannot connect, and takes its whole timeout to say so.
+        """
+        errors: list[OSError] = []
         for broker in self._brokers:
-            match = re.fullmatch(r"\[?(.+?)\]?(?::([0-9]+))?", broker)
+            match = _BROKER_ADDRESS.fullmatch(broker)
             assert match
-            address = match[1], int(match[2] or _DEFAULT_PORT)
+            host = match["host"]
+            port = int(match["port"] or _DEFAULT_PORT)
             try:
-                with socket.create_connection(address, _CONNECT_SECONDS) as connection:
-                    if isinstance(tls, ssl.SSLContext):
-                        _shake_hands(tls, connection, address[0])
+                with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
+                    if isinstance(tls_context, ssl.SSLContext):
+                        _check_handshake(tls_context, connection, host)
                 return
             except OSError as error:
-                failures.append(error)
-        raise failures[0]
+                errors.append(error)
+        raise errors[0]
 
 
-def _shake_hands(tls: ssl.SSLContext, connection: socket.socket, host: str) -> None:
+def _check_handshake(context: ssl.SSLContext, connection: socket.socket, host: str) -> None:
     try:
-        tls.wrap_socket(connection, server_hostname=host).close()
+        context.wrap_socket(connection, server_hostname=host).close()
     except ssl.SSLCertVerificationError as error:
-        fix = "check --tls-ca-file, and that --brokers has a name that is in the certificate"
-        raise OSError(f"its certificate is refused ({error.verify_message}); {fix}") from None
+        advice = "check --tls-ca-file, and that --brokers has a name that is in the certificate"
+        raise OSError(f"its certificate is refused ({error.verify_message}); {advice}") from None
     except OSError as error:
         raise OSError(f"the TLS handshake failed ({error}); does this port speak TLS?") from None
 
 
-def _note_refusal(record: logging.LogRecord) -> bool:
-    """A client that is refused at its start only logs that, and then raises a timeout."""
-    _refusals.extend(a for a in record.args or () if isinstance(a, _REFUSALS))
+def _note_sasl_error(record: logging.LogRecord) -> bool:
+    """A logging filter that keeps any SASL error in the record, and drops the record itself."""
+    for argument in record.args or ():
+        if isinstance(argument, _SASL_ERRORS):
+            _last_sasl_error.append(argument)
     return False
 
 
-def _watch(reference: "weakref.ref[Clients]") -> None:
+def _watch_for_hangs(reference: "weakref.ref[KafkaClients]") -> None:
+    """Runs on its own thread, until nothing else refers to the clients."""
     while clients := reference():
-        clients.break_if_hung()
+        clients.interrupt_if_hung()
         del clients
-        time.sleep(1)
+        time.sleep(_HANG_CHECK_SECONDS)
+
+
+def _explain_silence(protocol: str) -> str:
+    message = (
+        f"it takes connections but does not answer over {protocol}; it is starting,"
+        " or it needs another --security-protocol, a --tls-cert-file or a --sasl-mechanism"
+    )
+    if "SASL" in protocol:
+        message += f"; {_SASL_ADVICE}"
+    return message
 
 
 def _explain(error: Exception) -> str:
-    # An admin error prints its whole request and response around the broker's sentence.
-    told = re.search(r"error_message=(['\"])(.+?)\1", str(error))
-    text = told[2] if told else str(error)[:500] or type(error).__name__
-    if isinstance(error, _REFUSALS):
-        return f"{text.rpartition('Error: ')[2]}; {_CHECK_SASL}"
+    """Describes a client's error in one line, with advice where there is any."""
+    text = internals.broker_message(error)
+    if text is None:
+        text = str(error)[:_MAX_ERROR_CHARACTERS] or type(error).__name__
+    if isinstance(error, _SASL_ERRORS):
+        _, _, cause = text.rpartition("Error: ")
+        return f"{cause}; {_SASL_ADVICE}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
-    explains_itself = isinstance(error, BadInput | OSError | KafkaError)
-    return text if explains_itself else f"{text} ({type(error).__name__} in the client)"
+    if isinstance(error, BadInput | OSError | KafkaError):
+        return text
+    return f"{text} ({type(error).__name__} in the client)"

@@ -2,123 +2,159 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import kafka
 from kafka.errors import KafkaError
 
 from ticktrace_schemas.errors import RetryLater
-from ticktrace_transport.kafka_log.batches import Fault
-from ticktrace_transport.kafka_log.clients import WAIT_MS, Clients
-from ticktrace_transport.log import POLL_BYTES, POLL_RECORDS, Checkpoint, Polled, Record
+from ticktrace_transport.kafka_log import internals
+from ticktrace_transport.kafka_log.clients import TIMEOUT_MS, KafkaClients
+from ticktrace_transport.log import (
+    MAX_POLL_BYTES,
+    MAX_POLL_RECORDS,
+    Checkpoint,
+    PollResult,
+    Record,
+)
 
-_JOIN_MS = 30_000
+_JOIN_TIMEOUT_MS = 30_000
 _RECORDS_AT_ONCE = 16  # The client counts records, and each may expand to megabytes.
 
 
-def committed(consumer: Any, partition: Any) -> Checkpoint:
-    found = consumer.committed(partition, metadata=True, timeout_ms=WAIT_MS)
-    if found is None or found.offset < 0:
-        return Checkpoint(0, 0)
-    # An operator's reset of the offsets leaves no metadata.
-    progress = int(found.metadata) if (found.metadata or "").isdecimal() else 0
-    return Checkpoint(found.offset, max(progress, found.offset))
+def committed_checkpoint(client: Any, topic_partition: Any) -> Checkpoint:
+    """Reads the commit of a kafka-python consumer's group. Its metadata holds the progress."""
+    commit = client.committed(topic_partition, metadata=True, timeout_ms=TIMEOUT_MS)
+    if commit is None or commit.offset < 0:
+        return Checkpoint(offset=0, progress=0)
+    metadata = commit.metadata or ""  # An operator's reset of the offsets leaves none.
+    progress = int(metadata) if metadata.isdecimal() else 0
+    return Checkpoint(commit.offset, max(progress, commit.offset))
 
 
-class _Rebalances(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
-    """Called on the client's IO thread, where most calls are forbidden, so it only takes notes."""
+class _RebalanceListener(kafka.ConsumerRebalanceListener):  # type: ignore[misc]
+    """Notes which partitions the group has taken away and given.
+
+    It is called on the client's I/O thread, where most calls are forbidden, so it does no more.
+    """
 
     def __init__(self) -> None:
         self.revoked: set[int] = set()
         self.assigned: set[int] = set()
 
     def on_partitions_revoked(self, revoked: Any) -> None:
-        self.revoked |= {part.partition for part in revoked}
+        self.revoked |= {topic_partition.partition for topic_partition in revoked}
         self.assigned -= self.revoked
 
     def on_partitions_assigned(self, assigned: Any) -> None:
-        self.assigned |= {part.partition for part in assigned}
+        self.assigned |= {topic_partition.partition for topic_partition in assigned}
 
 
-class Consumer:
-    def __init__(self, clients: Clients, client: Any, topic: str, offsets: Sequence[int] | None):
-        self._clients, self._client, self._topic = clients, client, topic
-        self._in_group, self._changes = offsets is None, _Rebalances()
-        self._starts = {n: Checkpoint(offset, offset) for n, offset in enumerate(offsets or ())}
+class KafkaLogConsumer:
+    """A Consumer on one of kafka-python's. It reads from `offsets`, or with None in a group."""
+
+    def __init__(
+        self, clients: KafkaClients, client: Any, topic: str, offsets: Sequence[int] | None
+    ) -> None:
+        self._clients = clients
+        self._client = client
+        self._topic = topic
+        self._in_group = offsets is None
+        self._rebalances = _RebalanceListener()
+        # Outside a group, the first poll reports these as assigned.
+        self._unreported_starts = {
+            partition: Checkpoint(offset, progress=offset)
+            for partition, offset in enumerate(offsets or ())
+        }
         if self._in_group:
-            client.subscribe([topic], listener=self._changes)
+            client.subscribe([topic], listener=self._rebalances)
         else:
-            client.assign([self._partition(n) for n in self._starts])
-            for number, start in self._starts.items():
-                client.seek(self._partition(number), start.offset)
+            client.assign(list(map(self._topic_partition, self._unreported_starts)))
+            self._seek(self._unreported_starts)
 
-    def poll(self, timeout: float) -> Polled:
-        with self._clients.calling():
-            if self._in_group:
-                self._finish_joining()
-                if self._changes.revoked or self._changes.assigned:
-                    return self._rebalanced()
-            if self._starts:
-                starts, self._starts = self._starts, {}
-                return Polled([], starts, [])
+    def poll(self, timeout: float) -> PollResult:
+        """Returns either a change of partitions, or the records that come within `timeout`."""
+        with self._clients.guard():
+            if self._has_rebalanced():
+                return self._apply_rebalance()
+            if self._unreported_starts:
+                result = PollResult(assigned=self._unreported_starts)
+                self._unreported_starts = {}
+                return result
             records = self._fetch(timeout)
-            if self._in_group:
-                self._finish_joining()
-                if self._changes.revoked or self._changes.assigned:
-                    return self._rebalanced()  # This seeks back, so `records` come again.
-        return Polled(records=records)
-
-    def _fetch(self, timeout: float) -> list[Record]:
-        records, size, fetcher = list[Record](), 0, self._client._fetcher
-        fetched = self._client.poll(int(timeout * 1000), _RECORDS_AT_ONCE)
-        while fetched:
-            for found in (found for partition in fetched.values() for found in partition):
-                fault = found.key.decode() if isinstance(found.key, Fault) else ""
-                value = found.value or b""
-                records.append(Record(found.partition, found.offset, found.timestamp, value, fault))
-                size += len(value)
-            if size >= POLL_BYTES or len(records) >= POLL_RECORDS:
-                break
-            fetched, _ = fetcher.fetched_records(_RECORDS_AT_ONCE)
-        if len(records) >= _RECORDS_AT_ONCE:
-            fetcher.send_fetches()  # The next ones arrive while these are handled.
-        return records
-
-    def _finish_joining(self) -> None:
-        """Stays inside the client from a join's beginning to its end.
-
-        kafka-python 3.0 discards a join that completes between two polls, and can hang with its
-        heartbeats off if a poll times out during one. A long `poll()` would avoid both, but on an
-        idle topic it would also wait out its whole timeout after the join.
-        """
-        if not self._client._coordinator.poll(timeout_ms=_JOIN_MS):
-            raise RetryLater(f"the consumer group of {self._topic} is not forming")
-
-    def _rebalanced(self) -> Polled:
-        changes = self._changes
-        starts = {n: committed(self._client, self._partition(n)) for n in sorted(changes.assigned)}
-        for number, start in starts.items():
-            self._client.seek(self._partition(number), start.offset)
-        revoked, changes.revoked, changes.assigned = sorted(changes.revoked), set(), set()
-        return Polled(revoked, starts, [])
+            if self._has_rebalanced():
+                return self._apply_rebalance()  # This seeks back, so `records` come again.
+        return PollResult(records=records)
 
     def end(self, partition: int) -> int:
+        """Returns the partition's end offset as the last fetch saw it, or 0."""
         try:
-            return self._client.highwater(self._partition(partition)) or 0
+            return self._client.highwater(self._topic_partition(partition)) or 0
         except KafkaError:  # It has just been revoked.
             return 0
 
     def commit(self, checkpoints: Mapping[int, Checkpoint]) -> None:
+        """Commits each checkpoint's offset, with its progress as the metadata."""
         offsets = {
-            self._partition(number): kafka.OffsetAndMetadata(offset, str(progress), -1)
-            for number, (offset, progress) in checkpoints.items()
+            self._topic_partition(partition): kafka.OffsetAndMetadata(
+                offset=offset, metadata=str(progress), leader_epoch=-1
+            )
+            for partition, (offset, progress) in checkpoints.items()
         }
-        with self._clients.calling():
-            self._client.commit(offsets, timeout_ms=WAIT_MS)
+        with self._clients.guard():
+            self._client.commit(offsets, timeout_ms=TIMEOUT_MS)
 
     def close(self) -> None:
-        with suppress(RetryLater), self._clients.calling():
+        """Leaves the group, without committing."""
+        with suppress(RetryLater), self._clients.guard():
             self._client.close(autocommit=False, timeout_ms=2000)
 
-    def _partition(self, number: int) -> Any:
-        return kafka.TopicPartition(self._topic, number)
+    def _fetch(self, timeout: float) -> list[Record]:
+        """Waits for the first records, and adds those that are here already, up to the limits."""
+        records: list[Record] = []
+        size = 0
+        by_partition = self._client.poll(
+            timeout_ms=int(timeout * 1000), max_records=_RECORDS_AT_ONCE
+        )
+        while by_partition:
+            for fetched in chain.from_iterable(by_partition.values()):
+                fault = fetched.key.decode() if isinstance(fetched.key, internals.FaultKey) else ""
+                value = fetched.value or b""
+                record = Record(fetched.partition, fetched.offset, fetched.timestamp, value, fault)
+                records.append(record)
+                size += len(value)
+            if size >= MAX_POLL_BYTES or len(records) >= MAX_POLL_RECORDS:
+                break
+            by_partition = internals.take_fetched_records(self._client, _RECORDS_AT_ONCE)
+        if len(records) >= _RECORDS_AT_ONCE:
+            internals.prefetch(self._client)
+        return records
+
+    def _has_rebalanced(self) -> bool:
+        """Finishes any join in progress, and returns whether the partitions have changed."""
+        if not self._in_group:
+            return False
+        if not internals.finish_group_join(self._client, _JOIN_TIMEOUT_MS):
+            raise RetryLater(f"the consumer group of {self._topic} is not forming")
+        return bool(self._rebalances.revoked or self._rebalances.assigned)
+
+    def _apply_rebalance(self) -> PollResult:
+        """Seeks each assigned partition to its commit, and reports the changes."""
+        rebalances = self._rebalances
+        starts = {
+            partition: committed_checkpoint(self._client, self._topic_partition(partition))
+            for partition in sorted(rebalances.assigned)
+        }
+        self._seek(starts)
+        result = PollResult(revoked=sorted(rebalances.revoked), assigned=starts)
+        rebalances.revoked = set()
+        rebalances.assigned = set()
+        return result
+
+    def _seek(self, starts: Mapping[int, Checkpoint]) -> None:
+        for partition, start in starts.items():
+            self._client.seek(self._topic_partition(partition), start.offset)
+
+    def _topic_partition(self, partition: int) -> Any:
+        return kafka.TopicPartition(self._topic, partition)

@@ -12,155 +12,202 @@ from kafka.errors import MessageSizeTooLargeError, RecordListTooLargeError, Topi
 from ticktrace_schemas import codec
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.kafka_log.clients import WAIT_MS, Clients
-from ticktrace_transport.kafka_log.consumer import Consumer, committed
+from ticktrace_transport.kafka_log import internals
+from ticktrace_transport.kafka_log.clients import TIMEOUT_MS, KafkaClients
+from ticktrace_transport.kafka_log.consumer import KafkaLogConsumer, committed_checkpoint
 from ticktrace_transport.log import Checkpoint, Entry, MissingTopic
 from ticktrace_transport.security import Security
 
 DEFAULT_PARTITIONS = 8
-_MOST_UNACKNOWLEDGED = 16 << 20  # The producer's own queue has no bound.
-_LARGEST_REQUEST, _LARGEST_BATCH, _SMALLEST_SPLIT = 2 << 20, 512 << 10, 1024
+_BROKER_DEFAULT = -1  # as a replication factor
+_MAX_UNACKNOWLEDGED_BYTES = 16 << 20  # The producer's own queue has no bound.
+_MAX_REQUEST_BYTES = 2 << 20
+_MAX_KAFKA_BATCH_BYTES = 512 << 10
+_MIN_SPLIT_BYTES = 1024
+_DELIVERY_TIMEOUT_MS = 2 * TIMEOUT_MS
+_ACKNOWLEDGEMENT_SECONDS = (_DELIVERY_TIMEOUT_MS + TIMEOUT_MS) / 1000
 
 # Grace and window run on the broker's clock, not on a host's.
-_TIMESTAMPS = {"message.timestamp.type": "LogAppendTime"}
-_KEEPS_ALL = {"cleanup.policy": "delete"}  # A compacted topic refuses records without a key.
-_NEW_TOPIC = _TIMESTAMPS | _KEEPS_ALL | {"compression.type": "producer"}
-_SINGLE_PARTITION = {
+_BROKER_TIMESTAMPS = {"message.timestamp.type": "LogAppendTime"}
+_NO_COMPACTION = {"cleanup.policy": "delete"}  # A compacted topic refuses records without a key.
+_NEW_TOPIC_SETTINGS = _BROKER_TIMESTAMPS | _NO_COMPACTION | {"compression.type": "producer"}
+# The topics that always have one partition, with the settings that they have of their own.
+_SINGLE_PARTITION_TOPICS = {
     Topic.CONTROL: {"cleanup.policy": "compact,delete"},
     Topic.DEAD_LETTERS: {"retention.ms": str(30 * 86_400_000)},
 }
 
 
 class KafkaLog:
-    """Connects on first use, and again after a failure."""
+    """A Log on Kafka, whose topics and groups are named `PREFIX.NAME`.
+
+    It connects on first use, and again after a failure.
+    """
 
     def __init__(
         self, brokers: str, prefix: str, security: Security, session_seconds: float
     ) -> None:
-        self._clients, self._prefix = Clients(brokers, security), prefix
+        self._clients = KafkaClients(brokers, security)
+        self._prefix = prefix
         self._session_ms = round(session_seconds * 1000)
         self._producer: Any = None
-        self._lookup: Any = None
-        self._partitions: dict[Topic, int] = {}
-        self._limits: dict[Topic, int] = {}  # learnt from what the broker has refused
+        self._metadata_consumer: Any = None  # It only asks for topics and offsets.
+        self._partition_counts: dict[Topic, int] = {}
+        self._max_value_bytes: dict[Topic, int] = {}  # learnt from what the broker has refused
 
     def create_topics(self, partitions: int | None, replicas: int | None) -> list[Topic]:
-        # With one copy in sync, an acknowledged record would be lost with a single disk.
-        settings = _NEW_TOPIC | ({"min.insync.replicas": "2"} if (replicas or 0) >= 3 else {})
-        with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
-            known = set(admin.list_topics())
-            missing = [topic for topic in Topic if self._name(topic) not in known]
+        """Creates the topics that are missing, waits until all can be used, and returns the new."""
+        settings = dict(_NEW_TOPIC_SETTINGS)
+        if replicas and replicas >= 3:
+            # With one copy in sync, an acknowledged record would be lost with a single disk.
+            settings["min.insync.replicas"] = "2"
+        with self._guard(), self._clients.make(kafka.KafkaAdminClient) as admin:
+            existing = set(admin.list_topics())
+            missing = [topic for topic in Topic if self._prefixed(topic) not in existing]
             for topic in missing:
-                single = topic in _SINGLE_PARTITION
-                wanted = {
-                    "num_partitions": 1 if single else partitions or DEFAULT_PARTITIONS,
-                    "replication_factor": replicas or -1,
-                    "configs": settings | _SINGLE_PARTITION.get(topic, {}),
+                is_single = topic in _SINGLE_PARTITION_TOPICS
+                new_topic = {
+                    "num_partitions": 1 if is_single else partitions or DEFAULT_PARTITIONS,
+                    "replication_factor": replicas or _BROKER_DEFAULT,
+                    "configs": settings | _SINGLE_PARTITION_TOPICS.get(topic, {}),
                 }
                 with suppress(TopicAlreadyExistsError):
-                    admin.create_topics({self._name(topic): wanted})
-            admin.wait_for_topics([self._name(topic) for topic in Topic])
+                    admin.create_topics({self._prefixed(topic): new_topic})
+            admin.wait_for_topics([self._prefixed(topic) for topic in Topic])
         return missing
 
     def misconfigurations(self, topics: Sequence[Topic] = tuple(Topic)) -> list[str]:
+        """Describes each topic that has the wrong timestamps or is compacted, with the fix."""
         if not topics:
             return []
-        resources = [ConfigResource(ConfigResourceType.TOPIC, self._name(t)) for t in topics]
-        with self._calling(), self._clients.make(kafka.KafkaAdminClient) as admin:
-            found = admin.describe_configs(resources, config_filter="all").get("topic", {})
-        faults = []
-        for name, settings in found.items():
-            needed = _TIMESTAMPS if name == self._name(Topic.CONTROL) else _TIMESTAMPS | _KEEPS_ALL
-            for key, wanted in needed.items():
-                if key in settings and settings[key]["value"] != wanted:
-                    faults.append(
-                        f"topic {name} has {key}={settings[key]['value']}; set it to {wanted}"
-                    )
-        return faults
+        resources = [
+            ConfigResource(ConfigResourceType.TOPIC, self._prefixed(topic)) for topic in topics
+        ]
+        with self._guard(), self._clients.make(kafka.KafkaAdminClient) as admin:
+            by_topic = admin.describe_configs(resources, config_filter="all").get("topic", {})
+        problems = []
+        for name, settings in by_topic.items():
+            required = dict(_BROKER_TIMESTAMPS)
+            if name != self._prefixed(Topic.CONTROL):
+                required |= _NO_COMPACTION
+            for key, expected in required.items():
+                if key in settings and settings[key]["value"] != expected:
+                    actual = settings[key]["value"]
+                    problems.append(f"topic {name} has {key}={actual}; set it to {expected}")
+        return problems
 
     def partitions(self, topic: Topic) -> int:
-        if topic not in self._partitions:
-            with self._calling():
-                lookup, name = self._lookups(), self._name(topic)
-                count = name in lookup.topics() and len(lookup.partitions_for_topic(name))
+        """Returns how many partitions a topic had when first asked. May raise MissingTopic."""
+        if topic not in self._partition_counts:
+            name = self._prefixed(topic)
+            with self._guard():
+                consumer = self._get_metadata_consumer()
+                count = len(consumer.partitions_for_topic(name)) if name in consumer.topics() else 0
             if not count:
                 raise MissingTopic(name)
-            self._partitions[topic] = count
-        return self._partitions[topic]
+            self._partition_counts[topic] = count
+        return self._partition_counts[topic]
 
     def bounds(self, topic: Topic) -> list[range]:
-        parts = self._topic_partitions(topic)
-        with self._calling():
-            first = self._lookups().beginning_offsets(parts, timeout_ms=WAIT_MS)
-            end = self._lookups().end_offsets(parts, timeout_ms=WAIT_MS)
-            return [range(first[part], end[part]) for part in parts]
+        """Returns the offsets that each partition holds."""
+        partitions = self._topic_partitions(topic)
+        with self._guard():
+            consumer = self._get_metadata_consumer()
+            starts = consumer.beginning_offsets(partitions, timeout_ms=TIMEOUT_MS)
+            ends = consumer.end_offsets(partitions, timeout_ms=TIMEOUT_MS)
+            return [range(starts[partition], ends[partition]) for partition in partitions]
 
     def append(self, entries: Sequence[Entry]) -> None:
+        """Appends entries in order, and returns when all are acknowledged.
+
+        If the broker finds one too large, all are sent again, split to half that one's size.
+        """
         for topic in {entry.topic for entry in entries}:
-            self.partitions(topic)
-        while refused := self._append(self._within_limits(entries)):
-            limit = len(refused.value) // 2
-            if limit < _SMALLEST_SPLIT or limit >= self._limits.get(refused.topic, limit + 1):
-                self._limits.clear()
+            self.partitions(topic)  # This raises for a topic that is missing.
+        while refused := self._send(self._split_to_fit(entries)):
+            max_bytes = len(refused.value) // 2
+            previous_max_bytes = self._max_value_bytes.get(refused.topic)
+            is_no_smaller = previous_max_bytes is not None and max_bytes >= previous_max_bytes
+            if max_bytes < _MIN_SPLIT_BYTES or is_no_smaller:
+                self._max_value_bytes.clear()
                 raise RetryLater(
-                    f"topic {self._name(refused.topic)} refuses a record of {len(refused.value)}"
-                    " bytes that cannot be split; raise its max.message.bytes"
+                    f"topic {self._prefixed(refused.topic)} refuses a record of"
+                    f" {len(refused.value)} bytes that cannot be split; raise its max.message.bytes"
                 )
-            self._limits[refused.topic] = limit
+            self._max_value_bytes[refused.topic] = max_bytes
 
     def checkpoints(self, group: str, topic: Topic) -> list[Checkpoint]:
-        parts = self._topic_partitions(topic)
-        with self._calling(), closing(self._consumer(group)) as consumer:
-            return [committed(consumer, part) for part in parts]
+        """Returns the group's commit for each partition, with zeros where it has made none."""
+        partitions = self._topic_partitions(topic)
+        with self._guard(), closing(self._new_consumer(group)) as consumer:
+            return [committed_checkpoint(consumer, partition) for partition in partitions]
 
-    def join(self, group: str, topic: Topic) -> Consumer:
-        self.partitions(topic)
-        with self._calling():
-            return Consumer(self._clients, self._consumer(group), self._name(topic), None)
+    def join(self, group: str, topic: Topic) -> KafkaLogConsumer:
+        """Returns a consumer that shares the topic's partitions with the group's other members."""
+        self.partitions(topic)  # This raises for a topic that is missing.
+        with self._guard():
+            client = self._new_consumer(group)
+            return KafkaLogConsumer(self._clients, client, self._prefixed(topic), offsets=None)
 
-    def read(self, topic: Topic, offsets: Sequence[int]) -> Consumer:
-        with self._calling():
-            return Consumer(self._clients, self._consumer(None), self._name(topic), offsets)
+    def read(self, topic: Topic, offsets: Sequence[int]) -> KafkaLogConsumer:
+        """Returns a consumer of every partition from these offsets, outside any group."""
+        with self._guard():
+            client = self._new_consumer(group=None)
+            return KafkaLogConsumer(self._clients, client, self._prefixed(topic), offsets)
 
     def close(self) -> None:
-        producer, lookup, self._producer, self._lookup = self._producer, self._lookup, None, None
+        """Closes the log's own clients, and drops what is unsent. Its consumers stay open."""
+        producer = self._producer
+        metadata_consumer = self._metadata_consumer
+        self._producer = None
+        self._metadata_consumer = None
         if producer:
-            with suppress(RetryLater), self._clients.calling():
-                # With undeliverable records queued, close() gives up and leaves its thread running.
-                producer._sender.force_close()
+            with suppress(RetryLater), self._clients.guard():
+                internals.abort_sending(producer)
                 producer.close(timeout=0)
-        if lookup:
-            with suppress(RetryLater), self._clients.calling():
-                lookup.close(timeout_ms=1000)
+        if metadata_consumer:
+            with suppress(RetryLater), self._clients.guard():
+                metadata_consumer.close(timeout_ms=1000)
 
-    def _within_limits(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+    def _split_to_fit(self, entries: Sequence[Entry]) -> Iterator[Entry]:
         for entry in entries:
-            if limit := self._limits.get(entry.topic):
-                values = codec.split(entry.topic, entry.value, limit)
-                yield from (entry._replace(value=value) for value in values)
-            else:
+            max_bytes = self._max_value_bytes.get(entry.topic)
+            if max_bytes is None:
                 yield entry
+                continue
+            for value in codec.split(entry.topic, entry.value, max_bytes):
+                yield entry._replace(value=value)
 
-    def _append(self, entries: Iterator[Entry]) -> Entry | None:
-        """The first entry that the broker finds too large, if any. All are then sent again."""
-        sent, size = [], 0
+    def _send(self, entries: Iterator[Entry]) -> Entry | None:
+        """Sends entries and waits for them. Returns the first that the broker finds too large."""
+        in_flight = []
+        size = 0
         for entry in entries:
-            topic, partition, value, key = entry
-            with self._calling():
-                future = self._producers().send(self._name(topic), value, key, None, partition)
-            sent.append((entry, future))
-            size += len(value)
-            if size >= _MOST_UNACKNOWLEDGED:
-                if refused := self._wait(sent):
+            with self._guard():
+                future = self._get_producer().send(
+                    self._prefixed(entry.topic),
+                    value=entry.value,
+                    key=entry.key,
+                    partition=entry.partition,
+                )
+            in_flight.append((entry, future))
+            size += len(entry.value)
+            if size >= _MAX_UNACKNOWLEDGED_BYTES:
+                refused = self._await_acknowledgements(in_flight)
+                if refused:
                     return refused
-                sent, size = [], 0
-        return self._wait(sent)
+                in_flight = []
+                size = 0
+        return self._await_acknowledgements(in_flight)
 
-    def _wait(self, sent: list[tuple[Entry, Any]]) -> Entry | None:
-        # flush() only logs failures; the futures have them.
-        deadline = time.monotonic() + 3 * WAIT_MS / 1000
-        with self._calling():
-            for entry, future in sent:
+    def _await_acknowledgements(self, in_flight: list[tuple[Entry, Any]]) -> Entry | None:
+        """Waits for each entry's future. Returns the first entry that is too large, if any.
+
+        The producer's `flush()` would only log failures.
+        """
+        deadline = time.monotonic() + _ACKNOWLEDGEMENT_SECONDS
+        with self._guard():
+            for entry, future in in_flight:
                 try:
                     future.get(timeout=max(deadline - time.monotonic(), 0.001))
                 except (MessageSizeTooLargeError, RecordListTooLargeError):
@@ -169,45 +216,48 @@ class KafkaLog:
         return None
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
+    def _guard(self) -> Iterator[None]:
+        """Guards calls to the clients, and closes them after a failure, to start afresh."""
         try:
-            with self._clients.calling():
+            with self._clients.guard():
                 yield
         except RetryLater:
             self.close()
             raise
 
-    def _name(self, suffix: str) -> str:
-        return f"{self._prefix}.{suffix}"
+    def _prefixed(self, name: str) -> str:
+        return f"{self._prefix}.{name}"
 
     def _topic_partitions(self, topic: Topic) -> list[Any]:
-        return [kafka.TopicPartition(self._name(topic), n) for n in range(self.partitions(topic))]
+        name = self._prefixed(topic)
+        partitions = range(self.partitions(topic))
+        return [kafka.TopicPartition(name, partition) for partition in partitions]
 
-    def _producers(self) -> Any:
+    def _get_producer(self) -> Any:
         if self._producer is None:
             self._producer = self._clients.make(
                 kafka.KafkaProducer,
                 compression_type="zstd",
-                batch_size=min([_LARGEST_BATCH, *self._limits.values()]),
+                batch_size=min([_MAX_KAFKA_BATCH_BYTES, *self._max_value_bytes.values()]),
                 linger_ms=2,
-                max_request_size=_LARGEST_REQUEST,
-                max_block_ms=WAIT_MS,
-                request_timeout_ms=WAIT_MS,
-                delivery_timeout_ms=2 * WAIT_MS,
+                max_request_size=_MAX_REQUEST_BYTES,
+                max_block_ms=TIMEOUT_MS,
+                request_timeout_ms=TIMEOUT_MS,
+                delivery_timeout_ms=_DELIVERY_TIMEOUT_MS,
                 allow_auto_create_topics=False,
                 metrics_enabled=False,
             )
         return self._producer
 
-    def _lookups(self) -> Any:
-        if self._lookup is None:
-            self._lookup = self._consumer(None)
-        return self._lookup
+    def _get_metadata_consumer(self) -> Any:
+        if self._metadata_consumer is None:
+            self._metadata_consumer = self._new_consumer(group=None)
+        return self._metadata_consumer
 
-    def _consumer(self, group: str | None) -> Any:
+    def _new_consumer(self, group: str | None) -> Any:
         return self._clients.make(
             kafka.KafkaConsumer,
-            group_id=group and self._name(group),
+            group_id=self._prefixed(group) if group else None,
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             allow_auto_create_topics=False,
