@@ -12,7 +12,7 @@ from tests.support.jobs import Job
 from ticktrace_schemas import codec
 from ticktrace_schemas.messages import CaptureRequest
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper.requests import dyno, foreign
+from ticktrace_shipper.requests import dyno, foreign_settings
 from ticktrace_shipper.requests.config_file import ConfigFile
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Entry
@@ -108,14 +108,14 @@ def test_a_faulty_file_is_named_with_its_fault_once(tmp_path, caplog, content, c
 
 def test_the_numbers_of_the_file_and_the_words_of_the_daemon_become_settings(caplog):
     numbers = {"profiler_level": 1, "activities": 2, "export_type": 2, "aic_metrics": 2}
-    assert foreign.read_settings("file", numbers).for_request() == {
+    assert foreign_settings.read_settings("file", numbers).for_request() == {
         "profiler_level": "Level1",
         "activities": ["NPU"],
         "export_type": ["text", "db"],
         "aic_metrics": "Memory",
     }
     text = NPUTRACE + "\nPROFILE_REPORT_INPUT_SHAPES=true\nPROFILE_MSTX_DOMAIN_INCLUDE=a, b"
-    assert foreign.read_settings("dyno", dyno.parse(text)).for_request() == {
+    assert foreign_settings.read_settings("dyno", dyno.parse(text)).for_request() == {
         "profiler_level": "LevelNone",
         "mstx": True,
         "record_shapes": True,
@@ -174,5 +174,7 @@ class PyDynamicMonitorProxy:
 
 
 def test_a_list_with_spaces_or_decimal_points_reads_like_a_clean_one():
-    found = foreign.read_settings("file", {"rank_list": [0.0, 2.0], "activities": [" CPU "]})
+    found = foreign_settings.read_settings(
+        "file", {"rank_list": [0.0, 2.0], "activities": [" CPU "]}
+    )
     assert (found.ranks, found.activities) == ([(0, 0), (2, 2)], ["CPU"])

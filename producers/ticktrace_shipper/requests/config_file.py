@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ticktrace._shared import selectors
 from ticktrace._shared.capture_settings import CaptureSettings
-from ticktrace_shipper.requests import foreign
-from ticktrace_shipper.requests.mailbox import Mailbox, Request
+from ticktrace_shipper.requests import foreign_settings
+from ticktrace_shipper.requests.channel import Mailbox, Request
 from ticktrace_transport.stats import logger
 
 NAME = "profiler_config.json"
@@ -62,14 +62,16 @@ class ConfigFile:
         values = json.loads(content)
         if not isinstance(values, dict):
             raise ValueError("it is not a JSON object")
-        start, stop = (foreign.whole_number(values, n, -1) for n in ("start_step", "stop_step"))
+        start, stop = (
+            foreign_settings.whole_number(values, n, -1) for n in ("start_step", "stop_step")
+        )
         if (start, stop) == (-1, -1):
             return
         if not 0 <= start <= stop:
             raise ValueError(
                 f"start_step is {start} and stop_step {stop}, expected 0 <= start <= stop"
             )
-        settings = foreign.read_settings(str(self._path), values)
+        settings = foreign_settings.read_settings(str(self._path), values)
         settings.steps, self._ranks = [(start, stop)], settings.ranks
         name = hashlib.sha256(b"%d %s" % (written_ns, content)).hexdigest()[:32]
         self._request = Request(name, written_ns + _LIFETIME_NS, settings.for_request())

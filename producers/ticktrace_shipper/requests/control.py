@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from ticktrace_schemas.errors import BadInput, BadRecord, RetryLater
 from ticktrace_schemas.messages import CaptureRequest
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper.requests.mailbox import Request
+from ticktrace_shipper.requests.channel import Request
 from ticktrace_transport.log import Log, Record
 
 _HISTORY = 10_000  # records: a request lives for minutes, among a few answers to flushes

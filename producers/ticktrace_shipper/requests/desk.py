@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ticktrace_shipper.requests.channel import Mailbox
 from ticktrace_shipper.requests.config_file import ConfigFile
 from ticktrace_shipper.requests.control import Control
 from ticktrace_shipper.requests.dyno import Dyno
-from ticktrace_shipper.requests.mailbox import Mailbox
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Log
 from ticktrace_transport.stats import Stats

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 from ticktrace._shared import selectors
-from ticktrace_shipper.requests import foreign
-from ticktrace_shipper.requests.mailbox import Mailbox, Request
+from ticktrace_shipper.requests import foreign_settings
+from ticktrace_shipper.requests.channel import Mailbox, Request
 from ticktrace_transport.stats import logger
 
 _HEADER = struct.Struct("=Q32s")  # the payload's size, and the message's type
@@ -77,7 +77,7 @@ def _deliver(text: str, trainers: Sequence[Mailbox]) -> None:
     except ValueError as error:
         logger.warning("dyno: %s; nothing is captured", error)
         return
-    settings = foreign.read_settings("dyno", values)
+    settings = foreign_settings.read_settings("dyno", values)
     settings.steps = [steps]
     request = Request(uuid.uuid4().hex, time.time_ns() + _LIFETIME_NS, settings.for_request())
     for trainer in trainers:
@@ -87,13 +87,17 @@ def _deliver(text: str, trainers: Sequence[Mailbox]) -> None:
 
 def _steps(values: dict[str, str], trainers: Sequence[Mailbox]) -> tuple[int, int]:
     """A time and a duration become steps, at the trainers' present pace."""
-    first, count = (foreign.whole_number(values, n, -1) for n in ("start_step", "iterations"))
+    first, count = (
+        foreign_settings.whole_number(values, n, -1) for n in ("start_step", "iterations")
+    )
     if first < 0:
-        wait = foreign.whole_number(values, "start_time", 0) / 1000 - time.time()
+        wait = foreign_settings.whole_number(values, "start_time", 0) / 1000 - time.time()
         first = max(trainer.pace.step_after(max(wait, _LEAD_SECONDS)) for trainer in trainers)
-        first += -first % max(foreign.whole_number(values, "start_iteration_roundup", 1), 1)
+        first += -first % max(
+            foreign_settings.whole_number(values, "start_iteration_roundup", 1), 1
+        )
     if count < 1:
-        if (milliseconds := foreign.whole_number(values, "duration_msecs", 0)) < 1:
+        if (milliseconds := foreign_settings.whole_number(values, "duration_msecs", 0)) < 1:
             raise ValueError(f"iterations is {count}, expected a number from 1")
         count = max(1, *(trainer.pace.steps_in(milliseconds / 1000) for trainer in trainers))
     return first, first + count - 1
