@@ -1,7 +1,11 @@
-"""A ring's clock anchors. They live in the ring, so every shipper gives a tick the same time."""
+"""A ring's clock anchors. They live in the ring, so every shipper gives a tick the same time.
+
+An *anchor* is one reading of the counter, the monotonic clock and the wall clock. Time is a
+straight *line* between neighbouring anchors, and a line has the number of its first anchor. A
+*segment* is a run of anchors over which the counter has not jumped.
+"""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -9,122 +13,164 @@ from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.rows import Array
 
-ENTRY = np.dtype([("segment", "u8"), ("tick", "u8"), ("monotonic_ns", "i8"), ("wall_ns", "i8")])
-_RECENT = 256
+# An anchor in the ring's table. An entry whose `monotonic_ns` is 0 is free.
+RING_ANCHOR = np.dtype(
+    [("segment", "u8"), ("tick", "u8"), ("monotonic_ns", "i8"), ("wall_ns", "i8")]
+)
+_RECENT_ANCHORS_KEPT = 256
+_MAX_ANCHORS_PER_EXTEND = 3
+_MAX_TICK = (1 << 64) - 1
+_MEASURE_SECONDS = 0.01
 _RATE_TOLERANCE = 0.2  # chrony may slew the monotonic clock by 8%.
 _JITTER_NS = 1_000_000
 
 
 class Counter:
-    """One kind of counter on this host."""
+    """One kind of tick counter on this host, and its rate. `clock` is a `layout.CLOCK_*`."""
 
     def __init__(self, clock: int) -> None:
-        self.read: Callable[[], tuple[int, int, int]] = lambda: tick_source.read_anchor(clock)
         self.ticks_per_ns = 1.0
         self._clock = clock
         self.measure()
 
-    def measure(self) -> None:
-        if self._clock != layout.CLOCK_MONOTONIC:
-            tick, ns, _ = self.read()
-            time.sleep(0.01)
-            later_tick, later_ns, _ = self.read()
-            if later_tick > tick:
-                self.ticks_per_ns = (later_tick - tick) / (later_ns - ns)
+    def read(self) -> tuple[int, int, int]:
+        """Returns the present as a tick, monotonic ns and wall ns."""
+        return tick_source.read_anchor(self._clock)
 
-    def fits(self, ticks: int, ns: int) -> bool:
-        error = abs(ticks / self.ticks_per_ns - ns)
-        return ticks > 0 and error <= _RATE_TOLERANCE * ns + _JITTER_NS
+    def measure(self) -> None:
+        """Measures the counter's rate again, which takes 10 ms."""
+        if self._clock == layout.CLOCK_MONOTONIC:
+            return
+        tick, ns, _ = self.read()
+        time.sleep(_MEASURE_SECONDS)
+        later_tick, later_ns, _ = self.read()
+        if later_tick > tick:
+            self.ticks_per_ns = (later_tick - tick) / (later_ns - ns)
+
+    def is_plausible(self, elapsed_ticks: int, elapsed_ns: int) -> bool:
+        """Returns whether the counter can have advanced this far in this time, without a jump."""
+        error_ns = abs(elapsed_ticks / self.ticks_per_ns - elapsed_ns)
+        return elapsed_ticks > 0 and error_ns <= _RATE_TOLERANCE * elapsed_ns + _JITTER_NS
 
 
 class Anchors:
-    """Time is a straight line between neighbouring anchors of a segment."""
+    """Keeps up one ring's table of anchors, and finds the line for each tick in it.
+
+    Raises ValueError for a table that has no anchor.
+    """
 
     def __init__(self, table: Array, counter: Counter) -> None:
-        self._table, self._counter = table, counter
-        self._shift_ns = 0
+        self._table = table
+        self._counter = counter
+        self._boot_shift_ns = 0  # This makes the monotonic clock go on across a reboot.
         self._load()
         if not len(self._sorted):
             raise ValueError("it has no clock anchor")
+        first = self._sorted[0]
+        self.started_ns = int(first["wall_ns"])
         # Fixed for the stream, so that a step of the wall clock changes no duration.
-        self.origin_ns = int(self._sorted["wall_ns"][0]) - int(self._sorted["monotonic_ns"][0])
-        self.started_ns = int(self._sorted["wall_ns"][0])
+        self.origin_ns = self.started_ns - int(first["monotonic_ns"])
 
     def extend(self, rebooted: bool) -> None:
-        """Adds the present, which brackets every tick that was read before this call."""
-        if len(self._sorted) > len(self._table) - 3:
-            self.prune(np.zeros(0, np.uint64))
-        tick, ns, wall = self._counter.read()
-        segment, last_tick, last_ns, last_wall = self._sorted[-1].tolist()
-        if rebooted or ns + self._shift_ns <= last_ns:  # Only the wall clock spans two boots.
-            self._shift_ns = last_ns + max(wall - last_wall, _JITTER_NS) - ns
-        ns += self._shift_ns
-        if not rebooted and not self._counter.fits(tick - last_tick, ns - last_ns):
-            self._counter.measure()
-        if not rebooted and self._counter.fits(tick - last_tick, ns - last_ns):
-            self._add(segment, tick, ns, wall)
+        """Adds an anchor for the present, which brackets every tick read before this call."""
+        if len(self._sorted) > len(self._table) - _MAX_ANCHORS_PER_EXTEND:
+            self.prune(open_starts=np.zeros(0, np.uint64))
+        tick, ns, wall_ns = self._counter.read()
+        segment, last_tick, last_ns, last_wall_ns = self._sorted[-1].tolist()
+        if rebooted or ns + self._boot_shift_ns <= last_ns:  # Only the wall clock spans two boots.
+            self._boot_shift_ns = last_ns + max(wall_ns - last_wall_ns, _JITTER_NS) - ns
+        ns += self._boot_shift_ns
+
+        if not rebooted and self._has_run_evenly(tick - last_tick, ns - last_ns):
+            self._add(segment, tick, ns, wall_ns)
         else:
-            # The counter jumped at some time since the last anchor, so both segments cover it all.
+            # The counter jumped at some time since the last anchor, so both segments cover it all:
+            # the old one is extended to the present, and a new one reaches back as far.
             rate = self._counter.ticks_per_ns
-            ticks = max(round((ns - last_ns) * rate), 1)
-            self._add(segment, min(last_tick + ticks, (1 << 64) - 1), ns, wall)
-            if not rebooted and (ticks := min(ticks, tick)):
-                back_ns = round(ticks / rate)
-                self._add(segment + 1, tick - ticks, ns - back_ns, wall - back_ns)
-                self._add(segment + 1, tick, ns, wall)
+            expected_ticks = max(round((ns - last_ns) * rate), 1)
+            self._add(segment, min(last_tick + expected_ticks, _MAX_TICK), ns, wall_ns)
+            back_ticks = min(expected_ticks, tick)
+            if not rebooted and back_ticks:
+                back_ns = round(back_ticks / rate)
+                self._add(segment + 1, tick - back_ticks, ns - back_ns, wall_ns - back_ns)
+                self._add(segment + 1, tick, ns, wall_ns)
         self._load()
 
     def locate(self, ticks: Array, ends: tuple[Array, Array] | None = None) -> Array:
-        """The line of each tick, in the newest segment that has it.
+        """Returns the number of each tick's line, in the newest segment that has the tick.
 
         For the starts of spans, `ends` are the (lines, ticks) that they cannot come after.
         """
-        found = np.zeros(len(ticks), np.intp)
-        for number, (first, last) in enumerate(self._segments):
-            known = self._sorted["tick"][first : last + 1]
-            lines = first + np.searchsorted(known[1:-1], ticks, side="right")
-            fits = np.full(len(ticks), True)
-            if number:
-                fits = (ticks >= known[0]) & (ticks <= known[-1])
-                if ends is not None:
-                    fits &= (ends[0] > last) | ((ends[0] >= first) & (ticks <= ends[1]))
-            found[fits] = lines[fits]
-        return found
+        located = np.zeros(len(ticks), np.intp)
+        for segment_number, (first, last) in enumerate(self._segments):
+            anchor_ticks = self._sorted["tick"][first : last + 1]
+            lines = first + np.searchsorted(anchor_ticks[1:-1], ticks, side="right")
+            if segment_number == 0:  # The oldest segment takes every tick that no later one has.
+                located = lines
+                continue
+            is_inside = (ticks >= anchor_ticks[0]) & (ticks <= anchor_ticks[-1])
+            if ends is not None:
+                end_lines, end_ticks = ends
+                ends_in_later_segment = end_lines > last
+                ends_later_in_segment = (end_lines >= first) & (ticks <= end_ticks)
+                is_inside &= ends_in_later_segment | ends_later_in_segment
+            located[is_inside] = lines[is_inside]
+        return located
 
     def lines(self, numbers: Array) -> Array:
-        here, following = self._sorted.take(numbers), self._sorted.take(numbers + 1)
+        """Returns the lines with these numbers, as rows of a batch's ANCHOR table."""
+        begins = self._sorted.take(numbers)
+        ends = self._sorted.take(numbers + 1)
         lines = np.zeros(len(numbers), rows.ANCHOR)
         for column in ("tick", "monotonic_ns", "wall_ns"):
-            lines[column] = here[column]
-        lines["rate_ticks"] = following["tick"] - here["tick"]
-        lines["rate_ns"] = following["monotonic_ns"] - here["monotonic_ns"]
+            lines[column] = begins[column]
+        lines["rate_ticks"] = ends["tick"] - begins["tick"]
+        lines["rate_ns"] = ends["monotonic_ns"] - begins["monotonic_ns"]
         return lines
 
     def latest(self, ticks: list[int]) -> tuple[int, int]:
-        """The last of these ticks, and its time in Unix ns."""
-        line, tick = max(zip(self.locate(np.array(ticks, np.uint64)).tolist(), ticks, strict=True))
-        at, rate_ns, rate_ticks, ns, _ = self.lines(np.array([line]))[0].tolist()
-        return tick, self.origin_ns + ns + (tick - at) * rate_ns // max(rate_ticks, 1)
+        """Returns the one of these ticks that was read last, and its time in Unix ns."""
+        line_numbers = self.locate(np.array(ticks, np.uint64)).tolist()
+        line_number, tick = max(zip(line_numbers, ticks, strict=True))
+        (line,) = self.lines(np.array([line_number])).tolist()
+        anchor_tick, rate_ns, rate_ticks, monotonic_ns, _ = line
+        elapsed_ns = (tick - anchor_tick) * rate_ns // max(rate_ticks, 1)
+        return tick, self.origin_ns + monotonic_ns + elapsed_ns
 
     def prune(self, open_starts: Array) -> None:
         """Forgets old anchors, except the first two and those around the starts of open spans."""
-        if len(self._sorted) < 2 * (_RECENT + len(open_starts)):
+        if len(self._sorted) < 2 * (_RECENT_ANCHORS_KEPT + len(open_starts)):
             return
-        keep, lines = np.zeros(len(self._sorted), bool), self.locate(open_starts)
-        keep[:2] = keep[-_RECENT:] = keep[lines] = keep[lines + 1] = True
-        self._table["monotonic_ns"][self._places[~keep]] = 0
+        open_lines = self.locate(open_starts)
+        is_kept = np.zeros(len(self._sorted), bool)
+        is_kept[:2] = True
+        is_kept[-_RECENT_ANCHORS_KEPT:] = True
+        is_kept[open_lines] = True
+        is_kept[open_lines + 1] = True
+        self._table["monotonic_ns"][self._table_positions[~is_kept]] = 0
         self._load()
 
-    def _add(self, segment: int, tick: int, ns: int, wall: int) -> None:
-        at = int(np.argmax(self._table["monotonic_ns"] == 0))
-        self._table[at] = (segment, tick, 0, wall)
-        self._table["monotonic_ns"][at] = ns  # Last, since it is what makes the entry count.
+    def _has_run_evenly(self, elapsed_ticks: int, elapsed_ns: int) -> bool:
+        """Returns whether the counter has not jumped. In doubt, it measures the rate again."""
+        if self._counter.is_plausible(elapsed_ticks, elapsed_ns):
+            return True
+        self._counter.measure()
+        return self._counter.is_plausible(elapsed_ticks, elapsed_ns)
+
+    def _add(self, segment: int, tick: int, monotonic_ns: int, wall_ns: int) -> None:
+        free = int(np.argmax(self._table["monotonic_ns"] == 0))
+        self._table[free] = (segment, tick, 0, wall_ns)
+        # This is written last, because it is what makes the entry count.
+        self._table["monotonic_ns"][free] = monotonic_ns
 
     def _load(self) -> None:
-        places = np.flatnonzero(self._table["monotonic_ns"])
-        entries = self._table.take(places)
-        order = np.lexsort((entries["tick"], entries["segment"]))
-        self._places, self._sorted = places[order], entries.take(order)
-        firsts = [0, *(np.flatnonzero(np.diff(self._sorted["segment"])) + 1).tolist()]
-        lasts = [first - 1 for first in [*firsts[1:], len(order)]]
-        self._segments = [(a, b) for a, b in zip(firsts, lasts, strict=True) if b > a]
+        """Sorts a copy of the table's anchors, and finds the segments in it."""
+        used = np.flatnonzero(self._table["monotonic_ns"])
+        anchors = self._table.take(used)
+        order = np.lexsort((anchors["tick"], anchors["segment"]))
+        self._sorted = anchors.take(order)
+        self._table_positions = used[order]
+        boundaries = (np.flatnonzero(np.diff(self._sorted["segment"])) + 1).tolist()
+        extents = zip([0, *boundaries], [*boundaries, len(order)], strict=True)
+        # The first and the last anchor of each segment that has a line.
+        self._segments = [(start, stop - 1) for start, stop in extents if stop - start > 1]

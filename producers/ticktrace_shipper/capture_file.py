@@ -19,94 +19,131 @@ from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
-_LAUNCHES = ("cuda_runtime", "cuda_driver")
-_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
-_STACK_TID = 1 << 30
-_LONGEST_LINE = 16 << 20
+_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
+_DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+_PYTHON_STACK_TID_OFFSET = 1 << 30
+_MAX_HEADER_BYTES = 16 << 20
+_NOT_A_KERNEL = object()  # None will not do: it is the id of a launch that has none.
 
 
 class CaptureFile:
-    """Raises ValueError for a file of no known version."""
+    """A profiler's trace that a trainer has left, cut to the steps that were captured.
+
+    Raises ValueError for a file of no known version.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("rb") as file:
-            about = json.loads(file.readline(_LONGEST_LINE))
-            self._trace_at = file.tell()
-        if about["version"] != FORMAT_VERSION:
-            raise ValueError(f"capture format {about['version']} needs a newer ticktrace")
-        self._identity, self._shift_ns = about["identity"], int(about["shift_ns"])
-        self._steps, self._starts, self._ends = np.array(about["windows"], np.int64).T
-        self._launched: dict[object, int] = {}  # by correlation id: a tick
-        self._kernels: dict[int, object] = {}  # by tick: a correlation id
-        self._origin_ns = self._count = self._flow_ends = 0
+            header = json.loads(file.readline(_MAX_HEADER_BYTES))
+            self._trace_offset = file.tell()
+        if header["version"] != FORMAT_VERSION:
+            raise ValueError(f"capture format {header['version']} needs a newer ticktrace")
+        self._identity = header["identity"]
+        self._shift_ns = int(header["shift_ns"])
+        # A window is one captured step, with its start and its end.
+        windows = np.array(header["windows"], np.int64)
+        self._window_steps, self._window_starts_ns, self._window_ends_ns = windows.T
+        self._launch_tick_by_correlation: dict[object, int] = {}
+        self._correlation_by_kernel_tick: dict[int, object] = {}
+        self._origin_ns = 0
+        self._event_count = 0
+        self._flow_end_count = 0
 
     def batches(self) -> Generator[Batch | None, None, None]:
-        """The same every time, so a second shipper adds nothing. None is a time for other work."""
+        """Yields the capture as raw batches, and None now and then, to let other work be done.
+
+        The batches are the same every time, so a second shipper adds nothing.
+        """
         with self.path.open("rb") as file, closing(Recording(0)) as recording:
-            file.seek(self._trace_at)
+            file.seek(self._trace_offset)
             reader = JsonReader(file, self.path.name)
             with closing(ChromeEvents(recording)) as events:
                 for entries in reader.chunks():
                     for entry in entries:
-                        self._note(entry, recording)
+                        self._prepare(entry, recording)
                     events.add(entries)
                     yield None
                 events.finish()
-            base_ns = to_ns("baseTimeNanoseconds", reader.fields.get("baseTimeNanoseconds", 0), 0)
-            self._origin_ns = base_ns + self._shift_ns
-            for chunk, table in recording.rows.chunks():
-                yield self._batch(self._in_windows(chunk), recording, Strings(table))
+            base_time = reader.fields.get("baseTimeNanoseconds", 0)
+            self._origin_ns = to_ns("baseTimeNanoseconds", base_time, digits=0) + self._shift_ns
+            for chunk, string_table in recording.rows.chunks():
+                kept = self._within_windows(chunk)
+                self._number(kept)
+                yield self._batch(kept, recording, Strings(string_table))
         yield self.report(State.FINISHED)
 
     def report(self, state: State) -> Batch:
-        strings, nothing = Strings(), Columns.of(np.zeros(0, rows.RAW_EVENT))
-        stream = self._stream(state, strings)
-        threads, anchors = np.zeros(0, rows.THREAD), np.zeros(0, rows.ANCHOR)
-        return Batch(strings.table(), stream, threads, nothing, anchors)
+        """Returns a batch without events, which reports the capture's stream as in this state."""
+        strings = Strings()
+        stream = self._stream_row(state, strings)
+        return Batch(
+            strings.table(),
+            streams=stream,
+            threads=np.zeros(0, rows.THREAD),
+            events=Columns.of(np.zeros(0, rows.RAW_EVENT)),
+        )
 
-    def _note(self, entry: Entry, recording: Recording) -> None:
+    def _prepare(self, entry: Entry, recording: Recording) -> None:
+        """Moves a Python frame to a track of its own, and notes the ids of launches and kernels."""
         category = entry.cat
         if category == "python_function" and type(entry.tid) is int:
             # A frame that begins a phase ends before it, so the two cannot share a track.
             name = {"name": f"Python stack {entry.tid}"}
-            entry.tid += _STACK_TID
+            entry.tid += _PYTHON_STACK_TID_OFFSET
             recording.threads.describe("thread_name", entry.pid, entry.tid, name)
-        elif category in _LAUNCHES or category in _ON_DEVICE:
+        elif category in _LAUNCH_CATEGORIES or category in _DEVICE_CATEGORIES:
             tick = ZERO_TICK + to_ns("ts", from_json(entry.ts))
-            key = entry.arguments().get("correlation")
-            if category in _LAUNCHES:
-                self._launched[key] = tick
+            correlation = entry.arguments().get("correlation")
+            if category in _LAUNCH_CATEGORIES:
+                self._launch_tick_by_correlation[correlation] = tick
             else:
-                self._kernels[tick] = key
+                self._correlation_by_kernel_tick[tick] = correlation
 
-    def _in_windows(self, chunk: Array) -> Array:
-        """A kernel belongs to the step that launched it, however much later it runs."""
-        ticks = chunk["start"].tolist()
-        ticks = [self._launched.get(self._kernels.get(tick, ()), tick) for tick in ticks]
-        ns = (np.array(ticks, np.uint64) - ZERO_TICK).view(np.int64) + self._origin_ns
-        at = np.searchsorted(self._starts, ns, side="right") - 1
-        chunk["step"] = self._steps[at]
-        chunk = chunk.compress((at >= 0) & (ns < self._ends[at]))
-        ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
-        chunk["index"] = self._count + np.arange(len(chunk))
-        chunk["payload"][ends] = self._flow_ends + np.arange(len(ends))
-        self._count, self._flow_ends = self._count + len(chunk), self._flow_ends + len(ends)
-        return chunk
+    def _within_windows(self, chunk: Array) -> Array:
+        """Returns the events that belong to a captured step, each with that step.
+
+        A kernel belongs to the step that launched it, however much later it runs.
+        """
+        launch_ticks = self._launch_tick_by_correlation
+        correlations = self._correlation_by_kernel_tick
+        ticks = [
+            launch_ticks.get(correlations.get(tick, _NOT_A_KERNEL), tick)
+            for tick in chunk["start"].tolist()
+        ]
+        times_ns = (np.array(ticks, np.uint64) - ZERO_TICK).view(np.int64) + self._origin_ns
+        windows = np.searchsorted(self._window_starts_ns, times_ns, side="right") - 1
+        chunk["step"] = self._window_steps[windows]
+        return chunk.compress((windows >= 0) & (times_ns < self._window_ends_ns[windows]))
+
+    def _number(self, chunk: Array) -> None:
+        """Numbers events and flow ends again, in place, so that those left out leave no gaps."""
+        flow_ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
+        chunk["index"] = self._event_count + np.arange(len(chunk))
+        chunk["payload"][flow_ends] = self._flow_end_count + np.arange(len(flow_ends))
+        self._event_count += len(chunk)
+        self._flow_end_count += len(flow_ends)
 
     def _batch(self, chunk: Array, recording: Recording, strings: Strings) -> Batch:
         threads = recording.threads_of(chunk, strings)
-        for column in ("process_name", "process_order", "order"):  # These are the trainer's own.
-            threads[column][threads["pid"] == self._identity["pid"]] = 0
+        # The trainer's own stream names and orders its process.
+        is_trainers = threads["pid"] == self._identity["pid"]
+        for column in ("process_name", "process_order", "order"):
+            threads[column][is_trainers] = 0
         anchor = rows.one(rows.ANCHOR, recording.anchor)
-        stream = self._stream(State.RUNNING, strings)
+        stream = self._stream_row(State.RUNNING, strings)
         return Batch(strings.table(), stream, threads, Columns.of(chunk), anchor)
 
-    def _stream(self, state: State, strings: Strings) -> Array:
+    def _stream_row(self, state: State, strings: Strings) -> Array:
         values = {
             **rows.identity_columns(self._identity, strings),
-            **{"id": int(self.path.stem, 16), "role": Role.CAPTURE, "state": state},
-            **{"events": self._count, "step": rows.NO_STEP, "origin_ns": self._origin_ns},
-            **{"started_ns": self._starts[0], "seen_ns": self._ends[-1]},
+            "id": int(self.path.stem, 16),
+            "role": Role.CAPTURE,
+            "state": state,
+            "events": self._event_count,
+            "step": rows.NO_STEP,
+            "origin_ns": self._origin_ns,
+            "started_ns": self._window_starts_ns[0],
+            "seen_ns": self._window_ends_ns[-1],
         }
         return rows.one(rows.STREAM, values)

@@ -15,45 +15,62 @@ from ticktrace_shipper.folder import capture_names
 from ticktrace_transport.stats import Stats, logger
 
 _TURN_SECONDS = 0.1
-_UNREADABLE = (
-    *(BadInput, BadValue, OSError, ValueError, ArithmeticError),
-    *(LookupError, TypeError, AttributeError, RecursionError),
+# All that reading a damaged file can raise.
+_UNREADABLE_FILE_ERRORS = (
+    BadInput,
+    BadValue,
+    OSError,
+    ValueError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
 )
 
 
-class Captures:
-    def __init__(self, folder: Path, stats: Stats) -> None:
-        self._folder, self._stats = folder, stats
-        self._batches: Generator[Batch | None, None, None] | None = None
-        self._refused: Batch | None = None
+class CaptureShipper:
+    """Ships one capture file after another, and removes each. An unreadable one becomes `.bad`."""
 
-    def turn(self, put: Callable[[Batch], bool]) -> bool:
-        """True if more could be done at once. `put` is false if it has no room."""
+    def __init__(self, folder: Path, stats: Stats) -> None:
+        self._folder = folder
+        self._stats = stats
+        self._batches: Generator[Batch | None, None, None] | None = None  # of the file in progress
+        self._unsent: Batch | None = None
+
+    def ship_some(self, send: Callable[[Batch], bool]) -> bool:
+        """Works for about a tenth of a second, and returns whether more could be done at once.
+
+        `send` returns False if it has no room, and then gets the same batch again in the next call.
+        """
         deadline = time.monotonic() + _TURN_SECONDS
         while time.monotonic() < deadline:
-            if self._refused is not None and not put(self._refused):
+            if self._unsent is not None and not send(self._unsent):
                 return False
-            self._refused = None
+            self._unsent = None
             if self._batches is None:
-                if not (names := capture_names(self._folder)):
+                names = capture_names(self._folder)
+                if not names:
                     return False
                 self._batches = self._read(self._folder / min(names))
             try:
-                self._refused = next(self._batches)
+                self._unsent = next(self._batches)
             except StopIteration:
                 self._batches = None
         return True
 
     def _read(self, path: Path) -> Generator[Batch | None, None, None]:
+        """Yields a file's batches. It is resumed, and removes the file, only once they are sent."""
         file = None
         try:
             file = CaptureFile(path)
             yield from file.batches()
             path.unlink()
-        except _UNREADABLE as error:
+        except _UNREADABLE_FILE_ERRORS as error:
             logger.error("%s: cannot be shipped, and is kept as .bad: %s", path, error)
             self._stats.counts[metrics.BAD_RECORDS] += 1
             with suppress(OSError):
                 path.rename(path.with_suffix(".bad"))
-            with suppress(*_UNREADABLE):
-                yield file.report(State.FAILED) if file else None
+            if file:
+                with suppress(*_UNREADABLE_FILE_ERRORS):
+                    yield file.report(State.FAILED)

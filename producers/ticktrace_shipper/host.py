@@ -3,107 +3,136 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from ticktrace._shared import layout
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Kind, Role, State
+from ticktrace_shipper.host_meters import HostMeter, HostSample, new_meters
 from ticktrace_shipper.ring_file import RingFile
 
 CATEGORY = "host"
-_MOST_WAITING = 50_000
-_OF_A_TRAINING = ("job", "attempt", "launch", "rendezvous", "world_size")
-
-_Values = dict[str, float]
-_Sample = tuple[int, str, float]  # monotonic ns, name, value
-
-
-def _cpu() -> _Values:
-    times = psutil.cpu_times()._asdict()
-    total = sum(times.values()) - times.get("guest", 0) - times.get("guest_nice", 0)
-    waiting = times.get("iowait", 0)
-    return {"": total, "busy": total - times["idle"] - waiting, "iowait": waiting}
+_MAX_UNSENT_SAMPLES = 50_000  # in one stream
+_MAX_ENDED_STREAMS = 64
+# Trainers whose identities agree in these fields train together.
+_TRAINING_FIELDS = ("job", "attempt", "launch", "rendezvous", "world_size")
 
 
-def _memory() -> _Values:
-    memory = psutil.virtual_memory()
-    return {"used": memory.total - memory.available, "available": memory.available}
+class HostSampler:
+    """Samples the host, and keeps a stream of the samples for each training on it.
+
+    With a period of 0, samples are taken only for a capture that asks for them.
+    """
+
+    def __init__(self, period_seconds: float) -> None:
+        self._period_ns = period_seconds * 1e9
+        self._meters: list[HostMeter] = []
+        self._streams: dict[int, _HostStream] = {}  # by the stream id of the training's lowest rank
+        self._ended_streams: deque[_HostStream] = deque(maxlen=_MAX_ENDED_STREAMS)  # unreported
+
+    def update(self, rings: Sequence[RingFile]) -> None:
+        """Begins and ends streams as trainings come and go, and takes the samples that are due."""
+        trainers = [ring for ring in rings if ring.is_trainer]
+        leaders = _lowest_ranks(trainers)
+        for stream_id in self._streams.keys() - {leader.stream for leader in leaders}:
+            stream = self._streams.pop(stream_id)
+            stream.has_ended = True
+            if stream.shipped_count or stream.unsent:
+                self._ended_streams.append(stream)
+
+        requested_meters = 0  # a bit for each meter that a capture wants sampled in every turn
+        for ring in trainers:
+            requested_meters |= ring.header[layout.DETAIL]
+        if not trainers or not (self._period_ns or requested_meters):
+            self._meters = []
+            return
+        self._streams = {
+            leader.stream: self._streams.get(leader.stream) or _HostStream(leader)
+            for leader in leaders
+        }
+        self._sample(requested_meters)
+
+    def batches(self, is_heartbeat: bool) -> list[Batch]:
+        """Returns the batches of ended streams, and at a heartbeat those of running ones too."""
+        return [stream.batch() for stream in self._due_streams(is_heartbeat)]
+
+    def acknowledge(self, is_heartbeat: bool) -> None:
+        """Forgets the samples that `batches` has just returned, as they are now safe."""
+        for stream in self._due_streams(is_heartbeat):
+            stream.shipped_count += len(stream.unsent)
+            stream.unsent = []
+        self._ended_streams.clear()
+
+    def _sample(self, requested_meters: int) -> None:
+        if not self._meters:
+            self._meters = new_meters()
+        for bit, meter in enumerate(self._meters):
+            is_requested = requested_meters & (1 << bit)
+            is_due = 0 < self._period_ns <= time.monotonic_ns() - meter.sampled_ns
+            if not (is_requested or is_due):
+                continue
+            is_first = not meter.sampled_ns
+            samples = meter.sample()
+            if not is_first:  # The first only sets the base for rates.
+                for stream in self._streams.values():
+                    stream.add(samples)
+
+    def _due_streams(self, is_heartbeat: bool) -> list["_HostStream"]:
+        due = list(self._ended_streams)
+        if is_heartbeat:
+            due += [stream for stream in self._streams.values() if stream.unsent]
+        return due
 
 
-def _disk() -> _Values:
-    counts = psutil.disk_io_counters(nowrap=False)
-    return {"read": counts.read_bytes, "write": counts.write_bytes} if counts else {}
+class _HostStream:
+    """One training's stream of samples, which lasts as long as its lowest rank on this host."""
 
-
-def _network() -> _Values:
-    cards = psutil.net_io_counters(pernic=True, nowrap=False)
-    counts = [count for name, count in cards.items() if name != "lo"]
-    return {"receive": sum(c.bytes_recv for c in counts), "send": sum(c.bytes_sent for c in counts)}
-
-
-class _Meter:
-    def __init__(self, group: str, read: Callable[[], _Values]) -> None:
-        self._group, self._read = group, read
-        self._last: _Values = {}
-        self.read_ns = 0
-
-    def sample(self) -> list[_Sample]:
-        """Rates and shares are those since the last call."""
-        last, since_ns, self.read_ns, now = self._last, self.read_ns, time.monotonic_ns(), {}
-        with suppress(OSError, NotImplementedError, ValueError):  # A sandbox may hide the file.
-            now = self._last = self._read()
-        grown = {name: max(value - last[name], 0) for name, value in now.items() if name in last}
-        if self._group == "memory":
-            values, unit = now, "bytes"
-        elif self._group == "cpu":
-            total, unit = grown.pop("", 0), "percent"
-            values = {name: min(100 * part / total, 100) for name, part in grown.items() if total}
-        else:
-            seconds, unit = (self.read_ns - since_ns) / 1e9, "bytes_per_second"
-            values = {name: amount / seconds for name, amount in grown.items()}
-        return [(self.read_ns, f"{self._group}_{name}_{unit}", v) for name, v in values.items()]
-
-
-class _JobSamples:
-    """One stream, which lasts as long as the job's lowest rank on this host."""
-
-    def __init__(self, lead: RingFile) -> None:
-        self.identity, self.id = lead.identity, int.from_bytes(os.urandom(8))
-        first = lead.anchors[0]
-        self.origin_ns = int(first["wall_ns"]) - int(first["monotonic_ns"])
-        self.started_ns = self.origin_ns + time.monotonic_ns()
-        self.waiting: list[_Sample] = []
-        self.shipped = self.dropped = 0
+    def __init__(self, leader: RingFile) -> None:
+        self.unsent: list[HostSample] = []
+        self.shipped_count = 0
         self.has_ended = False
+        self._dropped_count = 0
+        self._identity = leader.identity
+        self._id = int.from_bytes(os.urandom(8))
+        first_anchor = leader.anchors[0]
+        self._origin_ns = int(first_anchor["wall_ns"]) - int(first_anchor["monotonic_ns"])
+        self._started_ns = self._origin_ns + time.monotonic_ns()
 
-    def add(self, samples: list[_Sample]) -> None:
-        if len(self.waiting) < _MOST_WAITING:
-            self.waiting += samples
+    def add(self, samples: list[HostSample]) -> None:
+        if len(self.unsent) < _MAX_UNSENT_SAMPLES:
+            self.unsent += samples
         else:
-            self.dropped += len(samples)
+            self._dropped_count += len(samples)
 
     def batch(self) -> Batch:
-        strings, events = Strings(), np.zeros(len(self.waiting), rows.RAW_EVENT)
-        events["index"] = self.shipped + np.arange(len(events))
-        events["start"] = [ns for ns, _, _ in self.waiting]
-        events["name"] = [strings(name) for _, name, _ in self.waiting]
-        events["payload"] = np.array([v for _, _, v in self.waiting], np.float64).view(np.uint64)
-        events["kind"], events["step"] = Kind.COUNTER, rows.NO_STEP
+        """Returns the unsent samples as a raw batch, in which a tick is a monotonic nanosecond."""
+        strings = Strings()
+        values = np.array([sample.value for sample in self.unsent], np.float64)
+        events = np.zeros(len(self.unsent), rows.RAW_EVENT)
+        events["index"] = self.shipped_count + np.arange(len(events))
+        events["start"] = [sample.monotonic_ns for sample in self.unsent]
+        events["name"] = [strings(sample.name) for sample in self.unsent]
+        events["payload"] = values.view(np.uint64)
+        events["kind"] = Kind.COUNTER
+        events["step"] = rows.NO_STEP
         events["category"] = strings(CATEGORY)
         report = {
-            **rows.identity_columns(self.identity, strings),
-            "parent_pid": self.identity["pid"],
-            **{"id": self.id, "pid": 0, "role": Role.HOST, "step": rows.NO_STEP},
-            **{"events": self.shipped + len(events), "dropped": self.dropped},
-            **{"started_ns": self.started_ns, "origin_ns": self.origin_ns},
-            "seen_ns": self.origin_ns + time.monotonic_ns(),
+            **rows.identity_columns(self._identity, strings),
+            "id": self._id,
+            "pid": 0,
+            "parent_pid": self._identity["pid"],
+            "role": Role.HOST,
             "state": State.FINISHED if self.has_ended else State.RUNNING,
+            "step": rows.NO_STEP,
+            "events": self.shipped_count + len(events),
+            "dropped": self._dropped_count,
+            "origin_ns": self._origin_ns,
+            "started_ns": self._started_ns,
+            "seen_ns": self._origin_ns + time.monotonic_ns(),
         }
         thread = rows.one(rows.THREAD, {"name": strings(CATEGORY)})
         anchor = rows.one(rows.ANCHOR, {"rate_ns": 1, "rate_ticks": 1})
@@ -111,57 +140,12 @@ class _JobSamples:
         return Batch(strings.table(), stream, thread, Columns.of(events), anchor)
 
 
-def _leads(trainers: list[RingFile]) -> list[RingFile]:
-    """The lowest rank of each training. Several that have that rank are several trainings."""
-    lowest: dict[object, list[RingFile]] = {}
+def _lowest_ranks(trainers: list[RingFile]) -> list[RingFile]:
+    """Returns each training's lowest rank. Several rings with that rank are several trainings."""
+    lowest_by_training: dict[object, list[RingFile]] = {}
     for ring in sorted(trainers, key=lambda ring: ring.identity["rank"]):
-        key = tuple(ring.identity.get(name) for name in _OF_A_TRAINING)
-        known = lowest.setdefault(key, [])
-        if not known or known[0].identity["rank"] == ring.identity["rank"]:
-            known.append(ring)
-    return [ring for rings in lowest.values() for ring in rings]
-
-
-class HostSamples:
-    def __init__(self, seconds: float) -> None:
-        """With 0 seconds, samples are taken only for a capture that asks for them."""
-        self._period_ns = seconds * 1e9
-        self._jobs: dict[int, _JobSamples] = {}
-        self._meters: list[_Meter] = []
-        self._unsent: deque[_JobSamples] = deque(maxlen=64)  # of jobs that have ended
-
-    def turn(self, rings: Sequence[RingFile]) -> None:
-        trainers = [ring for ring in rings if ring.is_trainer]
-        leads = _leads(trainers)
-        for gone in self._jobs.keys() - {lead.stream for lead in leads}:
-            job = self._jobs.pop(gone)
-            job.has_ended = True
-            if job.shipped or job.waiting:
-                self._unsent.append(job)
-        detail = 0
-        for ring in trainers:
-            detail |= ring.header[layout.DETAIL]
-        if not trainers or not (self._period_ns or detail):
-            self._meters = []
-            return
-        self._jobs = {r.stream: self._jobs.get(r.stream) or _JobSamples(r) for r in leads}
-        readers = {"cpu": _cpu, "memory": _memory, "disk": _disk, "network": _network}
-        self._meters = self._meters or [_Meter(*reader) for reader in readers.items()]
-        for bit, meter in enumerate(self._meters):  # in the order of layout.HOST_SAMPLES
-            is_first = not meter.read_ns
-            if detail >> bit & 1 or 0 < self._period_ns <= time.monotonic_ns() - meter.read_ns:
-                samples = meter.sample()
-                for job in () if is_first else self._jobs.values():
-                    job.add(samples)
-
-    def batches(self, heartbeat: bool) -> list[Batch]:
-        return [job.batch() for job in self._due(heartbeat)]
-
-    def acknowledge(self, heartbeat: bool) -> None:
-        """The last `batches` are safe."""
-        for job in self._due(heartbeat):
-            job.shipped, job.waiting = job.shipped + len(job.waiting), []
-        self._unsent.clear()
-
-    def _due(self, heartbeat: bool) -> list[_JobSamples]:
-        return [*self._unsent, *(job for job in self._jobs.values() if heartbeat and job.waiting)]
+        training = tuple(ring.identity.get(name) for name in _TRAINING_FIELDS)
+        lowest = lowest_by_training.setdefault(training, [])
+        if not lowest or lowest[0].identity["rank"] == ring.identity["rank"]:
+            lowest.append(ring)
+    return [ring for rings in lowest_by_training.values() for ring in rings]

@@ -9,13 +9,14 @@ from ticktrace_schemas.batch import Batch
 
 
 def without_credentials(batch: Batch) -> Batch:
-    """Events' arguments and names are redacted. Those of jobs and hosts stay as they are."""
+    """Returns the batch with its events' arguments and names redacted, but not jobs' or hosts'."""
     if not credentials.may_have_credentials("\n".join(batch.strings)):
         return batch
     strings = list(batch.strings)
-    arguments = set(np.unique(batch.events["args"]).tolist())
-    for number in arguments:
+    argument_numbers = set(np.unique(batch.events["args"]).tolist())
+    name_numbers = set(np.unique(batch.events["name"]).tolist())
+    for number in argument_numbers:
         strings[number] = credentials.redact_arguments(strings[number])
-    for number in set(np.unique(batch.events["name"]).tolist()) - arguments:
+    for number in name_numbers - argument_numbers:
         strings[number] = credentials.redact_name(strings[number])
     return replace(batch, strings=strings)

@@ -14,178 +14,250 @@ import numpy as np
 from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.rows import Array
-from ticktrace_shipper import anchors
+from ticktrace_shipper.anchors import RING_ANCHOR
 
-EVENT = np.dtype(
-    [("start", "u8"), ("payload", "u8"), ("step", "i8")]
-    + [(name, "u4") for name in ("name", "category", "tid", "text_at", "text_size")]
-    + [("kind", "u1"), ("flags", "u1"), ("check", "u2")]
+RING_EVENT = np.dtype(
+    [
+        ("start", "u8"),
+        ("payload", "u8"),
+        ("step", "i8"),
+        ("name", "u4"),
+        ("category", "u4"),
+        ("tid", "u4"),
+        ("text_at", "u4"),
+        ("text_size", "u4"),
+        ("kind", "u1"),
+        ("flags", "u1"),
+        ("check", "u2"),
+    ]
 )
+# Where the writer shows a span while it is open. A slot whose serial is 0 is free.
 _SLOT = np.dtype(
-    [("serial", "u8"), ("published", "u8"), ("event", EVENT), ("text", f"V{layout.SLOT_TEXT_SIZE}")]
+    [
+        ("serial", "u8"),
+        ("published", "u8"),
+        ("event", RING_EVENT),
+        ("text", f"V{layout.SLOT_TEXT_SIZE}"),
+    ]
 )
+_TEXT_POSITION_MASK = 0xFFFFFFFF  # Positions in the text have 32 bits, and wrap around.
+_STAT_BLOCK_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    first: int  # the index of events[0]
+class RingSnapshot:
+    """A copy of a ring's unshipped events and open spans, all as of one moment."""
+
+    first_index: int  # the index of events[0]
     events: Array
     texts: dict[int, bytes]  # by position in `events`, for those that have any
     open_spans: Array
     open_texts: list[bytes]
-    held_starts: Array  # of every span that a later snapshot may have as finished
+    held_starts: Array  # the start tick of every span that a later snapshot may have as finished
 
 
 class RingFile:
-    """Raises ValueError for a file that is not a ring of a known version."""
+    """One process's ring, mapped into memory while that process may still be writing to it.
+
+    Raises ValueError for a file that is not a ring of a known version.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.stream = path, int(path.stem, 16)
-        self._lock = str(path.with_suffix(".lock"))
+        self.path = path
+        self.stream = int(path.stem, 16)  # the stream's id
+        self._lock_path = str(path.with_suffix(".lock"))
         with open(path, "r+b") as file:
-            self._file = mmap.mmap(file.fileno(), 0)
-        if len(self._file) < layout.EVENTS_AT:
+            self._memory = mmap.mmap(file.fileno(), 0)
+        if len(self._memory) < layout.EVENTS_AT:
             raise ValueError("it is cut short")
-        self.header = header = memoryview(self._file)[: layout.HEADER_SIZE].cast("q")
-        if header[layout.MAGIC] != layout.MAGIC_VALUE:
-            raise ValueError("it is not a ring")
-        if header[layout.VERSION] != layout.VERSION_VALUE:
-            raise ValueError(f"ring format {header[layout.VERSION]} needs a newer ticktrace")
-        self.capacity, self.text_capacity = header[layout.CAPACITY], header[layout.TEXT_CAPACITY]
-        size = layout.file_size(self.capacity, self.text_capacity)
-        if min(self.capacity, self.text_capacity) <= 0 or len(self._file) != size:
-            raise ValueError("its size is not the one in its header")
-        self.anchors = np.frombuffer(self._file, anchors.ENTRY, layout.ANCHORS, layout.ANCHORS_AT)
-        self._slots = np.frombuffer(self._file, _SLOT, layout.SLOTS, layout.SLOTS_AT)
-        self._events = np.frombuffer(self._file, EVENT, self.capacity, layout.EVENTS_AT)
-        self._text_at = layout.file_size(self.capacity, 0)
-        self.names: dict[int, str] = {}
-        self.thread_names: dict[int, str] = {}
-        self._names_read = 0
-        self._read_names()
+        self.header = memoryview(self._memory)[: layout.HEADER_SIZE].cast("q")
+        self.capacity = self.header[layout.CAPACITY]
+        self.text_capacity = self.header[layout.TEXT_CAPACITY]
+        self._check_header()
+
+        self.anchors = np.frombuffer(self._memory, RING_ANCHOR, layout.ANCHORS, layout.ANCHORS_AT)
+        self._slots = np.frombuffer(self._memory, _SLOT, layout.SLOTS, layout.SLOTS_AT)
+        self._events = np.frombuffer(self._memory, RING_EVENT, self.capacity, layout.EVENTS_AT)
+        self._text_offset = layout.file_size(self.capacity, 0)
+
+        self.names: dict[int, str] = {}  # by their offsets, which is how events refer to them
+        self.thread_names: dict[int, str] = {}  # by thread id
+        self._name_bytes_read = 0
+        self._read_new_names()
         self.identity: dict[str, Any] = json.loads(self.names.get(0, ""))
 
     @property
     def is_trainer(self) -> bool:
+        """Whether the process trains, and is not a worker such as a data loader's."""
         return self.header[layout.ROLE] == layout.TRAINER
 
     def alive(self) -> bool:
-        return is_locked(self._lock)
+        """Returns whether the ring's process still holds its lock."""
+        return is_locked(self._lock_path)
 
-    def waiting(self) -> float:
-        """The share of the ring that is not shipped yet: of its events or its text, if more."""
-        head, tail = self.header[layout.HEAD], self.header[layout.TAIL]
+    def unshipped_share(self) -> float:
+        """Returns the share of the ring that is not shipped yet: of events or of text, if more."""
+        head = self.header[layout.HEAD]
+        tail = self.header[layout.TAIL]
         if head <= tail:
             return 0.0
-        text_head = int(self._events["text_at"][(head - 1) % self.capacity])
-        text = (text_head - self.header[layout.TEXT_TAIL]) & 0xFFFFFFFF
-        return max((head - tail) / self.capacity, text / self.text_capacity)
+        text_head = int(self._event_before(head)["text_at"])
+        text_bytes = (text_head - self.header[layout.TEXT_TAIL]) & _TEXT_POSITION_MASK
+        return max((head - tail) / self.capacity, text_bytes / self.text_capacity)
 
     def last_tick(self) -> int:
-        """When the newest event was published, or 0."""
+        """Returns the tick at which the newest event was published, or 0 if there is none."""
         head = self.header[layout.HEAD]
-        event = self._events[(head - 1) % self.capacity]
-        return int(event["payload" if event["kind"] == layout.SPAN else "start"]) if head else 0
+        if not head:
+            return 0
+        event = self._event_before(head)
+        return int(event["payload"] if event["kind"] == layout.SPAN else event["start"])
 
     def last_step(self) -> int:
-        """Of the newest event."""
+        """Returns the training step of the newest event, or NO_STEP."""
         head = self.header[layout.HEAD]
-        return int(self._events["step"][(head - 1) % self.capacity]) if head else layout.NO_STEP
+        return int(self._event_before(head)["step"]) if head else layout.NO_STEP
 
-    def snapshot(self, alive: bool) -> Snapshot:
+    def snapshot(self, is_alive: bool) -> RingSnapshot:
+        """Copies what is not shipped yet, without stopping the writer. A span is in it only once.
+
+        The order of the reads matters. Raises ValueError for a ring that is inconsistent.
+        """
         serials = self._slots["serial"].copy()
-        used = np.flatnonzero(serials)
+        used_slots = np.flatnonzero(serials)
         _fence()
-        slots = self._slots.take(used)
-        head, tail = self.header[layout.HEAD], self.header[layout.TAIL]
+        slots = self._slots.take(used_slots)
+        head = self.header[layout.HEAD]
+        tail = self.header[layout.TAIL]
         _fence()
         if not 0 <= tail <= head <= tail + self.capacity:
             raise ValueError(f"its head {head} and tail {tail} do not fit")
-        published = self._slots["published"][used]
+        published = self._slots["published"][used_slots]
         _fence()
-        is_open = (self._slots["serial"][used] == serials[used]) & (
-            (published == 0) | (published > head)
-        )
-        at = tail % self.capacity
-        wrapped = max(at + head - tail - self.capacity, 0)
-        events = rows.join([self._events[at : at + head - tail], self._events[:wrapped]])
-        texts = self._texts(events)
-        if alive and self.header[layout.CHECKSUMMED]:
-            events = events[: _whole(tail, events, texts)]
-            texts = {at: text for at, text in texts.items() if at < len(events)}
-        self._read_names()
-        still_open = slots[is_open]
-        open_texts = [bytes(slot["text"])[: slot["event"]["text_size"]] for slot in still_open]
-        return Snapshot(
-            tail, events, texts, still_open["event"].copy(), open_texts, slots["event"]["start"]
+        # A slot's copy is whole if its serial has not changed since. Its span is still open unless
+        # it was published up to `head`, and so is among the events.
+        is_unchanged = self._slots["serial"][used_slots] == serials[used_slots]
+        is_unpublished = (published == 0) | (published > head)
+        open_slots = slots[is_unchanged & is_unpublished]
+
+        events = self._copy_events(tail, head)
+        texts = self._copy_texts(events)
+        if is_alive and self.header[layout.CHECKSUMMED]:
+            count = _count_intact(tail, events, texts)
+            events = events[:count]
+            texts = {position: text for position, text in texts.items() if position < count}
+        self._read_new_names()
+        return RingSnapshot(
+            first_index=tail,
+            events=events,
+            texts=texts,
+            open_spans=open_slots["event"].copy(),
+            open_texts=[bytes(slot["text"])[: slot["event"]["text_size"]] for slot in open_slots],
+            held_starts=slots["event"]["start"],
         )
 
-    def free(self, snapshot: Snapshot) -> None:
+    def free(self, snapshot: RingSnapshot) -> None:
+        """Gives the room of a snapshot's events, and of their text, back to the writer."""
         _fence()
-        self.header[layout.TAIL] = tail = snapshot.first + len(snapshot.events)
+        tail = snapshot.first_index + len(snapshot.events)
+        self.header[layout.TAIL] = tail
         if len(snapshot.events):
-            text_at, text_size = snapshot.events[["text_at", "text_size"]][-1].tolist()
-        elif tail == self.header[layout.HEAD] > 0:  # mends a kill between these two stores
-            last = self._events[["text_at", "text_size"]][(tail - 1) % self.capacity]
-            text_at, text_size = last.tolist()
+            last = snapshot.events[-1]
+        elif tail > 0 and tail == self.header[layout.HEAD]:
+            # An earlier shipper may have been killed between the stores of the two tails.
+            last = self._event_before(tail)
         else:
             return
-        self.header[layout.TEXT_TAIL] = (text_at + text_size) & 0xFFFFFFFF
+        text_end = int(last["text_at"]) + int(last["text_size"])
+        self.header[layout.TEXT_TAIL] = text_end & _TEXT_POSITION_MASK
 
-    def allocated(self) -> int:
+    def allocated_bytes(self) -> int:
+        """Returns how much of its file system the ring takes up."""
         try:
-            return self.path.stat().st_blocks * 512
+            return self.path.stat().st_blocks * _STAT_BLOCK_BYTES
         except FileNotFoundError:
             return 0
 
     def drop_events(self) -> None:
-        """Once the writer is dead: counts what is not shipped as dropped, and frees its memory."""
-        header = self.header
-        waiting, header[layout.HEAD] = (
-            header[layout.HEAD] - header[layout.TAIL],
-            header[layout.TAIL],
-        )
-        header[layout.DROPPED] += waiting
+        """Counts the unshipped events as dropped, and frees their memory. Only for a dead ring."""
+        tail = self.header[layout.TAIL]
+        unshipped_count = self.header[layout.HEAD] - tail
+        self.header[layout.HEAD] = tail
+        self.header[layout.DROPPED] += unshipped_count
         # The last event stays: to read a freed page of a full tmpfs would be a SIGBUS.
-        last = layout.file_size((header[layout.HEAD] - 1) % self.capacity, 0)
-        page = mmap.PAGESIZE
-        for start, end in ((layout.EVENTS_AT, last), (last + layout.EVENT_SIZE, len(self._file))):
-            start, end = start + -start % page, end - end % page
-            with suppress(OSError, ValueError, AttributeError):  # Not every file system can.
-                self._file.madvise(mmap.MADV_REMOVE, start, end - start)
+        last_event_offset = layout.EVENTS_AT + (tail - 1) % self.capacity * layout.EVENT_SIZE
+        self._free_pages(layout.EVENTS_AT, last_event_offset)
+        self._free_pages(last_event_offset + layout.EVENT_SIZE, len(self._memory))
 
     def remove(self) -> None:
+        """Deletes the ring, with its lock and its request file."""
         for suffix in (".requests", ".ring", ".lock"):
             self.path.with_suffix(suffix).unlink(missing_ok=True)
 
-    def _texts(self, events: Array) -> dict[int, bytes]:
+    def _check_header(self) -> None:
+        if self.header[layout.MAGIC] != layout.MAGIC_VALUE:
+            raise ValueError("it is not a ring")
+        version = self.header[layout.VERSION]
+        if version != layout.VERSION_VALUE:
+            raise ValueError(f"ring format {version} needs a newer ticktrace")
+        size = layout.file_size(self.capacity, self.text_capacity)
+        if min(self.capacity, self.text_capacity) <= 0 or len(self._memory) != size:
+            raise ValueError("its size is not the one in its header")
+
+    def _event_before(self, index: int) -> Any:
+        return self._events[(index - 1) % self.capacity]
+
+    def _copy_events(self, tail: int, head: int) -> Array:
+        start = tail % self.capacity
+        end = start + head - tail
+        wrapped_count = max(end - self.capacity, 0)
+        return rows.join([self._events[start:end], self._events[:wrapped_count]])
+
+    def _copy_texts(self, events: Array) -> dict[int, bytes]:
+        """Returns the text of each event that has any, by the event's position."""
         positions = np.flatnonzero(events["text_size"])
         sizes = events["text_size"][positions].astype(np.int64)
         if sizes.sum() > self.text_capacity:
             raise ValueError("its events have more text than it holds")
-        starts = self._text_at + events["text_at"][positions].astype(np.int64) % self.text_capacity
-        ends, file = starts + sizes, self._file
-        spans = zip(positions.tolist(), starts.tolist(), ends.tolist(), strict=True)
-        texts = {at: file[start:end] for at, start, end in spans}
-        for wraps in np.flatnonzero(ends > len(file)).tolist():
-            rest = int(ends[wraps]) - len(file)
-            texts[int(positions[wraps])] += file[self._text_at : self._text_at + rest]
+        text_positions = events["text_at"][positions].astype(np.int64)
+        starts = self._text_offset + text_positions % self.text_capacity
+        ends = starts + sizes
+        memory = self._memory
+        extents = zip(positions.tolist(), starts.tolist(), ends.tolist(), strict=True)
+        texts = {position: memory[start:end] for position, start, end in extents}
+        # A text that passes the end of the file goes on at the beginning of the text area.
+        for wrapping in np.flatnonzero(ends > len(memory)).tolist():
+            rest_end = self._text_offset + int(ends[wrapping]) - len(memory)
+            texts[int(positions[wrapping])] += memory[self._text_offset : rest_end]
         return texts
 
-    def _read_names(self) -> None:
+    def _read_new_names(self) -> None:
+        """Reads the names that the writer has added since the last call."""
         size = min(self.header[layout.NAMES_SIZE], layout.NAMES_CAPACITY)
         _fence()
-        while (at := self._names_read) + layout.NAME.size <= size:
-            length, tid = layout.NAME.unpack_from(self._file, layout.NAMES_AT + at)
-            self._names_read = min(at + layout.NAME.size + length, size)
-            text = self._file[
-                layout.NAMES_AT + at + layout.NAME.size : layout.NAMES_AT + self._names_read
-            ]
-            (self.thread_names if tid else self.names)[tid or at] = text.decode(errors="replace")
+        while self._name_bytes_read + layout.NAME.size <= size:
+            offset = self._name_bytes_read
+            length, tid = layout.NAME.unpack_from(self._memory, layout.NAMES_AT + offset)
+            start = offset + layout.NAME.size
+            end = min(start + length, size)
+            encoded = self._memory[layout.NAMES_AT + start : layout.NAMES_AT + end]
+            name = encoded.decode(errors="replace")
+            if tid:
+                self.thread_names[tid] = name
+            else:
+                self.names[offset] = name
+            self._name_bytes_read = end
+
+    def _free_pages(self, start: int, end: int) -> None:
+        """Gives the whole pages between two offsets back to the file system."""
+        start += -start % mmap.PAGESIZE
+        end -= end % mmap.PAGESIZE
+        with suppress(OSError, ValueError, AttributeError):  # Not every file system can.
+            self._memory.madvise(mmap.MADV_REMOVE, start, end - start)
 
 
 def is_locked(path: Path | str) -> bool:
-    """Whether another process holds the file's lockf. A pid would mean nothing across pods."""
+    """Returns whether another process holds the file's lockf. A pid means nothing across pods."""
     try:
         fd = os.open(path, os.O_RDWR)
     except FileNotFoundError:
@@ -201,20 +273,20 @@ def is_locked(path: Path | str) -> bool:
     return False
 
 
-def _whole(first: int, events: Array, texts: dict[int, bytes]) -> int:
-    """How many leading events pass their checksum. The rest have not reached this core yet."""
-    packed, size = events.tobytes(), EVENT.itemsize
-    for at, expected in enumerate(events["check"].tolist()):
-        if (
-            layout.event_checksum(
-                first + at, packed[at * size : (at + 1) * size - 2], texts.get(at, b"")
-            )
-            != expected
-        ):
-            return at
+def _count_intact(first_index: int, events: Array, texts: dict[int, bytes]) -> int:
+    """Counts the leading events that pass their checksum. The rest have not reached this core."""
+    packed = events.tobytes()
+    event_size = RING_EVENT.itemsize
+    checked_size = event_size - RING_EVENT["check"].itemsize
+    for position, expected in enumerate(events["check"].tolist()):
+        start = position * event_size
+        checked = packed[start : start + checked_size]
+        actual = layout.event_checksum(first_index + position, checked, texts.get(position, b""))
+        if actual != expected:
+            return position
     return len(events)
 
 
 def _fence() -> None:
-    """x86-64 keeps loads in order by itself; aarch64 does not."""
+    """Keeps the accesses before it ahead of those after it. x86-64 would by itself; aarch64 not."""
     tick_source.fence()

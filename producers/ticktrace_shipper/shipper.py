@@ -16,25 +16,42 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as folder_state
 from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import Counter
-from ticktrace_shipper.captures import Captures
+from ticktrace_shipper.captures import CaptureShipper
 from ticktrace_shipper.folder import Backlog, Election, capture_names, ring_names
-from ticktrace_shipper.host import HostSamples
+from ticktrace_shipper.host import HostSampler
 from ticktrace_shipper.outbox import Outbox
 from ticktrace_shipper.redaction import without_credentials
-from ticktrace_shipper.requests.desk import Desk, Sources
+from ticktrace_shipper.requests.desk import CaptureRequestRouter, Sources
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import Shipment, Stream
 from ticktrace_transport.log import Log
 from ticktrace_transport.stats import Stats, Stopped, logger
 
 HEARTBEAT_SECONDS = 1.0
-_POLL_SECONDS, _IDLE_SECONDS, _TIDY_SECONDS = 0.05, 1.0, 60.0
-_STOPPING_SECONDS, _IDLE_WITH_SPOOL_SECONDS = 20, 86_400
-_BYTES_PER_PARCEL = 16 << 20
-_UNREADABLE = (ValueError, ArithmeticError, LookupError, TypeError, AttributeError, ImportError)
+_POLL_SECONDS = 0.05
+_IDLE_SECONDS = 1.0  # with no ring and no capture, before a shipper that may exit does so
+_CLEANUP_INTERVAL_SECONDS = 60.0
+_STOPPING_SECONDS = 20
+_MAX_SPOOL_WAIT_SECONDS = 86_400
+_SPOOL_POLL_SECONDS = 0.2
+_SEND_AT_BYTES = 16 << 20
+# All that reading a damaged ring can raise. ImportError is for a ring that needs the C extension.
+_UNREADABLE_RING_ERRORS = (
+    ValueError,
+    ArithmeticError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ImportError,
+)
 
 
 class Shipper:
+    """Sends one folder's rings, captures and host samples to `raw`, and routes capture requests.
+
+    `host_seconds` is the period of host samples, and `spool_bytes` the spool's cap.
+    """
+
     def __init__(
         self,
         log: Log,
@@ -46,21 +63,30 @@ class Shipper:
         exit_when_idle: bool = False,
     ) -> None:
         self.stats = Stats("ship")
-        self._folder, self._exit_when_idle = folder, exit_when_idle
+        self._folder = folder
+        self._exit_when_idle = exit_when_idle
         self._outbox = Outbox(log, folder, spool_folder, spool_bytes, self.stats)
-        self._election, self._counter = Election(folder), cache(Counter)
-        self._desk, self._host = Desk(sources, self.stats), HostSamples(host_seconds)
-        self._captures, self._has_more = Captures(folder, self.stats), False
-        self._streams: dict[str, Stream] = {}
-        self._unreadable: set[str] = set()
-        self._elected, self._dropped_by_ended = False, 0
-        self._heartbeat_at = self._tidy_at = 0.0
-        self._busy_at = self._other_worked_at = time.monotonic()
-        self._noted: str | None = None
+        self._election = Election(folder)
+        self._request_router = CaptureRequestRouter(sources, self.stats)
+        self._host_sampler = HostSampler(host_seconds)
+        self._capture_shipper = CaptureShipper(folder, self.stats)
+        self._counter_for_clock = cache(Counter)
+
+        self._streams: dict[str, Stream] = {}  # by the ring's file name
+        self._unreadable_rings: set[str] = set()
+        self._is_elected = False
+        self._has_capture_work = False
+        self._dropped_by_ended_streams = 0
+        self._noted_outage: str | None = None
+        self._next_heartbeat_at = 0.0
+        self._next_cleanup_at = 0.0
+        self._last_busy_at = time.monotonic()
+        self._other_shipper_worked_at = time.monotonic()
 
     def samples(self) -> Iterator[Sample]:
+        """Yields the shipper's metrics. It is called from another thread."""
         dropped = sum(stream.dropped for stream in list(self._streams.values()))
-        yield Sample(metrics.SHIP_DROPPED, (), self._dropped_by_ended + dropped)
+        yield Sample(metrics.SHIP_DROPPED, (), self._dropped_by_ended_streams + dropped)
         yield from self.stats.samples()
         yield from self._outbox.samples()
 
@@ -68,163 +94,220 @@ class Shipper:
         """Blocks until `stop` is set, or with `drain` until all that waits now is in the log.
 
         It stands by while another shipper serves the folder, and ships once more as it stops.
+        Raises Stopped if it has to end while the log is away.
         """
-        backlog = Backlog(self._folder, self._outbox.folder) if drain else None
-        with closing(self._election), closing(self._outbox), closing(self._desk):
+        backlog = Backlog(self._folder, self._outbox.spool_folder) if drain else None
+        with closing(self._election), closing(self._outbox), closing(self._request_router):
             while not stop.is_set():
-                self._turn(everything=False)
-                if backlog and backlog.shipped(self._unreadable):
+                self._take_turn(force_heartbeat=False)
+                if backlog and backlog.shipped(ignored=self._unreadable_rings):
                     return
-                if self._resigns():
-                    self._see_spool_off(stop)
+                if self._resign_if_idle():
+                    self._wait_for_spool(stop)
                     return
                 self._raise_if_failing_for(self.stats.patience_seconds)
-                stop.wait(0 if self._has_more else _POLL_SECONDS)
+                if not self._has_capture_work:
+                    stop.wait(_POLL_SECONDS)
             self._ship_the_rest()
 
     def _ship_the_rest(self) -> None:
-        outbox, deadline = self._outbox, time.monotonic() + _STOPPING_SECONDS
-        self._turn(everything=True)
-        while not outbox.empty or outbox.full or self._has_more:
-            self._raise_if_failing_for(0)
+        """Ships all that is left, and waits a bounded time for the log to take it."""
+        outbox = self._outbox
+        deadline = time.monotonic() + _STOPPING_SECONDS
+        self._take_turn(force_heartbeat=True)
+        while not outbox.is_empty or outbox.is_full or self._has_capture_work:
+            self._raise_if_failing_for(seconds=0)
             if time.monotonic() >= deadline:
                 raise self._stopped(f"the log has not taken everything in {_STOPPING_SECONDS} s")
             time.sleep(_POLL_SECONDS)
-            if outbox.full or self._has_more:
-                self._turn(everything=True)
+            if outbox.is_full or self._has_capture_work:
+                self._take_turn(force_heartbeat=True)
 
-    def _turn(self, everything: bool) -> None:
-        was_elected, self._elected = self._elected, self._election.stand()
-        if self._elected:
+    def _take_turn(self, force_heartbeat: bool) -> None:
+        """Does one round of work: as the folder's shipper, or as a standby."""
+        outbox = self._outbox
+        was_elected = self._is_elected
+        self._is_elected = self._election.try_acquire()
+        if self._is_elected:
             if not was_elected:
-                self._outbox.adopt_spool()
-            self._find_rings()
-            self._ship(everything)
-            self._has_more = not self._outbox.refusing and self._captures.turn(self._put)
+                outbox.adopt_spool()
+            self._open_new_rings()
+            self._clean_up_if_due()
+            self._ship_rings(force_heartbeat)
+            self._ship_captures()
             self._note_outage()
         else:
             self._streams.clear()
-            self._has_more = False
+            self._has_capture_work = False
             if not folder_state.outage(self._folder):
-                self._other_worked_at = time.monotonic()
-        self.stats.ready = not self._outbox.error
-        self._desk.turn(self._rings(), self.stats.ready and self._outbox.delivered > 0)
+                self._other_shipper_worked_at = time.monotonic()
+        self.stats.ready = not outbox.error
+        log_works = self.stats.ready and outbox.delivered_sequence > 0
+        self._request_router.route(self._rings(), log_works)
         self.stats.beat()
 
-    def _rings(self) -> list[RingFile]:
-        return [stream.ring for stream in self._streams.values()]
+    def _open_new_rings(self) -> None:
+        names = ring_names(self._folder)
+        self._unreadable_rings &= names
+        for name in names - self._streams.keys() - self._unreadable_rings:
+            try:
+                ring = RingFile(self._folder / name)
+                counter = self._counter_for_clock(ring.header[layout.CLOCK])
+                self._streams[name] = Stream(ring, counter)
+            except (OSError, *_UNREADABLE_RING_ERRORS) as error:
+                self._give_up_ring(name, error)
 
-    def _note_outage(self) -> None:
-        error = self._outbox.error
-        if (cause := str(error) if error else None) != self._noted:
-            folder_state.note_outage(self._folder, cause)
-            self._noted = cause
+    def _give_up_ring(self, name: str, error: Exception) -> None:
+        """Stops reading a ring. The file stays where it is, for a shipper that can read it."""
+        reason = "it needs the C extension" if isinstance(error, ImportError) else error
+        logger.error("%s: cannot be shipped: %s", self._folder / name, reason)
+        self.stats.counts[metrics.BAD_RECORDS] += 1
+        self._unreadable_rings.add(name)
+        self._streams.pop(name, None)
 
-    def _resigns(self) -> bool:
-        if self._streams or (self._elected and capture_names(self._folder)):
-            self._busy_at = time.monotonic()
-        if not self._exit_when_idle or time.monotonic() - self._busy_at < _IDLE_SECONDS:
-            return False
-        # A ring that appears now finds no shipper and starts one, or is seen here.
-        self._election.close()
-        return not ring_names(self._folder) - self._unreadable or not self._election.stand()
+    def _clean_up_if_due(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_cleanup_at:
+            self._next_cleanup_at = now + _CLEANUP_INTERVAL_SECONDS
+            folder_state.tidy(self._folder, self._outbox.spool_folder, self._unreadable_rings)
 
-    def _see_spool_off(self, stop: threading.Event) -> None:
-        """Without the lock, so that the next job starts a shipper with its own settings."""
-        deadline, folder = time.monotonic() + _IDLE_WITH_SPOOL_SECONDS, self._folder
-        last = spool.waiting(self._outbox.folder)[-1:]  # Another shipper may come, send it and go.
-        while last and last[0].path.exists() and time.monotonic() < deadline and not stop.wait(0.2):
-            if not folder.exists() or ring_folder.has_shipper(str(folder)):
-                return
-            self._note_outage()
-        if self._noted:
-            folder_state.note_outage(folder, None)
+    def _ship_rings(self, force_heartbeat: bool) -> None:
+        """Ships the rings that are urgent, and at a heartbeat every ring and the host's samples."""
+        outbox = self._outbox
+        now = time.monotonic()
+        is_heartbeat = force_heartbeat
+        if now >= self._next_heartbeat_at:
+            is_heartbeat = True
+            self._next_heartbeat_at = now + HEARTBEAT_SECONDS
 
-    def _raise_if_failing_for(self, seconds: float) -> None:
-        outbox, error = self._outbox, self._outbox.error
-        if isinstance(error, BadInput):
-            raise error
-        if error and time.monotonic() - outbox.failing_since >= seconds:
-            raise self._stopped(error)
-        if not self._elected and time.monotonic() - self._other_worked_at > seconds:
-            cause = folder_state.outage(self._folder)
-            raise Stopped(f"{folder_state.holder(self._folder)} cannot reach its log: {cause}")
-
-    def _stopped(self, cause: object) -> Stopped:
-        places = f"{self._outbox.folder}" + f" and {self._folder}" * self._outbox.full
-        return Stopped(f"{cause}; events wait in {places} for the next shipper")
-
-    def _ship(self, everything: bool) -> None:
-        now, outbox = time.monotonic(), self._outbox
-        if now >= self._heartbeat_at:
-            everything, self._heartbeat_at = True, now + HEARTBEAT_SECONDS
-        if now >= self._tidy_at:
-            self._tidy_at = now + _TIDY_SECONDS
-            folder_state.tidy(self._folder, outbox.folder, self._unreadable)
         shipments: dict[str, Shipment] = {}
         size = 0
         for name, stream in list(self._streams.items()):
             try:
                 with self.stats.timing("read"):
-                    stream.confirm(outbox.delivered)
-                    if not (stream.urgent() or everything) or outbox.refusing:
+                    stream.confirm_flushes(outbox.delivered_sequence)
+                    # `is_urgent` comes first, because it also notes that the process is alive.
+                    is_due = stream.is_urgent() or is_heartbeat
+                    if not is_due or outbox.has_just_refused:
                         continue
                     shipments[name] = stream.read()
-            except _UNREADABLE as error:
-                self._give_up(name, error)
+            except _UNREADABLE_RING_ERRORS as error:
+                self._give_up_ring(name, error)
                 continue
             size += shipments[name].batch.size()
-            if size >= _BYTES_PER_PARCEL:
+            if size >= _SEND_AT_BYTES:
                 self._send(shipments)
-                shipments, size = {}, 0
+                shipments = {}
+                size = 0
+        self._send_with_host_samples(shipments, is_heartbeat)
+
+    def _send_with_host_samples(self, shipments: dict[str, Shipment], is_heartbeat: bool) -> None:
         # A job's last samples go with its last events, for which `run` waits.
-        ended = [self._streams[name].ring for name, s in shipments.items() if s.last]
-        self._host.turn([ring for ring in self._rings() if ring not in ended])
-        samples = [] if outbox.refusing else self._host.batches(everything)
-        if self._send(shipments, samples) and samples:
-            self._host.acknowledge(everything)
+        ending_rings = [
+            self._streams[name].ring for name, shipment in shipments.items() if shipment.is_last
+        ]
+        self._host_sampler.update([ring for ring in self._rings() if ring not in ending_rings])
+        samples = [] if self._outbox.has_just_refused else self._host_sampler.batches(is_heartbeat)
+        is_sent = self._send(shipments, samples)
+        if is_sent and samples:
+            self._host_sampler.acknowledge(is_heartbeat)
 
-    def _put(self, batch: Batch) -> bool:
-        return self._send({}, [batch])
+    def _ship_captures(self) -> None:
+        if self._outbox.has_just_refused:
+            self._has_capture_work = False
+        else:
+            self._has_capture_work = self._capture_shipper.ship_some(self._send_batch)
 
-    def _send(self, shipments: dict[str, Shipment], others: Sequence[Batch] = ()) -> bool:
-        """False if neither the log nor the spool has taken them."""
-        if not shipments and not others:
+    def _send_batch(self, batch: Batch) -> bool:
+        return self._send(shipments={}, other_batches=[batch])
+
+    def _send(self, shipments: dict[str, Shipment], other_batches: Sequence[Batch] = ()) -> bool:
+        """Puts batches in the outbox, and then frees their ring space.
+
+        Returns False if neither the log nor the spool has taken them.
+        """
+        if not shipments and not other_batches:
             return True
         with self.stats.timing("process"):
-            batch = concat([*(shipment.batch for shipment in shipments.values()), *others])
-            ticket = self._outbox.put(codec.encode(Topic.RAW, without_credentials(batch)))
-        if ticket is None:
+            ring_batches = [shipment.batch for shipment in shipments.values()]
+            batch = concat([*ring_batches, *other_batches])
+            sequence = self._outbox.put(codec.encode(Topic.RAW, without_credentials(batch)))
+        if sequence is None:
             self._free_shared_memory()
             return False
         self.stats.counts[metrics.WORKER_EVENTS] += len(batch.events)
         for name, shipment in shipments.items():
-            self._streams[name].acknowledge(shipment, ticket)
-            if shipment.last:
-                self._dropped_by_ended += self._streams.pop(name).dropped
+            self._streams[name].acknowledge(shipment, sequence)
+            if shipment.is_last:
+                self._dropped_by_ended_streams += self._streams.pop(name).dropped
         return True
 
     def _free_shared_memory(self) -> None:
-        """With nowhere to ship to, ended processes' rings would crowd out the job's loaders."""
-        room = folder_state.room_for_ended_rings(self._folder)
-        for stream in self._streams.values():
-            if not stream.ring.alive() and (room := room - stream.ring.allocated()) < 0:
-                stream.ring.drop_events()
+        """Drops the events of ended processes beyond a limit, when there is nowhere to ship to.
 
-    def _find_rings(self) -> None:
-        names = ring_names(self._folder)
-        self._unreadable &= names
-        for name in names - self._streams.keys() - self._unreadable:
-            try:
-                ring = RingFile(self._folder / name)
-                self._streams[name] = Stream(ring, self._counter(ring.header[layout.CLOCK]))
-            except (OSError, *_UNREADABLE) as error:
-                self._give_up(name, error)
+        Their rings would otherwise crowd the job's data loaders out of shared memory.
+        """
+        remaining_bytes = folder_state.max_bytes_of_ended_rings(self._folder)
+        for ring in self._rings():
+            if not ring.alive():
+                remaining_bytes -= ring.allocated_bytes()
+                if remaining_bytes < 0:
+                    ring.drop_events()
 
-    def _give_up(self, name: str, error: Exception) -> None:
-        """The file stays where it is, for a shipper that can read it."""
-        reason = "it needs the C extension" if isinstance(error, ImportError) else error
-        logger.error("%s: cannot be shipped: %s", self._folder / name, reason)
-        self.stats.counts[metrics.BAD_RECORDS] += 1
-        self._unreadable.add(name)
-        self._streams.pop(name, None)
+    def _rings(self) -> list[RingFile]:
+        return [stream.ring for stream in self._streams.values()]
+
+    def _note_outage(self) -> None:
+        """Keeps the folder's outage note in line with the outbox's last error."""
+        error = self._outbox.error
+        cause = str(error) if error else None
+        if cause != self._noted_outage:
+            folder_state.note_outage(self._folder, cause)
+            self._noted_outage = cause
+
+    def _resign_if_idle(self) -> bool:
+        """Gives up the folder if this shipper is to exit when idle, and is. Returns whether so."""
+        if self._streams or (self._is_elected and capture_names(self._folder)):
+            self._last_busy_at = time.monotonic()
+        if not self._exit_when_idle or time.monotonic() - self._last_busy_at < _IDLE_SECONDS:
+            return False
+        # The lock goes first. A ring that appears now finds no shipper and starts one, or is seen
+        # here.
+        self._election.close()
+        has_new_rings = bool(ring_names(self._folder) - self._unreadable_rings)
+        return not (has_new_rings and self._election.try_acquire())
+
+    def _wait_for_spool(self, stop: threading.Event) -> None:
+        """Stays until the spool is sent, or until another shipper takes over.
+
+        It holds no lock meanwhile, so that the next job starts a shipper with its own settings.
+        """
+        deadline = time.monotonic() + _MAX_SPOOL_WAIT_SECONDS
+        # It watches the last file and not the outbox: another shipper may come, send it and go.
+        files = spool.waiting(self._outbox.spool_folder)
+        while files and files[-1].path.exists() and time.monotonic() < deadline:
+            if stop.wait(_SPOOL_POLL_SECONDS):
+                break
+            if not self._folder.exists() or ring_folder.has_shipper(str(self._folder)):
+                return
+            self._note_outage()
+        if self._noted_outage:
+            folder_state.note_outage(self._folder, cause=None)
+
+    def _raise_if_failing_for(self, seconds: float) -> None:
+        """Raises Stopped if the folder's shipper, this or another, has long not reached its log."""
+        error = self._outbox.error
+        if isinstance(error, BadInput):
+            raise error
+        if error and time.monotonic() - self._outbox.failing_since >= seconds:
+            raise self._stopped(error)
+        if not self._is_elected and time.monotonic() - self._other_shipper_worked_at > seconds:
+            cause = folder_state.outage(self._folder)
+            raise Stopped(f"{folder_state.holder(self._folder)} cannot reach its log: {cause}")
+
+    def _stopped(self, cause: object) -> Stopped:
+        """Makes the error with which the shipper gives up, which says where the events are."""
+        places = str(self._outbox.spool_folder)
+        if self._outbox.is_full:
+            places += f" and {self._folder}"
+        return Stopped(f"{cause}; events wait in {places} for the next shipper")

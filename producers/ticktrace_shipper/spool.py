@@ -5,6 +5,7 @@ checksum. In it each record's value follows its size (u32). Numbers are little-e
 in the order of writing, and a file gets its name only when it is whole.
 """
 
+import math
 import os
 import struct
 import time
@@ -18,42 +19,52 @@ import zstandard
 from ticktrace._shared import ring_folder
 
 FORMAT_VERSION = 1
-_MAGIC, _HEADER, _SIZE = b"TICKSPOL", struct.Struct("<8sI"), struct.Struct("<I")
-_BLOCK = 4096
-_KEPT_FREE = 0.05  # The job writes its checkpoints to the same disk.
+_MAGIC = b"TICKSPOL"
+_HEADER = struct.Struct("<8sI")
+_VALUE_SIZE = struct.Struct("<I")
+_BLOCK_BYTES = 4096
+# The spool leaves the lesser of these free, since the job writes its checkpoints to the same disk.
+_RESERVED_DISK_SHARE = 0.05
+_MAX_RESERVED_BYTES = 1e9
 
 
 class SpoolFile(NamedTuple):
+    """A whole file in the spool."""
+
     path: Path
-    size: int  # in whole blocks, as the disk counts
+    size: int  # bytes, rounded up to whole blocks as the disk counts them
 
 
 def waiting(folder: Path) -> list[SpoolFile]:
-    """Oldest first."""
-    found = []
+    """Returns the files in a spool, oldest first."""
+    files = []
     with suppress(OSError):
         for path in sorted(folder.glob("*.spool")):
             with suppress(FileNotFoundError):
-                found.append(SpoolFile(path, _in_blocks(path.stat().st_size)))
-    return found
+                files.append(SpoolFile(path, _round_up_to_blocks(path.stat().st_size)))
+    return files
 
 
-def write(folder: Path, values: Sequence[bytes], room: int, after: Path | None) -> SpoolFile:
-    """Raises OSError if it takes more than `room` bytes, or the last of the disk."""
-    content = b"".join(_SIZE.pack(len(value)) + value for value in values)
+def write(folder: Path, values: Sequence[bytes], max_bytes: int, after: Path | None) -> SpoolFile:
+    """Writes record values to a new spool file, whose name sorts behind that of `after`.
+
+    Raises OSError if it would take more than `max_bytes`, or the last of the disk.
+    """
+    content = b"".join(_VALUE_SIZE.pack(len(value)) + value for value in values)
     data = _HEADER.pack(_MAGIC, FORMAT_VERSION)
     data += zstandard.ZstdCompressor(level=1, write_checksum=True).compress(content)
-    size = _in_blocks(len(data))
-    if size > room:
+    size = _round_up_to_blocks(len(data))
+    if size > max_bytes:
         raise OSError("it is at its cap, --spool-megabytes")
     ring_folder.prepare(str(folder))
-    disk = os.statvfs(folder)
-    kept_free = min(_KEPT_FREE * disk.f_blocks * disk.f_frsize, 1e9)
-    if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < kept_free:
+    if not _disk_has_room(folder, size):
         raise OSError("its disk is nearly full")
-    # The wall clock may have stepped back since the last file.
-    number = max(time.time_ns(), int(after.stem) + 1 if after and after.stem.isdecimal() else 0)
-    path, unfinished = folder / f"{number:020d}.spool", folder / f"{number:020d}.tmp"
+
+    number = time.time_ns()
+    if after and after.stem.isdecimal():  # The wall clock may have stepped back since that file.
+        number = max(number, int(after.stem) + 1)
+    path = folder / f"{number:020d}.spool"
+    unfinished = path.with_suffix(".tmp")
     try:
         with open(ring_folder.create(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
             file.write(data)
@@ -64,25 +75,42 @@ def write(folder: Path, values: Sequence[bytes], room: int, after: Path | None) 
 
 
 def read(path: Path) -> list[bytes]:
-    """Raises ValueError for a file that is damaged or of a later version."""
+    """Returns a spool file's values. Raises ValueError if it is damaged or of a later version."""
     data = path.read_bytes()
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ValueError("it is not a spool file")
-    if (version := _HEADER.unpack_from(data)[1]) != FORMAT_VERSION:
+    _, version = _HEADER.unpack_from(data)
+    if version != FORMAT_VERSION:
         raise ValueError(f"spool format {version} needs a newer ticktrace")
-    frame, values, at = data[_HEADER.size :], [], 0
     try:
-        expander = zstandard.ZstdDecompressor().decompressobj()  # It trusts no stated size.
-        if not (content := expander.decompress(frame)) or not expander.eof:
+        decompressor = zstandard.ZstdDecompressor().decompressobj()  # It trusts no stated size.
+        content = decompressor.decompress(data[_HEADER.size :])
+        if not content or not decompressor.eof:
             raise ValueError("it is cut short")
-        while at < len(content):
-            start = at + _SIZE.size
-            at = start + _SIZE.unpack_from(content, at)[0]
-            values.append(content[start:at])
+        return _split_values(content)
     except (zstandard.ZstdError, struct.error) as error:
         raise ValueError(f"it is damaged: {error}") from None
+
+
+def _split_values(content: bytes) -> list[bytes]:
+    values = []
+    position = 0
+    while position < len(content):
+        (size,) = _VALUE_SIZE.unpack_from(content, position)
+        position += _VALUE_SIZE.size
+        values.append(content[position : position + size])
+        position += size
     return values
 
 
-def _in_blocks(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+def _disk_has_room(folder: Path, size: int) -> bool:
+    disk = os.statvfs(folder)
+    if not disk.f_blocks:  # Some file systems report no size.
+        return True
+    reserved_bytes = min(_RESERVED_DISK_SHARE * disk.f_blocks * disk.f_frsize, _MAX_RESERVED_BYTES)
+    free_bytes = disk.f_bavail * disk.f_frsize
+    return free_bytes - size >= reserved_bytes
+
+
+def _round_up_to_blocks(size: int) -> int:
+    return math.ceil(size / _BLOCK_BYTES) * _BLOCK_BYTES

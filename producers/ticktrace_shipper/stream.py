@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,102 +11,159 @@ from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, Flag, Kind, State
+from ticktrace_schemas.rows import Array, Flag, Kind, Role, State
 from ticktrace_schemas.status import STACK_SAMPLE
 from ticktrace_shipper.anchors import Anchors, Counter
-from ticktrace_shipper.ring_file import EVENT, RingFile, Snapshot
-from ticktrace_shipper.stacks import Watch
+from ticktrace_shipper.ring_file import RING_EVENT, RingFile, RingSnapshot
+from ticktrace_shipper.stacks import StackSampler
 
-_SHIP_EARLY_AT = 0.25
+_URGENT_SHARE = 0.25  # A ring that is this full does not wait for the next heartbeat.
+_STATES_AFTER_EXIT = {layout.FINISHED: State.FINISHED, layout.FAILED: State.FAILED}
 
 
 @dataclass(frozen=True)
 class Shipment:
+    """One reading of a ring: its batch, and what is needed to acknowledge it."""
+
     batch: Batch
-    snapshot: Snapshot
-    flush: int
-    last: bool
+    snapshot: RingSnapshot
+    flush_token: int  # of the last flush that had been asked for before the reading
+    is_last: bool  # The process has ended, so nothing follows.
+
+
+class _PendingFlush(NamedTuple):
+    """A flush that is done once the log has the outbox's records up to `sequence`."""
+
+    sequence: int
+    token: int
 
 
 class Stream:
+    """Reads one ring into shipments, and frees the ring's space as they are acknowledged."""
+
     def __init__(self, ring: RingFile, counter: Counter) -> None:
-        self.ring, self._counter = ring, counter
-        self._anchors, self._watch = Anchors(ring.anchors, counter), Watch(ring)
-        self._other_boot = ring.identity.get("boot") != tick_source.boot_id()
-        self._alive_tick = np.frombuffer(ring.header, np.uint64)[layout.ALIVE_TICK :]
-        self._flushes: deque[tuple[int, int]] = deque()  # (ticket, token) of those on their way
+        self.ring = ring
+        self._counter = counter
+        self._anchors = Anchors(ring.anchors, counter)
+        self._stack_sampler = StackSampler(ring)
+        self._is_from_other_boot = ring.identity.get("boot") != tick_source.boot_id()
+        self._unsigned_header = np.frombuffer(ring.header, np.uint64)  # A tick needs all 64 bits.
+        self._pending_flushes: deque[_PendingFlush] = deque()
 
     @property
     def dropped(self) -> int:
+        """How many events have found no room in the ring."""
         return self.ring.header[layout.DROPPED]
 
-    def urgent(self) -> bool:
-        """Whether the ring should not wait for the next heartbeat."""
-        header = self.ring.header
+    def is_urgent(self) -> bool:
+        """Returns whether the ring should not wait for the next heartbeat."""
         return (
             not self._check_alive()
-            or header[layout.FLUSH_ASKED] > self._last_flush()
-            or self.ring.waiting() >= _SHIP_EARLY_AT
+            or self.ring.header[layout.FLUSH_ASKED] > self._last_flush_token()
+            or self.ring.unshipped_share() >= _URGENT_SHARE
         )
 
     def read(self) -> Shipment:
-        """Changes nothing but anchors, so a shipment that is not acknowledged is read again."""
-        ring = self.ring
-        flush, alive = ring.header[layout.FLUSH_ASKED], self._check_alive()
-        snapshot = self._with_stack_sample(ring.snapshot(alive), alive)
-        self._anchors.extend(rebooted=self._other_boot and not alive)
-        known = [int(self._alive_tick[0]), *snapshot.open_spans["start"].tolist()]
-        known += [int(ring.anchors["tick"][0])] + ([] if alive else [ring.last_tick()])
-        seen_tick, seen_ns = self._anchors.latest([tick for tick in known if tick])
+        """Returns the unshipped events, the open spans and the stream's report.
 
-        strings, finished = Strings(), len(snapshot.events)
-        source = rows.join([snapshot.events, snapshot.open_spans])
-        events = np.zeros(len(source), rows.RAW_EVENT)
+        It changes nothing but anchors, so a shipment that is not acknowledged is read again.
+        """
+        flush_token = self.ring.header[layout.FLUSH_ASKED]
+        is_alive = self._check_alive()
+        snapshot = self._with_stack_sample(self.ring.snapshot(is_alive), is_alive)
+        self._anchors.extend(rebooted=self._is_from_other_boot and not is_alive)
+        seen_tick, seen_ns = self._last_sign_of_life(snapshot, is_alive)
+
+        ring_events = rows.join([snapshot.events, snapshot.open_spans])
+        events = np.zeros(len(ring_events), rows.RAW_EVENT)
         for column in ("start", "payload", "step", "kind", "flags"):
-            events[column] = source[column]
-        events["index"] = snapshot.first + np.arange(len(source))
-        if alive:
-            events["kind"][finished:], events["index"][finished:] = Kind.OPEN, 0
-        else:  # The ring no longer changes, so every reading gives these the same indexes.
-            events["payload"][finished:] = seen_tick
-            events["flags"][finished:] |= Flag.UNFINISHED
-        self._fill_text(events, source, snapshot, strings)
-        threads = self._fill_threads(events, source, strings)
-        lines = self._fill_anchors(events)
-        count = snapshot.first + (finished if alive else len(source))
-        report = self._report(strings, alive, count, seen_ns)
-        batch = Batch(strings.table(), report, threads, Columns.of(events), lines)
-        return Shipment(batch, snapshot, flush, last=not alive)
+            events[column] = ring_events[column]
+        events["index"] = snapshot.first_index + np.arange(len(events))
+        open_spans = events[len(snapshot.events) :]
+        if is_alive:
+            open_spans["kind"] = Kind.OPEN
+            open_spans["index"] = 0
+            event_count = snapshot.first_index + len(snapshot.events)
+        else:
+            # They become events. The ring no longer changes, so every reading numbers them alike.
+            open_spans["payload"] = seen_tick
+            open_spans["flags"] |= Flag.UNFINISHED
+            event_count = snapshot.first_index + len(events)
 
-    def acknowledge(self, shipment: Shipment, ticket: int) -> None:
-        """The shipment is safe, and is in the log once `confirm` has its ticket."""
-        if shipment.last:
+        strings = Strings()
+        self._fill_text(events, ring_events, snapshot, strings)
+        threads = self._fill_threads(events, ring_events, strings)
+        anchors = self._fill_anchors(events)
+        report = self._report(strings, is_alive, event_count, seen_ns)
+        batch = Batch(strings.table(), report, threads, Columns.of(events), anchors)
+        return Shipment(batch, snapshot, flush_token, is_last=not is_alive)
+
+    def acknowledge(self, shipment: Shipment, sequence: int) -> None:
+        """Frees a shipment's ring space, now that the outbox has it under this sequence number.
+
+        After the last shipment, it removes the ring.
+        """
+        if shipment.is_last:
             self.ring.remove()
             return
         self.ring.free(shipment.snapshot)
-        if shipment.flush > self._last_flush():
-            self._flushes.append((ticket, shipment.flush))
+        if shipment.flush_token > self._last_flush_token():
+            self._pending_flushes.append(_PendingFlush(sequence, shipment.flush_token))
         self._anchors.prune(shipment.snapshot.held_starts)
 
-    def confirm(self, ticket: int) -> None:
-        while self._flushes and self._flushes[0][0] <= ticket:
-            self.ring.header[layout.FLUSH_DONE] = self._flushes.popleft()[1]
+    def confirm_flushes(self, delivered_sequence: int) -> None:
+        """Tells the process of the flushes whose shipments are in the log, and not just spooled."""
+        while self._pending_flushes and self._pending_flushes[0].sequence <= delivered_sequence:
+            self.ring.header[layout.FLUSH_DONE] = self._pending_flushes.popleft().token
 
-    def _with_stack_sample(self, snapshot: Snapshot, alive: bool) -> Snapshot:
-        """As the last open span, so that the others' indexes are the same with or without it."""
+    def _last_flush_token(self) -> int:
+        """Returns the token of the last flush that is done, or on its way."""
+        if self._pending_flushes:
+            return self._pending_flushes[-1].token
+        return self.ring.header[layout.FLUSH_DONE]
+
+    def _check_alive(self) -> bool:
+        """Returns whether the process is alive, and if so notes the present tick in the ring."""
+        tick, _, _ = self._counter.read()
+        is_alive = self.ring.alive()
+        if is_alive:
+            self._unsigned_header[layout.ALIVE_TICK] = tick
+        return is_alive
+
+    def _alive_tick(self) -> int:
+        """Returns the last tick at which any shipper found the process alive, or 0."""
+        return int(self._unsigned_header[layout.ALIVE_TICK])
+
+    def _last_sign_of_life(self, snapshot: RingSnapshot, is_alive: bool) -> tuple[int, int]:
+        """Returns the last moment at which the process was alive, as a tick and in Unix ns."""
+        first_tick = int(self.ring.anchors["tick"][0])
+        ticks = [self._alive_tick(), first_tick, *snapshot.open_spans["start"].tolist()]
+        if not is_alive:
+            ticks.append(self.ring.last_tick())
+        return self._anchors.latest([tick for tick in ticks if tick])
+
+    def _with_stack_sample(self, snapshot: RingSnapshot, is_alive: bool) -> RingSnapshot:
+        """Adds a quiet trainer's stack sample, if there is one, to the snapshot's open spans.
+
+        It goes last, so that the others' indexes are the same with or without it.
+        """
         header = self.ring.header
-        if alive:
-            self._watch.turn(int(self._alive_tick[0]))
-        sample = self._watch.sample
-        if not sample or (not alive and header[layout.STATE] == layout.FINISHED):
+        if is_alive:
+            self._stack_sampler.sample_if_quiet(self._alive_tick())
+        sample = self._stack_sampler.sample
+        has_finished = not is_alive and header[layout.STATE] == layout.FINISHED
+        if not sample or has_finished:
             return snapshot
         fields = {
             "start": sample.tick,
             "step": header[layout.STEP],
             "tid": self.ring.identity["pid"],
+            "kind": Kind.SPAN,
+            "flags": Flag.RANGE,
+            "name": layout.INLINE_NAME,
+            "category": layout.INLINE_NAME,
         }
-        fields |= {"kind": Kind.SPAN, "flags": Flag.RANGE}
-        span = rows.one(EVENT, fields | dict.fromkeys(("name", "category"), layout.INLINE_NAME))
+        span = rows.one(RING_EVENT, fields)
         text = layout.INLINE_END.join([STACK_SAMPLE.encode(), b"ticktrace", sample.args])
         return replace(
             snapshot,
@@ -114,65 +172,69 @@ class Stream:
             held_starts=np.r_[snapshot.held_starts, span["start"]],
         )
 
-    def _last_flush(self) -> int:
-        return self._flushes[-1][1] if self._flushes else self.ring.header[layout.FLUSH_DONE]
-
-    def _check_alive(self) -> bool:
-        tick = self._counter.read()[0]
-        alive = self.ring.alive()
-        if alive:
-            self._alive_tick[0] = tick
-        return alive
-
     def _fill_text(
-        self, events: Array, source: Array, snapshot: Snapshot, strings: Strings
+        self, events: Array, ring_events: Array, snapshot: RingSnapshot, strings: Strings
     ) -> None:
+        """Sets the events' names, categories, arguments and keys."""
         for column in ("name", "category"):
-            refs, places = np.unique(source[column], return_inverse=True)
-            numbers = [strings(self.ring.names.get(ref, "")) for ref in refs.tolist()]
-            events[column] = np.array(numbers, np.uint32)[places]
-        finished = len(snapshot.events)
-        texts = snapshot.texts | dict(enumerate(snapshot.open_texts, finished))
-        inline = {column: source[column] == layout.INLINE_NAME for column in ("name", "category")}
-        for column, is_inline in inline.items():
-            for at in np.flatnonzero(is_inline).tolist():
-                name, _, texts[at] = texts.get(at, b"").partition(layout.INLINE_END)
-                events[column][at] = strings(name.decode(errors="ignore"))
-        cut = np.flatnonzero(snapshot.open_spans["text_size"] > layout.SLOT_TEXT_SIZE) + finished
-        texts.update((at, _leading_members(texts[at])) for at in cut.tolist())
-        args = {text: strings(text.decode(errors="replace")) for text in set(texts.values())}
-        events["args"][list(texts)] = [args[text] for text in texts.values()]
-        is_half = (events["kind"] == Kind.FLOW_START) | (events["kind"] == Kind.FLOW_END)
-        events["key"] = events["args"] * is_half  # A half's only argument is its key.
+            offsets, inverse = np.unique(ring_events[column], return_inverse=True)
+            numbers = [strings(self.ring.names.get(offset, "")) for offset in offsets.tolist()]
+            events[column] = np.array(numbers, np.uint32)[inverse]
 
-    def _fill_threads(self, events: Array, source: Array, strings: Strings) -> Array:
-        tids, events["thread"] = np.unique(source["tid"], return_inverse=True)
+        # A name that is not in the ring's table of names leads its event's text.
+        first_open = len(snapshot.events)
+        texts = snapshot.texts | dict(enumerate(snapshot.open_texts, first_open))
+        for column in ("name", "category"):
+            for position in np.flatnonzero(ring_events[column] == layout.INLINE_NAME).tolist():
+                name, _, rest = texts.get(position, b"").partition(layout.INLINE_END)
+                events[column][position] = strings(name.decode(errors="ignore"))
+                texts[position] = rest
+
+        # What is left is the arguments, of which an open span's slot may hold only the beginning.
+        is_cut = snapshot.open_spans["text_size"] > layout.SLOT_TEXT_SIZE
+        for position in (first_open + np.flatnonzero(is_cut)).tolist():
+            texts[position] = _leading_members(texts[position])
+        number_of = {text: strings(text.decode(errors="replace")) for text in set(texts.values())}
+        events["args"][list(texts)] = [number_of[text] for text in texts.values()]
+        is_half = (events["kind"] == Kind.FLOW_START) | (events["kind"] == Kind.FLOW_END)
+        events["key"] = np.where(is_half, events["args"], 0)  # A half's only argument is its key.
+
+    def _fill_threads(self, events: Array, ring_events: Array, strings: Strings) -> Array:
+        """Returns the table of the events' threads, and points the events into it."""
+        tids, thread_rows = np.unique(ring_events["tid"], return_inverse=True)
+        events["thread"] = thread_rows
         threads = np.zeros(len(tids), rows.THREAD)
-        threads["pid"], threads["tid"] = self.ring.identity["pid"], tids
+        threads["pid"] = self.ring.identity["pid"]
+        threads["tid"] = tids
         threads["name"] = [strings(self.ring.thread_names.get(tid, "")) for tid in tids.tolist()]
         return threads
 
     def _fill_anchors(self, events: Array) -> Array:
-        starts = events["start"].copy()
-        ends = np.where(events["kind"] == Kind.SPAN, events["payload"], starts)
-        end_lines = self._anchors.locate(ends)
-        start_lines = self._anchors.locate(starts, (end_lines, ends))
-        used, places = np.unique(np.r_[start_lines, end_lines], return_inverse=True)
-        events["start_anchor"], events["end_anchor"] = np.split(places, 2)
-        return self._anchors.lines(used)
+        """Returns the table of the lines that the events need, and points the events into it."""
+        start_ticks = events["start"].copy()
+        end_ticks = np.where(events["kind"] == Kind.SPAN, events["payload"], start_ticks)
+        end_lines = self._anchors.locate(end_ticks)
+        start_lines = self._anchors.locate(start_ticks, ends=(end_lines, end_ticks))
+        used_lines, anchor_rows = np.unique(np.r_[start_lines, end_lines], return_inverse=True)
+        events["start_anchor"] = anchor_rows[: len(events)]
+        events["end_anchor"] = anchor_rows[len(events) :]
+        return self._anchors.lines(used_lines)
 
-    def _report(self, strings: Strings, alive: bool, events: int, seen_ns: int) -> Array:
+    def _report(self, strings: Strings, is_alive: bool, event_count: int, seen_ns: int) -> Array:
+        """Returns the stream's row for the batch, which is its heartbeat."""
         header = self.ring.header
         # A process can record more after its exit handler, so only the lock says that it has ended.
-        ended = {layout.FINISHED: State.FINISHED, layout.FAILED: State.FAILED}
+        state = State.RUNNING
+        if not is_alive:
+            state = _STATES_AFTER_EXIT.get(header[layout.STATE], State.DEAD)
         values = {
             "id": self.ring.stream,
-            "events": events,
+            "events": event_count,
             "dropped": header[layout.DROPPED],
             "hidden": header[layout.HIDDEN],
             "step": header[layout.STEP],
-            "role": self.ring.is_trainer,
-            "state": State.RUNNING if alive else ended.get(header[layout.STATE], State.DEAD),
+            "role": Role.TRAINER if self.ring.is_trainer else Role.WORKER,
+            "state": state,
             "started_ns": self._anchors.started_ns,
             "seen_ns": seen_ns,
             "origin_ns": self._anchors.origin_ns,
@@ -182,7 +244,7 @@ class Stream:
 
 
 def _leading_members(text: bytes) -> bytes:
-    """The whole members of a JSON object that is cut short."""
+    """Returns a JSON object with the whole members of one that is cut short, or b"" for none."""
     while text := text.rpartition(b",")[0]:
         try:
             json.loads(text + b"}")

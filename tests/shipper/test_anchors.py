@@ -3,7 +3,7 @@ import pytest
 
 from ticktrace._shared import layout
 from ticktrace_processors.clock import to_ns
-from ticktrace_shipper.anchors import ENTRY, Anchors, Counter
+from ticktrace_shipper.anchors import RING_ANCHOR, Anchors, Counter
 
 SECOND, EPOCH, TICKS_PER_NS = 10**9, 1_800_000_000 * 10**9, 3
 
@@ -14,7 +14,7 @@ class Host(Counter):
     def __init__(self):
         self.ns = 5 * 365 * 86400 * SECOND
         self.tick, self.wall, self.ticks_per_ns = self.ns * TICKS_PER_NS, EPOCH, TICKS_PER_NS
-        self.table = np.zeros(layout.ANCHORS, ENTRY)
+        self.table = np.zeros(layout.ANCHORS, RING_ANCHOR)
         self.table[0] = (0, *self.read())
         self.anchors = Anchors(self.table, self)
 

@@ -37,7 +37,7 @@ def burst(trainer, events):
 
 
 def emptied(folder):
-    return not any(RingFile(path).waiting() for path in folder.glob("*.ring"))
+    return not any(RingFile(path).unshipped_share() for path in folder.glob("*.ring"))
 
 
 def losses(deployment, job="train"):

@@ -13,7 +13,7 @@ from ticktrace_schemas import codec
 from ticktrace_schemas.messages import CaptureRequest
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper.requests import dyno, foreign_settings
-from ticktrace_shipper.requests.config_file import ConfigFile
+from ticktrace_shipper.requests.config_file import ConfigFileSource
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Entry
 
@@ -99,7 +99,7 @@ def test_a_watched_file_starts_one_capture_on_its_ranks_and_none_after_a_restart
 )
 def test_a_faulty_file_is_named_with_its_fault_once(tmp_path, caplog, content, cause):
     (path := tmp_path / "profiler_config.json").write_text(content)
-    watched = ConfigFile(tmp_path)
+    watched = ConfigFileSource(tmp_path)
     watched.poll([])
     watched.poll([])
     (message,) = caplog.messages

@@ -1,73 +1,90 @@
-"""Takes each source's requests to the rings that they are for."""
+"""Takes each source's capture requests to the rings that they are for."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ticktrace_shipper.requests.channel import Mailbox
-from ticktrace_shipper.requests.config_file import ConfigFile
-from ticktrace_shipper.requests.control import Control
-from ticktrace_shipper.requests.dyno import Dyno
+from ticktrace_shipper.requests.channel import RequestChannel
+from ticktrace_shipper.requests.config_file import ConfigFileSource
+from ticktrace_shipper.requests.control import ControlTopicSource
+from ticktrace_shipper.requests.dyno import DynoSource
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Log
 from ticktrace_transport.stats import Stats
 
-_POLL_SECONDS = 0.5
+_POLL_INTERVAL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Sources:
-    open_log: Callable[[], Log]
-    config_folder: Path | None
-    dyno: bool
+    """Where a shipper takes capture requests from."""
+
+    open_log: Callable[[], Log]  # for the control topic
+    config_folder: Path | None  # the folder of a profiler_config.json to watch
+    dyno: bool  # whether to ask a dynolog or msmonitor daemon
 
 
-class Desk:
-    """It listens only while there are rings, and no fault in a source stops the shipper."""
+class CaptureRequestRouter:
+    """Listens to the sources while there are rings. No fault in a source stops the shipper."""
 
     def __init__(self, sources: Sources, stats: Stats) -> None:
-        self._sources, self._stats = sources, stats
-        self._mailboxes: dict[int, Mailbox] = {}
-        self._control: Control | None = None
-        self._config: ConfigFile | None = None
-        self._dyno: Dyno | None = None
-        self._poll_at = 0.0
+        self._sources = sources
+        self._stats = stats
+        self._channels: dict[int, RequestChannel] = {}  # by stream id
+        self._control: ControlTopicSource | None = None
+        self._config_file: ConfigFileSource | None = None
+        self._dyno: DynoSource | None = None
+        self._next_poll_at = 0.0
 
-    def turn(self, rings: Sequence[RingFile], log_works: bool) -> None:
-        self._mailboxes = {r.stream: self._mailboxes.get(r.stream) or Mailbox(r) for r in rings}
+    def route(self, rings: Sequence[RingFile], log_works: bool) -> None:
+        """Posts the requests that have come for these rings.
+
+        A control topic that cannot be read is worth a warning only while `log_works` for shipping.
+        """
+        self._channels = {
+            ring.stream: self._channels.get(ring.stream) or RequestChannel(ring) for ring in rings
+        }
         try:
             if not rings:
                 self.close()
                 return
-            self._take_control(log_works)
-            if time.monotonic() >= self._poll_at:
-                self._poll_at = time.monotonic() + _POLL_SECONDS
-                self._poll([box for box in self._mailboxes.values() if box.ring.is_trainer])
+            self._route_from_control_topic(log_works)
+            if time.monotonic() >= self._next_poll_at:
+                self._next_poll_at = time.monotonic() + _POLL_INTERVAL_SECONDS
+                self._poll_local_sources()
         except Exception as error:
             self._stats.warn("requests", f"a capture request is lost: {error!r}")
 
     def close(self) -> None:
-        sources, self._control, self._dyno = (self._control, self._dyno), None, None
+        """Stops listening, until `route` is called with rings again."""
+        sources = (self._control, self._dyno)
+        self._control = None
+        self._dyno = None
         for source in sources:
             if source:
                 source.close()
 
-    def _take_control(self, log_works: bool) -> None:
-        control = self._control = self._control or Control(self._sources.open_log)
-        if (error := control.error) and log_works:
+    def _route_from_control_topic(self, log_works: bool) -> None:
+        if self._control is None:
+            self._control = ControlTopicSource(self._sources.open_log)
+        error = self._control.error
+        if error and log_works:
             self._stats.warn("control", f"`ticktrace capture` cannot reach this host: {error}")
-        while control.arrived:
-            request, streams = control.arrived.popleft()
-            for stream in streams & self._mailboxes.keys():
-                self._mailboxes[stream].post(request)
+        while self._control.arrived:
+            request, streams = self._control.arrived.popleft()
+            for stream in streams & self._channels.keys():
+                self._channels[stream].post(request)
 
-    def _poll(self, trainers: list[Mailbox]) -> None:
-        if folder := self._sources.config_folder:
-            self._config = self._config or ConfigFile(folder)
-            self._config.poll(trainers)
+    def _poll_local_sources(self) -> None:
+        trainers = [channel for channel in self._channels.values() if channel.ring.is_trainer]
+        if self._sources.config_folder:
+            if self._config_file is None:
+                self._config_file = ConfigFileSource(self._sources.config_folder)
+            self._config_file.poll(trainers)
         if self._sources.dyno and trainers:
             for trainer in trainers:
-                trainer.watch()
-            self._dyno = self._dyno or Dyno()
+                trainer.observe_pace()
+            if self._dyno is None:
+                self._dyno = DynoSource()
             self._dyno.poll(trainers)
