@@ -119,9 +119,9 @@ def _start_profiler(settings: CaptureSettings, folder: str) -> Any:
     if settings.profiler_level == "LevelNone":
         return None
     if "mindspore" in sys.modules:  # Its users often have PyTorch too, to load weights or data.
-        from ticktrace.integrations._mindspore import profiler
+        from ticktrace._profilers import mindspore as profiler
     elif "torch" in sys.modules:
-        from ticktrace.integrations._torch import profiler  # type: ignore[no-redef]
+        from ticktrace._profilers import pytorch as profiler  # type: ignore[no-redef]
     else:
         return None
     return profiler.Profiler(settings, folder)

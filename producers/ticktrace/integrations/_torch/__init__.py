@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ticktrace import _collector
+from ticktrace._profilers import pytorch as profiler
 from ticktrace.integrations import _checkpoints
 from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phases, profiler
+from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phases
 
 
 def install() -> None:

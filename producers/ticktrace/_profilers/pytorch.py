@@ -10,9 +10,9 @@ import weakref
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from ticktrace._profilers import cupti
 from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace.integrations._torch import cupti
 
 if TYPE_CHECKING:
     from ticktrace._shared.capture_settings import CaptureSettings

@@ -1,0 +1,1 @@
+"""Each framework's own profiler, for a capture."""
