@@ -3,9 +3,16 @@
 This module and `ticktrace.integrations` are the whole public API. Other submodules and every
 ``ticktrace_*`` package are internal. The library starts no thread, opens no socket and imports
 nothing outside the standard library.
+
+Example:
+    import ticktrace
+
+    for batch in ticktrace.steps(loader):
+        with ticktrace.span("forward"):
+            loss = model(batch)
 """
 
-from ticktrace import _compiler
+from ticktrace import _compiler, _stream
 from ticktrace._events import counter, flow_end, flow_start, mark, range_end, range_start
 from ticktrace._probe import probe
 from ticktrace._stream import flush, init
@@ -14,6 +21,8 @@ from ticktrace._writer import span
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ticktrace._capture import mstx, profile, schedule
 
 __version__ = "0.1.0"
@@ -39,7 +48,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Most jobs never capture, so they do not load the code for it."""
+    """Load `profile`, `schedule` and `mstx` on first use, since most jobs never capture."""
     if name not in __all__:
         raise AttributeError(f"module 'ticktrace' has no attribute {name!r}")
     from ticktrace import _capture
@@ -47,4 +56,16 @@ def __getattr__(name: str) -> object:
     return getattr(_capture, name)
 
 
-_compiler.watch()
+def _make_request_reader(stream: _stream.ProcessStream) -> "Callable[[], None]":
+    """Load the code for captures when the first request for one reaches a stream."""
+    from ticktrace._capture.requests import RequestReader
+
+    return RequestReader(stream).read
+
+
+# The lower layers are handed what they need of the higher ones, so that imports go one way.
+_stream.process.make_request_reader = _make_request_reader
+_compiler.replace_in_graphs(
+    blocks=(span, step, collective),
+    calls=(mark, counter, flow_start, flow_end, range_start, range_end, probe),
+)

@@ -12,12 +12,15 @@ if TYPE_CHECKING:
 
 
 def is_function(value: object) -> bool:
-    """Tells a decorator without parentheses from one with an odd first argument."""
+    """Whether a first argument shows that a decorator is being used without parentheses."""
     return callable(value) and hasattr(value, "__qualname__") and not isinstance(value, type)
 
 
 def decorate(block: Callable[[], AbstractContextManager[object]], function: Any) -> Any:
-    """Coroutines and generators are timed until they finish, not until they are created."""
+    """Wrap `function` so that each call runs inside a new `block()`.
+
+    Coroutines and generators are timed until they finish, not until they are created.
+    """
     import functools
     import inspect
 

@@ -19,122 +19,160 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+_MIN_COLLECTION_NS = 200_000
+_SHIPPER_CHECK_INTERVAL_NS = 10**9
+_NO_SLOT = -1
+
 _hooks: Any = None
-_ring: _Ring | None = None
-_off = False
-_collection_start, _SHORTEST_COLLECTION_NS = 0, 200_000
-_inherited: list[object] = []
+_ring: _MappedRing | None = None
+_is_off = False
+_collection_start_ns = 0
+_inherited_rings: list[object] = []
 
 
-class _Event:
-    __slots__ = ("fields", "flags", "frame", "is_published", "ring", "slot", "start", "text")
+class _PendingEvent:
+    """An event that is on its way into a ring: an open span, or an instant being written."""
 
-    def __init__(self, ring: _Ring, span: Span, flags: int) -> None:
-        self.ring, self.flags, self.slot, self.text = ring, flags, -1, span._args
+    __slots__ = ("fields", "flags", "frame_id", "is_published", "ring", "slot", "start_ns", "text")
+
+    def __init__(self, ring: _MappedRing, span: Span, flags: int) -> None:
+        self.ring = ring
+        self.flags = flags
+        self.slot = _NO_SLOT
+        self.text = span._args
         refs = []
+        # A name that is not in the table goes in front of the text, so the last goes first.
         for name in (span._category, span._name):
             ref = _hooks.intern(name)
             if isinstance(ref, bytes):
-                self.text, ref = ref + self.text, layout.INLINE_NAME
+                self.text = ref + self.text
+                ref = layout.INLINE_NAME
             refs.append(ref)
-        self.frame = 0
+        category_ref, name_ref = refs
+        self.frame_id = 0  # of the frame that entered the span
         self.is_published = False
-        self.fields = (ring.header[layout.STEP], refs[1], refs[0], ring.tid())
-        self.start = monotonic_ns()
+        self.fields = (ring.header[layout.STEP], name_ref, category_ref, ring.tid())
+        self.start_ns = monotonic_ns()
 
-    def pack(self, kind: int, payload: int, text_at: int) -> bytes:
+    def pack(self, kind: int, payload: int, text_offset: int) -> bytes:
+        """Return the event's record, without its checksum."""
         return layout.EVENT.pack(
-            self.start, payload, *self.fields, text_at, len(self.text), kind, self.flags
+            self.start_ns, payload, *self.fields, text_offset, len(self.text), kind, self.flags
         )
 
 
-class _Ring:
+class _MappedRing:
+    """The writer's mapping of a ring file, and its position in it."""
+
     def __init__(self, fd: int, size: int) -> None:
-        self.file = mmap.mmap(fd, size)
+        self.mapping = mmap.mmap(fd, size)
         # A word of this view is stored whole; `struct.pack_into` would zero it first.
-        self.words = self.header = memoryview(self.file).cast("q")
+        self.words = memoryview(self.mapping).cast("q")
+        self.header = self.words
         self.capacity = self.header[layout.CAPACITY]
         self.text_capacity = self.header[layout.TEXT_CAPACITY]
-        self.text_head = self.flow_ends = self.serial = self.tend_at = 0
+        self.text_head = 0
+        self.flow_ends = 0
+        self.serial = 0
+        self.next_shipper_check_ns = 0
         self.free_slots = list(reversed(range(layout.SLOTS)))
-        self.lock, self.busy, self.thread = RLock(), False, _local()
+        self.lock = RLock()
+        self.is_busy = False
+        self.thread = _local()
 
     def tid(self) -> int:
+        """Return the calling thread's id, registering the thread at its first event."""
         if not hasattr(self.thread, "tid"):
             self.thread.tid = _hooks.register_thread()
         tid: int = self.thread.tid
         return tid
 
-    def open(self, event: _Event) -> None:
+    def open(self, event: _PendingEvent) -> None:
+        """Show a span in a slot while it is open, if one is free."""
         with self.lock:
-            kept = layout.SLOTS_KEPT_FROM_RANGES if event.flags & layout.RANGE else 0
+            reserved = layout.SLOTS_KEPT_FROM_RANGES if event.flags & layout.RANGE else 0
             # One spare, for a signal handler that takes a slot between this check and the pop.
-            if len(self.free_slots) <= kept + 1:
+            if len(self.free_slots) <= reserved + 1:
                 self.header[layout.HIDDEN] += 1
                 return
             event.slot = self.free_slots.pop()
-            at = layout.SLOTS_AT + event.slot * layout.SLOT_SIZE
-            body = bytes(8) + event.pack(layout.SPAN, 0, 0) + bytes(2)
+            serial_offset = layout.SLOTS_AT + event.slot * layout.SLOT_SIZE
+            # After the serial: a zero for `published`, the event, its unused checksum, its text.
+            body = bytes(layout.WORD_SIZE) + event.pack(layout.SPAN, 0, 0) + bytes(2)
             body += event.text[: layout.SLOT_TEXT_SIZE]
-            self.file[at + 8 : at + 8 + len(body)] = body
+            body_offset = serial_offset + layout.WORD_SIZE
+            self.mapping[body_offset : body_offset + len(body)] = body
             self.serial += 1
-            self.words[at // 8] = self.serial
+            self.words[serial_offset // layout.WORD_SIZE] = self.serial
 
-    def close(self, event: _Event, keep: bool) -> None:
-        """It may be called again, if a signal handler's exception has cut it short."""
+    def close(self, event: _PendingEvent, keep: bool) -> None:
+        """Publish a span if `keep`, and free its slot.
+
+        This may be called again, if a signal handler's exception has cut it short.
+        """
         if keep and not event.is_published:
             self.publish(event, layout.SPAN, monotonic_ns())
         slot = event.slot
-        if slot >= 0:
-            self.words[(layout.SLOTS_AT + slot * layout.SLOT_SIZE) // 8] = 0
-            event.slot = -1
+        if slot != _NO_SLOT:
+            serial_offset = layout.SLOTS_AT + slot * layout.SLOT_SIZE
+            self.words[serial_offset // layout.WORD_SIZE] = 0
+            event.slot = _NO_SLOT
             self.free_slots.append(slot)
 
-    def publish(self, event: _Event, kind: int, payload: int) -> None:
+    def publish(self, event: _PendingEvent, kind: int, payload: int) -> None:
+        """Append an event to the ring, or count it as dropped."""
         with self.lock:
-            if self.busy:  # A signal handler or a finalizer interrupted this thread's write.
+            if self.is_busy:  # A signal handler or a finalizer interrupted this thread's write.
                 self.header[layout.DROPPED] += 1
                 return
             try:
-                self.busy = True
+                self.is_busy = True
                 self._write(event, kind, self.flow_ends if kind == layout.FLOW_END else payload)
             finally:
-                self.busy = False
+                self.is_busy = False
 
-    def _write(self, event: _Event, kind: int, payload: int) -> None:
-        header, text, head = self.header, event.text, self.header[layout.HEAD]
-        text_used = (self.text_head - header[layout.TEXT_TAIL]) & 0xFFFFFFFF
-        if (
-            head - header[layout.TAIL] >= self.capacity
-            or text_used + len(text) > self.text_capacity
-        ):
+    def _write(self, event: _PendingEvent, kind: int, payload: int) -> None:
+        header = self.header
+        text = event.text
+        head = header[layout.HEAD]
+        events_used = head - header[layout.TAIL]
+        text_used = (self.text_head - header[layout.TEXT_TAIL]) & layout.UINT32_MASK
+        if events_used >= self.capacity or text_used + len(text) > self.text_capacity:
             header[layout.DROPPED] += 1
             return
         if text:
-            base = layout.file_size(self.capacity, 0)
-            at = self.text_head % self.text_capacity
-            first, rest = text[: self.text_capacity - at], text[self.text_capacity - at :]
-            self.file[base + at : base + at + len(first)] = first
-            self.file[base : base + len(rest)] = rest
+            text_base = layout.file_size(self.capacity, 0)
+            position = self.text_head % self.text_capacity
+            room = self.text_capacity - position
+            before_wrap = text[:room]
+            after_wrap = text[room:]
+            offset = text_base + position
+            self.mapping[offset : offset + len(before_wrap)] = before_wrap
+            self.mapping[text_base : text_base + len(after_wrap)] = after_wrap
         body = event.pack(kind, payload, self.text_head)
-        at = layout.EVENTS_AT + head % self.capacity * layout.EVENT_SIZE
-        self.file[at : at + layout.EVENT_SIZE] = body + struct.pack(
-            "=H", layout.event_checksum(head, body, text)
-        )
-        if event.slot >= 0:
-            self.words[(layout.SLOTS_AT + event.slot * layout.SLOT_SIZE) // 8 + 1] = head + 1
-        self.text_head = (self.text_head + len(text)) & 0xFFFFFFFF
-        self.flow_ends += kind == layout.FLOW_END
+        checksum = struct.pack("=H", layout.event_checksum(head, body, text))
+        offset = layout.EVENTS_AT + head % self.capacity * layout.EVENT_SIZE
+        self.mapping[offset : offset + layout.EVENT_SIZE] = body + checksum
+        if event.slot != _NO_SLOT:
+            published_offset = layout.SLOTS_AT + event.slot * layout.SLOT_SIZE + layout.WORD_SIZE
+            self.words[published_offset // layout.WORD_SIZE] = head + 1
+        self.text_head = (self.text_head + len(text)) & layout.UINT32_MASK
+        if kind == layout.FLOW_END:
+            self.flow_ends += 1
         event.is_published = True
         header[layout.HEAD] = head + 1
 
 
 class Span:
+    """A name, a category and arguments that can be timed. `_native.pyi` describes the methods."""
+
     __slots__ = ("_args", "_category", "_entries", "_name")
 
     def __init__(self, name: str, category: str, args: bytes) -> None:
-        self._name, self._category, self._args = name, category, args
-        self._entries: list[_Event] = []
+        self._name = name
+        self._category = category
+        self._args = args
+        self._entries: list[_PendingEvent] = []
 
     def __enter__(self) -> Span:
         return self._begin(0)
@@ -158,21 +196,25 @@ class Span:
         return self._name, self._category, self._args
 
     def _instant(self, kind: int, flags: int, value: float) -> None:
-        if event := _new_event(self, flags):
+        event = _new_event(self, flags)
+        if event:
             (bits,) = struct.unpack("=Q", struct.pack("=d", value))
             event.ring.publish(event, kind, bits)
 
     def _record(
         self, start: int, end: int, step: int, tid: int = 0, kind: int = layout.SPAN, flags: int = 0
     ) -> None:
-        if event := _new_event(self, flags):
-            _, name, category, own_tid = event.fields
-            event.start, event.fields = start, (step, name, category, tid or own_tid)
+        event = _new_event(self, flags)
+        if event:
+            _, name_ref, category_ref, calling_tid = event.fields
+            event.start_ns = start
+            event.fields = (step, name_ref, category_ref, tid or calling_tid)
             event.ring.publish(event, kind, end)
 
     def _begin(self, flags: int) -> Span:
-        if event := _new_event(self, flags):
-            event.frame = id(sys._getframe(1).f_back)
+        event = _new_event(self, flags)
+        if event:
+            event.frame_id = id(sys._getframe(1).f_back)
             self._entries.append(event)
             event.ring.open(event)
         return self
@@ -186,61 +228,77 @@ class Span:
                 return
             event = self._entries[0]
             if len(self._entries) > 1:  # Threads or tasks share it; each leaves from its own frame.
-                frame = id(sys._getframe(1).f_back)
-                event = next((e for e in reversed(self._entries) if e.frame == frame), event)
+                frame_id = id(sys._getframe(1).f_back)
+                for entry in reversed(self._entries):
+                    if entry.frame_id == frame_id:
+                        event = entry
+                        break
             if event.ring is ring:
                 ring.close(event, keep)
             if event in self._entries:  # A signal handler may have ended it meanwhile.
                 self._entries.remove(event)
 
 
-def _new_event(span: Span, flags: int) -> _Event | None:
-    if _ring is None and not _off:
+def _new_event(span: Span, flags: int) -> _PendingEvent | None:
+    """Begin an event in the current ring, starting one if need be. None if tracing is off."""
+    if _ring is None and not _is_off:
         _hooks.start()
     while ring := _ring:
-        if monotonic_ns() >= ring.tend_at:
-            ring.tend_at = monotonic_ns() + 10**9
-            _hooks.tend()
-        event = _Event(ring, span, flags)
+        if monotonic_ns() >= ring.next_shipper_check_ns:
+            ring.next_shipper_check_ns = monotonic_ns() + _SHIPPER_CHECK_INTERVAL_NS
+            _hooks.check_shipper()
+        event = _PendingEvent(ring, span, flags)
         if ring is _ring:  # If init() has replaced it meanwhile, the names are another ring's.
             return event
     return None
 
 
-def span(*given: object, **args: object) -> object:
-    """Time a block (`with`) or every call of a function (as a decorator)."""
-    return _hooks.span(*given, **args)
+def span(*positional: object, **args: object) -> object:
+    """Time a block (`with`) or every call of a function (as a decorator).
+
+    Example:
+        with ticktrace.span("forward", category="model", tokens=4096):
+            loss = model(batch)
+    """
+    return _hooks.span(*positional, **args)
 
 
-make_span, now = Span, monotonic_ns
+make_span = Span
+now = monotonic_ns
 
 
 def time_collection(keep: Callable[[object], object], phase: str, info: object) -> None:
-    global _collection_start
+    """Pass each long garbage collection to `keep`. With that bound, it goes in `gc.callbacks`."""
+    global _collection_start_ns
     if phase == "start":
-        _collection_start = now()
-    elif _collection_start and now() - _collection_start >= _SHORTEST_COLLECTION_NS:
-        keep((_collection_start, now(), info))
+        _collection_start_ns = now()
+    elif _collection_start_ns and now() - _collection_start_ns >= _MIN_COLLECTION_NS:
+        keep((_collection_start_ns, now(), info))
 
 
 def set_hooks(hooks: object) -> None:
+    """Set the object that does the writer's slow work, such as starting a stream."""
     global _hooks
     _hooks = hooks
 
 
 def attach(fd: int, size: int) -> None:
+    """Write to this ring file from now on."""
     global _ring
-    _ring = _Ring(fd, size)
+    _ring = _MappedRing(fd, size)
 
 
 def detach(for_good: bool) -> None:
-    global _ring, _off
-    _ring, _off = None, for_good
+    """Stop writing to the ring. Unless that is for good, the next event starts another."""
+    global _ring, _is_off
+    _ring = None
+    _is_off = for_good
 
 
 def _after_fork() -> None:
-    _inherited.append(_ring)  # Releasing it would close a descriptor that may not be ours any more.
-    detach(False)
+    # Releasing the parent's ring would close a descriptor that may not be ours any more.
+    _inherited_rings.append(_ring)
+    detach(for_good=False)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -9,39 +9,51 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
+_callbacks: dict[str, list[Callable[[Any], None]]] = {}  # by the name of the awaited module
 
 
-def when_imported(name: str, call: Callable[[Any], None]) -> None:
-    """`call` takes the module, and must not raise."""
-    if module := sys.modules.get(name):
-        call(module)
+def when_imported(name: str, callback: Callable[[Any], None]) -> None:
+    """Call `callback` with a module, now or once the job imports it. It must not raise."""
+    module = sys.modules.get(name)
+    if module:
+        callback(module)
         return
-    _waiting.setdefault(name, []).append(call)
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    _callbacks.setdefault(name, []).append(callback)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
-class _Watcher:
+class _NotifyingFinder:
+    """Finds an awaited module through the other finders, and wraps its loader."""
+
     def __init__(self) -> None:
-        self._finding: set[str] = set()
+        self._in_progress: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _waiting or name in self._finding:
+        if name not in _callbacks or name in self._in_progress:
             return None
-        self._finding.add(name)  # Another tool's watcher may ask every finder too.
+        # The search comes back here, directly and through any other tool's finder like this one.
+        self._in_progress.add(name)
         try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+            spec = _find_spec(name, path, target)
         finally:
-            self._finding.discard(name)
+            self._in_progress.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader)
         return spec
 
 
-class _Loader:
-    """Stands in for a loader until the module runs, which then sees only the real one."""
+def _find_spec(name: str, path: Any, target: Any) -> Any:
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, target)
+            if spec:
+                return spec
+    return None
+
+
+class _NotifyingLoader:
+    """Runs a module and then its callbacks. The module sees only the real loader."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -51,10 +63,11 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         name = module.__spec__.name
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for call in _waiting.pop(name, ()):
-            call(module)
+        for callback in _callbacks.pop(name, ()):
+            callback(module)
 
 
-_watcher = _Watcher()
+_finder = _NotifyingFinder()

@@ -294,7 +294,7 @@ static int tend(void)
     if (ring.state != ON || now < ring.tend_at)
         return 0;
     ring.tend_at = now + 1000000000u;
-    return call_hook("tend");
+    return call_hook("check_shipper");
 }
 
 /* Fills all of an event but its times. Returns 1, 0 if there is no ring, or -1 with an exception,

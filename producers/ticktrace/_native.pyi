@@ -1,30 +1,72 @@
+"""The writer's interface, which `_native.c` and `_fallback.py` both implement.
+
+Only the C extension has `anchor` and `fence`. Times are ticks of the ring's clock.
+"""
+
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 class Span:
+    """A name, a category and arguments that can be timed, any number of times."""
+
     def __enter__(self) -> Span: ...
     def __exit__(self, *exception: object) -> None: ...
     def __call__(self, function: _F, /) -> _F: ...
-    def _range(self) -> Span: ...
-    def _cancel(self) -> None: ...
-    def _copy(self) -> Span: ...
-    def _parts(self) -> tuple[str, str, bytes]: ...
-    def _instant(self, kind: int, flags: int, value: float, /) -> None: ...
+    def _range(self) -> Span:
+        """Enter the span as a range, which may overlap others and end on any thread."""
+
+    def _cancel(self) -> None:
+        """Leave the span without recording it."""
+
+    def _copy(self) -> Span:
+        """Return a closed copy. Decorated functions that users have pickled name this method."""
+
+    def _parts(self) -> tuple[str, str, bytes]:
+        """Return the name, the category and the arguments' JSON, as `make_span` takes them."""
+
+    def _instant(self, kind: int, flags: int, value: float, /) -> None:
+        """Record an event without a duration, now."""
+
     def _record(
         self, start: int, end: int, step: int, tid: int = 0, kind: int = 1, flags: int = 0, /
-    ) -> None: ...
+    ) -> None:
+        """Record an event whose times are known already. A `tid` of 0 is the calling thread."""
 
 @overload
-def span(name: str, category: str = "user", **args: object) -> Span: ...
+def span(name: str, category: str = "user", **args: object) -> Span:
+    """Time a block (`with`) or every call of a function (as a decorator).
+
+    Example:
+        with ticktrace.span("forward", category="model", tokens=4096):
+            loss = model(batch)
+    """
+
 @overload
-def span(name: _F) -> _F: ...
-def make_span(name: str, category: str, args: bytes, /) -> Span: ...
-def set_hooks(hooks: object, /) -> None: ...
-def attach(fd: int, size: int, /) -> None: ...
-def detach(for_good: bool, /) -> None: ...
-def anchor() -> tuple[int, int, int]: ...
-def now() -> int: ...
-def time_collection(keep: Callable[[Any], object], phase: str, info: object, /) -> None: ...
-def fence() -> None: ...
+def span(name: _F) -> _F:
+    """Time every call of a function, under its qualified name."""
+
+def make_span(name: str, category: str, args: bytes, /) -> Span:
+    """Make a span of plain strings, and of arguments that are JSON already."""
+
+def set_hooks(hooks: object, /) -> None:
+    """Set the object that does the writer's slow work, such as starting a stream."""
+
+def attach(fd: int, size: int, /) -> None:
+    """Write to this ring file from now on."""
+
+def detach(for_good: bool, /) -> None:
+    """Stop writing to the ring. Unless that is for good, the next event starts another."""
+
+def anchor() -> tuple[int, int, int]:
+    """Return the present instant as (hardware tick, monotonic ns, wall ns)."""
+
+def now() -> int:
+    """Return the present tick."""
+
+def time_collection(keep: Callable[[Any], object], phase: str, info: object, /) -> None:
+    """Pass each long garbage collection to `keep`. With that bound, it goes in `gc.callbacks`."""
+
+def fence() -> None:
+    """Issue a full memory barrier."""

@@ -12,120 +12,167 @@ from ticktrace._shared import layout, ring_folder, tick_source
 from ticktrace._shared.text import encode
 from ticktrace._shared.warn import warn_once
 
-_DEFAULT_EVENTS, _SMALL_EVENTS, _FEWEST_EVENTS, _MOST_EVENTS = 102_400, 8192, 16, 1 << 24
-_TEXT_PER_EVENT, _LEAST_TEXT = 32, 1 << 18
-_FIRST_SLOTS, _NAME_IN_SLOT = 24, layout.SLOT_EVENT_AT + 24
+_DEFAULT_EVENTS = 102_400
+_SMALL_RING_EVENTS = 8192
+_MIN_EVENTS = 16
+_MAX_EVENTS = 1 << 24
+_MAX_SETTING_DIGITS = 9
+_TEXT_BYTES_PER_EVENT = 32
+_MIN_TEXT_BYTES = 1 << 18
+_UNLIMITED_BYTES = 1 << 62
+_STAT_BLOCK_BYTES = 512
+
+# The last quarter of the names table is kept for threads, whose names cannot travel with an event.
+_EVENT_NAMES_CAPACITY = layout.NAMES_CAPACITY * 3 // 4
+_SEARCHED_SLOTS = 24  # The lowest slots are used first.
+_NAME_REF_SIZE = 4
 
 
-class Ring:
-    """Appears under its final name only when it is whole and its lock is held."""
+class ProcessRing:
+    """The ring file of this process, which the writer is attached to when it is made.
 
-    def __init__(self, folder: str, identity: dict[str, object], small: bool) -> None:
+    The file appears under its final name only when it is whole and its lock is held.
+    """
+
+    def __init__(self, folder: str, identity: dict[str, object], is_small: bool) -> None:
         ring_folder.prepare(folder)
         self.folder = folder
-        stream = os.urandom(8).hex()
-        path = os.path.join(folder, stream)
-        self.path = f"{path}.ring"
+        stream_id = os.urandom(8).hex()
+        stem = os.path.join(folder, stream_id)
+        self.path = f"{stem}.ring"
         # The kernel drops a lockf when its process dies, and children do not inherit it.
-        self._lock = ring_folder.create(folder, f"{stream}.lock", os.O_EXCL)
+        self._lock_fd = ring_folder.create(folder, f"{stream_id}.lock", os.O_EXCL)
         try:
-            self._lock_file = os.fstat(self._lock)
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fd = ring_folder.create(folder, f"{stream}.new", os.O_EXCL)
+            self._lock_status = os.fstat(self._lock_fd)
+            fcntl.lockf(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fd = ring_folder.create(folder, f"{stream_id}.new", os.O_EXCL)
             try:
-                size = self._format(fd, identity, _SMALL_EVENTS if small else _DEFAULT_EVENTS)
-                os.rename(f"{path}.new", self.path)
+                wanted_events = _SMALL_RING_EVENTS if is_small else _DEFAULT_EVENTS
+                size = self._format(fd, identity, wanted_events)
+                os.rename(f"{stem}.new", self.path)
                 _writer.backend.attach(fd, size)
             finally:
                 os.close(fd)
         except BaseException:
-            os.close(self._lock)
-            for leftover in (f"{path}.new", f"{path}.lock"):
+            os.close(self._lock_fd)
+            for leftover in (f"{stem}.new", f"{stem}.lock"):
                 if os.path.exists(leftover):
                     os.unlink(leftover)
             raise
 
-    def _format(self, fd: int, identity: dict[str, object], events: int) -> int:
-        capacity, text_capacity = _capacities(self.folder, events)
+    def _format(self, fd: int, identity: dict[str, object], wanted_events: int) -> int:
+        """Allocate the file, and write its header, first anchor and identity. Returns its size."""
+        capacity, text_capacity = _fit_capacities(self.folder, _configured_events(wanted_events))
         size = layout.file_size(capacity, text_capacity)
         # A store into a page that a full tmpfs cannot supply would be a SIGBUS.
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(fd, 0, size)
         elif os.write(fd, bytes(size)) < size:
             raise OSError("no space left for a ring")
-        self._file = mmap.mmap(fd, layout.EVENTS_AT)
-        self.header = header = memoryview(self._file).cast("q")
-        header[layout.MAGIC], header[layout.VERSION] = layout.MAGIC_VALUE, layout.VERSION_VALUE
-        header[layout.CAPACITY], header[layout.TEXT_CAPACITY] = capacity, text_capacity
-        header[layout.CLOCK] = clock = tick_source.best_clock()
-        header[layout.CHECKSUMMED] = not _writer.native
-        header[layout.STEP], header[layout.STATE] = layout.NO_STEP, layout.RUNNING
+        self._mapping = mmap.mmap(fd, layout.EVENTS_AT)
+
+        clock = tick_source.best_clock()
+        self.header = memoryview(self._mapping).cast("q")
+        self.header[layout.MAGIC] = layout.MAGIC_VALUE
+        self.header[layout.VERSION] = layout.VERSION_VALUE
+        self.header[layout.CAPACITY] = capacity
+        self.header[layout.TEXT_CAPACITY] = text_capacity
+        self.header[layout.CLOCK] = clock
+        self.header[layout.CHECKSUMMED] = not tick_source.uses_extension
+        self.header[layout.STEP] = layout.NO_STEP
+        self.header[layout.STATE] = layout.RUNNING
         self.first_anchor = tick_source.read_anchor(clock)
-        layout.ANCHOR.pack_into(self._file, layout.ANCHORS_AT, 0, *self.first_anchor)
-        slots = memoryview(self._file)[layout.SLOTS_AT :][: _FIRST_SLOTS * layout.SLOT_SIZE]
-        self._serials = slots.cast("Q")[:: layout.SLOT_SIZE // 8]
-        self._open_names = slots.cast("I")[_NAME_IN_SLOT // 4 :: layout.SLOT_SIZE // 4]
+        layout.ANCHOR.pack_into(self._mapping, layout.ANCHORS_AT, 0, *self.first_anchor)
+
+        # Strided views of one field in each slot, which `has_open_span` searches without a loop.
+        slots = memoryview(self._mapping)[layout.SLOTS_AT :][: _SEARCHED_SLOTS * layout.SLOT_SIZE]
+        self._slot_serials = slots.cast("Q")[:: layout.SLOT_SIZE // layout.WORD_SIZE]
+        first_name = (layout.SLOT_EVENT_AT + layout.EVENT_NAME_AT) // _NAME_REF_SIZE
+        self._slot_names = slots.cast("I")[first_name :: layout.SLOT_SIZE // _NAME_REF_SIZE]
+
         self.add_name(encode({**identity, "boot": tick_source.boot_id()}))
         return size
 
     def add_name(self, name: str, tid: int = 0) -> int | None:
-        """The entry's offset, or None if the table is full. One caller at a time."""
-        text = name.encode()
-        entry, at = layout.NAME.pack(len(text), tid) + text, self.header[layout.NAMES_SIZE]
-        # The last quarter is kept for threads, whose names cannot travel with the event.
-        if at + len(entry) > layout.NAMES_CAPACITY * (4 if tid else 3) // 4:
-            return None
-        self._file[layout.NAMES_AT + at : layout.NAMES_AT + at + len(entry)] = entry
-        self.header[layout.NAMES_SIZE] = at + len(entry)
-        return at
+        """Append to the names table, and return the entry's offset, or None if the table is full.
 
-    def is_open(self, name: int) -> bool:
-        """Whether a span of this name is open in the first slots, which are used first."""
-        return name in compress(self._open_names, self._serials)
+        With a `tid`, the entry names that thread. Only one caller may be in here at a time.
+        """
+        text = name.encode()
+        entry = layout.NAME.pack(len(text), tid) + text
+        start = self.header[layout.NAMES_SIZE]
+        end = start + len(entry)
+        if end > (layout.NAMES_CAPACITY if tid else _EVENT_NAMES_CAPACITY):
+            return None
+        self._mapping[layout.NAMES_AT + start : layout.NAMES_AT + end] = entry
+        self.header[layout.NAMES_SIZE] = end
+        return start
+
+    def has_open_span(self, name_ref: int) -> bool:
+        """Whether a span is open in the lowest slots whose name is at this offset in the table."""
+        return name_ref in compress(self._slot_names, self._slot_serials)
 
     def abandon(self) -> None:
-        """Tells the shipper that nothing more will be written."""
+        """Release the lock, which tells the shipper that nothing more will be written."""
         try:
             # The program may have closed the descriptor, and opened a file of its own there.
-            if os.path.samestat(os.fstat(self._lock), self._lock_file):
-                os.close(self._lock)
+            if os.path.samestat(os.fstat(self._lock_fd), self._lock_status):
+                os.close(self._lock_fd)
         except OSError:
             pass
 
 
-def _capacities(folder: str, events: int) -> tuple[int, int]:
-    wanted = os.environ.get("TICKTRACE_RING_EVENTS", "")
-    if wanted.isdecimal() and len(wanted) < 10 and _FEWEST_EVENTS <= int(wanted) <= _MOST_EVENTS:
-        events = int(wanted)
-    elif wanted:
-        warn_once(
-            "ring events",
-            f"TICKTRACE_RING_EVENTS is {wanted!r}, expected {_FEWEST_EVENTS} to {_MOST_EVENTS};"
-            f" using {events}",
-        )
-    # The job's data loaders need the same shared memory. So a ring takes a quarter at most, rings
-    # get smaller as they near half of it together, and none is made beyond two thirds.
-    disk, taken, asked = os.statvfs(folder), _taken(folder), events
-    free = disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
+def _configured_events(default: int) -> int:
+    """Return TICKTRACE_RING_EVENTS if it is set and valid, or else the default."""
+    text = os.environ.get("TICKTRACE_RING_EVENTS", "")
+    if not text:
+        return default
+    is_number = text.isdecimal() and len(text) <= _MAX_SETTING_DIGITS
+    if is_number and _MIN_EVENTS <= int(text) <= _MAX_EVENTS:
+        return int(text)
+    warn_once(
+        "ring events",
+        f"TICKTRACE_RING_EVENTS is {text!r}, expected {_MIN_EVENTS} to {_MAX_EVENTS};"
+        f" using {default}",
+    )
+    return default
+
+
+def _fit_capacities(folder: str, wanted_events: int) -> tuple[int, int]:
+    """Return the events and the bytes of text that a new ring can hold. Raises OSError if none.
+
+    The job's data loaders need the same shared memory. So a ring takes a quarter of it at most,
+    rings get smaller as they near half of it together, and none is made beyond two thirds.
+    """
+    disk = os.statvfs(folder)
+    free_bytes = disk.f_bavail * disk.f_frsize if disk.f_blocks else _UNLIMITED_BYTES
+    ring_bytes = _bytes_in_rings(folder)
+    events = wanted_events
     while True:
-        text = max(_LEAST_TEXT, 1 << (events * _TEXT_PER_EVENT - 1).bit_length())
-        size, is_least = layout.file_size(events, text), text == _LEAST_TEXT
-        if size <= min(free // 4, (2 * free - taken) // 3 if is_least else (free - taken) // 6):
-            if events < asked:
-                warn_once(
-                    "small ring", f"{folder} is short of space, so this process has a smaller ring"
-                )
-            return events, text
-        if is_least:
-            raise OSError(f"{folder} has {free} bytes free, and its rings take {taken}")
+        next_power_of_two = 1 << (events * _TEXT_BYTES_PER_EVENT - 1).bit_length()
+        text_bytes = max(_MIN_TEXT_BYTES, next_power_of_two)
+        is_smallest = text_bytes == _MIN_TEXT_BYTES
+        if is_smallest:
+            allowed_bytes = (2 * free_bytes - ring_bytes) // 3
+        else:
+            allowed_bytes = (free_bytes - ring_bytes) // 6
+        if layout.file_size(events, text_bytes) <= min(free_bytes // 4, allowed_bytes):
+            break
+        if is_smallest:
+            raise OSError(f"{folder} has {free_bytes} bytes free, and its rings take {ring_bytes}")
         events //= 2
+    if events < wanted_events:
+        warn_once("small ring", f"{folder} is short of space, so this process has a smaller ring")
+    return events, text_bytes
 
 
-def _taken(folder: str) -> int:
+def _bytes_in_rings(folder: str) -> int:
     total = 0
     for name in os.listdir(folder):
-        try:  # noqa: SIM105 - contextlib is not worth its import time
-            total += name.endswith(".ring") and os.stat(f"{folder}/{name}").st_blocks * 512
+        if not name.endswith(".ring"):
+            continue
+        try:
+            total += os.stat(f"{folder}/{name}").st_blocks * _STAT_BLOCK_BYTES
         except OSError:  # It has just been shipped.
-            pass
+            continue
     return total

@@ -1,4 +1,8 @@
-"""Steps and collectives: the spans that make a process a trainer."""
+"""Steps and collectives: the spans that make a process a trainer.
+
+Users' pickles name this module, the classes `_Step`, `_Steps` and `_Collective`, and their
+attributes. None of those can be renamed.
+"""
 
 from __future__ import annotations
 
@@ -23,84 +27,97 @@ if TYPE_CHECKING:
     from typing import Any, TypeVar
 
     from ticktrace._native import Span
-    from ticktrace._stream import Stream
+    from ticktrace._stream import ProcessStream
 
     _T = TypeVar("_T")
     _F = TypeVar("_F", bound=Callable[..., Any])
 
-_MOST_GROUPS = 4096
+_MAX_GROUPS = 4096
+_VALID_STEPS = range(1 << 62)
 _CAN_BE_SUSPENDED = 0x20 | 0x80 | 0x200  # inspect's CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
 
 
-class Entry:
-    """One entry into a step or a collective. It may be ended at any point, and again.
+class _BlockEntry:
+    """One entry into the `with` block of a step or a collective.
 
-    An exception from a signal handler can keep the block's `__exit__` from doing so. The entry is
-    then ended once that shows.
+    An exception from a signal handler can keep the block's `__exit__` from ending the entry. It is
+    then ended later: when the script lets go of the block, or the same `with` enters it again.
+    The block's `__enter__` has to make the entry itself, since that looks two frames up.
     """
 
-    def __init__(self, block: object, stream: Stream | None, timed: Span, step: int | None) -> None:
+    def __init__(
+        self, block: object, stream: ProcessStream | None, block_span: Span, step: int | None = None
+    ) -> None:
         self._stream = stream
-        self._timed = timed
+        self._span = block_span
         self._step = step
         self._block = ref(block)
         frame = sys._getframe(2)
-        self._statement = get_ident(), frame.f_code, frame.f_lasti  # the script's `with`
+        self._statement = (get_ident(), frame.f_code, frame.f_lasti)  # the script's `with`
         if stream:
-            for earlier in list(stream.entries):
-                if earlier._is_left(self, frame):
+            for earlier in list(stream.open_blocks):
+                if earlier.is_replaced_by(self, frame):
                     earlier.end(keep=True)
-            stream.entries[self] = None
+            stream.open_blocks[self] = None
 
     @property
     def is_abandoned(self) -> bool:
-        """The script has let go of its block."""
+        """Whether the script has let go of the block."""
         return self._block() is None
 
-    def _is_left(self, later: Entry, frame: FrameType) -> bool:
-        """Its `with` enters the same block again, and not from a recursive call or another task."""
+    def is_replaced_by(self, later: Any, frame: FrameType) -> bool:
+        """Whether the same `with` enters the same block again, having left this entry open.
+
+        A recursive call or another task may do so while this entry is rightly open.
+        """
         if self._block() is not later._block() or self._statement != later._statement:
+            return False
+        if frame.f_code.co_flags & _CAN_BE_SUSPENDED:
             return False
         caller = frame.f_back
         while caller and caller.f_code is not frame.f_code:
             caller = caller.f_back
-        return caller is None and not frame.f_code.co_flags & _CAN_BE_SUSPENDED
+        return caller is None
 
     def end(self, keep: bool) -> None:
+        """Record the span, or cancel it. This may be called at any point, and again."""
         if keep:
-            self._timed.__exit__()
+            self._span.__exit__()
         else:
-            self._timed._cancel()
+            self._span._cancel()
         stream = self._stream
         if stream and stream is process.stream:
             if self._step is not None:
-                _collector.record(self._step if keep else layout.NO_STEP, 0)
-                stream.close_step(self._step, keep)
-            stream.own_collectives.discard(self)
-            stream.entries.pop(self, None)
+                _collector.record_pending(self._step if keep else layout.NO_STEP)
+                stream.close_step(self._step, happened=keep)
+            stream.open_collectives.discard(self)
+            stream.open_blocks.pop(self, None)
 
 
 class _Step:
+    """The context manager and decorator that `step` returns."""
+
     def __init__(self, number: int | None) -> None:
         self._number = number
-        self._entries: list[Entry] = []
+        self._entries: list[_BlockEntry] = []
 
     def __enter__(self) -> None:
         stream = process.current()
-        timed = span("step", "step")
+        step_span = span("step", "step")
         if stream is None:
-            self._entries.append(Entry(self, None, timed, None))
+            self._entries.append(_BlockEntry(self, None, step_span))
         else:
-            if stream.loop and not stream.own_steps:
-                stream.loop.rest(failed=False)
+            if stream.loop and not stream.has_explicit_steps:
+                stream.loop.finish(failed=False)
             _collector.watch()
-            _collector.record(stream.ring.header[layout.STEP], 0)
-            stream.own_steps = True
+            _collector.record_pending(stream.ring.header[layout.STEP])
+            stream.has_explicit_steps = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
             number = stream.next_step if self._number is None else self._number
-            self._entries.append(Entry(self, stream, timed, number))
+            # The entry comes first, so that a step that is only half opened can still be ended.
+            self._entries.append(_BlockEntry(self, stream, step_span, number))
             stream.open_step(number)
-        timed.__enter__()
+        step_span.__enter__()
 
     def __exit__(self, *exception: object) -> None:
         self._leave(keep=True)
@@ -120,12 +137,17 @@ def step(number: int | None = None) -> _Step:
     """Time one training step, with `with` or as a decorator.
 
     Steps count from 0 and continue across loops; `number` sets this one, and those that follow.
+
+    Example:
+        for number in range(first_step, last_step):
+            with ticktrace.step(number):
+                train_one_batch()
     """
     if is_function(number):
         return _Step(None)(number)  # type: ignore[type-var, return-value]
     if number is not None:
         try:
-            number = range(1 << 62).index(number.__index__())
+            number = _VALID_STEPS.index(number.__index__())  # a plain int, or else it raises
         except Exception as error:
             raise_if_from_handler(error)
             warn_once("step", f"step number is {as_name(number)}, expected a whole number from 0")
@@ -134,14 +156,17 @@ def step(number: int | None = None) -> _Step:
 
 
 class _Steps:
-    """Stands in for its iterable. Each loop owns its generator, so `break` ends the step."""
+    """What `steps` returns, which stands in for its iterable.
+
+    Each `for` loop owns its generator, so `break` ends the step.
+    """
 
     def __init__(self, items: Any) -> None:
         self._items = items
-        self._by_hand: Iterator[Any] | None = None
+        self._by_hand: Iterator[Any] | None = None  # the generator that `next()` advances
 
     def __iter__(self) -> Iterator[Any]:
-        return self._by_hand or _in_steps(self._items)
+        return self._by_hand or _yield_in_steps(self._items)
 
     def __next__(self) -> Any:
         self._by_hand = iter(self)
@@ -155,54 +180,72 @@ class _Steps:
 
 
 def steps(items: Iterable[_T]) -> Iterator[_T]:
-    """Yield each item inside a step of its own, with the wait for it recorded as `data`."""
+    """Yield each item inside a step of its own, with the wait for it recorded as `data`.
+
+    Example:
+        for batch in ticktrace.steps(loader):
+            train(batch)
+    """
     return _Steps(items)
 
 
-def _in_steps(items: Iterable[_T]) -> Iterator[_T]:
+def _yield_in_steps(items: Iterable[_T]) -> Iterator[_T]:
     iterator = None
     while True:
-        current = _Step(None)
-        with current:
+        current_step = _Step(None)
+        with current_step:
             with span("data", "data") as wait:
                 if iterator is None:
                     iterator = iter(items)  # A loader starts its workers here.
                 try:
-                    item = [next(iterator)]
+                    holder = [next(iterator)]
                 except StopIteration:
                     wait._cancel()
-                    current._leave(keep=False)
+                    current_step._leave(keep=False)
                     return
-            yield item.pop()  # This frame must not keep a batch in memory.
+            yield holder.pop()  # A variable of this frame would keep the batch in memory.
 
 
-def next_seq(stream: Stream, group: str, ranks: object) -> int:
+def next_seq(stream: ProcessStream, group: str, ranks: object) -> int:
+    """Return the number of a group's next collective, and mark the process as a trainer."""
     stream.ring.header[layout.ROLE] = layout.TRAINER
-    if (group, ranks) not in stream.groups and len(stream.groups) >= _MOST_GROUPS:
-        stream.groups.pop(next(iter(stream.groups)), None)
-    return stream.groups.setdefault((group, ranks), count().__next__)()
+    counters = stream.seq_counters
+    key = (group, ranks)
+    if key not in counters and len(counters) >= _MAX_GROUPS:
+        oldest = next(iter(counters))
+        counters.pop(oldest, None)
+    # `setdefault` and `count` are atomic, so two threads never get the same number.
+    return next(counters.setdefault(key, count()))
 
 
 def encode_ranks(ranks: Iterable[int]) -> Encoded:
-    return Encoded(repr(sorted(set(map(int, ranks)))).replace(" ", ""))
+    """Return a group's members as a sorted JSON array."""
+    members = sorted(set(map(int, ranks)))
+    return Encoded(repr(members).replace(" ", ""))
 
 
 class _Collective:
+    """The context manager and decorator that `collective` returns."""
+
     def __init__(self, name: str, group: str, ranks: object, args: dict[str, object]) -> None:
-        self._name, self._group, self._ranks, self._args = name, group, ranks, args
-        self._entries: list[Entry] = []
+        self._name = name
+        self._group = group
+        self._ranks = ranks
+        self._args = args
+        self._entries: list[_BlockEntry] = []
 
     def __enter__(self) -> None:
         args: dict[str, object] = {}
-        if stream := process.current():
+        stream = process.current()
+        if stream:
             seq = next_seq(stream, self._group, self._ranks)
             # An open span shows only the beginning of its arguments, so the long one is last.
             args = {"group": self._group, "seq": seq, "ranks": self._ranks, **self._args}
-        timed = process.make_span(self._name, "collective", args)
-        entry = Entry(self, stream, timed, None)
+        collective_span = process.make_span(self._name, "collective", args)
+        entry = _BlockEntry(self, stream, collective_span)
         if stream:
-            stream.own_collectives.add(entry)
-        timed.__enter__()
+            stream.open_collectives.add(entry)
+        collective_span.__enter__()
         self._entries.append(entry)
 
     def __exit__(self, *exception: object) -> None:
@@ -221,6 +264,10 @@ def collective(
     """Time an operation that all of `ranks` take part in (None: every rank of the job).
 
     The calls of one group are numbered from 0 as `seq`, which matches them across ranks.
+
+    Example:
+        with ticktrace.collective("all_reduce", group="tensor", ranks=[0, 1], bytes=size):
+            all_reduce(gradients)
     """
     function: Any = name
     if is_function(function):

@@ -36,7 +36,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 import ticktrace
-from ticktrace import _clock
+from ticktrace._shared import tick_source
 
 rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 torch.manual_seed(0)
@@ -44,7 +44,7 @@ torch.manual_seed(0)
 @atexit.register
 def save_clock():
     with open(f"{os.getpid()}.clock", "w") as file:
-        json.dump(_clock.read_anchor(_clock.best_clock()), file)
+        json.dump(tick_source.read_anchor(tick_source.best_clock()), file)
 
 def join_nccl():
     torch.cuda.set_device(rank % torch.cuda.device_count())

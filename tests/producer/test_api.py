@@ -6,7 +6,7 @@ import pytest
 
 import ticktrace
 from tests.support.rings import ship_all
-from ticktrace import _writer
+from ticktrace._shared import tick_source
 from ticktrace_schemas.rows import Flag
 
 
@@ -22,7 +22,7 @@ def end(event):
 
 
 def test_the_c_extension_is_built_and_every_public_name_exists():
-    assert _writer.native
+    assert tick_source.uses_extension
     assert [name for name in ticktrace.__all__ if not callable(getattr(ticktrace, name))] == [
         "mstx"
     ]

@@ -56,7 +56,7 @@ def test_a_watchdogs_exception_is_not_taken_for_a_fault_of_a_hook(local):
         signal.signal(signal.SIGALRM, bark)
         hook = Hook("PyTorch", "data")
         try: hook.wrap(print, lambda: signal.raise_signal(signal.SIGALRM))()
-        except TimeoutError: print(hook.off)
+        except TimeoutError: print(hook.is_off)
         """
     done = local.run(local.script(source))
     assert (done.stdout, done.stderr) == ("False\n", "")

@@ -34,7 +34,7 @@ EVERYWHERE = """
         hooked("forward", lambda: loop.forward("Model", True, True)),
         hooked("backward", loop.backward),
         hooked("optimizer", lambda: loop.optimizer(optimizer)),
-        hooked("checkpoint", _checkpoints.begin),
+        hooked("checkpoint", _checkpoints.begin_save),
     ]
     def by_hooks():
         for phase in phases: phase()

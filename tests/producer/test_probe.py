@@ -35,7 +35,7 @@ layer()"""
 )
 def test_pieces_give_what_the_whole_array_gives(array):
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(_tensors, "_AT_ONCE", 3)
+        patch.setattr(_tensors, "_CHUNK_ELEMENTS", 3)
         found, wide = _tensors.describe(array.T, True), array.astype(float).ravel()
         expected = [wide.max(), wide.min(), np.linalg.norm(wide)] if wide.size else [0, 0, 0]
     assert [found[key] for key in ("max", "min", "norm")] == pytest.approx(expected, nan_ok=True)

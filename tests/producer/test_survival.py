@@ -79,7 +79,7 @@ def test_a_shipper_that_cannot_start_is_tried_ever_more_rarely_and_the_job_is_to
         time.monotonic = lambda: now
         for _ in range(3600):
             now += 1
-            _stream.process.tend()
+            _stream.process.check_shipper()
         print(len(starts))
         """
     done = local.run(local.script(source))
@@ -204,7 +204,7 @@ def test_a_kill_at_any_moment_leaves_no_hole_and_no_span_twice(trainer):
 
 
 def test_what_nobody_will_ship_is_removed_when_it_is_old(tmp_path, monkeypatch):
-    monkeypatch.setattr(ring_folder, "_memory", lambda: str(tmp_path))
+    monkeypatch.setattr(ring_folder, "_shared_memory", lambda: str(tmp_path))
     ours, unused, waiting = (Path(ring_folder.default_path("k:1", prefix, "")) for prefix in "abc")
     old = ["a" * 16 + ".lock", "a" * 16 + ".new", "b" * 16 + ".ring", "not-ours-16-long.lock"]
     for folder, names in ((ours, old), (unused, ["shipper.lock"]), (waiting, ["kept.ring"])):

@@ -10,104 +10,129 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ticktrace._shared import layout, ring_folder, tick_source
 from ticktrace._shared.capture_file import FORMAT_VERSION
 from ticktrace._shared.interrupts import raise_if_from_handler
 
 if TYPE_CHECKING:
+    from ticktrace._profilers import FrameworkProfiler
     from ticktrace._shared.capture_settings import CaptureSettings
-    from ticktrace._stream import Stream
+    from ticktrace._stream import ProcessStream
 
-_MOST_WINDOWS = 100_000
+_MAX_WINDOWS = 100_000
 
-running: Recording | None = None
+running: ProfilerRecording | None = None  # A process has room for one profiler.
 
 
-class Recording:
-    """Raises if the profiler cannot start. Times are Unix ns, on the stream's clock."""
+class KeptWindow(NamedTuple):
+    """A stretch of time whose events are kept, and the step that they belong to."""
 
-    def __init__(self, stream: Stream, settings: CaptureSettings) -> None:
+    step: int
+    start_ns: int
+    end_ns: int
+
+
+class ProfilerRecording:
+    """A running profiler, and the windows of time in which its events are wanted.
+
+    Making one raises if the profiler cannot start. Times are Unix ns, on the stream's clock.
+    """
+
+    def __init__(self, stream: ProcessStream, settings: CaptureSettings) -> None:
         global running
         if running and running.stream is stream:
             raise RuntimeError("another capture is running")
-        self.stream: Stream = stream
+        self.stream: ProcessStream = stream
         self.settings = settings
-        self.windows: list[list[int]] = []
+        self.windows: list[KeptWindow] = []
         self.first_event = stream.ring.header[layout.HEAD]
-        self.trace: str | None = None  # the framework's file, once it has stopped
-        self.shift_ns = 0
-        self._window: list[int] | None = None
+        self.trace_path: str | None = None  # the framework's file, once it has stopped
+        self.shift_ns = 0  # from the wall clock, which the framework uses, to the stream's
+        self._open_window: tuple[int, int] | None = None  # its step and its start
         self._folder = tempfile.mkdtemp(prefix="ticktrace-")
         try:
             self._profiler = _start_profiler(settings, self._folder)
         except BaseException:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
-        wanted = {*settings.host_sys, *(("disk", "network") if settings.sys_io else ())}
-        bits = (1 << bit for bit, name in enumerate(layout.HOST_SAMPLES) if name in wanted)
-        stream.ring.header[layout.DETAIL], running = sum(bits), self
+        stream.ring.header[layout.DETAIL] = _host_sample_bits(settings)
+        running = self
 
     @property
-    def is_keeping(self) -> bool:
-        return self._window is not None
+    def has_open_window(self) -> bool:
+        """Whether what happens now is kept."""
+        return self._open_window is not None
 
-    def now(self) -> int:
-        _, monotonic, wall = self.stream.ring.first_anchor
-        return time.monotonic_ns() + wall - monotonic
+    def switch_window(self, step: int | None) -> None:
+        """End the open window, and open one for `step`. With None, events are left out."""
+        _, first_monotonic_ns, first_wall_ns = self.stream.ring.first_anchor
+        now_ns = time.monotonic_ns() + first_wall_ns - first_monotonic_ns
+        if self._open_window and len(self.windows) < _MAX_WINDOWS:
+            self.windows.append(KeptWindow(*self._open_window, now_ns))
+        self._open_window = None if step is None else (step, now_ns)
 
-    def keep(self, step: int | None) -> None:
-        """From now on events belong to this step, or are left out if it is None."""
-        now = self.now()
-        if self._window and len(self.windows) < _MOST_WINDOWS:
-            self.windows.append([*self._window, now])
-        self._window = None if step is None else [step, now]
-
-    def relabel(self, step: int | None) -> None:
-        """Corrects the last call of `keep`."""
-        self._window = None if step is None or not self._window else [step, self._window[1]]
+    def relabel_window(self, step: int | None) -> None:
+        """Give the open window to another step, or discard it if `step` is None."""
+        if step is None:
+            self._open_window = None
+        elif self._open_window:
+            _, start_ns = self._open_window
+            self._open_window = (step, start_ns)
 
     def stop(self, is_followed: bool) -> None:
-        """`is_followed` says that another profiler is about to start."""
+        """Stop the profiler. `is_followed` says that another is about to start."""
         global running
-        self.keep(None)
-        self.stream.ring.header[layout.DETAIL], running = 0, None
-        _, monotonic, wall = tick_source.read_anchor(layout.CLOCK_MONOTONIC)
-        _, first_monotonic, first_wall = self.stream.ring.first_anchor
-        self.shift_ns = (first_wall - first_monotonic) - (wall - monotonic)
-        profiler, self._profiler = self._profiler, None
+        self.switch_window(None)
+        self.stream.ring.header[layout.DETAIL] = 0
+        running = None
+        _, monotonic_ns, wall_ns = tick_source.read_anchor(layout.CLOCK_MONOTONIC)
+        _, first_monotonic_ns, first_wall_ns = self.stream.ring.first_anchor
+        self.shift_ns = (first_wall_ns - first_monotonic_ns) - (wall_ns - monotonic_ns)
+        profiler = self._profiler
+        self._profiler = None
         if profiler:
-            self.trace = profiler.stop(bool(self.windows), is_followed)
+            self.trace_path = profiler.stop(export=bool(self.windows), is_followed=is_followed)
 
-    def hand_over(self) -> str | None:
-        """The id of the stream that the shipper will make of it, if there is anything to ship."""
-        if not self.trace:
+    def write_capture_file(self) -> str | None:
+        """Put the trace in the ring folder, in the format that `_shared.capture_file` describes.
+
+        Returns the id of the stream that the shipper will make of it, or None without a trace.
+        """
+        if not self.trace_path:
             return None
-        folder, name = self.stream.ring.folder, os.urandom(8).hex()
-        about = {"version": FORMAT_VERSION, "identity": self.stream.description}
-        about |= {"windows": self.windows, "shift_ns": self.shift_ns}
-        with open(self.trace, "rb") as trace, open(f"{self._folder}/packed", "w+b") as packed:
-            packed.write(json.dumps(about).encode() + b"\n")
-            with gzip.GzipFile("", "wb", 1, packed) as zipped:
+        header = {
+            "version": FORMAT_VERSION,
+            "identity": self.stream.description,
+            "windows": self.windows,
+            "shift_ns": self.shift_ns,
+        }
+        folder = self.stream.ring.folder
+        stream_id = os.urandom(8).hex()
+        with open(self.trace_path, "rb") as trace, open(f"{self._folder}/packed", "w+b") as packed:
+            packed.write(json.dumps(header).encode() + b"\n")
+            with gzip.GzipFile("", "wb", compresslevel=1, fileobj=packed) as zipped:
                 shutil.copyfileobj(trace, zipped)
-            # The job's loaders need the same shared memory.
-            if (size := packed.tell()) > shutil.disk_usage(folder).free // 4:
+            size = packed.tell()
+            # The job's loaders need the same shared memory, so a quarter of it is the limit.
+            if size > shutil.disk_usage(folder).free // 4:
                 raise OSError(f"{folder} has no room for its {size:,} bytes; capture fewer steps")
             packed.seek(0)
             try:
-                with open(ring_folder.create(folder, f"{name}.new", os.O_EXCL), "wb") as file:
+                with open(ring_folder.create(folder, f"{stream_id}.new", os.O_EXCL), "wb") as file:
                     shutil.copyfileobj(packed, file)
-                os.rename(f"{folder}/{name}.new", f"{folder}/{name}.capture")
+                os.rename(f"{folder}/{stream_id}.new", f"{folder}/{stream_id}.capture")
             finally:
                 with suppress(FileNotFoundError):
-                    os.unlink(f"{folder}/{name}.new")
-        return name
+                    os.unlink(f"{folder}/{stream_id}.new")
+        return stream_id
 
     def close(self, is_followed: bool = False) -> None:
-        """May be called at any time, and again."""
+        """Stop the profiler if it runs, and delete its files. This may be called again."""
         if running is self:
-            self._window, self.windows = None, []
+            self._open_window = None
+            self.windows = []
             try:
                 self.stop(is_followed)
             except Exception as error:
@@ -115,13 +140,24 @@ class Recording:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _start_profiler(settings: CaptureSettings, folder: str) -> Any:
+def _host_sample_bits(settings: CaptureSettings) -> int:
+    """Return the ring's DETAIL word, which asks the shipper to take host samples more often."""
+    wanted = set(settings.host_sys)
+    if settings.sys_io:
+        wanted |= {"disk", "network"}
+    return sum(1 << bit for bit, name in enumerate(layout.HOST_SAMPLES) if name in wanted)
+
+
+def _start_profiler(settings: CaptureSettings, folder: str) -> FrameworkProfiler | None:
+    """Start the profiler of the framework that the job has imported, if any."""
     if settings.profiler_level == "LevelNone":
         return None
     if "mindspore" in sys.modules:  # Its users often have PyTorch too, to load weights or data.
-        from ticktrace._profilers import mindspore as profiler
-    elif "torch" in sys.modules:
-        from ticktrace._profilers import pytorch as profiler  # type: ignore[no-redef]
-    else:
-        return None
-    return profiler.Profiler(settings, folder)
+        from ticktrace._profilers.mindspore import MindSporeProfiler
+
+        return MindSporeProfiler(settings, folder)
+    if "torch" in sys.modules:
+        from ticktrace._profilers.pytorch import PyTorchProfiler
+
+        return PyTorchProfiler(settings, folder)
+    return None

@@ -6,98 +6,104 @@ import json
 import time
 from typing import TYPE_CHECKING, Any
 
-from ticktrace._capture.capture import Capture, guarded
+from ticktrace._capture.capture import BaseCapture, guarded
 from ticktrace._compiler import skip_loaded_code
 from ticktrace._events import mark
-from ticktrace._shared import schedules
+from ticktrace._shared import request_file, schedules
 from ticktrace._shared.capture_settings import NOT_IN_REQUESTS, CaptureSettings
-from ticktrace._shared.request_file import (
-    ANSWER,
-    DONE,
-    ENDED,
-    EXPIRED,
-    FAILED,
-    FORMAT_VERSION,
-    MISSED,
-    SAVED,
-    action_at,
-)
 from ticktrace._shared.schedules import Action
 from ticktrace._shared.text import as_name
-from ticktrace._shared.warn import fault
+from ticktrace._shared.warn import report_fault
 
 if TYPE_CHECKING:
-    from ticktrace._capture.recording import Recording
-    from ticktrace._stream import Stream
+    from ticktrace._capture.recording import ProfilerRecording
+    from ticktrace._stream import ProcessStream
 
 
-class Requests:
-    def __init__(self, stream: Stream) -> None:
+class RequestReader:
+    """Reads a stream's file of requests, whose format `_shared.request_file` describes."""
+
+    def __init__(self, stream: ProcessStream) -> None:
         self._stream = stream
-        self._known: set[str] = set()  # A shipper that starts again sends them again.
+        self._seen_ids: set[str] = set()  # A shipper that starts again sends them again.
 
     def read(self) -> None:
+        """Start a capture for each new request, and update the expiry of the others."""
         try:
             with open(self._stream.ring.path.removesuffix(".ring") + ".requests", "rb") as file:
-                found = json.load(file)
-            if found["version"] > FORMAT_VERSION:
-                raise ValueError(f"its format {found['version']} needs a newer ticktrace")
-            for request in found["requests"]:
-                self._take(request["id"], request["expires_ns"], request["settings"])
+                contents = json.load(file)
+            if contents["version"] > request_file.FORMAT_VERSION:
+                raise ValueError(f"its format {contents['version']} needs a newer ticktrace")
+            for request in contents["requests"]:
+                self._accept(request["id"], request["expires_ns"], request["settings"])
         except Exception as error:
-            fault("a capture request cannot be read", error)
+            report_fault("a capture request cannot be read", error)
 
-    def _take(self, name: str, expires_ns: int, given: dict[str, Any]) -> None:
+    def _accept(self, request_id: str, expires_ns: int, values: dict[str, Any]) -> None:
         for capture in self._stream.captures:
-            if isinstance(capture, _Requested) and capture.name == name:
+            if isinstance(capture, _RequestedCapture) and capture.request_id == request_id:
                 capture.expires_ns = expires_ns  # This is how one is called off.
-        if name not in self._known:
-            self._known.add(name)
-            given = {key: value for key, value in given.items() if key not in NOT_IN_REQUESTS}
-            settings = CaptureSettings.read(given, schedules.warn, lambda change: None)
-            _Requested(self._stream, settings, name, expires_ns)
+        if request_id not in self._seen_ids:
+            self._seen_ids.add(request_id)
+            values = {name: value for name, value in values.items() if name not in NOT_IN_REQUESTS}
+            settings = CaptureSettings.read(
+                values, schedules.warn_invalid, on_notice=lambda _: None
+            )
+            _RequestedCapture(
+                self._stream, settings, request_id, expires_ns
+            )  # It joins the stream.
 
 
-class _Requested(Capture):
-    """Without steps it is for a loop that has none, and counts tokens from its arrival."""
+class _RequestedCapture(BaseCapture):
+    """The capture for one request, which it answers with marks.
+
+    A request without steps is for a loop that has none, and counts tokens from its arrival.
+    """
 
     def __init__(
-        self, stream: Stream, settings: CaptureSettings, name: str, expires_ns: int
+        self, stream: ProcessStream, settings: CaptureSettings, request_id: str, expires_ns: int
     ) -> None:
-        super().__init__(stream, settings)
-        self.name, self.expires_ns = name, expires_ns
+        self.request_id = request_id
+        self.expires_ns = expires_ns
+        self._first_step = min((first for first, _ in settings.steps), default=0)
+        self._last_step = max((last for _, last in settings.steps), default=0)
         self._has_begun = False
-        self._last_step = -1  # that it has seen begin, once it has begun itself
+        self._latest_step = -1  # the latest that has begun since the first requested one
+        super().__init__(stream, settings)
         if not settings.steps:
             self.action = Action.RECORD
 
     @guarded
     def before_step(self, number: int) -> None:
-        steps = self.settings.steps
         if time.time_ns() >= self.expires_ns:
-            self._end(EXPIRED)
-        elif steps and number > min(steps)[0] and not self._has_begun:
-            self._end(MISSED, at=number)
-        elif steps and not self._last_step <= number <= max(last for _, last in steps):
-            self._end(DONE)
-        elif steps and number >= min(steps)[0]:
+            self._end(request_file.EXPIRED)
+        elif not self.settings.steps:
+            return
+        elif number > self._first_step and not self._has_begun:
+            self._end(request_file.MISSED, at=number)
+        elif number < self._latest_step or number > self._last_step:
+            self._end(request_file.DONE)
+        elif number >= self._first_step:
             self._has_begun = True
-            self._last_step = number
-            self.turn(action_at(self.settings, number), number)
+            self._latest_step = number
+            self.apply_action(request_file.action_at(self.settings, number), number)
 
     @guarded
     def after_step(self, number: int, happened: bool) -> None:
         if not self._has_begun:
             return
         if self.recording:
-            self.recording.keep(None) if happened else self.recording.relabel(None)
-        if happened and number >= max(last for _, last in self.settings.steps):
-            self._end(DONE)
+            if happened:
+                self.recording.switch_window(None)
+            else:
+                self.recording.relabel_window(None)
+        if happened and number >= self._last_step:
+            self._end(request_file.DONE)
 
     @guarded
     def before_forward(self) -> None:
         if time.time_ns() >= self.expires_ns:
-            self._end(EXPIRED)
+            self._end(request_file.EXPIRED)
         elif self.settings.steps or self.settings.token_range:
             super().before_forward()
 
@@ -108,25 +114,29 @@ class _Requested(Capture):
 
     @guarded
     def stop(self) -> None:
-        self._end(ENDED)
+        self._end(request_file.ENDED)
 
-    def saved(self, recording: Recording, stream: str | None) -> None:
-        times = {"start_ns": recording.windows[0][1], "end_ns": recording.windows[-1][2]}
-        self._answer(SAVED, stream=stream, **times)
+    def on_saved(self, recording: ProfilerRecording, stream_id: str | None) -> None:
+        self._answer(
+            request_file.SAVED,
+            stream=stream_id,
+            start_ns=recording.windows[0].start_ns,
+            end_ns=recording.windows[-1].end_ns,
+        )
         if not self.settings.steps:
-            self._end(DONE)
+            self._end(request_file.DONE)
 
-    def failed(self, error: BaseException) -> None:
-        self._answer(FAILED, cause=as_name(error))
+    def on_failed(self, error: BaseException) -> None:
+        self._answer(request_file.FAILED, cause=as_name(error))
 
     def _end(self, state: str, **args: object) -> None:
         self.save()
-        if self in self.stream.captures:
-            self.leave()
+        if self in self.stream.captures:  # Saving may have ended it.
+            self.leave_stream()
             self._answer(state, **args)
 
     def _answer(self, state: str, **args: object) -> None:
-        mark(ANSWER, "ticktrace", id=self.name, state=state, **args)
+        mark(request_file.ANSWER, "ticktrace", id=self.request_id, state=state, **args)
 
 
 skip_loaded_code()

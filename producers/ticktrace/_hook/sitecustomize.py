@@ -4,12 +4,13 @@ import os
 import sys
 
 
-def _install(package: str) -> None:
+def _install(package_folder: str) -> None:
+    """Install the hooks, from the job's own ticktrace or else from the one in this folder."""
     from importlib.util import find_spec, module_from_spec, spec_from_file_location
 
-    found = find_spec("ticktrace")
-    if not (found and found.origin):  # The job's Python need not have it installed.
-        spec = spec_from_file_location("ticktrace", os.path.join(package, "__init__.py"))
+    installed = find_spec("ticktrace")
+    if not (installed and installed.origin):  # The job's Python need not have it installed.
+        spec = spec_from_file_location("ticktrace", os.path.join(package_folder, "__init__.py"))
         assert spec
         assert spec.loader
         sys.modules["ticktrace"] = module_from_spec(spec)
@@ -20,21 +21,22 @@ def _install(package: str) -> None:
 
 
 def _main() -> None:
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != here]
+    hook_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != hook_folder]
     try:
         if sys.version_info >= (3, 9):  # noqa: UP036 - any Python that the job starts comes here
-            _install(os.path.dirname(here))
+            _install(os.path.dirname(hook_folder))
     except Exception as error:
         sys.stderr.write(f"ticktrace: the hooks are off: {error!r}\n")
-    ours = sys.modules.pop("sitecustomize")
+    # With this folder off the path, the same name finds the sitecustomize that was hidden.
+    this_module = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ModuleNotFoundError as error:
         if error.name != "sitecustomize":
             raise
     finally:
-        sys.modules.setdefault("sitecustomize", ours)
+        sys.modules.setdefault("sitecustomize", this_module)
 
 
 if __name__ == "sitecustomize":

@@ -23,21 +23,25 @@ _is_ours = False  # The variable was set here, and not by the user or by PyTorch
 
 @contextmanager
 def detaching(torch: Any, may_detach: bool) -> Iterator[None]:
-    """Around the profiler's stop. A value that someone else has set decides instead."""
+    """Have a profiler that stops inside this block detach CUPTI, if that is safe.
+
+    A value of the variable that someone else has set decides instead.
+    """
     global _is_ours
-    withdraw()
+    unset_teardown()
     if may_detach and _VARIABLE not in os.environ and not _uses_cuda_graphs(torch):
         os.environ[_VARIABLE] = "1"
         _is_ours = True
     yield
     # The job may exit, or start a profiler, before it would make a CUDA call of its own.
-    for _ in range(_FINISHING_CALLS if _is_ours else 0):
-        time.sleep(_FINISHING_PAUSE_SECONDS)
-        torch.cuda.current_stream().query()
+    if _is_ours:
+        for _ in range(_FINISHING_CALLS):
+            time.sleep(_FINISHING_PAUSE_SECONDS)
+            torch.cuda.current_stream().query()
 
 
-def withdraw() -> None:
-    """Takes back the value that was set here, which may not suit the next profiler."""
+def unset_teardown() -> None:
+    """Take back the value that was set here, which may not suit the next profiler."""
     global _is_ours
     if _is_ours and os.environ.get(_VARIABLE) == "1":
         del os.environ[_VARIABLE]
@@ -45,9 +49,9 @@ def withdraw() -> None:
 
 
 def _uses_cuda_graphs(torch: Any) -> bool:
-    """With those, CUPTI can crash the process when it is attached again."""
+    """Whether the job has CUDA graphs, with which CUPTI can crash when it is attached again."""
     inductor = sys.modules.get("torch._inductor.config")
     if inductor and inductor.triton.cudagraphs:
         return True
-    kinds = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
-    return any(type(found) in kinds for found in gc.get_referrers(*kinds))
+    graph_types = [torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()]
+    return any(type(referrer) in graph_types for referrer in gc.get_referrers(*graph_types))

@@ -8,15 +8,22 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Callable
 
 from ticktrace._shared import schedules, selectors
-from ticktrace._shared.schedules import Complain, Schedule
+from ticktrace._shared.schedules import OnInvalid, Schedule
 from ticktrace._shared.selectors import Ranges
 from ticktrace._shared.text import as_name
 
 LEVELS = ("LevelNone", "Level0", "Level1", "Level2")
 ACTIVITIES = ("CPU", "NPU", "GPU")
 AIC_METRICS = (
-    *("AiCoreNone", "PipeUtilization", "ArithmeticUtilization", "Memory", "MemoryL0", "MemoryUB"),
-    *("ResourceConflictRatio", "L2Cache", "MemoryAccess"),
+    "AiCoreNone",
+    "PipeUtilization",
+    "ArithmeticUtilization",
+    "Memory",
+    "MemoryL0",
+    "MemoryUB",
+    "ResourceConflictRatio",
+    "L2Cache",
+    "MemoryAccess",
 )
 EXPORT_TYPES = ("text", "db")
 HOST_SYS = ("cpu", "mem", "disk", "network", "osrt")
@@ -32,33 +39,35 @@ _DEPRECATED = {
     "host_stack": "use with_stack",
     "timeline_limit": "it has no effect",
 }
+_NUMBER_LIMIT = 1 << 62
+_MAX_QUOTED_CHARACTERS = 200
 
 
-class _WrongError(Exception):
-    """Its message is what was expected."""
+class _InvalidSettingError(Exception):
+    """A setting's reader refuses a value. The message says what was expected."""
 
 
 def _flag(value: object) -> bool:
     if not isinstance(value, bool):
-        raise _WrongError("true or false")
+        raise _InvalidSettingError("true or false")
     return value
 
 
 def _number(value: object) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value < 1 << 62:
-        raise _WrongError("a whole number from 0")
+    if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value < _NUMBER_LIMIT:
+        raise _InvalidSettingError("a whole number from 0")
     return value
 
 
 def _path(value: object) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
-        raise _WrongError("a folder's path")
+        raise _InvalidSettingError("a folder's path")
     return os.fsdecode(value)
 
 
 def _function(value: object) -> object:
     if not callable(value):
-        raise _WrongError("a function")
+        raise _InvalidSettingError("a function")
     return value
 
 
@@ -67,53 +76,63 @@ def _items(value: object) -> list[object]:
 
 
 def _one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
-    """Takes the name in any case, or a member of the framework's own enumeration."""
-    known = {choice.lower(): choice for choice in choices}
-    known |= {"none": choices[0]} if choices is AIC_METRICS else {}
+    """Make a reader of one choice: its name in any case, or a framework's enumeration member."""
+    by_lower_name = {choice.lower(): choice for choice in choices}
+    if choices is AIC_METRICS:
+        by_lower_name["none"] = "AiCoreNone"
 
     def read(value: object) -> str:
         name = getattr(value, "name", value)
-        name = "GPU" if name == "CUDA" else name
-        if not isinstance(name, str) or name.lower().replace("_", "") not in known:
-            raise _WrongError(f"one of {', '.join(choices)}")
-        return known[name.lower().replace("_", "")]
+        if name == "CUDA":
+            name = "GPU"
+        lower_name = name.lower().replace("_", "") if isinstance(name, str) else ""
+        if lower_name not in by_lower_name:
+            raise _InvalidSettingError(f"one of {', '.join(choices)}")
+        return by_lower_name[lower_name]
 
     return read
 
 
 def _some_of(choices: tuple[str, ...]) -> Callable[[object], list[str]]:
-    return lambda value: sorted(set(map(_one_of(choices), _items(value))), key=choices.index)
+    """Make a reader of one choice or a list of them, which it puts in the order of `choices`."""
+    read_one = _one_of(choices)
+
+    def read(value: object) -> list[str]:
+        return sorted({read_one(item) for item in _items(value)}, key=choices.index)
+
+    return read
 
 
 def _domains(value: object) -> list[str]:
-    if not isinstance(value, (list, tuple)) or not all(isinstance(d, str) and d for d in value):
-        raise _WrongError("a list of names")
-    return sorted(set(value))
+    if isinstance(value, (list, tuple)) and all(isinstance(name, str) and name for name in value):
+        return sorted(set(value))
+    raise _InvalidSettingError("a list of names")
 
 
 def _ranges(value: object) -> Ranges:
     try:
-        return selectors.read(value)
+        return selectors.from_value(value)
     except ValueError:
-        raise _WrongError("numbers and rising ranges such as 0,4-7") from None
+        raise _InvalidSettingError("numbers and rising ranges such as 0,4-7") from None
 
 
 def _token_range(value: object) -> tuple[int, int]:
     text = "-".join(map(as_name, _items(value)))
     if text.count("-") != 1 or "," in text:
-        raise _WrongError("a first and a last number, such as 2-5")
+        raise _InvalidSettingError("a first and a last number, such as 2-5")
     return _ranges(text)[0]
 
 
-def _schedule(value: Any, complain: Complain) -> object:
+def _schedule(value: Any, on_invalid: OnInvalid) -> object:
     if isinstance(value, Mapping) and {"wait", "active"} <= set(value) <= set(Schedule._fields):
-        return schedules.checked([value.get(name, 0) for name in Schedule._fields], complain)
+        return schedules.validated([value.get(name, 0) for name in Schedule._fields], on_invalid)
     if not callable(value):
-        raise _WrongError("wait and active, and maybe warmup, repeat and skip_first")
+        raise _InvalidSettingError("wait and active, and maybe warmup, repeat and skip_first")
     return value
 
 
 def _setting(read: Callable[..., object], default: Any = None) -> Any:
+    """Declare a field whose values `read` checks and converts."""
     return field(
         default_factory=lambda: list(default) if isinstance(default, list) else default,
         metadata={"read": read},
@@ -122,6 +141,8 @@ def _setting(read: Callable[..., object], default: Any = None) -> Any:
 
 @dataclass
 class CaptureSettings:
+    """What a capture records, when, and where it goes. `docs/captures.md` explains each."""
+
     output_path: str = _setting(_path, "./data")
     on_trace_ready: Callable[[Any], object] | None = _setting(_function)
     export_type: list[str] = _setting(_some_of(EXPORT_TYPES), ["text"])
@@ -153,44 +174,58 @@ class CaptureSettings:
 
     @classmethod
     def read(
-        cls, given: Mapping[str, object], complain: Complain, tell: Callable[[str], None]
+        cls, values: Mapping[str, object], on_invalid: OnInvalid, on_notice: Callable[[str], None]
     ) -> CaptureSettings:
-        """`complain` hears of each invalid value, and `tell` of what the rules change."""
-        settings, readers = cls(), {each.name: each.metadata["read"] for each in fields(cls)}
-        given = dict(given)
-        if (extra := given.pop("experimental_config", None)) is not None:
-            given = {n: getattr(extra, n) for n in readers if hasattr(extra, n)} | given
-        for name, value in given.items():
+        """Make settings of a user's values, in which an invalid or empty one takes its default.
+
+        `on_invalid` is called for each invalid value. `on_notice` is called for each deprecated
+        setting, and for each that is changed to agree with the others.
+        """
+        settings = cls()
+        readers = {setting.name: setting.metadata["read"] for setting in fields(cls)}
+        values = dict(values)
+        experimental = values.pop("experimental_config", None)
+        if experimental is not None:
+            names = [name for name in readers if hasattr(experimental, name)]
+            values = {name: getattr(experimental, name) for name in names} | values
+        for name, value in values.items():
             if name in _DEPRECATED and (value is True or name not in readers):
-                tell(f"{name} is deprecated; {_DEPRECATED[name]}")
+                on_notice(f"{name} is deprecated; {_DEPRECATED[name]}")
             if name not in readers and name not in _DEPRECATED:
-                complain(f"{as_name(name)!r} is not a setting of a capture", "the others")
+                on_invalid(f"{as_name(name)!r} is not a setting of a capture", "the others")
             if name not in readers or value is None:
                 continue
+            read = readers[name]
             try:
-                read = readers[name]
-                found = read(value, complain) if read is _schedule else read(value)
-                setattr(settings, name, getattr(settings, name) if found == [] else found)
-            except _WrongError as expected:
-                wrong = f"{name} is {as_name(value)[:200]!r}, expected {expected}"
-                complain(wrong, f"the default, {getattr(settings, name)}")
-        settings._apply_rules(tell)
+                parsed = read(value, on_invalid) if read is _schedule else read(value)
+            except _InvalidSettingError as expected:
+                problem = f"{name} is {as_name(value)[:_MAX_QUOTED_CHARACTERS]!r}"
+                default = getattr(settings, name)
+                on_invalid(f"{problem}, expected {expected}", f"the default, {default}")
+                continue
+            if parsed != []:
+                setattr(settings, name, parsed)
+        settings._apply_rules(on_notice)
         return settings
 
     def for_request(self) -> dict[str, object]:
-        """What differs from the defaults, as JSON holds it and as `read` takes it."""
+        """Return the settings that differ from the defaults, as JSON values that `read` takes."""
         defaults = vars(CaptureSettings())
-        values = {n: v for n, v in vars(self).items() if v != defaults[n]}
-        values |= {n: selectors.spell(values[n]) for n in ("ranks", "steps") if n in values}
+        values = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        for name in ("ranks", "steps"):
+            if name in values:
+                values[name] = selectors.spell(values[name])
         if isinstance(self.schedule, Schedule):
             values["schedule"] = self.schedule._asdict()
         return {name: value for name, value in values.items() if name not in NOT_IN_REQUESTS}
 
-    def _apply_rules(self, tell: Callable[[str], None]) -> None:
+    def _apply_rules(self, on_notice: Callable[[str], None]) -> None:
+        """Change the settings that conflict with others, as MindSpore's profiler does."""
+
         def force(name: str, value: object, reason: str) -> None:
             if getattr(self, name) != value:
                 setattr(self, name, value)
-                tell(f"{name} becomes {value}, since {reason}")
+                on_notice(f"{name} becomes {value}, since {reason}")
 
         if self.schedule:
             force("data_process", False, "there is a schedule")

@@ -1,7 +1,7 @@
 """Leaves credentials out of what a job has recorded.
 
-It runs in the shipper and not at the span, which so costs no more. It goes by the name that a value
-has and by the form of a URL: a credential with neither is not found.
+Redaction runs in the shipper, so it adds nothing to the cost of a span. It goes by a value's name
+and by the form of a URL: a credential with neither is not found.
 """
 
 from __future__ import annotations
@@ -12,10 +12,19 @@ from typing import Any
 
 REDACTED = "<redacted>"
 
-# Whatever is redacted has one of these. To look for them is much quicker than to match it.
-_SIGNS = (
-    *("token", "pass", "pwd", "secret", "key", "credential", "auth", "cookie", "sig"),
-    *("bearer", "://"),
+# Whatever is redacted has one of these. To look for them is much quicker than to match patterns.
+_HINTS = (
+    "token",
+    "pass",
+    "pwd",
+    "secret",
+    "key",
+    "credential",
+    "auth",
+    "cookie",
+    "sig",
+    "bearer",
+    "://",
 )
 _TOKEN_COUNT = re.compile(r'tokens":[0-9]')
 _KEY_KINDS = (
@@ -40,7 +49,7 @@ _LABEL = re.compile(
     rf"""(?P<name>{_NAME_END}) (?: \\*['"]? \s*[=:]\s* | \\*['"],\s* | (?P<space>[ ]+) )""", _FLAGS
 )
 _FLAG_START = re.compile(r"(?<![\w-])--?[\w.-]*$")
-_LONGEST_FLAG = 100
+_MAX_FLAG_CHARACTERS = 100
 _PAIR_START = re.compile(r"""(?:[(\[]\s*\\*['"]|--)[\w.-]*$""")
 # Text may have been escaped more than once, so no quote after a backslash is taken for its end.
 _QUOTED = re.compile(r"""b?(\\{0,7}['"]).*?(?:(?<!\\)\1(?![^\s,;&)\]}'"\\])|$)""", re.DOTALL)
@@ -60,19 +69,19 @@ _BEARER = re.compile(r"(\bbearer +)[\w.~+/=-]{8,}", re.IGNORECASE)
 
 
 def may_have_credentials(text: str) -> bool:
-    """A quick look, which many texts can share if they are joined."""
+    """Whether text is worth redacting. This is quick, and many texts may be joined for it."""
     # Counts of tokens and the keys of flows are in many events of many jobs.
     rest = _TOKEN_COUNT.sub("", text.lower()).replace('{"key":', "")
-    return any(sign in rest for sign in _SIGNS)
+    return any(hint in rest for hint in _HINTS)
 
 
 def redact_arguments(text: str) -> str:
-    """Takes an event's JSON. It comes back as it was unless something is left out."""
+    """Redact an event's arguments. The JSON comes back unchanged if it has no credential."""
     if not may_have_credentials(text):
         return text
     try:
         arguments = json.loads(text)
-        redacted = _redact(arguments, "")
+        redacted = _redact(arguments, secret_name="")
     except (ValueError, RecursionError):
         return redact_text(text)
     if redacted == arguments:
@@ -81,20 +90,23 @@ def redact_arguments(text: str) -> str:
 
 
 def redact_name(name: str) -> str:
-    """An event's name is prose, in which `token: decode` is no credential."""
+    """Redact an event's name. A name is prose, in which `token: decode` is no credential."""
     return redact_text(name) if "=" in name or "://" in name else name
 
 
 def redact_text(text: str) -> str:
+    """Redact values under a credential's name, passwords in URLs, and bearer tokens."""
     parts: list[str] = []
     copied_to = 0
     for label in _LABEL.finditer(text):
-        if label.start() >= copied_to and _is_label(label):
-            start, end = label.end(), _value_end(label)
-            if _is_secret(label["name"], text[start:end].strip("'\"")):
-                quote = text[start] if text[start] in "'\"" else ""
-                parts += text[copied_to:start], quote, REDACTED, quote
-                copied_to = end
+        if label.start() < copied_to or not _is_label(label):
+            continue
+        start = label.end()
+        end = _value_end(label)
+        if _is_secret(label["name"], text[start:end].strip("'\"")):
+            quote = text[start] if text[start] in "'\"" else ""
+            parts += [text[copied_to:start], quote, REDACTED, quote]
+            copied_to = end
     text = "".join(parts) + text[copied_to:]
     text = _URL_PASSWORD.sub(rf"\1{REDACTED}@", text)
     text = _URL_TOKEN.sub(rf"\1{REDACTED}@", text)
@@ -102,16 +114,22 @@ def redact_text(text: str) -> str:
 
 
 def _redact(value: Any, secret_name: str, is_in_list: bool = False) -> Any:
-    """`secret_name` is that of the credential that the value is in, if any."""
+    """Redact decoded JSON. `secret_name` is that of the credential that the value is in, if any."""
     if isinstance(value, dict):
-        names = {key: _if_secret(key) for key in value}
-        names["value"] = _if_secret(value.get("name"))  # as Kubernetes lists variables
-        return {redact_text(k): _redact(item, names[k] or secret_name) for k, item in value.items()}
+        names = {key: _name_if_secret(key) for key in value}
+        names["value"] = _name_if_secret(value.get("name"))  # as Kubernetes lists variables
+        return {
+            redact_text(key): _redact(item, names[key] or secret_name)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
+        # An item is named by the one before it, in a (name, value) pair or after a flag.
         is_pair = is_in_list and len(value) == 2
-        before = [item if is_pair or _is_flag(item) else "" for item in ["", *value]]
-        pairs = zip(before, value)
-        return [_redact(item, _if_secret(name) or secret_name, True) for name, item in pairs]
+        labels = [item if is_pair or _is_flag(item) else "" for item in ["", *value]]
+        return [
+            _redact(item, _name_if_secret(label) or secret_name, is_in_list=True)
+            for label, item in zip(labels, value)
+        ]
     if secret_name and _is_secret(secret_name, str(value)):
         return REDACTED
     return redact_text(value) if isinstance(value, str) else value
@@ -121,43 +139,58 @@ def _is_flag(item: object) -> bool:
     return isinstance(item, str) and item.startswith("-")
 
 
-def _if_secret(name: object) -> str:
+def _name_if_secret(name: object) -> str:
     return name if isinstance(name, str) and _SECRET_NAME.search(name) else ""
 
 
 def _is_label(label: re.Match[str]) -> bool:
-    """A space follows only a flag's name, and a comma that of a flag or of a pair."""
-    before = label.string[max(label.start() - _LONGEST_FLAG, 0) : label.end("name")]
+    """Whether a match of `_LABEL` does introduce a value.
+
+    A space does so only after a flag's name, and a comma only after that of a flag or of a pair.
+    """
+    up_to_name = label.string[max(label.start() - _MAX_FLAG_CHARACTERS, 0) : label.end("name")]
     if label["space"]:
-        return bool(_FLAG_START.search(before))
-    return not label[0].rstrip().endswith(",") or bool(_PAIR_START.search(before))
+        return bool(_FLAG_START.search(up_to_name))
+    if label[0].rstrip().endswith(","):
+        return bool(_PAIR_START.search(up_to_name))
+    return True
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Digits can be a password. Under `token` or `pass` they count something."""
+    """Whether the value under a credential's name could be one."""
     if _NUMBER.fullmatch(value):
+        # Digits can be a password. Under `token` or `pass` they count something.
         return value.isdecimal() and "token" not in name.lower() and name.lower() != "pass"
     return not _NO_SECRET.fullmatch(value)
 
 
 def _value_end(label: re.Match[str]) -> int:
-    text, start = label.string, label.end()
-    if quoted := _QUOTED.match(text, start):
+    """Return where the value after a label ends: quoted, bracketed, a header's, or a bare word."""
+    text = label.string
+    start = label.end()
+    quoted = _QUOTED.match(text, start)
+    if quoted:
         return quoted.end()
-    if opening := _OPENING.match(text, start):
-        return _group_end(text, opening.end())
+    opening = _OPENING.match(text, start)
+    if opening:
+        return _brackets_end(text, opening.end())
     is_header = ":" in label[0] and label["name"].lower() in ("authorization", "cookie")
-    rest = (_HEADER if is_header else _BARE).match(text, start)
-    return rest.end() if rest else start
+    pattern = _HEADER if is_header else _BARE
+    value = pattern.match(text, start)
+    return value.end() if value else start
 
 
-def _group_end(text: str, place: int) -> int:
-    """Past the bracket that closes the one before `place`."""
+def _brackets_end(text: str, position: int) -> int:
+    """Return the position past the bracket that closes the one just before `position`."""
     depth = 1
-    while depth and place < len(text):
-        if quoted := _QUOTED.match(text, place):
-            place = quoted.end()
-        else:
-            depth += (text[place] in "([{") - (text[place] in ")]}")
-            place += 1
-    return place
+    while depth and position < len(text):
+        quoted = _QUOTED.match(text, position)
+        if quoted:
+            position = quoted.end()
+            continue
+        if text[position] in "([{":
+            depth += 1
+        elif text[position] in ")]}":
+            depth -= 1
+        position += 1
+    return position

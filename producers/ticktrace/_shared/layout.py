@@ -1,4 +1,7 @@
-"""The numbers of the ring file. `_native.c` describes the format and its memory ordering."""
+"""The sizes, offsets and codes of the ring file.
+
+`_native.c` describes the format and its memory ordering.
+"""
 
 import struct
 import zlib
@@ -6,43 +9,101 @@ import zlib
 MAGIC_VALUE = int.from_bytes(b"TICKRING", "little")
 VERSION_VALUE = 1
 
-# The header, as indexes of signed 64-bit words.
-MAGIC, VERSION, CLOCK, CHECKSUMMED, CAPACITY, TEXT_CAPACITY = range(6)
-HEAD, DROPPED, HIDDEN, STEP, ROLE, STATE, NAMES_SIZE, FLUSH_ASKED = range(8, 16)
-TAIL, TEXT_TAIL, FLUSH_DONE, ALIVE_TICK, REQUESTS, DETAIL = range(16, 22)
+# The header's fields, as indexes of signed 64-bit words. These are set when the ring is made.
+MAGIC = 0
+VERSION = 1
+CLOCK = 2  # which counter the ticks come from
+CHECKSUMMED = 3  # 1 if events carry checksums, as those of the pure-Python writer do
+CAPACITY = 4  # in events
+TEXT_CAPACITY = 5  # in bytes
+
+# The traced process writes these.
+HEAD = 8  # events published
+DROPPED = 9  # events that found no room
+HIDDEN = 10  # spans that found no slot, and so could not be seen while open
+STEP = 11  # the step in progress, or NO_STEP
+ROLE = 12
+STATE = 13
+NAMES_SIZE = 14  # bytes used in the names table
+FLUSH_ASKED = 15  # the token of the latest `flush()`
+DETAIL = 21  # a bit for each of HOST_SAMPLES that a capture wants more often
+
+# The shipper writes these.
+TAIL = 16  # events whose space may be used again
+TEXT_TAIL = 17  # bytes of text whose space may be used again, modulo 2**32
+FLUSH_DONE = 18  # the token of the latest `flush()` that is complete
+ALIVE_TICK = 19  # changes for as long as a shipper reads the ring
+REQUESTS = 20  # changes when the stream's file of capture requests is rewritten
+
+ANCHOR = struct.Struct("=QQqq")  # segment, tick, monotonic ns, wall ns
+# Start, payload, step, name, category, tid, text offset, text size, kind and flags.
+# A 16-bit checksum follows.
+EVENT = struct.Struct("=QQqIIIIIBB")
+NAME = struct.Struct("=II")  # size and tid; the UTF-8 follows
+
+# Sizes, and offsets within a record, in bytes.
+WORD_SIZE = 8
 HEADER_SIZE = 4096
+EVENT_SIZE = 48
+EVENT_NAME_AT = 24
+SLOT_SIZE = 256
+SLOT_EVENT_AT = 16
+SLOT_TEXT_SIZE = 192
+NAMES_CAPACITY = 256 << 10
 
-ANCHOR = struct.Struct("=QQqq")
-EVENT = struct.Struct("=QQqIIIIIBB")  # followed by the 16-bit check
-NAME = struct.Struct("=II")
-EVENT_SIZE, SLOT_SIZE, SLOT_EVENT_AT, SLOT_TEXT_SIZE = 48, 256, 16, 192
+# Counts of records.
+ANCHORS = 2048
+SLOTS = 512
+SLOTS_KEPT_FROM_RANGES = 64
 
-ANCHORS, SLOTS, SLOTS_KEPT_FROM_RANGES, NAMES_CAPACITY = 2048, 512, 64, 256 << 10
+# Where each part of the file begins. The text follows the events.
 ANCHORS_AT = HEADER_SIZE
 SLOTS_AT = ANCHORS_AT + ANCHORS * ANCHOR.size
 NAMES_AT = SLOTS_AT + SLOTS * SLOT_SIZE
 EVENTS_AT = NAMES_AT + NAMES_CAPACITY
 
-INLINE_NAME = 0xFFFFFFFF
-INLINE_END = b"\xff"
+UINT32_MASK = 0xFFFFFFFF  # Text offsets and thread ids are stored in 32 bits.
+INLINE_NAME = 0xFFFFFFFF  # in the place of a name's offset: the name is in the event's text
+INLINE_END = b"\xff"  # ends such a name
 NO_STEP = -1
 
-CLOCK_MONOTONIC, CLOCK_TSC, CLOCK_CNTVCT = range(3)
+CLOCK_MONOTONIC = 0
+CLOCK_TSC = 1
+CLOCK_CNTVCT = 2
 
-# These go into records unchanged, so they equal the enumerations of `ticktrace_schemas.rows`.
-SPAN, MARK, COUNTER, PROBE, FLOW_START, FLOW_END = range(1, 7)
+# The codes from here on go into records unchanged, so they equal the enumerations of
+# `ticktrace_schemas.rows`. First, the kinds of event.
+SPAN = 1
+MARK = 2
+COUNTER = 3
+PROBE = 4
+FLOW_START = 5
+FLOW_END = 6
+
+# An event's flags.
 RANGE = 2
 SCOPES = {"job": 0, "rank": 4, "process": 8}
-WORKER, TRAINER = 0, 1
-RUNNING, FINISHED, FAILED = 1, 2, 3
+
+# A stream's roles.
+WORKER = 0
+TRAINER = 1
+
+# A stream's states.
+RUNNING = 1
+FINISHED = 2
+FAILED = 3
 
 HOST_SAMPLES = ("cpu", "mem", "disk", "network")  # the bits of DETAIL, from the lowest
 
 
 def file_size(capacity: int, text_capacity: int) -> int:
+    """Return the bytes of a ring file that holds this many events and bytes of text."""
     return EVENTS_AT + capacity * EVENT_SIZE + text_capacity
 
 
 def event_checksum(index: int, event: bytes, text: bytes) -> int:
-    """The index takes part, so that what is left from the last lap of the ring does not pass."""
-    return zlib.crc32(event + text, index & 0xFFFFFFFF) & 0xFFFF
+    """Return the 16-bit checksum with which the pure-Python writer closes an event.
+
+    The event's index takes part, so that what is left from the ring's last lap does not pass.
+    """
+    return zlib.crc32(event + text, index & UINT32_MASK) & 0xFFFF

@@ -16,8 +16,8 @@ LOOKAHEAD = 1 << 18
 """How many characters are searched for the end of a string that has unescaped quotes."""
 
 # The standard library counts the lines before each fault, so it is first shown only a little text.
-_WINDOW = 4096
-_LONGEST_TOKEN = 64
+_WINDOW_CHARACTERS = 4096
+_MAX_TOKEN_CHARACTERS = 64
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _NOT_FINITE = re.compile(r"[-+]?(?:inf(?:inity)?|nan(?:\(\w*\))?)(?!\w)", re.IGNORECASE)
@@ -56,23 +56,23 @@ _HINT_OF_PATH = re.compile(r"\\(?:[bfnrt][\w -]+\.py\(|(?<=[C-Z]:\\)[bfnrt])")
 
 
 class NotJson(ValueError):
-    """The text has a fault that cannot be mended. `at` is its place in the text."""
+    """The text has a fault that cannot be mended. `at` is its position in the text."""
 
-    def __init__(self, cause: str, at: int) -> None:
-        super().__init__(f"character {at}: {cause}")
+    def __init__(self, cause: str, position: int) -> None:
+        super().__init__(f"character {position}: {cause}")
         self.cause = cause
-        self.at = at
+        self.at = position
 
 
 class EndlessString(NotJson):
     """The text ends inside a string. `at` is where that string begins."""
 
-    def __init__(self, at: int) -> None:
-        super().__init__("a string has no end", at)
+    def __init__(self, position: int) -> None:
+        super().__init__("a string has no end", position)
 
 
 class Decoded(NamedTuple):
-    """A value, where it ends in the text, and where each string in it begins that was mended."""
+    """A decoded value, where it ends in the text, and where each mended string in it begins."""
 
     value: Any
     end: int
@@ -90,112 +90,122 @@ def has_disguised_path(text: str) -> bool:
 
 
 class Decoder:
-    """Makes fractions with `parse_float`. NaN and infinity become strings, spelled as written."""
+    """A JSON decoder that mends the faults that profilers make.
+
+    It makes fractions with `parse_float`. NaN and infinity become strings, spelled as written.
+    """
 
     def __init__(self, parse_float: Callable[[str], Any] = float) -> None:
         self._strict = json.JSONDecoder(parse_float=parse_float, parse_constant=str)
         self._with_control_characters = json.JSONDecoder(strict=False)
 
-    def decode(self, text: str, at: int = 0, closer: str = "]") -> Decoded:
-        """The value that begins at `at`, in an object or array that `closer` will close.
+    def decode(self, text: str, start: int = 0, closer: str = "]") -> Decoded:
+        """Decode the value at `start`, in an object or array that `closer` will close.
 
         Raises NotJson. A result or a fault within LOOKAHEAD of the end may change with more text.
         """
-        at = _after_space(text, at)
-        if text.startswith('"', at):
-            return self._string(text, at, closer)
-        if word := _NOT_FINITE.match(text, at):
+        start = _skip_space(text, start)
+        if text.startswith('"', start):
+            return self._string(text, start, closer)
+        word = _NOT_FINITE.match(text, start)
+        if word:
             return Decoded(word[0], word.end(), [])
-        if sound := self._sound(text, at):
+        sound = self._sound(text, start)
+        if sound:
             return sound
-        if text.startswith("{", at):
-            return self._container(text, at, "}")
-        if text.startswith("[", at):
-            return self._container(text, at, "]")
-        raise NotJson("expected a value", at)
+        if text.startswith("{", start):
+            return self._container(text, start, "}")
+        if text.startswith("[", start):
+            return self._container(text, start, "]")
+        raise NotJson("expected a value", start)
 
-    def small(self, text: str, at: int) -> Decoded | None:
-        """The object or array that begins at `at`, if it is sound and has a few kB at most."""
+    def small(self, text: str, start: int) -> Decoded | None:
+        """Decode the object or array at `start`, if it is sound and has a few kB at most."""
         try:
-            value, length = self._strict.raw_decode(text[at : at + _WINDOW])
+            value, length = self._strict.raw_decode(text[start : start + _WINDOW_CHARACTERS])
         except json.JSONDecodeError:
             return None
-        return Decoded(value, at + length, [])
+        return Decoded(value, start + length, [])
 
-    def key(self, text: str, at: int) -> Decoded:
-        """An object's key. It may have bare backslashes, but no bare quotes."""
-        if quoted := _STRING.match(text, at):
-            return self._unescaped(text, at, quoted.end())
-        if text.startswith('"', at):
-            raise EndlessString(at)
-        raise NotJson("expected a key in double quotes", at)
+    def key(self, text: str, start: int) -> Decoded:
+        """Decode an object's key. It may have bare backslashes, but no bare quotes."""
+        quoted = _STRING.match(text, start)
+        if quoted:
+            return self._unescaped(text, start, quoted.end())
+        if text.startswith('"', start):
+            raise EndlessString(start)
+        raise NotJson("expected a key in double quotes", start)
 
-    def _sound(self, text: str, at: int) -> Decoded | None:
-        """The value that begins at `at`, of any size, if it needs no mending."""
-        for window in (_WINDOW, len(text) - at):
-            piece = text[at : at + window]
+    def _sound(self, text: str, start: int) -> Decoded | None:
+        """Decode the value at `start`, of any size, if it needs no mending."""
+        for window in (_WINDOW_CHARACTERS, len(text) - start):
+            piece = text[start : start + window]
             try:
                 value, length = self._strict.raw_decode(piece)
             except json.JSONDecodeError as error:
-                if error.pos > window - _LONGEST_TOKEN or error.msg.startswith("Unterminated"):
+                is_near_end = error.pos > window - _MAX_TOKEN_CHARACTERS
+                if is_near_end or error.msg.startswith("Unterminated"):  # The window has cut it.
                     continue
                 return None
             if has_disguised_path(piece[:length]) or _UNDECODED_BYTE.search(piece, 0, length):
                 return None
-            if length < window or at + window >= len(text):  # Otherwise a number may go on.
-                return Decoded(value, at + length, [])
+            if length < window or start + window >= len(text):  # Otherwise a number may go on.
+                return Decoded(value, start + length, [])
         return None
 
-    def _container(self, text: str, at: int, closer: str) -> Decoded:
+    def _container(self, text: str, start: int, closer: str) -> Decoded:
+        """Decode an object or an array one member at a time, since one of them has a fault."""
+        is_object = closer == "}"
         keys = []
         values = []
         mended = []
-        at = _after_space(text, at + 1)
-        while not text.startswith(closer, at):
-            if closer == "}":
-                key = self.key(text, at)
+        position = _skip_space(text, start + 1)
+        while not text.startswith(closer, position):
+            if is_object:
+                key = self.key(text, position)
                 keys.append(key.value)
                 mended += key.mended
-                at = _after(":", text, key.end)
-            member = self.decode(text, at, closer)
+                position = _skip_separator(":", text, key.end)
+            member = self.decode(text, position, closer)
             values.append(member.value)
             mended += member.mended
-            at = _after_space(text, member.end)
-            if not text.startswith(closer, at):
-                at = _after(",", text, at)
-        return Decoded(dict(zip(keys, values)) if closer == "}" else values, at + 1, mended)
+            position = _skip_space(text, member.end)
+            if not text.startswith(closer, position):
+                position = _skip_separator(",", text, position)
+        return Decoded(dict(zip(keys, values)) if is_object else values, position + 1, mended)
 
-    def _string(self, text: str, at: int, closer: str) -> Decoded:
-        quoted = _STRING.match(text, at)
+    def _string(self, text: str, start: int, closer: str) -> Decoded:
+        quoted = _STRING.match(text, start)
         if quoted and _AFTER_STRING[closer].match(text, quoted.end()):
-            return self._unescaped(text, at, quoted.end())
-        if end := _end_of_pasted_string(text, at, closer):
-            return _as_written(text, at, end)
+            return self._unescaped(text, start, quoted.end())
+        end = _end_of_pasted_string(text, start, closer)
+        if end:
+            return _as_written(text, start, end)
         if quoted:  # The string is sound, and the fault is in what follows it.
-            return self._unescaped(text, at, quoted.end())
-        raise EndlessString(at)
+            return self._unescaped(text, start, quoted.end())
+        raise EndlessString(start)
 
-    def _unescaped(self, text: str, at: int, end: int) -> Decoded:
-        """A string whose end is known. One bad escape shows that no backslash in it is one."""
-        quoted = text[at:end]
+    def _unescaped(self, text: str, start: int, end: int) -> Decoded:
+        """Decode a string whose end is known. One bad escape makes all its backslashes literal."""
+        quoted = text[start:end]
         if "\\" not in quoted and quoted.isprintable():
             return Decoded(quoted[1:-1], end, [])
         if _DISGUISED_PATH.match(quoted):
-            return _as_written(text, at, end)
+            return _as_written(text, start, end)
         try:
             value = self._with_control_characters.decode(quoted)
         except json.JSONDecodeError:
-            return _as_written(text, at, end)
+            return _as_written(text, start, end)
         is_garbled = min(quoted) < " " or _UNDECODED_BYTE.search(quoted)
-        return Decoded(value, end, [at] if is_garbled else [])
+        return Decoded(value, end, [start] if is_garbled else [])
 
 
-def _as_written(text: str, at: int, end: int) -> Decoded:
-    return Decoded(text[at + 1 : end - 1], end, [at])
+def _as_written(text: str, start: int, end: int) -> Decoded:
+    return Decoded(text[start + 1 : end - 1], end, [start])
 
 
-def _end_of_pasted_string(text: str, at: int, closer: str) -> int | None:
-    """Where a string ends whose writer escaped nothing. None if the fault is of another kind.
+def _end_of_pasted_string(text: str, start: int, closer: str) -> int | None:
+    """Find the end of a string whose writer escaped nothing, or None for another fault.
 
     It can end at any quote after which the JSON goes on. The first of those wins at which its own
     quotes and braces are paired, or else the very first. It never takes in an event's keys, so a
@@ -204,20 +214,20 @@ def _end_of_pasted_string(text: str, at: int, closer: str) -> int | None:
     first_end = None
     quotes = 0
     open_braces = 0
-    for found in _LANDMARK.finditer(text, at + 1, at + LOOKAHEAD):
-        end = found.end()
-        if found["next_event"] or (found["event_key"] and not open_braces):
+    for landmark in _LANDMARK.finditer(text, start + 1, start + LOOKAHEAD):
+        end = landmark.end()
+        if landmark["next_event"] or (landmark["event_key"] and not open_braces):
             break
-        if found[0] == "{":
+        if landmark[0] == "{":
             open_braces += 1
-        elif found[0] == "}":
+        elif landmark[0] == "}":
             if first_end and not open_braces:
                 break
             open_braces = max(open_braces - 1, 0)
         elif not quotes and _BROKEN_MEMBER.match(text, end):
             break
         else:
-            if found[0] == '"' and _AFTER_STRING[closer].match(text, end):
+            if landmark[0] == '"' and _AFTER_STRING[closer].match(text, end):
                 is_paired = not open_braces and (quotes % 2 == 0 or _LINE_END.match(text, end))
                 if is_paired or not quotes:
                     return end
@@ -226,13 +236,13 @@ def _end_of_pasted_string(text: str, at: int, closer: str) -> int | None:
     return first_end
 
 
-def _after_space(text: str, at: int) -> int:
-    return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+def _skip_space(text: str, start: int) -> int:
+    return _SPACE.match(text, start).end()  # type: ignore[union-attr]
 
 
-def _after(separator: str, text: str, at: int) -> int:
-    """Where the text goes on after a comma or a colon that has to come next."""
-    at = _after_space(text, at)
-    if not text.startswith(separator, at):
-        raise NotJson(f"expected {separator!r}", at)
-    return _after_space(text, at + 1)
+def _skip_separator(separator: str, text: str, start: int) -> int:
+    """Return where the text goes on after a comma or a colon that has to come next."""
+    start = _skip_space(text, start)
+    if not text.startswith(separator, start):
+        raise NotJson(f"expected {separator!r}", start)
+    return _skip_space(text, start + 1)

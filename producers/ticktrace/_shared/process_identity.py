@@ -8,137 +8,164 @@ import sys
 from ticktrace._shared.text import as_name
 from ticktrace._shared.warn import warn_once
 
-_JOB = ("TICKTRACE_JOB", "SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
-_RANK = (
-    *("TICKTRACE_RANK", "RANK", "RANK_ID"),
-    *("OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"),
-)
-_WORLD = ("TICKTRACE_WORLD_SIZE", "WORLD_SIZE", "RANK_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
-_SCHEDULER_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-_NUMBERS = ("rank", "world_size")
-_GIVEN = "_TICKTRACE_GIVEN_"
-_LOOPBACK = ("localhost", "::1", "[::1]", "0.0.0.0")
-
 RUN_ID = "_TICKTRACE_RUN"  # `ticktrace run` sets it anew each time.
+
+# In each list, the first variable that is set wins.
+_JOB_VARIABLES = ("TICKTRACE_JOB", "SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
+_RANK_VARIABLES = (
+    "TICKTRACE_RANK",
+    "RANK",
+    "RANK_ID",
+    "OMPI_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+    "JOB_COMPLETION_INDEX",
+)
+_WORLD_SIZE_VARIABLES = (
+    "TICKTRACE_WORLD_SIZE",
+    "WORLD_SIZE",
+    "RANK_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "SLURM_NTASKS",
+)
+_SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+_OVERRIDE_PREFIX = "_TICKTRACE_GIVEN_"  # followed by a field's name
+_RANK_SOURCE_VARIABLE = _OVERRIDE_PREFIX + "by"  # "group" if the rank is the process group's
+
+_NUMERIC_FIELDS = ("rank", "world_size")
+_MAX_DIGITS = 9
+_LOOPBACK_ADDRESSES = ("localhost", "::1", "[::1]", "0.0.0.0")
 
 
 def give(values: dict[str, object]) -> None:
-    """Keeps the arguments of `init()` in the environment, where spawned children find them.
+    """Override fields of the identity, in this process and in those that it starts.
 
-    Each stands beside the value that it overrides. A child that a launcher gives another `RANK`
-    sees that this has changed, and takes its own.
+    The overrides are kept in the environment, each beside the value that it replaces. A child to
+    which a launcher gives another `RANK` sees that this has changed, and takes its own.
     """
-    found = _from_environment()
+    exported = _exported_fields()
     for field, value in values.items():
         text = as_name(value).replace("\0", "\\x00")
         if value is None or not text:
             continue
-        if field in _NUMBERS and _number(f"init({field}=)", text) is None:
+        if field in _NUMERIC_FIELDS and _parse_number(f"init({field}=)", text) is None:
             continue
-        os.environ[_GIVEN + field] = f"{found[field]!a}\n{text}"
+        os.environ[_OVERRIDE_PREFIX + field] = f"{exported[field]!a}\n{text}"
         if field == "rank":
-            os.environ.pop(_GIVEN + "by", None)
+            os.environ.pop(_RANK_SOURCE_VARIABLE, None)
 
 
 def identity() -> dict[str, object]:
-    values = _from_environment()
-    for field, found in values.items():
-        values[field] = _given(field, found) or found
-        if field in _NUMBERS:
-            values[field] = int(str(values[field] or 0))
-    values["job"] = values["job"] or _script_name()
-    values["host"] = _first(("TICKTRACE_HOST",)) or as_name(os.uname().nodename)
-    values["pod"] = _first(("TICKTRACE_POD",))
-    values["pid"] = os.getpid()
-    return values
+    """Return this process's job, attempt, rank, world_size, host, pod and pid."""
+    fields: dict[str, object] = {}
+    for field, exported in _exported_fields().items():
+        value = _override(field, exported) or exported
+        fields[field] = int(str(value or 0)) if field in _NUMERIC_FIELDS else value
+    fields["job"] = fields["job"] or _script_name()
+    fields["host"] = _first_text("TICKTRACE_HOST") or as_name(os.uname().nodename)
+    fields["pod"] = _first_text("TICKTRACE_POD")
+    fields["pid"] = os.getpid()
+    return fields
 
 
 def hints() -> dict[str, object]:
-    """What suggests which other processes this one trains with."""
+    """Return the facts that suggest which other processes this one trains with."""
     return {
-        "launch": _launch(),
-        "run": _first((RUN_ID,)),
-        "scheduler_step": _first(("SLURM_STEP_ID",)),
+        "launch": _launch_name(),
+        "run": _first_text(RUN_ID),
+        "scheduler_step": _first_text("SLURM_STEP_ID"),
         "rendezvous": _rendezvous(),
         "parent_pid": os.getppid(),
-        "failures": _first_number(("TORCHELASTIC_RESTART_COUNT",)) or 0,
+        "failures": _first_number("TORCHELASTIC_RESTART_COUNT") or 0,
     }
 
 
 def take_group_rank(rank: int, world_size: int) -> bool:
-    """Takes the rank in the default process group. True if the identity has to be renewed.
+    """Adopt this process's rank in the default process group, and return whether it was adopted.
 
     It wins over a launcher's variables, which may count pods or tasks, but not over the user.
     """
-    found = _from_environment()
-    is_ours = os.environ.get(_GIVEN + "by") == "group"
-    if _first(("TICKTRACE_RANK",)) or (_given("rank", found["rank"]) and not is_ours):
+    rank_override = _override("rank", _exported_fields()["rank"])
+    is_from_group = os.environ.get(_RANK_SOURCE_VARIABLE) == "group"
+    if _first_text("TICKTRACE_RANK") or (rank_override and not is_from_group):
         return False
     current = identity()
-    agrees = (current["rank"], current["world_size"]) == (rank, world_size)
+    agrees = current["rank"] == rank and current["world_size"] == world_size
     # A library may make a group of one in each rank, for its own use.
-    if _first(("RANK",)) and (agrees or world_size == 1):
+    if _first_text("RANK") and (agrees or world_size == 1):
         return False
     give({"rank": rank, "world_size": world_size})
-    os.environ[_GIVEN + "by"] = "group"
+    os.environ[_RANK_SOURCE_VARIABLE] = "group"
     return True
 
 
 def is_named_by_launcher() -> bool:
     """Whether this process is one part of a training that something else has started."""
-    is_one_of_many = (_first_number(_WORLD) or 0) > 1 or bool(_first_number(_RANK))
-    return is_one_of_many or bool(_first(("TICKTRACE_ATTEMPT", *_SCHEDULER_JOB)))
+    world_size = _first_number(*_WORLD_SIZE_VARIABLES) or 0
+    if world_size > 1 or _first_number(*_RANK_VARIABLES):
+        return True
+    return bool(_first_text("TICKTRACE_ATTEMPT", *_SCHEDULER_JOB_VARIABLES))
 
 
 def first_step() -> int:
-    return _first_number(("TICKTRACE_FIRST_STEP",)) or 0
+    """Return the number of the first step, which is above 0 for a resumed job."""
+    return _first_number("TICKTRACE_FIRST_STEP") or 0
 
 
-def _from_environment() -> dict[str, object]:
+def _exported_fields() -> dict[str, object]:
+    """Return the identity as the environment gives it, before any override."""
     return {
-        "job": _first(_JOB),
-        "attempt": _attempt(),
-        "rank": _first_number(_RANK),
-        "world_size": _first_number(_WORLD),
+        "job": _first_text(*_JOB_VARIABLES),
+        "attempt": _attempt_name(),
+        "rank": _first_number(*_RANK_VARIABLES),
+        "world_size": _first_number(*_WORLD_SIZE_VARIABLES),
     }
 
 
-def _given(field: str, found: object) -> str:
-    """What `give` has kept for this field, unless the environment has changed since."""
-    overridden, _, given = os.environ.get(_GIVEN + field, "").partition("\n")
-    return given if overridden == ascii(found) else ""
+def _override(field: str, exported: object) -> str:
+    """Return a field's override, or "" if it has none or the exported value has changed since."""
+    replaced, _, override = os.environ.get(_OVERRIDE_PREFIX + field, "").partition("\n")
+    return override if replaced == ascii(exported) else ""
 
 
-def _attempt() -> str:
-    name = _first(("TICKTRACE_ATTEMPT", *_SCHEDULER_JOB)) or _torchrun_id()
+def _attempt_name() -> str:
+    name = _first_text("TICKTRACE_ATTEMPT", *_SCHEDULER_JOB_VARIABLES) or _torchrun_id()
     if not name:
         return ""
-    restarts = [_first_number((f"{by}_RESTART_COUNT",)) for by in ("SLURM", "TORCHELASTIC")]
-    if restarts[0]:
-        name += f"-r{restarts[0]}"
-    return f"{name}.{restarts[1]}" if restarts[1] else name
+    slurm_restarts = _first_number("SLURM_RESTART_COUNT")
+    if slurm_restarts:
+        name += f"-r{slurm_restarts}"
+    torchrun_restarts = _first_number("TORCHELASTIC_RESTART_COUNT")
+    if torchrun_restarts:
+        name += f".{torchrun_restarts}"
+    return name
 
 
-def _launch() -> str:
-    """The name that all ranks and all restarts share, unless `run` has made it up."""
-    run = _first((RUN_ID,))
-    named = _given("attempt", _attempt()) or _first(("TICKTRACE_ATTEMPT",))
-    if named and named != run:
-        return named
-    return _first(("TICKTRACE_LAUNCH", *_SCHEDULER_JOB)) or ("" if run else _torchrun_id())
+def _launch_name() -> str:
+    """Return the name that all ranks and all restarts share, unless `run` has made it up."""
+    run_id = _first_text(RUN_ID)
+    attempt = _override("attempt", _attempt_name()) or _first_text("TICKTRACE_ATTEMPT")
+    if attempt and attempt != run_id:
+        return attempt
+    launch = _first_text("TICKTRACE_LAUNCH", *_SCHEDULER_JOB_VARIABLES)
+    if launch or run_id:
+        return launch
+    return _torchrun_id()
 
 
 def _torchrun_id() -> str:
-    found = _first(("TORCHELASTIC_RUN_ID",))
-    return "" if found == "none" else found  # That is its id when none is given.
+    run_id = _first_text("TORCHELASTIC_RUN_ID")
+    return "" if run_id == "none" else run_id  # "none" is torchrun's default.
 
 
 def _rendezvous() -> str:
-    """ADDRESS:PORT, with every spelling of the loopback address as `localhost`."""
-    address = _first(("MASTER_ADDR",)).lower()
-    if address in _LOOPBACK or address.startswith("127."):
+    """Return ADDRESS:PORT, with every spelling of the loopback address as `localhost`."""
+    address = _first_text("MASTER_ADDR").lower()
+    if not address:
+        return ""
+    if address in _LOOPBACK_ADDRESSES or address.startswith("127."):
         address = "localhost"
-    return address and f"{address}:{_first(('MASTER_PORT',))}"
+    return f"{address}:{_first_text('MASTER_PORT')}"
 
 
 def _script_name() -> str:
@@ -149,20 +176,27 @@ def _script_name() -> str:
     return as_name(name) if name and not name.startswith("-") else "python"
 
 
-def _first(variables: tuple[str, ...]) -> str:
-    return as_name(next(filter(None, map(os.environ.get, variables)), ""))
-
-
-def _first_number(variables: tuple[str, ...]) -> int | None:
+def _first_text(*variables: str) -> str:
+    """Return the first of these environment variables that is not empty, or ""."""
     for variable in variables:
         text = os.environ.get(variable)
-        if text and (number := _number(variable, text)) is not None:
+        if text:
+            return as_name(text)
+    return ""
+
+
+def _first_number(*variables: str) -> int | None:
+    """Return the first of these environment variables that holds a valid number."""
+    for variable in variables:
+        text = os.environ.get(variable)
+        number = _parse_number(variable, text) if text else None
+        if number is not None:
             return number
     return None
 
 
-def _number(source: str, text: str) -> int | None:
-    if text.strip().isdecimal() and len(text) < 10:
+def _parse_number(source: str, text: str) -> int | None:
+    if text.strip().isdecimal() and len(text) <= _MAX_DIGITS:
         return int(text)
     warn_once(source, f"{source} is {text!r}, expected a whole number from 0; ignoring it")
     return None

@@ -16,24 +16,25 @@ if TYPE_CHECKING:
 MAX_NAME_CHARACTERS = 1024
 MAX_ARGS_CHARACTERS = 32768
 _MAX_DEPTH = 8
-_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {34: '\\"', 92: "\\\\"}
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
 
 
 class Encoded(str):
-    """JSON text that is written as it is."""
+    """Text that is JSON already, and is written as it is. Pickled collectives name this class."""
 
 
 class _TooLargeError(Exception):
-    pass
+    """A value's JSON is longer than the room that is left for it."""
 
 
 def clean(text: str) -> str:
-    """Lone surrogates, which UTF-8 cannot hold, become their `\\udXXX` spelling."""
+    """Replace lone surrogates, which UTF-8 cannot hold, with their `\\udXXX` spelling."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def as_name(value: object) -> str:
+    """Return any value as a plain, valid `str` of bounded length, even if its `__str__` fails."""
     try:
         text = str.__str__(value) if isinstance(value, str) else str(value)
     except Exception as error:
@@ -43,8 +44,12 @@ def as_name(value: object) -> str:
 
 
 def encode_args(args: dict[str, object]) -> bytes:
-    """A JSON object, or nothing for no arguments. A value past the limit is left out by name."""
-    members, room = [], MAX_ARGS_CHARACTERS
+    """Return an event's arguments as a JSON object, or no bytes if there are none.
+
+    A value that is too large or cannot be printed keeps its key, with a placeholder.
+    """
+    members = []
+    room = MAX_ARGS_CHARACTERS
     for key, value in args.items():
         try:
             text = encode(value, room)
@@ -52,8 +57,8 @@ def encode_args(args: dict[str, object]) -> bytes:
             text = '"<too large>"'
         except Exception as error:
             raise_if_from_handler(error)
-            text = _string(f"<unprintable {type(value).__name__}>")
-        members.append(f"{_string(as_name(key))}:{text}")
+            text = _quote(f"<unprintable {type(value).__name__}>")
+        members.append(f"{_quote(as_name(key))}:{text}")
         room -= len(members[-1])
         if room < 0:
             break
@@ -61,6 +66,7 @@ def encode_args(args: dict[str, object]) -> bytes:
 
 
 def encode(value: Any, room: int = MAX_ARGS_CHARACTERS, depth: int = 0) -> str:
+    """Return one value as JSON. Raises if that would take more than `room` characters."""
     if value is None or isinstance(value, bool):
         text = {None: "null", True: "true", False: "false"}[value]
     elif isinstance(value, int):
@@ -70,15 +76,17 @@ def encode(value: Any, room: int = MAX_ARGS_CHARACTERS, depth: int = 0) -> str:
         text = _NOT_FINITE.get(text, text)
     elif isinstance(value, Encoded):
         text = value
-    elif isinstance(value, (str, bytes)):
-        text = _string(value[: room + 1] if isinstance(value, str) else repr(value[: room + 1]))
+    elif isinstance(value, str):
+        text = _quote(value[: room + 1])
+    elif isinstance(value, bytes):
+        text = _quote(repr(value[: room + 1]))
     elif depth >= _MAX_DEPTH:
         text = '"<too deep>"'
     elif isinstance(value, dict):
-        pairs = ((_string(as_name(key)) + ":", item) for key, item in value.items())
-        text = "{" + _members(pairs, room, depth) + "}"
+        pairs = ((_quote(as_name(key)) + ":", item) for key, item in value.items())
+        text = "{" + _encode_members(pairs, room, depth) + "}"
     elif isinstance(value, (list, tuple, set, frozenset, range)):
-        text = "[" + _members((("", item) for item in value), room, depth) + "]"
+        text = "[" + _encode_members((("", item) for item in value), room, depth) + "]"
     else:
         text = encode(_stand_in(value), room, depth + 1)
     if len(text) > room:
@@ -87,6 +95,7 @@ def encode(value: Any, room: int = MAX_ARGS_CHARACTERS, depth: int = 0) -> str:
 
 
 def _stand_in(value: Any) -> object:
+    """Return what is recorded in the place of an object that JSON has no type for."""
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         return repr(value)
     if type(value).__module__ == "numpy" and value.shape == ():
@@ -95,7 +104,8 @@ def _stand_in(value: Any) -> object:
     return f"{type(value).__name__}(shape={tuple(value.shape)}, dtype={value.dtype})"
 
 
-def _members(members: Iterable[tuple[str, object]], room: int, depth: int) -> str:
+def _encode_members(members: Iterable[tuple[str, object]], room: int, depth: int) -> str:
+    """Join the items of an array or an object. Each comes with its label: `"key":` or nothing."""
     parts = []
     for label, item in members:
         parts.append(label + encode(item, room, depth + 1))
@@ -103,5 +113,5 @@ def _members(members: Iterable[tuple[str, object]], room: int, depth: int) -> st
     return ",".join(parts)
 
 
-def _string(text: str) -> str:
+def _quote(text: str) -> str:
     return '"' + clean(text).translate(_ESCAPES) + '"'

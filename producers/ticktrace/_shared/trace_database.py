@@ -8,24 +8,30 @@ from contextlib import closing
 
 FORMAT_VERSION = 1
 COLUMNS = {
-    **dict.fromkeys(("rank", "pid", "tid"), "INTEGER"),
-    **dict.fromkeys(("kind", "category", "name"), "TEXT"),
-    **dict.fromkeys(("start_ns", "duration_ns", "step"), "INTEGER"),
+    "rank": "INTEGER",
+    "pid": "INTEGER",
+    "tid": "INTEGER",
+    "kind": "TEXT",
+    "category": "TEXT",
+    "name": "TEXT",
+    "start_ns": "INTEGER",
+    "duration_ns": "INTEGER",
+    "step": "INTEGER",
     "value": "REAL",
     "args": "TEXT",
 }
 
 
 def write(path: str, rows: Iterable[Sequence[object]]) -> None:
-    """The file is new, or empty."""
-    columns = ", ".join(f"{name} {kind}" for name, kind in COLUMNS.items())
+    """Write rows, in the order of COLUMNS, to a new or empty file. Raises OSError."""
+    columns = ", ".join(f"{name} {sql_type}" for name, sql_type in COLUMNS.items())
     try:
         with closing(sqlite3.connect(path)) as database, database:
             database.executescript(
                 f"PRAGMA journal_mode = OFF; PRAGMA user_version = {FORMAT_VERSION};"
                 f"CREATE TABLE events ({columns})"
             )
-            places = ", ".join("?" * len(COLUMNS))
-            database.executemany(f"INSERT INTO events VALUES ({places})", rows)
+            placeholders = ", ".join("?" * len(COLUMNS))
+            database.executemany(f"INSERT INTO events VALUES ({placeholders})", rows)
     except sqlite3.Error as error:
         raise OSError(0, str(error)) from None

@@ -1,4 +1,7 @@
-"""The library's only output. `warnings` will not do: a filter can turn those into exceptions."""
+"""Warnings on standard error, which are the library's only output.
+
+The `warnings` module will not do: a filter can turn its warnings into exceptions.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,25 @@ import sys
 from ticktrace._shared.interrupts import raise_if_from_handler
 from ticktrace._shared.text import as_name
 
-_MOST_WARNINGS = 50
-_said: set[str] = set()
+_MAX_WARNINGS = 50
+_warned_topics: set[str] = set()
 
 
-def fault(what: str, error: Exception) -> None:
-    """Reports an error that was caught on the job's behalf, or raises it if it is the job's own."""
+def report_fault(consequence: str, error: Exception) -> None:
+    """Warn once of an error that was caught on the job's behalf.
+
+    An error that comes from one of the job's signal handlers is raised again instead.
+    """
     raise_if_from_handler(error)
     cause = as_name(error).partition("\n")[0]
-    warn_once(what, f"{what}: {type(error).__name__}: {cause}")
+    warn_once(consequence, f"{consequence}: {type(error).__name__}: {cause}")
 
 
 def warn_once(topic: str, message: str) -> None:
-    if topic in _said or len(_said) >= _MOST_WARNINGS:
+    """Print `message`, unless this process has warned of `topic` or of too much already."""
+    if topic in _warned_topics or len(_warned_topics) >= _MAX_WARNINGS:
         return
-    _said.add(topic)
+    _warned_topics.add(topic)
     try:
         sys.stderr.write(f"ticktrace: {message}\n")
     except Exception as error:

@@ -7,31 +7,49 @@ from __future__ import annotations
 
 from ticktrace._compiler import skip_loaded_code
 from ticktrace._imports import when_imported
-from ticktrace._shared.warn import fault
-from ticktrace._stream import disabled
+from ticktrace._shared.warn import report_fault
+from ticktrace._stream import is_disabled, process
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 __all__ = ["install"]
-
-_installed = False
 
 
 def install() -> None:
     """Hook each framework that is imported, now or later. Calling it again does nothing.
 
     Call it before the model's optimizer and loaders are made. `ticktrace run` calls it for you.
+
+    Example:
+        import ticktrace.integrations
+
+        ticktrace.integrations.install()
+        train()
     """
-    global _installed
-    if not _installed and not disabled():
-        _installed = True
-        when_imported("torch", lambda _: _hook("PyTorch", "_torch"))
-        when_imported("mindspore", lambda _: _hook("MindSpore", "_mindspore"))
+    if process.has_framework_hooks or is_disabled():
+        return
+    process.has_framework_hooks = True
+    when_imported("torch", lambda _: _install_or_warn("PyTorch", _install_pytorch))
+    when_imported("mindspore", lambda _: _install_or_warn("MindSpore", _install_mindspore))
 
 
-def _hook(framework: str, module: str) -> None:
-    from importlib import import_module
-
+def _install_or_warn(framework: str, install_hooks: Callable[[], None]) -> None:
     try:
-        import_module(f"{__name__}.{module}").install()
+        install_hooks()
         skip_loaded_code()
     except Exception as error:
-        fault(f"the hooks for {framework} are off", error)
+        report_fault(f"the hooks for {framework} are off", error)
+
+
+def _install_pytorch() -> None:
+    from ticktrace.integrations import _torch
+
+    _torch.install()
+
+
+def _install_mindspore() -> None:
+    from ticktrace.integrations import _mindspore
+
+    _mindspore.install()

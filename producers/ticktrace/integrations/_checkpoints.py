@@ -7,26 +7,27 @@ import os
 from typing import Any
 
 from ticktrace._writer import span
-from ticktrace.integrations._hooks import End, if_cut_short
+from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
 
-_saving = False
+_is_saving = False  # One save function may call another.
 
 
-def begin(*args: Any, **kwargs: Any) -> End | None:
-    """PyTorch also calls `save` to pickle a tensor into memory, which is no checkpoint."""
-    global _saving
-    given = (*args[1:2], *kwargs.values())
-    if _saving or any(isinstance(value, io.BytesIO) for value in given):
+def begin_save(*args: Any, **kwargs: Any) -> AfterCall | None:
+    """Time a call such as `save(state, path)` as a checkpoint."""
+    global _is_saving
+    destinations = (*args[1:2], *kwargs.values())
+    # PyTorch also calls `save` to pickle a tensor into memory, which is no checkpoint.
+    if _is_saving or any(isinstance(value, io.BytesIO) for value in destinations):
         return None
-    paths = [os.fspath(value) for value in given if isinstance(value, (str, os.PathLike))]
-    timed = span("checkpoint", "checkpoint", path=paths[0] if paths else None)
+    paths = [os.fspath(value) for value in destinations if isinstance(value, (str, os.PathLike))]
+    save_span = span("checkpoint", "checkpoint", path=paths[0] if paths else None)
 
-    def end(result: object = None) -> None:
-        global _saving
-        _saving = False
-        timed.__exit__()
+    def end_save(result: object = None) -> None:
+        global _is_saving
+        _is_saving = False
+        save_span.__exit__()
 
-    if_cut_short(end)
-    timed.__enter__()
-    _saving = True
-    return end
+    undo_if_interrupted(end_save)
+    save_span.__enter__()
+    _is_saving = True
+    return end_save

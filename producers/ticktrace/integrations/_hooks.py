@@ -9,78 +9,99 @@ from typing import Any, Callable, Optional
 from ticktrace._collector import hooks_off
 from ticktrace._compiler import compiling
 from ticktrace._imports import when_imported
-from ticktrace._shared.warn import fault, warn_once
+from ticktrace._shared.warn import report_fault, warn_once
 
+# The hooks that TICKTRACE_HOOKS_OFF can name.
 NAMES = (
-    *("data", "forward", "backward", "optimizer", "loader", "collectives", "ddp"),
-    *("checkpoint", "gc", "cuda", "profiler", "mstx"),
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "loader",
+    "collectives",
+    "ddp",
+    "checkpoint",
+    "gc",
+    "cuda",
+    "profiler",
+    "mstx",
 )
-RAISED = object()
+RAISED = object()  # in the place of the result of a call that has raised
 
-# A `Begin` takes the call's arguments. The `End` that it may give takes its result, or RAISED.
-End = Callable[[Any], None]
-Begin = Callable[..., Optional[End]]
+# A `BeforeCall` is passed a wrapped call's arguments. It may return an `AfterCall`, which is then
+# passed the call's result, or RAISED.
+AfterCall = Callable[[Any], None]
+BeforeCall = Callable[..., Optional[AfterCall]]
 
 
-class _Undo(threading.local):
+class _UndoStack(threading.local):
+    """What to undo for the wrapped calls that a thread is in, outermost first."""
+
     def __init__(self) -> None:
-        self.calls: list[Callable[[], object]] = []  # of the wrapped calls that this thread is in
+        self.calls: list[Callable[[], object]] = []
 
 
-_undo = _Undo()
+_undo_stack = _UndoStack()
 
 
-def if_cut_short(undo: Callable[[], object]) -> None:
-    """Has `undo` called if the present hook's own code is cut short by an exception.
+def undo_if_interrupted(undo: Callable[[], object]) -> None:
+    """Have `undo` called if the present hook's own code is cut short by an exception.
 
     A signal handler can raise one at any line. So ask before making the change, and let `undo`
     work however much of the change, or of its end, is done.
     """
-    _undo.calls.append(undo)
+    _undo_stack.calls.append(undo)
 
 
 class Hook:
-    """Its first fault switches it off, with one warning."""
+    """A set of patches to a framework that are on or off together.
+
+    The first fault in any of them switches the hook off, with one warning.
+    """
 
     def __init__(self, framework: str, name: str) -> None:
-        self._title = f"the {name} hook does not fit this {framework}, and is off"
-        self.off = name in _switched_off()
+        self._warning = f"the {name} hook does not fit this {framework}, and is off"
+        self.is_off = name in _switched_off()
 
-    def attach(self, module: str, patch: Callable[[Hook, Any], None]) -> None:
-        """Calls `patch` with the module, once that is imported."""
+    def attach(self, module_name: str, apply_patches: Callable[[Hook, Any], None]) -> None:
+        """Call `apply_patches` with this hook and the module, once that is imported."""
 
-        def attempt(imported: Any) -> None:
+        def attempt(module: Any) -> None:
             try:
-                if not self.off:
-                    patch(self, imported)
+                if not self.is_off:
+                    apply_patches(self, module)
             except Exception as error:
                 self.fail(error)
 
-        when_imported(module, attempt)
+        when_imported(module_name, attempt)
 
     def fail(self, error: Exception) -> None:
-        fault(self._title, error)
-        self.off = True
+        """Warn and switch off. An error from a signal handler is raised again instead."""
+        report_fault(self._warning, error)
+        self.is_off = True
 
-    def patch(self, owner: Any, name: str, begin: Begin) -> None:
-        setattr(owner, name, self.wrap(getattr(owner, name), begin))
+    def patch(self, owner: Any, name: str, before: BeforeCall) -> None:
+        """Replace a function of a module or a class with its wrapper."""
+        setattr(owner, name, self.wrap(getattr(owner, name), before))
 
-    def wrap(self, original: Any, begin: Begin) -> Any:
+    def wrap(self, original: Any, before: BeforeCall) -> Any:
+        """Return a function that calls `before`, `original`, and what `before` has returned."""
+
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or self.off:
+            if compiling() or self.is_off:
                 return original(*args, **kwargs)
-            undos = _undo.calls
-            outer_count = len(undos)
+            undos = _undo_stack.calls
+            outer_count = len(undos)  # These belong to the calls around this one.
             is_settled = False  # Nothing that the hook has begun is half done.
             try:
                 try:
-                    end = begin(*args, **kwargs)
+                    after = before(*args, **kwargs)
                 except Exception as error:
                     self.fail(error)
-                    _undo_since(outer_count)
-                    end = None
-                if end is None:
+                    _undo_down_to(outer_count)
+                    after = None
+                if after is None:
                     is_settled = True
                     return original(*args, **kwargs)
                 result = RAISED
@@ -89,29 +110,31 @@ class Hook:
                     return result
                 finally:
                     try:
-                        end(result)
+                        after(result)
                         is_settled = True
                     except Exception as error:
                         self.fail(error)
             finally:
                 if not is_settled:
-                    _undo_since(outer_count)
+                    _undo_down_to(outer_count)
                 del undos[outer_count:]
 
         return wrapper
 
 
-def _undo_since(outer_count: int) -> None:
-    while len(_undo.calls) > outer_count:
+def _undo_down_to(outer_count: int) -> None:
+    while len(_undo_stack.calls) > outer_count:
         try:
-            _undo.calls.pop()()
+            undo = _undo_stack.calls.pop()
+            undo()
         except Exception as error:
-            fault("a hook could not clean up", error)
+            report_fault("a hook could not clean up", error)
 
 
 def _switched_off() -> set[str]:
     names = hooks_off()
-    if unknown := sorted(names - {"all", *NAMES}):
+    unknown = sorted(names - {"all", *NAMES})
+    if unknown:
         expected = f"expected all, or some of {', '.join(NAMES)}"
         warn_once("hooks off", f"TICKTRACE_HOOKS_OFF has {unknown[0]!r}, {expected}")
     return set(NAMES) if "all" in names else names

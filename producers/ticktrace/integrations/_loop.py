@@ -17,315 +17,402 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from ticktrace import _collector
 from ticktrace._shared import layout
-from ticktrace._stream import Stream, process
+from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend, span
-from ticktrace.integrations._hooks import RAISED, End, if_cut_short
+from ticktrace.integrations._hooks import RAISED, AfterCall, undo_if_interrupted
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
 
-DATA, FORWARD, BACKWARD, OPTIMIZER, GRAPH = "data", "forward", "backward", "optimizer", "graph"
-_EVALUATION, _OTHER_DATA = "evaluation", "other data"
-_MOST_HELD, _MOST_REMEMBERED = 4096, 1024
-_now = backend.now
+# The phases, by the names of their spans.
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+GRAPH = "graph"
+_EVALUATION = "evaluation"  # a forward pass that is not for training
+_OTHER_DATA = "other data"  # the wait for a batch that is not for training
+
+_MAX_HELD_PHASES = 4096
+_MAX_REMEMBERED_IDS = 1024  # of loaders, and of optimizers
+
+_now_tick = backend.now
 
 
-class _Phase(NamedTuple):
+class _HeldPhase(NamedTuple):
+    """A phase that has ended, but is not recorded until it shows whether it was for training."""
+
     name: str
     args: dict[str, Any]
-    start: int
-    end: int
+    start_tick: int
+    end_tick: int
 
 
-class _Step:
-    def __init__(self, number: int, start: int) -> None:
+class _InferredStep:
+    """A step that the hooks have opened."""
+
+    def __init__(self, number: int, start_tick: int) -> None:
         self.number = number
-        self.start = start
-        self.trains = False
-        self.updates: set[int] = set()  # the ids of the optimizers that have run
+        self.start_tick = start_tick
+        self.trains = False  # Until it does, it may turn out not to be a step.
+        self.updated_by: set[int] = set()  # the ids of the optimizers that have run
 
 
-class Loop:
-    """The methods named for a phase begin it, and give what ends it."""
+class TrainingLoop:
+    """Records the phases that the hooks report, and opens and closes steps around them.
+
+    Each method that is named for a phase begins it, and returns what ends it, or None if the phase
+    is not recorded. Where the script records its own steps, only the phases are added.
+    """
 
     def __init__(self) -> None:
         self.optimizers: dict[int, object] = {}  # weak references, by id
-        self.on_device: Callable[[str], Callable[[], None] | None] | None = None
+        # Begins to time the named phase on a device, and returns what ends that.
+        self.begin_on_device: Callable[[str], Callable[[], None] | None] | None = None
         self._reset(None)
 
-    def _reset(self, stream: Stream | None) -> None:
-        self.inside = False  # a phase, so that whatever it calls is a part of it
-        self._stream, self._thread = stream, threading.main_thread().ident
-        self._step: _Step | None = None  # set only while the step is wholly open
+    def _reset(self, stream: ProcessStream | None) -> None:
+        self.is_in_phase = False  # Whatever a phase calls is a part of it.
+        self._stream = stream
+        self._training_thread = threading.main_thread().ident
+        self._step: _InferredStep | None = None  # set only while the step is wholly open
         self._step_span = backend.make_span("step", "step", b"")  # shows the step while it is open
-        self._held: list[_Phase] = []
-        self._held_is_spent = self._has_trained = self._infers = False
-        self._last, self._last_end = "", 0
-        self._source = self._last_optimizer = 0
-        self._sources: dict[int, bool] = {}  # whether each loader's last batch was for training
-        self._follows: dict[int, int] = {}  # which optimizer comes next on the same batch
-        _collector.forget()
+        self._has_trained = False
+
+        self._held: list[_HeldPhase] = []
+        self._held_batch_is_spent = False  # If another batch comes, this one was not for training.
+
+        self._last_phase = ""
+        self._last_end_tick = 0
+        self._infers_forward = False
+
+        self._loader_id = 0
+        self._loader_trains: dict[int, bool] = {}  # by id: whether its last batch was for training
+        self._last_optimizer_id = 0  # 0 until one has run on this batch
+        self._next_optimizer: dict[int, int] = {}  # by id: which comes next on the same batch
+        _collector.discard_pending()
 
     @property
-    def updated(self) -> bool:
-        """The open step has done its work, and waits only for the next one to begin."""
-        return bool(self._step and self._step.updates)
+    def has_updated(self) -> bool:
+        """Whether the open step has done its work, and waits only for the next one to begin."""
+        return bool(self._step and self._step.updated_by)
 
-    def data(self, source: int) -> End | None:
-        """`source` tells the loaders apart."""
-        if not (stream := self._enter(claim=False)):
+    def data(self, loader_id: int) -> AfterCall | None:
+        """Begin the wait for a batch. `loader_id` tells the loaders apart."""
+        stream = self._enter(claim_thread=False)
+        if not stream:
             return None
-        if stream.own_steps:
-            evaluating = self._last in (_EVALUATION, _OTHER_DATA) and not stream.open_steps
-            return self._begin(_OTHER_DATA if evaluating else DATA, {})
-        if self.updated:
-            if self._follows.get(self._last_optimizer) != self._last_optimizer:
-                self._follows.pop(self._last_optimizer, None)
-            self._close(_now())
-        if self._held_is_spent:
-            self._release()
-        self._source = source
-        if not self._step and self._sources.get(source, not self._has_trained):
-            self._open(stream, self._held)
-        return self._begin(DATA, {}, hold=True)
+        if stream.has_explicit_steps:
+            is_evaluating = self._last_phase in (_EVALUATION, _OTHER_DATA) and not stream.open_steps
+            return self._begin_phase(_OTHER_DATA if is_evaluating else DATA, {})
+        if self.has_updated:
+            # No other optimizer has followed the last one on its batch.
+            last_id = self._last_optimizer_id
+            if self._next_optimizer.get(last_id) != last_id:
+                self._next_optimizer.pop(last_id, None)
+            self._close_step(_now_tick())
+        if self._held_batch_is_spent:
+            self._release_held()
+        self._loader_id = loader_id
+        # A loader that is new is taken to be for training only if nothing has trained yet.
+        if not self._step and self._loader_trains.get(loader_id, not self._has_trained):
+            self._open_step(stream, self._held)
+        return self._begin_phase(DATA, {}, hold=True)
 
-    def forward(self, module: str, gradients: bool, training_mode: bool) -> End | None:
-        if not (stream := self._enter(claim=not self._has_trained)):
+    def forward(self, module: str, has_gradients: bool, is_training_mode: bool) -> AfterCall | None:
+        """Begin the call of an outermost module that has weights."""
+        stream = self._enter(claim_thread=not self._has_trained)
+        if not stream:
             return None
-        args, trains = {"module": module}, gradients and training_mode
-        self._close_if_complete(_now())
+        args = {"module": module}
+        trains = has_gradients and is_training_mode
+        self._close_step_if_complete(_now_tick())
         for capture in stream.current_captures():
             capture.before_forward()
-        if stream.own_steps:
-            return self._begin(FORWARD if trains or stream.open_steps else _EVALUATION, args)
-        if trains or self.updated:
-            self._train(stream)
-            return self._begin(FORWARD, args)
-        if not (gradients or self._held or (training_mode and self.optimizers)):
-            if not self._step:
-                self._pause_captures()
-            return self._begin(_EVALUATION, args)
+        if stream.has_explicit_steps:
+            return self._begin_phase(FORWARD if trains or stream.open_steps else _EVALUATION, args)
+        if trains or self.has_updated:
+            self._confirm_training(stream)
+            return self._begin_phase(FORWARD, args)
+        may_train = has_gradients or self._held or (is_training_mode and self.optimizers)
+        if not may_train:
+            self._pause_captures()
+            return self._begin_phase(_EVALUATION, args)
         if not self._step and not self._held:
-            self._open(stream, [])
-        self._held_is_spent = True
-        return self._begin(FORWARD, args, hold=True)
+            self._open_step(stream, held=[])
+        self._held_batch_is_spent = True
+        return self._begin_phase(FORWARD, args, hold=True)
 
-    def loss(self, module: str) -> End | None:
-        """A module without weights: a part of the forward pass if it follows one."""
+    def loss(self, module: str) -> AfterCall | None:
+        """Begin the call of a module without weights, if it continues a forward pass."""
         step = self._step
-        if self._last != FORWARD or self._held or not (stream := self._enter(claim=False)):
+        if self._last_phase != FORWARD or self._held:
             return None
-        if not (stream.open_steps if stream.own_steps else step and step.trains):
+        stream = self._enter(claim_thread=False)
+        if not stream:
             return None
-        return self._begin(FORWARD, {"module": module})
+        if stream.has_explicit_steps:
+            is_in_step = bool(stream.open_steps)
+        else:
+            is_in_step = step is not None and step.trains
+        return self._begin_phase(FORWARD, {"module": module}) if is_in_step else None
 
-    def backward(self) -> End | None:
-        if not (stream := self._enter(claim=True)):
+    def backward(self) -> AfterCall | None:
+        """Begin a backward pass, which proves that the step trains."""
+        stream = self._enter(claim_thread=True)
+        if not stream:
             return None
-        if not stream.own_steps:
+        if not stream.has_explicit_steps:
             # The forward pass of a compiled function is out of sight, but it lies just before.
-            self._infers = self._last not in ("", FORWARD, GRAPH) and (
-                self._last != BACKWARD or self._infers
-            )
-            self._close_if_complete(self._last_end if self._infers else _now())
-            if self._infers:
-                self._held.append(_Phase(FORWARD, {"inferred": True}, self._last_end, _now()))
-            self._train(stream)
+            # A backward pass that follows another is taken to be of the same kind.
+            if self._last_phase != BACKWARD:
+                self._infers_forward = self._last_phase not in ("", FORWARD, GRAPH)
+            if self._infers_forward:
+                self._close_step_if_complete(self._last_end_tick)
+                forward = _HeldPhase(FORWARD, {"inferred": True}, self._last_end_tick, _now_tick())
+                self._held.append(forward)
+            else:
+                self._close_step_if_complete(_now_tick())
+            self._confirm_training(stream)
             if not self.optimizers:  # The script updates the weights by hand.
                 self.note_update(None)
-        return self._begin(BACKWARD, {})
+        return self._begin_phase(BACKWARD, {})
 
-    def optimizer(self, optimizer: object, since_last_phase: bool = False) -> End | None:
-        if not (stream := self._enter(claim=True)):
+    def optimizer(self, optimizer: object, since_last_phase: bool = False) -> AfterCall | None:
+        """Begin an optimizer's update: now, or from the end of the last phase."""
+        stream = self._enter(claim_thread=True)
+        if not stream:
             self.note_update(optimizer)  # It is wrapped in another, or runs during backward.
             return None
-        key, previous = id(optimizer), self._last_optimizer
-        if not stream.own_steps:
-            if key not in self.optimizers:  # It is older than the hooks.
+        if not stream.has_explicit_steps:
+            optimizer_id = id(optimizer)
+            previous_id = self._last_optimizer_id
+            if optimizer_id not in self.optimizers:  # It is older than the hooks.
                 self.add_optimizer(optimizer)
-            if len(self._follows) > _MOST_REMEMBERED:
-                self._follows.clear()
-            if previous and self._follows.get(previous) != previous:
-                self._follows[previous] = key
-            if self._step and key in self._step.updates:
-                self._close(_now())
-            self._train(stream)
+            if len(self._next_optimizer) > _MAX_REMEMBERED_IDS:
+                self._next_optimizer.clear()
+            # That an optimizer follows itself, once seen, is not forgotten.
+            if previous_id and self._next_optimizer.get(previous_id) != previous_id:
+                self._next_optimizer[previous_id] = optimizer_id
+            if self._step and optimizer_id in self._step.updated_by:
+                self._close_step(_now_tick())
+            self._confirm_training(stream)
             self.note_update(optimizer)
-            self._last_optimizer = key
-        start = self._last_end if since_last_phase else 0
-        return self._begin(OPTIMIZER, {"optimizer": type(optimizer).__name__}, start=start)
+            self._last_optimizer_id = optimizer_id
+        args = {"optimizer": type(optimizer).__name__}
+        start_tick = self._last_end_tick if since_last_phase else 0
+        return self._begin_phase(OPTIMIZER, args, start_tick=start_tick)
 
-    def graph(self, name: str, updates: bool) -> End | None:
-        """A compiled graph that trains, and whose phases are out of sight."""
-        if not (stream := self._enter(claim=True)):
+    def graph(self, name: str, updates: bool) -> AfterCall | None:
+        """Begin a compiled graph that trains, and whose phases are out of sight."""
+        stream = self._enter(claim_thread=True)
+        if not stream:
             return None
         self.expect_training()
-        if updates and not stream.own_steps:
-            self.note_updates()
-        return self._begin(GRAPH, {"graph": name})
+        if updates and not stream.has_explicit_steps:
+            self.note_all_updates()
+        return self._begin_phase(GRAPH, {"graph": name})
 
     def expect_training(self) -> None:
-        """The framework says that a step is about to train."""
-        if (stream := self._enter(claim=True)) and not stream.own_steps:
-            self._close_if_complete(_now())
-            self._train(stream)
+        """Open a training step, since the framework says that one is about to run."""
+        stream = self._enter(claim_thread=True)
+        if stream and not stream.has_explicit_steps:
+            self._close_step_if_complete(_now_tick())
+            self._confirm_training(stream)
 
     def add_optimizer(self, optimizer: object) -> None:
+        """Expect this optimizer in each step, for as long as it lives."""
         key = id(optimizer)
         self.optimizers[key] = weakref.ref(optimizer, partial(self.optimizers.pop, key))
 
     def note_update(self, optimizer: object) -> None:
+        """Note that an optimizer has run in the open step. None stands for an update by hand."""
         if self._step and self._step.trains:
-            self._step.updates.add(id(optimizer))
+            self._step.updated_by.add(id(optimizer))
 
-    def note_updates(self) -> None:
-        """The framework says that the step has made all its updates."""
+    def note_all_updates(self) -> None:
+        """Note that the open step has made all its updates, since the framework says so."""
         if self._step and self._step.trains:
-            self._step.updates.update(self.optimizers, [id(None)])
+            self._step.updated_by.update(self.optimizers, [id(None)])
 
-    def rest(self, failed: bool) -> None:
-        """No further step follows. After a failure the open one stays, to show as unfinished."""
+    def finish(self, failed: bool) -> None:
+        """End the open step, since no other follows.
+
+        After a failure, a step that was at work stays open, to show as unfinished.
+        """
         step = self._step
-        if step and step.updates and not (failed and self.inside):
-            self._close(self._last_end)
+        if step and step.updated_by and not (failed and self.is_in_phase):
+            self._close_step(self._last_end_tick)
         elif step and not (failed and step.trains):
-            self._close(None)
-        self._release()
-        _collector.record(layout.NO_STEP, 0)
+            self._close_step(end_tick=None)
+        self._release_held()
+        _collector.record_pending(layout.NO_STEP)
 
-    def _enter(self, claim: bool) -> Stream | None:
-        """Other threads are passed over, such as one that prefetches, unless they `claim`."""
-        if self.inside or process.is_loader or not (stream := process.current()):
+    def _enter(self, claim_thread: bool) -> ProcessStream | None:
+        """Return the stream if a phase may begin here and now.
+
+        Only one thread's phases are recorded, and not those of one that prefetches, for example.
+        `claim_thread` makes the calling thread that one.
+        """
+        if self.is_in_phase or process.is_loader:
+            return None
+        stream = process.current()
+        if not stream:
             return None
         if stream.loop is not self:
             self._reset(stream)
             stream.loop = self
-        if claim:
-            self._thread = get_ident()
-        if self._thread != get_ident():
+        if claim_thread:
+            self._training_thread = get_ident()
+        if self._training_thread != get_ident():
             return None
-        if_cut_short(self._recover)
+        undo_if_interrupted(self._recover)
         return stream
 
     def _recover(self) -> None:
-        """Leaves the phase, and a step that is half opened or half closed."""
-        self.inside = False
+        """Leave the phase, and a step that is half opened or half closed."""
+        self.is_in_phase = False
         stream = self._stream
-        if stream and not (self._step or stream.own_steps):
+        if stream and not (self._step or stream.has_explicit_steps):
             self._step_span._cancel()
             number = stream.open_steps[-1] if stream.open_steps else layout.NO_STEP
             stream.close_step(number, happened=True)
 
-    def _begin(self, name: str, args: dict[str, Any], hold: bool = False, start: int = 0) -> End:
+    def _begin_phase(
+        self, name: str, args: dict[str, Any], hold: bool = False, start_tick: int = 0
+    ) -> AfterCall:
+        """Open a phase's span, and return what ends it. A `start_tick` of 0 is now."""
         stream = self._stream
         assert stream
-        scripts_own = name in stream.names and stream.ring.is_open(stream.names[name])
-        timed = _span(name, args)
+        name_ref = stream.name_refs.get(name)
+        is_recorded_by_script = name_ref is not None and stream.ring.has_open_span(name_ref)
+        phase_span = _phase_span(name, args)
+        # The open span then only shows where the job stands: the event is written separately.
+        is_deferred = hold or start_tick != 0
+        if not is_recorded_by_script:
+            start_tick = start_tick or _now_tick()
+            undo_if_interrupted(phase_span.__exit__)
+            phase_span.__enter__()
         end_on_device = None
-        is_deferred = hold or bool(start)  # It is recorded later, or from before it was entered.
-        if not scripts_own:
-            start = start or _now()
-            if_cut_short(timed.__exit__)
-            timed.__enter__()
-        if self.on_device and name != DATA and stream.open_steps and not hold:
-            end_on_device = self.on_device(name)
-        step, self.inside = stream.ring.header[layout.STEP], True
+        if self.begin_on_device and name != DATA and stream.open_steps and not hold:
+            end_on_device = self.begin_on_device(name)
+        step_number = stream.ring.header[layout.STEP]
+        self.is_in_phase = True
         if name == DATA:
-            self._last_optimizer = 0
+            self._last_optimizer_id = 0
 
-        def end(result: object) -> None:
-            self.inside = False
+        def end_phase(result: object) -> None:
+            self.is_in_phase = False
             if end_on_device:
                 end_on_device()
             if is_deferred:
-                timed._cancel()
+                phase_span._cancel()
             else:
-                timed.__exit__()
-            self._last, self._last_end = name, _now()
-            if hold and not scripts_own:
-                self._held.append(_Phase(name, args, start, self._last_end))
-            elif is_deferred and not scripts_own:
-                timed._record(start, self._last_end, step)
+                phase_span.__exit__()
+            end_tick = _now_tick()
+            self._last_phase = name
+            self._last_end_tick = end_tick
+            if hold and not is_recorded_by_script:
+                self._held.append(_HeldPhase(name, args, start_tick, end_tick))
+            elif is_deferred and not is_recorded_by_script:
+                phase_span._record(start_tick, end_tick, step_number)
             if hold and result is RAISED:  # The loader has run out.
-                self._held_is_spent = True
+                self._held_batch_is_spent = True
                 if self._step and not self._step.trains:
-                    self._close(None)
-            if len(self._held) >= _MOST_HELD:
-                self._release()
+                    self._close_step(end_tick=None)
+            if len(self._held) >= _MAX_HELD_PHASES:
+                self._release_held()
             if not hold:
-                _collector.record(step, self._step.start if self._step else 0)
+                _collector.record_pending(step_number, self._step.start_tick if self._step else 0)
             for capture in stream.captures:
                 capture.after_phase()
 
-        return end
+        return end_phase
 
-    def _train(self, stream: Stream) -> None:
-        held, self._held, self._held_is_spent = self._held, [], False
-        step = self._step or self._open(stream, held)
+    def _confirm_training(self, stream: ProcessStream) -> None:
+        """Make sure that a step is open and trains, and record the held phases in it."""
+        held = self._held
+        self._held = []
+        self._held_batch_is_spent = False
+        step = self._step or self._open_step(stream, held)
         if not step.trains:
-            step.trains = self._has_trained = True
+            step.trains = True
+            self._has_trained = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
-        for name, args, start, end in held:
-            _span(name, args)._record(start, end, step.number)
+        for name, args, start_tick, end_tick in held:
+            _phase_span(name, args)._record(start_tick, end_tick, step.number)
         if held:
-            self._remember_source(trains=True)
+            self._remember_loader(trains=True)
 
-    def _open(self, stream: Stream, held: list[_Phase]) -> _Step:
-        """A step begins with the phases that were held for it."""
+    def _release_held(self) -> None:
+        """Record the held phases outside any step, since they were not for training."""
+        if self._step and not self._step.trains:
+            self._close_step(end_tick=None)
+        held = self._held
+        self._held = []
+        self._held_batch_is_spent = False
+        for name, args, start_tick, end_tick in held:
+            other_name = _OTHER_DATA if name == DATA else _EVALUATION
+            _phase_span(other_name, args)._record(start_tick, end_tick, layout.NO_STEP)
+        if any(phase.name == FORWARD for phase in held):
+            if held[0].name == DATA:
+                self._remember_loader(trains=False)
+            self._pause_captures()
+
+    def _remember_loader(self, trains: bool) -> None:
+        if len(self._loader_trains) > _MAX_REMEMBERED_IDS:
+            self._loader_trains.clear()
+        self._loader_trains[self._loader_id] = trains
+
+    def _pause_captures(self) -> None:
+        """Tell the captures that the job is evaluating, unless that is inside a step."""
+        if self._stream and not self._step:
+            for capture in self._stream.captures:
+                capture.pause()
+
+    def _open_step(self, stream: ProcessStream, held: list[_HeldPhase]) -> _InferredStep:
+        """Open the next step, which begins with the phases that were held for it."""
         number = stream.next_step
         stream.open_step(number)
-        step = _Step(number, held[0].start if held else _now())
+        step = _InferredStep(number, held[0].start_tick if held else _now_tick())
         self._step_span.__enter__()
         self._step = step
         return step
 
-    def _release(self) -> None:
-        """What is held was not for training."""
-        if self._step and not self._step.trains:
-            self._close(None)
-        held, self._held, self._held_is_spent = self._held, [], False
-        for name, args, start, end in held:
-            _span(_OTHER_DATA if name == DATA else _EVALUATION, args)._record(
-                start, end, layout.NO_STEP
-            )
-        if any(phase.name == FORWARD for phase in held):
-            if held[0].name == DATA:
-                self._remember_source(trains=False)
-            self._pause_captures()
+    def _close_step_if_complete(self, end_tick: int) -> None:
+        """Close the open step if all its optimizers have run.
 
-    def _remember_source(self, trains: bool) -> None:
-        if len(self._sources) > _MOST_REMEMBERED:
-            self._sources.clear()
-        self._sources[self._source] = trains
+        With several optimizers, that is so when the next one to run has run in it already.
+        """
+        step = self._step
+        if not (step and step.updated_by):
+            return
+        next_id = self._next_optimizer.get(self._last_optimizer_id)
+        if next_id:
+            is_complete = next_id in step.updated_by
+        else:
+            is_complete = step.updated_by.issuperset(self.optimizers)
+        if is_complete:
+            self._close_step(end_tick)
 
-    def _pause_captures(self) -> None:
-        for capture in self._stream.captures if self._stream and not self._step else ():
-            capture.pause()
-
-    def _close_if_complete(self, at: int) -> None:
-        """With several optimizers, a step is over when the next to run has run in it already."""
-        if self._step and (updates := self._step.updates):
-            coming = self._follows.get(self._last_optimizer)
-            if coming in updates if coming else updates.issuperset(self.optimizers):
-                self._close(at)
-
-    def _close(self, at: int | None) -> None:
-        """Without a time, the step has not happened."""
-        step, stream = self._step, self._stream
+    def _close_step(self, end_tick: int | None) -> None:
+        """Record the open step, or discard it as not having happened if `end_tick` is None."""
+        step = self._step
+        stream = self._stream
         assert step
         assert stream
-        if at is not None:
-            _collector.record(step.number, step.start)
-        self._step = None
-        if at is not None:
-            self._step_span._record(step.start, at, step.number)
+        if end_tick is not None:
+            _collector.record_pending(step.number, step.start_tick)
+        self._step = None  # From here on, `_recover` completes what an exception cuts short.
+        if end_tick is not None:
+            self._step_span._record(step.start_tick, end_tick, step.number)
         self._step_span._cancel()
-        stream.close_step(step.number, at is not None)
+        stream.close_step(step.number, happened=end_tick is not None)
 
 
-def _span(name: str, args: dict[str, Any]) -> Span:
+def _phase_span(name: str, args: dict[str, Any]) -> Span:
     return span(name, "data" if name in (DATA, _OTHER_DATA) else "model", **args)
 
 
-loop = Loop()
+loop = TrainingLoop()
 os.register_at_fork(after_in_child=lambda: loop._reset(None))

@@ -12,6 +12,8 @@ from ticktrace.integrations._mindspore import phases
 
 
 def install() -> None:
+    """Attach each hook to its module, once MindSpore has imported that."""
+
     def hook(name: str) -> Hook:
         return Hook("MindSpore", name)
 
@@ -25,22 +27,30 @@ def install() -> None:
 
 
 def _hook_save(hook: Hook, mindspore: Any) -> None:
-    """Several of its modules have taken the function by name."""
+    """Wrap `save_checkpoint` in each of MindSpore's modules that has imported it by name."""
     original = mindspore.save_checkpoint
-    wrapper = hook.wrap(original, _checkpoints.begin)
+    wrapper = hook.wrap(original, _checkpoints.begin_save)
     for name, module in list(sys.modules.items()):
         if name.startswith("mindspore") and vars(module).get("save_checkpoint") is original:
             vars(module)["save_checkpoint"] = wrapper
 
 
 def _hook_mstx(hook: Hook, profiler: Any) -> None:
-    """On Ascend, MindSpore's own profiler records these. Elsewhere they would do nothing."""
+    """Send MindSpore's marks and ranges to `ticktrace.mstx` whenever it does not record them.
+
+    On Ascend, MindSpore's own profiler records them. Elsewhere they would do nothing.
+    """
     from ticktrace._capture import mstx
 
-    def forward(name: str) -> None:
-        own, ours = getattr(profiler.mstx, name), getattr(mstx, name)
-        choose = lambda *args, **kwargs: (own if profiler.mstx.enable else ours)(*args, **kwargs)  # noqa: E731
-        setattr(profiler.mstx, name, staticmethod(choose))
+    def redirect(name: str) -> None:
+        original = getattr(profiler.mstx, name)
+        replacement = getattr(mstx, name)
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            function = original if profiler.mstx.enable else replacement
+            return function(*args, **kwargs)
+
+        setattr(profiler.mstx, name, staticmethod(dispatch))
 
     for name in mstx.__all__:
-        forward(name)
+        redirect(name)

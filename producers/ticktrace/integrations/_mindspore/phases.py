@@ -6,86 +6,102 @@ import inspect
 import weakref
 from typing import Any
 
-from ticktrace.integrations._hooks import End, Hook
+from ticktrace.integrations._hooks import AfterCall, Hook
 from ticktrace.integrations._loop import loop
 
 
 def hook_data(hook: Hook, iterators: Any) -> None:
-    def begin(iterator: Any) -> End | None:
+    """Time the wait for each batch of a dataset."""
+
+    def begin(iterator: Any) -> AfterCall | None:
         return loop.data(id(getattr(iterator, "_Iterator__ori_dataset", None)))
 
     hook.patch(iterators.Iterator, "__next__", begin)
 
 
 def hook_cells(hook: Hook, mindspore: Any) -> None:
-    optimizers, executor = _optimizer_types(mindspore), _api(mindspore)._pynative_executor
-    trainers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-    functions: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+    """Time each outermost call of a cell, which may be an optimizer, or of a compiled function."""
+    optimizer_types = _optimizer_types(mindspore)
+    executor = _jit_module(mindspore)._pynative_executor
+    cell_answers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+    function_answers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
     def holds_optimizer(cell: Any) -> bool:
-        if cell not in trainers:
-            trainers[cell] = any(isinstance(c, optimizers) for _, c in cell.cells_and_names())
-        return trainers[cell]
+        if cell not in cell_answers:
+            parts = cell.cells_and_names()
+            cell_answers[cell] = any(isinstance(part, optimizer_types) for _, part in parts)
+        return cell_answers[cell]
 
-    def begin(cell: Any, /, *args: Any, **kwargs: Any) -> End | None:
-        if isinstance(cell, optimizers):
+    def uses_optimizer(function: Any) -> bool:
+        """Whether a function refers to an optimizer, directly or through its module's functions."""
+        if function not in function_answers:
+            function_answers[function] = False  # It may call itself.
+            variables = inspect.getclosurevars(function)
+            values = (*variables.nonlocals.values(), *variables.globals.values())
+            cells = [value for value in values if isinstance(value, mindspore.nn.Cell)]
+            helpers = [
+                value
+                for value in values
+                if inspect.isfunction(value) and value.__module__ == function.__module__
+            ]
+            answer = any(map(holds_optimizer, cells)) or any(map(uses_optimizer, helpers))
+            function_answers[function] = answer
+        return function_answers[function]
+
+    def begin_cell(cell: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
+        if isinstance(cell, optimizer_types):
             return loop.optimizer(cell)
-        if loop.inside:
+        if loop.is_in_phase:
             return None
-        name, gradients = type(cell).__name__, cell.requires_grad or executor.grad_flag()
+        name = type(cell).__name__
+        has_gradients = cell.requires_grad or executor.grad_flag()
         if holds_optimizer(cell):  # Such as TrainOneStepCell, which has all the phases in it.
             is_compiled = mindspore.context._get_mode() == mindspore.GRAPH_MODE
             return loop.graph(name, updates=True) if is_compiled else None
         if next(cell.get_parameters(), None) is None:
             return loop.loss(name)
-        return loop.forward(name, gradients, gradients or cell.training)
+        return loop.forward(name, has_gradients, is_training_mode=has_gradients or cell.training)
 
-    def updates(function: Any) -> bool:
-        if function not in functions:
-            functions[function] = False  # It may call itself.
-            found = inspect.getclosurevars(function)
-            used = (*found.nonlocals.values(), *found.globals.values())
-            cells = [value for value in used if isinstance(value, mindspore.nn.Cell)]
-            helpers = [
-                f for f in used if inspect.isfunction(f) and f.__module__ == function.__module__
-            ]
-            functions[function] = any(map(holds_optimizer, cells)) or any(map(updates, helpers))
-        return functions[function]
-
-    def begin_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> End | None:
-        if loop.inside:
+    def begin_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
+        if loop.is_in_phase:
             return None
-        function, owner = getattr(compiled.fn, "__func__", compiled.fn), compiled.obj
+        function = getattr(compiled.fn, "__func__", compiled.fn)
         name = function.__qualname__
-        if updates(function) or (isinstance(owner, mindspore.nn.Cell) and holds_optimizer(owner)):
+        is_cell_method = isinstance(compiled.obj, mindspore.nn.Cell)
+        if uses_optimizer(function) or (is_cell_method and holds_optimizer(compiled.obj)):
             return loop.graph(name, updates=True)
         if name.endswith("after_grad"):  # What `grad` gives in graph mode.
             return loop.graph("grad", updates=False)
-        return loop.forward(name, executor.grad_flag(), True)
+        return loop.forward(name, has_gradients=executor.grad_flag(), is_training_mode=True)
 
-    hook.patch(mindspore.nn.Cell, "__call__", begin)
-    hook.patch(_api(mindspore)._JitExecutor, "__call__", begin_compiled)
+    hook.patch(mindspore.nn.Cell, "__call__", begin_cell)
+    hook.patch(_jit_module(mindspore)._JitExecutor, "__call__", begin_compiled)
 
 
 def hook_backward(hook: Hook, mindspore: Any) -> None:
-    hook.patch(type(_api(mindspore)._pynative_executor), "grad", lambda *args: loop.backward())
+    """Time each backward pass outside a compiled graph."""
+    executor_type = type(_jit_module(mindspore)._pynative_executor)
+    hook.patch(executor_type, "grad", lambda *args: loop.backward())
 
 
 def hook_updates(hook: Hook, mindspore: Any) -> None:
-    def note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Learn which optimizers the job has, and where the steps of `Model.train` begin and end."""
+
+    def add_optimizer(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         loop.add_optimizer(optimizer)
 
-    for kind in _optimizer_types(mindspore):
-        hook.patch(kind, "__init__", note)
+    for optimizer_type in _optimizer_types(mindspore):
+        hook.patch(optimizer_type, "__init__", add_optimizer)
     # `Model.train` says where its steps are, whatever its network does inside.
     callbacks = mindspore.train.callback._callback.CallbackManager
     hook.patch(callbacks, "on_train_step_begin", lambda *args: loop.expect_training())
-    hook.patch(callbacks, "on_train_step_end", lambda *args: loop.note_updates())
+    hook.patch(callbacks, "on_train_step_end", lambda *args: loop.note_all_updates())
 
 
 def _optimizer_types(mindspore: Any) -> tuple[type, ...]:
     return mindspore.nn.Optimizer, mindspore.experimental.optim.Optimizer
 
 
-def _api(mindspore: Any) -> Any:
+def _jit_module(mindspore: Any) -> Any:
+    """Return the module that defines `jit` and the executors."""
     return inspect.getmodule(mindspore.jit)

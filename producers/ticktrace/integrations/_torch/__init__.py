@@ -12,6 +12,8 @@ from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phase
 
 
 def install() -> None:
+    """Attach each hook to its module, once PyTorch has imported that."""
+
     def hook(name: str) -> Hook:
         return Hook("PyTorch", name)
 
@@ -22,23 +24,33 @@ def install() -> None:
     hook("optimizer").attach("torch", phases.hook_optimizers)
     _collector.watch()
     hook("cuda").attach("torch.cuda", cuda.attach)
-    hook("profiler").attach("torch.autograd.profiler", profiler.watch_scripts_own)
-    if not (communication := hook("collectives")).off:
-        communication.attach("torch.distributed.distributed_c10d", collectives.hook_groups)
+    hook("profiler").attach("torch.autograd.profiler", _hook_script_profilers)
+    collectives_hook = hook("collectives")
+    if not collectives_hook.is_off:
+        collectives_hook.attach("torch.distributed.distributed_c10d", collectives.hook_groups)
         hook("ddp").attach("torch.nn.parallel.distributed", ddp.hook_reducers)
-    saves = hook("checkpoint")
-    saves.attach("torch", _hook_save)
-    saves.attach("torch.distributed.checkpoint", _hook_sharded_save)
-    saves.attach("safetensors.torch", lambda h, m: h.patch(m, "save_file", _checkpoints.begin))
+    checkpoint_hook = hook("checkpoint")
+    checkpoint_hook.attach("torch", _hook_save)
+    checkpoint_hook.attach("torch.distributed.checkpoint", _hook_sharded_save)
+    checkpoint_hook.attach("safetensors.torch", _hook_safetensors_save)
+
+
+def _hook_script_profilers(hook: Hook, module: Any) -> None:
+    hook.patch(module.profile, "_prepare_trace", profiler.on_profiler_start)
+    hook.patch(module.profile, "__exit__", profiler.on_profiler_exit)
 
 
 def _hook_save(hook: Hook, torch: Any) -> None:
-    hook.patch(torch.serialization, "save", _checkpoints.begin)
+    hook.patch(torch.serialization, "save", _checkpoints.begin_save)
     torch.save = torch.serialization.save
     phases.keep_scriptable(torch, torch.save)
 
 
 def _hook_sharded_save(hook: Hook, checkpoint: Any) -> None:
     for name in ("save", "async_save"):
-        hook.patch(checkpoint.state_dict_saver, name, _checkpoints.begin)
+        hook.patch(checkpoint.state_dict_saver, name, _checkpoints.begin_save)
         setattr(checkpoint, name, getattr(checkpoint.state_dict_saver, name))
+
+
+def _hook_safetensors_save(hook: Hook, module: Any) -> None:
+    hook.patch(module, "save_file", _checkpoints.begin_save)

@@ -12,206 +12,260 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 from ticktrace._shared import layout, tick_source
-from ticktrace._stream import Stream, process
+from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend, span
-from ticktrace.integrations._hooks import Hook, if_cut_short
+from ticktrace.integrations._hooks import Hook, undo_if_interrupted
 from ticktrace.integrations._loop import BACKWARD, loop
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
 
-_FIRST_TID, _MOST_PENDING, _ANCHOR_NS = 0x7F00_0000, 4096, 10**9
-_SCOPE = layout.SCOPES["process"]
-_Stamp = tuple[Any, int]  # an event, and a tick that it cannot have passed before
+# The device's spans go on two threads of their own, with ids that no real thread has.
+_PHASES_TID = 0x7F00_0000
+_COLLECTIVES_TID = _PHASES_TID + 1
+_MAX_PENDING_INTERVALS = 4096  # for each group
+_COLLECTIVES_PER_READ = 16
+_ANCHOR_INTERVAL_NS = 10**9
+_NS_PER_MS = 1e6
+_FLOW_SCOPE = layout.SCOPES["process"]
+
+_Stamp = tuple[Any, int]  # a CUDA event, and a tick that it cannot have passed before
 
 _hook: Hook | None = None
-_cuda: Any = None
-_device: _Device | None = None
+_cuda: Any = None  # `torch.cuda`
+_timer: _DeviceTimer | None = None
 
 
 def attach(hook: Hook, cuda: Any) -> None:
+    """Time phases and collectives on the device, from when the job first uses one."""
     global _hook, _cuda
-    _hook, _cuda, loop.on_device = hook, cuda, _begin_phase
-    atexit.register(finish)
+    _hook = hook
+    _cuda = cuda
+    loop.begin_on_device = _begin_phase
+    atexit.register(_finish)
 
 
-def finish() -> None:
-    """What the device has not done by now stays open, and shows as unfinished."""
-    if _device and _device.stream is process.stream and _guarded(_may_record):
-        _device.end_unawaited()
-        _guarded(_device.read)
+def _finish() -> None:
+    """Record what the device has done by exit. The rest stays open, and shows as unfinished."""
+    if _timer and _timer.stream is process.stream and _call_or_switch_off(_may_record):
+        _timer.end_unawaited()
+        _call_or_switch_off(_timer.record_finished)
 
 
 def use(device: Any) -> None:
-    """The model's device is the one that is timed: any other might first need a context."""
-    global _device
+    """Make this the device that is timed, unless one is already.
+
+    It has to be one that the job is using, such as the model's: any other might need a context.
+    """
+    global _timer
     stream = process.current()
-    if stream and _may_record() and not (_device and _device.stream is stream):
-        _device = _guarded(_Device, stream, device)
+    if stream and _may_record() and not (_timer and _timer.stream is stream):
+        _timer = _call_or_switch_off(_DeviceTimer, stream, device)
 
 
-def begin_collective(device: Any, timed: Span, group: str, seq: int) -> Work | None:
+def begin_collective(
+    device: Any, collective_span: Span, group: str, seq: int
+) -> DeviceInterval | None:
+    """Begin to time a collective on its device, or return None if that cannot be done."""
     use(device)
-    if not (_device and _device.device == device and _may_record()):
+    if not (_timer and _timer.device == device and _may_record()):
         return None
-    if not _device.is_in_backward:
-        _device.end_unawaited()
+    if not _timer.is_in_backward:
+        _timer.end_unawaited()
     span(f"enqueued {group}", "device")._instant(layout.COUNTER, 0, seq)
-    work: Work | None = _guarded(Work, _device, timed, group, seq)
-    return work
+    interval: DeviceInterval | None = _call_or_switch_off(
+        DeviceInterval, _timer, collective_span, group, seq
+    )
+    return interval
 
 
 def _begin_phase(name: str) -> Callable[[], None] | None:
-    device = _device
-    if not (device and device.stream is process.stream and _may_record()):
+    timer = _timer
+    if not (timer and timer.stream is process.stream and _may_record()):
         return None
-    device.end_unawaited()
-    _guarded(device.read)
-    work = _guarded(Work, device, span(f"device {name}", "device"))
-    if not work:
+    timer.end_unawaited()
+    _call_or_switch_off(timer.record_finished)
+    interval = _call_or_switch_off(DeviceInterval, timer, span(f"device {name}", "device"))
+    if not interval:
         return None
-    if_cut_short(device.end_unawaited)
-    device.is_in_backward = name == BACKWARD
+    undo_if_interrupted(timer.end_unawaited)
+    timer.is_in_backward = name == BACKWARD
 
-    def end() -> None:
-        work.end()
-        device.end_unawaited()
+    def end_phase() -> None:
+        interval.end()
+        timer.end_unawaited()
 
-    return end
+    return end_phase
 
 
 def _may_record() -> bool:
-    """An event that is recorded or read while a CUDA graph is being captured would spoil it."""
-    return bool(_hook and not _hook.off and not _cuda.is_current_stream_capturing())
+    """Whether events may be used now. They would spoil a CUDA graph that is being captured."""
+    return bool(_hook and not _hook.is_off and not _cuda.is_current_stream_capturing())
 
 
-def _guarded(call: Callable[..., Any], *args: object) -> Any:
+def _call_or_switch_off(function: Callable[..., Any], *args: object) -> Any:
+    """Call a function. If it fails, switch off this hook and not its caller's, and return None."""
     try:
-        return call(*args)
+        return function(*args)
     except Exception as error:
         assert _hook
         _hook.fail(error)
         return None
 
 
-class Work:
-    """From where the current stream is now until `end`. With a group, it is a collective.
+class DeviceInterval:
+    """The device's work from where the current CUDA stream is now until `end` is called.
 
-    A collective is timed for as long as it holds up the stream. When it ends on NCCL's own stream
-    cannot be learnt without its future.
+    With a group it is a collective, which is timed for as long as it holds up the stream. When it
+    ends on NCCL's own stream cannot be learnt without its future.
     """
 
-    def __init__(self, device: _Device, timed: Span, group: str = "", seq: int = 0) -> None:
-        self._device, self.timed, self.group, self.seq = device, timed, group, seq
-        self.step = device.stream.ring.header[layout.STEP]
+    def __init__(
+        self, timer: _DeviceTimer, device_span: Span, group: str = "", seq: int = 0
+    ) -> None:
+        self._timer = timer
+        self.span = device_span
+        self.group = group
+        self.seq = seq
+        self.step = timer.stream.ring.header[layout.STEP]
         self.is_overlapped = False  # The stream is not known to have waited for it.
-        self._launch = None
+        self._launch_span = None
         if group:
-            self._launch = span(f"launch {timed._parts()[0]}", "launch")
-            if_cut_short(self.launched)
-            self._launch.__enter__()
-        device.works += 1
-        self.flow = span("launch", "flow", key=device.works)
-        self.flow._instant(layout.FLOW_START, _SCOPE, 0.0)
-        self.first = device.stamp()
-        self.last: _Stamp | None = None
+            name, _, _ = device_span._parts()
+            self._launch_span = span(f"launch {name}", "launch")
+            undo_if_interrupted(self.end_launch)
+            self._launch_span.__enter__()
+        timer.interval_count += 1
+        self.flow = span("launch", "flow", key=timer.interval_count)
+        self.flow._instant(layout.FLOW_START, _FLOW_SCOPE, 0.0)
+        self.start_stamp = timer.stamp()
+        self.end_stamp: _Stamp | None = None
         if group:
-            timed._range()  # It shows as open until the device is seen to have done it.
+            device_span._range()  # It shows as open until the device is seen to have done it.
 
-    def launched(self) -> None:
-        if self._launch:
-            self._launch.__exit__()
+    def end_launch(self) -> None:
+        """End the host's span for the call that launches a collective."""
+        if self._launch_span:
+            self._launch_span.__exit__()
 
     def restart(self) -> None:
-        """The job begins to wait for it. Until now it has run beside the stream."""
-        if _may_record() and not self.last:
-            self.first = _guarded(self._device.stamp) or self.first
+        """Move the start to now, as the job begins to wait. So far it has run beside the stream."""
+        if _may_record() and not self.end_stamp:
+            self.start_stamp = _call_or_switch_off(self._timer.stamp) or self.start_stamp
 
     def end(self) -> None:
-        if self.last:
+        """End the interval where the current stream is now. Calling it again does nothing."""
+        if self.end_stamp:
             return
-        last = _guarded(self._device.stamp) if _may_record() else None
-        if last:
-            _guarded(self._device.add, self, last)
+        end_stamp = _call_or_switch_off(self._timer.stamp) if _may_record() else None
+        if end_stamp:
+            _call_or_switch_off(self._timer.add_pending, self, end_stamp)
         else:
-            self.timed._cancel()
+            self.span._cancel()
 
     def drop_callback(self) -> Callable[[object], object]:
-        """For a weak reference to NCCL's Work, which the job may let go of without a wait."""
-        return partial(self._device.unawaited.setdefault, self)
+        """Return a native callback for when the job lets go of NCCL's Work without a wait."""
+        return partial(self._timer.unawaited.setdefault, self)
 
 
-class _Device:
-    def __init__(self, stream: Stream, device: Any) -> None:
-        self.stream, self.device, self.works = stream, device, 0
+class _DeviceTimer:
+    """The intervals that one device has yet to finish, and the tie between its clock and ours."""
+
+    def __init__(self, stream: ProcessStream, device: Any) -> None:
+        self.stream = stream
+        self.device = device
+        self.interval_count = 0
         self.is_in_backward = False
-        self.unawaited: dict[Work, object] = {}  # the collectives that the job has let go of
-        self._pending: dict[str, deque[Work]] = {}  # by group, since each completes in order
-        self._spare: list[Any] = []
-        self._idle = _cuda.Stream(device, priority=-1)
-        self._anchor, self._ticks_per_ms, self._anchor_at = self.stamp(self._idle), 0.0, 0
+        self.unawaited: dict[DeviceInterval, object] = {}  # collectives that the job has let go of
+        self._pending: dict[str, deque[DeviceInterval]] = {}  # by group: each completes in order
+        self._spare_events: list[Any] = []
+        self._idle_stream = _cuda.Stream(device, priority=-1)
+        self._anchor = self.stamp(self._idle_stream)
         self._next_anchor: _Stamp | None = None
-        process.add_name(f"CUDA {device.index}", _FIRST_TID)
-        process.add_name(f"CUDA {device.index} collectives", _FIRST_TID + 1)
+        self._anchor_due_ns = 0
+        self._ticks_per_ms = 0.0
+        process.add_name(f"CUDA {device.index}", _PHASES_TID)
+        process.add_name(f"CUDA {device.index} collectives", _COLLECTIVES_TID)
 
-    def stamp(self, on: Any = None) -> _Stamp:
-        event = self._spare.pop() if self._spare else _cuda.Event(enable_timing=True)
-        on, tick = on or _cuda.current_stream(self.device), backend.now()
-        event.record(on)
+    def stamp(self, cuda_stream: Any = None) -> _Stamp:
+        """Record an event on a CUDA stream, by default the current one."""
+        event = self._spare_events.pop() if self._spare_events else _cuda.Event(enable_timing=True)
+        cuda_stream = cuda_stream or _cuda.current_stream(self.device)
+        tick = backend.now()
+        event.record(cuda_stream)
         return event, tick
 
     def end_unawaited(self) -> None:
-        """A backward pass's are DDP's. It computes until its last launch, and then waits."""
-        works = list(self.unawaited)
-        for work in works:
-            work.is_overlapped = not (self.is_in_backward and work is works[-1])
-            work.end()
-            self.unawaited.pop(work, None)
+        """End the collectives that the job has let go of without a wait.
+
+        Those of a backward pass are DDP's, which computes until its last launch and then waits.
+        So only that last one holds up the stream.
+        """
+        intervals = list(self.unawaited)
+        for interval in intervals:
+            interval.is_overlapped = not (self.is_in_backward and interval is intervals[-1])
+            interval.end()
+            self.unawaited.pop(interval, None)
         self.is_in_backward = False
 
-    def add(self, work: Work, last: _Stamp) -> None:
-        queue = self._pending.setdefault(work.group, deque())
-        work.last = last
-        queue.append(work)
-        if len(queue) > _MOST_PENDING:
-            queue.popleft().timed._cancel()
+    def add_pending(self, interval: DeviceInterval, end_stamp: _Stamp) -> None:
+        """Queue an interval, to be recorded once the device has passed its end."""
+        queue = self._pending.setdefault(interval.group, deque())
+        interval.end_stamp = end_stamp
+        queue.append(interval)
+        if len(queue) > _MAX_PENDING_INTERVALS:
+            queue.popleft().span._cancel()
             self.stream.ring.header[layout.DROPPED] += 1
-        if work.group and work.seq % 16 == 0 and not loop.inside:  # There may be no phases.
-            self.read()
+        # Each phase records what is finished, but a job may have no phases.
+        if interval.group and interval.seq % _COLLECTIVES_PER_READ == 0 and not loop.is_in_phase:
+            self.record_finished()
 
-    def read(self) -> None:
-        """Records what the device has finished."""
-        if not self._anchor[0].query():
+    def record_finished(self) -> None:
+        """Record the intervals that the device has finished."""
+        anchor_event, _ = self._anchor
+        if not anchor_event.query():
             return
-        self._move_anchor()
+        self._update_anchor()
         for group, queue in list(self._pending.items()):
-            done = None
-            while queue and queue[0].last and queue[0].last[0].query():
-                done = queue[0]
-                done.timed._cancel()
+            finished = None
+            while queue and queue[0].end_stamp:
+                end_event, _ = queue[0].end_stamp
+                if not end_event.query():
+                    break
+                finished = queue[0]
+                finished.span._cancel()  # First, so that an exception cannot leave it open.
                 self._record(queue.popleft())
-            if done and group:
-                span(f"completed {group}", "device")._instant(layout.COUNTER, 0, done.seq)
+            if finished and group:
+                span(f"completed {group}", "device")._instant(layout.COUNTER, 0, finished.seq)
 
-    def _move_anchor(self) -> None:
-        """An event on an idle stream passes at once, which ties the device's clock to ours."""
-        if self._next_anchor and self._next_anchor[0].query():
-            spent = self._anchor[0]
-            self._anchor, self._next_anchor = self._next_anchor, None
-            self._spare.append(spent)
-        tick, ns, _ = tick_source.read_anchor(self.stream.ring.header[layout.CLOCK])
+    def _update_anchor(self) -> None:
+        """Renew the tie between the clocks: an event on an idle stream passes at once."""
+        if self._next_anchor:
+            next_event, _ = self._next_anchor
+            if next_event.query():
+                old_event, _ = self._anchor
+                self._anchor = self._next_anchor
+                self._next_anchor = None
+                self._spare_events.append(old_event)
+        now_tick, now_ns, _ = tick_source.read_anchor(self.stream.ring.header[layout.CLOCK])
         first_tick, first_ns, _ = self.stream.ring.first_anchor
-        self._ticks_per_ms = (tick - first_tick) / (ns - first_ns) * 1e6
-        if not self._next_anchor and ns >= self._anchor_at:
-            self._next_anchor, self._anchor_at = self.stamp(self._idle), ns + _ANCHOR_NS
+        self._ticks_per_ms = (now_tick - first_tick) / (now_ns - first_ns) * _NS_PER_MS
+        if not self._next_anchor and now_ns >= self._anchor_due_ns:
+            self._next_anchor = self.stamp(self._idle_stream)
+            self._anchor_due_ns = now_ns + _ANCHOR_INTERVAL_NS
 
-    def _record(self, work: Work) -> None:
-        assert work.last
-        (first, launched), (last, _), (anchor, anchored) = work.first, work.last, self._anchor
-        start = max(anchored + round(anchor.elapsed_time(first) * self._ticks_per_ms), launched)
-        length_ms = 0 if work.is_overlapped else max(first.elapsed_time(last), 0)
-        end = min(start + round(length_ms * self._ticks_per_ms), backend.now())
-        start, tid = min(start, end), _FIRST_TID + bool(work.group)
-        work.timed._record(start, end, work.step, tid)
-        work.flow._record(start, 0, work.step, tid, layout.FLOW_END, _SCOPE)
-        self._spare += first, last
+    def _record(self, interval: DeviceInterval) -> None:
+        assert interval.end_stamp
+        start_event, launch_tick = interval.start_stamp
+        end_event, _ = interval.end_stamp
+        anchor_event, anchor_tick = self._anchor
+        since_anchor_ms = anchor_event.elapsed_time(start_event)
+        duration_ms = 0 if interval.is_overlapped else max(start_event.elapsed_time(end_event), 0)
+        # The clocks drift, but the work cannot begin before its launch or end after now.
+        start_tick = max(anchor_tick + round(since_anchor_ms * self._ticks_per_ms), launch_tick)
+        end_tick = min(start_tick + round(duration_ms * self._ticks_per_ms), backend.now())
+        start_tick = min(start_tick, end_tick)
+        tid = _COLLECTIVES_TID if interval.group else _PHASES_TID
+        interval.span._record(start_tick, end_tick, interval.step, tid)
+        interval.flow._record(start_tick, 0, interval.step, tid, layout.FLOW_END, _FLOW_SCOPE)
+        self._spare_events += (start_event, end_event)

@@ -9,43 +9,57 @@ from ticktrace._events import flow_end, flow_start
 from ticktrace._shared import layout
 from ticktrace._stream import process
 from ticktrace._writer import span
-from ticktrace.integrations._hooks import RAISED, End, Hook, if_cut_short
+from ticktrace.integrations._hooks import RAISED, AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._loop import loop
 
-_COUNT = "_ticktrace_batches"
+# Put on a worker's fetcher, for its count of batches, and on an iterator, for each worker's.
+_COUNT_ATTRIBUTE = "_ticktrace_batches"
 
 
 def hook_wait(hook: Hook, module: Any) -> None:
-    hook.patch(module.DataLoader, "__iter__", lambda loader: loop.data(id(loader.dataset)))
-    hook.patch(module._BaseDataLoaderIter, "__next__", lambda it: loop.data(id(it._dataset)))
+    """Time the wait for each batch, and the start of an epoch, which may start workers."""
+
+    def begin_iter(loader: Any) -> AfterCall | None:
+        return loop.data(id(loader.dataset))
+
+    def begin_next(iterator: Any) -> AfterCall | None:
+        return loop.data(id(iterator._dataset))
+
+    hook.patch(module.DataLoader, "__iter__", begin_iter)
+    hook.patch(module._BaseDataLoaderIter, "__next__", begin_next)
 
 
 def hook_workers(hook: Hook, module: Any) -> None:
-    """A worker's batches arrive in the order that it made them, so both sides count alike."""
-    workers, fetchers = module._utils.worker, module._utils.fetch
+    """Time each worker's fetches, draw a flow from each to its step, and sample the queue.
+
+    A worker's batches arrive in the order that it made them, so both ends of a flow count alike.
+    """
+    workers = module._utils.worker
+    fetchers = module._utils.fetch
 
     def begin_worker(*args: Any, **kwargs: Any) -> None:
         process.is_loader = True
 
-    def begin_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> End | None:
+    def begin_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
         if not process.is_loader:
             return None
-        number = vars(fetcher)[_COUNT] = vars(fetcher).get(_COUNT, 0) + 1
-        timed = span("fetch", "data")
-        if_cut_short(timed.__exit__)
-        timed.__enter__()
+        number = vars(fetcher).get(_COUNT_ATTRIBUTE, 0) + 1
+        vars(fetcher)[_COUNT_ATTRIBUTE] = number
+        fetch_span = span("fetch", "data")
+        undo_if_interrupted(fetch_span.__exit__)
+        fetch_span.__enter__()
 
-        def end(result: object) -> None:
+        def end_fetch(result: object) -> None:
             if result is not RAISED:
-                flow_start(f"{os.getpid()}.{number}", "batch", "rank")
-            timed.__exit__()
+                flow_start(f"{os.getpid()}.{number}", "batch", scope="rank")
+            fetch_span.__exit__()
 
-        return end
+        return end_fetch
 
     def begin_epoch(iterator: Any, *args: Any, **kwargs: Any) -> None:
-        vars(iterator)[_COUNT] = [0] * iterator._num_workers
+        vars(iterator)[_COUNT_ATTRIBUTE] = [0] * iterator._num_workers
 
-    def begin_wait(iterator: Any) -> None:
+    def sample_queue(iterator: Any) -> None:
         ready = len(iterator._task_info) - iterator._tasks_outstanding
         ready += iterator._data_queue.qsize()
         capacity = iterator._prefetch_factor * iterator._num_workers
@@ -53,14 +67,15 @@ def hook_workers(hook: Hook, module: Any) -> None:
             depth = span("prefetch queue", "data", capacity=capacity)
             depth._instant(layout.COUNTER, 0, min(max(ready, 0), capacity))
 
-    def take(iterator: Any, data: Any, worker: int) -> None:
-        if counts := vars(iterator).get(_COUNT):
+    def receive_batch(iterator: Any, data: Any, worker: int) -> None:
+        counts = vars(iterator).get(_COUNT_ATTRIBUTE)
+        if counts:
             counts[worker] += 1
-            flow_end(f"{iterator._workers[worker].pid}.{counts[worker]}", "batch", "rank")
+            flow_end(f"{iterator._workers[worker].pid}.{counts[worker]}", "batch", scope="rank")
 
     hook.patch(workers, "_worker_loop", begin_worker)
     hook.patch(fetchers._MapDatasetFetcher, "fetch", begin_fetch)
     hook.patch(fetchers._IterableDatasetFetcher, "fetch", begin_fetch)
     hook.patch(module._MultiProcessingDataLoaderIter, "_reset", begin_epoch)
-    hook.patch(module._MultiProcessingDataLoaderIter, "_next_data", begin_wait)
-    hook.patch(module._MultiProcessingDataLoaderIter, "_process_data", take)
+    hook.patch(module._MultiProcessingDataLoaderIter, "_next_data", sample_queue)
+    hook.patch(module._MultiProcessingDataLoaderIter, "_process_data", receive_batch)

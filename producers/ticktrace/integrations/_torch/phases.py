@@ -6,22 +6,28 @@ import functools
 from typing import Any
 
 from ticktrace._compiler import compiling
-from ticktrace.integrations._hooks import End, Hook, if_cut_short
+from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._loop import loop
 from ticktrace.integrations._torch import cuda
 
-_STOCK_CALL = ("_compiled_call_impl", "_call_impl")
+# The names that PyTorch's own `Module.__call__` uses, if nothing else has replaced it.
+_STOCK_CALL_NAMES = ("_compiled_call_impl", "_call_impl")
 
 
 def hook_forward(hook: Hook, torch: Any) -> None:
-    """PyTorch's own global hooks slow every module down, and break `torch.compile`."""
-    original, has_gradients = torch.nn.Module.__call__, torch.is_grad_enabled
+    """Time each outermost call of a module, by replacing `Module.__call__`.
+
+    PyTorch's own global hooks would slow every module down, and break `torch.compile`.
+    """
+    original = torch.nn.Module.__call__
+    has_gradients = torch.is_grad_enabled
     tracing_context = torch._guards.TracingContext.try_get
 
-    def begin(module: Any, /, *args: Any, **kwargs: Any) -> End | None:
+    def begin(module: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
         if tracing_context():  # The compiler is trying the module on tensors that are not real.
             return None
-        name, weight = type(module).__name__, _first_weight(module)
+        name = type(module).__name__
+        weight = _first_weight(module)
         if weight is None:
             return loop.loss(name)
         if weight.is_cuda:
@@ -30,11 +36,11 @@ def hook_forward(hook: Hook, torch: Any) -> None:
 
     outermost = hook.wrap(original, begin)
     # A model makes thousands of inner calls, so those skip a frame where that changes nothing.
-    is_stock = original.__code__.co_names == _STOCK_CALL
+    is_stock = original.__code__.co_names == _STOCK_CALL_NAMES
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not compiling() and not loop.inside:
+        if not compiling() and not loop.is_in_phase:
             return outermost(self, *args, **kwargs)
         if is_stock and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
@@ -44,59 +50,75 @@ def hook_forward(hook: Hook, torch: Any) -> None:
 
 
 def _first_weight(module: Any) -> Any:
-    """`parameters()` takes ten times as long."""
-    modules, seen = [module], set()
-    while modules:
-        module = modules.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            for weight in module._parameters.values() if hasattr(module, "_parameters") else ():
+    """Return any one weight of a module, or None. `parameters()` takes ten times as long."""
+    to_visit = [module]
+    seen_ids = set()
+    while to_visit:
+        module = to_visit.pop()
+        if module is None or id(module) in seen_ids:
+            continue
+        seen_ids.add(id(module))
+        if hasattr(module, "_parameters"):
+            for weight in module._parameters.values():
                 if weight is not None:
                     return weight
-            modules += module._modules.values() if hasattr(module, "_modules") else ()
+        if hasattr(module, "_modules"):
+            to_visit += module._modules.values()
     return None
 
 
 def hook_backward(hook: Hook, torch: Any) -> None:
+    """Time `torch.autograd.backward`, which `Tensor.backward` calls too."""
     tracing_context = torch._guards.TracingContext.try_get
-    hook.patch(
-        torch.autograd, "backward", lambda *a, **k: None if tracing_context() else loop.backward()
-    )
+
+    def begin(*args: Any, **kwargs: Any) -> AfterCall | None:
+        return None if tracing_context() else loop.backward()
+
+    hook.patch(torch.autograd, "backward", begin)
     keep_scriptable(torch, torch.autograd.backward)
 
 
 def keep_scriptable(torch: Any, wrapper: Any) -> None:
-    """TorchScript knows its built-in functions by identity."""
-    if operator := torch.jit._builtins._find_builtin(wrapper.__wrapped__):
+    """Register a wrapper with TorchScript, which knows its built-in functions by identity."""
+    operator = torch.jit._builtins._find_builtin(wrapper.__wrapped__)
+    if operator:
         torch.jit._builtins._register_builtin(wrapper, operator)
 
 
 def hook_optimizers(hook: Hook, torch: Any) -> None:
-    """Not the global step hooks: they miss an exception, and are compiled with the step."""
-    base, in_closure = torch.optim.Optimizer, set[int]()
-    add_own_hooks = base.profile_hook_step
+    """Time the `step` of each optimizer that is made from now on.
 
-    def begin(optimizer: Any, /, *args: Any, **kwargs: Any) -> End | None:
+    PyTorch's global step hooks would miss an exception, and be compiled with the step.
+    """
+    optimizer_type = torch.optim.Optimizer
+    add_pytorch_hooks = optimizer_type.profile_hook_step
+    in_closure: set[int] = set()  # the id of the optimizer whose step is running a closure
+
+    def begin(optimizer: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
         if in_closure:
             return lambda result: loop.note_update(optimizer)
-        if not callable(args[0] if args else kwargs.get("closure")):
+        closure = args[0] if args else kwargs.get("closure")
+        if not callable(closure):
             return loop.optimizer(optimizer)
 
         def after_closure(result: object) -> None:
-            """The closure has run forward and backward, and the update is what came after."""
+            """Record as the update what came after the closure's forward and backward passes."""
             in_closure.clear()
-            if end := loop.optimizer(optimizer, since_last_phase=True):
-                end(result)
+            end_phase = loop.optimizer(optimizer, since_last_phase=True)
+            if end_phase:
+                end_phase(result)
 
-        if_cut_short(in_closure.clear)
+        undo_if_interrupted(in_closure.clear)
         in_closure.add(id(optimizer))
         return after_closure
 
-    def begin_scaled(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> End | None:
-        """An update that the scaler skips still ends a step."""
+    def begin_scaled(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
+        """Time the scaler's step, since an update that it skips still ends a training step."""
         # Libraries wrap the optimizer, and it is the inner one that they step without a scaler.
         return begin(getattr(optimizer, "optimizer", optimizer), *args, **kwargs)
 
-    hook.patch(base, "_patch_step_function", loop.add_optimizer)
+    hook.patch(optimizer_type, "_patch_step_function", loop.add_optimizer)
     hook.patch(torch.amp.GradScaler, "step", begin_scaled)
-    base.profile_hook_step = staticmethod(lambda step: hook.wrap(add_own_hooks(step), begin))
+    optimizer_type.profile_hook_step = staticmethod(
+        lambda step: hook.wrap(add_pytorch_hooks(step), begin)
+    )
