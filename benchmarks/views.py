@@ -12,12 +12,8 @@ from ticktrace_loadgen import sending
 from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
 from ticktrace_loadgen.shape import JobShape
-from ticktrace_query import _report, _source
-from ticktrace_reports import trace_file
+from ticktrace_query import Traces
 from ticktrace_settings.settings import Settings
-from ticktrace_store.reader import Query
-from ticktrace_store.selection import Patterns
-from ticktrace_store.traces import WRITERS
 
 RANKS, SPANS, STEPS_IN_FILE, FILES, RUNS = 16, 20, 64, 2, 7
 
@@ -40,15 +36,16 @@ def fill(folder, times):
 
 
 def export(settings, steps):
-    reader, attempt = _source.open_job(settings, "j", None)
-    query = Query(_source.of_ranks(attempt, [(0, 7)]), [(steps // 2, steps // 2 + 9)])
-    drawn = trace_file.draw(io.BytesIO(), WRITERS[".pftrace"], reader, query, Patterns([], []))
-    assert drawn.counts == {"span": 8 * 10 * SPANS}
+    trace = (
+        Traces(settings).job("j").trace(ranks=range(8), steps=range(steps // 2, steps // 2 + 10))
+    )
+    trace.write(io.BytesIO(), "pftrace")
+    assert trace.counts == {"span": 8 * 10 * SPANS}
 
 
 def last_steps(settings, steps):
-    made = _report.of_store(settings, *_source.open_job(settings, "j", None), last=100)
-    assert len(made.times) in (99, 100)
+    report = Traces(settings).job("j").report(last=100)
+    assert len(report.step_numbers) in (99, 100)
 
 
 def rows():

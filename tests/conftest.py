@@ -105,6 +105,15 @@ def pythons():
     return list(found.values())
 
 
+@pytest.fixture(autouse=True)
+def no_hidden_diagnosis_error(request, caplog):
+    """A rule that raises finds nothing, which a test of a healthy job would take for a pass."""
+    yield
+    errors = [each for each in caplog.get_records("call") if each.name == "ticktrace.diagnosis"]
+    if not request.node.get_closest_marker("breaks_diagnosis"):
+        assert errors == []
+
+
 @pytest.fixture
 def local(tmp_path):
     """ticktrace on the embedded log, in a folder of its own."""

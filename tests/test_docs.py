@@ -8,8 +8,7 @@ import typer
 import ticktrace
 from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace.integrations._hooks import NAMES as HOOKS
-from ticktrace_analysis import blind_spots
-from ticktrace_analysis.findings import KINDS
+from ticktrace_analysis import blind_spots, rules
 from ticktrace_cli.main import app
 from ticktrace_schemas.metrics import CATALOGUE
 from ticktrace_store.table import SCHEMA
@@ -46,7 +45,9 @@ def test_every_function_variable_and_column_is_documented():
     assert [name for name in ticktrace.__all__ if f"| `{name}" not in page("api")] == []
     assert [name for name in vars(CaptureSettings()) if f"`{name}`" not in page("captures")] == []
     assert [
-        name for name in (*KINDS, *blind_spots.KINDS) if f"`{name}`" not in page("diagnosis")
+        name
+        for name in (*rules.kinds(), *blind_spots.KINDS)
+        if f"`{name}`" not in page("diagnosis")
     ] == []
     assert [name for name in HOOKS if f"`{name}`" not in page("hooks")] == []
     assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from ticktrace_analysis.findings import BlindSpot, RenderedFinding, name_ranks
+import numpy as np
+
+from ticktrace_analysis.findings import BlindSpot, RenderedFinding
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.rules import endings
+from ticktrace_analysis.wording import name_ranks, seconds
 
 KINDS = (
+    "diagnosis_error",
     "ambiguous_trainers",
     "missing_ranks",
     "missing_attempts",
@@ -19,11 +22,13 @@ KINDS = (
     "truncated",
 )
 _MAX_RANKS = 1 << 20
+_MAX_ERROR_CHARACTERS = 200
 
 
 def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
-    """Those of the job's own trace, and then those of the view that has read it."""
+    """The blind spots of a diagnosed job: its trace's, and then those of the view that read it."""
     return [
+        *_diagnosis_errors(job),
         *_ambiguous_trainers(job),
         *_missing_ranks(job),
         *_missing_attempts(job),
@@ -33,6 +38,22 @@ def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
         *_ended_while_stalled(job, findings),
         *job.view_limits,
     ]
+
+
+def _diagnosis_errors(job: JobModel) -> Iterator[BlindSpot]:
+    errors = job.history.errors
+    for name, error in errors.failed_rules.items():
+        yield BlindSpot(
+            "diagnosis_error",
+            f"The rule `{name}` failed, so what it looks for would be missed. This is a fault in"
+            f" ticktrace: {error[:_MAX_ERROR_CHARACTERS]}",
+        )
+    for name, error in errors.failed_sources.items():
+        yield BlindSpot(
+            "diagnosis_error",
+            f"Some events could not be read as `{name}`, and are left out. This is a fault in"
+            f" ticktrace: {error[:_MAX_ERROR_CHARACTERS]}",
+        )
 
 
 def _ambiguous_trainers(job: JobModel) -> Iterator[BlindSpot]:
@@ -50,7 +71,7 @@ def _missing_ranks(job: JobModel) -> Iterator[BlindSpot]:
     size = min(max(job.attempt.world_size, max(present) + 1), _MAX_RANKS)
     if len(present) < size:
         absent = [rank for rank in range(size) if rank not in present]
-        verb = "Import" if job.attempt.streams[0].imported else "Trace"
+        verb = "Import" if job.attempt.is_imported else "Trace"
         yield BlindSpot(
             "missing_ranks",
             f"There is no trace of training on {name_ranks(absent)} of {size:,}, where a fault"
@@ -59,26 +80,27 @@ def _missing_ranks(job: JobModel) -> Iterator[BlindSpot]:
 
 
 def _missing_attempts(job: JobModel) -> Iterator[BlindSpot]:
-    if job.attempt.is_first and job.attempt.failures:
+    if job.attempt.is_first and job.attempt.restart_count:
         yield BlindSpot(
             "missing_attempts",
-            f"torchrun's restart count is {job.attempt.failures}, but no earlier attempt was read."
-            " One that fails before its first event is only in the job's own log.",
+            f"torchrun's restart count is {job.attempt.restart_count}, but no earlier attempt was"
+            " read. One that fails before its first event is only in the job's own log.",
         )
 
 
 def _no_steps(job: JobModel) -> Iterator[BlindSpot]:
-    times = job.history.times()
-    if not len(times):
+    if not len(job.history.times()):
         way_out = "Choose other steps." if job.is_excerpt else "Mark steps with `ticktrace.step`."
         yield BlindSpot(
             "no_steps", f"No finished step was seen, so no time was compared. {way_out}"
         )
-    elif stepless := sorted(job.trainers.keys() - job.history.last_step.keys()):
+        return
+    without_steps = job.trainers.keys() - job.history.last_step.keys()
+    if without_steps:
         yield BlindSpot(
             "no_steps",
-            f"No finished step of {name_ranks(stepless)} was seen, so the comparison is without"
-            f" {'them' if stepless[1:] else 'it'}.",
+            f"No finished step of {name_ranks(without_steps)} was seen, so the comparison is"
+            f" without {'them' if len(without_steps) > 1 else 'it'}.",
         )
 
 
@@ -93,7 +115,8 @@ def _no_collectives(job: JobModel) -> Iterator[BlindSpot]:
 
 
 def _missing_events(job: JobModel) -> Iterator[BlindSpot]:
-    if count := sum(dropped + missing for dropped, missing in job.lost.values()):
+    count = sum(dropped + missing for dropped, missing in job.lost_events.values())
+    if count:
         yield BlindSpot(
             "missing_events", f"Events were dropped or have not arrived: {count:,} of them."
         )
@@ -101,11 +124,31 @@ def _missing_events(job: JobModel) -> Iterator[BlindSpot]:
 
 def _ended_while_stalled(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:
     """A job that handles the signal which ends its hang exits like one that has finished."""
-    is_told = any(f.kind == "hang" and f.severity == "critical" for f in findings)
-    if not is_told and (stalled_ns := endings.stalled(job)):
-        seconds = min(stalled_ns.values()) / 1e9
+    if job.attempt.state == "running" or not job.rank_states:
+        return
+    if any(finding.kind == "hang" and finding.severity == "critical" for finding in findings):
+        return
+    stalled_ns = {rank: ns for rank, ns in _idle_at_end_ns(job).items() if ns > job.hang_limit_ns}
+    if stalled_ns:
         yield BlindSpot(
             "ended_while_stalled",
-            f"The job ended after {name_ranks(stalled_ns)} had stood still for {seconds:,.0f} s,"
-            " which may have been a hang. If that was work, put `ticktrace.span` around its parts.",
+            f"The job ended after {name_ranks(stalled_ns)} had stood still for"
+            f" {seconds(min(stalled_ns.values()))}, which may have been a hang. If that was work,"
+            " put `ticktrace.span` around its parts.",
         )
+
+
+def _idle_at_end_ns(job: JobModel) -> dict[int, int]:
+    """By rank, for how long it may have stood still when the job ended.
+
+    A signal's handler that exits closes every span, so a stall may look like a long last step.
+    """
+    states = job.rank_states
+    idle_ns = {rank: state.idle_ns for rank, state in states.items() if not state.is_excused}
+    if len(job.times):
+        # Ranks wait in the next step for one that saves a checkpoint.
+        paused_ns = np.nan_to_num(job.times["pause"][-2:]).max(axis=1).sum()
+        last_step_ns = np.nan_to_num(job.times["step"][-1]) - paused_ns
+        for rank, step_ns in zip(job.times.ranks.tolist(), last_step_ns.tolist(), strict=True):
+            idle_ns[rank] = max(int(step_ns), idle_ns.get(rank, 0))
+    return idle_ns

@@ -1,1 +1,1 @@
-"""Internal. The `ticktrace` command: settings, wiring and views."""
+"""Internal. The `ticktrace` command, and what only it does: running workers and jobs."""

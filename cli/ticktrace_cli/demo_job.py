@@ -15,14 +15,23 @@ from numpy.typing import NDArray
 
 import ticktrace
 
-RANKS, SLOW_RANK, SLOW_STEPS, DELAY_SECONDS = 4, 2, 30, 0.03
-BATCH, FEATURES, HIDDEN, CLASSES, LEARNING_RATE = 256, 64, 128, 10, 0.2
+RANKS = 4
+SLOW_RANK = 2
+MIN_SLOW_STEPS = 30
+DELAY_SECONDS = 0.03
+
+BATCH = 256
+FEATURES = 64
+HIDDEN = 128
+CLASSES = 10
+LEARNING_RATE = 0.2
 WEIGHTS = FEATURES * HIDDEN + HIDDEN * CLASSES
 
 _processes = multiprocessing.get_context("spawn")
 
 
 def load(rank: int, steps: int, queue: Any) -> None:
+    """A loader's process: makes a batch of points around the classes' centres for each step."""
     centres = np.random.default_rng(0).normal(size=(CLASSES, FEATURES)) / 2
     random = np.random.default_rng(rank + 1)
     for number in range(steps):
@@ -34,6 +43,7 @@ def load(rank: int, steps: int, queue: Any) -> None:
 
 
 def all_reduce(gradient: NDArray[Any], rank: int, shared: Any, barrier: Any) -> NDArray[Any]:
+    """Waits for all ranks, and returns the mean of their gradients."""
     gradients = np.frombuffer(shared).reshape(RANKS, WEIGHTS)
     gradients[rank] = gradient
     barrier.wait()
@@ -43,6 +53,7 @@ def all_reduce(gradient: NDArray[Any], rank: int, shared: Any, barrier: Any) -> 
 
 
 def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
+    """A rank's process."""
     ticktrace.init(rank=rank, world_size=RANKS)
     queue = _processes.Queue(2)
     loader = _processes.Process(target=load, args=(rank, steps, queue), daemon=True)
@@ -51,18 +62,20 @@ def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
     first = weights[: FEATURES * HIDDEN].reshape(FEATURES, HIDDEN)
     second = weights[FEATURES * HIDDEN :].reshape(HIDDEN, CLASSES)
 
-    losses, healthy_steps = [], min(steps // 4, steps - SLOW_STEPS)
+    losses = []
+    healthy_steps = min(steps // 4, steps - MIN_SLOW_STEPS)
     for number, inputs, labels in ticktrace.steps(queue.get(timeout=60) for _ in range(steps)):
         with ticktrace.span("forward", category="model"):
             ticktrace.flow_end(number, name="batch", scope="rank")
             hidden = np.maximum(inputs @ first, 0)
-            odds = np.exp(hidden @ second)
-            odds /= odds.sum(axis=1, keepdims=True)
-            losses.append(-np.log(odds[np.arange(BATCH), labels]).mean())
+            probabilities = np.exp(hidden @ second)
+            probabilities /= probabilities.sum(axis=1, keepdims=True)
+            losses.append(-np.log(probabilities[np.arange(BATCH), labels]).mean())
         with ticktrace.span("backward", category="model"):
-            error = (odds - np.eye(CLASSES)[labels]) / BATCH
-            parts = inputs.T @ (error @ second.T * (hidden > 0)), hidden.T @ error
-            gradient = np.concatenate([part.ravel() for part in parts])
+            error = (probabilities - np.eye(CLASSES)[labels]) / BATCH
+            hidden_error = np.where(hidden > 0, error @ second.T, 0)
+            by_layer = [inputs.T @ hidden_error, hidden.T @ error]
+            gradient = np.concatenate([layer.ravel() for layer in by_layer])
             if rank == SLOW_RANK and number >= healthy_steps:  # as if its device were throttled
                 time.sleep(DELAY_SECONDS)
         with ticktrace.collective("all_reduce", bytes=gradient.nbytes):
@@ -78,13 +91,14 @@ def train(rank: int, steps: int, shared: Any, barrier: Any) -> None:
 
 
 def main(steps: int) -> int:
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
-    shared, barrier = (
-        _processes.RawArray("d", RANKS * WEIGHTS),
-        _processes.Barrier(RANKS, timeout=60),
-    )
+    """Runs all ranks, and returns the exit code."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"
+    shared = _processes.RawArray("d", RANKS * WEIGHTS)
+    barrier = _processes.Barrier(RANKS, timeout=60)
     ranks = [
-        _processes.Process(target=train, args=(r, steps, shared, barrier)) for r in range(RANKS)
+        _processes.Process(target=train, args=(rank, steps, shared, barrier))
+        for rank in range(RANKS)
     ]
     for process in ranks:
         process.start()

@@ -41,7 +41,8 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_USE, _OPERATE = "Trace and look", "Run the pipeline"
+_USE = "Trace and look"
+_OPERATE = "Run the pipeline"
 app.command(rich_help_panel=_USE)(demo.demo)
 app.command(rich_help_panel=_USE, context_settings={"allow_interspersed_args": False})(run.run)
 app.command(rich_help_panel=_USE)(report.report)
@@ -81,10 +82,13 @@ def _options(
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and turns an expected error into an exit code."""
     console.set_up_logging()
     gc.set_threshold(50_000)  # Imports, pairing and exports hold many objects and make few cycles.
     try:
         app(prog_name="ticktrace")
     except (BadInput, RetryLater, Stopped, OSError) as error:
+        for note in getattr(error, "__notes__", ()):
+            console.say(note)
         console.say(str(error))
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -6,10 +6,15 @@ from grafana_foundation_sdk.models import dashboard as models
 
 from devtools.dashboards import parts
 from devtools.dashboards.parts import graph, listing, number, stacked, web_link
-from ticktrace_analysis.model.episodes import CRITICAL, WARNING
+from ticktrace_analysis.model.episodes import CRITICAL_SHARE, WARNING_SHARE
 
 _MOST_RANKS = 32
-_SHADES = {WARNING / 2: "#f8cd7e", WARNING: "#f09a3e", CRITICAL: "#d9532b", 2 * CRITICAL: "#9c1c1c"}
+_SHADES = {
+    WARNING_SHARE / 2: "#f8cd7e",
+    WARNING_SHARE: "#f09a3e",
+    CRITICAL_SHARE: "#d9532b",
+    2 * CRITICAL_SHARE: "#9c1c1c",
+}
 
 
 def _of(*labels: str) -> str:
@@ -98,7 +103,12 @@ def board() -> dashboard.Dashboard:
     panels = [
         number("Ranks", "none", f"count(ticktrace_rank_steps_total{_of()})"),
         number("Step", "s", step),
-        number("Latest rank", "percentunit", f"max(ticktrace_rank_lateness_ratio{_of()})", WARNING),
+        number(
+            "Latest rank",
+            "percentunit",
+            f"max(ticktrace_rank_lateness_ratio{_of()})",
+            WARNING_SHARE,
+        ),
         number("Oldest heartbeat", "s", f"time() - {seen}", bad_from=60),
         listing(
             "Findings",

@@ -1,5 +1,5 @@
-"""Lets Python load collectives with `ranks` that users have pickled under this module name."""
+"""Users' pickles of collectives name this module and its class, so neither may move."""
 
-from ticktrace._shared.text import Encoded
 
-__all__ = ["Encoded"]
+class Encoded(str):
+    """Text that is JSON already, and is written as it is. Pickled collectives name this class."""

@@ -15,9 +15,10 @@ from ticktrace import _collector
 from ticktrace._decorate import decorate, is_function
 from ticktrace._shared import layout
 from ticktrace._shared.interrupts import raise_if_from_handler
-from ticktrace._shared.text import Encoded, as_name
+from ticktrace._shared.text import as_name
 from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
+from ticktrace._text import Encoded
 from ticktrace._writer import span
 
 TYPE_CHECKING = False

@@ -1,103 +1,102 @@
 """One `ticktrace import`: what it reads, what it says of each file, and how it ends."""
 
-import hashlib
-import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from ticktrace_cli import console
-from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import StopSignals
-from ticktrace_cli.workers.pipeline import Pipeline
 from ticktrace_importers import archives, folders, sources
 from ticktrace_importers.following import FolderWatcher
 from ticktrace_importers.formats import OtherJson, Summary
-from ticktrace_importers.parallel import import_all
+from ticktrace_importers.parallel import Destination, ImportResult, import_all
 from ticktrace_importers.sources import Source
-from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_settings.settings import Settings
 
-_POLL_SECONDS = 0.5
-_Shown = Callable[[object], str]  # makes a path or a message the text that the user sees
+_MIN_POLL_SECONDS = 0.5
+_MAX_POLL_SECONDS = 5.0
+
+# Turns a path or a message into the text that the user sees, which has an archive's own path.
+_Display = Callable[[object], str]
 
 
-@dataclass
+class ImportOutput(NamedTuple):
+    """How an import talks to its user."""
+
+    result: Callable[[str], None]  # takes a line about a file that is imported
+    problem: Callable[[str], None]  # takes a warning or an error
+    progress: Callable[[], AbstractContextManager[Callable[[int, int], None]]]
+
+
 class ImportRun:
-    settings: Settings
-    job: str
-    attempt: str
-    rank: int | None
-    parallel: int | None
-    _imported: set[Path] = field(default_factory=set)
-    _failed: dict[Path, str] = field(default_factory=dict)
+    """Imports files, folders and archives. A file that fails is named, and the rest go on."""
 
-    @contextmanager
-    def storing(self, files: wiring.RollingFormat, wait: bool, timeout: float) -> Iterator[None]:
-        is_embedded = not self.settings.brokers
-        with closing(Pipeline(self.settings, files, is_frugal=True)) as pipeline:
-            yield
-            if self._imported:
-                pipeline.flush(
-                    [self.job], wait or is_embedded, math.inf if is_embedded else timeout
-                )
+    def __init__(
+        self, destination: Destination, rank: int | None, parallel: int | None, output: ImportOutput
+    ) -> None:
+        """`rank` overrides every file's own. `parallel` is how many files to read at once."""
+        self.imported: set[Path] = set()
+        self._failed: dict[Path, str] = {}  # each with its last error
+        self._destination = destination
+        self._rank = rank
+        self._parallel = parallel
+        self._output = output
 
     def once(self, paths: list[Path]) -> None:
-        found = {path: sources.find(path) for path in paths}
-        every = sorted((s for each in found.values() for s in each), key=lambda s: s.named)
-        unique = list({source.path.resolve(): source for source in every}.values())
-        packed = [source.path for source in unique if archives.is_one(source.path)]
-        self._import_together([source for source in unique if source.path not in packed])
+        """Imports these files, and all that is below these folders."""
+        by_path = {path: sources.find(path) for path in paths}
+        every = [source for of_path in by_path.values() for source in of_path]
+        every.sort(key=lambda source: source.named)  # Of a file found twice, the named one wins.
+        distinct = list({source.path.resolve(): source for source in every}.values())
+        packed = [source.path for source in distinct if archives.is_one(source.path)]
+        self._import_together([source for source in distinct if source.path not in packed])
         for path in packed:
             self._import_archive(path)
-        told = self._imported | self._failed.keys() | {path.resolve() for path in packed}
-        for path, each in found.items():
-            if not any(source.path.resolve() in told for source in each):
+
+        reported = self.imported | self._failed.keys() | {path.resolve() for path in packed}
+        for path, of_path in by_path.items():
+            if not any(source.path.resolve() in reported for source in of_path):
                 self._fail(path, f"{path}: the folder has no trace, profile or dump")
 
-    def follow(self, paths: list[Path], prefix: str) -> None:
-        """A folder need not be there yet. The journal goes by the `prefix` that the user gave."""
-        if file := next((path for path in paths if path.is_file()), None):
-            raise BadInput(f"{file}: --follow takes folders")
-        settings, signals = self.settings, StopSignals()
-        key = repr((self.job, self.attempt, self.rank, settings.brokers, prefix))
-        name = hashlib.sha256((key + repr(sorted(p.resolve() for p in paths))).encode()).hexdigest()
-        journal = settings.data_dir / "follow" / f"{name[:16]}.json"
-        watch = FolderWatcher(paths, journal, Access.of(settings.data_dir))
-        while not signals.have_come:
+    def follow(self, watcher: FolderWatcher, should_stop: Callable[[], bool]) -> None:
+        """Imports whatever is due, again and again. It rests for as long as it has worked."""
+        while not should_stop():
             began = time.monotonic()
             try:
-                self._import_due(watch)
+                self._import_due(watcher)
             except RetryLater as error:
-                console.say(f"{error}; trying again")
-            time.sleep(min(max(time.monotonic() - began, _POLL_SECONDS), 10 * _POLL_SECONDS))
+                self._output.problem(f"{error}; trying again")
+            worked_seconds = time.monotonic() - began
+            time.sleep(min(max(worked_seconds, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS))
 
     def raise_if_any_failed(self) -> None:
+        """Raises BadInput with the count of the files that were not imported."""
         if self._failed:
-            count = len(self._imported | self._failed.keys())
-            whole = " whole" * bool(self._imported & self._failed.keys())
-            raise BadInput(f"{len(self._failed)} of {count} files were not imported{whole}")
+            total = len(self.imported | self._failed.keys())
+            outcome = "imported whole" if self.imported & self._failed.keys() else "imported"
+            raise BadInput(f"{len(self._failed)} of {total} files were not {outcome}")
 
-    def _import_due(self, watch: FolderWatcher) -> None:
-        due = watch.due()
+    def _import_due(self, watcher: FolderWatcher) -> None:
+        due = watcher.due()
         packed = [source for source in due if archives.is_one(source.path)]
         plain = [source for source in due if source not in packed]
-        for source, result in self._import(plain, self.parallel or 1):
+        for source, result in self._import(plain, self._parallel or 1):
             position = result.position if isinstance(result, Summary) else None
-            watch.note(source, position, source.path.resolve() not in self._failed)
+            watcher.note_result(source, position, self._is_whole(source))
         for source in packed:
             self._import_archive(source.path)
-            watch.note(source, None, source.path.resolve() not in self._failed)
+            watcher.note_result(source, None, self._is_whole(source))
+
+    def _is_whole(self, source: Source) -> bool:
+        return source.path.resolve() not in self._failed
 
     def _import_archive(self, path: Path) -> None:
-        """Imports it as the folder that it holds."""
+        """Imports an archive as the folder that it holds."""
         try:
             with archives.unpacked(path) as unpacked:
                 for member in unpacked.left_out:
-                    console.say(f"skipped {path}/{member}")
+                    self._output.problem(f"skipped {path}/{member}")
                 results = self._import_together(sources.find_unpacked(unpacked), unpacked.shown)
         except BadInput as error:
             self._fail(path.resolve(), str(error))
@@ -107,54 +106,64 @@ class ImportRun:
         else:
             self._failed.pop(path.resolve(), None)
 
-    def _import_together(
-        self, found: list[Source], shown: _Shown = str
-    ) -> list[Summary | BadInput]:
-        """Imports the files whose events are in no other, and warns if their ranks are in doubt."""
-        for path, other in (covered := sources.covered(found)).items():
-            console.say(shown(f"skipped {path}: its events are in {other}"))
-        chosen = [source for source in found if source.path not in covered]
-        done = list(self._import(chosen, self.parallel, shown))
-        unplaced = {
+    def _import_together(self, files: list[Source], display: _Display = str) -> list[ImportResult]:
+        """Imports those of the files whose events are in no other."""
+        duplicates = sources.covered(files)
+        for path, other in duplicates.items():
+            self._output.problem(display(f"skipped {path}: its events are in {other}"))
+        chosen = [source for source in files if source.path not in duplicates]
+        results = list(self._import(chosen, self._parallel, display))
+        if self._rank is None:
+            self._warn_of_rankless_folders(results)
+        return [result for _, result in results]
+
+    def _warn_of_rankless_folders(self, results: list[tuple[Source, ImportResult]]) -> None:
+        """Profiles that lie side by side and name no rank may be those of different ranks."""
+        rankless = {
             folders.root(source.path)
-            for source, result in done
+            for source, result in results
             if isinstance(result, Summary) and source.rank is None and result.rank == 0
             if folders.step(source.path) is None
         }
-        if len({root.parent for root in unplaced}) < len(unplaced) and self.rank is None:
-            console.say(
-                f"warning: {len(unplaced)} folders name no rank, and are all rank 0; if they are"
+        if len({folder.parent for folder in rankless}) < len(rankless):
+            self._output.problem(
+                f"warning: {len(rankless)} folders name no rank, and are all rank 0; if they are"
                 " ranks, name them rank0, rank1 and so on, or import each with --rank"
             )
-        return [result for _, result in done]
 
     def _import(
-        self, found: list[Source], parallel: int | None, shown: _Shown = str
-    ) -> Iterator[tuple[Source, Summary | BadInput]]:
-        found = [replace(source, given_rank=self.rank) for source in found]
-        for source, result in import_all(self.settings, found, self.job, self.attempt, parallel):
-            name = shown(source.path)
-            path = Path(name).resolve()
-            if isinstance(result, Summary):
-                self._imported.add(path)
-                skipped = "".join(f"; skipped {n:,} {what}" for what, n in result.skipped.items())
-                told = f"{name}: rank {result.rank}, {result.events:,} events{skipped}"
-                if result.events or not source.before:
-                    print(console.printable(told), flush=True)
-                if result.warning:
-                    console.say(f"warning: {name}: {result.warning}")
-                if result.fault:
-                    self._fail(path, f"{shown(result.fault)}; the records before that are imported")
-                else:
-                    self._failed.pop(path, None)
-            elif isinstance(result, OtherJson) and not source.named:
-                console.say(f"skipped {shown(result)}")
-                self._failed.pop(path, None)
-            else:
-                self._fail(path, shown(result))
-            yield source, result
+        self, files: list[Source], parallel: int | None, display: _Display = str
+    ) -> Iterator[tuple[Source, ImportResult]]:
+        files = [replace(source, given_rank=self._rank) for source in files]
+        with self._output.progress() as progress:
+            for source, result in import_all(files, self._destination, parallel, progress):
+                self._report(source, result, display)
+                yield source, result
+
+    def _report(self, source: Source, result: ImportResult, display: _Display) -> None:
+        name = display(source.path)
+        path = Path(name).resolve()
+        if isinstance(result, OtherJson) and not source.named:
+            self._output.problem(f"skipped {display(result)}")
+            self._failed.pop(path, None)
+            return
+        if not isinstance(result, Summary):
+            self._fail(path, display(result))
+            return
+
+        self.imported.add(path)
+        if result.events or not source.before:
+            skipped = (f"; skipped {count:,} {what}" for what, count in result.skipped.items())
+            counts = f"{result.events:,} events{''.join(skipped)}"
+            self._output.result(f"{name}: rank {result.rank}, {counts}")
+        if result.warning:
+            self._output.problem(f"warning: {name}: {result.warning}")
+        if result.fault:
+            self._fail(path, f"{display(result.fault)}; the records before that are imported")
+        else:
+            self._failed.pop(path, None)
 
     def _fail(self, path: Path, message: str) -> None:
-        if self._failed.get(path) != message:
-            console.say(message)
+        if self._failed.get(path) != message:  # A followed file may fail again and again.
+            self._output.problem(message)
         self._failed[path] = message

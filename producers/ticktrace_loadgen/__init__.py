@@ -1,1 +1,1 @@
-"""`ticktrace loadgen`: a simulated cluster, whose hosts publish as shippers do."""
+"""Internal. `ticktrace loadgen`: a simulated cluster, whose hosts publish as shippers do."""

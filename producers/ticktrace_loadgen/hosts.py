@@ -4,116 +4,177 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ticktrace_loadgen.job import NEVER, SimulatedJob
+from ticktrace_loadgen.job import NEVER, SimulatedJob, StepEvent
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, Strings
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array, Kind, Role, State
 
-_FIRST_TICK, _TICKS_PER_NS = 10**16, 3
+_FIRST_TICK = 10**16
+_TICKS_PER_NS = 3
+_FIRST_PID = 1000
+_TEXT_COLUMNS = ("name", "category", "args", "key")
+# Each batch's strings begin with the empty one and these.
+_JOB_STRING = 1
+_ATTEMPT_STRING = 2
+_HOST_STRING = 3
+_THREAD_STRING = 4
+# NumPy copies plain bytes far faster than it does structured rows.
+_EVENT_BYTES = f"V{rows.RAW_EVENT.itemsize}"
 
 
 class SimulatedHosts:
+    """The hosts of a simulated job, each with `host_ranks` ranks."""
+
     def __init__(
         self, job: SimulatedJob, name: str, attempt: str, host_ranks: int, start_ns: int
     ) -> None:
-        self._job, self._names, self._start_ns = job, (name, attempt), start_ns
         ranks = job.shape.ranks
-        self._ranks = [slice(at, min(at + host_ranks, ranks)) for at in range(0, ranks, host_ranks)]
-        self._streams = streams = np.zeros(ranks, rows.STREAM)
-        streams["id"] = np.random.default_rng().integers(1 << 63, size=ranks)
-        streams["rank"], streams["world_size"] = np.arange(ranks), ranks
-        streams["pid"], streams["role"] = 1000 + np.arange(ranks) % host_ranks, Role.TRAINER
-        streams["started_ns"] = streams["origin_ns"] = start_ns
-        streams["job"], streams["attempt"], streams["host"], streams["state"] = (
-            1,
-            2,
-            3,
-            State.RUNNING,
-        )
+        self._job = job
+        self._name = name
+        self._attempt = attempt
+        self._start_ns = start_ns
+        self._ranks_of_host = [slice(i, i + host_ranks) for i in range(0, ranks, host_ranks)]
+        self._streams = _streams(ranks, host_ranks, start_ns)
         self._texts = Strings()
-        # By rank and place: the events that some rank has yet to send, and when each ends.
-        self._events, self._ends = np.zeros((ranks, 0), rows.RAW_EVENT), np.zeros((ranks, 0), int)
-        self._first = self._flow_ends = 0
+        # With a row for each rank: the events that some rank has yet to send, and when each ends.
+        self._pending = np.zeros((ranks, 0), rows.RAW_EVENT)
+        self._pending_ends = np.zeros((ranks, 0), int)
+        self._first_pending_index = 0
+        self._flow_ends = 0
 
     def __len__(self) -> int:
-        return len(self._ranks)
+        return len(self._ranks_of_host)
 
     @property
     def events(self) -> int:
+        """How many events all batches so far have had."""
         return int(self._streams["events"].sum())
 
     def batches(self, hosts: range, ns: int, is_last: bool) -> Iterator[tuple[int, Batch]]:
-        """What these hosts have at this time, which never goes back."""
+        """Each of these hosts with its batch at this time of the job, which never goes back."""
         while self._job.now.min() <= ns:
+            self._forget_sent()
             self._add_step()
         texts = self._texts.table()
         for host in hosts:
             yield host, self._batch(host, ns, is_last, texts)
 
-    def _add_step(self) -> None:
-        step, slots = self._job.steps, self._job.step()
-        events, count = (
-            np.zeros((len(self._streams), len(slots)), rows.RAW_EVENT),
-            self._ends.shape[1],
-        )
-        ends = np.stack([slot.end for slot in slots], axis=1)
-        events["index"], events["step"] = self._first + count + np.arange(len(slots)), step
-        events["start"] = _ticks(np.stack([slot.start for slot in slots], axis=1))
-        events["payload"] = _ticks(ends)
-        done = int(self._streams["events"].min()) - self._first
-        self._events, self._first = self._events[:, done:], self._first + done
-        self._forget_texts()
-        for name in ("name", "category", "args"):
-            events[name] = [self._texts(getattr(slot, name)) for slot in slots]
-        events["kind"], events["flags"] = [s.kind for s in slots], [s.flags for s in slots]
-        for at, slot in enumerate(slots):
-            if slot.kind in (Kind.FLOW_START, Kind.FLOW_END):
-                events["key"][:, at], events["payload"][:, at] = (
-                    events["args"][0, at],
-                    self._flow_ends,
-                )
-                self._flow_ends += slot.kind == Kind.FLOW_END
-            elif slot.kind == Kind.PROBE:
-                events["payload"][:, at] = np.asarray(slot.value).view(np.uint64)
-        joined = np.concatenate(
-            [each.view(f"V{events.itemsize}") for each in (self._events, events)], 1
-        )
-        self._events, self._ends = joined.view(rows.RAW_EVENT), np.c_[self._ends[:, done:], ends]
+    def _forget_sent(self) -> None:
+        """Lets go of what all ranks have sent, and of its texts: each step has new arguments."""
+        sent = int(self._streams["events"].min()) - self._first_pending_index
+        self._pending = self._pending[:, sent:]
+        self._pending_ends = self._pending_ends[:, sent:]
+        self._first_pending_index += sent
+        old_texts = self._texts.table()
+        self._texts = Strings()
+        for column in _TEXT_COLUMNS:
+            codes = self._pending[column][0].tolist()
+            self._pending[column] = [self._texts(old_texts[code]) for code in codes]
 
-    def _forget_texts(self) -> None:
-        """Each step has arguments of its own."""
-        old, self._texts = self._texts.table(), Strings()
-        for name in ("name", "category", "args", "key"):
-            self._events[name] = [self._texts(old[n]) for n in self._events[name][0].tolist()]
+    def _add_step(self) -> None:
+        number = self._job.steps
+        step = self._job.next_step()
+        ends = np.stack([event.end for event in step], axis=1)
+        events = np.zeros(ends.shape, rows.RAW_EVENT)
+        next_index = self._first_pending_index + self._pending.shape[1]
+        events["index"] = next_index + np.arange(len(step))
+        events["step"] = number
+        events["start"] = _ticks(np.stack([event.start for event in step], axis=1))
+        events["payload"] = _ticks(ends)
+        for column in ("name", "category", "args"):
+            events[column] = [self._texts(getattr(event, column)) for event in step]
+        events["kind"] = [event.kind for event in step]
+        events["flags"] = [event.flags for event in step]
+        self._set_other_payloads(events, step)
+
+        joined = np.concatenate([self._pending.view(_EVENT_BYTES), events.view(_EVENT_BYTES)], 1)
+        self._pending = joined.view(rows.RAW_EVENT)
+        self._pending_ends = np.c_[self._pending_ends, ends]
+
+    def _set_other_payloads(self, events: Array, step: list[StepEvent]) -> None:
+        """A flow's half has its key and the count of ends, and a probe its value."""
+        for column, event in enumerate(step):
+            if event.kind in (Kind.FLOW_START, Kind.FLOW_END):
+                events["key"][:, column] = events["args"][0, column]
+                events["payload"][:, column] = self._flow_ends
+                if event.kind == Kind.FLOW_END:
+                    self._flow_ends += 1
+            elif event.kind == Kind.PROBE:
+                events["payload"][:, column] = np.asarray(event.value).view(np.uint64)
 
     def _batch(self, host: int, ns: int, is_last: bool, texts: list[str]) -> Batch:
-        own = self._ranks[host]
-        streams, waiting, died_at = self._streams[own], self._events[own], self._job.died_at[own]
-        until = np.minimum(ns, died_at)[:, None]
-        is_new = waiting["index"] >= streams["events"][:, None]
-        has_ended = is_new & (self._ends[own] <= until)
-        is_open = is_new & ~has_ended & (waiting["start"] <= _ticks(until))
-        is_open &= (waiting["kind"] == Kind.SPAN) & (died_at > ns)[:, None] & (not is_last)
-        streams["events"] += has_ended.sum(axis=1).astype(np.uint64)
-        streams["step"] = np.where(is_open, waiting["step"], rows.NO_STEP).max(axis=1)
-        streams["seen_ns"] = self._start_ns + until[:, 0]
-        alive = State.FINISHED if is_last else State.RUNNING
-        streams["state"] = np.where(died_at <= ns, State.DEAD, alive)
+        ranks = self._ranks_of_host[host]
+        streams = self._streams[ranks]
+        pending = self._pending[ranks]
+        is_dead = self._job.died_at[ranks] <= ns
+        alive_until = np.minimum(ns, self._job.died_at[ranks])[:, None]
 
-        chosen = has_ended | is_open
-        events = waiting.view(f"V{waiting.itemsize}")[chosen].view(rows.RAW_EVENT)
-        events["thread"], opened = np.nonzero(chosen)[0], is_open[chosen]
-        events["kind"][opened], events["index"][opened], events["payload"][opened] = Kind.OPEN, 0, 0
-        threads = np.zeros(len(streams), rows.THREAD)
-        threads["stream"], threads["name"] = np.arange(len(streams)), 4
-        threads["pid"] = threads["tid"] = streams["pid"]
-        head = ["", *self._names, f"host-{host}", "MainThread"]
-        for name in ("name", "category", "args", "key"):
-            events[name] += np.uint32(len(head) - 1) * (events[name] > 0)
-        anchor = {"tick": _FIRST_TICK, "rate_ns": 1, "rate_ticks": _TICKS_PER_NS}
-        anchors = rows.one(rows.ANCHOR, anchor | {"wall_ns": self._start_ns})
-        return Batch(head + texts[1:], streams.copy(), threads, Columns.of(events), anchors)
+        is_unsent = pending["index"] >= streams["events"][:, None]
+        has_ended = is_unsent & (self._pending_ends[ranks] <= alive_until)
+        has_begun = is_unsent & (pending["start"] <= _ticks(alive_until))
+        is_open = has_begun & ~has_ended & (pending["kind"] == Kind.SPAN)
+        is_open[is_dead | is_last] = False
+
+        streams["events"] += has_ended.sum(axis=1).astype(np.uint64)
+        streams["step"] = np.where(is_open, pending["step"], rows.NO_STEP).max(axis=1)
+        streams["seen_ns"] = self._start_ns + alive_until[:, 0]
+        streams["state"] = State.FINISHED if is_last else State.RUNNING
+        streams["state"][is_dead] = State.DEAD
+
+        events = _events_to_send(pending, has_ended, is_open)
+        strings = ["", self._name, self._attempt, f"host-{host}", "MainThread", *texts[1:]]
+        return Batch(
+            strings, streams.copy(), _threads(streams), Columns.of(events), self._anchors()
+        )
+
+    def _anchors(self) -> Array:
+        anchor = {
+            "tick": _FIRST_TICK,
+            "wall_ns": self._start_ns,
+            "rate_ns": 1,
+            "rate_ticks": _TICKS_PER_NS,
+        }
+        return rows.one(rows.ANCHOR, anchor)
+
+
+def _streams(ranks: int, host_ranks: int, start_ns: int) -> Array:
+    streams = np.zeros(ranks, rows.STREAM)
+    streams["id"] = np.random.default_rng().integers(1 << 63, size=ranks)
+    streams["job"] = _JOB_STRING
+    streams["attempt"] = _ATTEMPT_STRING
+    streams["host"] = _HOST_STRING
+    streams["rank"] = np.arange(ranks)
+    streams["world_size"] = ranks
+    streams["pid"] = _FIRST_PID + np.arange(ranks) % host_ranks
+    streams["role"] = Role.TRAINER
+    streams["state"] = State.RUNNING
+    streams["started_ns"] = start_ns
+    streams["origin_ns"] = start_ns
+    return streams
+
+
+def _threads(streams: Array) -> Array:
+    threads = np.zeros(len(streams), rows.THREAD)
+    threads["stream"] = np.arange(len(streams))
+    threads["name"] = _THREAD_STRING
+    threads["pid"] = streams["pid"]
+    threads["tid"] = streams["pid"]
+    return threads
+
+
+def _events_to_send(pending: Array, has_ended: Array, is_open: Array) -> Array:
+    """A host's finished events and open spans, as one flat array."""
+    is_sent = has_ended | is_open
+    events: Array = pending.view(_EVENT_BYTES)[is_sent].view(rows.RAW_EVENT)
+    events["thread"] = np.nonzero(is_sent)[0]
+    open_spans = is_open[is_sent]
+    events["kind"][open_spans] = Kind.OPEN
+    events["index"][open_spans] = 0
+    events["payload"][open_spans] = 0
+    for column in _TEXT_COLUMNS:  # The batch's own strings go between the empty one and the rest.
+        events[column] = np.where(events[column] > 0, events[column] + _THREAD_STRING, 0)
+    return events
 
 
 def _ticks(ns: Array) -> Array:

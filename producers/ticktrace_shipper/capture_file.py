@@ -1,4 +1,4 @@
-"""Turns a capture file into a stream. `ticktrace/_capture/recording.py` describes the format."""
+"""Turns a capture file into a stream. `ticktrace/_shared/capture_file.py` has the format."""
 
 import json
 from collections.abc import Generator

@@ -9,16 +9,22 @@ BUCKETS_SECONDS = (
     *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
 )
 
+MetricType = Literal["counter", "gauge", "histogram"]
+
 
 @dataclass(frozen=True)
 class Metric:
+    """A family of series, as Prometheus knows it."""
+
     name: str
-    type: Literal["counter", "gauge", "histogram"]
+    type: MetricType
     labels: tuple[str, ...]
     help: str
 
 
 class Sample(NamedTuple):
+    """The current value of one series. Its labels are the values of its metric's, in order."""
+
     metric: Metric
     labels: tuple[str, ...]
     value: float  # For a histogram, the sum.
@@ -29,14 +35,16 @@ CATALOGUE: list[Metric] = []
 
 
 def _declare(name: str, labels: str, help: str, *, histogram: bool = False) -> Metric:
-    kind: Literal["counter", "gauge", "histogram"] = (
-        "histogram" if histogram else "counter" if name.endswith("_total") else "gauge"
-    )
+    kind: MetricType = "counter" if name.endswith("_total") else "gauge"
+    if histogram:
+        kind = "histogram"
     CATALOGUE.append(Metric(f"ticktrace_{name}", kind, tuple(labels.split()), help))
     return CATALOGUE[-1]
 
 
-_JOB, _RANK, _NAME = "training_job", "training_job rank", "training_job name"
+_JOB = "training_job"
+_RANK = "training_job rank"
+_NAME = "training_job name"
 _TOTAL = "training_job rank since"
 
 EVENTS = _declare(
@@ -74,6 +82,11 @@ FINDING = _declare(
     "1 while a finding holds for the rank.",
 )
 UNWATCHED = _declare("attempts_unwatched", _JOB, "Running attempts that are past the cap.")
+DIAGNOSIS_ERRORS = _declare(
+    "diagnosis_errors_total",
+    "training_job rule",
+    "Exceptions in a rule, or in another part of diagnosis.",
+)
 OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that were past a cap.")
 ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
 SHARDS = _declare("sink_shards", "", "How many active sinks there should be.")

@@ -22,12 +22,12 @@ from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport import tail
 
 FORMAT_VERSION = 1
-_COPY = "shipper.claim"
+_COPY_NAME = "shipper.claim"
 
 
 @contextmanager
-def deciding(settings: Settings) -> Iterator[None]:
-    """One command at a time looks at the claims on a folder's logs, and changes them."""
+def locked_claims(settings: Settings) -> Iterator[None]:
+    """Holds the lock under which a command reads and changes the claims on a folder's logs."""
     path = settings.log_home / "log" / "claims.lock"
     with open(Access.of(settings.log_home).open(path)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -35,33 +35,35 @@ def deciding(settings: Settings) -> Iterator[None]:
 
 
 class Claim:
-    """That on the log of these settings, as it is now."""
+    """The claim on the log of some settings, as it was when this was made."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store: str | None = None  # None: the log is not claimed
         self.has_jobs = False  # Jobs were sent to the store, so what they leave is owed to it.
         self._path = settings.log_home / "log" / f"{settings.prefix}.claim"
-        self._paths = [self._path, settings.ring_dir / _COPY]
+        self._paths = [self._path, settings.ring_dir / _COPY_NAME]
         for path in self._paths:
             if self.store is None:
                 self._read(path)
 
     @property
     def has_log(self) -> bool:
+        """Whether the log exists, or has been removed under a command that holds it."""
         return self.store is not None or self._path.with_suffix(".sqlite").exists()
 
     def is_in_force(self) -> bool:
-        """A command holds it, or its store is owed events."""
+        """Whether a command holds it, or its store is owed events."""
         if self.store is None:
             return False
         return self.is_held() or (self.has_jobs and (self._has_rings() or self.has_events()))
 
     def is_held(self) -> bool:
+        """Whether a running command holds it."""
         return any(map(_is_locked, self._paths))
 
     def has_events(self) -> bool:
-        """Whether the log has any that are in no store yet."""
+        """Whether the log has events that are in no store yet."""
         with closing(self.settings.open_log()) as log:
             return (
                 tail.has_events(log, "convert", Topic.RAW)
@@ -70,7 +72,7 @@ class Claim:
             )
 
     def take(self, has_jobs: bool) -> ExitStack:
-        """Holds it for the settings' store, until what it gives is closed."""
+        """Claims the log for the settings' store, and holds it until the result is closed."""
         settings = self.settings
         has_jobs |= self.has_jobs and self.store == settings.store
         text = json.dumps(
@@ -79,7 +81,7 @@ class Claim:
         descriptors = [Access.of(settings.log_home).open(self._path)]
         with suppress(OSError):  # The job says what is wrong with its ring folder.
             ring_folder.prepare(str(settings.ring_dir))
-            descriptors.append(ring_folder.create(str(settings.ring_dir), _COPY))
+            descriptors.append(ring_folder.create(str(settings.ring_dir), _COPY_NAME))
         held = ExitStack()
         held.callback(_release, settings)
         for descriptor in descriptors:
@@ -89,22 +91,25 @@ class Claim:
         return held
 
     def remove(self) -> None:
+        """Deletes the claim and its copy."""
         for path in self._paths:
             with suppress(OSError):
                 path.unlink()
 
     def _read(self, path: Path) -> None:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            found = json.loads(path.read_bytes())
-            if found["version"] > FORMAT_VERSION:
-                raise BadInput(f"{path}: format {found['version']} needs a newer ticktrace")
-            self.has_jobs = found["has_jobs"]
-            self.store = found["store"]
+            content = json.loads(path.read_bytes())
+            if content["version"] > FORMAT_VERSION:
+                raise BadInput(f"{path}: format {content['version']} needs a newer ticktrace")
+            self.has_jobs = content["has_jobs"]
+            self.store = content["store"]
 
     def _has_rings(self) -> bool:
-        """Of processes that have outlived their `run`."""
+        """Whether there are rings of processes that have outlived their `run`."""
         folder = self.settings.ring_dir
-        for name in ring_names(folder) if folder.is_dir() else ():
+        if not folder.is_dir():
+            return False
+        for name in ring_names(folder):
             with suppress(OSError, ValueError):
                 if RingFile(folder / name).identity.get("run"):
                     return True
@@ -112,8 +117,9 @@ class Claim:
 
 
 def _release(settings: Settings) -> None:
-    with suppress(OSError, RetryLater), deciding(settings):
-        if not (claim := Claim(settings)).is_in_force():
+    with suppress(OSError, RetryLater), locked_claims(settings):
+        claim = Claim(settings)
+        if not claim.is_in_force():
             claim.remove()
 
 

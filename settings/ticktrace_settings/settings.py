@@ -1,16 +1,13 @@
 """What every command takes: from flags, then `TICKTRACE_*` variables, then defaults."""
 
 import functools
-import inspect
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Self
 
 from ticktrace._shared import ring_folder
 from ticktrace_schemas.errors import BadInput
@@ -22,10 +19,13 @@ if TYPE_CHECKING:
 
 DOCTOR_JOB = "ticktrace-doctor"
 HOOK_PATH = str(Path(ring_folder.__file__).resolve().parents[1] / "_hook")
-SPOOL_MEGABYTES, SESSION_SECONDS, HOST_SECONDS = 1000, 15, 1
 
-# By field. Each has a flag and a variable of the same name, but for those in _FLAGS.
-_GENERAL = {
+_SPOOL_MEGABYTES = 1000
+_SESSION_SECONDS = 15
+_HOST_SECONDS = 1
+
+# Each setting's help, by its field.
+GENERAL_HELP = {
     "brokers": "Kafka's `host:port`, or several with commas. Default: the embedded log.",
     "data_dir": f"Folder of the embedded log and the store. Default: {ring_folder.DEFAULT_DIR}.",
     "log_dir": "Another folder for the embedded log. Default: --dir, if that is on a local disk.",
@@ -33,12 +33,12 @@ _GENERAL = {
     "prefix": f"Prefix of topics and groups. Default: {ring_folder.DEFAULT_PREFIX}.",
     "ring_dir": "Folder of the rings. Default: in shared memory, one for each log.",
     "spool_dir": "Where the shipper keeps events while the log is away. Default: /var/tmp.",
-    "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {SPOOL_MEGABYTES}.",
-    "host_seconds": f"Between samples of the host; 0 is none. Default: {HOST_SECONDS}.",
+    "spool_megabytes": f"The spool's cap; 0 is no spool. Default: {_SPOOL_MEGABYTES}.",
+    "host_seconds": f"Between samples of the host; 0 is none. Default: {_HOST_SECONDS}.",
     "profiler_config_dir": "A folder whose profiler_config.json the shipper watches for captures.",
 }
-_KAFKA = {
-    "session_seconds": f"A silent worker is replaced after this. Default: {SESSION_SECONDS}.",
+KAFKA_HELP = {
+    "session_seconds": f"A silent worker is replaced after this. Default: {_SESSION_SECONDS}.",
     "security_protocol": f"{', '.join(PROTOCOLS)}. Default: what the other flags need, with TLS.",
     "tls_ca_file": "Authorities that sign the brokers' certificates. Default: the system's.",
     "tls_cert_file": "This client's certificate, for mutual TLS.",
@@ -48,25 +48,29 @@ _KAFKA = {
     "sasl_username": "The SASL user.",
     "sasl_password_file": "A file with that user's password.",
 }
-_FLAGS = {field: field.replace("_", "-") for field in _GENERAL | _KAFKA}
-_FLAGS |= {"data_dir": "dir", "prefix": "topic-prefix"}
-_OF_WORKERS_ALONE = (
-    *("ring_dir", "spool_dir", "spool_megabytes", "session_seconds"),
-    *("host_seconds", "profiler_config_dir"),
+# Each setting's flag, by its field.
+FLAGS = {field: field.replace("_", "-") for field in GENERAL_HELP | KAFKA_HELP}
+FLAGS |= {"data_dir": "dir", "prefix": "topic-prefix"}
+
+_NOT_FOR_READING = (
+    "ring_dir",
+    "spool_dir",
+    "spool_megabytes",
+    "session_seconds",
+    "host_seconds",
+    "profiler_config_dir",
 )
 
 
-def option(flag: str, help: str, **more: Any) -> Any:
-    """A flag that can also be given as its `TICKTRACE_*` variable."""
-    return typer.Option(f"--{flag}", envvar=variable(flag), help=help, **more)
-
-
 def variable(flag: str) -> str:
+    """The environment variable that stands for a flag."""
     return "TICKTRACE_" + flag.upper().replace("-", "_")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Where a deployment's log, store and rings are, and how to reach them. Paths are absolute."""
+
     brokers: str
     data_dir: Path
     log_dir: Path | None
@@ -81,61 +85,44 @@ class Settings:
     security: Security
 
     @classmethod
-    def resolve(cls, **given: str | None) -> "Settings":
-        brokers, prefix = (
-            given.get("brokers") or "",
-            given.get("prefix") or ring_folder.DEFAULT_PREFIX,
-        )
-        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,199}", prefix):
-            raise BadInput(f"topic prefix is {prefix!r}, expected letters, digits, '.', '_' or '-'")
-        if "@" in brokers or re.search(r"://[^/]*:.*@", given.get("store") or ""):
-            raise BadInput("--brokers and --store take no password; see docs/security.md")
-        for broker in brokers.split(",") if brokers else ():
-            if not re.fullmatch(r"(\[[^]]+\]|[^\s:/]+)(:[0-9]{1,5})?", broker.strip()):
-                raise BadInput(f"broker is {broker!r}, expected host:port")
-        data_dir = _absolute(given.get("data_dir") or ring_folder.DEFAULT_DIR)
-        log_dir = _path(given.get("log_dir"))
-        store = given.get("store") or os.path.join(data_dir, "store")
-        if re.match(r"\w\w+:/([^/]|/?$)", store):
-            raise BadInput(
-                f"store is {store!r}, expected a folder or a URL like s3://bucket/traces"
-            )
-        rings = given.get("ring_dir") or ring_folder.default_path(
-            brokers, prefix, str(log_dir or data_dir)
-        )
-        rings = _absolute(rings)
-        security = {
-            field.name: _absolute(value) if field.name.endswith("_file") else value
-            for field in fields(Security)
-            if (value := given.get(field.name))
-        }
+    def resolve(cls, **texts: str | None) -> Self:
+        """Checks the settings that are given, by field, and fills in the defaults."""
+        brokers = _checked_brokers(texts.get("brokers") or "")
+        prefix = _checked_prefix(texts.get("prefix") or ring_folder.DEFAULT_PREFIX)
+        data_dir = Path(_absolute(texts.get("data_dir") or ring_folder.DEFAULT_DIR))
+        log_dir = _optional_path(texts.get("log_dir"))
+        ring_dir = texts.get("ring_dir")
+        if not ring_dir:
+            ring_dir = ring_folder.default_path(brokers, prefix, str(log_dir or data_dir))
         return cls(
-            brokers,
-            Path(data_dir),
-            log_dir,
-            store if "://" in store else _absolute(store),
-            Path(rings),
-            prefix,
-            _path(given.get("spool_dir")),
-            _number(given, "spool_megabytes", SPOOL_MEGABYTES, 0, 1e9),
-            _number(given, "session_seconds", SESSION_SECONDS, 6, 25),
-            _number(given, "host_seconds", HOST_SECONDS, 0, 86_400),
-            _path(given.get("profiler_config_dir")),
-            Security(**security),
+            brokers=brokers,
+            data_dir=data_dir,
+            log_dir=log_dir,
+            store=_checked_store(texts.get("store") or str(data_dir / "store")),
+            ring_dir=Path(_absolute(ring_dir)),
+            prefix=prefix,
+            spool_dir=_optional_path(texts.get("spool_dir")),
+            spool_megabytes=_number(texts, "spool_megabytes", _SPOOL_MEGABYTES, within=(0, 1e9)),
+            session_seconds=_number(texts, "session_seconds", _SESSION_SECONDS, within=(6, 25)),
+            host_seconds=_number(texts, "host_seconds", _HOST_SECONDS, within=(0, 86_400)),
+            profiler_config_dir=_optional_path(texts.get("profiler_config_dir")),
+            security=_security(texts),
         )
 
     @classmethod
-    def of_variables(cls, variables: Mapping[str, str]) -> "Settings":
-        return cls.resolve(**{f: variables.get(variable(flag)) for f, flag in _FLAGS.items()})
+    def of_variables(cls, variables: Mapping[str, str]) -> Self:
+        """The settings that these `TICKTRACE_*` variables give."""
+        return cls.resolve(**_texts_in(variables))
 
     @property
     def spool(self) -> Path:
-        """Each ring folder has its own, so that no shipper takes events meant for another log."""
-        own = Path(ring_folder.default_spool(str(self.ring_dir)))
-        return (self.spool_dir or own.parent) / own.name
+        """The ring folder's own spool, so that no shipper takes events meant for another log."""
+        default = Path(ring_folder.default_spool(str(self.ring_dir)))
+        return (self.spool_dir or default.parent) / default.name
 
     @property
     def has_default_store(self) -> bool:
+        """Whether the store is the one in the data folder."""
         return self.store == str(self.data_dir / "store")
 
     @functools.cached_property
@@ -148,30 +135,40 @@ class Settings:
         homes = [self.data_dir, *map(Path, ring_folder.local_log_homes(str(self.data_dir)))]
         return next(filter(is_on_local_disk, homes), homes[-1])
 
+    @property
+    def has_log(self) -> bool:
+        """Whether there is a log to read. Opening an embedded one would create it."""
+        return bool(self.brokers) or (self.log_home / "log").is_dir()
+
+    def require_log(self) -> None:
+        """Raises BadInput unless there is a log to read."""
+        if not self.has_log:
+            raise BadInput(
+                f"there is no log in {self.log_home}; run this on the job's host, with its --dir,"
+                " or set --brokers"
+            )
+
     def environment(self) -> dict[str, str]:
-        """For a child process."""
-        ours = {variable(_FLAGS[field]): value for field, value in self._values().items()}
-        inherited = {name: value for name, value in os.environ.items() if name not in ours}
-        return inherited | {name: value for name, value in ours.items() if value}
+        """This process's environment with these settings in it, for a child process."""
+        ours = {variable(FLAGS[field]): text for field, text in self._texts().items()}
+        inherited = {name: text for name, text in os.environ.items() if name not in ours}
+        return inherited | {name: text for name, text in ours.items() if text}
 
     def flags(self) -> list[str]:
-        """Those that another command needs to find the same log and store.
+        """The flags that another command needs to find the same log and store.
 
         A flag is left out where the environment and the flags before it give its value already.
         """
-        given = {field: os.environ.get(variable(flag)) for field, flag in _FLAGS.items()}
+        implied = _texts_in(os.environ)
         flags = []
-        for field, value in self._values().items():
-            if field not in _OF_WORKERS_ALONE and self.resolve(**given)._values()[field] != value:
-                given[field] = value
-                flags.append(f"--{_FLAGS[field]}={value}")
+        for field, text in self._texts().items():
+            if field not in _NOT_FOR_READING and self.resolve(**implied)._texts()[field] != text:
+                implied[field] = text
+                flags.append(f"--{FLAGS[field]}={text}")
         return flags
 
-    def _values(self) -> dict[str, str]:
-        values = vars(self) | vars(self.security)
-        return {field: "" if values[field] is None else str(values[field]) for field in _FLAGS}
-
     def open_log(self) -> Log:
+        """Kafka if there are brokers, and else the embedded log. The caller closes it."""
         if self.brokers:
             from ticktrace_transport.kafka_log import KafkaLog
 
@@ -183,9 +180,55 @@ class Settings:
         return EmbeddedLog(self.log_home, self.prefix)
 
     def open_store(self) -> "Files":
+        """The store's files."""
         from ticktrace_store.files import Files
 
         return Files(self.store, self.data_dir)
+
+    def _texts(self) -> dict[str, str]:
+        """Each setting as its flag would have it, by field."""
+        values = vars(self) | vars(self.security)
+        return {field: "" if values[field] is None else str(values[field]) for field in FLAGS}
+
+
+def _texts_in(variables: Mapping[str, str]) -> dict[str, str | None]:
+    return {field: variables.get(variable(flag)) for field, flag in FLAGS.items()}
+
+
+def _checked_prefix(prefix: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,199}", prefix):
+        raise BadInput(f"topic prefix is {prefix!r}, expected letters, digits, '.', '_' or '-'")
+    return prefix
+
+
+_NO_PASSWORDS = "--brokers and --store take no password; see docs/security.md"
+
+
+def _checked_brokers(brokers: str) -> str:
+    if "@" in brokers:
+        raise BadInput(_NO_PASSWORDS)
+    if brokers:
+        for broker in brokers.split(","):
+            if not re.fullmatch(r"(\[[^]]+\]|[^\s:/]+)(:[0-9]{1,5})?", broker.strip()):
+                raise BadInput(f"broker is {broker!r}, expected host:port")
+    return brokers
+
+
+def _checked_store(store: str) -> str:
+    if re.search(r"://[^/]*:.*@", store):
+        raise BadInput(_NO_PASSWORDS)
+    if re.match(r"\w\w+:/([^/]|/?$)", store):
+        raise BadInput(f"store is {store!r}, expected a folder or a URL like s3://bucket/traces")
+    return store if "://" in store else _absolute(store)
+
+
+def _security(texts: Mapping[str, str | None]) -> Security:
+    values = {}
+    for field in fields(Security):
+        text = texts.get(field.name)
+        if text:
+            values[field.name] = _absolute(text) if field.name.endswith("_file") else text
+    return Security(**values)
 
 
 def _absolute(path: str) -> str:
@@ -195,49 +238,17 @@ def _absolute(path: str) -> str:
         raise BadInput(f"{path}: the working folder has been removed") from None
 
 
-def _path(text: str | None) -> Path | None:
+def _optional_path(text: str | None) -> Path | None:
     return Path(_absolute(text)) if text else None
 
 
 def _number(
-    given: dict[str, str | None], field: str, default: float, least: float, most: float
+    texts: Mapping[str, str | None], field: str, default: float, within: tuple[float, float]
 ) -> float:
-    text = given.get(field)
+    text = texts.get(field)
+    low, high = within
     with suppress(ValueError):
-        if least <= (number := float(text or default)) <= most:
+        number = float(text or default)
+        if low <= number <= high:
             return number
-    raise BadInput(f"--{_FLAGS[field]} is {text!r}, expected a number from {least:g} to {most:g}")
-
-
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `settings` parameter by the shared flags."""
-
-    @functools.wraps(command)
-    def resolved(given: dict[str, str | None], /, **arguments: Any) -> None:
-        command(Settings.resolve(**given), **arguments)
-
-    return with_setting_flags(resolved)
-
-
-def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command that resolves its settings itself. Its first parameter gets the flags."""
-    signature = inspect.signature(command)
-    own = list(signature.parameters.values())[1:]
-    shared = [
-        inspect.Parameter(
-            field,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[str | None, option(_FLAGS[field], help, rich_help_panel=panel)],
-        )
-        for panel, group in (("Settings", _GENERAL), ("Kafka", _KAFKA))
-        for field, help in group.items()
-    ]
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        command({field: arguments.pop(field) for field in _FLAGS}, **arguments)
-
-    wrapper.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-    return wrapper
+    raise BadInput(f"--{FLAGS[field]} is {text!r}, expected a number from {low:g} to {high:g}")

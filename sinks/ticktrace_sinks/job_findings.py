@@ -1,8 +1,9 @@
 """One job's findings and the numbers behind them, as series."""
 
-import logging
+from collections import Counter
 from collections.abc import Iterator
 
+from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.findings import RenderedFinding
 from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_analysis.live.recent import RecentSteps
@@ -13,25 +14,25 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.rows import Array
 from ticktrace_store.table import to_table
 
-MAX_RANKS_NAMED, MAX_LABEL_CHARACTERS = 64, 200
-
-logger = logging.getLogger("ticktrace")
+MAX_LABEL_CHARACTERS = 200
+_MAX_RANKS_NAMED = 64
 
 
 class JobFindings:
-    """A job's odd events may defeat a rule. That costs its findings, and not the sink."""
+    """Diagnoses one job. An exception costs one batch or one look, and never the job's history."""
 
     def __init__(self, job: str) -> None:
         self.samples: list[Sample] = []
         self.reviewed_at = 0.0
-        self._job, self._live = job, LiveJob(to_table)
-        self._has_failed = False
+        self._job = job
+        self._live = LiveJob(to_table)
+        self._errors = ErrorLog()  # for what lies outside the rules and the sources of evidence
+        self._error_counts = Counter[str]()
 
     def take(self, batch: Batch, new: Array, now: float) -> None:
-        try:
+        """Takes a batch, with the positions of its events that have not come before."""
+        with self._errors.guard_source("reading"):
             self._live.take(batch, new, now)
-        except Exception:
-            self._start_anew()
 
     @property
     def unwatched(self) -> int:
@@ -39,22 +40,29 @@ class JobFindings:
         return self._live.unwatched
 
     def review(self, now: float) -> None:
+        """Runs the rules, and makes `samples` anew."""
         self.reviewed_at = now
-        labels: set[tuple[str, ...]] = set()
+        findings: set[tuple[str, ...]] = set()
         recent: list[Sample] = []
-        try:
-            diagnosed = list(self._live.diagnose(now))
-            for job, findings in diagnosed:
-                labels.update(each for finding in findings for each in _labels(job, finding))
-            stepping = [job for job, _ in diagnosed if job.attempt.state == "running"]
-            if stepping and len(stepping[-1].times):
-                recent = list(self._recent(RecentSteps.of(stepping[-1])))
-        except Exception:
-            self._start_anew()
-        self.samples = [Sample(metrics.FINDING, (self._job, *each), 1) for each in sorted(labels)]
-        self.samples += [*recent, Sample(metrics.UNWATCHED, (self._job,), self.unwatched)]
+        with self._errors.guard_rule("review"):
+            newest_running = None
+            for job, of_job in self._live.diagnose(now):
+                findings.update(labels for each in of_job for labels in _labels(job, each))
+                if job.attempt.state == "running":
+                    newest_running = job
+            if newest_running and len(newest_running.times):
+                recent = list(self._recent_samples(RecentSteps.of_last_scrape(newest_running)))
+        self._error_counts += self._live.take_error_counts() + self._errors.take_counts()
 
-    def _recent(self, recent: RecentSteps) -> Iterator[Sample]:
+        job_name = self._job
+        samples = [Sample(metrics.FINDING, (job_name, *labels), 1) for labels in sorted(findings)]
+        samples += recent
+        samples.append(Sample(metrics.UNWATCHED, (job_name,), self.unwatched))
+        for rule, count in self._error_counts.items():
+            samples.append(Sample(metrics.DIAGNOSIS_ERRORS, (job_name, rule), count))
+        self.samples = samples
+
+    def _recent_samples(self, recent: RecentSteps) -> Iterator[Sample]:
         for rank, share in recent.lateness().items():
             yield Sample(metrics.RANK_LATENESS, (self._job, str(rank)), share)
         for part, ns in recent.parts_ns().items():
@@ -63,14 +71,11 @@ class JobFindings:
             for state, count in (("empty", queue.empty), ("full", queue.full)):
                 yield Sample(metrics.INPUT_QUEUE, (self._job, name, state), count / queue.total)
 
-    def _start_anew(self) -> None:
-        if not self._has_failed:
-            logger.exception("the diagnosis of job %r has failed, and starts anew", self._job)
-        self._live, self._has_failed = LiveJob(to_table), True
-
 
 def _labels(job: JobModel, finding: RenderedFinding) -> Iterator[tuple[str, ...]]:
-    """For each rank at fault. A finding of no single rank, or of too many, has empty labels."""
-    named = [(str(rank), host) for rank, host in finding.culprits]
-    for rank, host in named if 0 < len(named) <= MAX_RANKS_NAMED else [("", "")]:
+    """A finding's labels for each rank at fault. With none, or too many, it names none."""
+    culprits = [(str(rank), host) for rank, host in finding.culprits]
+    if not 0 < len(culprits) <= _MAX_RANKS_NAMED:
+        culprits = [("", "")]
+    for rank, host in culprits:
         yield job.attempt.name[:MAX_LABEL_CHARACTERS], finding.kind, finding.severity, rank, host

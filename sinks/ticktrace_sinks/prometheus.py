@@ -13,13 +13,20 @@ from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_sinks.job_metrics import JobMetrics
 
 EXPIRY_SECONDS = 600
-MAX_JOBS, MAX_RANKS = 200, 50_000
+MAX_JOBS = 200
+MAX_RANKS = 50_000
 _LIMITS = ("jobs", "attempts", "ranks", "streams", "names")
-_SWEEP_SECONDS, _REVIEW_SECONDS, _TURN_SECONDS, _TOGETHER_MS = 5, 1, 0.2, 1000
+_SWEEP_SECONDS = 5
+_REVIEW_SECONDS = 1
+_MAX_REVIEW_TURN_SECONDS = 0.2
+_TOGETHER_MS = 1000
 
 
 class PrometheusSink(Stage):
-    stage, topic = "prometheus", Topic.TIMELINE
+    """Keeps metrics and live findings. Of the sinks with the same shard, one is active."""
+
+    stage = "prometheus"
+    topic = Topic.TIMELINE
     # The recent past gives a new sink its totals, and tells it which events are repeats. It stays
     # out of histograms, where Prometheus would take it for a burst of new events.
     reads_back = 600
@@ -29,41 +36,46 @@ class PrometheusSink(Stage):
     ) -> None:
         origin = time.time() - time.monotonic()  # A step of the wall clock must expire nothing.
         self._clock = clock or (lambda: origin + time.monotonic())
-        self._shard, self._shards = shard, shards
+        self._shard = shard
+        self._shards = shards
         # Two sinks that served the same series would double every sum.
-        self.lease, self.active = f"prometheus-{shard}-of-{shards}", False
+        self.lease = f"prometheus-{shard}-of-{shards}"
+        self.active = False
         self._jobs: dict[str, JobMetrics] = {}
         self._overflow: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._sweep_at = self._review_at = 0.0
+        self._sweep_at = 0.0
+        self._review_at = 0.0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        """A job's new batches of one second are taken together, at much the same cost as one."""
-        now, new = self._clock(), dict[str, list[tuple[Batch, int]]]()
+        """Takes a job's new batches of one second together, at much the same cost as one."""
+        now = self._clock()
+        gathered: dict[str, list[tuple[Batch, int]]] = {}  # by job; each with its Unix ms
         with self._lock:
             for delivery in deliveries:
-                batch, time_ms = delivery.message, delivery.time_ms
-                if (
-                    not isinstance(batch, Batch)
-                    or partition_of(batch.job, self._shards) != self._shard
-                ):
+                batch = delivery.message
+                if not isinstance(batch, Batch) or not self._is_in_shard(batch.job):
                     continue
-                if not delivery.repeat:
-                    own = new.setdefault(batch.job, [])
-                    if own and abs(time_ms - own[0][1]) > _TOGETHER_MS:
-                        self._take_together(own, now)
-                        own.clear()
-                    own.append((batch, time_ms))
-                elif now - (heard_at := min(time_ms / 1000, now)) < EXPIRY_SECONDS:
-                    self._take(batch, time_ms, heard_at, is_repeat=True)
-            for own in new.values():
-                self._take_together(own, now)
+                if delivery.repeat:
+                    heard_at = min(delivery.time_ms / 1000, now)
+                    if now - heard_at < EXPIRY_SECONDS:
+                        self._take(batch, delivery.time_ms, heard_at, is_repeat=True)
+                    continue
+                of_job = gathered.setdefault(batch.job, [])
+                if of_job and abs(delivery.time_ms - of_job[0][1]) > _TOGETHER_MS:
+                    self._take_together(of_job, now)
+                    of_job.clear()
+                of_job.append((batch, delivery.time_ms))
+            for of_job in gathered.values():
+                self._take_together(of_job, now)
         return []
 
     def poll(self) -> list[Output]:
+        """Lets go of silent jobs, and diagnoses the others, whenever each is due."""
         now = self._clock()
         if now >= self._sweep_at:
-            self._sweep_at, before = now + _SWEEP_SECONDS, now - EXPIRY_SECONDS
+            self._sweep_at = now + _SWEEP_SECONDS
+            before = now - EXPIRY_SECONDS
             with self._lock:
                 self._jobs = {
                     name: job for name, job in self._jobs.items() if job.heard_at >= before
@@ -75,27 +87,36 @@ class PrometheusSink(Stage):
         return []
 
     def _review(self, now: float) -> None:
-        """Each job every second, or as often as a fifth of the time allows."""
-        began, spent = time.thread_time(), 0.0
+        """Diagnoses each job every second, or as often as a fifth of the time allows."""
+        began = time.thread_time()
+        cpu_seconds = 0.0
         jobs = sorted((job.findings for job in self._jobs.values()), key=lambda f: f.reviewed_at)
         for findings in jobs:
-            if spent < _TURN_SECONDS and now - findings.reviewed_at >= _REVIEW_SECONDS:
+            if (
+                cpu_seconds < _MAX_REVIEW_TURN_SECONDS
+                and now - findings.reviewed_at >= _REVIEW_SECONDS
+            ):
                 findings.review(now)
                 self._overflow["attempts"] += findings.unwatched
-                spent = time.thread_time() - began
-        self._review_at = now + 5 * spent
+                cpu_seconds = time.thread_time() - began
+        self._review_at = now + 5 * cpu_seconds
 
     def samples(self) -> list[Sample]:
-        own = [Sample(metrics.ACTIVE, (), self.active), Sample(metrics.SHARDS, (), self._shards)]
-        if not own[0].value:
-            return own
+        """The jobs' series, if this sink is the active one, and its own."""
+        is_active = self.active
+        of_sink = [Sample(metrics.ACTIVE, (), is_active), Sample(metrics.SHARDS, (), self._shards)]
+        if not is_active:
+            return of_sink
         with self._lock:
             samples = [sample for job in self._jobs.values() for sample in job.samples()]
         samples += (Sample(metrics.OVERFLOW, (limit,), self._overflow[limit]) for limit in _LIMITS)
-        return samples + own
+        return samples + of_sink
 
-    def _histograms(self) -> int:
-        return sum(job.histograms for job in self._jobs.values())
+    def _is_in_shard(self, job: str) -> bool:
+        return partition_of(job, self._shards) == self._shard
+
+    def _count_histograms(self) -> int:
+        return sum(job.histogram_count for job in self._jobs.values())
 
     def _take_together(self, timed: list[tuple[Batch, int]], now: float) -> None:
         batches, times_ms = zip(*timed, strict=True)
@@ -106,7 +127,7 @@ class PrometheusSink(Stage):
             if len(self._jobs) >= MAX_JOBS:
                 self._overflow["jobs"] += 1
                 return
-            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow, self._histograms)
+            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow, self._count_histograms)
         job = self._jobs[batch.job]
         room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._jobs.values())
         job.heard_at = max(heard_at, job.heard_at)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
@@ -13,21 +14,23 @@ from ticktrace_schemas.rows import Array, Kind, State
 from ticktrace_schemas.seen import Seen
 
 MAX_STREAMS = 100_000
-_EARLIEST = -(1 << 63)
+_HEARTBEAT_COLUMNS = ["id", "rank", "events", "dropped", "state", "seen_ns"]
 
 
 @dataclass(slots=True)
-class _Stream:
+class _StreamTotals:
     rank: int
     events: int = 0
     dropped: int = 0
     state: int = State.RUNNING
     heard_at: float = 0.0
-    flows_from_ns: int = _EARLIEST  # Those that ended earlier were an earlier sink's to count.
+    flows_from_ns: int = INT64_MIN  # Those that ended earlier were an earlier sink's to count.
 
 
 @dataclass(slots=True)
-class Rank:
+class RankTotals:
+    """The counters of one rank, over all its processes."""
+
     # Prometheus reads a fall as a count from zero, and a leap as new events. So whenever a total
     # takes in a past that an earlier series may have counted, it goes on under a new label.
     since_ms: int
@@ -40,80 +43,107 @@ class Rank:
 
 
 class Totals:
+    """Counts a job's events by rank, and tells new events from repeats."""
+
     def __init__(self, job: str, overflow: Counter[str]) -> None:
-        self.ranks: dict[int, Rank] = {}
-        self._job, self._overflow, self._seen = job, overflow, Seen()
-        self._streams: dict[int, _Stream] = {}
+        self.ranks: dict[int, RankTotals] = {}
+        self._job = job
+        self._overflow = overflow
+        self._seen = Seen()
+        self._streams: dict[int, _StreamTotals] = {}
         self._ended: dict[int, None] = {}  # forgotten but for their ids, oldest first
         self._silent_before = 0.0
 
-    def admit(self, batch: Batch, time_ms: int, now: float, room: int) -> Array:
-        """Takes the batch's reports, and gives the positions of its events that are new.
-
-        `room` is for how many more ranks.
-        """
-        new, most_ranks = self._seen.admit(batch), len(self.ranks) + room
+    def admit(self, batch: Batch, time_ms: int, now: float, room_for_ranks: int) -> Array:
+        """Takes the batch's heartbeats, and returns the positions of its events that are new."""
+        new = self._seen.admit(batch)
+        max_ranks = len(self.ranks) + room_for_ranks
         past_cap = set[int]()
-        reports = batch.streams[["id", "rank", "events", "dropped", "state", "seen_ns"]].tolist()
-        for stream_id, number, events, dropped, state, seen_ns in reports:
+        heartbeats = batch.streams[_HEARTBEAT_COLUMNS].tolist()
+        for stream_id, rank_number, events, dropped, state, seen_ns in heartbeats:
             if state == State.UNREPORTED or stream_id in self._ended:
                 continue
-            no_rank = number not in self.ranks and len(self.ranks) >= most_ranks
-            if no_rank or (stream_id not in self._streams and len(self._streams) >= MAX_STREAMS):
-                self._overflow["ranks" if no_rank else "streams"] += 1
+            rank = self.ranks.get(rank_number)
+            stream = self._streams.get(stream_id)
+            has_too_many_ranks = not rank and len(self.ranks) >= max_ranks
+            if has_too_many_ranks or (not stream and len(self._streams) >= MAX_STREAMS):
+                self._overflow["ranks" if has_too_many_ranks else "streams"] += 1
                 past_cap.add(stream_id)
                 continue
-            rank = self.ranks.get(number) or self.ranks.setdefault(number, Rank(round(now * 1000)))
-            if not (stream := self._streams.get(stream_id)):
-                stream = self._streams[stream_id] = _Stream(number)
-                if self._seen.missing(name := f"{stream_id:016x}", events):  # It has a past.
-                    self._seen.skip(name, events)
+            if not rank:
+                rank = RankTotals(since_ms=round(now * 1000))
+                self.ranks[rank_number] = rank
+            if not stream:
+                stream = _StreamTotals(rank_number)
+                self._streams[stream_id] = stream
+                if self._skip_past(stream_id, events):
                     stream.flows_from_ns = seen_ns
                     rank.since_ms = max(round(now * 1000), rank.since_ms + 1)
+
             rank.events += max(events - stream.events, 0)
             rank.dropped += max(dropped - stream.dropped, 0)
-            stream.events, stream.dropped = max(events, stream.events), max(dropped, stream.dropped)
-            stream.state, rank.seen_ms = max(state, stream.state), time_ms
-            stream.heard_at = rank.heard_at = now
+            rank.seen_ms = time_ms
+            rank.heard_at = now
+            stream.events = max(events, stream.events)
+            stream.dropped = max(dropped, stream.dropped)
+            stream.state = max(state, stream.state)
+            stream.heard_at = now
         return new[self._is_ours(batch, past_cap)[new]]
 
     def forget(self, before: float) -> None:
-        """A silent stream of a live rank stays: if it came back, it would count from zero again."""
+        """Lets go of the ranks and the ended streams that have been silent since then.
+
+        A silent stream of a live rank stays: if it came back, it would count from zero again.
+        """
         self._silent_before = before
-        self.ranks = {n: rank for n, rank in self.ranks.items() if rank.heard_at >= before}
+        self.ranks = {rank: each for rank, each in self.ranks.items() if each.heard_at >= before}
         for stream_id, stream in list(self._streams.items()):
-            ended = stream.state != State.RUNNING and stream.heard_at < before
-            if ended or stream.rank not in self.ranks:
+            has_ended = stream.state != State.RUNNING and stream.heard_at < before
+            if has_ended or stream.rank not in self.ranks:
                 del self._streams[stream_id]
-            if ended:
+            if has_ended:
                 self._ended[stream_id] = None
         if len(self._ended) > MAX_STREAMS:
             self._ended = dict.fromkeys(list(self._ended)[-MAX_STREAMS // 2 :])
         self._seen.keep({f"{stream_id:016x}" for stream_id in self._streams})
 
     def samples(self) -> Iterator[Sample]:
-        job, streams = self._job, self._streams
-        missing = sum(self._seen.missing(f"{key:016x}", s.events) for key, s in streams.items())
+        """The current value of each series."""
+        job = self._job
+        missing = sum(
+            self._seen.missing(f"{stream_id:016x}", stream.events)
+            for stream_id, stream in self._streams.items()
+        )
         yield Sample(metrics.MISSING, (job,), missing)
-        states = Counter(s.state for s in streams.values() if s.heard_at >= self._silent_before)
-        for state in list(State)[1:]:
-            yield Sample(metrics.STREAMS, (job, state.name.lower()), states[state])
-        for number, rank in self.ranks.items():
-            labels = job, str(number), str(rank.since_ms)
-            yield Sample(metrics.EVENTS, labels, rank.events)
-            yield Sample(metrics.DROPPED, labels, rank.dropped)
-            yield Sample(metrics.RANK_SEEN, labels[:2], rank.seen_ms / 1000)
+        heard = (each for each in self._streams.values() if each.heard_at >= self._silent_before)
+        states = Counter(stream.state for stream in heard)
+        for state in State:
+            if state != State.UNREPORTED:
+                yield Sample(metrics.STREAMS, (job, state.name.lower()), states[state])
+        for rank, totals in self.ranks.items():
+            labels = job, str(rank), str(totals.since_ms)
+            yield Sample(metrics.EVENTS, labels, totals.events)
+            yield Sample(metrics.DROPPED, labels, totals.dropped)
+            yield Sample(metrics.RANK_SEEN, labels[:2], totals.seen_ms / 1000)
+
+    def _skip_past(self, stream_id: int, events: int) -> bool:
+        """If a new stream had events before this sink heard of it, takes those as seen."""
+        name = f"{stream_id:016x}"
+        has_past = self._seen.missing(name, events) > 0
+        if has_past:
+            self._seen.skip(name, events)
+        return has_past
 
     def _is_ours(self, batch: Batch, past_cap: set[int]) -> Array:
         """For each event, whether it is this sink's to count. `pair` sends old flows again."""
-        ids, events = batch.streams["id"].tolist(), batch.events
-        ours = batch.for_each_event(
-            np.array([i not in self._ended and i not in past_cap for i in ids])
-        )
-        if (is_flow := events["kind"] == Kind.FLOW).any():
-            starts = [
-                s.flows_from_ns if (s := self._streams.get(i)) else -_EARLIEST - 1 for i in ids
-            ]
-            ends = events["start_ns"] + events["duration_ns"]
-            ours &= ~is_flow | (ends >= batch.for_each_event(np.array(starts)))
-        return ours
+        ids = batch.streams["id"].tolist()
+        is_counted = [each not in self._ended and each not in past_cap for each in ids]
+        is_ours = batch.for_each_event(np.array(is_counted))
+        events = batch.events
+        is_flow = events["kind"] == Kind.FLOW
+        if is_flow.any():
+            streams = map(self._streams.get, ids)
+            from_ns = [stream.flows_from_ns if stream else INT64_MAX for stream in streams]
+            ends_ns = events["start_ns"] + events["duration_ns"]
+            is_ours &= ~is_flow | (ends_ns >= batch.for_each_event(np.array(from_ns)))
+        return is_ours

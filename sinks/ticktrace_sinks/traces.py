@@ -30,6 +30,8 @@ _logger = logging.getLogger("ticktrace")
 
 @dataclass(frozen=True)
 class Rolling:
+    """When the sink commits a file, and which trace file it writes beside it."""
+
     trace_suffix: str | None
     max_seconds: float
     max_bytes: int = 128_000_000  # of one file's events, as they are in memory
@@ -50,7 +52,10 @@ class _Buffer:
 
 
 class TraceSink(Stage):
-    stage, topic = "traces", Topic.TIMELINE
+    """Buffers events by partition and job, and holds their offsets until they are stored."""
+
+    stage = "traces"
+    topic = Topic.TIMELINE
 
     def __init__(self, files: Files, rolling: Rolling, retention_seconds: float = 0) -> None:
         """Raises RetryLater while the store is away, and BadInput for one that is unsafe."""
@@ -61,11 +66,12 @@ class TraceSink(Stage):
         self._flushes: dict[int, Barriers] = defaultdict(Barriers)
         self._to_answer: list[Flushed] = []
         self._counts: Counter[Metric] = Counter()
-        self._damaged: set[str] = set()  # the paths that it has told of
+        self._damaged: set[str] = set()  # the paths that it has logged
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         for delivery in deliveries:
-            partition, message = delivery.partition, delivery.message
+            partition = delivery.partition
+            message = delivery.message
             if isinstance(message, Batch):
                 buffer = self._buffers.setdefault(
                     (partition, message.job), _Buffer(delivery.offset)
@@ -79,23 +85,28 @@ class TraceSink(Stage):
         return []
 
     def poll(self) -> list[Output]:
-        rolling, now = self._rolling, time.monotonic()
+        """Commits the buffers that are due, the largest first, and then answers the flushes."""
+        rolling = self._rolling
+        now = time.monotonic()
         flushed = {(answer.partition, answer.job) for answer in self._to_answer}
         total = sum(buffer.size for buffer in self._buffers.values())
-        for key, buffer in sorted(self._buffers.items(), key=lambda item: -item[1].size):
-            full = buffer.size >= rolling.max_bytes or total >= rolling.max_total_bytes
-            asked = key in flushed or (key[0], EVERY_JOB) in flushed
-            is_due = full or asked or now - buffer.opened_at >= rolling.max_seconds
-            if is_due and self._commit_unless_stuck(*key):
+        largest_first = sorted(self._buffers.items(), key=lambda item: -item[1].size)
+        for (partition, job), buffer in largest_first:
+            is_full = buffer.size >= rolling.max_bytes or total >= rolling.max_total_bytes
+            is_flushed = (partition, job) in flushed or (partition, EVERY_JOB) in flushed
+            is_old = now - buffer.opened_at >= rolling.max_seconds
+            if (is_full or is_flushed or is_old) and self._commit_unless_stuck(partition, job):
                 total -= buffer.size
         if total >= rolling.max_total_bytes:
             raise RetryLater("the jobs that cannot be stored have filled the sink")
         if self._retention:
             self._retention.advance()
-        answers, self._to_answer = self._to_answer, []
-        return [
-            Output(Topic.CONTROL, 0, a, f"flushed/{a.id}/{a.partition}".encode()) for a in answers
+        outputs = [
+            Output(Topic.CONTROL, 0, answer, f"flushed/{answer.id}/{answer.partition}".encode())
+            for answer in self._to_answer
         ]
+        self._to_answer = []
+        return outputs
 
     def drain(self) -> list[Output]:
         if self._retention:
@@ -108,22 +119,27 @@ class TraceSink(Stage):
         return self.poll()
 
     def held(self, partition: int) -> int | None:
-        offsets = (b.first_offset for (n, _), b in self._buffers.items() if n == partition)
+        offsets = (
+            buffer.first_offset for key, buffer in self._buffers.items() if key[0] == partition
+        )
         return min(offsets, default=None)
 
     def revoke(self, partition: int) -> None:
-        self._buffers = {key: b for key, b in self._buffers.items() if key[0] != partition}
+        self._buffers = {
+            key: buffer for key, buffer in self._buffers.items() if key[0] != partition
+        }
         self._flushes.pop(partition, None)
 
     def samples(self) -> Iterator[Sample]:
-        yield from (Sample(m, (), self._counts[m]) for m in (metrics.STORED, metrics.REPEATS))
+        for metric in (metrics.STORED, metrics.REPEATS):
+            yield Sample(metric, (), self._counts[metric])
         stuck = {job for (_, job), buffer in list(self._buffers.items()) if buffer.retry_at}
         yield Sample(metrics.JOBS_STUCK, (), len(stuck))
         yield Sample(metrics.FILES_DAMAGED, (), len(self._damaged))
         yield Sample(metrics.FILES_EXPIRED, (), self._retention.removed if self._retention else 0)
 
     def _commit_unless_stuck(self, partition: int, job: str) -> bool:
-        """A job that its own files or folders refuse waits, with its offset held."""
+        """Returns False for a job that its own files refuse. That waits, with its offset held."""
         buffer = self._buffers[partition, job]
         if time.monotonic() < buffer.retry_at:
             return False
@@ -140,7 +156,7 @@ class TraceSink(Stage):
         return True
 
     def _commit(self, partition: int, job: str) -> None:
-        """Every part may be done again: the buffer is held, and read again, until all are done."""
+        """Stores a buffer. Each part may be repeated: the buffer is held until all are done."""
         buffer = self._buffers[partition, job]
         chain = Chain(self._files, job, partition, self._note_damage)
         stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
@@ -151,7 +167,8 @@ class TraceSink(Stage):
         streams = heartbeats.update(self._files, job, partition, reports, seen, self._note_damage)
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.
-        for number in range(max(newest - bool(stored), 1), newest + 1):
+        first = max(newest - 1 if stored else newest, 1)
+        for number in range(first, newest + 1):
             self._write_trace(chain, (job, partition, number), streams, missing)
         rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
@@ -165,13 +182,21 @@ class TraceSink(Stage):
     def _write_trace(
         self,
         chain: Chain,
-        name: tuple[str, int, int],
+        data_file: tuple[str, int, int],
         streams: dict[str, Status],
         missing: dict[str, int],
     ) -> None:
+        """Writes the trace file of the data file with this job, partition and number, once."""
         suffix = self._rolling.trace_suffix
-        if suffix and not self._files.exists(path := layout.trace_file(*name, suffix)):
-            with chain.passing_over_damage():
-                if len(rows := chain.read(name[2])):
-                    WRITERS[suffix](Trace(rows, streams, missing), buffer := io.BytesIO())
-                    self._files.create(path, buffer.getvalue())
+        if not suffix:
+            return
+        job, partition, number = data_file
+        path = layout.trace_file(job, partition, number, suffix)
+        if self._files.exists(path):
+            return
+        with chain.passing_over_damage():
+            rows = chain.read(number)
+            if len(rows):
+                content = io.BytesIO()
+                WRITERS[suffix](Trace(rows, streams, missing), content)
+                self._files.create(path, content.getvalue())

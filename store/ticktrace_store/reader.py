@@ -26,7 +26,14 @@ _EMPTY_RANGE = (0, -1)
 
 
 class TooMany(BadInput):
-    """A query matches more rows than it allows. The caller has to select less."""
+    """A query matches more rows than it allows. The caller has to select less.
+
+    Example:
+        >>> try:
+        ...     trace = job.trace(max_events=100)
+        ... except ticktrace_query.TooMany:
+        ...     trace = job.trace(ranks=0, steps=10)
+    """
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,6 @@ class JobReader:
 
         It is read before the files are listed, so a commit in between leaves no gap.
         """
-        self.tail_problems: list[str] = []  # why the newest events may be absent, for its views
         batches = []
         logged_ns = []
         for time_ms, batch in tail:

@@ -31,10 +31,10 @@ def read(reader: JobReader, query: Query) -> pa.Table:
 def narrow(rows: pa.Table, patterns: Patterns) -> pa.Table:
     """Keeps the events that match, and the flows whose two halves are both among them."""
     if patterns.names:
-        rows = rows.filter(_matches(rows["name"], patterns.names))
+        rows = rows.filter(matches(rows["name"], patterns.names))
     if patterns.threads:
         tid_matches = pc.is_in(pc.cast(rows["tid"], pa.string()), pa.array(patterns.threads))
-        rows = rows.filter(_matches(rows["thread"], patterns.threads) | tid_matches.to_numpy())
+        rows = rows.filter(matches(rows["thread"], patterns.threads) | tid_matches.to_numpy())
     return _without_dangling_flows(rows)
 
 
@@ -58,7 +58,8 @@ def _read_background_rows(reader: JobReader, query: Query, step_rows: pa.Table) 
     return reader.read(by_time).filter(pc.field("step").is_null())
 
 
-def _matches(column: pa.ChunkedArray, patterns: list[str]) -> Array:
+def matches(column: pa.ChunkedArray, patterns: list[str]) -> Array:
+    """Whether each text matches any of the patterns."""
     alternatives = [re.escape(pattern).replace(r"\*", ".*") for pattern in patterns]
     regex = re.compile("|".join(alternatives), re.DOTALL)
     matching_texts = [text for text in pc.unique(column).to_pylist() if regex.fullmatch(text)]

@@ -34,7 +34,7 @@ def test_a_job_or_a_rank_without_a_step_is_one():
 def test_lost_events_are_one():
     job = Timeline().train(30).job()
     lost = {job.trainers[0].stream: (3, 4)}
-    assert "7 of them" in spots(replace(job, lost=lost))["missing_events"]
+    assert "7 of them" in spots(replace(job, lost_events=lost))["missing_events"]
 
 
 def test_a_job_that_exits_cleanly_after_standing_still_is_one():

@@ -9,8 +9,7 @@ from tests.reports.test_report import import_timeline, report
 from tests.support.batches import event
 from tests.support.timelines import MS, Timeline
 from tests.web.test_web import Server
-from ticktrace_query import _source, _step_window
-from ticktrace_query._report import of_store
+from ticktrace_query import Traces, _step_window
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
 from ticktrace_store.chain import Chain
@@ -77,8 +76,8 @@ def test_a_job_that_is_cut_at_the_limit_says_so(local, monkeypatch, epoch):
     for first in range(0, 280, epoch):
         timeline.train(min(epoch, 280 - first))
     store(local, timeline, 200)
-    made = of_store(local.settings, *_source.open_job(local.settings, "job", None))
-    assert made.times.numbers.tolist() == [step % epoch for step in range(180, 280)]
+    made = Traces(local.settings).job("job").report()
+    assert made.step_numbers.tolist() == [step % epoch for step in range(180, 280)]
     assert [spot.kind for spot in made.blind_spots] == ["truncated"]
     assert f"from step {180 % epoch} on" in made.blind_spots[0].summary
 

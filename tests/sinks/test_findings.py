@@ -63,11 +63,12 @@ def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
     assert "since step 15:" in found[0].summary
 
 
+@pytest.mark.breaks_diagnosis
 def test_a_fault_in_a_rule_costs_the_findings_and_not_the_sink(monkeypatch, caplog):
     monkeypatch.setattr(live_attempt, "diagnose", lambda job: 1 / 0)
     harness, timeline = Harness(), Timeline().train(20)
     assert [findings(harness, pieces(timeline, n, n + 10)) for n in (0, 10)] == [[], []]
-    assert caplog.text.count("has failed, and starts anew") == 1
+    assert caplog.text.count("has failed") == 1
 
 
 def test_a_finding_lasts_through_epochs_that_are_shorter_than_it_takes_to_hold():

@@ -13,13 +13,15 @@ import tempfile
 from pathlib import Path
 
 import ticktrace_cli
+from ticktrace_analysis.rules import RULES
 
 _READ_AT_START = ("LD_", "PYTHON", "LC_", "LANG", "TZ")
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [module.name for module in pkgutil.walk_packages(ticktrace_cli.__path__, "ticktrace_cli.")]
     + ["ticktrace_shipper.shipper", "ticktrace_transport.kafka_log", "ticktrace_transport.embedded"]
-    + ["ticktrace_query._report", "ticktrace_reports.report_page", "ticktrace_reports.trace_file"]
+    + ["ticktrace_reports.report_text", "ticktrace_reports.top", "ticktrace_web.app"]
+    + [f"ticktrace_analysis.rules.{name}" for name in RULES]
     + ["pyarrow.acero", "pytest", "typer._adapters", "typer.rich_utils"]
 )
 

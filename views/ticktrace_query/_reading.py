@@ -1,5 +1,6 @@
 """Reads an attempt from the store, in the form that the rules take."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,83 +8,127 @@ from dataclasses import replace
 from ticktrace_analysis import restarts
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import BlindSpot, Failure
-from ticktrace_analysis.model import history
-from ticktrace_analysis.model.attempts import Attempt, attempts
-from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import JobModel, trainers
-from ticktrace_cli import console
-from ticktrace_query import _source, _step_window
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.history import COLUMNS, History
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_query import _step_window
+from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._step_window import Window
-from ticktrace_store.reader import JobReader, Query
+from ticktrace_query._stored_job import StoredJob
+from ticktrace_schemas.status import Status
+from ticktrace_store.reader import Query
 
 _STEPS_OF_A_FAILURE = 64  # enough to know its usual step
 
 
-def read(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> JobModel:
-    """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
-    window = _step_window.choose(reader, attempt, asked, last)
-    job = _read(reader, attempt, window)
-    _source.warn_of_damage(reader.inventory)
-    limits = [*_unread(reader, attempt), *window.blind_spots]
-    return replace(job, failures=_earlier_failures(reader, attempt), view_limits=limits)
+def read_model(
+    stored: StoredJob,
+    attempt: Attempt,
+    asked: Query,
+    last: int | None = None,
+    progress: Progress = no_progress,
+) -> tuple[JobModel, list[str]]:
+    """A model of the steps that `asked` selects, or of the `last` of them; and warnings."""
+    window = _step_window.choose(stored.reader, attempt, asked, last)
+    model = _read_window(stored, attempt, window, progress)
+    limits = [*_unread_events(stored, attempt), *window.blind_spots]
+    failures = _earlier_failures(stored, attempt)
+    return replace(model, failures=failures, view_limits=limits), window.warnings
 
 
-def _read(reader: JobReader, attempt: Attempt, window: Window) -> JobModel:
+def feed(
+    history: History,
+    stored: StoredJob,
+    attempt: Attempt,
+    query: Query,
+    reaches_end: bool,
+    progress: Progress = no_progress,
+) -> None:
+    """Gives a history the attempt's events that a query selects, and settles all their steps."""
     # A rank may have several imported files, each with steps of its own.
-    stepping = {stream.stream for stream in attempt.trainers}
-    by_rank = trainers(attempt.streams)
+    trainer_ids = {stream.stream for stream in attempt.trainers}
+    trainers = attempt.trainers_by_rank()
     streams = [stream for stream in attempt.streams if stream.role != "capture"]
-    query = replace(window.query, streams=streams, columns=history.COLUMNS, with_stepless=True)
-    past = History(window.max_steps, has_gaps=window.has_gaps)
     is_traced = not all(stream.imported for stream in streams)
-    with console.progress("Reading") as progress:
-        for rows, complete_below in reader.scan(query, progress, as_recorded=is_traced):
-            past.add(rows, stepping)
-            # Where step numbers begin again, those that are yet to come say little.
-            if past.order.begins_again and is_traced and len(past.last_step) == len(by_rank):
-                complete_below = max(complete_below, past.finished_below(past.last_step.values()))
-            if complete_below < float("inf"):
-                past.settle(complete_below)
-    past.catch_up(by_rank.values() if window.reaches_end else ())
-    past.settle(float("inf"))
-    silence = {stream.stream: time.time() - stream.heard_ns / 1e9 for stream in streams}
-    lost = {stream.stream: (stream.dropped, reader.missing(stream)) for stream in attempt.streams}
-    is_excerpt = bool(window.blind_spots)
-    return JobModel(attempt, past, silence if window.reaches_end else None, lost, is_excerpt)
+    query = replace(query, streams=streams, columns=COLUMNS, with_stepless=True)
+    for rows, complete_below in stored.reader.scan(query, progress, as_recorded=is_traced):
+        history.add(rows, trainer_ids)
+        # Where step numbers begin again, those that are yet to come say little.
+        if history.order.begins_again and is_traced and len(history.last_step) == len(trainers):
+            complete_below = max(complete_below, history.finished_below(history.last_step.values()))
+        if complete_below < math.inf:
+            history.settle(complete_below)
+    history.catch_up(trainers.values() if reaches_end else ())
+    history.settle(math.inf)
 
 
-def _unread(reader: JobReader, attempt: Attempt) -> Iterator[BlindSpot]:
+def expiry_warnings(stored: StoredJob, streams: list[Status]) -> list[str]:
+    """A warning if retention has removed events of these streams."""
+    expired = _gone_files(stored, {stream.stream for stream in streams}, is_expired=True)
+    return [expired] if expired else []
+
+
+def _read_window(
+    stored: StoredJob, attempt: Attempt, window: Window, progress: Progress = no_progress
+) -> JobModel:
+    history = History(window.max_steps, has_gaps=window.has_gaps)
+    feed(history, stored, attempt, window.query, window.reaches_end, progress)
+    now = time.time()
+    silence_seconds = {stream.stream: now - stream.heard_ns / 1e9 for stream in attempt.streams}
+    return JobModel(
+        attempt,
+        history,
+        silence_seconds if window.reaches_end else None,
+        lost_events={s.stream: (s.dropped, stored.reader.missing(s)) for s in attempt.streams},
+        is_excerpt=bool(window.blind_spots),
+    )
+
+
+def _unread_events(stored: StoredJob, attempt: Attempt) -> Iterator[BlindSpot]:
     if attempt.state == "running":
-        for cause in reader.tail_problems:
-            yield BlindSpot("missing_events", f"The newest events were not read: {cause}")
-    ids = {stream.stream for stream in attempt.streams}
-    for is_expired, fate in ((False, "are missing or damaged"), (True, "have expired")):
-        gaps = [gap for gap in reader.inventory.gaps() if gap.is_expired == is_expired]
-        if gaps := [gap for gap in gaps if ids & gap.events.keys()]:
-            events = sum(gap.events[stream] for gap in gaps for stream in ids & gap.events.keys())
-            more = ", and others" if gaps[1:] or gaps[0].files > 1 else ""
-            yield BlindSpot(
-                "missing_files",
-                f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{more}.",
-            )
-    if count := len(ids & reader.recovered.keys()):
+        for problem in stored.tail.problems:
+            yield BlindSpot("missing_events", f"The newest events were not read: {problem}")
+    streams = {stream.stream for stream in attempt.streams}
+    for is_expired in (False, True):
+        summary = _gone_files(stored, streams, is_expired)
+        if summary:
+            yield BlindSpot("missing_files", summary)
+    recovered = streams & stored.reader.recovered.keys()
+    if recovered:
         yield BlindSpot(
             "missing_files",
-            f"The heartbeats of {count:,} of its processes are missing or damaged, so how those"
-            " ended and what they dropped is not known.",
+            f"The heartbeats of {len(recovered):,} of its processes are missing or damaged, so how"
+            " those ended and what they dropped is not known.",
         )
 
 
-def _earlier_failures(reader: JobReader, attempt: Attempt) -> list[Failure]:
-    """Those of its launch, if it is the newest of that."""
+def _gone_files(stored: StoredJob, streams: set[str], is_expired: bool) -> str | None:
+    """A sentence about the files with these streams' events that have expired, or are lost."""
+    gaps = [
+        gap
+        for gap in stored.reader.inventory.gaps()
+        if gap.is_expired == is_expired and streams & gap.events.keys()
+    ]
+    if not gaps:
+        return None
+    events = sum(gap.events[stream] for gap in gaps for stream in streams & gap.events.keys())
+    fate = "have expired" if is_expired else "are missing or damaged"
+    others = ", and others" if len(gaps) > 1 or gaps[0].files > 1 else ""
+    return f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{others}."
+
+
+def _earlier_failures(stored: StoredJob, attempt: Attempt) -> list[Failure]:
+    """The failures of the attempt's launch, if it is the newest of that."""
     if attempt.is_first:
         return []
-    launch = [each for each in attempts(reader.streams.values()) if each.launch == attempt.launch]
-    if launch[-1].name != attempt.name:
+    launch = [each for each in stored.attempts if each.launch == attempt.launch]
+    if launch[-1] is not attempt:
         return []
-    found = []
+    failures = []
     for earlier, has_failed in restarts.suspects(launch, time.time_ns()):
-        window = _step_window.choose(reader, earlier, Query([]), _STEPS_OF_A_FAILURE)
-        job = _read(reader, earlier, window)
-        found.append(restarts.failure(job, diagnose(job), has_failed))
-    return [failure for failure in found if failure]
+        window = _step_window.choose(stored.reader, earlier, Query([]), _STEPS_OF_A_FAILURE)
+        model = _read_window(stored, earlier, window)
+        failure = restarts.failure(model, diagnose(model), has_failed)
+        if failure:
+            failures.append(failure)
+    return failures

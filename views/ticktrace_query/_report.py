@@ -1,133 +1,136 @@
-"""Diagnoses a job from the store, and puts the result in the form that every view shows."""
+"""A diagnosed attempt, in the form that every view shows."""
 
-import shlex
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ticktrace._shared import selectors
 from ticktrace_analysis import blind_spots
 from ticktrace_analysis.diagnosis import diagnose
-from ticktrace_analysis.findings import BlindSpot, RenderedFinding, ms
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.evidence.host_cpu import HostCpu
+from ticktrace_analysis.model.evidence.input_queues import InputQueues, slowest_stage
+from ticktrace_analysis.model.evidence.minddata import MindData
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_analysis.rules.input_starvation import cpu_during, stage_at_fault
-from ticktrace_cli import console
-from ticktrace_query import _reading
-from ticktrace_settings.settings import Settings
-from ticktrace_store.reader import JobReader, Query
-
-_MOST_EXPORTED, _MAX_RANGES_SPELLED = 8, 4
-_YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a zero of its own.
+from ticktrace_analysis.wording import ms
+from ticktrace_query._finding import example_of, to_public
+from ticktrace_schemas.rows import Array
 
 
-@dataclass(frozen=True)
+class LatenessMap(NamedTuple):
+    """How late each rank was in each step."""
+
+    steps: Array  # their numbers
+    ranks: Array
+    step_ns: Array  # by step: the median of its ranks' times
+    shares: Array  # by step and rank: the share of the step that it was behind its peers
+
+
 class Report:
-    job: JobModel
-    findings: list[RenderedFinding]
-    blind_spots: list[BlindSpot]
-    flags: list[str]  # with which another command finds the same job
+    """The diagnosis of an attempt or of some of its steps, as `ticktrace report` shows it.
 
-    @property
-    def times(self) -> StepTimes:
-        return self.job.history.times()
+    Attributes:
+        findings: What is wrong, worst first.
+        blind_spots: What diagnosis could not see.
+        examples: For each finding, the part of the trace that shows it, by `export`'s flags.
+        step_numbers: The steps that were read, in the order in which they ran.
+        events: How many events the attempt has.
+        dropped: How many more were dropped on their hosts.
+        warnings: Why it may be incomplete.
 
-    @property
-    def steps_read(self) -> str:
-        """Such as "steps 0-10,90-100", or "400 steps in 10 passes"."""
-        numbers = self.times.numbers
-        if not len(numbers):
-            return "no steps"
-        if restarts := int((np.diff(numbers) < 0).sum()):
-            return f"{len(numbers):,} steps in {restarts + 1:,} passes"
-        if (np.diff(numbers) > 1).sum() in range(1, _MAX_RANGES_SPELLED):
-            return f"steps {selectors.spell([(n, n) for n in numbers.tolist()])}"
-        return f"steps {numbers[0]}-{numbers[-1]}"
+    Example:
+        >>> report = job.report(steps="10-39")
+        >>> print(len(report.step_numbers), report.findings)
+    """
 
-    def selection(self, finding: RenderedFinding) -> dict[str, str]:
-        """The part of the trace that shows it, by the names of `export`'s flags."""
-        attempt = self.job.attempt
-        chosen = {"job": attempt.job, "attempt": finding.attempt or attempt.name}
-        if ranks := finding.ranks[:_MOST_EXPORTED] + finding.witnesses:
-            chosen["ranks"] = selectors.spell([(rank, rank) for rank in ranks])
-        if finding.example:
-            chosen["steps"] = selectors.spell([finding.example])
-        for flag, time_ns in zip(("since", "until"), finding.example_ns, strict=True):
-            if time_ns is not None and time_ns >= _YEAR_2000_NS:
-                chosen[flag] = console.rfc3339(time_ns, "microseconds")
-        return chosen
+    def __init__(self, model: JobModel, flags: list[str], warnings: list[str]) -> None:
+        rendered = diagnose(model)
+        self.examples = [example_of(finding, model.attempt) for finding in rendered]
+        self.findings = [
+            to_public(finding, example, flags)
+            for finding, example in zip(rendered, self.examples, strict=True)
+        ]
+        self.blind_spots = blind_spots.find(model, rendered)
+        self.step_numbers: Array = model.history.times().numbers
+        self.events = model.attempt.events
+        self.dropped = model.attempt.dropped
+        self.warnings = warnings
+        self._model = model
 
-    def export_command(self, finding: RenderedFinding) -> str:
-        chosen = (f"--{flag}={value}" for flag, value in self.selection(finding).items())
-        output = f"{finding.kind}.pftrace"
-        return shlex.join(["ticktrace", "export", *self.flags, *chosen, "-o", output])
+    def __str__(self) -> str:
+        return f"{self._model.attempt}, {self._model.attempt.state}"
 
-    def as_json(self) -> dict[str, Any]:
-        attempt, times, supply = self.job.attempt, self.times, self.job.history.supply
-        queues = supply.queues(supply.ranks, times.steps if len(times) else None)
-        by_rank = zip(times.ranks.tolist(), breakdown(self.job), strict=True)
-        counts = (~np.isnan(times["step"])).sum(axis=0).tolist()
+    def to_dict(self) -> dict[str, Any]:
+        """All that `ticktrace report --json` prints.
+
+        Example:
+            >>> [row["mean_ms"] for row in job.report().to_dict()["by_rank"]]
+        """
+        model = self._model
+        times = model.history.times()
+        queues = model.evidence(InputQueues)
+        queue_stats = queues.stats(queues.ranks, times.steps if len(times) else None)
+        cpu_loads = model.evidence(HostCpu).busy_percent(model.times)
+        pipelines = model.evidence(MindData).pipelines
         return {
-            "job": attempt.job,
-            "attempt": attempt.name,
-            "state": attempt.state,
-            "ranks": attempt.ranks,
+            "job": model.attempt.job,
+            "attempt": model.attempt.name,
+            "state": model.attempt.state,
+            "ranks": model.attempt.ranks,
             "steps": len(times),
             "step_range": times.numbers[[0, -1]].tolist() if len(times) else None,
-            "findings": [self._finding(finding) for finding in self.findings],
+            "findings": [asdict(finding) for finding in self.findings],
             "blind_spots": [asdict(spot) for spot in self.blind_spots],
-            "by_rank": [
-                {"rank": rank, "host": self.job.hosts.get(rank), "steps": count, "mean_ms": parts}
-                for (rank, parts), count in zip(by_rank, counts, strict=True)
-            ],
-            "queues": {name: asdict(queue) for name, queue in queues.items()},
-            "cpu_busy_percent": {h: round(v) for h, v in cpu_during(self.job, None).items()},
-            "input_pipelines": [self._pipeline(rank) for rank in sorted(self.job.history.loaders)],
+            "by_rank": self._by_rank(),
+            "queues": {name: asdict(stats) for name, stats in queue_stats.items()},
+            "cpu_busy_percent": {host: round(load) for host, load in cpu_loads.items()},
+            "input_pipelines": [self._input_pipeline(rank) for rank in sorted(pipelines)],
         }
 
-    def _pipeline(self, rank: int) -> dict[str, Any]:
-        loader, queues = self.job.history.loaders[rank], self.job.history.supply.queues([rank])
+    def lateness(self) -> LatenessMap | None:
+        """How far each rank was behind its peers in each step but the first; None without steps.
+
+        The result has the arrays `steps`, `ranks`, `step_ns`, and `shares` by step and rank.
+
+        Example:
+            >>> heat = job.report().lateness()
+            >>> latest_rank = heat.ranks[heat.shares.mean(axis=0).argmax()]
+        """
+        times = self._model.times
+        if not len(times):
+            return None
+        shares = self._model.lateness.late_with_gc_ns / times.step_ns[:, None]
+        return LatenessMap(times.numbers, times.ranks, times.step_ns, shares)
+
+    def _by_rank(self) -> list[dict[str, Any]]:
+        """For each rank, its number of steps, and its mean step without the first."""
+        model = self._model
+        every = model.history.times()
+        warm = model.times if len(model.times) else every
+        counts = (~np.isnan(every["step"])).sum(axis=0).tolist()
+        means_ns = {part: mean(warm[part], axis=0) for part in ("step", *warm.used)}
+        return [
+            {
+                "rank": rank,
+                "host": model.hosts.get(rank),
+                "steps": counts[column],
+                "mean_ms": {part: ms(ns[column]) for part, ns in means_ns.items()},
+            }
+            for column, rank in enumerate(every.ranks.tolist())
+        ]
+
+    def _input_pipeline(self, rank: int) -> dict[str, Any]:
+        pipeline = self._model.evidence(MindData).pipelines[rank]
+        queues = self._model.evidence(InputQueues).stats([rank])
         return {
             "rank": rank,
-            "queues": {name: asdict(queue) for name, queue in queues.items()},
-            "stage": stage_at_fault(queues) if "host" in queues else None,
-            "mean_get_ms": loader.mean_get_ms,
-            "cpu_busy_percent": loader.cpu_busy_percent,
+            "queues": {name: asdict(stats) for name, stats in queues.items()},
+            "stage": slowest_stage(queues).value if "host" in queues else None,
+            "mean_get_ms": pipeline.mean_get_ms,
+            "cpu_busy_percent": pipeline.cpu_busy_percent,
             "operators": [
                 {"name": each.name, "workers": each.workers, "queue_usage": round(each.usage, 4)}
-                for each in loader.operators()
+                for each in pipeline.operators()
             ],
-            "bottlenecks": loader.bottlenecks(),
+            "bottlenecks": pipeline.bottlenecks(),
         }
-
-    def _finding(self, finding: RenderedFinding) -> dict[str, Any]:
-        since_ns = finding.since_ns or 0
-        names = "kind", "severity", "summary", "ranks", "hosts", "steps", "phase", "holds"
-        return {name: getattr(finding, name) for name in (*names, "evidence", "advice")} | {
-            "since": console.rfc3339(since_ns) if since_ns >= _YEAR_2000_NS else None,
-            "export": self.export_command(finding),
-        }
-
-
-def breakdown(job: JobModel) -> list[dict[str, float]]:
-    """For each rank, the mean ms of a step and of each part that any rank has."""
-    times = job.history.times()
-    times = times.during(slice(len(times) - len(job.times), None)) if len(job.times) else times
-    means = {part: mean(times[part], axis=0) for part in ("step", *times.used)}
-    return [{part: ms(ns[at]) for part, ns in means.items()} for at in range(len(times.ranks))]
-
-
-def of_store(
-    settings: Settings,
-    reader: JobReader,
-    attempt: Attempt,
-    asked: Query | None = None,
-    last: int | None = None,
-) -> Report:
-    """Of the whole attempt, or of the steps or the time that are `asked` for, or of its `last`."""
-    job = _reading.read(reader, attempt, asked or Query([]), last)
-    findings = diagnose(job)
-    return Report(job, findings, blind_spots.find(job, findings), settings.flags())

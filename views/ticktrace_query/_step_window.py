@@ -14,75 +14,77 @@ from ticktrace_analysis.findings import BlindSpot
 from ticktrace_analysis.model import history, spans
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.spans import Part
-from ticktrace_cli import console
+from ticktrace_analysis.model.parts import Part
 from ticktrace_schemas.rows import Array, groups, join
 from ticktrace_schemas.status import Status
 from ticktrace_store.reader import JobReader, Query
 
 MAX_STEPS = 50_000
 _NO_END = 1 << 62
-_ASKED_RANKS = 4
+_SAMPLED_RANKS = 4
 _FIRST_LOOK_BACK_NS = 2 * 10**9
-_LATELY_NS = 30 * 10**9
+_NOW_TOLERANCE_NS = 30 * 10**9
 _COLUMNS = [*spans.COLUMNS, "kind", "unfinished"]
 _EVERYTHING = Query([])
 
 
 @dataclass(frozen=True)
 class Window:
-    """A part of an attempt. It has blind spots unless it is the whole."""
+    """The part of an attempt that is read. It has blind spots unless it is the whole."""
 
     query: Query  # without its streams
     max_steps: int
     reaches_end: bool = True
     has_gaps: bool = False
     blind_spots: list[BlindSpot] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Window:
-    """The steps that `asked` selects, or all; of those the `last`, or as many as fit."""
-    count = history.steps_that_fit(attempt.ranks, min(last or MAX_STEPS, MAX_STEPS))
+    """The window of the steps that `asked` selects: the `last` of them, or as many as fit."""
+    max_steps = history.steps_that_fit(attempt.ranks, min(last or MAX_STEPS, MAX_STEPS))
     sampled = _last_heard(attempt)
-    asked = _without_idle_bounds(asked, attempt)
+    asked = _without_redundant_bounds(asked, attempt)
     if asked == _EVERYTHING:
-        is_short = all(stream.events <= count for stream in sampled) and not last
-        steps = np.zeros(0, spans.SPAN) if is_short else _newest_steps(reader, sampled, count + 1)
-        if len(steps) <= count:
-            return Window(asked, count)
+        is_short = all(stream.events <= max_steps for stream in sampled) and not last
+        steps = (
+            np.zeros(0, spans.SPAN) if is_short else _newest_steps(reader, sampled, max_steps + 1)
+        )
+        if len(steps) <= max_steps:
+            return Window(asked, max_steps)
     else:
         steps = _steps(reader, replace(asked, streams=sampled))
         if not len(steps) and not asked.steps:
-            console.say("no step has finished in this time, so this is the whole attempt")
-            return choose(reader, attempt, _EVERYTHING, last)
+            warning = "no step has finished in this time, so this is the whole attempt"
+            return replace(choose(reader, attempt, _EVERYTHING, last), warnings=[warning])
 
-    is_cut = len(steps) > count
-    steps = steps[-count:]
+    is_cut = len(steps) > max_steps
+    steps = steps[-max_steps:]
     reaches_end = _reaches_end(reader, sampled, asked)
     query = Query([], asked.steps)
     if len(steps) and (is_cut or asked != query):
         query = _query_for(reader, sampled, asked, steps, reaches_end)
     spots = [] if asked == _EVERYTHING else [_narrowed(asked, steps)]
     if is_cut:
-        spots.append(_cut(steps, by_user=count == last))
-    return Window(query, count, reaches_end, bool(asked.steps), spots)
+        spots.append(_cut(steps, by_user=max_steps == last))
+    return Window(query, max_steps, reaches_end, has_gaps=bool(asked.steps), blind_spots=spots)
 
 
-def _without_idle_bounds(asked: Query, attempt: Attempt) -> Query:
-    """A time that begins before a traced attempt, or lasts until its end, selects nothing less."""
+def _without_redundant_bounds(asked: Query, attempt: Attempt) -> Query:
+    """Drops a bound of time that lies before a traced attempt's start, or after its end."""
     if any(stream.imported for stream in attempt.streams):
         return asked
     if asked.since_ns <= min(stream.started_ns for stream in attempt.streams):
         asked = replace(asked, since_ns=_EVERYTHING.since_ns)
     # A running job has gone on since the link to it was made.
-    is_now = attempt.state == "running" and asked.until_ns >= time.time_ns() - _LATELY_NS
+    is_now = attempt.state == "running" and asked.until_ns >= time.time_ns() - _NOW_TOLERANCE_NS
     if is_now or asked.until_ns >= max(stream.seen_ns for stream in attempt.streams):
         asked = replace(asked, until_ns=_EVERYTHING.until_ns)
     return asked
 
 
 def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool:
-    """Whether it has the step after the newest that has finished, in which a job hangs or dies."""
+    """Whether `asked` has the step after the newest finished one, where a job hangs or dies."""
     if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
         return True
     newest = _newest_steps(reader, sampled, 1)
@@ -95,7 +97,7 @@ def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool
 def _query_for(
     reader: JobReader, sampled: list[Status], asked: Query, steps: Array, reaches_end: bool
 ) -> Query:
-    """By step number, which needs no clock; by time too, where other steps have those numbers."""
+    """Selects these steps by number, which needs no clock; and by time, if numbers repeat."""
     low = int(steps["step"].min())
     high = _NO_END if reaches_end else int(steps["step"].max())
     ranges = [(max(first, low), min(last, high)) for first, last in asked.steps or [(low, high)]]
@@ -131,13 +133,14 @@ def _cut(steps: Array, by_user: bool) -> BlindSpot:
 
 
 def _last_heard(attempt: Attempt) -> list[Status]:
+    """The trainers of the few ranks that have the newest heartbeats."""
     by_time = sorted(attempt.trainers, key=lambda stream: stream.seen_ns)
-    ranks = {stream.rank for stream in by_time[-_ASKED_RANKS:]}
+    ranks = {stream.rank for stream in by_time[-_SAMPLED_RANKS:]}
     return [stream for stream in attempt.trainers if stream.rank in ranks]
 
 
 def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array:
-    """At least so many, or all that there are. The last seconds are often enough."""
+    """At least the newest so many steps, or all. It reads ever further back until it has them."""
     heard_ns = min((stream.seen_ns for stream in streams), default=0)
     started_ns = min((stream.started_ns for stream in streams), default=0)
     look_back_ns = _FIRST_LOOK_BACK_NS
@@ -153,12 +156,14 @@ def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array
 
 def _steps(reader: JobReader, query: Query) -> Array:
     """The finished step spans, in order, of the rank that has the most in this selection."""
-    found = [np.zeros(0, spans.SPAN)]
+    pieces = [np.zeros(0, spans.SPAN)]
     is_finished = (pc.field("kind") == "span") & ~pc.field("unfinished")
     for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
-        if len(rows := rows.filter(is_finished)):
-            read = spans.read(rows, CommunicationGroups())
-            found.append(read.compress((read["part"] == Part.STEP) & (read["step"] >= 0)))
-    steps = join(found)
-    own = steps.take(max(groups(steps["rank"]).values(), key=len, default=np.zeros(0, int)))
-    return own.take(np.argsort(own["start"], kind="stable"))
+        finished = rows.filter(is_finished)
+        if len(finished):
+            every = spans.read(finished, CommunicationGroups())
+            pieces.append(every.compress((every["part"] == Part.STEP) & (every["step"] >= 0)))
+    steps = join(pieces)
+    by_rank = groups(steps["rank"]).values()
+    of_one_rank = steps.take(max(by_rank, key=len, default=np.zeros(0, int)))
+    return of_one_rank.take(np.argsort(of_one_rank["start"], kind="stable"))

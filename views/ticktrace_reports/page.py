@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from html import escape
 from importlib import resources
 
-from ticktrace_cli import console
+from ticktrace_reports.text import printable
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def text(value: object) -> str:
-    return escape(console.printable(str(value)))
+    """Any value as HTML that shows it as text."""
+    return escape(printable(str(value)))
 
 
 def document(title: str, body: Iterable[str], policy: str = POLICY) -> str:
+    """A whole page around these pieces of HTML, with its style and its content security policy."""
     style = resources.files(__package__).joinpath("page.css").read_text()
     lines = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',

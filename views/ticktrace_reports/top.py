@@ -1,179 +1,155 @@
-"""The running jobs as `top` shows them, from the log alone."""
+"""The running jobs as `top` shows them."""
 
-import time
-from collections import defaultdict
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from ticktrace_analysis import blind_spots
-from ticktrace_analysis.findings import RenderedFinding
-from ticktrace_analysis.live.live_job import MAX_ATTEMPTS, LiveJob
+from ticktrace_analysis.live.live_attempt import LiveDiagnosis
+from ticktrace_analysis.live.live_job import MAX_ATTEMPTS
 from ticktrace_analysis.live.recent import RecentSteps
 from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import RankState, standings
-from ticktrace_cli.console import printable
-from ticktrace_reports.report_text import NOTHING_SEEN, passes
-from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.errors import BadRecord, RetryLater
-from ticktrace_schemas.seen import Seen
-from ticktrace_schemas.topics import Topic
-from ticktrace_settings.settings import DOCTOR_JOB
-from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
-from ticktrace_store.table import to_table
-from ticktrace_transport.log import Log
+from ticktrace_analysis.model.rank_state import RankState
+from ticktrace_query._monitor import Monitor
+from ticktrace_reports.report_lines import NOTHING_SEEN, passes
+from ticktrace_reports.text import printable
 
-RECENT_STEPS = 20
+_RECENT_STEPS = 20
+_FRAME_SECONDS = 1.0
+_PIPE_WIDTH = 200
+_MIN_IDLE_SECONDS_SHOWN = 2
 _STYLES = {"critical": "bold red", "warning": "bold yellow"}
-_STALLED_SECONDS = 10
 
 
-class Monitor:
-    """It reads as far back as the Prometheus sink does, and so finds what that finds."""
-
-    def __init__(self, log: Log, job: str | None) -> None:
-        self._only, self._seen = job, Seen()
-        self._jobs: dict[str, LiveJob] = defaultdict(lambda: LiveJob(to_table))
-        self._heard_at: dict[str, float] = {}
-        bounds = log.bounds(Topic.TIMELINE)
-        self._behind = {n: bound.stop for n, bound in enumerate(bounds) if bound}
-        starts = [max(bound.start, bound.stop - PrometheusSink.reads_back) for bound in bounds]
-        self._reader = log.read(Topic.TIMELINE, starts)
-
-    def read(self, seconds: float) -> None:
-        """For this long, and at the start until it has caught up."""
-        until = moved_at = time.monotonic() + seconds
-        while self._behind or time.monotonic() < until:
-            if time.monotonic() > moved_at + _STALLED_SECONDS:
-                raise RetryLater("the log stopped answering")
-            for record in self._reader.poll(0.1).records:
-                moved_at, heard_at = time.monotonic(), time.time()
-                if record.partition in self._behind:
-                    heard_at = min(record.time_ms / 1000, heard_at)
-                    if record.offset + 1 >= self._behind[record.partition]:
-                        del self._behind[record.partition]
-                with suppress(BadRecord):
-                    if time.time() - heard_at < EXPIRY_SECONDS:
-                        self._take(record.decode(Topic.TIMELINE), heard_at)
-
-    def diagnose(self) -> list[tuple[JobModel, list[RenderedFinding]]]:
-        now = time.time()
-        for name in [name for name, at in self._heard_at.items() if now - at > EXPIRY_SECONDS]:
-            del self._heard_at[name], self._jobs[name]
-        return [found for name in sorted(self._jobs) for found in self._jobs[name].diagnose(now)]
-
-    @property
-    def unwatched(self) -> dict[str, int]:
-        """By job, the running attempts that were past the cap at the last look."""
-        return {name: job.unwatched for name, job in sorted(self._jobs.items()) if job.unwatched}
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def _take(self, batch: object, heard_at: float) -> None:
-        if isinstance(batch, Batch) and batch.job != DOCTOR_JOB and self._only in (None, batch.job):
-            self._heard_at[batch.job] = heard_at
-            self._jobs[batch.job].take(batch, self._seen.admit(batch), heard_at)
+def show(monitor: Monitor, once: bool) -> None:
+    """Redraws the screen until Ctrl-C. With `once`, or into a pipe, it prints one frame."""
+    if not sys.stdout.isatty():
+        Console(highlight=False, markup=False, width=_PIPE_WIDTH).print(_frame(monitor, 1 << 20))
+        return
+    screen = Console(highlight=False, markup=False)
+    if once:
+        screen.print(_frame(monitor, screen.height))
+        return
+    with suppress(KeyboardInterrupt), Live(console=screen, screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(_frame(monitor, screen.height), refresh=True)
+            monitor.read(_FRAME_SECONDS)
 
 
-def frame(monitor: Monitor, lines: int) -> RenderableType:
-    """The ranks of the one attempt that runs, or else a row for each. Findings come first."""
-    if not (jobs := monitor.diagnose()):
+def _frame(monitor: Monitor, height: int) -> RenderableType:
+    """A row for each attempt, and the findings; and if there is only one attempt, its ranks."""
+    every = monitor.diagnose()
+    if not every:
         return Text("No job has reported in the last 10 minutes.")
-    jobs = [pair for pair in jobs if pair[0].attempt.state == "running" or pair[1]] or jobs
-    verdict = list(_verdict(jobs, monitor.unwatched))
-    parts: list[RenderableType] = [_jobs(jobs), "", *verdict]
-    if len(jobs) > lines // 2:  # The table would push the findings off the screen.
-        parts = [*verdict, "", _jobs(jobs)]
-    if len(jobs) == 1:
-        parts += "", _ranks(*jobs[0], max(lines - 8 - 2 * len(verdict), 4))
+    shown = [each for each in every if each.job.attempt.state == "running" or each.findings]
+    shown = shown or every
+    verdict = list(_verdict(shown, monitor.unwatched))
+    parts: list[RenderableType] = [_attempts_table(shown), "", *verdict]
+    if len(shown) > height // 2:  # The table would push the findings off the screen.
+        parts = [*verdict, "", _attempts_table(shown)]
+    if len(shown) == 1:
+        max_ranks = max(height - 8 - 2 * len(verdict), 4)
+        parts += ["", _ranks_table(shown[0], max_ranks)]
     return Group(*parts)
 
 
-def _verdict(
-    jobs: list[tuple[JobModel, list[RenderedFinding]]], unwatched: dict[str, int]
-) -> Iterator[Text]:
+def _verdict(diagnoses: list[LiveDiagnosis], unwatched: dict[str, int]) -> Iterator[Text]:
+    def whose(job: JobModel) -> str:
+        return f" of {job.attempt.job}, attempt {job.attempt.name}" if len(diagnoses) > 1 else ""
+
     for name, count in unwatched.items():
-        summary = f"{count:,} more running attempts of {name} are not watched"
-        yield Text(printable(f"{summary}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
+        line = f"{count:,} more running attempts of {name} are not watched"
+        yield Text(printable(f"{line}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
 
-    def of(job: JobModel) -> str:
-        return f" of {job.attempt.job}, attempt {job.attempt.name}" if jobs[1:] else ""
-
-    found = [(finding, job) for job, findings in jobs for finding in findings]
-    for finding, job in sorted(found, key=lambda pair: pair[0].order[:2]):
+    findings = [(finding, job) for job, of_job in diagnoses for finding in of_job]
+    for finding, job in sorted(findings, key=lambda pair: pair[0].sort_key[:2]):
         heading = f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]
-        when = f" (pass {passes(finding.evidence)})" if passes(finding.evidence) else ""
-        yield Text.assemble(heading, printable(f"{of(job)}: {finding.summary}{when}"))
-    spots = [(spot, job) for job, findings in jobs for spot in blind_spots.find(job, findings)]
-    if not found:
+        line = f"{whose(job)}: {finding.summary}"
+        if passes(finding.evidence):
+            line += f" (pass {passes(finding.evidence)})"
+        yield Text.assemble(heading, printable(line))
+
+    spots = [(spot, job) for job, of_job in diagnoses for spot in blind_spots.find(job, of_job)]
+    if not findings:
         yield Text(NOTHING_SEEN if spots or unwatched else "No findings.")
     for spot, job in spots:
-        yield Text(printable(f"Blind spot{of(job)}: {spot.summary}"), "dim")
+        yield Text(printable(f"Blind spot{whose(job)}: {spot.summary}"), "dim")
 
 
-def _table(texts: list[str], numbers: list[str], last: list[str]) -> Table:
+def _table(texts: list[str], numbers: list[str]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for name in texts + numbers + last:
-        table.add_column(
-            name, justify="right" if name in numbers else "left", no_wrap=name not in last
-        )
+    for name in texts:
+        table.add_column(name, no_wrap=True)
+    for name in numbers:
+        table.add_column(name, justify="right", no_wrap=True)
     return table
 
 
-def _jobs(jobs: list[tuple[JobModel, list[RenderedFinding]]]) -> Table:
-    table = _table(["job", "attempt", "state"], ["ranks", "step", "step ms", "findings"], [])
-    for job, findings in jobs:
-        attempt, places = job.attempt, job.history.last_step.values()
-        step = job.history.order.number(max(places)) if places else ""
-        pace = (
-            f"{np.median(job.trend.step_ns[-RECENT_STEPS:]) / 1e6:,.1f}" if len(job.trend) else ""
-        )
-        cells = attempt.job, attempt.name, attempt.state, attempt.ranks, step, pace
-        table.add_row(*(Text(printable(str(cell))) for cell in (*cells, len(findings))))
+def _add_row(table: Table, cells: list[object], style: str | None = None) -> None:
+    table.add_row(*(Text(printable(str(cell))) for cell in cells), style=style)
+
+
+def _attempts_table(diagnoses: list[LiveDiagnosis]) -> Table:
+    table = _table(["job", "attempt", "state"], ["ranks", "step", "step ms", "findings"])
+    for job, findings in diagnoses:
+        attempt = job.attempt
+        last_steps = job.history.last_step.values()
+        step = job.history.order.number(max(last_steps)) if last_steps else ""
+        step_ms = ""
+        if len(job.trend):
+            step_ms = f"{np.median(job.trend.step_ns[-_RECENT_STEPS:]) / 1e6:,.1f}"
+        names = [attempt.job, attempt.name, attempt.state]
+        _add_row(table, [*names, attempt.ranks, step, step_ms, len(findings)])
     return table
 
 
-def _ranks(job: JobModel, findings: list[RenderedFinding], most: int) -> Table:
-    """Over the last steps. The ranks that findings name come first, and then the latest."""
-    times = job.times.during(slice(-RECENT_STEPS, None))
+def _ranks_table(diagnosis: LiveDiagnosis, max_ranks: int) -> Table:
+    """Each rank over the last steps. Those that findings name come first, and then the latest."""
+    job, findings = diagnosis
+    times = job.times.during(slice(-_RECENT_STEPS, None))
     parts = job.times.used if len(times) else []
-    columns = {part: mean(times[part], axis=0) / 1e6 for part in parts}
-    late = RecentSteps(job, times).lateness() if parts else {}
-    places = {rank: at for at, rank in enumerate(late)}
-    own = [finding for finding in findings if not finding.attempt]
-    named = {rank: finding.severity for finding in own[::-1] for rank in finding.ranks}
+    means_ms = [mean(times[part], axis=0) / 1e6 for part in parts]
+    lateness = RecentSteps(job, times).lateness() if parts else {}
+    columns = {rank: column for column, rank in enumerate(lateness)}
+    severities = {
+        rank: finding.severity
+        for finding in reversed(findings)  # The worst is last, and so wins.
+        if not finding.attempt
+        for rank in finding.ranks
+    }
 
-    def cells(standing: RankState) -> Iterator[str]:
-        yield from (str(standing.rank), standing.stream.host, str(standing.step_number))
-        at = places.get(standing.rank)
-        yield "" if at is None else f"{late[standing.rank]:.0%}"
-        yield from ("" if at is None else f"{ms[at]:,.1f}" for ms in columns.values())
-        yield _now(standing)
+    states = list(job.rank_states.values())
+    states.sort(key=lambda s: (s.rank not in severities, -round(lateness.get(s.rank, 0), 1)))
+    table = _table(["rank", "host"], ["step", "late", *parts])
+    table.add_column("now")
+    for state in states[:max_ranks]:
+        numbers = [""] * (1 + len(parts))
+        if state.rank in columns:
+            part_times = [f"{ms[columns[state.rank]]:,.1f}" for ms in means_ms]
+            numbers = [f"{lateness[state.rank]:.0%}", *part_times]
+        cells = [state.rank, state.stream.host, state.step_number, *numbers, _activity(state)]
+        _add_row(table, cells, _STYLES.get(severities.get(state.rank, "")))
 
-    table = _table(["rank", "host"], ["step", "late", *parts], ["now"])
-    ranks = list(standings(job).values())
-    ranks.sort(key=lambda s: (s.rank not in named, -round(late.get(s.rank, 0), 1)))
-    for standing in ranks[:most]:
-        style = _STYLES.get(named.get(standing.rank, ""))
-        table.add_row(*(Text(printable(cell)) for cell in cells(standing)), style=style)
-    more = f"; and {len(ranks) - most:,} more ranks" * (len(ranks) > most)
-    table.caption, table.caption_justify = (
-        f"mean ms, of the last {RECENT_STEPS} steps{more}",
-        "left",
-    )
+    table.caption = f"mean ms, of the last {_RECENT_STEPS} steps"
+    if len(states) > max_ranks:
+        table.caption += f"; and {len(states) - max_ranks:,} more ranks"
+    table.caption_justify = "left"
     return table
 
 
-def _now(standing: RankState) -> str:
-    if standing.stream.ended:
-        return standing.stream.state
-    if standing.is_silent(0):
-        return f"silent for {standing.silence:,.0f} s"
-    span, seconds = standing.innermost, standing.idle_ns / 1e9
-    return (span.name if span else "") + f" for {seconds:,.0f} s" * (seconds >= 2)
+def _activity(state: RankState) -> str:
+    """What a rank is doing now."""
+    if state.stream.ended:
+        return state.stream.state
+    if state.is_silent(0):
+        return f"silent for {state.silence_seconds:,.0f} s"
+    name = state.innermost_span.name if state.innermost_span else ""
+    idle_seconds = state.idle_ns / 1e9
+    return f"{name} for {idle_seconds:,.0f} s" if idle_seconds >= _MIN_IDLE_SECONDS_SHOWN else name

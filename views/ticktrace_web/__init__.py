@@ -1,1 +1,1 @@
-"""`ticktrace web`: the list of jobs, reports and traces, read-only, in a browser."""
+"""Internal. `ticktrace web`: the list of jobs, reports and traces, read-only, in a browser."""

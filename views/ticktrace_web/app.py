@@ -3,107 +3,121 @@
 import io
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib import resources
 from urllib.parse import urlencode
 
 from werkzeug import Request, Response
+from werkzeug import exceptions as http_errors
+from werkzeug.routing import Map, Rule
 from werkzeug.utils import redirect, send_file
 
-from ticktrace_cli import console
-from ticktrace_query import _job_list, _report, _source
-from ticktrace_reports import trace_file
+from ticktrace_query import JobTrace, NotFound, TooMany, Traces, warnings_of
+from ticktrace_reports import job_list
+from ticktrace_reports.text import printable
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_settings.settings import Settings
-from ticktrace_store.reader import TooMany
-from ticktrace_store.selection import Patterns
-from ticktrace_store.traces import WRITERS
-from ticktrace_web import pages, selection
+from ticktrace_web import pages
 from ticktrace_web.access import Token
 from ticktrace_web.loopback import is_addressed_to_loopback
 from ticktrace_web.selection import TraceSelection
 
-AT_ONCE = 2
-_WAIT_SECONDS = 20
-_FITTED = 4  # A trace that is fitted aims this far below the limit: paces are not even.
+_MAX_READERS = 2  # Few requests read at once, which bounds the memory.
+_MAX_WAIT_SECONDS = 20
+_FIT_MARGIN = 4  # A trace that is fitted aims this far below the limit: paces are not even.
+_MAX_WARNING_CHARACTERS = 500
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'none'; form-action 'self'",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_STATUSES = {_source.NotFound: 404, TooMany: 413, BadInput: 400}
+_STATUSES = {NotFound: 404, TooMany: 413, BadInput: 400}
+_METHODS = ["GET", "POST"]  # The form that asks for the token is posted to any page.
 
 
 class App:
+    """Answers requests for jobs, reports and traces, from whoever has the token."""
+
     def __init__(
-        self, settings: Settings, token: Token, is_local: bool, perfetto_url: str, most_events: int
+        self,
+        traces: Traces,
+        token: Token,
+        is_loopback_only: bool,
+        perfetto_url: str,
+        max_events: int,
     ) -> None:
-        """With `is_local`, it answers only what is addressed to loopback."""
-        self._settings, self._token = settings, token
-        self._is_local = is_local
-        self._perfetto_url, self._most_events = perfetto_url, most_events
-        self._turns = threading.Semaphore(AT_ONCE)
-        self._routes: dict[str, Callable[[Request], Response]] = {
-            "/": self._jobs,
-            "/report": self._report,
-            "/trace": self._trace,
-            "/trace.js": self._script,
-            "/export": self._export,
-        }
+        self._traces = traces
+        self._token = token
+        self._is_loopback_only = is_loopback_only
+        self._perfetto_url = perfetto_url
+        self._max_events = max_events
+        self._readers = threading.Semaphore(_MAX_READERS)
+        rules = [
+            Rule("/", endpoint=self._jobs, methods=_METHODS),
+            Rule("/report", endpoint=self._report, methods=_METHODS),
+            Rule("/trace", endpoint=self._trace, methods=_METHODS),
+            Rule("/trace.js", endpoint=self._script, methods=_METHODS),
+            Rule("/export", endpoint=self._export, methods=_METHODS),
+            Rule("/healthz", endpoint=_health),
+        ]
+        # Behind a proxy the server does not know its own address, so it must not redirect.
+        self._routes = Map(rules, merge_slashes=False).bind("")
 
     def respond(self, request: Request) -> Response:
+        """The response to any request. An error becomes a page, or a line of text."""
         try:
-            response = self._route(request)
+            response = self._dispatch(request)
+        except http_errors.NotFound:
+            response = _refuse(request, 404, "there is no such page")
+        except http_errors.MethodNotAllowed:
+            response = Response("this server only reads\n", 405, {"Allow": "GET, HEAD"})
         except (BadInput, RetryLater, OSError) as error:
-            statuses = (code for kind, code in _STATUSES.items() if isinstance(error, kind))
-            response = _refuse(request, next(statuses, 503), str(error))
+            statuses = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
+            warnings = error.warnings if isinstance(error, NotFound) else []
+            response = _refuse(request, next(statuses, 503), str(error), warnings)
         response.headers.update(_HEADERS)
         return response
 
-    def _route(self, request: Request) -> Response:
+    def _dispatch(self, request: Request) -> Response:
+        endpoint, _ = self._routes.match(request.path, request.method)
+        handler: Callable[[Request], Response] = endpoint
         if request.path == "/healthz":
-            return Response("OK\n")
-        if self._is_local and not is_addressed_to_loopback(request.host):
+            return handler(request)
+        if self._is_loopback_only and not is_addressed_to_loopback(request.host):
             return _refuse(request, 403, "without --token-file, the address has to be localhost")
-        if request.path not in self._routes:
-            return _refuse(request, 404, "there is no such page")
         if request.method == "POST":
             return _sign_in(request, self._token, request.form.get("token", ""))
-        if request.method not in ("GET", "HEAD"):
-            return Response("this server only reads\n", 405, {"Allow": "GET, HEAD"})
         if "token" in request.args and _is_browser(request):
             return _sign_in(request, self._token, request.args["token"])
         if not self._token.admits(request):
             return _ask_for_token(request, was_wrong=False)
-        return self._routes[request.path](request)
+        return handler(request)
 
     @contextmanager
-    def _reading(self) -> Iterator[list[str]]:
-        """Few read at once, which bounds the memory. Gives what a command would have warned of."""
-        if not self._turns.acquire(timeout=_WAIT_SECONDS):
+    def _turn_to_read(self) -> Iterator[None]:
+        if not self._readers.acquire(timeout=_MAX_WAIT_SECONDS):
             raise RetryLater("the server is busy with other requests; try again")
         try:
-            with console.collecting() as notes:
-                yield notes
+            yield
         finally:
-            self._turns.release()
+            self._readers.release()
 
     def _jobs(self, request: Request) -> Response:
-        every = "all" in request.args
-        with self._reading() as notes:
-            return _html(pages.job_list(_job_list.rows(self._settings, every), every, notes))
+        all_attempts = "all" in request.args
+        with self._turn_to_read():
+            jobs = self._traces.jobs(all_attempts)
+        return _html(pages.jobs(job_list.to_rows(jobs), all_attempts, warnings_of(jobs)))
 
     def _report(self, request: Request) -> Response:
-        wanted = TraceSelection.parse(request.args)
-        with self._reading() as notes:
-            made = _report.of_store(self._settings, *wanted.open(self._settings), wanted.query)
-            return _html(pages.report(made, request.args, notes))
+        selection = TraceSelection.parse(request.args)
+        with self._turn_to_read():
+            job = selection.open(self._traces)
+            report = job.report(selection.steps, since=selection.since_ns, until=selection.until_ns)
+            return _html(pages.report(report, request.args))
 
     def _trace(self, request: Request) -> Response:
-        TraceSelection.parse(request.args)
+        TraceSelection.parse(request.args)  # A wrong one is refused now, and not by the script.
         return _html(pages.trace(request.args, self._perfetto_url))
 
     def _script(self, request: Request) -> Response:
@@ -111,23 +125,47 @@ class App:
         return Response(script, mimetype="text/javascript")
 
     def _export(self, request: Request) -> Response:
-        wanted, file = TraceSelection.parse(request.args), io.BytesIO()
-        if (suffix := "." + request.args.get("format", "pftrace")) not in WRITERS:
-            known = ", ".join(suffix[1:] for suffix in WRITERS)
-            raise BadInput(f"format is {suffix[1:]!r}, expected one of {known}")
-        with self._reading() as notes:
-            reader, attempt = wanted.open(self._settings)
-            query = replace(wanted.of(attempt), most_rows=self._most_events)
-            if "fit" in request.args:
-                query = selection.narrowed(query, self._most_events // _FITTED)
-            if not trace_file.draw(file, WRITERS[suffix], reader, query, Patterns([], [])).counts:
-                raise _source.NotFound(f"{attempt} has no events in this selection")
+        selection = TraceSelection.parse(request.args)
+        format = request.args.get("format", "pftrace")
+        if format not in JobTrace.FORMATS:
+            raise BadInput(f"format is {format!r}, expected one of {', '.join(JobTrace.FORMATS)}")
+        file = io.BytesIO()
+        with self._turn_to_read():
+            warnings = self._write_trace(selection, "fit" in request.args, file, format)
         file.seek(0)
         response = send_file(
-            file, request.environ, "application/octet-stream", True, f"trace{suffix}"
+            file,
+            request.environ,
+            mimetype="application/octet-stream",
+            as_attachment=True,
+            download_name=f"trace.{format}",
         )
-        response.headers["Ticktrace-Notes"] = json.dumps([note[:500] for note in notes])
+        notes = [printable(warning)[:_MAX_WARNING_CHARACTERS] for warning in warnings]
+        response.headers["Ticktrace-Notes"] = json.dumps(notes)
         return response
+
+    def _write_trace(
+        self, selection: TraceSelection, fit: bool, file: io.BytesIO, format: str
+    ) -> list[str]:
+        """Returns the warnings."""
+        job = selection.open(self._traces)
+        since_ns, warnings = selection.since_in(job)
+        trace = job.trace(
+            selection.ranks,
+            selection.steps,
+            since=since_ns,
+            until=selection.until_ns,
+            max_events=self._max_events,
+            fit_events=self._max_events // _FIT_MARGIN if fit else None,
+        )
+        if not trace.counts:
+            raise NotFound(f"{job} has no events in this selection", trace.warnings)
+        trace.write(file, format)
+        return warnings + trace.warnings
+
+
+def _health(request: Request) -> Response:
+    return Response("OK\n")
 
 
 def _html(page: str, status: int = 200) -> Response:
@@ -138,10 +176,11 @@ def _is_browser(request: Request) -> bool:
     return "text/html" in request.headers.get("Accept", "")
 
 
-def _refuse(request: Request, status: int, message: str) -> Response:
+def _refuse(request: Request, status: int, message: str, warnings: Sequence[str] = ()) -> Response:
+    lines = [message, *warnings]
     if _is_browser(request):
-        return _html(pages.refusal(message), status)
-    return Response(console.printable(message) + "\n", status)
+        return _html(pages.refusal(lines), status)
+    return Response("".join(f"{printable(line)}\n" for line in lines), status)
 
 
 def _ask_for_token(request: Request, was_wrong: bool) -> Response:
@@ -152,11 +191,11 @@ def _ask_for_token(request: Request, was_wrong: bool) -> Response:
     return response
 
 
-def _sign_in(request: Request, token: Token, given: str) -> Response:
+def _sign_in(request: Request, token: Token, offered: str) -> Response:
     """Leads on to the same address without the token, so that it can be passed on."""
-    if not token.matches(given):
+    if not token.matches(offered):
         return _ask_for_token(request, was_wrong=True)
-    rest = {name: value for name, value in request.args.items() if name != "token"}
-    response = redirect(f".{request.path}?{urlencode(rest)}".rstrip("?"), 303)
+    parameters = {name: value for name, value in request.args.items() if name != "token"}
+    response = redirect(f".{request.path}?{urlencode(parameters)}".rstrip("?"), 303)
     token.remember(request, response)
     return response

@@ -5,80 +5,67 @@ from html import escape
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from ticktrace_query import _job_list
-from ticktrace_query._report import Report
+from ticktrace_query import Report
 from ticktrace_reports import page, report_page
+from ticktrace_reports.job_list import NUMBER_COLUMNS, TEXT_COLUMNS
 from ticktrace_reports.page import text
-from ticktrace_web.selection import PARAMETERS
+from ticktrace_web.selection import non_empty
 
-MOST_JOBS = 1000
+_MAX_JOBS = 1000
 _PARAMETER_OF_FLAG = {"since": "from", "until": "to"}
-_FIELDS = {"ranks": "0-3,8", "steps": "10-20", "from": "10m", "to": "2026-01-31T08:00:00Z"}
+_PLACEHOLDERS = {"ranks": "0-3,8", "steps": "10-20", "from": "10m", "to": "2026-01-31T08:00:00Z"}
 
 
-def job_list(rows: list[dict[str, Any]], every: bool, notes: list[str]) -> str:
-    other = _link("./", "Latest attempts") if every else _link("./", "Every attempt", {"all": 1})
-    body = [f"<h1>Jobs</h1><nav>{other}</nav>", *_notes(notes)]
+def jobs(rows: list[dict[str, Any]], all_attempts: bool, warnings: list[str]) -> str:
+    """The front page: the newest jobs first."""
+    switch = _link("./", "Every attempt", {"all": 1})
+    if all_attempts:
+        switch = _link("./", "Latest attempts")
+    body = [f"<h1>Jobs</h1><nav>{switch}</nav>", *_alerts(warnings)]
     if not rows:
         body.append('<p class="card">No job has been traced yet.</p>')
         return page.document("ticktrace", body)
-    header = (
-        f"<th>{name.replace('_', ' ')}</th>" for name in (*_job_list.TEXTS, *_job_list.NUMBERS, "")
-    )
-    body.append(f"<table><tr>{''.join(header)}</tr>")
-    for row in rows[::-1][:MOST_JOBS]:
-        which = {"job": row["job"], "attempt": row["attempt"]}
-        cells = [_link("report", row["job"], which), *(text(row[n]) for n in _job_list.TEXTS[1:])]
-        cells += [*(f"{row[name]:,}" for name in _job_list.NUMBERS), _link("trace", "trace", which)]
-        body.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
-    rest = len(rows) - MOST_JOBS
-    body.append("</table>" + f'<p class="quiet">And {rest:,} older ones.</p>' * (rest > 0))
+
+    names = (*TEXT_COLUMNS, *NUMBER_COLUMNS, "")
+    header = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in names)
+    body.append(f"<table><tr>{header}</tr>")
+    body += map(_job_row, reversed(rows[-_MAX_JOBS:]))
+    body.append("</table>")
+    if len(rows) > _MAX_JOBS:
+        body.append(f'<p class="quiet">And {len(rows) - _MAX_JOBS:,} older ones.</p>')
     return page.document("ticktrace", body)
 
 
-def report(made: Report, given: Mapping[str, str], notes: list[str]) -> str:
-    top = [_menu(_link("trace", "Trace", _kept(given))), *_notes(notes)]
-    return report_page.render(made, top, _trace_link)
+def report(diagnosed: Report, parameters: Mapping[str, str]) -> str:
+    """The report's page, with links to the trace."""
+    top = [_menu(_link("trace", "Trace", non_empty(parameters))), *_alerts(diagnosed.warnings)]
+    return report_page.render(diagnosed, top, _example_link)
 
 
-def _trace_link(flags: dict[str, str]) -> str:
-    parameters = {_PARAMETER_OF_FLAG.get(flag, flag): value for flag, value in flags.items()}
-    return _link("trace", "Open in Perfetto", parameters)
-
-
-def trace(given: Mapping[str, str], perfetto_url: str) -> str:
-    """Its script fetches the trace and hands it to Perfetto's page, which needs no access here."""
-    kept = _kept(given)
-    hidden = (
-        f'<input type="hidden" name="{name}" value="{escape(value)}">'
-        for name, value in kept.items()
-        if name in ("job", "attempt")
-    )
-    fields = (
-        f'<label>{name} <input name="{name}" value="{text(kept.get(name, ""))}"'
-        f' placeholder="{example}"></label>'
-        for name, example in (_FIELDS | ({"last": "30s"} if "last" in kept else {})).items()
-    )
-    source = text(f"export?{urlencode(kept | {'fit': 1})}")
+def trace(parameters: Mapping[str, str], perfetto_url: str) -> str:
+    """The page whose script fetches a trace, and hands it to Perfetto's page in a frame."""
+    selection = non_empty(parameters)
+    source = text(f"export?{urlencode({**selection, 'fit': 1})}")
     body = [
-        f'<header class="viewer"><h1>{text(kept["job"])}</h1>',
-        _menu(_link("report", "Report", kept), '<a id="download" hidden>Download</a>'),
-        f'<form action="trace">{"".join([*hidden, *fields])}<button>Show</button></form>',
+        f'<header class="viewer"><h1>{text(selection["job"])}</h1>',
+        _menu(_link("report", "Report", selection), '<a id="download" hidden>Download</a>'),
+        f'<form action="trace">{"".join(_form_fields(selection))}<button>Show</button></form>',
         '<p id="status" class="quiet" role="status">Reading the trace…</p></header>',
         f'<iframe title="Perfetto" src="{text(perfetto_url)}#!/?mode=embedded"'
         f' data-trace="{source}"></iframe>',
         '<script src="trace.js"></script>',
     ]
-    origin = "{0.scheme}://{0.netloc}".format(urlsplit(perfetto_url))
+    perfetto = urlsplit(perfetto_url)
+    origin = f"{perfetto.scheme}://{perfetto.netloc}"
     policy = f"{page.POLICY}; script-src 'self'; connect-src 'self'; frame-src {origin}"
-    return page.document(f"{kept['job']}: ticktrace trace", body, policy)
+    return page.document(f"{selection['job']}: ticktrace trace", body, policy)
 
 
 def sign_in(was_wrong: bool) -> str:
-    """It is posted to the address that was asked for."""
+    """The form that asks for the token. It is posted to the address that was asked for."""
     body = [
         "<h1>ticktrace</h1>",
-        *_notes(["That is not the token."] * was_wrong),
+        *_alerts(["That is not the token."] if was_wrong else []),
         '<form method="post" class="card"><label>Token <input name="token" type="password"'
         ' autocomplete="current-password" autofocus required></label>'
         "<button>Sign in</button></form>",
@@ -86,15 +73,40 @@ def sign_in(was_wrong: bool) -> str:
     return page.document("ticktrace", body)
 
 
-def refusal(message: str) -> str:
-    return page.document("ticktrace", [_menu(), *_notes([message])])
+def refusal(lines: list[str]) -> str:
+    """The page of an error."""
+    return page.document("ticktrace", [_menu(), *_alerts(lines)])
 
 
-def _kept(given: Mapping[str, str]) -> dict[str, Any]:
-    return {name: given[name] for name in PARAMETERS if given.get(name)}
+def _job_row(row: dict[str, Any]) -> str:
+    attempt = {"job": row["job"], "attempt": row["attempt"]}
+    cells = [
+        _link("report", row["job"], attempt),
+        *(text(row[name]) for name in TEXT_COLUMNS[1:]),
+        *(f"{row[name]:,}" for name in NUMBER_COLUMNS),
+        _link("trace", "trace", attempt),
+    ]
+    return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
 
-def _link(path: str, label: str, parameters: Mapping[str, object] = {}) -> str:
+def _example_link(flags: dict[str, str]) -> str:
+    parameters = {_PARAMETER_OF_FLAG.get(flag, flag): value for flag, value in flags.items()}
+    return _link("trace", "Open in Perfetto", parameters)
+
+
+def _form_fields(selection: dict[str, str]) -> Iterator[str]:
+    for name in ("job", "attempt"):
+        if name in selection:
+            yield f'<input type="hidden" name="{name}" value="{escape(selection[name])}">'
+    placeholders = _PLACEHOLDERS | {"last": "30s"} if "last" in selection else _PLACEHOLDERS
+    for name, placeholder in placeholders.items():
+        yield (
+            f'<label>{name} <input name="{name}" value="{text(selection.get(name, ""))}"'
+            f' placeholder="{placeholder}"></label>'
+        )
+
+
+def _link(path: str, label: str, parameters: Mapping[str, object] | None = None) -> str:
     address = f"{path}?{urlencode(parameters)}" if parameters else path
     return f'<a href="{text(address)}">{text(label)}</a>'
 
@@ -103,5 +115,5 @@ def _menu(*links: str) -> str:
     return f"<nav>{_link('./', 'Jobs')}{''.join(links)}</nav>"
 
 
-def _notes(notes: list[str]) -> Iterator[str]:
-    return (f'<section class="card warning" role="alert">{text(n)}</section>' for n in notes)
+def _alerts(lines: list[str]) -> Iterator[str]:
+    return (f'<section class="card warning" role="alert">{text(line)}</section>' for line in lines)

@@ -1,88 +1,83 @@
 """The part of a job that a URL asks for."""
 
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Self
 
-from ticktrace._shared import selectors
-from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_cli import console
-from ticktrace_query import _source
+from ticktrace_query import Job, Traces
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings
-from ticktrace_store.reader import JobReader, Query
 
 PARAMETERS = ("job", "attempt", "from", "to", "last", "ranks", "steps")
-_MOST_RANGES = 64
+_MAX_RANGES = 64
 
 
 @dataclass(frozen=True)
 class TraceSelection:
+    """A job's attempt, and some of its ranks, steps and time. None is all."""
+
     job: str
     attempt: str | None
-    ranks: selectors.Ranges
-    query: Query  # without its streams
-    last_ns: int | None
+    ranks: str | None
+    steps: str | None
+    since_ns: int | None
+    until_ns: int | None
+    last_ns: int | None  # the length of the time, if the URL gave that instead of its start
 
     @classmethod
-    def parse(cls, parameters: Mapping[str, str]) -> "TraceSelection":
-        """A form sends its empty fields too."""
-        given = {name: text for name in PARAMETERS if (text := parameters.get(name))}
-        if "job" not in given:
+    def parse(cls, parameters: Mapping[str, str]) -> Self:
+        """Raises BadInput for a parameter that is wrong. Empty ones, as forms send, are ignored."""
+        texts = non_empty(parameters)
+        if "job" not in texts:
             raise BadInput("the address names no job, expected ?job=NAME")
-        ranks, steps = (notation.ranges(name, given.get(name)) for name in ("ranks", "steps"))
-        if max(len(ranks), len(steps)) > _MOST_RANGES:
-            raise BadInput(f"ranks and steps take {_MOST_RANGES} ranges each at the most")
-        query = Query([], steps)
-        if "to" in given:
-            query = replace(query, until_ns=_time_ns("to", given["to"]))
-        if last_ns := notation.age_ns("last", given["last"]) if "last" in given else None:
-            end_ns = query.until_ns if "to" in given else _time_ns("to", "0s")
-            query = replace(query, since_ns=max(end_ns - last_ns, query.since_ns))
-        elif "from" in given:
-            query = replace(query, since_ns=_time_ns("from", given["from"]))
-        if query.since_ns > query.until_ns:
+        for name in ("ranks", "steps"):
+            if len(notation.ranges(name, texts.get(name))) > _MAX_RANGES:
+                raise BadInput(f"ranks and steps take {_MAX_RANGES} ranges each at the most")
+
+        until_ns = _time_ns("to", texts["to"]) if "to" in texts else None
+        since_ns = None
+        last_ns = None
+        if "last" in texts:
+            last_ns = notation.age_ns("last", texts["last"])
+            since_ns = (time.time_ns() if until_ns is None else until_ns) - last_ns
+        elif "from" in texts:
+            since_ns = _time_ns("from", texts["from"])
+        if since_ns is not None and until_ns is not None and since_ns > until_ns:
             raise BadInput("from is after to")
-        return cls(notation.job_name(given["job"]), given.get("attempt"), ranks, query, last_ns)
+        return cls(
+            job=texts["job"],
+            attempt=texts.get("attempt"),
+            ranks=texts.get("ranks"),
+            steps=texts.get("steps"),
+            since_ns=since_ns,
+            until_ns=until_ns,
+            last_ns=last_ns,
+        )
 
-    def open(self, settings: Settings) -> tuple[JobReader, Attempt]:
-        return _source.open_job(settings, self.job, self.attempt, self.query.until_ns)
+    def open(self, traces: Traces) -> Job:
+        """The named attempt, or the last that had started by the end of the time."""
+        return traces.job(self.job, self.attempt, started_by=self.until_ns)
 
-    def of(self, attempt: Attempt) -> Query:
-        """A job's series outlive it, so a point of a graph may lie after its end."""
-        query = replace(self.query, streams=_source.of_ranks(attempt, self.ranks))
-        end_ns = max(stream.seen_ns for stream in attempt.streams)
-        if not self.last_ns or end_ns >= query.since_ns:
-            return query
-        console.say(f"the job was last heard of at {console.rfc3339(end_ns)}, and this is its end")
-        return replace(query, since_ns=end_ns - self.last_ns)
+    def since_in(self, job: Job) -> tuple[int | None, list[str]]:
+        """The start of the time, and a warning if that had to be moved back into the job.
+
+        A job's series outlive it, so a point of a graph may lie after its end.
+        """
+        if not self.last_ns or self.since_ns is None or self.since_ns <= job.last_seen_ns:
+            return self.since_ns, []
+        end = notation.rfc3339(job.last_seen_ns)
+        warning = f"the job was last heard of at {end}, and this is its end"
+        return job.last_seen_ns - self.last_ns, [warning]
 
 
-def narrowed(query: Query, events: int) -> Query:
-    """The end of its time, with about so many events if each process records at an even pace."""
-    live = [s for s in query.streams if not s.imported and s.started_ns <= query.until_ns]
-    if query.steps or not live:
-        return query
-    end_ns = min(max(s.seen_ns for s in live), query.until_ns)
-    paces = [(s, s.events / max(s.seen_ns - s.started_ns, 1)) for s in live]
-
-    def since(ns: int) -> float:
-        return sum(p * max(min(s.seen_ns, end_ns) - max(s.started_ns, ns), 0) for s, p in paces)
-
-    if (whole := since(query.since_ns)) <= events:
-        return query
-    length_ns = end_ns - max(min(s.started_ns for s in live), query.since_ns)
-    while (found := since(end_ns - length_ns)) > events:
-        length_ns = int(length_ns * min(events / found, 0.9))
-    console.say(
-        f"the range has about {whole:,.0f} events, so this is its last {length_ns / 1e9:,.1f} s;"
-        " choose fewer ranks for a longer time"
-    )
-    return replace(query, since_ns=end_ns - length_ns)
+def non_empty(parameters: Mapping[str, str]) -> dict[str, str]:
+    """Those of a URL's parameters that select something."""
+    return {name: parameters[name] for name in PARAMETERS if parameters.get(name)}
 
 
 def _time_ns(name: str, text: str) -> int:
-    """Grafana gives Unix milliseconds."""
+    """A time as commands take it, or in Unix milliseconds, as Grafana gives it."""
     if text.isascii() and text.isdigit() and len(text) <= 13:
         return min(int(text) * 10**6, notation.LATEST_NS)
     return notation.time_ns(name, text)

@@ -1,38 +1,42 @@
 """A job's newest steps in a few numbers, for `top` and the dashboards."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.evidence.input_queues import QueueStats
+from ticktrace_analysis.model.evidence.input_queues import InputQueues, QueueStats
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.model.step_times import StepTimes
 
-SECONDS = 15  # a usual scrape interval
+_SCRAPE_INTERVAL_NS = 15e9
 
 
 @dataclass(frozen=True)
 class RecentSteps:
+    """Some of a job's newest steps."""
+
     job: JobModel
     times: StepTimes
 
     @classmethod
-    def of(cls, job: JobModel) -> "RecentSteps":
-        """The fewest steps that took `SECONDS`, or all that are kept."""
-        count = np.searchsorted(np.cumsum(job.times.step_ns[::-1]), SECONDS * 1e9) + 1
+    def of_last_scrape(cls, job: JobModel) -> Self:
+        """The fewest steps that took a usual scrape interval, or all that are kept."""
+        count = np.searchsorted(np.cumsum(job.times.step_ns[::-1]), _SCRAPE_INTERVAL_NS) + 1
         return cls(job, job.times.during(slice(-count, None)))
 
     def lateness(self) -> dict[int, float]:
         """By rank, the share of the time that it was behind its peers."""
-        late = Lateness(self.times, self.job.peers).late_with_collections
-        shares = (late.sum(axis=0) / self.times.step_ns.sum()).clip(0)
+        late_ns = Lateness(self.times, self.job.peers).late_with_gc_ns
+        shares = (late_ns.sum(axis=0) / self.times.step_ns.sum()).clip(0)
         return dict(zip(self.times.ranks.tolist(), shares.tolist(), strict=True))
 
     def parts_ns(self) -> dict[str, float]:
-        """The mean over steps and ranks, of each part that the job has."""
+        """For each part that the job has, its mean over steps and ranks."""
         return {part: float(mean(self.times[part].ravel())) for part in self.job.times.used}
 
     def queues(self) -> dict[str, QueueStats]:
-        return self.job.history.supply.queues(self.times.ranks, self.times.steps)
+        """How often the input queues were empty or full."""
+        return self.job.evidence(InputQueues).stats(self.times.ranks, self.times.steps)

@@ -14,7 +14,7 @@ from ticktrace_analysis.model import members, trainings
 from ticktrace_analysis.model.trainings import Training
 from ticktrace_schemas.status import Status
 
-_AHEAD_NS = 60 * 10**9  # A clock that is less ahead of the log's is taken as right.
+_MIN_AHEAD_NS = 60 * 10**9  # A clock that is less ahead of the log's is taken as right.
 _RESTART_COUNTS = re.compile(r"(-r[0-9]+)?(\.[0-9]+)?$")
 _RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{4}")
 
@@ -32,17 +32,29 @@ class Attempt:
     ahead_ns: int = 0  # how far its clock is known to be ahead of the log's
 
     def __str__(self) -> str:
-        size = self.world_size
-        part = f" ({self.ranks} of {size} ranks)" if self.ranks < size else ""
-        return f"job {self.job}, attempt {self.name}{part}"
+        text = f"job {self.job}, attempt {self.name}"
+        if self.ranks < self.world_size:
+            text += f" ({self.ranks} of {self.world_size} ranks)"
+        return text
 
     @property
     def job(self) -> str:
         return self.streams[0].job
 
+    @property
+    def is_imported(self) -> bool:
+        """Whether it consists of imported files alone."""
+        return self.streams[0].imported
+
     @cached_property
     def trainers(self) -> list[Status]:
+        """The streams that have steps or collectives."""
         return [stream for stream in self.streams if stream.role == "trainer"]
+
+    def trainers_by_rank(self) -> dict[int, Status]:
+        """Each rank's trainer. Of a rank's imported files, it is the last."""
+        ordered = sorted(self.trainers, key=lambda stream: stream.started_ns)
+        return {stream.rank: stream for stream in ordered}
 
     @property
     def processes(self) -> list[Status]:
@@ -51,65 +63,76 @@ class Attempt:
 
     @property
     def world_size(self) -> int:
+        """How many ranks it should have, or 0 if that is not known."""
         return max(stream.world_size for stream in self.processes)
 
     @property
-    def failures(self) -> int:
+    def restart_count(self) -> int:
         """How many failures torchrun had counted before it."""
         return max(stream.failures for stream in self.processes)
 
     @property
     def ranks(self) -> int:
+        """How many ranks have a stream."""
         return len({stream.rank for stream in self.streams})
 
     @property
     def events(self) -> int:
+        """How many events have left their hosts."""
         return sum(stream.events for stream in self.streams)
 
     @property
     def dropped(self) -> int:
+        """How many events found no room on their hosts."""
         return sum(stream.dropped for stream in self.streams)
 
     @property
     def missing(self) -> int:
+        """How many events have left their hosts and are not in the store."""
         return sum(stream.missing for stream in self.streams)
 
     @property
     def started_ns(self) -> int:
-        """By the log's clock, as far as that is known."""
+        """When it started, by the log's clock as far as that is known."""
         return min(stream.started_ns for stream in self.streams) - self.ahead_ns
 
     @property
     def seen_ns(self) -> int:
         """When it was last known to be alive, on the clock of `started_ns`."""
-        return max(s.started_ns if s.imported else s.seen_ns for s in self.streams) - self.ahead_ns
+        last_ns = (each.started_ns if each.imported else each.seen_ns for each in self.streams)
+        return max(last_ns) - self.ahead_ns
 
     @property
     def heard_ns(self) -> int:
-        """When its last report came, by a clock that is none of its hosts'."""
+        """When its last heartbeat came, by a clock that is none of its hosts'."""
         return max(stream.heard_ns for stream in self.streams)
 
     @cached_property
     def state(self) -> str:
-        """That of its trainers: loaders are often killed on purpose."""
+        """Running, dead, failed or finished, by its trainers: loaders are often killed."""
         states = {stream.state for stream in self.processes}
-        return next((s for s in ("running", "dead", "failed") if s in states), "finished")
+        for state in ("running", "dead", "failed"):
+            if state in states:
+                return state
+        return "finished"
 
 
 def attempts(streams: Iterable[Status], taken: Container[str] = ()) -> list[Attempt]:
     """One job's attempts, in the order in which they started. None gets a name that is `taken`."""
     ordered = sorted(streams, key=lambda stream: (stream.started_ns, stream.stream))
     traced = [_with_hints(stream) for stream in ordered if not stream.imported]
-    found = trainings.join(Training.of(stream) for stream in traced if stream.role == "trainer")
-    found += members.add(found, [stream for stream in traced if stream.role != "trainer"])
-    named = _in_launches(list(_named(_in_order(found, traced), taken)))
-    return _with_imports(named, [stream for stream in ordered if stream.imported])
+    trainers = [stream for stream in traced if stream.role == "trainer"]
+    others = [stream for stream in traced if stream.role != "trainer"]
+    groups = trainings.join(map(Training.of, trainers))
+    groups += members.add(groups, others)
+    named = list(_with_names(_in_order(groups, traced), taken))
+    return _with_imports(_with_launches(named), [stream for stream in ordered if stream.imported])
 
 
-def find(found: list[Attempt], name: str) -> Attempt | None:
+def find(candidates: list[Attempt], name: str) -> Attempt | None:
     """The attempt that has this name, or else this alias."""
-    by_name = (attempt for attempt in found if attempt.name == name)
-    by_alias = (attempt for attempt in found if name in attempt.aliases)
+    by_name = (attempt for attempt in candidates if attempt.name == name)
+    by_alias = (attempt for attempt in candidates if name in attempt.aliases)
     return next(by_name, None) or next(by_alias, None)
 
 
@@ -126,24 +149,25 @@ def _with_hints(stream: Status) -> Status:
     return replace(stream, run=name) if _RUN_ID.fullmatch(name) else replace(stream, launch=name)
 
 
-def _in_order(found: list[Training], streams: list[Status]) -> list[Attempt]:
-    """A host that reports from the log's future has a clock that is ahead by at least that much."""
-    ahead_ns: dict[str, int] = {}
+def _in_order(groups: list[Training], streams: list[Status]) -> list[Attempt]:
+    """An attempt without a name for each training, in the order of their starts."""
+    # A host that reports from the log's future has a clock that is ahead by at least that much.
+    ahead_ns: dict[str, int] = defaultdict(int)
     for stream in streams:
-        if stream.heard_ns and stream.seen_ns - stream.heard_ns > _AHEAD_NS:
-            known_ns = ahead_ns.get(stream.host, 0)
-            ahead_ns[stream.host] = max(stream.seen_ns - stream.heard_ns, known_ns)
+        lead_ns = stream.seen_ns - stream.heard_ns
+        if stream.heard_ns and lead_ns > _MIN_AHEAD_NS:
+            ahead_ns[stream.host] = max(lead_ns, ahead_ns[stream.host])
     unnamed = []
-    for training in found:
-        own = sorted(training.streams, key=lambda stream: stream.started_ns)
-        shift_ns = ahead_ns.get(own[0].host, 0)
-        unnamed.append(Attempt("", own, is_guess=training.is_guess, ahead_ns=shift_ns))
+    for training in groups:
+        by_start = sorted(training.streams, key=lambda stream: stream.started_ns)
+        lead_ns = ahead_ns[by_start[0].host]
+        unnamed.append(Attempt("", by_start, is_guess=training.is_guess, ahead_ns=lead_ns))
     return sorted(unnamed, key=lambda attempt: (attempt.started_ns, attempt.streams[0].stream))
 
 
-def _named(ordered: list[Attempt], taken: Container[str]) -> Iterator[Attempt]:
-    """Names depend on earlier attempts alone, so later ones never change them."""
-    counts = Counter[str]()
+def _with_names(ordered: list[Attempt], taken: Container[str]) -> Iterator[Attempt]:
+    """Names the attempts. A name depends on earlier attempts alone, so it never changes."""
+    counts = Counter[str]()  # by recorded name
     used: set[str] = set()
 
     def next_name(recorded: str) -> str:
@@ -158,24 +182,24 @@ def _named(ordered: list[Attempt], taken: Container[str]) -> Iterator[Attempt]:
         by_rank = sorted(attempt.processes, key=lambda stream: stream.rank)
         recorded = dict.fromkeys(stream.attempt for stream in by_rank)
         runs = dict.fromkeys(stream.run for stream in by_rank if stream.run)
-        names = {each: next_name(each) for each in recorded | runs}
+        names = {given: next_name(given) for given in recorded | runs}
         # Where nodes disagree about the restart count, the one that has counted this restart wins.
-        best = min([each for each in recorded if each], key=counts.__getitem__, default=None)
-        name = names[best or next(iter(runs), "")]
+        least_used = min(filter(None, recorded), key=counts.__getitem__, default=None)
+        name = names[least_used or next(iter(runs), "")]
         aliases = tuple(alias for alias in names.values() if alias != name)
         yield replace(attempt, name=name, aliases=aliases)
 
 
-def _in_launches(ordered: list[Attempt]) -> list[Attempt]:
-    """An attempt is in the launch of the earliest that shares a launcher with it."""
-    launches: dict[Hashable, int] = {}
-    found = []
-    for number, attempt in enumerate(ordered):
-        keys = {key for stream in attempt.processes for key in _launchers(stream)}
-        first = min(launches.get(key, number) for key in keys) if keys else number
-        launches |= dict.fromkeys(keys, first)
-        found.append(replace(attempt, launch=ordered[first].name, is_first=first == number))
-    return found
+def _with_launches(ordered: list[Attempt]) -> list[Attempt]:
+    """Puts each attempt in the launch of the earliest that shares a launcher with it."""
+    first_of_launcher: dict[Hashable, int] = {}
+    placed = []
+    for index, attempt in enumerate(ordered):
+        launchers = {key for stream in attempt.processes for key in _launchers(stream)}
+        first = min((first_of_launcher.get(key, index) for key in launchers), default=index)
+        first_of_launcher |= dict.fromkeys(launchers, first)
+        placed.append(replace(attempt, launch=ordered[first].name, is_first=first == index))
+    return placed
 
 
 def _launchers(stream: Status) -> Iterator[Hashable]:
@@ -189,13 +213,13 @@ def _launchers(stream: Status) -> Iterator[Hashable]:
         yield "torchrun", stream.host, stream.parent_pid
 
 
-def _with_imports(found: list[Attempt], imported: list[Status]) -> list[Attempt]:
-    """Imported files are in the attempt that `import` was given, whatever their ranks and times."""
-    by_name = {attempt.name: attempt for attempt in found}
-    files = defaultdict(list)
+def _with_imports(traced: list[Attempt], imported: list[Status]) -> list[Attempt]:
+    """Adds each imported file to the attempt that `import` was given, whatever its times."""
+    by_name = {attempt.name: attempt for attempt in traced}
+    files_by_name = defaultdict(list)
     for stream in imported:
-        files[stream.attempt].append(stream)
-    for name, own in files.items():
+        files_by_name[stream.attempt].append(stream)
+    for name, files in files_by_name.items():
         attempt = by_name.get(name, Attempt(name, [], launch=name))
-        by_name[name] = replace(attempt, streams=attempt.streams + own)
+        by_name[name] = replace(attempt, streams=attempt.streams + files)
     return sorted(by_name.values(), key=lambda attempt: attempt.started_ns)

@@ -6,78 +6,88 @@ ends before all have begun, which gives the bound. A clock's rate is taken as co
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from ticktrace_analysis.model import spans
-from ticktrace_analysis.model.arrays import coded, mapped, numbers
+from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN, dictionary_codes, equals, numbers
 from ticktrace_analysis.model.groups import CommunicationGroups
+from ticktrace_analysis.model.parts import Part, Trait
 from ticktrace_schemas.rows import Array, Flag, groups
 
-_SEGMENT_NS, _FEWEST_IN_SEGMENT = 60e9, 30
-_MOST_DRIFT = 1e-3  # between two clocks, each of which NTP slews by at most 500 ppm
+_SEGMENT_NS = 60e9
+_MIN_COLLECTIVES_IN_SEGMENT = 30
+_MIN_COLLECTIVES_FOR_DRIFT = 6
+_MAX_DRIFT = 1e-3  # between two clocks, each of which NTP slews by at most 500 ppm
 
 
 @dataclass(frozen=True, eq=False)
 class Clock:
-    """Of one host. Its offsets from the reference are linear between the knots."""
+    """One host's clock, as its offsets from the reference. They are linear between the knots."""
 
     origin_ns: int
-    knots: Array  # on its own clock, from the origin
-    offsets: Array
+    knots: Array  # nanoseconds from the origin, on its own clock
+    offsets: Array  # nanoseconds, at each knot
     error_bound_ns: int | None  # None: it shares no collective, and stays as it is
     end_spread_ns: int = 0  # how far the ends of collectives typically still disagree
     collectives: int = 0
 
     def align(self, ns: Array) -> Array:
+        """Times on this clock, as times on the reference."""
         offsets = np.interp(ns - self.origin_ns, self.knots, self.offsets)
         return np.asarray(ns - np.rint(offsets).astype(np.int64))
 
     @property
     def drift_ppm(self) -> float:
+        """How much faster it runs than the reference."""
         return float((self.offsets[-1] - self.offsets[0]) / max(np.ptp(self.knots), 1) * 1e6)
 
 
 def clock_names(rows: pa.Table, prefix: str = "") -> tuple[Array, list[str]]:
-    """Each row's clock: its host's, or for a file that names none, its rank's."""
+    """Each row's clock as an index, and the clocks' names: the host, or without one the rank."""
     hosts = rows[f"{prefix}host"]
-    codes, texts = coded(hosts.cast(pa.string()).fill_null("") if hosts.null_count else hosts)
-    names, ranks = texts.to_pylist(), numbers(rows[f"{prefix}rank"]).astype(np.int64)
-    is_nameless = np.array([not name for name in names], bool)[codes]
-    keys, places = np.unique(np.where(is_nameless, -2 - ranks, codes), return_inverse=True)
-    return places, [names[key] if key >= 0 else f"rank {-2 - key}" for key in keys.tolist()]
+    if hosts.null_count:
+        hosts = hosts.cast(pa.string()).fill_null("")
+    host_codes, host_texts = dictionary_codes(hosts)
+    host_names = host_texts.to_pylist()
+    ranks = numbers(rows[f"{prefix}rank"]).astype(np.int64)
+    is_nameless = np.array([not name for name in host_names], bool)[host_codes]
+    # Ranks become negative keys, so that none is taken for a host.
+    keys, indexes = np.unique(np.where(is_nameless, -2 - ranks, host_codes), return_inverse=True)
+    return indexes, [host_names[key] if key >= 0 else f"rank {-2 - key}" for key in keys.tolist()]
 
 
 def estimate(rows: pa.Table) -> dict[str, Clock]:
-    """By name, the reference first. Nothing if the rows have one clock, or no collectives."""
-    which, names = clock_names(rows)
+    """The clocks by name, the reference first. None if there is only one, or no collective."""
+    row_clocks, names = clock_names(rows)
     if len(names) < 2:
         return {}
-    at = np.flatnonzero(
-        mapped(rows["kind"], "span".__eq__) & (numbers(rows["flags"]) & Flag.UNFINISHED == 0)
-    )
-    found = spans.read(rows.select(spans.COLUMNS).take(at), CommunicationGroups())
-    talks = (found["traits"] & spans.Trait.SYNCHRONISES > 0) & (found["group"] >= 0)
-    talks &= (found["part"] == spans.Part.COLLECTIVE) & ((found["seq"] >= 0) | (found["step"] >= 0))
-    if not talks.any():
+    collectives, collective_rows = _synchronising_collectives(rows)
+    if not len(collectives):
         return {}
-    found, owners, starts = found[talks], which[at[talks]], numbers(rows["start_ns"])
-    same, ends, ranks = spans.matches(found), starts + numbers(rows["duration_ns"]), rows["rank"]
+
+    ranks = numbers(rows["rank"])
+    starts = numbers(rows["start_ns"])
+    ends = starts + numbers(rows["duration_ns"])
     hosts = [
-        _Host(names[code], int(numbers(ranks)[own].min()), starts[own].min(), ends[own].max())
-        for code, own in groups(which).items()
+        _Host(names[clock], int(ranks[own].min()), starts[own].min(), ends[own].max())
+        for clock, own in groups(row_clocks).items()
     ]
-    for code, own in groups(owners).items():
-        hosts[code].take(same[own], found["start"][own], found["end"][own])
-    return _chain(sorted(hosts, key=lambda host: (not len(host.keys), host.rank)), same.max() + 1)
+    ids = spans.match_collectives(collectives)
+    for clock, own in groups(row_clocks[collective_rows]).items():
+        hosts[clock].set_collectives(ids[own], collectives["start"][own], collectives["end"][own])
+    hosts.sort(key=lambda host: (not len(host.ids), host.lowest_rank))
+    return _fit_all(hosts, ids.max() + 1)
 
 
 def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
-    """A flow's start is on its peer's clock."""
+    """The rows with their times on the reference. A flow's start is on its peer's clock."""
     starts = numbers(rows["start_ns"])
-    ends, is_flow = starts + numbers(rows["duration_ns"]), mapped(rows["kind"], "flow".__eq__)
-    new_starts, new_ends = _aligned(starts, rows, "", clocks), _aligned(ends, rows, "", clocks)
+    new_starts = _aligned(starts, rows, "", clocks)
+    new_ends = _aligned(starts + numbers(rows["duration_ns"]), rows, "", clocks)
+    is_flow = equals(rows["kind"], "flow")
     if is_flow.any():
         new_starts[is_flow] = _aligned(starts[is_flow], rows.filter(is_flow), "peer_", clocks)
     for name, column in (("start_ns", new_starts), ("duration_ns", new_ends - new_starts)):
@@ -85,94 +95,144 @@ def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
     return rows
 
 
+def _synchronising_collectives(rows: pa.Table) -> tuple[Array, Array]:
+    """The collectives that can be matched and that end on all ranks at once; and their rows."""
+    is_finished = numbers(rows["flags"]) & Flag.UNFINISHED == 0
+    span_rows = np.flatnonzero(equals(rows["kind"], "span") & is_finished)
+    every = spans.read(rows.select(spans.COLUMNS).take(span_rows), CommunicationGroups())
+    synchronises = (every["part"] == Part.COLLECTIVE) & (every["traits"] & Trait.SYNCHRONISES > 0)
+    can_be_matched = (every["group"] >= 0) & ((every["seq"] >= 0) | (every["step"] >= 0))
+    is_useful = synchronises & can_be_matched
+    return every[is_useful], span_rows[is_useful]
+
+
 def _aligned(ns: Array, rows: pa.Table, prefix: str, clocks: dict[str, Clock]) -> Array:
-    (which, names), aligned = clock_names(rows, prefix), ns.copy()
-    for code, at in groups(which).items():
-        if clock := clocks.get(names[code]):
-            aligned[at] = clock.align(ns[at])
+    row_clocks, names = clock_names(rows, prefix)
+    aligned = ns.copy()
+    for index, own in groups(row_clocks).items():
+        if names[index] in clocks:
+            aligned[own] = clocks[names[index]].align(ns[own])
     return aligned
 
 
-class _Host:
-    def __init__(self, name: str, rank: int, first_ns: int, last_ns: int) -> None:
-        self.name, self.rank, self.origin_ns = name, rank, int(first_ns)
-        self.length_ns = float(last_ns - first_ns)
-        self.keys = self.starts = self.ends = np.zeros(0, np.int64)
+class _Reference(NamedTuple):
+    """By collective id, its times on the reference clock."""
 
-    def take(self, keys: Array, starts: Array, ends: Array) -> None:
+    starts: Array
+    ends: Array
+    errors: Array  # -1 where it is not known yet
+
+
+class _Host:
+    """The collectives of one clock."""
+
+    def __init__(self, name: str, lowest_rank: int, first_ns: int, last_ns: int) -> None:
+        self.name = name
+        self.lowest_rank = lowest_rank
+        self._origin_ns = int(first_ns)
+        self._length_ns = float(last_ns - first_ns)
+        self.ids = np.zeros(0, np.int64)
+        self.starts = np.zeros(0, np.int64)
+        self.ends = np.zeros(0, np.int64)
+
+    def set_collectives(self, ids: Array, starts: Array, ends: Array) -> None:
         """Of its ranks, the last to begin and the first to end give the tightest bound."""
-        self.keys, places = np.unique(keys, return_inverse=True)
-        self.starts, self.ends = np.full((2, len(self.keys)), [[-(1 << 63)], [(1 << 63) - 1]])
-        np.maximum.at(self.starts, places, starts)
-        np.minimum.at(self.ends, places, ends)
+        self.ids, indexes = np.unique(ids, return_inverse=True)
+        self.starts = np.full(len(self.ids), INT64_MIN)
+        self.ends = np.full(len(self.ids), INT64_MAX)
+        np.maximum.at(self.starts, indexes, starts)
+        np.minimum.at(self.ends, indexes, ends)
 
     def unmoved(self, error_bound_ns: int | None) -> Clock:
-        return Clock(self.origin_ns, np.zeros(1), np.zeros(1), error_bound_ns)
+        """Its clock with no offset."""
+        return Clock(self._origin_ns, np.zeros(1), np.zeros(1), error_bound_ns)
 
-    def fit(self, starts: Array, ends: Array, errors: Array) -> Clock:
-        """Takes its collectives' times on the reference, with their errors, or -1 where unknown."""
-        at = np.flatnonzero(errors >= 0)
-        at = at[np.argsort(self.ends[at])]
-        when, offset = (self.ends[at] - self.origin_ns).astype(float), self.ends[at] - ends[at]
-        least = self.starts[at] - ends[at] - errors[at]
-        most = self.ends[at] - starts[at] + errors[at]
-        count = max(min(int(np.ptp(when) / _SEGMENT_NS), len(at) // _FEWEST_IN_SEGMENT), 1)
-        segments = np.array_split(np.arange(len(at)), count)
-        knots = np.array([0, *(when[s[0]] for s in segments[1:]), self.length_ns])
-        edges = [np.array(pair) for pair in pairwise(knots)]
-        lines = np.array(
-            [_line(when[s], offset[s], e) for s, e in zip(segments, edges, strict=True)]
-        )
-        offsets = (np.r_[lines[0, 0], lines[:, 1]] + np.r_[lines[:, 0], lines[-1, 1]]) / 2
-        spread = float(np.median(np.abs(offset - np.interp(when, knots, offsets))))
+    def fit(self, reference: _Reference) -> Clock:
+        """Its clock, from those of its collectives that are known on the reference."""
+        shared = np.flatnonzero(reference.errors[self.ids] >= 0)
+        shared = shared[np.argsort(self.ends[shared])]
+        ids = self.ids[shared]
+        starts = self.starts[shared]
+        ends = self.ends[shared]
+        times = (ends - self._origin_ns).astype(float)
+        measured = ends - reference.ends[ids]
+        lower = starts - reference.ends[ids] - reference.errors[ids]
+        upper = ends - reference.starts[ids] + reference.errors[ids]
+
+        count = min(int(np.ptp(times) / _SEGMENT_NS), len(ids) // _MIN_COLLECTIVES_IN_SEGMENT)
+        segments = np.array_split(np.arange(len(ids)), max(count, 1))
+        knots = np.array([0, *(times[segment[0]] for segment in segments[1:]), self._length_ns])
+        with_edges = list(zip(segments, map(np.array, pairwise(knots)), strict=True))
+        lines = np.array([_fit_line(times[s], measured[s], edges) for s, edges in with_edges])
+        # At an inner knot two lines meet, and their mean counts.
+        from_left = np.r_[lines[0, 0], lines[:, 1]]
+        from_right = np.r_[lines[:, 0], lines[-1, 1]]
+        offsets = (from_left + from_right) / 2
+
+        spread = float(np.median(np.abs(measured - np.interp(times, knots, offsets))))
         if np.abs(offsets).max() <= spread:  # The clocks agree better than the ends can tell.
-            offsets *= 0
-        estimated = np.interp(when, knots, offsets)
-        bound = max(
-            _bound(when[s], (least - estimated)[s], (most - estimated)[s], e)
-            for s, e in zip(segments, edges, strict=True)
-        )
+            offsets = np.zeros_like(offsets)
+        estimated = np.interp(times, knots, offsets)
+        below = lower - estimated
+        above = upper - estimated
+        bound = max(_max_error(times[s], below[s], above[s], edges) for s, edges in with_edges)
         # The limits hold at some moment of each collective, and an offset moves a little meanwhile.
-        bound += _MOST_DRIFT * float((self.ends[at] - self.starts[at]).mean())
-        return Clock(self.origin_ns, knots, offsets, int(bound) + 1, int(spread), len(at))
+        bound += _MAX_DRIFT * float((ends - starts).mean())
+        return Clock(self._origin_ns, knots, offsets, int(bound) + 1, int(spread), len(ids))
 
 
-def _chain(hosts: list[_Host], count: int) -> dict[str, Clock]:
-    """A host that shares no collective with the reference goes by one that does."""
-    (starts, ends), errors = np.zeros((2, count), np.int64), np.full(count, -1)
+def _fit_all(hosts: list[_Host], collectives: int) -> dict[str, Clock]:
+    """The first host is the reference. One that shares nothing with it goes by one that does."""
+    reference = _Reference(
+        np.zeros(collectives, np.int64), np.zeros(collectives, np.int64), np.full(collectives, -1)
+    )
     clocks: dict[str, Clock] = {}
-    known = -1
-    while len(clocks) > known:
-        known = len(clocks)
+
+    def add(host: _Host, clock: Clock) -> None:
+        clocks[host.name] = clock
+        is_new = reference.errors[host.ids] < 0
+        ids = host.ids[is_new]
+        reference.starts[ids] = clock.align(host.starts[is_new])
+        reference.ends[ids] = clock.align(host.ends[is_new])
+        reference.errors[ids] = clock.error_bound_ns
+
+    add(hosts[0], hosts[0].unmoved(error_bound_ns=0))
+    fitted = 0
+    while len(clocks) > fitted:
+        fitted = len(clocks)
         for host in hosts:
-            if host.name in clocks or (clocks and not (errors[host.keys] >= 0).any()):
-                continue
-            shared = starts[host.keys], ends[host.keys], errors[host.keys]
-            clock = clocks[host.name] = host.fit(*shared) if clocks else host.unmoved(0)
-            new = errors[host.keys] < 0
-            keys = host.keys[new]
-            starts[keys], ends[keys] = clock.align(host.starts[new]), clock.align(host.ends[new])
-            errors[keys] = clock.error_bound_ns
+            if host.name not in clocks and (reference.errors[host.ids] >= 0).any():
+                add(host, host.fit(reference))
     return clocks | {host.name: host.unmoved(None) for host in hosts if host.name not in clocks}
 
 
-def _line(when: Array, offsets: Array, at: Array) -> Array:
-    """Through the medians of the first and the last third, so that a late end moves nothing."""
-    third = max(len(when) // 3, 1)
-    run = np.median(when[-third:]) - np.median(when[:third])
+def _fit_line(times: Array, offsets: Array, edges: Array) -> Array:
+    """A line's values at the edges. It goes by medians of thirds, so a late end moves nothing."""
+    third = max(len(times) // 3, 1)
+    run = np.median(times[-third:]) - np.median(times[:third])
     rise = np.median(offsets[-third:]) - np.median(offsets[:third])
-    slope = np.clip(rise / run, -_MOST_DRIFT, _MOST_DRIFT) if run > 0 and len(when) >= 6 else 0.0
-    return np.asarray(np.median(offsets - slope * when) + slope * at)
+    slope = 0.0
+    if run > 0 and len(times) >= _MIN_COLLECTIVES_FOR_DRIFT:
+        slope = np.clip(rise / run, -_MAX_DRIFT, _MAX_DRIFT)
+    return np.asarray(np.median(offsets - slope * times) + slope * edges)
 
 
-def _bound(when: Array, least: Array, most: Array, edges: Array) -> float:
-    """The furthest that a line between these limits gets from zero, from edge to edge."""
-    third, furthest = max(len(when) // 3, 1), 0.0
-    thirds = np.arange(third), np.arange(len(when) - third, len(when))
-    for edge, near, far in ((edges[0], *thirds), (edges[1], *thirds[::-1])):
-        for upper, lower in ((most, least), (-least, -most)):
-            a, b = near[upper[near].argmin()], far[lower[far].argmax()]
-            run, beyond = abs(when[a] - when[b]), abs(edge - when[a])
-            slope = min((upper[a] - lower[b]) / run if run else np.inf, 2 * _MOST_DRIFT)
-            furthest = max(furthest, upper[a] + max(slope, 0) * beyond)
+def _max_error(times: Array, lower: Array, upper: Array, edges: Array) -> float:
+    """The furthest that any line between these limits gets from zero, from edge to edge."""
+    third = max(len(times) // 3, 1)
+    first_third = np.arange(third)
+    last_third = np.arange(len(times) - third, len(times))
+    furthest = 0.0
+    for edge, near, far in (
+        (edges[0], first_third, last_third),
+        (edges[1], last_third, first_third),
+    ):
+        for ceiling, floor in ((upper, lower), (-lower, -upper)):
+            # The steepest line goes from the floor at the far end to the ceiling at the near end.
+            top = near[ceiling[near].argmin()]
+            bottom = far[floor[far].argmax()]
+            run = abs(times[top] - times[bottom])
+            slope = (ceiling[top] - floor[bottom]) / run if run else np.inf
+            slope = max(min(slope, 2 * _MAX_DRIFT), 0)
+            furthest = max(furthest, ceiling[top] + slope * abs(edge - times[top]))
     return furthest

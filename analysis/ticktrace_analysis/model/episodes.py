@@ -1,104 +1,151 @@
-"""When a loss of time counts: once it has held, or keeps coming back."""
+"""Decides when lost time counts: once it has lasted, or keeps coming back.
+
+Every function takes the nanoseconds that were lost in each step, and the length of each step.
+"""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 
 from ticktrace_schemas.rows import Array
 
-WARNING, CRITICAL = 0.10, 0.20  # shares of the job's time
-HELD_STEPS = 20
-LEAST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.
-_LEAST_STALLS, _LEAST_IN_CAPTURE_NS, _LAPSE_STEPS = 4, 50e6, 5
+WARNING_SHARE = 0.10  # of a step
+CRITICAL_SHARE = 0.20
+MIN_STEPS = 20  # of an episode; a job with fewer is a short run
+
+_MIN_LOST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.
+_MIN_LOST_IN_SHORT_RUN_NS = 50e6
+_MIN_STALLS = 4
+_MAX_STEPS_SINCE = 5  # An episode still holds if it ended no longer ago than this.
+
+
+class Pattern(StrEnum):
+    """How lost time is spread over the steps. The values are those of `evidence.pattern`."""
+
+    STEADY = "steady"
+    RECURRING = "recurring"
+    SHORT_RUN = "capture"
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    at: Array  # the places of its steps
+    """Steps in which enough time was lost to report it. They are indexes into the given arrays."""
+
+    steps: Array
+    affected: Array  # those of them that lost any time to speak of
     share: float  # of their time, that was lost
     lost_ns: float
     holds: bool  # It lasts to the newest step.
-    hits: Array  # the places of those that lost any time to speak of
-    pattern: str  # "steady", "recurring", or "capture" for fewer steps than it has to hold
+    pattern: Pattern
 
 
-def find(lost: Array, step_ns: Array, is_capture: bool) -> Episode | None:
-    return held(lost, step_ns, is_capture) or (None if is_capture else recurring(lost, step_ns))
+def find(lost_ns: Array, step_ns: Array, is_short_run: bool) -> Episode | None:
+    """The episode of any pattern, if there is one."""
+    if is_short_run:
+        return _find_in_short_run(lost_ns, step_ns)
+    return find_steady(lost_ns, step_ns) or _find_recurring(lost_ns, step_ns)
 
 
-def held(lost: Array, step_ns: Array, is_capture: bool) -> Episode | None:
-    return _in_capture(lost, step_ns) if is_capture else steady(lost, step_ns)
+def find_lasting(lost_ns: Array, step_ns: Array, is_short_run: bool) -> Episode | None:
+    """As `find`, but stalls that keep coming back do not count."""
+    if is_short_run:
+        return _find_in_short_run(lost_ns, step_ns)
+    return find_steady(lost_ns, step_ns)
 
 
-def shares(lost: Array, step_ns: Array) -> Array:
-    """`lost` is by step, or by rank and step."""
-    return np.where(lost >= LEAST_NS, lost / step_ns, 0)
+def lost_shares(lost_ns: Array, step_ns: Array) -> Array:
+    """The share of each step that was lost. `lost_ns` may also have a row for each rank."""
+    return np.where(lost_ns >= _MIN_LOST_NS, lost_ns / step_ns, 0)
 
 
-def steady(lost: Array, step_ns: Array) -> Episode | None:
-    """Stretches in which the median step loses WARNING, and four in five lose half of that."""
-    share, chosen = shares(lost, step_ns), np.zeros(len(lost), bool)
-    rest = [(0, len(lost))]
-    while rest:
-        first, last = rest.pop()
-        if last - first < HELD_STEPS:
+def find_steady(lost_ns: Array, step_ns: Array) -> Episode | None:
+    """The stretches in which the median step loses `WARNING_SHARE`, and four in five half that."""
+    shares = lost_shares(lost_ns, step_ns)
+    is_chosen = np.zeros(len(lost_ns), bool)
+    to_search = [range(len(lost_ns))]
+    while to_search:
+        within = to_search.pop()
+        stretches = _long_stretches(shares, within)
+        if not stretches:
             continue
-        stretches = [
-            _best(np.where(share[first:last] >= level, 1, -4), first)
-            for level in (WARNING / 2, WARNING)
-        ]
-        long = [(a, b) for a, b in stretches if b - a >= HELD_STEPS]
-        found = next(((a, b) for a, b in long if np.median(share[a:b]) >= WARNING), None)
-        if found:
-            chosen[slice(*found)] = True
-        if long:
-            rest += (first, (found or long[0])[0]), ((found or long[0])[1], last)
-    if not len(at := np.flatnonzero(chosen)):
+        costly = [s for s in stretches if np.median(shares[s.start : s.stop]) >= WARNING_SHARE]
+        searched = (costly or stretches)[0]
+        is_chosen[searched.start : searched.stop] = bool(costly)
+        to_search.append(range(within.start, searched.start))
+        to_search.append(range(searched.stop, within.stop))
+
+    steps = np.flatnonzero(is_chosen)
+    if not len(steps):
         return None
-    holds = len(lost) - at[-1] <= _LAPSE_STEPS
-    return _episode(lost, step_ns, at, float(np.median(share[at])), holds, "steady")
+    holds = len(lost_ns) - steps[-1] <= _MAX_STEPS_SINCE
+    share = float(np.median(shares[steps]))
+    return _episode(lost_ns, step_ns, steps, share, holds, Pattern.STEADY)
 
 
-def recurring(lost: Array, step_ns: Array) -> Episode | None:
-    """Stalls that cost WARNING of a stretch, without any one of them making the case."""
-    is_hit = shares(lost, step_ns) >= WARNING
-    if is_hit.sum() < _LEAST_STALLS:
-        return None
-    lost = np.where(is_hit, lost, 0)
-    capped = np.minimum(lost, 2 * np.median(lost[is_hit]))
-    first, last = _best(capped - WARNING * (step_ns - lost + capped), 0)
-    hits = first + np.flatnonzero(is_hit[first:last])
-    if len(hits) < _LEAST_STALLS or last - first < HELD_STEPS:
-        return None
-    if (longest_gap := int(np.diff(hits).max())) > (last - first) / 2:
-        return None
-    at = np.arange(max(first - longest_gap + 1, 0), last)  # whole periods
-    if (share := float(lost[at].sum() / step_ns[at].sum())) < WARNING:
-        return None
-    holds = len(lost) - last <= max(2 * longest_gap, _LAPSE_STEPS)
-    return _episode(lost, step_ns, np.arange(first, last), share, holds, "recurring")
+def _long_stretches(shares: Array, within: range) -> list[range]:
+    """For half of `WARNING_SHARE` and for all of it, where four steps in five lose that much."""
+    if len(within) < MIN_STEPS:
+        return []
+    stretches = []
+    for level in (WARNING_SHARE / 2, WARNING_SHARE):
+        scores = np.where(shares[within.start : within.stop] >= level, 1, -4)
+        best = _max_subarray(scores)
+        stretches.append(within[best.start : best.stop])
+    return [stretch for stretch in stretches if len(stretch) >= MIN_STEPS]
 
 
-def _in_capture(lost: Array, step_ns: Array) -> Episode | None:
-    """One stall that costs WARNING of it, or a loss of that much in nearly every step."""
-    is_hit, whole_ns = shares(lost, step_ns) >= WARNING, step_ns.sum()
-    is_steady = is_hit.mean() >= 0.8 and lost[is_hit].sum() >= _LEAST_IN_CAPTURE_NS
-    stalls = lost >= max(WARNING * whole_ns, _LEAST_IN_CAPTURE_NS)
-    is_steady &= lost.max() < lost[is_hit].sum() / 2 or len(lost) <= 2
-    at = np.flatnonzero(is_hit if is_steady else stalls)
-    share = float(lost[at].sum() / whole_ns)
-    return _episode(lost, step_ns, at, share, True, "capture") if share >= WARNING else None
+def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
+    """Stalls that together cost `WARNING_SHARE` of a stretch, though no single one of them does."""
+    is_stall = lost_shares(lost_ns, step_ns) >= WARNING_SHARE
+    if is_stall.sum() < _MIN_STALLS:
+        return None
+    lost_ns = np.where(is_stall, lost_ns, 0)
+    capped_ns = np.minimum(lost_ns, 2 * np.median(lost_ns[is_stall]))
+    stretch = _max_subarray(capped_ns - WARNING_SHARE * (step_ns - lost_ns + capped_ns))
+    stalls = stretch.start + np.flatnonzero(is_stall[stretch.start : stretch.stop])
+    if len(stalls) < _MIN_STALLS or len(stretch) < MIN_STEPS:
+        return None
+    longest_gap = int(np.diff(stalls).max())
+    if longest_gap > len(stretch) / 2:
+        return None
+
+    whole_periods = np.arange(max(stretch.start - longest_gap + 1, 0), stretch.stop)
+    share = float(lost_ns[whole_periods].sum() / step_ns[whole_periods].sum())
+    if share < WARNING_SHARE:
+        return None
+    holds = len(lost_ns) - stretch.stop <= max(2 * longest_gap, _MAX_STEPS_SINCE)
+    steps = np.arange(stretch.start, stretch.stop)
+    return _episode(lost_ns, step_ns, steps, share, holds, Pattern.RECURRING)
+
+
+def _find_in_short_run(lost_ns: Array, step_ns: Array) -> Episode | None:
+    """A loss of `WARNING_SHARE` in nearly every step, or one stall that costs as much of all."""
+    is_slow = lost_shares(lost_ns, step_ns) >= WARNING_SHARE
+    slow_ns = lost_ns[is_slow].sum()
+    is_spread_out = lost_ns.max() < slow_ns / 2 or len(lost_ns) <= 2
+    if is_slow.mean() >= 0.8 and slow_ns >= _MIN_LOST_IN_SHORT_RUN_NS and is_spread_out:
+        steps = np.flatnonzero(is_slow)
+    else:
+        min_stall_ns = max(WARNING_SHARE * step_ns.sum(), _MIN_LOST_IN_SHORT_RUN_NS)
+        steps = np.flatnonzero(lost_ns >= min_stall_ns)
+    share = float(lost_ns[steps].sum() / step_ns.sum())
+    if share < WARNING_SHARE:
+        return None
+    return _episode(lost_ns, step_ns, steps, share, holds=True, pattern=Pattern.SHORT_RUN)
 
 
 def _episode(
-    lost: Array, step_ns: Array, at: Array, share: float, holds: bool, pattern: str
+    lost_ns: Array, step_ns: Array, steps: Array, share: float, holds: bool, pattern: Pattern
 ) -> Episode:
-    hits = at[shares(lost[at], step_ns[at]) >= WARNING / 2]
-    return Episode(at, min(share, 1), float(lost[hits].sum()), bool(holds), hits, pattern)
+    affected = steps[lost_shares(lost_ns[steps], step_ns[steps]) >= WARNING_SHARE / 2]
+    total_ns = float(lost_ns[affected].sum())
+    return Episode(steps, affected, min(share, 1), total_ns, bool(holds), pattern)
 
 
-def _best(scores: Array, offset: int) -> tuple[int, int]:
-    """The half-open stretch with the greatest sum."""
+def _max_subarray(scores: Array) -> range:
+    """The stretch of scores that has the greatest sum."""
     sums = np.r_[0, np.cumsum(scores)]
-    last = int(np.argmax(sums - np.minimum.accumulate(sums)))
-    return offset + last - int(np.argmin(sums[last::-1])), offset + last
+    stop = int(np.argmax(sums - np.minimum.accumulate(sums)))
+    length = int(np.argmin(sums[stop::-1]))
+    return range(stop - length, stop)

@@ -1,92 +1,100 @@
-"""What the rules know of one attempt. The store and the live log both feed it, in pieces."""
+"""What is known of one attempt's past. The store and the live log both feed it, in pieces."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.model import spans
-from ticktrace_analysis.model.accounting import Cells, account
-from ticktrace_analysis.model.arrays import greatest_by, mapped, numbers
-from ticktrace_analysis.model.evidence import minddata
-from ticktrace_analysis.model.evidence.input_queues import Supply
-from ticktrace_analysis.model.evidence.probes import Probes
+from ticktrace_analysis.model.accounting import divide_steps, to_step_times
+from ticktrace_analysis.model.arrays import equals, map_texts, max_by_key, numbers
+from ticktrace_analysis.model.cells import Cells, LastStep
+from ticktrace_analysis.model.evidence import Evidence
 from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.spans import Part, Trait
+from ticktrace_analysis.model.parts import Part, Trait, classify
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_schemas.rows import MINDDATA, NO_STEP, Array, Flag, join
+from ticktrace_schemas.rows import NO_STEP, Array, Flag, join
 from ticktrace_schemas.status import OpenSpan, Status
 
+# The columns of the store that `History.add` needs.
 COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
-MOST_CELLS, FEWEST_STEPS = 1_000_000, 64
-_DEVICE_LAG_STEPS = 2
+
+_MAX_CELLS = 1_000_000
+_MIN_STEPS_KEPT = 64
+_TREND_STEPS = 20_000
+_MAX_UNSETTLED_SPANS = 5_000_000
+_MAX_STEPLESS_SPANS = 200_000
+_DEVICE_LAG_STEPS = 2  # A device's spans come so much later than their step's end.
 _OPEN_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step")])
-_TREND_STEPS, _MOST_WAITING, _MOST_STEPLESS = 20_000, 5_000_000, 200_000
+
+# Takes some cells, and the nanoseconds of each part in each of them.
+OnSteps = Callable[[Cells, dict[str, Array]], None]
 
 
-def steps_that_fit(ranks: int, most_steps: int) -> int:
-    return min(max(MOST_CELLS // max(ranks, 1), FEWEST_STEPS), most_steps)
+def steps_that_fit(ranks: int, max_steps: int) -> int:
+    """How many steps of so many ranks are kept in memory."""
+    return min(max(_MAX_CELLS // max(ranks, 1), _MIN_STEPS_KEPT), max_steps)
 
 
 class History:
-    """It keeps each rank's last `most_steps`, or as many as fit, and the job's median for longer.
+    """Each rank's last steps, the median rank's for longer, and the evidence beside them.
 
+    Spans wait until their step is *settled*: complete on all ranks, and divided among its parts.
     Times are on each rank's own clock, and steps are known by their places in `order`.
     """
 
     def __init__(
-        self, most_steps: int, *, has_gaps: bool = False, keeps_backlog: bool = False
+        self,
+        max_steps: int,
+        *,
+        has_gaps: bool = False,
+        keeps_backlog: bool = False,
+        on_steps: OnSteps | None = None,
     ) -> None:
-        """With `keeps_backlog`, steps that are settled together all stay until the next are."""
+        """Keeps `max_steps` steps, or as many as fit.
+
+        With `has_gaps`, only some of the job's steps will be added.
+        With `keeps_backlog`, steps that are settled together all stay until the next are.
+        `on_steps` is given every step as it is settled, however few are kept.
+        """
+        self.errors = ErrorLog()
         self.order = StepOrder(has_gaps)
-        self.groups, self.probes, self.supply = (
-            CommunicationGroups(),
-            Probes(),
-            Supply(max(most_steps, 600)),
-        )
-        self.loaders: dict[int, minddata.MindDataPipeline] = {}  # by rank
-        self.last_step: dict[int, int] = {}  # by rank: that it has finished
-        self.progress_ns: dict[int, int] = {}  # by rank: when its last span ended
-        self.first_heard_ns: dict[int, int] = {}  # by rank, where its past is not known
-        self.unfinished: dict[int, list[OpenSpan]] = defaultdict(list)  # by rank
-        self.seen_from_start: set[int] = set()  # ranks
-        self.uses_device = self.has_communication = False
-        self.settled_below: float = 0
-        self._most_steps, self._longest_step_ns = most_steps, 0
+        self.groups = CommunicationGroups()
+        self.evidence = Evidence(max_steps, self.order, self.errors)
+        self.trend = StepTimes.join([])  # of the median rank
+        self.uses_device = False
+        self.has_communication = False
+        self.seen_from_start: set[int] = set()  # the ranks whose first event has been added
+
+        # By rank.
+        self.last_step: dict[int, int] = {}  # that it has finished
+        self.progress_ns: dict[int, int] = {}  # when its last span ended
+        self.first_heard_ns: dict[int, int] = {}  # where its past is not known
+        self._unfinished: dict[int, list[OpenSpan]] = defaultdict(list)
+        self._last_settled: dict[int, LastStep] = {}
+
+        self._max_steps = max_steps
         self._keeps_backlog = keeps_backlog
-        # Those that may be of a step that begins a pass wait for that step's own span.
-        self._undecided_spans = np.zeros(0, spans.SPAN)
-        self._undecided_probes: list[pa.Table] = []
-        self._waiting = [np.zeros(0, spans.SPAN)]
-        self._last: dict[int, tuple[int, int]] = {}
+        self._on_steps = on_steps
+        self._longest_step_ns = 0
+        self._settled_below: float = 0
+        # Spans that may be of a step that begins a pass wait for that step's own span.
+        self._undecided = np.zeros(0, spans.SPAN)
+        self._unsettled = [np.zeros(0, spans.SPAN)]
         self._blocks: deque[StepTimes] = deque()
-        self.trend = StepTimes.join([])
 
     def add(self, rows: pa.Table, trainers: Container[str]) -> None:
-        """Each event comes once. Only the spans of the streams in `trainers` count."""
+        """Takes rows of the store's table, each once. Only the `trainers`' spans count."""
         if not len(rows):
             return
-        kind = mapped(rows["kind"], lambda text: _KINDS.get(text, 0), int)
-        is_trainers = mapped(rows["stream"], trainers.__contains__)
-        firsts = numbers(rows["rank"])[is_trainers & (numbers(rows["index"]) == 0)]
-        self.seen_from_start.update(firsts.tolist())
-        is_span = (kind == _KINDS["span"]) & is_trainers
-        is_unfinished = numbers(rows["flags"]) & Flag.UNFINISHED > 0
-        if (finished := is_span & ~is_unfinished).any():
-            self._add_spans(rows.filter(finished))
-        if (unfinished := is_span & is_unfinished).any():
-            self._add_unfinished(rows.filter(unfinished))
-        if (counters := kind == _KINDS["counter"]).any():
-            self.supply.add(self._with_places(rows.filter(counters)))
-        if (of_loaders := mapped(rows["category"], MINDDATA.__eq__)).any():
-            minddata.add(self.loaders, rows.filter(of_loaders))
-        if (probes := kind == _KINDS["probe"]).any():
-            self._undecided_probes.append(rows.filter(probes))
-        self._place_probes(is_final=False)
+        with self.errors.guard_source("spans"):
+            self._add_spans(rows, trainers)
+        self.evidence.add(rows)
 
     def catch_up(self, trainers: Iterable[Status]) -> None:
         """Takes the steps that are open in these heartbeats, once all before them is added."""
@@ -97,132 +105,160 @@ class History:
                 open_steps += [
                     (stream.rank, span.start_ns, NEVER, span.step)
                     for span in self.open_spans(stream)
-                    if span.step >= 0 and spans.classify(span.category, span.name)[0] == Part.STEP
+                    if span.step >= 0 and classify(span.category, span.name)[0] == Part.STEP
                 ]
-        self.order.add(np.array(open_steps, _OPEN_STEP), self.seen_from_start)
-        self._place_spans(self._undecided_spans, is_final=True)
-        self._place_probes(is_final=True)
+        with self.errors.guard_source("spans"):
+            self.order.add(np.array(open_steps, _OPEN_STEP), self.seen_from_start)
+            self._place_spans(self._undecided, is_final=True)
+        self.evidence.catch_up()
+
+    def settle(self, below: float) -> None:
+        """Settles the steps whose places are below this. What comes for them later is left out."""
+        if below == math.inf:
+            self.catch_up(())
+        elif len(self._undecided):
+            below = min(below, int(self._undecided["step"].min()))
+
+        unsettled = join(self._unsettled)
+        step = unsettled["step"]
+        due = unsettled.compress((step >= self._settled_below) & (step < below))
+        stepless = unsettled.compress(step < 0)
+        with self.errors.guard_source("steps"):
+            stepless = self._account_for(due, stepless)
+        self._settled_below = max(below, self._settled_below)
+        later = unsettled.compress(step >= self._settled_below)
+        self._unsettled = [stepless[-_MAX_STEPLESS_SPANS:], later[-_MAX_UNSETTLED_SPANS:]]
+
+        first_kept = next((int(block.steps[0]) for block in self._blocks if len(block)), 0)
+        self.evidence.settle(below, first_kept)
+
+    def times(self) -> StepTimes:
+        """The steps that are kept."""
+        if len(self._blocks) != 1:
+            self._blocks = deque([StepTimes.join(self._blocks)])
+        return self._blocks[0]
 
     def open_spans(self, stream: Status) -> list[OpenSpan]:
-        """Those of its last heartbeat, or those that it left unfinished when it ended."""
-        return self.unfinished.get(stream.rank, []) if stream.ended else stream.open_spans
+        """The spans of a stream's last heartbeat, or those that it left unfinished at its end."""
+        return self._unfinished.get(stream.rank, []) if stream.ended else stream.open_spans
 
     def finished_below(self, last_steps: Iterable[int]) -> int:
         """A place below which ranks with these last steps have finished, also on their devices."""
         lag = _DEVICE_LAG_STEPS if self.uses_device else 0
         return min(last_steps, default=-1) + 1 - lag
 
-    def settle(self, below: float) -> None:
-        """Accounts for the steps below this one. What comes for them later is left out."""
-        if below == math.inf:
-            self.catch_up(())
-        elif len(self._undecided_spans):
-            below = min(below, int(self._undecided_spans["step"].min()))
-        self.probes.review(below)
-        waiting = join(self._waiting)
-        step = waiting["step"]
-        due = waiting.compress((step >= self.settled_below) & (step < below))
-        stepless = waiting.compress(step < 0)
-        if len(steps := due.compress(due["part"] == Part.STEP)):
-            cells = Cells(steps, self._last)
-            adopted, stepless = cells.adopt(stepless)
-            due = join([due, adopted])
-            talks = due.compress(due["part"] >= Part.COLLECTIVE)
-            self.groups.note_use(talks, talks["part"] == Part.MESSAGE)
-            block = account(cells, due)
-            self._keep(replace(block, numbers=self.order.numbers(block.steps)))
-        self.settled_below = max(below, self.settled_below)
-        later = waiting.compress(step >= self.settled_below)
-        self._waiting = [stepless[-_MOST_STEPLESS:], later[-_MOST_WAITING:]]
-
-    def times(self) -> StepTimes:
-        if len(self._blocks) != 1:
-            self._blocks = deque([StepTimes.join(self._blocks)])
-        return self._blocks[0]
-
     @property
     def usual_step_ns(self) -> float:
+        """The median of the last 100 settled steps, or before the first the longest one seen."""
         recent = self.trend.during(slice(-100, None))
         return float(np.median(recent.step_ns)) if len(recent) else self._longest_step_ns
 
-    def _add_spans(self, rows: pa.Table) -> None:
-        found = spans.read(rows, self.groups)
-        part = found["part"]
+    def _add_spans(self, rows: pa.Table, trainers: Container[str]) -> None:
+        is_of_trainer = map_texts(rows["stream"], trainers.__contains__)
+        is_first_event = is_of_trainer & (numbers(rows["index"]) == 0)
+        self.seen_from_start.update(numbers(rows["rank"])[is_first_event].tolist())
+
+        is_span = equals(rows["kind"], "span") & is_of_trainer
+        is_unfinished = is_span & (numbers(rows["flags"]) & Flag.UNFINISHED > 0)
+        is_finished = is_span & ~is_unfinished
+        if is_finished.any():
+            self._add_finished(rows.filter(is_finished))
+        if is_unfinished.any():
+            self._add_unfinished(rows.filter(is_unfinished))
+
+    def _add_finished(self, rows: pa.Table) -> None:
+        new = spans.read(rows, self.groups)
+        part = new["part"]
+
         # A thread that logs or polls goes on through a hang, and may set off the collector.
-        moves = (part != Part.GC) & ((part != Part.NONE) | (found["tid"] == numbers(rows["pid"])))
-        steps = found.compress((part == Part.STEP) & (found["step"] >= 0))
-        _raise_to(self.progress_ns, found["rank"][moves], found["end"][moves])
-        longest = (steps["end"] - steps["start"]).max(initial=self._longest_step_ns)
-        self._longest_step_ns = int(longest)
-        self.groups.note_finished(found.compress(part >= Part.COLLECTIVE))
-        self.uses_device |= bool((found["traits"] & Trait.ON_DEVICE).any())
-        self.has_communication |= bool((part >= Part.COLLECTIVE).any())
+        is_on_main_thread = new["tid"] == numbers(rows["pid"])
+        is_progress = (part != Part.GC) & ((part != Part.NONE) | is_on_main_thread)
+        _raise_to(self.progress_ns, new["rank"][is_progress], new["end"][is_progress])
+
+        is_communication = part >= Part.COLLECTIVE
+        self.groups.note_finished(new.compress(is_communication))
+        self.has_communication |= bool(is_communication.any())
+        self.uses_device |= bool((new["traits"] & Trait.ON_DEVICE).any())
+
+        is_numbered = new["step"] >= 0
+        steps = new.compress((part == Part.STEP) & is_numbered)
+        lengths_ns = steps["end"] - steps["start"]
+        self._longest_step_ns = int(lengths_ns.max(initial=self._longest_step_ns))
         self.order.add(steps, self.seen_from_start)
-        found = found.compress((part != Part.NONE) & ((part != Part.STEP) | (found["step"] >= 0)))
-        if len(self._undecided_spans):
-            found = join([self._undecided_spans, found])
-        self._place_spans(found, is_final=False)
 
-    def _place_spans(self, found: Array, is_final: bool) -> None:
-        """Replaces the spans' step numbers by places, and lets them wait to be settled."""
-        is_undecided = np.zeros(len(found), bool)
-        if not is_final:
-            is_undecided = self.order.is_undecided(found["rank"], found["step"], found["start"])
-            is_undecided &= found["part"] != Part.STEP
-        self._undecided_spans = found.compress(is_undecided)
-        if is_undecided.any():
-            found = found.compress(~is_undecided)
-        found["step"] = self.order.places(found["rank"], found["step"], found["start"])
-        is_step = found["part"] == Part.STEP
-        if (is_lost := is_step & (found["step"] < 0)).any():
-            found, is_step = found.compress(~is_lost), is_step[~is_lost]
-        _raise_to(self.last_step, found["rank"][is_step], found["step"][is_step])
-        self._waiting.append(found)
-
-    def _place_probes(self, is_final: bool) -> None:
-        tables, self._undecided_probes = self._undecided_probes, []
-        for rows in tables:
-            if not is_final and (is_undecided := self.order.is_undecided(*_when(rows))).any():
-                self._undecided_probes.append(rows.filter(is_undecided))
-                rows = rows.filter(~is_undecided)
-            self.probes.add(self._with_places(rows))
-
-    def _with_places(self, rows: pa.Table) -> pa.Table:
-        if not self.order.begins_again:
-            return rows
-        places = pa.array(self.order.places(*_when(rows)))
-        return rows.set_column(rows.column_names.index("step"), "step", places)
+        counted = new.compress((part != Part.NONE) & ((part != Part.STEP) | is_numbered))
+        if len(self._undecided):
+            counted = join([self._undecided, counted])
+        self._place_spans(counted, is_final=False)
 
     def _add_unfinished(self, rows: pa.Table) -> None:
         for row in rows.to_pylist():
-            about = {
-                key: row[key] for key in ("name", "category", "args", "start_ns", "tid", "flags")
-            }
-            step = -1 if row["step"] is None else row["step"]
-            self.unfinished[row["rank"]].append(OpenSpan(**about, step=step, thread=""))
+            span = OpenSpan(
+                name=row["name"],
+                category=row["category"],
+                args=row["args"],
+                start_ns=row["start_ns"],
+                step=NO_STEP if row["step"] is None else row["step"],
+                tid=row["tid"],
+                thread="",
+                flags=row["flags"],
+            )
+            self._unfinished[row["rank"]].append(span)
+
+    def _place_spans(self, new: Array, is_final: bool) -> None:
+        """Replaces the spans' step numbers by places, and lets them wait to be settled."""
+        is_undecided = np.zeros(len(new), bool)
+        if not is_final:
+            is_undecided = self.order.is_undecided(new["rank"], new["step"], new["start"])
+            is_undecided &= new["part"] != Part.STEP
+        self._undecided = new.compress(is_undecided)
+        if is_undecided.any():
+            new = new.compress(~is_undecided)
+
+        new["step"] = self.order.places(new["rank"], new["step"], new["start"])
+        is_step_without_place = (new["part"] == Part.STEP) & (new["step"] < 0)
+        if is_step_without_place.any():
+            new = new.compress(~is_step_without_place)
+        is_step = new["part"] == Part.STEP
+        _raise_to(self.last_step, new["rank"][is_step], new["step"][is_step])
+        self._unsettled.append(new)
+
+    def _account_for(self, due: Array, stepless: Array) -> Array:
+        """Divides the due steps among their parts. Returns the stepless spans that are later."""
+        step_spans = due.compress(due["part"] == Part.STEP)
+        if not len(step_spans):
+            return stepless
+        cells = Cells(step_spans, self._last_settled)
+        self._last_settled |= cells.last_steps()
+        adopted, later = cells.adopt(stepless)
+        due = join([due, adopted])
+        self.groups.note_use(due.compress(due["part"] >= Part.COLLECTIVE))
+
+        ns_by_part = divide_steps(cells, due)
+        if self._on_steps:
+            self._on_steps(cells, ns_by_part)
+        block = to_step_times(cells, ns_by_part)
+        self._keep(replace(block, numbers=self.order.numbers(block.steps)))
+        return later
 
     def _keep(self, block: StepTimes) -> None:
-        trend = StepTimes.join([self.trend, block.typical()])
-        self.trend = trend.during(slice(-max(_TREND_STEPS, self._most_steps), None))
+        """Adds newly settled steps, and lets go of the oldest."""
+        trend = StepTimes.join([self.trend, block.median_rank()])
+        self.trend = trend.during(slice(-max(_TREND_STEPS, self._max_steps), None))
+
         self._blocks.append(block)
-        most = steps_that_fit(len(self.last_step), self._most_steps)
-        most = max(most, len(block)) if self._keeps_backlog else most
-        extra = sum(map(len, self._blocks)) - most
-        while extra > 0:
+        max_steps = steps_that_fit(len(self.last_step), self._max_steps)
+        if self._keeps_backlog:
+            max_steps = max(max_steps, len(block))
+        excess = sum(map(len, self._blocks)) - max_steps
+        while excess > 0:
             oldest = self._blocks.popleft()
-            if len(oldest) > extra:
-                self._blocks.appendleft(oldest.during(slice(extra, None)))
-            extra -= len(oldest)
-        first = next(int(block.steps[0]) for block in self._blocks if len(block))
-        self.supply.keep(first, 2 * MOST_CELLS)
+            if len(oldest) > excess:
+                self._blocks.appendleft(oldest.during(slice(excess, None)))
+            excess -= len(oldest)
 
 
-_KINDS = {"span": 1, "counter": 2, "probe": 3}
-
-
-def _when(rows: pa.Table) -> tuple[Array, Array, Array]:
-    return numbers(rows["rank"]), numbers(rows["step"]), numbers(rows["start_ns"])
-
-
-def _raise_to(known: dict[int, int], ranks: Array, values: Array) -> None:
-    known |= {r: max(v, known.get(r, v)) for r, v in greatest_by(ranks, values).items()}
+def _raise_to(by_rank: dict[int, int], ranks: Array, values: Array) -> None:
+    """Raises each rank's entry to the greatest of its values."""
+    for rank, value in max_by_key(ranks, values).items():
+        by_rank[rank] = max(value, by_rank.get(rank, value))

@@ -1,80 +1,170 @@
-"""What the rules are given."""
+"""What every rule is given: one attempt, and the measurements that rules share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ticktrace_analysis.findings import BlindSpot, Failure
+from ticktrace_analysis.findings import BlindSpot, Failure, Identity, Onset
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.episodes import HELD_STEPS
+from ticktrace_analysis.model.data_wait import SharedDataWait, measure_data_wait
+from ticktrace_analysis.model.episodes import MIN_STEPS
+from ticktrace_analysis.model.evidence.source import SomeSource
 from ticktrace_analysis.model.history import History
+from ticktrace_analysis.model.lateness import Lateness, LateRanks
+from ticktrace_analysis.model.pace import PaceChange, find_pace_change
+from ticktrace_analysis.model.rank_state import RankState
 from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.model.unevenness import MIN_UNEVEN_STEPS, Unevenness
 from ticktrace_schemas.rows import Array
 from ticktrace_schemas.status import Status
 
-SILENT_SECONDS = 30.0
+_MIN_HANG_NS = 10e9
+_USUAL_STEPS_IN_HANG = 5
 
 
-def trainers(streams: Iterable[Status]) -> dict[int, Status]:
-    """Each rank's trainer. Of a rank's imported files, it is the last."""
-    ordered = sorted(streams, key=lambda stream: stream.started_ns)
-    return {stream.rank: stream for stream in ordered if stream.role == "trainer"}
+def hang_limit_ns(usual_step_ns: float) -> float:
+    """For how long a rank may make no progress before that is a hang."""
+    return max(_MIN_HANG_NS, _USUAL_STEPS_IN_HANG * usual_step_ns)
 
 
 @dataclass(frozen=True)
 class JobModel:
+    """One attempt at one moment. Each measurement is made when a rule first asks for it."""
+
     attempt: Attempt
     history: History
-    # By stream: seconds since its last heartbeat, by the log's clock. None at all means that the
-    # steps at hand are not the newest, so that nothing can be said of where the ranks stand.
-    silence: Mapping[str, float] | None
-    lost: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # dropped and missing
+    # By stream: the seconds since its last heartbeat, by the log's clock.
+    # None if the steps at hand are not the newest, so that it is not known where the ranks stand.
+    silence_seconds: Mapping[str, float] | None
+    # By stream: how many of its events were dropped, and how many are missing.
+    lost_events: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     is_excerpt: bool = False  # The user has chosen the steps.
-    is_live: bool = False  # It may have steps from before the log was read.
+    is_live: bool = False  # It may have had steps before the log was read.
     failures: Sequence[Failure] = ()  # of the earlier attempts of its launch, if it is the newest
     view_limits: Sequence[BlindSpot] = ()  # what the view has left out, or could not read
+    onsets: Mapping[Identity, Onset] = field(default_factory=dict)  # as of the last live look
+
+    # Its ranks and hosts.
 
     @cached_property
     def trainers(self) -> dict[int, Status]:
-        return trainers(self.attempt.streams)
+        """By rank, the last heartbeat of its trainer."""
+        return self.attempt.trainers_by_rank()
 
     @cached_property
     def hosts(self) -> dict[int, str]:
-        streams = sorted(self.attempt.streams, key=lambda stream: stream.role == "trainer")
-        return {stream.rank: stream.host for stream in streams if stream.host}
+        """By rank, its host, where that is known."""
+        trainers_last = sorted(self.attempt.streams, key=lambda stream: stream.role == "trainer")
+        return {stream.rank: stream.host for stream in trainers_last if stream.host}
 
-    @cached_property
-    def times(self) -> StepTimes:
-        """Without a process's first step, in which it starts workers, allocates and compiles."""
-        return self._warm(self.history.times())
+    def hosts_of(self, ranks: Iterable[int]) -> list[str]:
+        """The distinct hosts of these ranks, in order."""
+        return sorted({self.hosts[rank] for rank in ranks if rank in self.hosts})
 
-    @cached_property
-    def trend(self) -> StepTimes:
-        return self._warm(self.history.trend)
+    def ranks_on(self, hosts: Container[str]) -> list[int]:
+        """The ranks on these hosts, in order."""
+        return sorted(rank for rank, host in self.hosts.items() if host in hosts)
 
-    @cached_property
-    def peers(self) -> list[Array]:
-        return self.history.groups.peers(self.times.ranks)
-
-    @cached_property
-    def is_capture(self) -> bool:
-        """It has too few steps for anything to hold, and will get no more."""
-        is_whole = self.is_excerpt or self.attempt.state != "running"
-        is_whole &= not self.is_live or bool(self.history.seen_from_start)
-        return is_whole and len(self.times) < HELD_STEPS
+    def with_hosts(self, ranks: Iterable[int]) -> list[tuple[int, str]]:
+        """Each rank with its host, or with "" if that is not known."""
+        return [(rank, self.hosts.get(rank, "")) for rank in ranks]
 
     @property
     def is_ambiguous(self) -> bool:
-        """Its trainers are a guess, and that matters: a lone one without collectives is itself."""
+        """Whether its trainers are a guess. A lone one without collectives is beyond doubt."""
         return self.attempt.is_guess and (len(self.trainers) > 1 or self.history.has_communication)
 
-    def hosts_of(self, ranks: Iterable[int]) -> list[str]:
-        return sorted({self.hosts[rank] for rank in ranks if rank in self.hosts})
+    # Where its ranks stand now.
 
-    def with_hosts(self, ranks: Iterable[int]) -> list[tuple[int, str]]:
-        return [(rank, self.hosts.get(rank, "")) for rank in ranks]
+    @property
+    def reaches_end(self) -> bool:
+        """Whether the steps at hand go up to the newest."""
+        return self.silence_seconds is not None
 
-    def _warm(self, times: StepTimes) -> StepTimes:
-        is_whole = self.history.seen_from_start and not self.attempt.streams[0].imported
-        first = self.history.trend.steps[0] if is_whole and len(times) else 0
-        return times.during(slice(int(len(times) > 0 and times.steps[0] == first), None))
+    @cached_property
+    def rank_states(self) -> dict[int, RankState]:
+        """By rank, in order. Imported files have none: they end where their profiler stopped."""
+        if self.silence_seconds is None:
+            return {}
+        return {
+            rank: RankState(stream, self.history, self.silence_seconds)
+            for rank, stream in sorted(self.trainers.items())
+            if not stream.imported
+        }
+
+    @cached_property
+    def dead_ranks(self) -> list[RankState]:
+        """The ranks that were killed, or that ended with an exception."""
+        return [state for state in self.rank_states.values() if state.stream.has_died]
+
+    @cached_property
+    def hang_limit_ns(self) -> float:
+        """For how long a rank of this job may make no progress before that is a hang."""
+        return hang_limit_ns(self.history.usual_step_ns)
+
+    # Its steps.
+
+    @cached_property
+    def times(self) -> StepTimes:
+        """Each rank's steps. The first includes start-up, so it is left out. There may be none."""
+        return self._without_first_step(self.history.times())
+
+    @cached_property
+    def trend(self) -> StepTimes:
+        """The steps of the median rank, which go further back than `times` in a running job."""
+        return self._without_first_step(self.history.trend)
+
+    @cached_property
+    def is_short_run(self) -> bool:
+        """Whether it has too few steps for a fault to last, and will get no more."""
+        is_complete = self.is_excerpt or self.attempt.state != "running"
+        has_its_start = not self.is_live or bool(self.history.seen_from_start)
+        return is_complete and has_its_start and len(self.times) < MIN_STEPS
+
+    @cached_property
+    def peers(self) -> list[Array]:
+        """The sets of ranks that do the same work, as columns of `times`: all, or each stage."""
+        return self.history.groups.peers(self.times.ranks)
+
+    # Where its time is lost. All but the last two need at least one step.
+
+    @cached_property
+    def lateness(self) -> Lateness:
+        """How late each rank is in each step."""
+        return Lateness(self.times, self.peers)
+
+    @cached_property
+    def late_ranks(self) -> list[LateRanks]:
+        """The ranks that are late step after step."""
+        return self.lateness.find_late_ranks(self.is_short_run)
+
+    @cached_property
+    def data_wait(self) -> SharedDataWait:
+        """The wait for data that most ranks have in common."""
+        return measure_data_wait(self.times, self.peers, self.is_short_run)
+
+    @cached_property
+    def unevenness(self) -> Unevenness | None:
+        """The lateness that is left beside those two. None with too few ranks or steps."""
+        if len(self.times.ranks) < 2 or len(self.times) < MIN_UNEVEN_STEPS:
+            return None
+        lasting = [(late.episode, late.ranks) for late in self.late_ranks]
+        if self.data_wait.episode:
+            lasting.append((self.data_wait.episode, self.data_wait.ranks))
+        return Unevenness(self.times, self.peers, self.lateness, lasting, self.is_short_run)
+
+    @cached_property
+    def pace_change(self) -> PaceChange | None:
+        """The point from which all ranks have been slower, if there is one."""
+        return find_pace_change(self.trend)
+
+    def evidence(self, source: type[SomeSource]) -> SomeSource:
+        """What a source of evidence has gathered, as in `job.evidence(Probes)`."""
+        return self.history.evidence.get(source)
+
+    def _without_first_step(self, times: StepTimes) -> StepTimes:
+        if not len(times):
+            return times
+        is_traced_from_start = self.history.seen_from_start and not self.attempt.is_imported
+        first = self.history.trend.steps[0] if is_traced_from_start else 0
+        return times.during(slice(1, None)) if times.steps[0] == first else times

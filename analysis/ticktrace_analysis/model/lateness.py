@@ -2,84 +2,167 @@
 
 Ranks that wait for each other have the same step time. So the rank that waits least is the one
 with the most time of its own, which can be compared without any agreement between clocks.
+
+Steps and ranks here are indexes: the rows and columns of a `StepTimes`.
 """
 
+from collections import defaultdict
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from ticktrace_analysis.model.arrays import mean, median, quantile, spread
-from ticktrace_analysis.model.episodes import CRITICAL, HELD_STEPS
+from ticktrace_analysis.model import episodes
+from ticktrace_analysis.model.arrays import mean, median, noise, quantile
+from ticktrace_analysis.model.episodes import CRITICAL_SHARE, MIN_STEPS, WARNING_SHARE, Episode
 from ticktrace_analysis.model.step_times import WORK, StepTimes
 from ticktrace_schemas.rows import Array
 
-OWN = (*WORK, "other")
-_STANDS_OUT = 2  # standard deviations beyond the greatest that noise would give
+_OWN_PARTS = (*WORK, "other")
+_MIN_DEVIATIONS = 2  # beyond the greatest lateness that noise alone would give
+
+
+class LatenessStats(NamedTuple):
+    """A late rank beside its peers, as means over some steps."""
+
+    late_ms: float
+    phase_ms: float
+    peers_phase_ms: float
+    wait_ms: float
+    peers_wait_ms: float
+    transfer_ms: float
+
+
+class LateRanks(NamedTuple):
+    """Ranks that are late in the same phase at the same time."""
+
+    phase: str
+    ranks: list[int]
+    latest: int  # the one that loses the greatest share
+    episode: Episode  # that one's
 
 
 class Lateness:
-    """Arrays are ns by step and rank."""
+    """Each rank's own time beyond that of its peers. Arrays are nanoseconds by step and rank."""
 
     def __init__(self, times: StepTimes, peers: list[Array]) -> None:
-        self._times, self.own = times, times.total(OWN)
-        self._peers = [(ranks, self._measure(ranks)) for ranks in peers]
-        self.late = self.beyond_peers(self.own)
+        self._times = times
+        self._own_ns = times.total(_OWN_PARTS)
+        self._baselines = [(ranks, self._baseline_ranks(ranks)) for ranks in peers]
+        self.late_ns = self._beyond_peers(self._own_ns)
+
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
-        if (hidden := ~(times.total(("wait", "transfer")) > 0).any(axis=0)).any():
-            so_far = np.cumsum([times[phase] for phase in WORK], axis=0)
-            leads = np.max([self.beyond_peers(ns) for ns in so_far], axis=0)
-            self.late[:, hidden] = np.maximum(leads, self.late)[:, hidden]
-
-    def _measure(self, peers: Array) -> Array:
-        """Those that the peers are measured by: all, unless most of them are the slow ones."""
-        recent = slice(-HELD_STEPS, None)
-        own, waits = (median(ns[recent, peers], axis=0) for ns in (self.own, self._times["wait"]))
-        fast, usual = quantile(own, 0.25), median(own)
-        is_fast = own < (fast + usual) / 2
-        least = CRITICAL * np.median(self._times.step_ns[recent])
-        return peers[is_fast] if usual - fast >= least and waits[is_fast].min() >= least else peers
-
-    def beyond_peers(self, ns: Array) -> Array:
-        beyond = np.zeros_like(ns)
-        for peers, measure in self._peers:
-            beyond[:, peers] = ns[:, peers] - median(ns[:, measure])[:, None]
-        return np.nan_to_num(beyond)
+        is_untraced = ~(times.total(("wait", "transfer")) > 0).any(axis=0)
+        if is_untraced.any():
+            elapsed_ns = np.cumsum([times[phase] for phase in WORK], axis=0)
+            max_lag_ns = np.max([self._beyond_peers(ns) for ns in elapsed_ns], axis=0)
+            self.late_ns[:, is_untraced] = np.maximum(max_lag_ns, self.late_ns)[:, is_untraced]
 
     @property
-    def late_with_collections(self) -> Array:
-        return np.asarray(self.late + self.beyond_peers(self._times["gc"]))
+    def late_with_gc_ns(self) -> Array:
+        """`late_ns`, and the garbage collection that a rank has beyond its peers."""
+        return np.asarray(self.late_ns + self._beyond_peers(self._times["gc"]))
 
     @cached_property
-    def standing_out(self) -> Array:
-        """`late`, where that is more than the ranks vary anyway."""
-        noise = spread(self.own - quantile(self.own, 0.1, axis=0))
-        greatest = np.sqrt(2 * np.log(len(self._times.ranks)))
-        return np.where(self.late > (greatest + _STANDS_OUT) * noise, self.late, 0)
+    def significant_ns(self) -> Array:
+        """`late_ns` where that is well above the normal spread between ranks, and 0 elsewhere."""
+        deviation = noise(self._own_ns - quantile(self._own_ns, 0.1, axis=0))
+        expected_max = np.sqrt(2 * np.log(len(self._times.ranks)))  # of so many normal values
+        threshold = (expected_max + _MIN_DEVIATIONS) * deviation
+        return np.where(self.late_ns > threshold, self.late_ns, 0)
 
     def phase(self, steps: Array, ranks: Array | int) -> str:
-        """That explains the most of the lateness at these places."""
-        return max(OWN, key=lambda phase: float(mean(self._by_phase[phase][steps, ranks])))
+        """The phase with the most lateness in these steps, of one rank or of one for each step."""
+        return max(_OWN_PARTS, key=lambda part: float(mean(self._by_phase[part][steps, ranks])))
 
-    def evidence(self, steps: Array, ranks: Array | int, phase: str) -> dict[str, float]:
-        own = float(mean(self._times[phase][steps, ranks]))
-        beyond = float(mean(self._by_phase[phase][steps, ranks]))
-        wait = self._times["wait"]
-        values: dict[str, Array | float] = {
-            "late_ms": mean(self.late[steps, ranks]),
-            "phase_ms": own,
-            "peers_phase_ms": own - beyond,
-            "wait_ms": mean(wait[steps, ranks]),
-            "peers_wait_ms": mean(self._longest_waits[steps, ranks]),
-            "transfer_ms": mean(self._times["transfer"][steps, ranks]),
+    def stats(self, steps: Array, ranks: Array | int, phase: str) -> LatenessStats:
+        """The means over these steps, of one rank or of one for each step."""
+
+        def average(ns: Array) -> float:
+            return float(mean(ns[steps, ranks]))
+
+        phase_ns = average(self._times[phase])
+        means_ns = {
+            "late_ms": average(self.late_ns),
+            "phase_ms": phase_ns,
+            "peers_phase_ms": phase_ns - average(self._by_phase[phase]),
+            "wait_ms": average(self._times["wait"]),
+            "peers_wait_ms": average(self._peers_wait_ns),
+            "transfer_ms": average(self._times["transfer"]),
         }
-        return {name: round(float(ns) / 1e6, 2) for name, ns in values.items()}
+        return LatenessStats(**{name: round(ns / 1e6, 2) for name, ns in means_ns.items()})
+
+    def find_late_ranks(self, is_short_run: bool) -> list[LateRanks]:
+        """The ranks that are late step after step."""
+        step_ns = self._times.step_ns
+        by_phase: dict[str, dict[int, Episode]] = defaultdict(dict)
+        for rank in self._often_late(is_short_run).tolist():
+            episode = episodes.find_lasting(self.late_ns[:, rank], step_ns, is_short_run)
+            if episode:
+                by_phase[self.phase(episode.affected, rank)][rank] = episode
+
+        # Along a pipeline, a rank inherits lateness in waits that may not be traced.
+        is_pipeline = len(self._baselines) > 1
+        if is_pipeline and by_phase.keys() - {"other"}:
+            by_phase.pop("other", None)
+
+        late_ranks = []
+        for phase, by_rank in by_phase.items():
+            for together in _simultaneous(by_rank):
+                latest = max(together, key=lambda rank: by_rank[rank].share)
+                late_ranks.append(LateRanks(phase, sorted(together), latest, by_rank[latest]))
+        return late_ranks
+
+    def _often_late(self, is_short_run: bool) -> Array:
+        """The ranks that could have an episode. It is far quicker than looking for one in each."""
+        is_late = episodes.lost_shares(self.late_ns.T, self._times.step_ns) >= WARNING_SHARE
+        if is_short_run:
+            return np.flatnonzero(is_late.any(axis=1))
+        counts = np.pad(np.cumsum(is_late, axis=1), ((0, 0), (1, 0)))
+        in_window: Array = counts[:, MIN_STEPS:] - counts[:, :-MIN_STEPS]
+        return np.flatnonzero((in_window >= MIN_STEPS // 3).any(axis=1))
+
+    def _baseline_ranks(self, peers: Array) -> Array:
+        """The peers that the others are measured against: all, or the fast if most are slow."""
+        recent = slice(-MIN_STEPS, None)
+        own_ns = median(self._own_ns[recent, peers], axis=0)
+        wait_ns = median(self._times["wait"][recent, peers], axis=0)
+        fast_ns = quantile(own_ns, 0.25)
+        usual_ns = median(own_ns)
+        is_fast = own_ns < (fast_ns + usual_ns) / 2
+        critical_ns = CRITICAL_SHARE * np.median(self._times.step_ns[recent])
+        if usual_ns - fast_ns >= critical_ns and wait_ns[is_fast].min() >= critical_ns:
+            return np.asarray(peers[is_fast])
+        return peers
+
+    def _beyond_peers(self, ns: Array) -> Array:
+        excess_ns = np.zeros_like(ns)
+        for peers, baseline in self._baselines:
+            excess_ns[:, peers] = ns[:, peers] - median(ns[:, baseline])[:, None]
+        return np.nan_to_num(excess_ns)
 
     @cached_property
     def _by_phase(self) -> dict[str, Array]:
-        return {phase: self.beyond_peers(self._times[phase]) for phase in OWN}
+        return {part: self._beyond_peers(self._times[part]) for part in _OWN_PARTS}
 
     @cached_property
-    def _longest_waits(self) -> Array:
-        """The upper median of the peers."""
-        wait = self._times["wait"]
-        return np.asarray(wait + self.beyond_peers(-wait))
+    def _peers_wait_ns(self) -> Array:
+        """For each rank, the upper median of its peers' waits."""
+        wait_ns = self._times["wait"]
+        return np.asarray(wait_ns + self._beyond_peers(-wait_ns))
+
+
+def _simultaneous(by_rank: dict[int, Episode]) -> list[list[int]]:
+    """Groups the ranks whose episodes lie mostly within that of a costlier rank."""
+    groups: list[list[int]] = []
+    for rank in sorted(by_rank, key=lambda rank: -by_rank[rank].lost_ns):
+        episode = by_rank[rank]
+        for group in groups:
+            costliest = by_rank[group[0]]
+            is_within = np.isin(episode.steps, costliest.steps).mean() > 0.5
+            if is_within and costliest.holds == episode.holds:
+                group.append(rank)
+                break
+        else:
+            groups.append([rank])
+    return groups

@@ -8,26 +8,30 @@ from ticktrace_analysis.model import trainings
 from ticktrace_analysis.model.trainings import Training
 from ticktrace_schemas.status import Status
 
-_NEIGHBOURS = 8  # of the trainings that start nearest to a stream, that are compared for it
-_ORPHAN_NS = 10**9  # A loader may record its first event just after its trainer has died.
+_MAX_NEIGHBOURS = 8  # how many of the trainings that start before a stream are compared for it
+# A loader may record its first event just after its trainer has died.
+_MAX_ORPHAN_DELAY_NS = 10**9
 
 
-def add(found: list[Training], streams: list[Status]) -> list[Training]:
+def add(known: list[Training], streams: list[Status]) -> list[Training]:
     """Adds each stream to its training, and gives new trainings for those that have none.
 
     Such a training has not reached its first step, or counts no steps.
     """
-    sharing: dict[Hashable, list[Training]] = defaultdict(list)
-    for training in sorted(found, key=lambda training: training.start_ns) if streams else ():
+    if not streams:
+        return []
+    by_key: dict[Hashable, list[Training]] = defaultdict(list)
+    for training in sorted(known, key=lambda training: training.start_ns):
         for key in {key for trainer in training.streams for key in _keys_of_trainer(trainer)}:
-            sharing[key].append(training)
-    alone = defaultdict(list)
+            by_key[key].append(training)
+    ownerless = defaultdict(list)
     for stream in streams:
-        if owner := _owner(Training.of(stream), sharing):
+        owner = _find_owner(Training.of(stream), by_key)
+        if owner:
             owner.streams.append(stream)
         else:
-            alone[_launch(stream)].append(Training.of(stream))
-    return trainings.join(Training.joining(parts) for parts in alone.values())
+            ownerless[_launch(stream)].append(Training.of(stream))
+    return trainings.join(Training.joining(parts) for parts in ownerless.values())
 
 
 def _launch(stream: Status) -> Hashable:
@@ -41,12 +45,11 @@ def _keys_of_trainer(trainer: Status) -> Iterator[Hashable]:
 
 
 def _keys_of_member(stream: Status) -> Iterator[Hashable]:
-    """The surest first: it is a trainer's own process, its child, its parent or its sibling."""
-    place, launcher = (stream.host, stream.pod), (stream.run, stream.launch)
+    """The keys to look up, the surest first: a trainer's process, child, parent or sibling."""
     for kind in ("process", "child of"):
         for pid in (stream.pid, stream.parent_pid):
             if pid:
-                yield kind, *place, pid, *launcher
+                yield kind, stream.host, stream.pod, pid, stream.run, stream.launch
     yield from _shared_keys(stream)
 
 
@@ -58,22 +61,24 @@ def _shared_keys(stream: Status) -> Iterator[Hashable]:
         yield "launch", stream.launch, stream.rendezvous
 
 
-def _owner(member: Training, sharing: dict[Hashable, list[Training]]) -> Training | None:
-    """One that ran at the same time, or else the nearest in time of its own launch."""
+def _find_owner(member: Training, by_key: dict[Hashable, list[Training]]) -> Training | None:
+    """A training that ran at the same time, or else the nearest in time of the same launch."""
     nearest = None
     for key in _keys_of_member(member.first):
-        if candidates := sharing.get(key):
-            at = bisect_right(candidates, member.start_ns, key=lambda each: each.start_ns)
-            near = candidates[max(at - _NEIGHBOURS, 0) : at + 1]
-            best = min(near, key=lambda training: _distance(member, training))
-            if best.overlaps(member):
-                return best
-            nearest = nearest or best
+        candidates = by_key.get(key)
+        if not candidates:
+            continue
+        after = bisect_right(candidates, member.start_ns, key=lambda training: training.start_ns)
+        neighbours = candidates[max(after - _MAX_NEIGHBOURS, 0) : after + 1]
+        best = min(neighbours, key=lambda training: _distance(member, training))
+        if best.overlaps(member):
+            return best
+        nearest = nearest or best
     # One that failed while nothing trained is a try of its own, which a restart must not hide.
     has_failed = member.first.role == "worker" and member.first.has_died
     if not nearest or member.first.attempt != nearest.first.attempt:
         return None
-    is_orphan = 0 < member.start_ns - nearest.end_ns < _ORPHAN_NS
+    is_orphan = 0 < member.start_ns - nearest.end_ns < _MAX_ORPHAN_DELAY_NS
     return nearest if is_orphan or not has_failed else None
 
 

@@ -1,111 +1,127 @@
 """Where a rank stands: what it has open, and for how long it has made no progress."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from ticktrace_analysis.model.job import SILENT_SECONDS, JobModel
-from ticktrace_analysis.model.spans import PHASES, Part, classify
+from ticktrace_analysis.model.history import History
+from ticktrace_analysis.model.parts import PHASES, Part, classify
 from ticktrace_schemas.rows import Flag
 from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, Status
 
-_BEHIND_SECONDS = 5.0  # Heartbeats come every second.
-_SET_UP_COLLECTIVES = 20
+SILENT_SECONDS = 30.0  # A rank without a heartbeat for so long is silent, whatever the others do.
+_MAX_SECONDS_BEHIND = 5.0  # Heartbeats come every second.
+_MAX_SET_UP_COLLECTIVES = 20
+
+
+class Position(NamedTuple):
+    """A point in a rank's work."""
+
+    span: str | None  # the name of the innermost open span
+    step_number: int  # the step that it is in, or without a span its last; -1 for none
 
 
 @dataclass(frozen=True, eq=False)
 class RankState:
-    job: JobModel
+    """A rank's trainer as of its last heartbeat."""
+
     stream: Status
+    _history: History
+    _silence_seconds: Mapping[str, float]  # by stream
 
     @property
     def rank(self) -> int:
         return self.stream.rank
 
     @cached_property
-    def spans(self) -> list[tuple[int, OpenSpan]]:
-        """With their parts, outermost first. Those of other threads say nothing of the training."""
-        ordered = sorted(self._open, key=lambda span: span.start_ns)
-        parts = ((classify(s.category, s.name)[0], s) for s in ordered if s.name != STACK_SAMPLE)
-        return [
-            (part, span)
-            for part, span in parts
-            if part != Part.NONE or (span.tid == self.stream.pid and not span.flags & Flag.RANGE)
-        ]
-
-    @cached_property
     def collectives(self) -> list[OpenSpan]:
-        return [span for part, span in self.spans if part >= Part.COLLECTIVE]
+        """The collectives and messages that it has open, oldest first."""
+        return [span for part, span in self._spans if part >= Part.COLLECTIVE]
 
     @property
-    def innermost(self) -> OpenSpan | None:
-        """A collective that runs beside the thread is not where the thread is."""
-        on_thread = [span for _, span in self.spans if not span.flags & Flag.RANGE]
+    def innermost_span(self) -> OpenSpan | None:
+        """The span that its thread is in. A collective that runs beside the thread is not one."""
+        on_thread = [span for _, span in self._spans if not span.flags & Flag.RANGE]
         return on_thread[-1] if on_thread else None
 
     @property
     def phase(self) -> str | None:
-        return next((span.name for _, span in reversed(self.spans) if span.name in PHASES), None)
+        """The innermost phase that it has open."""
+        return next((span.name for _, span in reversed(self._spans) if span.name in PHASES), None)
 
     @cached_property
     def step(self) -> int:
-        """The place of the step that it is in, or else of its last."""
-        history = self.job.history
-        claims = [(self.stream.step, self.stream.seen_ns)]
-        claims += [(span.step, span.start_ns) for _, span in self.spans]
-        places = (history.order.current_place(self.rank, *claim) for claim in claims)
-        return max(history.last_step.get(self.rank, -1), *places)
+        """The place of the step that it is in, or else of its last; -1 for none."""
+        order = self._history.order
+        places = [
+            self._history.last_step.get(self.rank, -1),
+            order.current_place(self.rank, self.stream.step, self.stream.seen_ns),
+        ]
+        for _, span in self._spans:
+            places.append(order.current_place(self.rank, span.step, span.start_ns))
+        return max(places)
 
     @property
     def step_number(self) -> int:
-        return self.job.history.order.number(self.step)
+        """The job's own number for `step`."""
+        return self._history.order.number(self.step)
 
     @property
-    def place(self) -> str:
-        span = self.innermost
+    def position(self) -> Position:
+        """Its innermost span and its step."""
+        span = self.innermost_span
         if span is None:
-            return f"after step {self.step_number}" if self.step >= 0 else "outside any span"
+            return Position(None, self.step_number if self.step >= 0 else -1)
         if span.name == "step":
-            return f"in step {self.step_number}, outside its phases"
-        return f"in `{span.name}`" + f" of step {span.step}" * (span.step >= 0)
+            return Position(span.name, self.step_number)
+        return Position(span.name, max(span.step, -1))
 
     @cached_property
     def progress_ns(self) -> int:
-        history = self.job.history
-        unknown = history.first_heard_ns.get(self.rank, self.stream.started_ns)
-        ended = history.progress_ns.get(self.rank, unknown)
-        return max([ended, *(span.start_ns for _, span in self.spans)])
+        """When one of its spans last began or ended, on its own clock."""
+        known_since_ns = self._history.first_heard_ns.get(self.rank, self.stream.started_ns)
+        last_end_ns = self._history.progress_ns.get(self.rank, known_since_ns)
+        return max([last_end_ns, *(span.start_ns for _, span in self._spans)])
 
     @property
     def idle_ns(self) -> int:
-        """Up to its last heartbeat, and on its own clock: late news does not look like a hang."""
+        """The time from its last progress to its last heartbeat: late news is no hang."""
         return max(self.stream.seen_ns - self.progress_ns, 0)
 
+    def may_be_idle_for(self, ns: float) -> bool:
+        """A quick test, which is true whenever `idle_ns` is greater than this."""
+        return self.stream.seen_ns - self._history.progress_ns.get(self.rank, 0) > ns
+
     @cached_property
-    def excuse(self) -> str | None:
-        """Why it may be quiet for long."""
-        history = self.job.history
-        if pauses := [span.name for part, span in self.spans if part == Part.PAUSE]:
-            return pauses[0]
-        has_just_begun = self.rank in history.seen_from_start or not self.stream.events
+    def is_excused(self) -> bool:
+        """Whether it is in a pause or its first step, in which it may make no progress for long."""
+        history = self._history
+        if any(part == Part.PAUSE for part, _ in self._spans):
+            return True
+        if self.rank in history.last_step:
+            return False
         if self.step < 0:  # It may never count steps, and be long past its start.
-            numbers = (group.finished.get(self.rank, 0) for group in history.groups.all)
-            has_just_begun &= max(numbers, default=0) < _SET_UP_COLLECTIVES
-        return "first step" if has_just_begun and self.rank not in history.last_step else None
+            collectives = (group.finished.get(self.rank, 0) for group in history.groups.all)
+            if max(collectives, default=0) >= _MAX_SET_UP_COLLECTIVES:
+                return False
+        return self.rank in history.seen_from_start or not self.stream.events
 
     @property
-    def silence(self) -> float:
-        return 0 if self.stream.ended else (self.job.silence or {}).get(self.stream.stream, 0)
+    def silence_seconds(self) -> float:
+        """The time since its last heartbeat, or 0 once it has ended."""
+        return 0 if self.stream.ended else self._silence_seconds.get(self.stream.stream, 0)
 
-    def is_silent(self, freshest: float) -> bool:
-        """`freshest` is the least silence of any rank."""
-        return self.silence > min(freshest + _BEHIND_SECONDS, SILENT_SECONDS)
+    def is_silent(self, min_silence_seconds: float) -> bool:
+        """Whether its heartbeats have stopped, given the shortest silence of any rank."""
+        limit = min(min_silence_seconds + _MAX_SECONDS_BEHIND, SILENT_SECONDS)
+        return self.silence_seconds > limit
 
     @cached_property
-    def sample(self) -> dict[str, Any]:
-        """What the shipper has seen from outside: `stopped`, `cpu_percent` and `stack`."""
-        for span in self._open:
+    def stack_sample(self) -> dict[str, Any]:
+        """What the shipper has seen of it from outside: `stopped`, `cpu_percent` and `stack`."""
+        for span in self._history.open_spans(self.stream):
             if span.name == STACK_SAMPLE:
                 try:
                     return dict(json.loads(span.args))
@@ -114,11 +130,24 @@ class RankState:
         return {}
 
     @property
-    def _open(self) -> list[OpenSpan]:
-        return self.job.history.open_spans(self.stream)
+    def is_stopped(self) -> bool:
+        """Whether it has had SIGSTOP, or a debugger holds it."""
+        return bool(self.stack_sample.get("stopped"))
 
+    @property
+    def stack(self) -> list[str]:
+        """Its Python frames, innermost first, if the shipper could read them."""
+        return self.stack_sample.get("stack") or []
 
-def standings(job: JobModel) -> dict[int, RankState]:
-    """None for imported files, which end where their profiler stopped."""
-    streams = job.trainers.items() if job.silence is not None else ()
-    return {rank: RankState(job, stream) for rank, stream in sorted(streams) if not stream.imported}
+    @cached_property
+    def _spans(self) -> list[tuple[int, OpenSpan]]:
+        """Its open spans with their parts, outermost first, but for those of helper threads."""
+        spans = []
+        for span in sorted(self._history.open_spans(self.stream), key=lambda span: span.start_ns):
+            if span.name == STACK_SAMPLE:
+                continue
+            part, _ = classify(span.category, span.name)
+            is_on_main_thread = span.tid == self.stream.pid and not span.flags & Flag.RANGE
+            if part != Part.NONE or is_on_main_thread:
+                spans.append((part, span))
+        return spans

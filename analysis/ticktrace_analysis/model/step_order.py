@@ -12,17 +12,20 @@ from operator import attrgetter
 
 import numpy as np
 
+from ticktrace_analysis.model.arrays import INT64_MAX
 from ticktrace_schemas.rows import NO_STEP, Array, join
 
-NEVER = (1 << 63) - 1  # the end of a step that is still open
+NEVER = INT64_MAX  # the end of a step that is still open
+
 _STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step", "place", "pass")])
 _KEPT_STEPS = 64  # of each rank, to look its other events up in
 _LOOK_BACK_STEPS = 8  # A device's span may begin this many steps after its own.
-_LEAST_TOLERANCE_NS = 10**9
-_UNKNOWN = -1  # a pass from before those that are known
+_MIN_TOLERANCE_NS = 10**9
+_UNKNOWN_PASS = -1  # one from before those that are known
 
-_began = attrgetter("began_ns")
-_first_place = attrgetter("first_place")
+_by_began_ns = attrgetter("began_ns")
+_by_first_place = attrgetter("first_place")
+_by_ordinal = attrgetter("ordinal")
 
 
 @dataclass(slots=True)
@@ -32,204 +35,239 @@ class Pass:
     ordinal: int  # from 1; a number that merely repeats does not raise it
     began_ns: int
     first_place: int
-    offset: int
+    offset: int  # from a step's number to its place
     highest_number: int = NO_STEP
 
 
 @dataclass(slots=True)
-class _Rank:
-    at: int  # which pass it is in
-    since_ns: int  # when it began that pass, or was first seen in it
-    is_anchored: bool  # It was seen to begin that pass.
+class _CurrentPass:
+    """The pass that a rank is in."""
+
+    index: int
+    since_ns: int  # when the rank began it, or was first seen in it
+    is_anchored: bool  # The rank was seen to begin it.
 
 
 class StepOrder:
-    """Takes each rank's steps in the order in which they happened, in any number of pieces."""
+    """Gives places to steps. It takes each rank's in their own order, in any number of pieces."""
 
     def __init__(self, has_gaps: bool = False) -> None:
         """With `has_gaps`, steps may be left out between one pass and the next."""
-        self._passes = [Pass(1, -NEVER, 0, 0)]
+        self._passes = [Pass(ordinal=1, began_ns=-NEVER, first_place=0, offset=0)]
         self._stride = 2 if has_gaps else 1
-        self._ranks: dict[int, _Rank] = {}
+        self._current: dict[int, _CurrentPass] = {}  # by rank
         self._steps = np.zeros(0, _STEP)  # by rank, and then by start
         self._highest_place = NO_STEP
 
     @property
     def begins_again(self) -> bool:
+        """Whether step numbers have begun again, so that places differ from numbers."""
         return len(self._passes) > 1
 
     def add(self, spans: Array, seen_from_start: Container[int]) -> None:
         """Takes step spans. `seen_from_start` has the ranks whose passes can simply be counted."""
         if not len(spans):
             return
-        known = self._steps.take(self._kept(_KEPT_STEPS if self.begins_again else 1))
+        known = self._last_steps(_KEPT_STEPS if self.begins_again else 1)
         new = np.zeros(len(spans), _STEP)
         for column in ("rank", "start", "end", "step"):
             new[column] = spans[column]
         new["place"] = new["step"]
         steps = join([known, new])
         order = np.lexsort((steps["start"], steps["rank"]))
-        steps = self._steps = steps.take(order)
+        steps = steps.take(order)
+        self._steps = steps
+
         is_new = order >= len(known)
-        is_first = np.diff(steps["rank"], prepend=-1) != 0
-        for rank, end in steps[["rank", "end"]][is_first & is_new].tolist():
-            self._ranks.setdefault(rank, _Rank(0, end, rank in seen_from_start))
-        goes_back = _goes_back(steps) & is_new & ~is_first
-        if self.begins_again or goes_back.any():
-            self._assign_passes(is_new, is_first, goes_back, seen_from_start)
+        is_ranks_first = np.diff(steps["rank"], prepend=-1) != 0
+        for rank, end_ns in steps[["rank", "end"]][is_ranks_first & is_new].tolist():
+            self._current.setdefault(rank, _CurrentPass(0, end_ns, rank in seen_from_start))
+        begins_pass = _number_goes_back(steps) & is_new & ~is_ranks_first
+        if self.begins_again or begins_pass.any():
+            self._assign_passes(is_new, is_ranks_first, begins_pass, seen_from_start)
             self._assign_places(np.flatnonzero(is_new))
         self._highest_place = int(steps["place"].max(initial=self._highest_place))
 
     def is_undecided(self, ranks: Array, numbers: Array, starts_ns: Array) -> Array:
         """Whether each event may be of a step that begins a pass, and has not been added yet."""
-        lasts = self._steps.take(self._kept(1))
-        if not len(lasts):
+        last = self._last_steps(1)
+        if not len(last):
             return np.zeros(len(ranks), bool)
-        at = np.searchsorted(lasts["rank"], ranks).clip(max=len(lasts) - 1)
-        is_after = (lasts["rank"][at] == ranks) & (starts_ns >= lasts["end"][at])
-        return np.asarray(is_after & (numbers >= 0) & (numbers <= lasts["step"][at]))
+        of_rank = np.searchsorted(last["rank"], ranks).clip(max=len(last) - 1)
+        is_after_last = (last["rank"][of_rank] == ranks) & (starts_ns >= last["end"][of_rank])
+        return np.asarray(is_after_last & (numbers >= 0) & (numbers <= last["step"][of_rank]))
 
     def places(self, ranks: Array, numbers: Array, starts_ns: Array) -> Array:
         """The place of each event's step: the last of its number that had begun on its rank."""
-        steps = self._steps
         if not self.begins_again or not len(ranks):
             return numbers
-        order = np.lexsort((np.r_[steps["start"], starts_ns], np.r_[steps["rank"], ranks]))
-        before = np.empty(len(order), np.int64)
-        before[order] = np.cumsum(order < len(steps)) - 1
-        before = before[len(steps) :]
-        # One that matches no step is of an unfinished step, or older than the steps that are kept.
-        near = steps.take(before.clip(min=0))
-        is_next = (near["rank"] == ranks) & (near["start"] <= starts_ns) & (near["step"] < numbers)
-        ahead = np.where(near["place"] >= 0, near["place"] - near["step"] + numbers, NO_STEP)
-        found = np.where(is_next, ahead, NO_STEP)
-        is_old = (near["rank"] != ranks) | (near["start"] > starts_ns)
-        is_first_pass = is_old & (starts_ns < self._passes[1].began_ns)
-        found[is_first_pass] = numbers[is_first_pass]
-        is_begun = is_next & (starts_ns >= near["end"])  # in a step after all that are known
+        steps = self._steps
+        previous = self._previous_steps(ranks, starts_ns)
+        nearest = steps.take(previous.clip(min=0))
+        is_older_than_kept = (nearest["rank"] != ranks) | (nearest["start"] > starts_ns)
+
+        # An event with a higher number is of a step that has not finished, in the same pass.
+        is_ahead = ~is_older_than_kept & (nearest["step"] < numbers)
+        offsets = nearest["place"] - nearest["step"]
+        places = np.where(is_ahead & (nearest["place"] >= 0), numbers + offsets, NO_STEP)
+
+        is_in_first_pass = is_older_than_kept & (starts_ns < self._passes[1].began_ns)
+        places[is_in_first_pass] = numbers[is_in_first_pass]
+
+        is_after_all_known = is_ahead & (starts_ns >= nearest["end"])
+        may_be_known = ~is_older_than_kept & ~is_after_all_known
         for lag in reversed(range(_LOOK_BACK_STEPS)):
-            at = (before - lag).clip(min=0)
-            is_same = ~is_old & (steps["rank"][at] == ranks) & (steps["step"][at] == numbers)
-            found[is_same & ~is_begun] = steps["place"][at[is_same & ~is_begun]]
-        return np.where(numbers >= 0, found, NO_STEP)
+            earlier = (previous - lag).clip(min=0)
+            is_its_step = (steps["rank"][earlier] == ranks) & (steps["step"][earlier] == numbers)
+            is_its_step &= may_be_known
+            places[is_its_step] = steps["place"][earlier[is_its_step]]
+        return np.where(numbers >= 0, places, NO_STEP)
 
     def current_place(self, rank: int, number: int, since_ns: int) -> int:
-        """The place of the step that a rank has been in since then. None, in an earlier pass."""
-        state = self._ranks.get(rank)
-        if not state or state.at <= 0 or number < 0:
+        """The place of the step that a rank has been in since then; -1 if its pass is over."""
+        current = self._current.get(rank)
+        if not current or current.index <= 0 or number < 0:
             return number
-        if state.is_anchored and since_ns < state.since_ns:
+        if current.is_anchored and since_ns < current.since_ns:
             return NO_STEP
-        return number + self._passes[state.at].offset
+        return number + self._passes[current.index].offset
 
     def pass_of(self, place: int) -> Pass:
-        return self._passes[self._index_of(place)]
+        """The pass that has this place."""
+        index = bisect_right(self._passes, place, key=_by_first_place) - 1
+        return self._passes[max(index, 0)]
 
-    def after(self, place: int) -> Pass | None:
+    def pass_after(self, place: int) -> Pass | None:
         """The next pass with a higher ordinal than this place's."""
-        at = bisect_right(self._passes, self.pass_of(place).ordinal, key=attrgetter("ordinal"))
-        return self._passes[at] if at < len(self._passes) else None
+        index = bisect_right(self._passes, self.pass_of(place).ordinal, key=_by_ordinal)
+        return self._passes[index] if index < len(self._passes) else None
 
-    def beginning(self, place: int) -> Pass:
-        """The first pass with the ordinal of this place's."""
-        ordinal = self.pass_of(place).ordinal
-        return self._passes[bisect_left(self._passes, ordinal, key=attrgetter("ordinal"))]
+    def first_pass_with_ordinal_of(self, place: int) -> Pass:
+        """The pass that has this place, or an earlier one if only a repeated number parts them."""
+        return self._passes[bisect_left(self._passes, self.pass_of(place).ordinal, key=_by_ordinal)]
 
     def number(self, place: int) -> int:
         """The number that the job gave to the step in this place."""
         return place - self.pass_of(place).offset
 
     def numbers(self, places: Array) -> Array:
+        """`number`, for each of these places."""
         if not self.begins_again:
             return places
         return np.array([self.number(place) for place in places.tolist()], np.int64)
 
-    def _index_of(self, place: int) -> int:
-        return max(bisect_right(self._passes, place, key=_first_place) - 1, 0)
+    def _pass_index_at(self, time_ns: int) -> int:
+        return max(bisect_right(self._passes, time_ns, key=_by_began_ns) - 1, 0)
 
-    def _index_at(self, time_ns: int) -> int:
-        return max(bisect_right(self._passes, time_ns, key=_began) - 1, 0)
-
-    def _kept(self, count: int) -> Array:
-        """The positions of each rank's last steps."""
+    def _last_steps(self, count: int) -> Array:
+        """Each rank's last so many steps."""
         ranks = self._steps["rank"]
-        return np.flatnonzero(
-            np.searchsorted(ranks, ranks, "right") - np.arange(len(ranks)) <= count
-        )
+        steps_to_end = np.searchsorted(ranks, ranks, "right") - np.arange(len(ranks))
+        return self._steps.compress(steps_to_end <= count)
+
+    def _previous_steps(self, ranks: Array, starts_ns: Array) -> Array:
+        """For each event, the index of the last step that sorts before it, by rank and start."""
+        steps = self._steps
+        order = np.lexsort((np.r_[steps["start"], starts_ns], np.r_[steps["rank"], ranks]))
+        previous = np.empty(len(order), np.int64)
+        previous[order] = np.cumsum(order < len(steps)) - 1
+        return previous[len(steps) :]
 
     def _assign_passes(
-        self, is_new: Array, is_first: Array, goes_back: Array, seen_from_start: Container[int]
+        self,
+        is_new: Array,
+        is_ranks_first: Array,
+        begins_pass: Array,
+        seen_from_start: Container[int],
     ) -> None:
         """Goes through all ranks' new stretches of rising numbers, in the order of their starts."""
         steps = self._steps
-        edges = np.flatnonzero(is_first | goes_back | (is_new != np.roll(is_new, 1)))
+        firsts = np.flatnonzero(is_ranks_first | begins_pass | (is_new != np.roll(is_new, 1)))
+        stops = [*firsts[1:].tolist(), len(steps)]
         stretches = [
             (int(steps["start"][first]), first, stop)
-            for first, stop in zip(edges.tolist(), [*edges[1:].tolist(), len(steps)], strict=True)
+            for first, stop in zip(firsts.tolist(), stops, strict=True)
             if is_new[first]
         ]
-        can_count = all(rank in seen_from_start for rank in self._ranks)
+        can_count = all(rank in seen_from_start for rank in self._current)
         for start_ns, first, stop in sorted(stretches):
-            state = self._ranks[int(steps["rank"][first])]
-            if goes_back[first]:
-                at = state.at + 1 if can_count else self._match(state, start_ns)
-                if at == len(self._passes):
-                    self._open(steps[first - 1], steps[first])
-                state.at, state.since_ns, state.is_anchored = at, start_ns, True
-            elif not state.is_anchored:
-                state.at = self._index_at(state.since_ns)
-            is_late = not goes_back[first] and state.is_anchored and start_ns < state.since_ns
-            at = min(self._index_at(start_ns), state.at) if is_late else state.at
-            steps["pass"][first:stop] = at
-            if at != _UNKNOWN:
-                own = self._passes[at]
-                own.highest_number = max(own.highest_number, int(steps["step"][stop - 1]))
+            current = self._current[int(steps["rank"][first])]
+            if begins_pass[first]:
+                index = current.index + 1 if can_count else self._match_by_time(current, start_ns)
+                if index == len(self._passes):
+                    self._begin_pass(steps[first - 1], steps[first])
+                current.index = index
+                current.since_ns = start_ns
+                current.is_anchored = True
+            elif not current.is_anchored:
+                index = self._pass_index_at(current.since_ns)
+                current.index = index
+            elif start_ns < current.since_ns:  # These steps have come late.
+                index = min(self._pass_index_at(start_ns), current.index)
+            else:
+                index = current.index
 
-    def _match(self, state: _Rank, start_ns: int) -> int:
-        """Where ranks were first seen in different passes, only the time says which one begins."""
-        after = bisect_left(self._passes, start_ns, key=_began)
-        near = [at for at in (after - 1, after) if max(state.at, 0) < at < len(self._passes)]
-        tolerance_ns = max((start_ns - state.since_ns) // 2, _LEAST_TOLERANCE_NS)
-        if near:
-            nearest = min(near, key=lambda at: abs(self._passes[at].began_ns - start_ns))
-            if abs(self._passes[nearest].began_ns - start_ns) <= tolerance_ns:
+            steps["pass"][first:stop] = index
+            if index != _UNKNOWN_PASS:
+                its_pass = self._passes[index]
+                last_number = int(steps["step"][stop - 1])
+                its_pass.highest_number = max(its_pass.highest_number, last_number)
+
+    def _match_by_time(self, current: _CurrentPass, start_ns: int) -> int:
+        """The index of the pass that a rank begins, for when passes cannot be counted."""
+        count = len(self._passes)
+        after = bisect_left(self._passes, start_ns, key=_by_began_ns)
+        neighbours = [i for i in (after - 1, after) if max(current.index, 0) < i < count]
+
+        def distance_ns(index: int) -> int:
+            return abs(self._passes[index].began_ns - start_ns)
+
+        if neighbours:
+            nearest = min(neighbours, key=distance_ns)
+            if distance_ns(nearest) <= max((start_ns - current.since_ns) // 2, _MIN_TOLERANCE_NS):
                 return nearest
-        return len(self._passes) if after == len(self._passes) else _UNKNOWN
+        return count if after == count else _UNKNOWN_PASS
 
-    def _open(self, before: np.void, step: np.void) -> None:
+    def _begin_pass(self, previous_step: np.void, step: np.void) -> None:
         last = self._passes[-1]
         highest = max(self._highest_place, last.highest_number + last.offset, last.first_place)
         place = highest + self._stride
-        ordinal = last.ordinal + int(step["step"] < before["step"])
-        began_ns = max(int(step["start"]), last.began_ns)
-        self._passes.append(Pass(ordinal, began_ns, place, place - int(step["step"])))
+        is_repeat = step["step"] >= previous_step["step"]
+        new = Pass(
+            ordinal=last.ordinal if is_repeat else last.ordinal + 1,
+            began_ns=max(int(step["start"]), last.began_ns),
+            first_place=place,
+            offset=place - int(step["step"]),
+        )
+        self._passes.append(new)
 
     def _assign_places(self, new: Array) -> None:
         steps = self._steps
         places = []
-        for rank, end_ns, number, at in steps[["rank", "end", "step", "pass"]][new].tolist():
-            place = self._place_in(at, number)
-            if place == NO_STEP and at != _UNKNOWN:
+        for rank, end_ns, number, index in steps[["rank", "end", "step", "pass"]][new].tolist():
+            place = self._place_in(index, number)
+            if place == NO_STEP and index != _UNKNOWN_PASS:
                 # Its numbers go on, while another rank's began again and have caught up with them.
-                later = self._index_at(end_ns)
-                if later > at and number <= self._passes[later].highest_number:
+                later = self._pass_index_at(end_ns)
+                if later > index and number <= self._passes[later].highest_number:
                     place = self._place_in(later, number)
-                    self._ranks[rank].at = max(later, self._ranks[rank].at)
+                    self._current[rank].index = max(later, self._current[rank].index)
             places.append(place)
         steps["place"][new] = places
 
-    def _place_in(self, at: int, number: int) -> int:
-        """NO_STEP for a number that lies outside the pass."""
-        if at == _UNKNOWN:
+    def _place_in(self, index: int, number: int) -> int:
+        """The place of a step number in one pass; -1 if it lies outside that."""
+        if index == _UNKNOWN_PASS:
             return NO_STEP
-        place = number + self._passes[at].offset
-        stop = self._passes[at + 1].first_place if at + 1 < len(self._passes) else NEVER
-        return place if self._passes[at].first_place <= place < stop else NO_STEP
+        place = number + self._passes[index].offset
+        is_last_pass = index + 1 == len(self._passes)
+        stop = NEVER if is_last_pass else self._passes[index + 1].first_place
+        return place if self._passes[index].first_place <= place < stop else NO_STEP
 
 
-def _goes_back(steps: Array) -> Array:
-    """Whether each step begins a pass. Spans of one number that overlap are one step."""
-    before = np.roll(steps, 1)
-    is_repeat = (steps["step"] == before["step"]) & (steps["start"] >= before["end"])
-    is_again = (steps["step"] < before["step"]) | is_repeat
-    return np.asarray(is_again & (steps["start"] > before["start"]))
+def _number_goes_back(steps: Array) -> Array:
+    """Whether each step's number is no higher than the last. Overlapping spans are one step."""
+    previous = np.roll(steps, 1)
+    is_repeat = (steps["step"] == previous["step"]) & (steps["start"] >= previous["end"])
+    is_lower = steps["step"] < previous["step"]
+    return np.asarray((is_lower | is_repeat) & (steps["start"] > previous["start"]))

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.groups import CommunicationGroup, CommunicationGroups
 from ticktrace_analysis.model.rank_state import RankState
+
+_MAX_WORLD_SIZE = 1 << 20
 
 
 @dataclass
 class Wait:
-    """One collective that ranks are in."""
+    """One collective that ranks are in, and the members that have not entered it."""
 
     name: str
     group: str
@@ -20,33 +22,49 @@ class Wait:
     absent: set[int] = field(default_factory=set)
 
 
-def open_collectives(job: JobModel, ranks: dict[int, RankState]) -> list[Wait]:
-    """On a device a collective is open until it has completed there, so a rank may have several."""
-    groups, waits = job.history.groups, dict[tuple[int, int], Wait]()
-    entered: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank: the newest
-    for rank, standing in ranks.items():
-        for span in () if standing.stream.ended else standing.collectives:
-            number, seq = groups.of_open_span(rank, span.args)
-            if min(number, seq) >= 0:
-                wait = waits.setdefault(
-                    (number, seq), Wait(span.name, groups.all[number].name, seq)
-                )
-                wait.waiting.add(rank)
-                entered[number][rank] = max(seq, entered[number].get(rank, -1))
-    world = range(min(max(s.stream.world_size for s in ranks.values()), 1 << 20))
-    for (number, seq), wait in waits.items():
-        group, newest = groups.all[number], entered[number]
-        members = {*group.finished, *map(int, re.findall("[0-9]{1,9}", group.members))}
-        members |= {*ranks, *world} if group.members == "null" else set()
-        wait.absent = {
-            r for r in members if max(newest.get(r, -1), group.finished.get(r, -1)) < seq
-        }
+def open_collectives(groups: CommunicationGroups, states: dict[int, RankState]) -> list[Wait]:
+    """The collectives that running ranks are in, the one with the most ranks first.
+
+    On a device a collective is open until it has completed there, so a rank may be in several.
+    """
+    waits: dict[tuple[int, int], Wait] = {}  # by group and sequence number
+    newest_open: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank
+    for rank, state in states.items():
+        if state.stream.ended:
+            continue
+        for span in state.collectives:
+            group_id, seq = groups.of_open_span(rank, span.args)
+            if group_id < 0 or seq < 0:
+                continue
+            wait = waits.setdefault(
+                (group_id, seq), Wait(span.name, groups.all[group_id].name, seq)
+            )
+            wait.waiting.add(rank)
+            newest_open[group_id][rank] = max(seq, newest_open[group_id].get(rank, -1))
+
+    world_size = min(max(state.stream.world_size for state in states.values()), _MAX_WORLD_SIZE)
+    world = {*states, *range(world_size)}
+    for (group_id, seq), wait in waits.items():
+        group = groups.all[group_id]
+        for rank in _members(group, world):
+            newest_entered = max(newest_open[group_id].get(rank, -1), group.finished.get(rank, -1))
+            if newest_entered < seq:
+                wait.absent.add(rank)
     return sorted(waits.values(), key=lambda wait: (-len(wait.waiting), wait.seq))
 
 
+def _members(group: CommunicationGroup, world: set[int]) -> set[int]:
+    if group.members == "null":
+        return world | group.finished.keys()
+    listed = map(int, re.findall("[0-9]{1,9}", group.members))
+    return {*group.finished, *listed}
+
+
 def waiting_in(waits: Iterable[Wait]) -> set[int]:
+    """The ranks that are in any of these collectives."""
     return {rank for wait in waits for rank in wait.waiting}
 
 
 def awaited_by(ranks: set[int], waits: Iterable[Wait]) -> set[int]:
+    """The ranks that any of these ranks waits for."""
     return {rank for wait in waits if wait.waiting & ranks for rank in wait.absent}

@@ -1,1 +1,56 @@
-"""One module for each cause. `diagnosis` runs them in order."""
+"""The rules. Each is one module here, and one line in `RULES`.
+
+A rule's module has a `Candidate` subclass, and a function `detect(job)` that yields instances.
+It reads the job alone, and never another rule's result; `passes/suppress.py` says which candidate
+explains which. On a running job it is called every second, so it must not block or keep state.
+A rule that raises is logged, counted, and shown as a blind spot.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import import_module
+
+from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.model.job import JobModel
+
+Rule = Callable[[JobModel], Iterable[Candidate]]
+
+# Findings of the same severity, tier and cost are listed in this order.
+RULES = (
+    "dead",
+    "hang_before_death",
+    "hang",
+    "past_hang",
+    "non_finite",
+    "divergence",
+    "straggler",
+    "gc_pauses",
+    "stage_imbalance",
+    "input_starvation",
+    "sequence_imbalance",
+    "taking_turns",
+    "slowdown",
+    "cpu_saturation",
+    "busy_pipeline",
+    "late_heartbeats",
+    "lost_events",
+    "restart",
+)
+
+
+@cache
+def load(name: str) -> Rule:
+    """The `detect` function of the rule that has this name."""
+    rule: Rule = import_module(f"{__name__}.{name}").detect
+    return rule
+
+
+def kinds() -> set[str]:
+    """Every kind of finding that the rules can give."""
+    modules = (import_module(f"{__name__}.{name}") for name in RULES)
+    return {
+        value.kind
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Candidate) and hasattr(value, "kind")
+    }

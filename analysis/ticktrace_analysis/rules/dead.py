@@ -1,112 +1,150 @@
-"""Ranks that were killed or have crashed. The first takes the others with it."""
+"""Ranks that were killed or have crashed. The first to go takes the others with it."""
 
-from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, agree, name_ranks
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import RankState, standings
-from ticktrace_analysis.rules import endings, hang
+from ticktrace_analysis.model.rank_state import RankState
+from ticktrace_analysis.rules._stopped import Stop
+from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, subject_and_verb, where
 
-_AT_ONCE_NS = 20_000_000  # The shipper looks at its rings in rounds that are further apart.
+# The shipper looks at its rings in rounds that are further apart than this.
+_SAME_MOMENT_NS = 20_000_000
 
 
-def find(job: JobModel) -> list[RenderedFinding]:
-    if not any(stream.has_died for stream in job.trainers.values()):
-        return []
-    ranks = standings(job)
-    gone = [s for s in ranks.values() if s.stream.has_died]
-    if not gone:
-        return []
-    if finding := _hung_before(job, gone, len(ranks)):
-        return [finding]
-    earliest = min(s.stream.seen_ns for s in gone)
-    first = [s for s in gone if s.stream.seen_ns <= earliest + _AT_ONCE_NS]
-    # A peer of a dead rank is waiting for it, or has had an exception from its collective.
-    first = [s for s in first if s.stream.state == "dead"] or first
-    first = [s for s in first if not s.collectives] or first
-    if leavers := endings.left_early(job, first[0], earliest + _AT_ONCE_NS):
-        return [_exited(leavers, gone)]
-    one, numbers = first[0], [s.rank for s in first]
-    was_killed, is_all = one.stream.state == "dead", len(first) == len(ranks) > 1
-    verbs = ("was killed", "were killed") if was_killed else ("crashed", "crashed")
-    # An exception closes every span on its way out.
-    place = one.place if was_killed or one.innermost or one.step < 0 else f"in or {one.place}"
-    summary = f"{agree(numbers, *verbs)} {place}"
-    advice = "Its standard error has the traceback."
-    if was_killed:
-        advice = (
+@dataclass(kw_only=True, eq=False)
+class Death(Stop):
+    """The first ranks that were killed, or that ended with an exception."""
+
+    kind = "dead"
+    summary_without_blame = "a trainer was killed or has crashed"
+
+    ranks_gone: int
+    is_whole_job: bool  # All ranks went at the same moment.
+
+    @property
+    def was_killed(self) -> bool:
+        return self.culprit.stream.state == "dead"
+
+    def summary(self, job: JobModel) -> str:
+        place = where(self.culprit)
+        if self.was_killed:
+            summary = f"{subject_and_verb(self.ranks, 'was killed', 'were killed')} {place}"
+        elif self.culprit.innermost_span or self.culprit.step < 0:
+            summary = f"{name_ranks(self.ranks)} crashed {place}"
+        else:  # An exception closes every span on its way out.
+            summary = f"{name_ranks(self.ranks)} crashed in or {place}"
+        if self.is_whole_job:
+            return f"{NO_CULPRIT}: {summary}, all at once"
+        followers = self.ranks_gone - len(self.ranks)
+        return f"{summary}, and {followers} more followed" if followers else summary
+
+    def advice(self, job: JobModel) -> str:
+        if not self.was_killed:
+            return "Its standard error has the traceback."
+        if self.is_whole_job:
+            return "The job was cancelled, or lost its host."
+        return (
             "Look for the out-of-memory killer (`dmesg`, or OOMKilled on the pod), an eviction,"
             " or a crash in native code."
         )
-    if is_all:
-        summary = f"{NO_CULPRIT}: {summary}, all at once"
-        advice = "The job was cancelled, or lost its host." if was_killed else advice
-    elif len(gone) > len(first):
-        summary += f", and {len(gone) - len(first)} more followed"
-    step, span = max(one.step, 0), one.innermost
-    return [
-        RenderedFinding(
-            "dead",
-            "critical",
-            summary,
-            advice,
-            numbers,
-            steps=(step, step) if one.step >= 0 else None,
-            since_ns=earliest,
-            phase=one.phase,
-            evidence={
-                "state": one.stream.state,
-                "open_span": span.name if span else None,
-                "pid": one.stream.pid,
-                "ranks_gone": len(gone),
-            },
-            witnesses=[rank for rank in ranks if rank not in numbers][:1],
-            example=(max(step - 2, 0), step + 1) if one.step >= 0 else None,
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        span = self.culprit.innermost_span
+        return {
+            "state": self.culprit.stream.state,
+            "open_span": span.name if span else None,
+            "pid": self.culprit.stream.pid,
+            "ranks_gone": self.ranks_gone,
+        }
+
+
+@dataclass(kw_only=True, eq=False)
+class EarlyExit(Stop):
+    """Ranks that exited while the others went on, and then died waiting for them."""
+
+    kind = "dead"
+    summary_without_blame = Death.summary_without_blame
+
+    ranks_gone: int
+
+    def summary(self, job: JobModel) -> str:
+        has_stepped = self.culprit.step >= 0
+        place = f"in or {where(self.culprit)}" if has_stepped else "before the first step"
+        return (
+            f"{name_ranks(self.ranks)} exited {place} while the job went on, and"
+            f" {self.ranks_gone} more followed"
         )
-    ]
+
+    def advice(self, job: JobModel) -> str:
+        return "Look for a `sys.exit` that only it reaches, and give every rank as many batches."
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        return {"state": "finished", "pid": self.culprit.stream.pid, "ranks_gone": self.ranks_gone}
 
 
-def _exited(leavers: list[RankState], gone: list[RankState]) -> RenderedFinding:
-    least = min(each.step for each in leavers)
-    first = [each for each in leavers if each.step == least]
-    one, numbers = first[0], [each.rank for each in first]
-    place = f"in or {one.place}" if least >= 0 else "before the first step"
-    return RenderedFinding(
-        "dead",
-        "critical",
-        f"{name_ranks(numbers)} exited {place} while the job went on, and"
-        f" {len(gone)} more followed",
-        "Look for a `sys.exit` that only it reaches, and give every rank as many batches.",
-        numbers,
-        steps=(least, least) if least >= 0 else None,
-        since_ns=one.stream.seen_ns,
-        evidence={"state": "finished", "pid": one.stream.pid, "ranks_gone": len(gone)},
+def detect(job: JobModel) -> Iterator[Stop]:
+    """Yields the ranks that went first, if any rank has died."""
+    gone = job.dead_ranks
+    if not gone:
+        return
+    earliest_ns = min(state.stream.seen_ns for state in gone)
+    until_ns = earliest_ns + _SAME_MOMENT_NS
+    first = [state for state in gone if state.stream.seen_ns <= until_ns]
+    # A peer of a dead rank is waiting for it, or has had an exception from its collective.
+    first = [state for state in first if state.stream.state == "dead"] or first
+    first = [state for state in first if not state.collectives] or first
+
+    leavers = _left_before(job, first[0], until_ns)
+    if leavers:
+        yield _early_exit(leavers, gone)
+        return
+    ranks = [state.rank for state in first]
+    survivors = sorted(job.rank_states.keys() - set(ranks))
+    yield Death(
+        culprit=first[0],
+        ranks=ranks,
+        since_ns=earliest_ns,
+        phase=first[0].phase,
+        witnesses=survivors[:1],
+        ranks_gone=len(gone),
+        is_whole_job=len(ranks) > 1 and not survivors,
+    )
+
+
+def _early_exit(leavers: list[RankState], gone: list[RankState]) -> EarlyExit:
+    earliest_step = min(state.step for state in leavers)
+    first = [state for state in leavers if state.step == earliest_step]
+    return EarlyExit(
+        culprit=first[0],
+        ranks=[state.rank for state in first],
+        since_ns=first[0].stream.seen_ns,
         witnesses=[gone[0].rank],
-        example=(max(least - 2, 0), least + 1) if least >= 0 else None,
+        ranks_gone=len(gone),
     )
 
 
-def _hung_before(job: JobModel, gone: list[RankState], count: int) -> RenderedFinding | None:
-    """A hang usually ends with a timeout or a cancellation, and is the thing to know."""
-    limit = hang.limit_ns(job.history.usual_step_ns)
-    idle = [s for s in gone if s.idle_ns > limit and not s.excuse]
-    culprits = [s for s in idle if s.sample.get("stopped")] or [
-        s for s in idle if not s.collectives
+def _left_before(job: JobModel, victim: RankState, until_ns: int) -> list[RankState]:
+    """The ranks that had exited by then, while the victim went on to wait for them.
+
+    `sys.exit` looks like the script's end, whatever its code.
+    """
+    return [
+        state
+        for state in job.rank_states.values()
+        if state.stream.state == "finished" and state.stream.seen_ns <= until_ns
+        if _is_behind(job, state, victim)
     ]
-    if not culprits or len(culprits) == count > 1:
-        return None
-    one, numbers = culprits[0], [s.rank for s in culprits]
-    finding = hang.describe(
-        job,
-        one,
-        f"{agree(numbers, 'was', 'were')} stuck {one.place} for {one.idle_ns / 1e9:,.0f} s, until"
-        " the job ended",
-        "Its open span says where. For the Python stack, install py-spy where the shipper runs.",
-        one,
-    )
-    if stack := one.sample.get("stack"):
-        finding.summary, finding.advice = (
-            f"{finding.summary}; it was at {stack[0]}",
-            "See its stack.",
-        )
-    finding.ranks, finding.holds, finding.evidence["state"] = numbers, False, one.stream.state
-    finding.witnesses = [s.rank for s in gone if s.rank not in numbers][:1]
-    return finding
+
+
+def _is_behind(job: JobModel, leaver: RankState, victim: RankState) -> bool:
+    """Whether the victim has come to a collective that the leaver never entered."""
+    leads = [
+        group.finished[victim.rank] - group.finished[leaver.rank]
+        for group in job.history.groups.all
+        if victim.rank in group.finished and leaver.rank in group.finished
+    ]
+    if not leads or min(leads) < 0:  # It may have left because its own collective failed.
+        return False
+    return max(leads) > 0 or bool(victim.collectives)

@@ -1,13 +1,21 @@
-"""A job that has stopped moving, and the rank that the others wait for."""
+"""A running job that has stopped moving, and the rank that the others wait for."""
 
 from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from ticktrace_analysis.findings import NO_CULPRIT, RenderedFinding, agree, name_ranks
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import RankState, standings
+from ticktrace_analysis.model.parts import PHASES
+from ticktrace_analysis.model.rank_state import RankState
 from ticktrace_analysis.model.waits import Wait, awaited_by, open_collectives, waiting_in
+from ticktrace_analysis.rules._stopped import Standstill
+from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, seconds, subject_and_verb, where
 
-LEAST_SECONDS, USUAL_STEPS, EXCUSED_SECONDS = 10, 5, 1800
+_MAX_EXCUSED_NS = 1800 * 10**9  # for a checkpoint, an evaluation or a first step
+_MAX_GROUPS_COUNTED = 64
+
+# By the culprit's state.
 _ADVICE = {
     "stopped": "It has had SIGSTOP, or a debugger holds it. `kill -CONT {pid}` resumes it.",
     "finished": "Give every rank the same number of batches, or use DDP's `join`.",
@@ -17,159 +25,201 @@ _ADVICE = {
 }
 
 
-def limit_ns(usual_step_ns: float) -> float:
-    return max(LEAST_SECONDS * 1e9, USUAL_STEPS * usual_step_ns)
+@dataclass(kw_only=True, eq=False)
+class Hang(Standstill):
+    """A hang that some ranks are to blame for."""
+
+    state: str  # "stuck", "stopped", "finished" or "silent"
+    wait: Wait | None  # the collective in which others wait
+    waiting: list[int]  # those others
+
+    def summary(self, job: JobModel) -> str:
+        summary = subject_and_verb(self.ranks, "has", "have")
+        place = where(self.culprit)
+        if self.state == "finished":
+            summary += f" finished {place}"
+        elif self.state == "silent":
+            summary += f" gone silent {place}"
+        else:
+            summary += f" been {self.state} {place} for {seconds(self.timed.idle_ns)}"
+        if self.wait and self.waiting:
+            summary += f"; {subject_and_verb(self.waiting, 'waits', 'wait')} in `{self.wait.name}`"
+        if self.culprit.stack:
+            summary += f"; it is at {self.culprit.stack[0]}"
+        return summary
+
+    def advice(self, job: JobModel) -> str:
+        if self.state == "stuck" and self.culprit.stack:
+            return "Its stack says where."
+        return _ADVICE[self.state].format(pid=self.culprit.stream.pid)
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        evidence = super().evidence(job) | {"state": self.state}
+        if self.wait and self.waiting:
+            evidence |= _evidence_of_wait(self.wait)
+        return evidence
 
 
-def find(job: JobModel) -> list[RenderedFinding]:
-    ranks, limit = standings(job), limit_ns(job.history.usual_step_ns)
-    running, progress = [s for s in ranks.values() if not s.stream.ended], job.history.progress_ns
-    if all(s.stream.seen_ns - progress.get(s.rank, 0) <= limit for s in running):
-        return []
-    freshest = min(s.silence for s in running)
-    silent = {s.rank for s in running if s.is_silent(freshest)}
-    heard = {s.rank for s in running} - silent
-    finished = ranks.keys() - heard - silent
-    quiet = [ranks[rank] for rank in heard if ranks[rank].idle_ns > limit]
-    stopped = {s.rank for s in quiet if s.sample.get("stopped")}
-    stuck = {s.rank for s in quiet if not s.excuse or s.idle_ns > EXCUSED_SECONDS * 1e9}
-    if not stuck | stopped:
-        return []
-    waits = open_collectives(job, ranks)
-    # A rank may wait for a message from one that the trace does not name.
-    blind = {rank for rank in stuck if ranks[rank].collectives} - waiting_in(waits)
-    free = stuck - blind - waiting_in(wait for wait in waits if wait.absent)
-    overdue = awaited_by(stuck, waits)
-    for state, culprits in (
-        ("stopped", stopped),
-        ("stuck", free & awaited_by(heard, waits)),
-        ("stuck", free - waiting_in(waits) if blind else set()),
-        ("finished", overdue & finished),
-        ("silent", overdue & silent),
-    ):
-        if culprits:
-            return [_blame(job, ranks, culprits, state, waits)]
+@dataclass(kw_only=True, eq=False)
+class HangOfAll(Standstill):
+    """A hang in which no rank stands out."""
 
-    last_step = max((ranks[rank].step for rank in finished), default=float("inf"))
-    if not waits and all(ranks[rank].step >= last_step for rank in stuck):
-        return []  # Training is over, and a rank is tidying up.
-    if busy := heard - stuck:  # The stuck may be waiting for these, unless these step on.
-        newest = max(ranks[rank].step for rank in busy)
-        left_behind = {rank for rank in free if ranks[rank].step < newest - 1}
-        return [_blame(job, ranks, left_behind, "stuck", waits)] if left_behind else []
-    everyone = [ranks[rank] for rank in sorted(stuck)]
-    if culprits := _odd_ones(job, everyone):
-        return [_blame(job, ranks, culprits, "stuck", waits)]
-    return [_no_culprit(job, everyone, waits, overdue - ranks.keys())]
+    waits: list[Wait]
+    untraced: set[int]  # ranks that are waited for, and have no trace
+    is_mismatch: bool  # The ranks are in different collectives.
+
+    def summary(self, job: JobModel) -> str:
+        if self.untraced:
+            detail = f"{name_ranks(self.untraced)} may not have come, but there is no trace of that"
+        elif self.is_mismatch:
+            detail = "they wait for each other in different collectives"
+        elif self.waits:
+            detail = f"all have entered `{self.waits[0].name}`, and it does not complete"
+        else:
+            detail = f"{name_ranks([self.culprit.rank])} is {where(self.culprit)}"
+        return f"{NO_CULPRIT}: no rank has moved for {seconds(self.timed.idle_ns)}; {detail}"
+
+    def advice(self, job: JobModel) -> str:
+        if self.untraced:
+            return "Check that those ranks have started, and trace them too."
+        if self.is_mismatch:
+            return "Every rank has to make the same collectives in the same order."
+        if self.waits:
+            return "Check the network and the devices. `NCCL_DEBUG=INFO` names a link that fails."
+        return "Look for something that all ranks use: a file system, a server, a lock."
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        evidence = super().evidence(job) | {"state": "stuck"}
+        if self.waits:
+            evidence |= _evidence_of_wait(self.waits[0])
+        return evidence
 
 
-def _odd_ones(job: JobModel, stuck: list[RankState]) -> set[int]:
-    """The ranks that stand elsewhere than most, or of two the one that has not come as far."""
-
-    def where(standing: RankState) -> tuple[object, ...]:
-        if not standing.collectives:
-            return standing.step, standing.place
-        oldest = standing.collectives[0]
-        return oldest.name, *job.history.groups.of_open_span(standing.rank, oldest.args)
-
-    if len(stuck) == 1:
-        return {stuck[0].rank}
-    places = {standing.rank: where(standing) for standing in stuck}
-    ((usual, count),) = Counter(places.values()).most_common(1)
-    if count > len(stuck) / 2:
-        return {rank for rank, place in places.items() if place != usual}
-    if len({standing.collectives[0].name for standing in stuck if standing.collectives}) > 1:
-        return set()
-    least = min(_how_far(job, standing) for standing in stuck)
-    behind = {standing.rank for standing in stuck if _how_far(job, standing) == least}
-    return behind if len(behind) <= len(stuck) / 2 else set()
-
-
-def _how_far(job: JobModel, standing: RankState) -> tuple[int, ...]:
-    order = (None, "data", "forward", "backward", "optimizer")
-    finished = sum(group.finished.get(standing.rank, 0) for group in job.history.groups.all[:64])
-    return finished, standing.step, order.index(standing.phase)
-
-
-def _blame(
-    job: JobModel, ranks: dict[int, RankState], culprits: set[int], state: str, waits: list[Wait]
-) -> RenderedFinding:
-    first, numbers = ranks[min(culprits)], sorted(culprits)
-    wait = next((w for w in waits if w.absent & culprits), None)
-    wait = wait or next((w for w in waits if w.waiting - culprits), None)
-    waiting = sorted(wait.waiting - culprits) if wait else []
-    timed = first if state in ("stuck", "stopped") else ranks[waiting[0]]
-    seconds = f"{timed.idle_ns / 1e9:,.0f} s"
-    summary = {
-        "stuck": f"{agree(numbers, 'has', 'have')} been stuck {first.place} for {seconds}",
-        "stopped": f"{agree(numbers, 'has', 'have')} been stopped {first.place} for {seconds}",
-        "finished": f"{agree(numbers, 'has', 'have')} finished {first.place}",
-        "silent": f"{agree(numbers, 'has', 'have')} gone silent {first.place}",
-    }[state]
-    finding = describe(job, timed, summary, _ADVICE[state].format(pid=first.stream.pid), first)
-    finding.ranks, finding.witnesses, finding.evidence["state"] = numbers, waiting[:1], state
-    if wait and waiting:
-        finding.summary += f"; {agree(waiting, 'waits', 'wait')} in `{wait.name}`"
-        finding.evidence |= _about(wait)
-    if stack := first.sample.get("stack"):
-        finding.advice = finding.advice if state != "stuck" else "Its stack says where."
-        finding.summary += f"; it is at {stack[0]}"
-    return finding
-
-
-def _no_culprit(
-    job: JobModel, stuck: list[RankState], waits: list[Wait], unknown: set[int]
-) -> RenderedFinding:
-    first = stuck[0]
-    summary = f"{NO_CULPRIT}: no rank has moved for {first.idle_ns / 1e9:,.0f} s"
-    advice = "Look for something that all ranks use: a file system, a server, a lock."
-    if unknown:
-        summary += f"; {name_ranks(unknown)} may not have come, but there is no trace of that"
-        advice = "Check that those ranks have started, and trace them too."
-    elif any(wait.absent for wait in waits) or (waits and len({s.place for s in stuck}) > 1):
-        summary += "; they wait for each other in different collectives"
-        advice = "Every rank has to make the same collectives in the same order."
-    elif waits:
-        summary += f"; all have entered `{waits[0].name}`, and it does not complete"
-        advice = "Check the network and the devices. `NCCL_DEBUG=INFO` names a link that fails."
-    else:
-        summary += f"; {name_ranks([first.rank])} is {first.place}"
-    finding = describe(job, first, summary, advice, first)
-    finding.witnesses = [standing.rank for standing in stuck[:4]]
-    finding.evidence |= {"state": "stuck", **(_about(waits[0]) if waits else {})}
-    return finding
-
-
-def describe(
-    job: JobModel, timed: RankState, summary: str, advice: str, culprit: RankState
-) -> RenderedFinding:
-    """`timed` is the rank on whose clock the hang has lasted."""
-    span, step = culprit.innermost, max(culprit.step, 0)
-    evidence = {
-        "idle_seconds": round(timed.idle_ns / 1e9, 1),
-        "usual_step_seconds": round(job.history.usual_step_ns / 1e9, 3),
-        "open_span": span.name if span else None,
-        "pid": culprit.stream.pid,
-    }
-    sample = {key: culprit.sample[key] for key in ("cpu_percent", "stack") if key in culprit.sample}
-    steps = (step, step) if culprit.step >= 0 else None
-    return RenderedFinding(
-        "hang",
-        "critical",
-        summary,
-        advice,
-        steps=steps,
-        since_ns=timed.progress_ns,
-        phase=culprit.phase,
-        evidence=evidence | sample,
-        example=steps and (max(step - 2, 0), step + 1),
-    )
-
-
-def _about(wait: Wait) -> dict[str, object]:
+def _evidence_of_wait(wait: Wait) -> dict[str, Any]:
     return {
         "collective": wait.name,
         "group": wait.group,
         "seq": wait.seq,
         "ranks_waiting": len(wait.waiting),
     }
+
+
+def detect(job: JobModel) -> Iterator[Standstill]:
+    """Yields the hang, if a running rank has made no progress for too long."""
+    states = job.rank_states
+    running = [state for state in states.values() if not state.stream.ended]
+    if not any(state.may_be_idle_for(job.hang_limit_ns) for state in running):
+        return
+
+    min_silence = min(state.silence_seconds for state in running)
+    silent = {state.rank for state in running if state.is_silent(min_silence)}
+    heard = {state.rank for state in running} - silent
+    finished = states.keys() - heard - silent
+    idle = [states[rank] for rank in heard if states[rank].idle_ns > job.hang_limit_ns]
+    stopped = {state.rank for state in idle if state.is_stopped}
+    stuck = {
+        state.rank for state in idle if not state.is_excused or state.idle_ns > _MAX_EXCUSED_NS
+    }
+    if not (stuck or stopped):
+        return
+
+    waits = open_collectives(job.history.groups, states)
+    # A rank may wait for a message from one that the trace does not name.
+    waiting_for_unknown = {rank for rank in stuck if states[rank].collectives} - waiting_in(waits)
+    waiting_for_known = waiting_in(wait for wait in waits if wait.absent)
+    stuck_by_itself = stuck - waiting_for_unknown - waiting_for_known
+    overdue = awaited_by(stuck, waits)
+    suspects_in_order = [
+        ("stopped", stopped),
+        ("stuck", stuck_by_itself & awaited_by(heard, waits)),
+        ("stuck", stuck_by_itself - waiting_in(waits) if waiting_for_unknown else set()),
+        ("finished", overdue & finished),
+        ("silent", overdue & silent),
+    ]
+    for state, suspects in suspects_in_order:
+        if suspects:
+            yield _blame(job, suspects, state, waits)
+            return
+
+    last_step = max((states[rank].step for rank in finished), default=float("inf"))
+    if not waits and all(states[rank].step >= last_step for rank in stuck):
+        return  # Training is over, and a rank is tidying up.
+
+    busy = heard - stuck
+    if busy:  # The stuck may only be waiting for these, unless these have stepped on.
+        newest_step = max(states[rank].step for rank in busy)
+        left_behind = {rank for rank in stuck_by_itself if states[rank].step < newest_step - 1}
+        if left_behind:
+            yield _blame(job, left_behind, "stuck", waits)
+        return
+
+    everyone = [states[rank] for rank in sorted(stuck)]
+    outliers = _outliers(job, everyone)
+    if outliers:
+        yield _blame(job, outliers, "stuck", waits)
+    else:
+        yield _blame_nobody(everyone, waits, untraced=overdue - states.keys())
+
+
+def _outliers(job: JobModel, stuck: list[RankState]) -> set[int]:
+    """The ranks that stand elsewhere than most, or else those that have come the least far."""
+    if len(stuck) == 1:
+        return {stuck[0].rank}
+    locations = {state.rank: _location(job, state) for state in stuck}
+    ((usual, count),) = Counter(locations.values()).most_common(1)
+    if count > len(stuck) / 2:
+        return {rank for rank, location in locations.items() if location != usual}
+    if len({state.collectives[0].name for state in stuck if state.collectives}) > 1:
+        return set()
+    progress = {state.rank: _progress(job, state) for state in stuck}
+    min_progress = min(progress.values())
+    behind = {rank for rank in progress if progress[rank] == min_progress}
+    return behind if len(behind) <= len(stuck) / 2 else set()
+
+
+def _location(job: JobModel, state: RankState) -> Hashable:
+    """A value that is equal for ranks that stand at the same point of the script."""
+    if not state.collectives:
+        return state.step, state.position
+    oldest = state.collectives[0]
+    group, seq = job.history.groups.of_open_span(state.rank, oldest.args)
+    return oldest.name, group, seq
+
+
+def _progress(job: JobModel, state: RankState) -> tuple[int, int, int]:
+    """A value that is greater for a rank that has come further."""
+    groups = job.history.groups.all[:_MAX_GROUPS_COUNTED]
+    collectives = sum(group.finished.get(state.rank, 0) for group in groups)
+    phase = PHASES.index(state.phase) if state.phase else -1
+    return collectives, state.step, phase
+
+
+def _blame(job: JobModel, culprits: set[int], state: str, waits: list[Wait]) -> Hang:
+    for_culprits = [wait for wait in waits if wait.absent & culprits]
+    of_others = [wait for wait in waits if wait.waiting - culprits]
+    wait = next(iter(for_culprits + of_others), None)
+    waiting = sorted(wait.waiting - culprits) if wait else []
+    culprit = job.rank_states[min(culprits)]
+    has_own_clock = state in ("stuck", "stopped")
+    return Hang(
+        culprit=culprit,
+        timed=culprit if has_own_clock else job.rank_states[waiting[0]],
+        ranks=sorted(culprits),
+        witnesses=waiting[:1],
+        state=state,
+        wait=wait,
+        waiting=waiting,
+    )
+
+
+def _blame_nobody(stuck: list[RankState], waits: list[Wait], untraced: set[int]) -> HangOfAll:
+    is_anyone_absent = any(wait.absent for wait in waits)
+    stand_apart = len({state.position for state in stuck}) > 1
+    return HangOfAll(
+        culprit=stuck[0],
+        timed=stuck[0],
+        witnesses=[state.rank for state in stuck[:4]],
+        waits=waits,
+        untraced=untraced,
+        is_mismatch=is_anyone_absent or (bool(waits) and stand_apart),
+    )

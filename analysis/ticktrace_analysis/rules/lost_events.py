@@ -1,56 +1,54 @@
-"""What the trace lacks. A rank that is not heard from is late with its news, not stuck."""
+"""Events that were dropped on their host, or that have not arrived."""
 
-from ticktrace_analysis.findings import RenderedFinding, agree, name_ranks
-from ticktrace_analysis.model.job import SILENT_SECONDS, JobModel
-from ticktrace_analysis.model.rank_state import standings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-_ON_MISSING = "See `ticktrace dead-letters list`, the topics' retention, and the store's files."
+from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.wording import name_ranks
+
+_IF_DROPPED = "Raise `TICKTRACE_RING_EVENTS`, or record less."
+_IF_MISSING = "See `ticktrace dead-letters list`, the topics' retention, and the store's files."
 
 
-def find(job: JobModel, known: list[RenderedFinding]) -> list[RenderedFinding]:
-    return _late_news(job, {rank for finding in known for rank in finding.ranks}) + _lost(job)
+@dataclass(kw_only=True, eq=False)
+class LostEvents(Candidate):
+    """The events that the trace lacks, and the ranks that they were of."""
 
+    kind = "data_loss"
+    tier = Tier.CONTEXT
+    summary_without_blame = "events or heartbeats are missing"
 
-def _late_news(job: JobModel, explained: set[int]) -> list[RenderedFinding]:
-    if max((job.silence or {}).values(), default=0) <= SILENT_SECONDS:
-        return []
-    silent = [s for s in standings(job).values() if s.silence > SILENT_SECONDS]
-    if not (silent := [s for s in silent if s.rank not in explained]):
-        return []
-    ranks, seconds = [s.rank for s in silent], min(s.silence for s in silent)
-    step = max(s.step for s in silent)
-    return [
-        RenderedFinding(
-            "data_loss",
-            "warning",
-            f"{agree(ranks, 'has', 'have')} sent no heartbeat for {seconds:,.0f} s, so what"
-            f" {'they do' if ranks[1:] else 'it does'} is not known",
-            "Run `ticktrace doctor` on the host. If the host is gone, so is the rank.",
-            ranks,
-            steps=(step, step) if step >= 0 else None,
-            since_ns=max(s.stream.seen_ns for s in silent),
-            evidence={"state": "telemetry late", "silent_seconds": round(seconds, 1)},
-            example=(max(step - 2, 0), step) if step >= 0 else None,
+    dropped: int
+    missing: int
+
+    def summary(self, job: JobModel) -> str:
+        return (
+            f"{self.dropped + self.missing:,} events of {name_ranks(self.ranks)} were lost, so the"
+            " other findings may be incomplete"
         )
-    ]
+
+    def advice(self, job: JobModel) -> str:
+        sentences = []
+        if self.dropped:
+            sentences.append(_IF_DROPPED)
+        if self.missing:
+            sentences.append(_IF_MISSING)
+        return " ".join(sentences)
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        return {"state": "events lost", "dropped": self.dropped, "missing": self.missing}
 
 
-def _lost(job: JobModel) -> list[RenderedFinding]:
-    streams = [s for s in job.attempt.streams if any(job.lost.get(s.stream, ()))]
-    if not streams:
-        return []
-    dropped, missing = (sum(job.lost[s.stream][at] for s in streams) for at in (0, 1))
-    ranks = sorted({stream.rank for stream in streams})
-    advice = ["Raise `TICKTRACE_RING_EVENTS`, or record less."] * bool(dropped)
-    advice += [_ON_MISSING] * bool(missing)
-    return [
-        RenderedFinding(
-            "data_loss",
-            "warning",
-            f"{dropped + missing:,} events of {name_ranks(ranks)} were lost, so the other findings"
-            " may be incomplete",
-            " ".join(advice),
-            ranks,
-            evidence={"state": "events lost", "dropped": dropped, "missing": missing},
-        )
-    ]
+def detect(job: JobModel) -> Iterator[LostEvents]:
+    """Yields the sums of all streams that have lost events."""
+    lost = {stream: counts for stream, counts in job.lost_events.items() if any(counts)}
+    if not lost:
+        return
+    yield LostEvents(
+        ranks=sorted({stream.rank for stream in job.attempt.streams if stream.stream in lost}),
+        dropped=sum(dropped for dropped, _ in lost.values()),
+        missing=sum(missing for _, missing in lost.values()),
+    )

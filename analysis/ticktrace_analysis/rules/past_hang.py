@@ -1,46 +1,83 @@
-"""The longest hang that the job has come out of."""
+"""The longest hang that the job has come out of: a step that took as long as a hang does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ticktrace_analysis.findings import NO_CULPRIT, PLACES, RenderedFinding, name_ranks
-from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.lateness import Lateness
-from ticktrace_analysis.rules import hang
+from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.model.job import JobModel, hang_limit_ns
+from ticktrace_analysis.wording import NO_CULPRIT, PART_NAMES, name_ranks, seconds
 
 
-def find(job: JobModel, lateness: Lateness, known: list[RenderedFinding]) -> list[RenderedFinding]:
-    times, usual = job.times, float(np.median(job.times.step_ns))
-    paused = np.nan_to_num(times["pause"]).max(axis=1)
-    paused[1:] += paused[:-1]  # The others wait for it in the next step.
-    at, rank = map(int, np.unravel_index(np.argmax(lateness.late), lateness.late.shape))
-    lost, ranks, phase = float(lateness.late[at, rank]), [int(times.ranks[rank])], None
-    if lost >= hang.limit_ns(usual):
-        phase = lateness.phase(np.array([at]), rank)
-        what = f"{name_ranks(ranks)}, in its {PLACES[phase]}, held the job up"
-    else:
-        beyond = times.step_ns - paused - usual
-        at, ranks, what = int(beyond.argmax()), [], f"{NO_CULPRIT}: the job stood still"
-        if (lost := float(beyond[at])) < hang.limit_ns(usual):
-            return []
-    step = int(times.steps[at])
-    is_end = at == len(times) - 1 and job.silence is not None and job.attempt.state != "running"
-    outcome = "and then the job ended" if is_end else "and then went on"
-    finding = RenderedFinding(
-        "hang",
-        "warning",
-        f"{what} for {lost / 1e9:,.0f} s in step {times.numbers[at]}, {outcome}",
-        "Look in the hosts' logs at that time for a file system, network or device that stalled."
-        " If it was a checkpoint or an evaluation, put a span of that name around it.",
-        ranks,
-        steps=(step, step),
-        since_ns=int(times.starts_ns[at]),
-        phase=phase,
-        evidence={
-            "state": "ended" if is_end else "recovered",
-            "idle_seconds": round(lost / 1e9, 1),
-        },
-        holds=False,
-        example=(step, step),
+@dataclass(kw_only=True, eq=False)
+class PastHang(Candidate):
+    """One step in which a rank held the job up, or in which the whole job stood still."""
+
+    kind = "hang"
+    tier = Tier.STOPPED
+    summary_without_blame = "a trainer has stood still"
+
+    step_number: int
+    idle_ns: float
+    has_ended_job: bool  # It is the last step of a job that is over.
+    holds: bool = False
+
+    def summary(self, job: JobModel) -> str:
+        what = f"{NO_CULPRIT}: the job stood still"
+        if self.phase:
+            what = f"{name_ranks(self.ranks)}, in its {PART_NAMES[self.phase]}, held the job up"
+        outcome = "the job ended" if self.has_ended_job else "went on"
+        return f"{what} for {seconds(self.idle_ns)} in step {self.step_number}, and then {outcome}"
+
+    def advice(self, job: JobModel) -> str:
+        return (
+            "Look in the hosts' logs at that time for a file system, network or device that"
+            " stalled. If it was a checkpoint or an evaluation, put a span of that name around it."
+        )
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        return {
+            "state": "ended" if self.has_ended_job else "recovered",
+            "idle_seconds": round(self.idle_ns / 1e9, 1),
+        }
+
+
+def detect(job: JobModel) -> Iterator[PastHang]:
+    """Yields the step in which one rank was latest, or else the longest, if that is a hang."""
+    times = job.times
+    if not len(times):
+        return
+    usual_ns = float(np.median(times.step_ns))
+    limit_ns = hang_limit_ns(usual_ns)
+
+    late_ns = job.lateness.late_ns
+    step, rank = map(int, np.unravel_index(np.argmax(late_ns), late_ns.shape))
+    if late_ns[step, rank] >= limit_ns:
+        hang = _hang_in(job, step, float(late_ns[step, rank]))
+        hang.ranks = [int(times.ranks[rank])]
+        hang.phase = job.lateness.phase(np.array([step]), rank)
+        yield hang
+        return
+
+    paused_ns = np.nan_to_num(times["pause"]).max(axis=1)
+    paused_ns[1:] += paused_ns[:-1]  # The others wait for a pausing rank in the next step.
+    excess_ns = times.step_ns - paused_ns - usual_ns
+    if excess_ns.max() >= limit_ns:
+        yield _hang_in(job, int(excess_ns.argmax()), float(excess_ns.max()))
+
+
+def _hang_in(job: JobModel, index: int, idle_ns: float) -> PastHang:
+    times = job.times
+    place = int(times.steps[index])
+    is_over = job.reaches_end and job.attempt.state != "running"
+    return PastHang(
+        steps=(place, place),
+        example=(place, place),
+        since_ns=int(times.starts_ns[index]),
+        step_number=int(times.numbers[index]),
+        idle_ns=idle_ns,
+        has_ended_job=is_over and index == len(times) - 1,
     )
-    is_told = any(ranks in ([], other.ranks) and other.overlaps(finding) for other in known)
-    return [] if is_told else [finding]

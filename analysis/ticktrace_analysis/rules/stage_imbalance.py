@@ -1,60 +1,95 @@
 """A pipeline goes at the pace of its heaviest stage."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
-from ticktrace_analysis import findings
-from ticktrace_analysis.findings import RenderedFinding, ms, name_ranks
+from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import COMPUTE
+from ticktrace_analysis.wording import ms, name_ranks
+from ticktrace_schemas.rows import Array
 
-_COMPUTE = ("forward", "backward", "optimizer", "graph")
-_SAME_PACE = 0.05
+_SAME_PACE = 0.05  # Step times that differ by less than this share are the same.
+_NEARLY_HEAVIEST = 0.75  # A stage with this share of the heaviest's excess is named with it.
 
 
-def find(job: JobModel) -> list[RenderedFinding]:
+@dataclass(kw_only=True, eq=False)
+class StageImbalance(LostTime):
+    """The stages of a pipeline that compute for longer than the others."""
+
+    kind = "stage_imbalance"
+
+    stages: int
+    heavy_ns: float  # in a usual step
+    light_ns: float
+
+    def summary(self, job: JobModel) -> str:
+        return (
+            f"the pipeline stage of {name_ranks(self.ranks)} computes for"
+            f" {ms(self.heavy_ns):,.1f} ms a step against {ms(self.light_ns):,.1f} ms in the"
+            f" others, which costs {self.episode.share:.0%} of the time {self.when()}"
+        )
+
+    def advice(self, job: JobModel) -> str:
+        return (
+            "Move layers out of that stage; the last one also has the output layer and the loss."
+            " If the stages used to be even, check its hosts instead."
+        )
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        return {
+            "stages": self.stages,
+            "stage_ms": ms(self.heavy_ns),
+            "other_stages_ms": ms(self.light_ns),
+        }
+
+
+def detect(job: JobModel) -> Iterator[StageImbalance]:
+    """Yields the heaviest stages, if they compute for long enough beyond the stages' mean."""
     times = job.times
-    if len(job.peers) < 2:
-        return []
-    paces = np.array([median(median(times["step"][:, peers])) for peers in job.peers])
-    stages = [
-        peers
-        for peers, pace in zip(job.peers, paces, strict=True)
-        if abs(pace - median(paces)) <= _SAME_PACE * pace  # The others wait for nobody.
-    ]
+    if not len(times) or len(job.peers) < 2:
+        return
+    stages = _stages_in_step(job)
     if len(stages) < 2:
-        return []
-    compute = times.total(_COMPUTE)
-    work = np.array([median(compute[:, peers]) for peers in stages])  # by stage and step
-    beyond = np.nan_to_num(work - mean(work, axis=0))
-    usual = mean(beyond)
-    heaviest = int(usual.argmax())
-    if not (episode := episodes.held(beyond[heaviest], times.step_ns, job.is_capture)):
-        return []
-    is_heavy = usual >= 0.75 * usual.max()
-    heavy, light = (
-        np.concatenate([stages[at] for at in np.flatnonzero(chosen)])
-        for chosen in (is_heavy, ~is_heavy)
+        return
+    compute_ns = times.total(COMPUTE)
+    by_stage = np.array([median(compute_ns[:, stage]) for stage in stages])
+    excess_ns = np.nan_to_num(by_stage - mean(by_stage, axis=0))  # by stage and step
+    mean_excess_ns = mean(excess_ns)
+    heaviest = int(mean_excess_ns.argmax())
+    episode = episodes.find_lasting(excess_ns[heaviest], times.step_ns, job.is_short_run)
+    if not episode:
+        return
+
+    is_heavy = mean_excess_ns >= _NEARLY_HEAVIEST * mean_excess_ns.max()
+    heavy = np.concatenate([stages[index] for index in np.flatnonzero(is_heavy)])
+    light = np.concatenate([stages[index] for index in np.flatnonzero(~is_heavy)])
+
+    def usual(ns: Array, ranks: Array) -> float:
+        return float(median(median(ns[np.ix_(episode.steps, ranks)])))
+
+    yield StageImbalance(
+        episode=episode,
+        times=times,
+        ranks=sorted(times.ranks[heavy].tolist()),
+        phase=max(COMPUTE, key=lambda part: usual(times[part], heavy) - usual(times[part], light)),
+        witnesses=times.ranks[light[:1]].tolist(),
+        stages=len(stages),
+        heavy_ns=usual(compute_ns, heavy),
+        light_ns=usual(compute_ns, light),
     )
 
-    def typical(ns: np.ndarray, ranks: np.ndarray) -> float:
-        return float(median(median(ns[np.ix_(episode.at, ranks)])))
 
-    ranks = sorted(times.ranks[heavy].tolist())
-    ours, theirs = typical(compute, heavy), typical(compute, light)
+def _stages_in_step(job: JobModel) -> list[Array]:
+    """The sets of peers that go at the job's pace. Any other waits for nobody, so is no stage."""
+    paces = np.array([median(median(job.times["step"][:, peers])) for peers in job.peers])
     return [
-        findings.of_episode(
-            "stage_imbalance",
-            episode,
-            times,
-            f"the pipeline stage of {name_ranks(ranks)} computes for {ms(ours):,.1f} ms a step"
-            f" against {ms(theirs):,.1f} ms in the others, which costs {episode.share:.0%} of the"
-            " time {when}",
-            "Move layers out of that stage; the last one also has the output layer and the loss."
-            " If the stages used to be even, check its hosts instead.",
-            ranks=ranks,
-            phase=max(_COMPUTE, key=lambda p: typical(times[p], heavy) - typical(times[p], light)),
-            evidence={"stages": len(stages), "stage_ms": ms(ours), "other_stages_ms": ms(theirs)},
-            witnesses=times.ranks[light[:1]].tolist(),
-        )
+        peers
+        for peers, pace in zip(job.peers, paces, strict=True)
+        if abs(pace - median(paces)) <= _SAME_PACE * pace
     ]

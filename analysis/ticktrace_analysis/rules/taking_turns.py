@@ -1,83 +1,76 @@
-"""Time that is lost though no rank is late in every step: ranks that take turns, or stall."""
+"""A different rank is late in each step, so time is lost though no rank is a straggler."""
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from ticktrace_analysis import findings
-from ticktrace_analysis.findings import NO_CULPRIT, PLACES, RenderedFinding, name_ranks
-from ticktrace_analysis.model import episodes
-from ticktrace_analysis.model.episodes import WARNING, Episode
+from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.lateness import Lateness
-from ticktrace_analysis.rules import input_starvation, straggler
-from ticktrace_analysis.rules.sequence_imbalance import Sequences
-from ticktrace_schemas.rows import Array
+from ticktrace_analysis.model.lateness import LatenessStats
+from ticktrace_analysis.wording import NO_CULPRIT, PART_NAMES, name_ranks
 
-_FEWEST_STEPS = 10
-_ONE_RANKS = 0.7  # of the lost time: with so much, one rank is the culprit
-_LEAST_STALL_NS = 5e6  # Busy cores take turns in slices of a few milliseconds.
+_MIN_TURNS = 3  # of a rank that is named
+_MIN_SHARE_OF_TURNS = 0.8  # that the named ranks have together
 
 
-def find(job: JobModel, lateness: Lateness, known: list[RenderedFinding]) -> list[RenderedFinding]:
-    times = job.times
-    if len(times.ranks) < 2 or len(times) < _FEWEST_STEPS:
-        return []
-    is_open = np.ones(lateness.late.shape, bool)  # not yet explained
-    for finding in known:
-        if finding.kind in ("straggler", "input_starvation") and finding.steps:
-            during = (times.steps >= finding.steps[0]) & (times.steps <= finding.steps[1])
-            is_open[np.ix_(during, np.isin(times.ranks, finding.ranks))] = False
-            is_open[during] &= len(job.peers) == 1  # Elsewhere its lateness is inherited.
-    sequences = Sequences(job, is_open)
-    if sequences.correlate and sequences.vary_on_every_rank():
-        return sequences.findings()
-    late = np.where(is_open & (lateness.late >= _LEAST_STALL_NS), lateness.standing_out, 0)
-    if not (episode := episodes.find(late.max(axis=1), times.step_ns, job.is_capture)):
-        return []
-    steps, culprits = episode.hits, late[episode.hits].argmax(axis=1)
-    # With one fault that moves about, there is one late rank in each step.
-    late_ranks = (episodes.shares(late[episode.at].T, times.step_ns[episode.at]) >= WARNING).sum(0)
-    is_random = (late_ranks != 1).mean() > 0.1 and len(set(culprits.tolist())) > 1
-    if sequences.correlate and is_random and (found := sequences.findings()):
-        return found
-    lost = np.bincount(culprits, late[steps, culprits])
-    if lost.max() >= _ONE_RANKS * lost.sum():
-        rank = int(lost.argmax())
-        own = episodes.find(late[:, rank], times.step_ns, job.is_capture)
-        phase = lateness.phase(steps[culprits == rank], rank)
-        return [straggler.describe(job, lateness, {rank: own}, phase)] if own else []
-    return [_rotating(job, lateness, episode, culprits)]
+@dataclass(kw_only=True, eq=False)
+class TakingTurns(LostTime):
+    """Ranks that take turns at being late. They are named only if they are few."""
+
+    kind = "straggler"
+
+    phase: str
+    turns: Counter[int]  # by rank: in how many steps it was the latest
+    stats: LatenessStats
+
+    def summary(self, job: JobModel) -> str:
+        who = name_ranks(self.ranks) if self.ranks else f"{NO_CULPRIT}: {len(self.turns)} ranks"
+        return (
+            f"{who} take turns at being late, in their {PART_NAMES[self.phase]}, which costs"
+            f" {self.episode.share:.0%} of the time {self.when()}"
+        )
+
+    def advice(self, job: JobModel) -> str:
+        return (
+            "Draining one host will not help. Look for work that moves from rank to rank: uneven"
+            " batches, logging, a shared file system, or too few cores for a host's processes."
+        )
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        turns = {str(rank): count for rank, count in self.turns.most_common(5)}
+        return self.stats._asdict() | {"pattern": "rotating", "turns": turns}
 
 
-def _rotating(
-    job: JobModel, lateness: Lateness, episode: Episode, culprits: Array
-) -> RenderedFinding:
-    phase = lateness.phase(episode.hits, culprits)
-    turns = Counter(job.times.ranks[culprits].tolist())
-    usual = sorted(rank for rank, count in turns.items() if count >= 3)
-    few = len(usual) <= len(job.times.ranks) / 2
-    few &= sum(turns[rank] for rank in usual) >= 0.8 * turns.total()
-    who = f"{name_ranks(usual)} take turns at being late"
-    if not few:
-        who = f"{NO_CULPRIT}: {len(turns)} ranks take turns at being late"
-    evidence: dict[str, object] = {**lateness.evidence(episode.hits, culprits, phase)}
-    evidence |= {"pattern": "rotating", "turns": {str(r): n for r, n in turns.most_common(5)}}
-    advice = (
-        "Draining one host will not help. Look for work that moves from rank to rank: uneven"
-        " batches, logging, a shared file system, or too few cores for a host's processes."
-    )
-    if phase == "data":
-        advice, more = input_starvation.explain(job, sorted(turns), episode.at)
-        evidence |= more
-    return findings.of_episode(
-        "input_starvation" if phase == "data" else "straggler",
-        episode,
-        job.times,
-        f"{who}, in their {PLACES[phase]}, which costs {episode.share:.0%} of the time {{when}}",
-        advice,
-        ranks=usual if few else [],
+class StarvingInTurn(TakingTurns):
+    """Ranks that take turns at waiting for data: all their loaders are too slow."""
+
+    kind = "input_starvation"
+    summary_without_blame = "a trainer waits for its data"
+
+    @property
+    def ranks_waiting_for_data(self) -> list[int]:
+        return sorted(self.turns)
+
+
+def detect(job: JobModel) -> Iterator[TakingTurns]:
+    """Yields the episode of uneven steps, unless it is mostly one rank's."""
+    uneven = job.unevenness
+    if not uneven or not uneven.episode or uneven.is_mostly_one_rank:
+        return
+    steps = uneven.episode.affected
+    phase = job.lateness.phase(steps, uneven.latest_ranks)
+    turns = Counter(job.times.ranks[uneven.latest_ranks].tolist())
+    regulars = sorted(rank for rank, count in turns.items() if count >= _MIN_TURNS)
+    are_few = len(regulars) <= len(job.times.ranks) / 2
+    have_most = sum(turns[rank] for rank in regulars) >= _MIN_SHARE_OF_TURNS * turns.total()
+    candidate_type = StarvingInTurn if phase == "data" else TakingTurns
+    yield candidate_type(
+        episode=uneven.episode,
+        times=job.times,
+        ranks=regulars if are_few and have_most else [],
         phase=phase,
-        evidence=evidence,
         witnesses=[rank for rank, _ in turns.most_common(4)],
+        turns=turns,
+        stats=job.lateness.stats(steps, uneven.latest_ranks, phase),
     )

@@ -14,7 +14,7 @@ from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barriers, Flush
-from ticktrace_schemas.rows import Kind
+from ticktrace_schemas.rows import Array, Kind
 from ticktrace_schemas.status import Status
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper.requests.pace import Pace
@@ -22,20 +22,25 @@ from ticktrace_transport.log import Log
 
 
 class Follower:
-    """From now on. It compares no clock of the job's with this machine's."""
+    """What a job sends from now on. It compares no clock of the job's with this machine's."""
 
     def __init__(self, log: Log, job: str) -> None:
+        # By stream.
         self.streams: dict[str, Status] = {}
         self.paces: dict[str, Pace] = defaultdict(Pace)
-        self.answers: dict[str, list[dict[str, Any]]] = defaultdict(list)  # by stream
-        self._job, self._barriers = job, defaultdict[int, Barriers](Barriers)
-        self._flushed: dict[str, set[int]] = defaultdict(set)
-        ends = [bound.stop for bound in log.bounds(Topic.TIMELINE)]
-        self._partitions, self._reader = len(ends), log.read(Topic.TIMELINE, ends)
+        self.answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
-    def until(self, holds: Callable[[], object], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not holds():
+        self._job = job
+        self._barriers = defaultdict[int, Barriers](Barriers)  # by partition
+        self._flushed_partitions: dict[str, set[int]] = defaultdict(set)  # by a flush's id
+        ends = [bound.stop for bound in log.bounds(Topic.TIMELINE)]
+        self._partition_count = len(ends)
+        self._reader = log.read(Topic.TIMELINE, ends)
+
+    def read_until(self, condition: Callable[[], object], max_seconds: float) -> bool:
+        """Reads the log until the condition is true. Returns False if the time is up first."""
+        deadline = time.monotonic() + max_seconds
+        while not condition():
             if time.monotonic() >= deadline:
                 return False
             for record in self._reader.poll(0.2).records:
@@ -43,26 +48,37 @@ class Follower:
                     self._take(record.partition, record.decode(Topic.TIMELINE))
         return True
 
-    def has_flushed(self, flush: str) -> bool:
-        return len(self._flushed[flush]) == self._partitions
+    def has_flushed(self, flush_id: str) -> bool:
+        """Whether this flush has come through on every partition."""
+        return len(self._flushed_partitions[flush_id]) == self._partition_count
 
     def close(self) -> None:
+        """Closes its reader of the log."""
         self._reader.close()
 
     def _take(self, partition: int, message: object) -> None:
         if isinstance(message, Flush) and self._barriers[partition].completes(message):
-            self._flushed[message.id].add(partition)
-        if not isinstance(message, Batch) or message.job != self._job:
-            return
-        events, ids = message.events, message.for_each_event(message.streams["id"])
-        steps = np.where(events["kind"] == Kind.FLOW, rows.NO_STEP, events["step"])
-        latest = {f"{n:016x}": int(steps[at].max()) for n, at in rows.groups(ids).items()}
-        for report in status.reports(message):
-            status.merge(self.streams, [report])
-            step = max(report.step, latest.get(report.stream, rows.NO_STEP))
-            self.paces[report.stream].see(report.seen_ns / 1e9, step)
-        for at in np.flatnonzero(events["kind"] == Kind.MARK).tolist():
-            if message.strings[events["name"][at]] == ANSWER:
+            self._flushed_partitions[message.id].add(partition)
+        if isinstance(message, Batch) and message.job == self._job:
+            stream_ids = message.for_each_event(message.streams["id"])
+            self._note_progress(message, stream_ids)
+            self._note_answers(message, stream_ids)
+
+    def _note_progress(self, batch: Batch, stream_ids: Array) -> None:
+        steps = np.where(batch.events["kind"] == Kind.FLOW, rows.NO_STEP, batch.events["step"])
+        newest_steps = {
+            f"{stream_id:016x}": int(steps[positions].max())
+            for stream_id, positions in rows.groups(stream_ids).items()
+        }
+        for heartbeat in status.reports(batch):
+            status.merge(self.streams, [heartbeat])
+            step = max(heartbeat.step, newest_steps.get(heartbeat.stream, rows.NO_STEP))
+            self.paces[heartbeat.stream].see(heartbeat.seen_ns / 1e9, step)
+
+    def _note_answers(self, batch: Batch, stream_ids: Array) -> None:
+        events = batch.events
+        for position in np.flatnonzero(events["kind"] == Kind.MARK).tolist():
+            if batch.strings[events["name"][position]] == ANSWER:
                 with suppress(ValueError):
-                    answer = json.loads(message.strings[events["args"][at]])
-                    self.answers[f"{ids[at]:016x}"].append(answer)
+                    answer = json.loads(batch.strings[events["args"][position]])
+                    self.answers[f"{stream_ids[position]:016x}"].append(answer)

@@ -1,19 +1,16 @@
+"""`ticktrace capture`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ticktrace_cli import console
-from ticktrace_schemas.errors import BadInput
-from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, option, with_settings
-
-_DEFAULT_STEPS = 5
-_DETAIL = "What to record"
+from ticktrace_cli.commands.flags import option, with_settings
+from ticktrace_settings.settings import Settings
 
 
 def _flag(name: str, help: str) -> Any:
-    return typer.Option(f"--{name}", help=help, rich_help_panel=_DETAIL)
+    return typer.Option(f"--{name}", help=help, rich_help_panel="What to record")
 
 
 @with_settings
@@ -27,7 +24,7 @@ def capture(
     ranks: Annotated[str | None, typer.Option(help="Such as 0-3,8. Default: all.")] = None,
     steps: Annotated[
         str | None,
-        typer.Option(help=f"How many, or which: 100-104,110. Default: {_DEFAULT_STEPS}."),
+        typer.Option(help="How many, or which: 100-104,110. Default: 5."),
     ] = None,
     start_step: Annotated[
         int | None, typer.Option(help="Default: the first that every rank can reach.", min=0)
@@ -74,58 +71,34 @@ def capture(
 
     All the chosen ranks record the same steps. The job is slower only during those.
     """
-    from ticktrace._shared.capture_settings import CaptureSettings
-    from ticktrace_cli.capture.taking import Wanted, take
+    from ticktrace_cli.capture import options, session
 
-    def refuse(wrong: str, instead: str) -> None:
-        raise BadInput(wrong)
-
-    lists = {
-        **{"activities": activities, "host_sys": host_sys, "export_type": export_type},
-        **{"mstx_domain_include": mstx_domain_include, "mstx_domain_exclude": mstx_domain_exclude},
+    setting_flags = {
+        "schedule": schedule,
+        "token_range": token_range,
+        "export_type": export_type,
+        "profiler_level": profiler_level,
+        "activities": activities,
+        "record_shapes": record_shapes,
+        "with_stack": with_stack,
+        "profile_memory": profile_memory,
+        "mstx": mstx,
+        "mstx_domain_include": mstx_domain_include,
+        "mstx_domain_exclude": mstx_domain_exclude,
+        "host_sys": host_sys,
+        "sys_io": sys_io,
+        "sys_interconnection": sys_interconnection,
+        "aic_metrics": aic_metrics,
+        "l2_cache": l2_cache,
     }
-    given = {
-        **{n: [item.strip() for item in v.split(",")] for n, v in lists.items() if v is not None},
-        **{"profiler_level": profiler_level, "aic_metrics": aic_metrics, "l2_cache": l2_cache},
-        **{"record_shapes": record_shapes, "with_stack": with_stack, "mstx": mstx},
-        **{"profile_memory": profile_memory, "token_range": token_range},
-        **{"sys_io": sys_io, "sys_interconnection": sys_interconnection},
-        "schedule": None if schedule is None else _schedule(schedule),
-    }
-    detail = CaptureSettings.read(given, refuse, lambda change: console.say(f"warning: {change}"))
-    detail.ranks, count = notation.ranges("--ranks", ranks), None
-    if steps is not None and steps.strip().isdecimal():
-        ((count, _),) = notation.ranges("--steps", steps)
-        if not count:
-            raise BadInput("--steps is 0, expected a count from 1, or steps such as 0-0")
-    elif steps is not None:
-        detail.steps = notation.ranges("--steps", steps)
-        if start_step is not None:
-            raise BadInput("--start-step needs a count in --steps, not a list of steps")
-    elif plan := detail.schedule:
-        count = plan.skip_first + plan.cycle_steps * (plan.repeat or 1)  # type: ignore[attr-defined]
-    elif not token_range or start_step is not None:
-        count = _DEFAULT_STEPS
-    if count and start_step is not None:
-        detail.steps, count = [(start_step, start_step + count - 1)], None
-    outputs = _outputs(output, detail.export_type if export_type else [])
-    take(settings, Wanted(notation.job_name(job), attempt, detail, count, timeout), outputs)
-
-
-def _schedule(text: str) -> dict[str, object]:
-    pairs = (part.partition("=") for part in text.split(","))
-    return {
-        name.strip().replace("-", "_"): int(value) if value.strip()[:18].isdecimal() else value
-        for name, _, value in pairs
-    }
-
-
-def _outputs(output: Path, kinds: list[str]) -> list[Path]:
-    from ticktrace_reports import trace_file
-
-    trace_file.writer_for(output)
-    is_database = output.suffix.lower() == ".db"
-    stem = output.with_suffix("") if output.suffix.lower() == ".gz" else output
-    text = stem.with_suffix(".json") if is_database else output
-    paths = {"text": text, "db": output if is_database else stem.with_suffix(".db")}
-    return [paths[kind] for kind in kinds] or [output]
+    parsed = options.parse(
+        job=job,
+        attempt=attempt,
+        ranks=ranks,
+        steps=steps,
+        start_step=start_step,
+        timeout_seconds=timeout,
+        output=output,
+        setting_flags=setting_flags,
+    )
+    session.take(settings, parsed)

@@ -1,12 +1,15 @@
+"""`ticktrace compare`."""
+
 import json
 import sys
 from typing import Annotated
 
 import typer
 
-from ticktrace_schemas.errors import BadInput
+from ticktrace_cli import console
+from ticktrace_cli.commands.flags import with_settings
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, with_settings
+from ticktrace_settings.settings import Settings
 
 _ATTEMPT = "Default: the latest, or the one before it if both jobs are the same."
 
@@ -25,21 +28,15 @@ def compare(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Compare two jobs' step times by phase, and find the first probe that differs."""
-    from ticktrace_analysis.model.attempts import attempts
-    from ticktrace_query import _source
+    from ticktrace_query import Traces
     from ticktrace_reports import comparison
 
-    chosen = notation.ranges("--steps", steps)
-    reader, attempt = second = _source.open_job(settings, notation.job_name(b), attempt_b)
-    if a == b and attempt_a is None:
-        earlier = [
-            x for x in attempts(reader.streams.values()) if x.started_ns < attempt.started_ns
-        ]
-        if not earlier:
-            raise BadInput(f"job {a!r} has no attempt before {attempt.name!r} to compare it with")
-        attempt_a = earlier[-1].name
-    first = _source.open_job(settings, notation.job_name(a), attempt_a)
-    compared = comparison.compare(settings, first, second, chosen, rtol)
+    notation.ranges("--steps", steps)
+    traces = Traces(settings)
+    job_b = traces.job(b, attempt_b)
+    job_a = job_b.previous_attempt() if a == b and attempt_a is None else traces.job(a, attempt_a)
+    compared = job_a.compare(job_b, steps, rtol)
+    console.warn(job_b.warnings + job_a.warnings)
     if as_json:
         print(json.dumps(compared, indent=2))
     else:

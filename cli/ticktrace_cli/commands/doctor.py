@@ -1,9 +1,12 @@
+"""`ticktrace doctor`."""
+
 from typing import Annotated
 
 import typer
 
 from ticktrace_cli import console
-from ticktrace_settings.settings import Settings, with_settings
+from ticktrace_cli.commands.flags import with_settings
+from ticktrace_settings.settings import Settings
 
 
 @with_settings
@@ -19,14 +22,11 @@ def doctor(
 
     Run it where the training job runs, with the job's settings.
     """
-    from ticktrace_cli.doctor.hops import Doctor, HopFailed
+    from ticktrace_cli.doctor.hops import examine
 
-    with Doctor(settings, timeout, metrics_url or []) as probe:
-        for name, hop in probe.hops().items():
-            try:
-                print(console.printable(f"ok      {name:10}  {hop()}"), flush=True)
-            except HopFailed as stuck:
-                print(console.printable(f"FAILED  {name:10}  {stuck.cause}"))
-                print(console.printable(f"Fix: {stuck.fix}"))
-                raise typer.Exit(1) from None
+    for hop in examine(settings, timeout, metrics_url or []):
+        console.print_line(f"{'FAILED' if hop.fix else 'ok':6}  {hop.name:10}  {hop.outcome}")
+        if hop.fix:
+            console.print_line(f"Fix: {hop.fix}")
+            raise typer.Exit(1)
     print("The probe went the whole way.")

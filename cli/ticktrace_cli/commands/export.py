@@ -1,13 +1,15 @@
-from dataclasses import replace
+"""`ticktrace export`."""
+
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ticktrace_cli import console
+from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, option, with_settings
+from ticktrace_settings.settings import Settings
 
 _TIME = "RFC 3339, or an age such as 10m."
 _PATTERN = "`*` is any text. May be repeated."
@@ -43,29 +45,31 @@ def export(
     ] = False,
 ) -> None:
     """Write a job, or a part of it, as one trace for Perfetto or chrome://tracing."""
-    from ticktrace_query import _source
-    from ticktrace_reports import trace_file
-    from ticktrace_store.reader import Query
-    from ticktrace_store.selection import Patterns
+    from ticktrace_cli.exporting import save_trace
+    from ticktrace_query import JobTrace, Traces
+    from ticktrace_reports.trace_file import write_each_rank
 
     if (output is None) == (per_rank is None):
         raise BadInput("give either --output FILE or --per-rank FOLDER")
     if output:
-        trace_file.writer_for(output)
-    wanted_ranks = notation.ranges("--ranks", ranks)
-    query = Query([], notation.ranges("--steps", steps))
-    if since is not None:
-        query = replace(query, since_ns=notation.time_ns("--since", since))
-    if until is not None:
-        query = replace(query, until_ns=notation.time_ns("--until", until))
+        JobTrace.format_of(output)
+    rank_ranges = notation.ranges("--ranks", ranks)
+    notation.ranges("--steps", steps)
+    selection: dict[str, Any] = {
+        "steps": steps,
+        "names": name,
+        "threads": thread,
+        "since": None if since is None else notation.time_ns("--since", since),
+        "until": None if until is None else notation.time_ns("--until", until),
+    }
 
-    reader, chosen = _source.open_job(settings, notation.job_name(job), attempt)
-    streams = _source.of_ranks(chosen, wanted_ranks)
-    patterns = Patterns(notation.names(thread), notation.names(name))
-    query = replace(query, streams=streams)
-    if per_rank:
-        count = trace_file.write_each_rank(per_rank, reader, query, patterns)
-        print(console.printable(f"Wrote {per_rank} from {chosen}; ranks: {count:,}"))
-    elif output:
-        counts = trace_file.write(output, reader, query, patterns, not no_align)
-        trace_file.announce(output, chosen, counts)
+    chosen = Traces(settings).job(job, attempt)
+    if output:
+        with console.progress("Reading"):
+            trace = chosen.trace(ranks, align=not no_align, **selection)
+        save_trace(trace, chosen, [output])
+    elif per_rank:
+        with console.progress("Exporting"):
+            count, warnings = write_each_rank(chosen, per_rank, rank_ranges, selection)
+        console.warn(warnings)
+        console.print_line(f"Wrote {per_rank} from {chosen}; ranks: {count:,}")

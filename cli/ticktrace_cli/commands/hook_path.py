@@ -1,3 +1,5 @@
+"""`ticktrace hook-path`."""
+
 from ticktrace_settings.settings import HOOK_PATH
 
 

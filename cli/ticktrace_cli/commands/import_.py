@@ -1,11 +1,15 @@
+"""`ticktrace import`."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ticktrace_cli.commands import flags
+from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_cli.workers import wiring
-from ticktrace_settings import log_choice, notation
-from ticktrace_settings.settings import Settings, option, with_settings
+from ticktrace_settings import notation
+from ticktrace_settings.settings import Settings
 
 
 @with_settings
@@ -28,18 +32,23 @@ def import_(
     parallel: Annotated[
         int | None, typer.Option(help="Files to read at once. Default: one for each core.", min=1)
     ] = None,
-    files: wiring.Files = wiring.RollingFormat.CHROME,
+    files: flags.TraceFiles = wiring.RollingFormat.CHROME,
 ) -> None:
     """Publish what profilers wrote: Chrome traces, and the files of MindSpore, msprof and msprobe.
 
     A faulty file is named, and the rest are imported. Importing a file again adds nothing. Without
     brokers this returns when everything is stored.
     """
-    from ticktrace_importers.import_run import ImportRun
+    from ticktrace_cli.publishing.importing import ImportOptions, import_paths
 
-    job, attempt = notation.job_name(job), notation.job_name(attempt) if attempt else "import"
-    with log_choice.claimed(settings) as own:
-        run = ImportRun(own, job, attempt, rank, parallel)
-        with run.storing(files, wait, timeout):
-            run.follow(paths, settings.prefix) if follow else run.once(paths)
-    run.raise_if_any_failed()
+    options = ImportOptions(
+        job=notation.job_name(job),
+        attempt=notation.job_name(attempt or "import"),
+        rank=rank,
+        follow=follow,
+        wait=wait,
+        timeout_seconds=timeout,
+        parallel=parallel,
+        files=files,
+    )
+    import_paths(settings, paths, options)

@@ -1,3 +1,5 @@
+"""`ticktrace inject`."""
+
 import re
 import sys
 from pathlib import Path
@@ -6,9 +8,10 @@ from typing import Annotated
 import typer
 
 import ticktrace
+from ticktrace_cli.commands.flags import option
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, option, variable
+from ticktrace_settings.settings import Settings, variable
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS
 
 _SECRET = "A Secret in the pod's namespace, with"
@@ -52,9 +55,8 @@ def inject(
     ] = None,
 ) -> None:
     """Print a Kubernetes manifest with the producer added to its pods."""
-    from ticktrace_cli.kubernetes.containers import SECRETS, Sidecar
+    from ticktrace_cli.kubernetes.containers import Sidecar
     from ticktrace_cli.kubernetes.injection import Injection
-    from ticktrace_cli.kubernetes.manifests import Manifest
 
     if not brokers:
         raise BadInput("--brokers is empty, expected host:port")
@@ -65,36 +67,27 @@ def inject(
     _check("--sasl-mechanism", sasl_mechanism, "|".join(MECHANISMS), " or ".join(MECHANISMS))
     _check("--cpu", cpu, _QUANTITY, "a quantity such as 500m")
     _check("--memory", memory, _QUANTITY, "a quantity such as 512Mi")
-    for pair in env or ():
-        _check("--env", pair, r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
-    flags = {
+
+    shipper_flags = {
         "brokers": brokers,
         "topic-prefix": topic_prefix,
         "security-protocol": security_protocol,
         "sasl-mechanism": sasl_mechanism,
         "sasl-username": sasl_username,
     }
-    variables = {variable(flag): value for flag, value in flags.items() if value}
-    variables |= dict(pair.partition("=")[::2] for pair in env or ())
-    Settings.of_variables(variables)  # A wrong one is named now, and not in the pod.
-    given = zip(SECRETS, (ca_secret, client_secret, sasl_secret), strict=True)
-    secrets = {use: name for use, name in given if name}
-    sidecar = Sidecar(image, variables, secrets, cpu, memory, metrics_port, pull_secret)
-
-    name = "standard input" if file == "-" else file
-    try:
-        with sys.stdin.buffer if file == "-" else open(file, "rb") as source:
-            manifest = Manifest.read(source, name)
-    except OSError as error:
-        raise BadInput(f"{name}: {error.strerror}") from None
+    secrets = {"ca": ca_secret, "client": client_secret, "sasl": sasl_secret}
+    sidecar = Sidecar(
+        image=image,
+        variables=_parse_variables(shipper_flags, env or []),
+        secrets={use: name for use, name in secrets.items() if name},
+        cpu=cpu,
+        memory=memory,
+        metrics_port=metrics_port,
+        pull_secret=pull_secret,
+    )
     job = None if job is None else notation.job_name(job)
-    Injection(sidecar, job, container or [], pythonpath).apply(manifest, name)
-    sys.stdout.buffer.write(manifest.text().encode(errors="backslashreplace"))
-
-
-def _check(flag: str, value: str | None, pattern: str, expected: str) -> None:
-    if value is not None and not re.fullmatch(pattern, value, re.DOTALL):
-        raise BadInput(f"{flag} is {value!r}, expected {expected}")
+    manifest = Injection(sidecar, job, container or [], pythonpath).apply_to_file(file)
+    sys.stdout.buffer.write(manifest.encode(errors="backslashreplace"))
 
 
 def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod.")]) -> None:
@@ -102,3 +95,19 @@ def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod
     from ticktrace_cli.kubernetes import volume
 
     volume.prepare(folder)
+
+
+def _parse_variables(by_flag: dict[str, str | None], assignments: list[str]) -> dict[str, str]:
+    """The shipper's variables. A wrong one is named now, and not in the pod."""
+    variables = {variable(flag): value for flag, value in by_flag.items() if value}
+    for assignment in assignments:
+        _check("--env", assignment, r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
+        name, _, value = assignment.partition("=")
+        variables[name] = value
+    Settings.of_variables(variables)
+    return variables
+
+
+def _check(flag: str, value: str | None, pattern: str, expected: str) -> None:
+    if value is not None and not re.fullmatch(pattern, value, re.DOTALL):
+        raise BadInput(f"{flag} is {value!r}, expected {expected}")

@@ -1,8 +1,12 @@
+"""`ticktrace process`."""
+
 import typer
 
+from ticktrace_cli.commands import flags
+from ticktrace_cli.commands.flags import with_settings
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import run_until_stopped
-from ticktrace_settings.settings import Settings, with_settings
+from ticktrace_cli.workers.supervising import run_until_stopped
+from ticktrace_settings.settings import Settings
 
 app = typer.Typer(help="Run one processor: convert or pair.", no_args_is_help=True)
 
@@ -11,9 +15,9 @@ app = typer.Typer(help="Run one processor: convert or pair.", no_args_is_help=Tr
 @with_settings
 def convert(
     settings: Settings,
-    drain: wiring.Drain = False,
-    metrics_port: wiring.Port = None,
-    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    drain: flags.Drain = False,
+    metrics_port: flags.MetricsPort = None,
+    metrics_host: flags.MetricsHost = flags.METRICS_HOST,
 ) -> None:
     """Turn counter ticks into Unix time: raw to timeline and halves."""
     run_until_stopped([wiring.convert(settings)], drain, metrics_host, metrics_port)
@@ -23,12 +27,12 @@ def convert(
 @with_settings
 def pair(
     settings: Settings,
-    grace: wiring.Grace = wiring.GRACE_SECONDS,
-    window: wiring.Window = wiring.WINDOW_SECONDS,
-    max_halves: wiring.MaxHalves = wiring.MAX_HALVES,
-    drain: wiring.Drain = False,
-    metrics_port: wiring.Port = None,
-    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    grace: flags.GraceSeconds = wiring.GRACE_SECONDS,
+    window: flags.WindowSeconds = wiring.WINDOW_SECONDS,
+    max_halves: flags.MaxHalves = wiring.MAX_HALVES,
+    drain: flags.Drain = False,
+    metrics_port: flags.MetricsPort = None,
+    metrics_host: flags.MetricsHost = flags.METRICS_HOST,
 ) -> None:
     """Join each flow's end to its start: halves to timeline."""
     worker = wiring.pair(settings, grace, window, max_halves)

@@ -1,3 +1,5 @@
+"""`ticktrace report`."""
+
 import json
 import sys
 from enum import StrEnum
@@ -7,12 +9,15 @@ from typing import Annotated
 import typer
 
 from ticktrace_cli import console
+from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, option, with_settings
+from ticktrace_settings.settings import Settings
 
 
 class Severity(StrEnum):
+    """The values of --fail-on."""
+
     WARNING = "warning"
     CRITICAL = "critical"
 
@@ -36,21 +41,22 @@ def report(
     ] = None,
 ) -> None:
     """Say which rank is slow or stuck, and why."""
-    from ticktrace_query import _report, _source
+    from ticktrace_query import Traces
     from ticktrace_reports import report_page, report_text
-    from ticktrace_store.reader import Query
 
     if steps is not None and last:
         raise BadInput("--steps and --last both choose the steps; give one of them")
-    chosen = notation.ranges("--steps", steps)
-    opened = _source.open_job(settings, notation.job_name(job), attempt)
-    made = _report.of_store(settings, *opened, Query([], chosen), last)
+    notation.ranges("--steps", steps)
+    with console.progress("Reading") as progress:
+        diagnosed = Traces(settings).job(job, attempt).report(steps, last=last, progress=progress)
+
+    console.warn(diagnosed.warnings)
     if as_json:
-        print(json.dumps(made.as_json(), indent=2))
+        print(json.dumps(diagnosed.to_dict(), indent=2))
     else:
-        report_text.show(made, sys.stdout)
+        report_text.show(diagnosed, sys.stdout)
     if html:
-        report_page.write(made, html)
+        report_page.write(diagnosed, html)
         console.say(f"wrote {html}")
-    if any(fail_on in (Severity.WARNING, finding.severity) for finding in made.findings):
+    if any(fail_on in (Severity.WARNING, finding.severity) for finding in diagnosed.findings):
         raise typer.Exit(1)

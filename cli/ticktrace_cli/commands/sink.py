@@ -1,11 +1,14 @@
+"""`ticktrace sink`."""
+
 from typing import Annotated
 
 import typer
 
+from ticktrace_cli.commands import flags
+from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import run_until_stopped
-from ticktrace_settings import log_choice
-from ticktrace_settings.settings import Settings, option, with_settings
+from ticktrace_cli.workers.supervising import run_until_stopped
+from ticktrace_settings.settings import Settings
 
 app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=True)
 
@@ -14,15 +17,17 @@ app = typer.Typer(help="Run one sink: traces or prometheus.", no_args_is_help=Tr
 @with_settings
 def traces(
     settings: Settings,
-    files: wiring.Files = wiring.RollingFormat.CHROME,
-    roll: wiring.Roll = wiring.ROLL_SECONDS,
-    retention: wiring.Retention = None,
-    drain: wiring.Drain = False,
-    metrics_port: wiring.Port = None,
-    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    files: flags.TraceFiles = wiring.RollingFormat.CHROME,
+    roll: flags.RollSeconds = wiring.ROLL_SECONDS,
+    retention: flags.Retention = None,
+    drain: flags.Drain = False,
+    metrics_port: flags.MetricsPort = None,
+    metrics_host: flags.MetricsHost = flags.METRICS_HOST,
 ) -> None:
     """Write the Parquet store and the rolling trace files."""
-    sink = log_choice.ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
+    from ticktrace_cli.workers.claiming import ClaimingSink
+
+    sink = ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
     run_until_stopped([sink], drain, metrics_host, metrics_port)
 
 
@@ -30,11 +35,11 @@ def traces(
 @with_settings
 def prometheus(
     settings: Settings,
-    metrics_port: wiring.Port = wiring.METRICS_PORT,
-    metrics_host: wiring.Host = wiring.METRICS_HOST,
+    metrics_port: flags.MetricsPort = flags.METRICS_PORT,
+    metrics_host: flags.MetricsHost = flags.METRICS_HOST,
     shard: Annotated[int, option("shard", "Which share of the jobs this sink has.", min=0)] = 0,
     shards: Annotated[int, option("shards", "How many sinks share the jobs.", min=1)] = 1,
-    drain: wiring.Drain = False,
+    drain: flags.Drain = False,
 ) -> None:
     """Serve the jobs' metrics for Prometheus to scrape."""
     worker = wiring.prometheus_sink(settings, shard, shards)

@@ -1,12 +1,12 @@
-from contextlib import closing
+"""`ticktrace topics`."""
+
 from typing import Annotated
 
 import typer
 
 from ticktrace_cli import console
-from ticktrace_schemas.errors import RetryLater
-from ticktrace_schemas.topics import Topic
-from ticktrace_settings.settings import Settings, option, with_settings
+from ticktrace_cli.commands.flags import option, with_settings
+from ticktrace_settings.settings import Settings
 
 app = typer.Typer(help="Manage the log's topics.", no_args_is_help=True)
 
@@ -24,19 +24,14 @@ def create(
     ] = None,
 ) -> None:
     """Create the topics that are missing. Those that exist stay as they are, and are checked."""
-    with closing(settings.open_log()) as log:
-        created = log.create_topics(partitions, replicas)
-        for topic in Topic:
-            done = "created" if topic in created else "exists"
-            print(f"{settings.prefix}.{topic}: {done}, partitions: {log.partitions(topic)}")
-        if partitions not in (None, log.partitions(Topic.TIMELINE)):
-            console.say("warning: the partition count is not changed; use another --topic-prefix")
-        try:
-            faults = log.misconfigurations([topic for topic in Topic if topic not in created])
-        except RetryLater as error:
-            console.say(f"warning: the topics' settings are not checked: {error}")
-            return
-    for fault in faults:
-        console.say(fault)
-    if faults:
+    from ticktrace_cli.workers.topics import create_topics
+
+    topics = create_topics(settings, partitions, replicas)
+    for topic, count in topics.partitions.items():
+        state = "created" if topic in topics.created else "exists"
+        print(f"{settings.prefix}.{topic}: {state}, partitions: {count}")
+    console.warn(topics.warnings)
+    for wrong_setting in topics.wrong_settings:
+        console.say(wrong_setting)
+    if topics.wrong_settings:
         raise typer.Exit(1)

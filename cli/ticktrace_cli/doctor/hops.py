@@ -1,4 +1,4 @@
-"""What `doctor` does: a tiny real job, followed one hop at a time."""
+"""Sends a tiny real job through the pipeline, and follows it one hop at a time."""
 
 import os
 import random
@@ -9,13 +9,15 @@ import urllib.request
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from ticktrace._shared import ring_folder
-from ticktrace_cli.workers import wiring
+from ticktrace_cli.workers import claiming, wiring
 from ticktrace_cli.workers.group import Runnable, WorkerGroup
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.topics import Topic
-from ticktrace_settings import log_choice
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
 from ticktrace_shipper import folder as rings
 from ticktrace_store.reader import JobReader, Query
@@ -24,74 +26,107 @@ from ticktrace_transport.flush import flush_and_wait, send_flush
 from ticktrace_transport.log import Log, MissingTopic
 from ticktrace_transport.stats import Stopped
 
-_JOB = """
+_SCRIPT = """
 import sys, ticktrace
 ticktrace.flow_start("probe"); ticktrace.flow_end("probe")
 print(flush=True); sys.stdin.readline()
 print(ticktrace.flush(float(sys.argv[1])))
 """
 _ACLS = "give this user the ACLs of `doctor`, which are in docs/security.md"
-_ROWS = ["flow", "flow_end", "flow_start"]
+_EXPECTED_KINDS = ["flow", "flow_end", "flow_start"]
+
+
+class Hop(NamedTuple):
+    """How the probe has fared at one part of the pipeline."""
+
+    name: str
+    outcome: str
+    fix: str | None = None  # None if it has passed
 
 
 class HopFailed(Exception):
+    """The probe has not passed a hop."""
+
     def __init__(self, cause: str, fix: str) -> None:
-        self.cause, self.fix = cause, fix
+        self.cause = cause
+        self.fix = fix
+
+
+def examine(settings: Settings, seconds: float, metrics_urls: list[str]) -> Iterator[Hop]:
+    """Each hop as it is tried, up to the first that fails or takes over so many seconds."""
+    with Doctor(settings, seconds, metrics_urls) as doctor:
+        try:
+            for name, check in doctor.checks().items():
+                yield Hop(name, check())
+            return
+        except HopFailed as failure:
+            failed = Hop(name, failure.cause, failure.fix)
+    yield failed
 
 
 class Doctor(ExitStack):
-    """Each hop returns what it found, or raises Stuck."""
+    """Holds the probe's process, the log and the stand-in workers while the hops are checked."""
 
     def __init__(self, settings: Settings, seconds: float, metrics_urls: list[str]) -> None:
         super().__init__()
-        self._settings, self._seconds, self._urls = settings, seconds, metrics_urls
+        self._settings = settings
+        self._seconds = seconds
+        self._metrics_urls = metrics_urls
         with suppress(RetryLater, BadInput, OSError):  # The first hop says what is wrong.
-            self._settings = self.enter_context(log_choice.claimed(settings))
+            self._settings = self.enter_context(claiming.claimed_for_job(settings))
         self._log = self.enter_context(closing(self._settings.open_log()))
+        self._attempt = uuid.uuid4().hex[:12]
         # A rank of its own tells this probe's series from the last one's.
-        self._attempt, self._rank = uuid.uuid4().hex[:12], random.randrange(10**6)
+        self._rank = random.randrange(10**6)
 
-    def hops(self) -> dict[str, Callable[[], str]]:
-        hops: dict[str, Callable[[], str]] = {
+    def checks(self) -> dict[str, Callable[[], str]]:
+        """By hop, in order, a check that returns what it has found or raises HopFailed."""
+        checks: dict[str, Callable[[], str]] = {
             "log": self._reach_log,
             "ring": self._write_ring,
             "shipper": self._ship,
             "convert": self._convert,
             "pair": self._pair,
-            "trace sink": self._commit,
+            "trace sink": self._flush,
             "store": self._read_back,
         }
-        return hops | {"metrics": self._scrape} if self._urls else hops
+        if self._metrics_urls:
+            checks["metrics"] = self._scrape
+        return checks
 
     def _reach_log(self) -> str:
         settings = self._settings
-        fix = "check --brokers, that Kafka is up, and the TLS and SASL settings"
-        with _stuck_on_error(
-            fix if settings.brokers else "choose a --dir on a writable local disk"
-        ):
+        fix = "choose a --dir on a writable local disk"
+        if settings.brokers:
+            fix = "check --brokers, that Kafka is up, and the TLS and SASL settings"
+        with _failing_on_error(fix):
             try:
                 for topic in Topic:
                     self._log.bounds(topic)
             except MissingTopic as error:
                 raise HopFailed(str(error), "`ticktrace topics create`, or the ACLs") from None
-            self._raw_ends = _ends(self._log)
-            if wrong := self._log.misconfigurations():
+            self._offsets_at_start = _raw_end_offsets(self._log)
+            wrong = self._log.misconfigurations()
+            if wrong:
                 raise HopFailed("; ".join(wrong), "change the topic's settings with Kafka's tools")
         where = f"Kafka at {settings.brokers}" if settings.brokers else settings.log_home / "log"
         return f"{where} has the topics of {settings.prefix}"
 
     def _write_ring(self) -> str:
-        folder, pipe = self._settings.ring_dir, subprocess.PIPE
-        identity = {"TICKTRACE_JOB": DOCTOR_JOB, "TICKTRACE_ATTEMPT": self._attempt}
-        identity["TICKTRACE_RANK"] = str(self._rank)
+        folder = self._settings.ring_dir
+        identity = {
+            "TICKTRACE_JOB": DOCTOR_JOB,
+            "TICKTRACE_ATTEMPT": self._attempt,
+            "TICKTRACE_RANK": str(self._rank),
+        }
         before = rings.ring_names(folder) if folder.is_dir() else set()
         self._job = self.enter_context(
             subprocess.Popen(
-                [sys.executable, "-c", _JOB, str(self._seconds)],
+                [sys.executable, "-c", _SCRIPT, str(self._seconds)],
                 env=self._settings.environment() | identity,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 text=True,
             )
         )
@@ -100,17 +135,18 @@ class Doctor(ExitStack):
         self._job.stdout.readline()
         if folder.is_dir() and rings.ring_names(folder) - before:
             return f"{folder} takes events"
-        if said := self._job.communicate()[1].strip():
+        _, warnings = self._job.communicate()
+        if warnings.strip():
             fix = "set TICKTRACE_RING_DIR to a writable folder in memory with more room"
-            raise HopFailed(said.splitlines()[-1].removeprefix("ticktrace: "), fix)
+            raise HopFailed(warnings.strip().splitlines()[-1].removeprefix("ticktrace: "), fix)
         raise HopFailed("the library records nothing", "unset TICKTRACE_DISABLE")
 
     def _ship(self) -> str:
         folder = self._settings.ring_dir
         shipped, warnings = self._job.communicate()
         if shipped.strip() == "True":
-            with _stuck_on_error(_ACLS):
-                if _ends(self._log) == self._raw_ends:
+            with _failing_on_error(_ACLS):
+                if _raw_end_offsets(self._log) == self._offsets_at_start:
                     cause = f"{rings.holder(folder)} has sent the probe to another log or prefix"
                     raise HopFailed(cause, "stop it with SIGTERM, or choose another --ring-dir")
             notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
@@ -121,7 +157,8 @@ class Doctor(ExitStack):
                 raise HopFailed(f"no shipper serves {folder}", fix)
             cause = rings.last_words(folder) or "it says nothing"
             raise HopFailed(f"it does not start: {cause}", "run `ticktrace ship` to see why")
-        if cause := rings.outage(folder):
+        cause = rings.outage(folder)
+        if cause:
             raise HopFailed(cause, f"mend that, or stop {rings.holder(folder)} with SIGTERM")
         cause = f"{rings.holder(folder)} has not shipped the probe in {self._seconds:g} s"
         raise HopFailed(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
@@ -135,67 +172,65 @@ class Doctor(ExitStack):
 
     def _convert(self) -> str:
         self._stand_in(wiring.convert)
-        with _stuck_on_error(_ACLS):
+        with _failing_on_error(_ACLS):
             send_flush(self._log, DOCTOR_JOB)  # It spares the flow its grace period.
-        return self._await("convert", Topic.RAW)
+        return self._wait_for_processor("convert", Topic.RAW)
 
     def _pair(self) -> str:
         self._stand_in(wiring.pair)
-        return self._await("pair", Topic.HALVES)
+        return self._wait_for_processor("pair", Topic.HALVES)
 
-    def _await(self, stage: str, topic: Topic) -> str:
-        with _stuck_on_error(_ACLS):
+    def _wait_for_processor(self, stage: str, topic: Topic) -> str:
+        with _failing_on_error(_ACLS):
             lag = tail.lag_after(self._log, stage, topic, self._seconds)
         if lag:
             cause = f"after {self._seconds:g} s it is still behind on {topic}, by {lag} records"
             raise HopFailed(cause, self._worker_fix(f"process {stage}"))
         return f"it has handled {topic}"
 
-    def _commit(self) -> str:
+    def _flush(self) -> str:
         if not self._settings.brokers:
-            with _stuck_on_error("check --store, its permissions and credentials"):
+            with _failing_on_error("check --store, its permissions and credentials"):
                 self._settings.open_store().check()
         self._stand_in(wiring.trace_sink)
         deadline = time.monotonic() + self._seconds
-        with _stuck_on_error(_ACLS):
+        with _failing_on_error(_ACLS):
             if flush_and_wait(self._log, [DOCTOR_JOB], lambda: time.monotonic() < deadline):
                 return "it has answered the probe's flush"
         cause = f"it has not answered a flush in {self._seconds:g} s"
         raise HopFailed(cause, self._worker_fix("sink traces"))
 
-    def _stand_in(self, make: Callable[[Settings], Runnable]) -> None:
-        """As `run` does on the embedded log. It stands by if that worker is running already."""
+    def _stand_in(self, make_worker: Callable[[Settings], Runnable]) -> None:
+        """On the embedded log, runs a worker as `run` does. It stands by behind one that runs."""
         if not self._settings.brokers:
-            crew = WorkerGroup([make(self._settings)])
-            crew.start()
-            self.callback(crew.finish)
+            group = WorkerGroup([make_worker(self._settings)])
+            group.start()
+            self.callback(group.finish)
 
     def _read_back(self) -> str:
         store = self._settings.store
         fix = (
             "set TICKTRACE_STORE to the trace sink's store; then see `ticktrace dead-letters list`"
         )
-        with _stuck_on_error(fix):
+        with _failing_on_error(fix):
             reader = JobReader(self._settings.open_store(), DOCTOR_JOB, [])
             streams = [s for s in reader.streams.values() if s.attempt == self._attempt]
             kinds = reader.read(Query(streams, columns=["kind"]))["kind"].to_pylist()
-        if sorted(kinds) != _ROWS:
-            raise HopFailed(f"{store} has {len(kinds)} of the probe's {len(_ROWS)} rows", fix)
+        if sorted(kinds) != _EXPECTED_KINDS:
+            raise HopFailed(
+                f"{store} has {len(kinds)} of the probe's {len(_EXPECTED_KINDS)} rows", fix
+            )
         return f"{store} has the probe's events and its flow"
 
     def _scrape(self) -> str:
-        series = f'rank="{self._rank}",training_job="{DOCTOR_JOB}"'
+        labels = {"training_job": DOCTOR_JOB, "rank": str(self._rank)}
         fix = "run `ticktrace sink prometheus`, and give the /metrics of each shard's active sink"
         deadline = time.monotonic() + self._seconds
         while time.monotonic() < deadline:
-            for url in self._urls:
-                with _stuck_on_error(fix, f"{url}: "):
-                    if not url.startswith(("http://", "https://")):
-                        raise ValueError("expected an address that begins with http://")
-                    with urllib.request.urlopen(url, timeout=self._seconds) as response:
-                        lines = response.read().decode(errors="replace").splitlines()
-                if any(series in line for line in lines):
-                    return f"{url} has the probe"
+            for url in self._metrics_urls:
+                with _failing_on_error(fix, f"{url}: "):
+                    if _has_series(url, labels, self._seconds):
+                        return f"{url} has the probe"
             time.sleep(0.5)
         raise HopFailed(f"no series has the probe after {self._seconds:g} s", fix)
 
@@ -205,12 +240,26 @@ class Doctor(ExitStack):
         return f"a stopped or hung `{command}` or `serve` holds the log's lock; kill it"
 
 
-def _ends(log: Log) -> list[int]:
+def _has_series(url: str, labels: dict[str, str], timeout_seconds: float) -> bool:
+    """Whether a scrape of this address has a series with these labels."""
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("expected an address that begins with http://")
+    with urllib.request.urlopen(url, timeout=timeout_seconds) as response:
+        text = response.read().decode(errors="replace")
+    try:
+        families = list(text_string_to_metric_families(text))
+    except ValueError:
+        raise ValueError("its answer is not in Prometheus's text format") from None
+    samples = (sample for family in families for sample in family.samples)
+    return any(labels.items() <= sample.labels.items() for sample in samples)
+
+
+def _raw_end_offsets(log: Log) -> list[int]:
     return [bound.stop for bound in log.bounds(Topic.RAW)]
 
 
 @contextmanager
-def _stuck_on_error(fix: str, place: str = "") -> Iterator[None]:
+def _failing_on_error(fix: str, place: str = "") -> Iterator[None]:
     try:
         yield
     except (BadInput, RetryLater, Stopped, OSError, ValueError) as error:

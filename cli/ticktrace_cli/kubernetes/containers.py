@@ -7,9 +7,12 @@ from ticktrace_cli.kubernetes import volume
 from ticktrace_cli.kubernetes.manifests import Node, quoted
 from ticktrace_settings.settings import Settings
 
-SHARED, SPOOL = "ticktrace", "ticktrace-spool"
+SHARED_VOLUME = "ticktrace"
+SPOOL_VOLUME = "ticktrace-spool"
 SECRETS = ("ca", "client", "sasl")
-_SPOOL_PATH, _SECRETS_PATH, _USER = "/var/spool/ticktrace", "/etc/ticktrace", 65532
+_SPOOL_PATH = "/var/spool/ticktrace"
+_SECRETS_PATH = "/etc/ticktrace"
+_USER = 65532
 _OTHER_MEGABYTES = 1000  # on disk beside the spool: its log, and a capture on its way
 _SECRET_FILES = {
     "ca": {"TICKTRACE_TLS_CA_FILE": "ca.crt"},
@@ -19,16 +22,19 @@ _SECRET_FILES = {
 
 
 def variable(name: str, value: str) -> dict[str, Any]:
-    """The kubelet would expand `$(NAME)`."""
+    """An entry of a container's `env`. Dollars are doubled, or the kubelet would expand them."""
     return {"name": name, "value": quoted(value.replace("$", "$$"))}
 
 
-def mount(name: str = SHARED, path: str = volume.MOUNT) -> dict[str, Any]:
+def mount(name: str = SHARED_VOLUME, path: str = volume.MOUNT) -> dict[str, Any]:
+    """An entry of a container's `volumeMounts`."""
     return {"name": name, "mountPath": path}
 
 
 @dataclass(frozen=True)
 class Sidecar:
+    """The flags of `inject` that shape its containers and volumes."""
+
     image: str
     variables: dict[str, str]
     secrets: dict[str, str]  # by what they are for
@@ -38,31 +44,35 @@ class Sidecar:
     pull_secret: str | None
 
     def volumes(self) -> list[dict[str, Any]]:
-        """The spool has a cap of its own: past a `sizeLimit` on disk, the pod would be evicted."""
+        """The pod's new volumes. The spool has no `sizeLimit`, past which a pod is evicted."""
         return [
-            {"name": SHARED, "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}},
-            {"name": SPOOL, "emptyDir": {}},
+            {"name": SHARED_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}},
+            {"name": SPOOL_VOLUME, "emptyDir": {}},
             *(
                 {
-                    "name": f"{SHARED}-{use}",
+                    "name": f"{SHARED_VOLUME}-{use}",
                     "secret": {"secretName": quoted(name), "optional": True},
                 }
                 for use, name in self.secrets.items()
             ),
         ]
 
-    def preparer(self, spec: Node) -> dict[str, Any]:
+    def init_container(self, spec: Node) -> dict[str, Any]:
+        """The container that copies the library into the shared volume."""
         return self._container(spec, "prepare", ["prepare-pod", volume.MOUNT])
 
     def shipper(self, spec: Node) -> dict[str, Any]:
+        """The container that ships the rings, as a native sidecar."""
         shipper = self._container(spec, "ship", ["ship", "--sidecar"])
         shipper["restartPolicy"] = "Always"
-        shipper["volumeMounts"].append(mount(SPOOL, _SPOOL_PATH))
+        shipper["volumeMounts"].append(mount(SPOOL_VOLUME, _SPOOL_PATH))
         variables = {"TICKTRACE_RING_DIR": f"{volume.MOUNT}/{volume.RINGS}"}
         variables |= dict.fromkeys(("TICKTRACE_SPOOL_DIR", "TMPDIR"), _SPOOL_PATH)
         for use in self.secrets:
             folder = f"{_SECRETS_PATH}/{use}"
-            shipper["volumeMounts"].append(mount(f"{SHARED}-{use}", folder) | {"readOnly": True})
+            shipper["volumeMounts"].append(
+                mount(f"{SHARED_VOLUME}-{use}", folder) | {"readOnly": True}
+            )
             variables |= {name: f"{folder}/{key}" for name, key in _SECRET_FILES[use].items()}
         if self.metrics_port:
             shipper["args"] += ["--metrics-host=0.0.0.0", f"--metrics-port={self.metrics_port}"]
@@ -71,15 +81,16 @@ class Sidecar:
         # A pod's disk limit is the sum of its containers': ours adds to one, and never sets one.
         limits = (each.peek("resources", "limits").value for each in spec.items("containers"))
         if any("ephemeral-storage" in each for each in limits):
-            spool = Settings.of_variables(self.variables).spool_megabytes
-            for side in shipper["resources"].values():
-                side["ephemeral-storage"] = f"{spool + _OTHER_MEGABYTES:.0f}M"
+            spool_megabytes = Settings.of_variables(self.variables).spool_megabytes
+            for amounts in shipper["resources"].values():
+                amounts["ephemeral-storage"] = f"{spool_megabytes + _OTHER_MEGABYTES:.0f}M"
         return shipper
 
     def _container(self, spec: Node, name: str, args: list[str]) -> dict[str, Any]:
-        """Requests equal limits, so that a Guaranteed pod stays one and keeps its pinned CPUs."""
+        """What both share. Requests equal limits, so a Guaranteed pod keeps its pinned CPUs."""
         amounts = {"cpu": quoted(self.cpu), "memory": quoted(self.memory)}
-        is_roots = spec.peek("securityContext").value.get("runAsUser") == 0
+        runs_as_root = spec.peek("securityContext").value.get("runAsUser") == 0
+        user = {"runAsUser": _USER} if runs_as_root else {}
         return {
             "name": f"ticktrace-{name}",
             "image": quoted(self.image),
@@ -87,7 +98,7 @@ class Sidecar:
             "resources": {"requests": dict(amounts), "limits": dict(amounts)},
             "securityContext": {
                 "runAsNonRoot": True,
-                **({"runAsUser": _USER} if is_roots else {}),
+                **user,
                 "allowPrivilegeEscalation": False,
                 "readOnlyRootFilesystem": True,
                 "capabilities": {"drop": ["ALL"]},

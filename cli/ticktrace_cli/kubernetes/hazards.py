@@ -12,6 +12,7 @@ _TRIALS_BROKER = re.compile(r".*ticktrace.*-kafka\.[^.]+\.svc:9092")
 
 
 def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
+    """Warns of each setting of a pod that the sidecar needs changed."""
     if spec.value.get("resources"):
         console.say(
             f"warning: {spec.place}.resources has to leave room for the shipper:"
@@ -29,7 +30,8 @@ def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
             " put the nodes' addresses in the chart's networkPolicy.kafkaFrom"
         )
     for rule in pod.workload.peek("spec", "podFailurePolicy").items("rules"):
-        if (codes := rule.peek("onExitCodes").value) and not codes.get("containerName"):
+        codes = rule.peek("onExitCodes").value
+        if codes and not codes.get("containerName"):
             console.say(
                 f"warning: {rule.place} would also judge the shipper, if the pod's grace period"
                 " ends first; give it the trainer's containerName"
@@ -37,10 +39,11 @@ def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
 
 
 def check_shell(trainer: Node) -> None:
-    """Debian's /bin/sh passes on only the variables that it could name."""
+    """Refuses a variable that /bin/sh would drop: Debian's passes on only those it could name."""
     fix = "give the image's PYTHONPATH, or '', as --pythonpath"
-    for each in trainer.items("env"):
-        if not re.fullmatch(r"[A-Za-z_]\w*", name := each.get("name", str), re.ASCII):
-            raise BadInput(f"{each.place}: a shell would drop the variable {name!r}; {fix}")
+    for variable in trainer.items("env"):
+        name = variable.get("name", str)
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise BadInput(f"{variable.place}: a shell would drop the variable {name!r}; {fix}")
     if trainer.value.get("envFrom"):
         console.say(f"warning: if {trainer.place}.envFrom has a name with . or - in it, {fix}")

@@ -11,44 +11,52 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from ticktrace_schemas import encoding
 from ticktrace_schemas.errors import BadInput
 
-LARGEST = 2 << 20  # An object in Kubernetes has 1.5 MB at the most.
+_MAX_BYTES = 2 << 20  # An object in Kubernetes has 1.5 MB at the most.
 _NOUNS: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 
 
 @dataclass
 class Manifest:
+    """The documents of a file of YAML or JSON."""
+
     documents: list[Any]
     is_json: bool
 
     @classmethod
     def read(cls, file: BinaryIO, name: str) -> "Manifest":
-        if len(data := file.read(LARGEST + 1)) > LARGEST:
-            raise BadInput(f"{name}: it has over {LARGEST:,} bytes")
+        """Raises BadInput, with this name and the place, for a file that cannot be read."""
+        data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise BadInput(f"{name}: it has over {_MAX_BYTES:,} bytes")
         try:
-            text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+            text = encoding.decode(data)
             try:
-                return cls([json.loads(text)], True)
+                return cls([json.loads(text)], is_json=True)
             except json.JSONDecodeError:
-                return cls([d for d in _yaml().load_all(text) if d is not None], False)
+                documents = [each for each in _yaml().load_all(text) if each is not None]
+                return cls(documents, is_json=False)
         except UnicodeError as error:
             raise BadInput(f"{name}: it is not text in UTF-8 or UTF-16: {error}") from None
         except MarkedYAMLError as error:
-            line = f"line {mark.line + 1}: " if (mark := error.problem_mark) else ""
+            line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
             raise BadInput(f"{name}: {line}not YAML or JSON: {error.problem}") from None
         except (YAMLError, ValueError, RecursionError) as error:
             raise BadInput(f"{name}: not YAML or JSON: {error}") from None
 
     def text(self) -> str:
+        """The documents in the format that they were read in."""
         if self.is_json:
             return json.dumps(self.documents[0], indent=2) + "\n"
-        _yaml().dump_all(self.documents, out := io.StringIO())
+        out = io.StringIO()
+        _yaml().dump_all(self.documents, out)
         return out.getvalue()
 
 
 class _Resolver(VersionedResolver):
-    """A date stays the text that it is. As a datetime it would lose its nanoseconds."""
+    """Leaves a date as the text that it is. As a datetime it would lose its nanoseconds."""
 
     def add_version_implicit_resolver(
         self, version: Any, tag: Any, regexp: Any, first: Any
@@ -60,13 +68,14 @@ class _Resolver(VersionedResolver):
 def _yaml() -> YAML:
     yaml = YAML()
     yaml.Resolver = _Resolver
-    yaml.preserve_quotes, yaml.width = True, LARGEST
+    yaml.preserve_quotes = True
+    yaml.width = _MAX_BYTES
     yaml.indent(mapping=2, sequence=4, offset=2)
     return yaml
 
 
 def quoted(text: str) -> Any:
-    """Kubernetes reads YAML 1.1, where a bare `no` or `1:30` is not text."""
+    """Text that is written in quotes. To Kubernetes, a bare `no` or `1:30` is not text."""
     return DoubleQuotedScalarString(text)
 
 
@@ -78,47 +87,54 @@ class Node:
     place: str
 
     def get(self, key: Any, kind: type) -> Any:
-        """Empty where it is missing."""
-        found = self.value[key] if isinstance(self.value, list) else self.value.get(key)
-        if not isinstance(found, kind | None):
-            raise BadInput(f"{self._at(key)} is {found!r:.40}, expected {_NOUNS[kind]}")
-        return kind() if found is None else found
+        """The value under a key, which has to be of this type; an empty one if it is missing."""
+        value = self.value[key] if isinstance(self.value, list) else self.value.get(key)
+        if not isinstance(value, kind | None):
+            raise BadInput(f"{self._place_of(key)} is {value!r:.40}, expected {_NOUNS[kind]}")
+        return kind() if value is None else value
 
     def peek(self, *keys: str) -> "Node":
         """The mapping below these keys, only to be read."""
-        return Node(self.get(keys[0], dict), self._at(keys[0])).peek(*keys[1:]) if keys else self
+        node = self
+        for key in keys:
+            node = Node(node.get(key, dict), node._place_of(key))
+        return node
 
     def open(self, key: Any, kind: type = dict) -> "Node":
-        """A copy takes its place, because an alias elsewhere, such as a selector, may share it."""
+        """The node under a key, to be changed. It is a copy, as a YAML alias may share it."""
         shared = self.get(key, kind)
-        own = type(shared)(shared)
-        if isinstance(own, CommentedBase):
-            own.ca.items.update(shared.ca.items)
-            own.ca.comment = shared.ca.comment
-        self.value[key] = own
-        return Node(own, self._at(key))
+        copy = type(shared)(shared)
+        if isinstance(copy, CommentedBase):
+            copy.ca.items.update(shared.ca.items)
+            copy.ca.comment = shared.ca.comment
+        self.value[key] = copy
+        return Node(copy, self._place_of(key))
 
     def items(self, key: str) -> list["Node"]:
         """The mappings in this list, only to be read."""
-        found = Node(self.get(key, list), self._at(key))
-        return [Node(found.get(at, dict), found._at(at)) for at in range(len(found.value))]
+        node = Node(self.get(key, list), self._place_of(key))
+        return [
+            Node(node.get(index, dict), node._place_of(index)) for index in range(len(node.value))
+        ]
 
     def put(self, key: str, item: dict[str, Any]) -> None:
-        """Into this list, in the place of the item of the same name or at its end."""
+        """Puts an item into this list: in the place of the one of its name, or at the end."""
         names = [node.value.get("name") for node in self.items(key)]
-        at = names.index(item["name"]) if item["name"] in names else len(names)
-        found = self.open(key, list).value
-        if at == len(found):
-            found.append(item)
-        elif found[at] != item:
-            found[at] = item
+        items = self.open(key, list).value
+        if item["name"] not in names:
+            items.append(item)
+            return
+        index = names.index(item["name"])
+        if items[index] != item:  # An equal one keeps its comments and quotes.
+            items[index] = item
 
     def remove(self, key: str, names: list[str]) -> None:
-        for at, item in reversed(list(enumerate(self.items(key)))):
+        """Removes the items with these names from this list."""
+        for index, item in reversed(list(enumerate(self.items(key)))):
             if item.value.get("name") in names:
-                del self.open(key, list).value[at]
+                del self.open(key, list).value[index]
 
-    def _at(self, key: Any) -> str:
+    def _place_of(self, key: Any) -> str:
         if isinstance(self.value, list):
             return f"{self.place}[{key}]"
         return f"{self.place}{'' if self.place.endswith(' ') else '.'}{key}"

@@ -6,12 +6,17 @@ from pathlib import Path
 from ticktrace_settings.settings import HOOK_PATH
 
 MOUNT = "/run/ticktrace"
-RINGS, HOOK = "rings", "library/ticktrace/_hook"
+RINGS = "rings"
+HOOK = "library/ticktrace/_hook"
 
 
 def prepare(folder: Path) -> None:
-    """The trainer may run as any user, and only this pod can reach the folder."""
-    library, rings = (folder / HOOK).parent, folder / RINGS
+    """Copies the library into the volume, and makes the ring folder.
+
+    Both are open to all: the trainer may run as any user, and only this pod can reach them.
+    """
+    library = (folder / HOOK).parent
+    rings = folder / RINGS
     if rings.exists():  # The pod has started again, and the trainer has added files of its own.
         return
     shutil.copytree(Path(HOOK_PATH).parent, library, dirs_exist_ok=True)

@@ -1,6 +1,6 @@
 """Where each kind of workload has its pods, and how those learn the job's name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ticktrace_cli.kubernetes.manifests import Node
@@ -10,6 +10,8 @@ _LABEL = "metadata.labels['{}']"
 
 
 class WorkloadKind(NamedTuple):
+    """What `inject` has to know of a kind of Kubernetes object."""
+
     path: tuple[str, ...]  # to each pod's `metadata` and `spec`
     job_field: str | None  # None: its controller does not tell a pod the name
     trainer: str | None = None  # the container that its controller takes for the trainer
@@ -38,12 +40,15 @@ KINDS = {
 
 
 class Pod(NamedTuple):
+    """A pod or a pod's template, in the workload that has it."""
+
     template: Node
     kind: WorkloadKind
     workload: Node
 
 
 def pods(document: object, file: str) -> Iterator[Pod]:
+    """The pods in a document, to be changed. One of an unknown kind has none."""
     if not isinstance(document, dict):
         return
     name = Node(document, f"{file}: ").peek("metadata").value.get("name") or ""
@@ -52,7 +57,8 @@ def pods(document: object, file: str) -> Iterator[Pod]:
         for item in root.items("items"):
             yield from pods(item.value, file)
     group = root.get("apiVersion", str).rpartition("/")[0]
-    if kind := KINDS.get((group, root.get("kind", str))):
+    kind = KINDS.get((group, root.get("kind", str)))
+    if kind:
         yield from (Pod(template, kind, root) for template in _below(root, kind.path))
 
 
@@ -60,7 +66,9 @@ def _below(node: Node, path: tuple[str, ...]) -> Iterator[Node]:
     if not path:
         yield node
         return
-    key, rest = path[0], path[1:]
-    keys = range(len(node.value)) if isinstance(node.value, list) else list(node.value)
-    for each in keys if key == _EACH else [key]:
-        yield from _below(node.open(each, list if each == "replicatedJobs" else dict), rest)
+    keys: Iterable[object] = path[:1]
+    if path[0] == _EACH:
+        keys = range(len(node.value)) if isinstance(node.value, list) else list(node.value)
+    for key in keys:
+        child = node.open(key, list if key == "replicatedJobs" else dict)
+        yield from _below(child, path[1:])

@@ -12,44 +12,48 @@ _WITNESS = "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sy
 _WITNESS_SECONDS = 0.1
 
 
-def outlast_signals() -> None:
-    """For a process beside the child, which gets whatever the whole group gets."""
+def survive_group_signals() -> None:
+    """Makes a process beside the child ignore the signals that are sent to the whole group."""
     for number in _FORWARDED:
         signal.signal(number, lambda number, frame: None)  # Its own children would inherit SIG_IGN.
 
 
-class Forwarder:
-    """A second SIGTERM can cut short the checkpoint that the first one began.
+class SignalForwarder:
+    """Catches this process's signals, and passes on those that the child has not had itself.
 
+    A second SIGTERM can cut short the checkpoint that the first one began.
     Terminals and schedulers signal the whole group, and a handler cannot tell that from a signal
-    meant for this process alone. An idle process in the same group can: it dies of the first kind.
+    meant for this process alone. An idle *witness* in the group can: it dies of the first kind.
     """
 
     def __init__(self, child: subprocess.Popen[bytes]) -> None:
-        self._child, self._pending = child, deque[int]()
-        self._before = {
+        self._child = child
+        self._pending = deque[int]()
+        self._previous_handlers = {
             number: signal.signal(number, lambda number, frame: self._pending.append(number))
             for number in _FORWARDED
             if signal.getsignal(number) != signal.SIG_IGN
         }
         self._witness = self._start_witness()
 
-    def pass_on(self) -> None:
+    def forward_pending(self) -> None:
+        """Sends the child each signal since the last call, unless it has had that too."""
         while self._pending:
             number = self._pending.popleft()
-            to_the_group = self._has_witnessed(number)
+            was_sent_to_group = self._has_witnessed(number)
             with suppress(ProcessLookupError):
-                if not to_the_group or os.getpgid(self._child.pid) != os.getpgrp():
+                if not was_sent_to_group or os.getpgid(self._child.pid) != os.getpgrp():
                     self._child.send_signal(number)
 
-    def is_asked_to_end(self) -> bool:
-        """For when the child has ended. It takes the signals that have come since the last call."""
+    def take_stop_request(self) -> bool:
+        """Once the child has ended: whether a signal to end has come since the last call."""
         numbers = {self._pending.popleft() for _ in range(len(self._pending))}
         return bool(numbers - {signal.SIGUSR1, signal.SIGUSR2})
 
     def close(self) -> None:
+        """Ends the witness, and puts the earlier handlers back."""
         self._stop_witness()
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def _has_witnessed(self, number: int) -> bool:
@@ -64,7 +68,8 @@ class Forwarder:
         return code == -number
 
     def _start_witness(self) -> subprocess.Popen[bytes] | None:
-        command, nowhere = [sys.executable, "-ISc", _WITNESS], subprocess.DEVNULL
+        command = [sys.executable, "-ISc", _WITNESS]
+        nowhere = subprocess.DEVNULL
         with suppress(OSError):  # The job may have used up its processes or its memory.
             return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
         return None

@@ -21,63 +21,70 @@ import psutil
 
 from ticktrace._shared import process_identity, ring_folder
 from ticktrace_cli import console
-from ticktrace_cli.run.forwarding import Forwarder, outlast_signals
-from ticktrace_cli.run.tracer import NOT_STORED, Plan, trace
+from ticktrace_cli.run.forwarding import SignalForwarder, survive_group_signals
+from ticktrace_cli.run.tracer import NOT_STORED, TracePlan, trace
 from ticktrace_cli.workers import children
 from ticktrace_settings.settings import HOOK_PATH, Settings
 
-_START_SECONDS = 10  # for the tracer to choose the log
-_STALL_SECONDS = 20
-_LONGEST_SECONDS = 300
+_MAX_START_SECONDS = 10  # for the tracer to choose the log
+_MAX_STALL_SECONDS = 20
+_MAX_STORING_SECONDS = 300
 _SECONDS_AFTER_SIGNAL = 3
-_PROGRESS_CPU_SECONDS = 2  # A tracer that only waits takes far less in _STALL_SECONDS.
+_PROGRESS_CPU_SECONDS = 2  # A tracer that only waits takes far less in _MAX_STALL_SECONDS.
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
+    """How a traced command has ended."""
+
     code: int  # the command's
     is_traced: bool  # The tracer has done all its work.
 
 
 def new_run_id() -> str:
-    """The command's processes record it, and `--attempt` takes it."""
+    """An id for a run. The command's processes record it, and `--attempt` takes it."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
-def launch(settings: Settings, command: list[str], plan: Plan) -> Outcome:
+def launch(settings: Settings, command: list[str], plan: TracePlan) -> RunOutcome:
+    """Runs the command with a tracer beside it, and waits a limited time for that to finish."""
     try:
         tracer, channel = _start_tracer(settings, plan)
     except OSError as error:
-        return Outcome(run_untraced(command, error), False)
+        return RunOutcome(run_untraced(command, error), is_traced=False)
     try:
         with suppress(EOFError, OSError):  # It has said why. The events wait for a later run.
-            settings = channel.recv() if channel.poll(_START_SECONDS) else settings
+            if channel.poll(_MAX_START_SECONDS):
+                settings = channel.recv()
         code = _run(command, _environment(settings, plan), partial(_wait_for, tracer, channel))
     finally:
         tracer.kill()
         channel.close()
-    return Outcome(code, tracer.exitcode == 0)
+    return RunOutcome(code, is_traced=tracer.exitcode == 0)
 
 
 def run_untraced(command: list[str], cause: Exception) -> int:
+    """Says why there is no trace, runs the command with tracing off, and returns its exit code."""
     console.say(f"warning: the command runs untraced: {cause}")
     return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"}, lambda signals: None)
 
 
-def _start_tracer(settings: Settings, plan: Plan) -> tuple[BaseProcess, Connection]:
-    """It sends the command's settings, is told when that has ended, and then reports progress."""
-    ours, its = multiprocessing.Pipe()
+def _start_tracer(settings: Settings, plan: TracePlan) -> tuple[BaseProcess, Connection]:
+    """Forks the tracer. Returns it, and this end of the pipe to it."""
+    launchers_end, tracers_end = multiprocessing.Pipe()
 
     def work() -> int:
-        outlast_signals()
-        trace(settings, plan, its)
+        survive_group_signals()
+        trace(settings, plan, tracers_end)
         return 0
 
-    with closing(its):
-        return children.fork(work, NOT_STORED), ours
+    with closing(tracers_end):
+        return children.fork(work, NOT_STORED), launchers_end
 
 
-def _environment(settings: Settings, plan: Plan) -> dict[str, str]:
-    environment = settings.environment() | ({"TICKTRACE_JOB": plan.job} if plan.job else {})
+def _environment(settings: Settings, plan: TracePlan) -> dict[str, str]:
+    environment = settings.environment()
+    if plan.job:
+        environment["TICKTRACE_JOB"] = plan.job
     paths = HOOK_PATH, environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment[ring_folder.LAUNCHER_PYTHON] = sys.executable
@@ -89,39 +96,40 @@ def _environment(settings: Settings, plan: Plan) -> dict[str, str]:
 
 
 def _run(
-    command: list[str], environment: dict[str, str], afterwards: Callable[[Forwarder], None]
+    command: list[str], environment: dict[str, str], afterwards: Callable[[SignalForwarder], None]
 ) -> int:
-    """Its exit code, as a shell gives it. No signal ends this process until `afterwards` has."""
+    """Returns the exit code as a shell would. No signal ends this process or `afterwards`."""
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         console.say(f"cannot run {command[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126
-    with closing(Forwarder(child)) as signals:
+    with closing(SignalForwarder(child)) as signals:
         while child.poll() is None:
-            signals.pass_on()
+            signals.forward_pending()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(0.1)
         afterwards(signals)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
-def _wait_for(tracer: BaseProcess, channel: Connection, signals: Forwarder) -> None:
-    """For as long as it reports progress or computes, and no longer than the limits."""
+def _wait_for(tracer: BaseProcess, channel: Connection, signals: SignalForwarder) -> None:
+    """Tells the tracer of the command's end, and waits while it makes progress, within limits."""
     with suppress(OSError):
         channel.send(None)
-    signals.is_asked_to_end()  # Those so far were for the command.
-    began = progress_at = time.monotonic()
-    deadline = began + _LONGEST_SECONDS
+    signals.take_stop_request()  # Those so far were for the command.
+    began = time.monotonic()
+    progress_at = began
+    deadline = began + _MAX_STORING_SECONDS
     cpu_seconds = _cpu_seconds(tracer)
     while tracer.exitcode is None:
         now = time.monotonic()
         if _has_reported(channel) or _cpu_seconds(tracer) >= cpu_seconds + _PROGRESS_CPU_SECONDS:
             progress_at = now
             cpu_seconds = _cpu_seconds(tracer)
-        if signals.is_asked_to_end():
+        if signals.take_stop_request():
             deadline = min(deadline, now + _SECONDS_AFTER_SIGNAL)
-        if now - progress_at > _STALL_SECONDS or now > deadline:
+        if now - progress_at > _MAX_STALL_SECONDS or now > deadline:
             console.say(
                 f"the trace may not be stored: gave up after {now - began:.0f} s."
                 " `ticktrace doctor` finds what is stuck, and `ticktrace serve --drain` goes on"

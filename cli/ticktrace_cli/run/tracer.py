@@ -9,98 +9,118 @@ from typing import NamedTuple
 
 from ticktrace._shared import ring_folder
 from ticktrace_analysis.model.attempts import numbered
+from ticktrace_cli.workers import claiming
 from ticktrace_cli.workers.pipeline import Pipeline
 from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
-from ticktrace_settings import log_choice
 from ticktrace_settings.settings import Settings
 from ticktrace_shipper.folder import Backlog, holder, last_words, outage, ring_names
 from ticktrace_shipper.ring_file import RingFile
 
 NOT_STORED = "the trace is not stored: "
-_SHIP_SECONDS, _CAPTURE_SECONDS, _SPOOL_SECONDS = 20, 240, 0.5
+
+_MAX_SHIP_SECONDS = 20
+_MAX_SHIP_SECONDS_WITH_CAPTURE = 240
+_OUTAGE_SECONDS = 0.5  # after which the shipper says that the log is away
 
 
-class Plan(NamedTuple):
+class TracePlan(NamedTuple):
+    """How a command is to be traced."""
+
     run_id: str
     job: str | None
     files: RollingFormat
     waits_for_store: bool
-    # It is called last, with the name of the last attempt that was seen of each of the run's jobs.
-    conclude: Callable[[dict[str, str]], None]
+    # The tracer's last call. It takes, for each of the run's jobs, the name of its last attempt.
+    on_end: Callable[[dict[str, str]], None] | None = None
 
 
-def trace(settings: Settings, plan: Plan, launcher: Connection) -> None:
+def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
+    """The tracer's whole work.
+
+    It sends the launcher the settings for the command, and works until told that that has ended.
+    From then on each message to the launcher says that it is making progress.
+    """
+
+    def report_progress() -> None:
+        launcher.send(None)
+
     with ExitStack() as stack:
-        settings = stack.enter_context(log_choice.claimed(settings))
+        settings = stack.enter_context(claiming.claimed_for_job(settings))
         launcher.send(settings)
-        rings = _Rings(settings, plan.run_id)
+        rings = _RingWatcher(settings, plan.run_id)
         pipeline = stack.enter_context(closing(Pipeline(settings, plan.files)))
         while not launcher.poll(0.1):
-            rings.tend()
-        rings.wait_until_shipped(lambda: launcher.send(None))
+            rings.poll()
+        rings.wait_until_shipped(report_progress)
         # A script may name its own job, and end before its ring is seen here.
         named = {plan.job} if plan.job else set()
-        jobs = rings.jobs | named if settings.brokers else {EVERY_JOB}
-        pipeline.flush(jobs, plan.waits_for_store, on_progress=lambda: launcher.send(None))
-    plan.conclude({job: rings.last_attempt(job) for job in rings.own_jobs | named})
+        jobs = rings.all_jobs | named if settings.brokers else {EVERY_JOB}
+        pipeline.flush(jobs, plan.waits_for_store, on_progress=report_progress)
+    if plan.on_end:
+        plan.on_end({job: rings.last_attempt(job) for job in rings.jobs_of_run | named})
 
 
-class _Rings:
-    """Keeps a shipper on the folder, also for a Python that has the library alone."""
+class _RingWatcher:
+    """Notes the jobs in a ring folder, and keeps a shipper on it, which a bare library cannot."""
 
     def __init__(self, settings: Settings, run_id: str) -> None:
-        self.jobs: set[str] = set()
-        self.own_jobs: set[str] = set()  # Other runs may share the folder.
+        self.all_jobs: set[str] = set()  # Other runs may share the folder.
+        self.jobs_of_run: set[str] = set()
         self._run_id = run_id
-        self._not_training: dict[str, RingFile] = {}  # this run's, by file name
-        self._trainers: Counter[tuple[str, int]] = Counter()  # this run's, by job and rank
-        self._folder, self._environment = settings.ring_dir, settings.environment()
+        self._folder = settings.ring_dir
         self._spool = settings.spool
-        self._external = settings.brokers and ring_folder.shipper_is_external()
+        self._environment = settings.environment()
+        self._is_shipper_external = bool(settings.brokers) and ring_folder.shipper_is_external()
         self._names: set[str] = set()
+        self._not_training: dict[str, RingFile] = {}  # this run's, by file name
+        self._trainer_counts: Counter[tuple[str, int]] = Counter()  # this run's, by job and rank
 
-    def tend(self) -> None:
+    def poll(self) -> None:
+        """Looks at the folder once."""
         with suppress(OSError):  # The job has said what is wrong with the folder.
-            known, self._names = self._names, ring_names(self._folder)
-            if self._names and not self._external:
+            known = self._names
+            self._names = ring_names(self._folder)
+            if self._names and not self._is_shipper_external:
                 ring_folder.ensure_shipper(str(self._folder), self._environment)
             for name in self._names - known:
                 with suppress(ValueError, KeyError):
-                    self._note(name, RingFile(self._folder / name))
+                    self._note_ring(name, RingFile(self._folder / name))
         for name, ring in list(self._not_training.items()):
             if ring.is_trainer:
-                self._trainers[ring.identity["job"], ring.identity["rank"]] += 1
+                self._trainer_counts[ring.identity["job"], ring.identity["rank"]] += 1
             if ring.is_trainer or name not in self._names:
                 del self._not_training[name]
 
     def last_attempt(self, job: str) -> str:
-        """Each of a rank's trainers is in an attempt of its own."""
-        counts = (count for (name, _), count in self._trainers.items() if name == job)
+        """The name of a job's last attempt. Each of a rank's trainers is in one of its own."""
+        counts = (count for (name, _), count in self._trainer_counts.items() if name == job)
         return numbered(self._run_id, max(counts, default=1))
 
-    def _note(self, name: str, ring: RingFile) -> None:
-        self.jobs.add(ring.identity["job"])
-        if ring.identity.get("run") == self._run_id:
-            self.own_jobs.add(ring.identity["job"])
-            self._not_training[name] = ring
-
-    def wait_until_shipped(self, on_turn: Callable[[], None]) -> None:
-        """Gives up as soon as the shipper says that the log is away."""
-        backlog, began = Backlog(self._folder, self._spool), time.monotonic()
-        had_captures = bool(backlog.captures)
+    def wait_until_shipped(self, on_wait: Callable[[], None]) -> None:
+        """Raises RetryLater after too long, or as soon as the shipper finds the log away."""
+        backlog = Backlog(self._folder, self._spool)
+        max_seconds = _MAX_SHIP_SECONDS_WITH_CAPTURE if backlog.captures else _MAX_SHIP_SECONDS
+        began = time.monotonic()
         while not backlog.shipped():
-            waited = time.monotonic() - began
-            if waited >= _SPOOL_SECONDS and (cause := outage(self._folder)):
+            waited_seconds = time.monotonic() - began
+            cause = outage(self._folder) if waited_seconds >= _OUTAGE_SECONDS else None
+            if cause:
                 raise RetryLater(
                     f"{cause}; {holder(self._folder)} keeps the events, and goes on trying"
                 )
-            if waited >= (_CAPTURE_SECONDS if had_captures else _SHIP_SECONDS):
+            if waited_seconds >= max_seconds:
                 raise RetryLater(
                     f"events are still in {self._folder} or {self._spool}, where the shipper"
                     f" keeps trying; it last said: {last_words(self._folder) or 'nothing'}"
                 )
-            on_turn()
-            self.tend()
+            on_wait()
+            self.poll()
             time.sleep(0.02)
+
+    def _note_ring(self, name: str, ring: RingFile) -> None:
+        self.all_jobs.add(ring.identity["job"])
+        if ring.identity.get("run") == self._run_id:
+            self.jobs_of_run.add(ring.identity["job"])
+            self._not_training[name] = ring

@@ -13,10 +13,10 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_transport.stats import Stopped
 
 
-def fork(work: Callable[[], int], failure: str = "") -> BaseProcess:
-    """Its exit code is what `work` returns, or 1 after an error, which is told after `failure`.
+def fork(work: Callable[[], int], error_prefix: str = "") -> BaseProcess:
+    """Runs `work` in a fork, which is killed with this process. Call it before any thread starts.
 
-    It is killed with this process. Call this before any thread is started.
+    The exit code is what `work` returns, or 1 after an error, which is said after `error_prefix`.
     """
 
     def main() -> None:
@@ -24,7 +24,7 @@ def fork(work: Callable[[], int], failure: str = "") -> BaseProcess:
         try:
             sys.exit(work())
         except (BadInput, RetryLater, Stopped, OSError) as error:
-            console.say(f"{failure}{error}")
+            console.say(f"{error_prefix}{error}")
             sys.exit(1)
 
     child = multiprocessing.get_context("fork").Process(target=main)
@@ -33,6 +33,7 @@ def fork(work: Callable[[], int], failure: str = "") -> BaseProcess:
 
 
 def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os.kill(os.getpid(), signal.SIGKILL)

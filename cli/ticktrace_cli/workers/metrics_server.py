@@ -1,27 +1,28 @@
 """A worker's HTTP side: `/metrics`, `/healthz` and `/readyz`."""
 
 import gzip
+import logging
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, make_server
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.exposition import ThreadingWSGIServer, gzip_accepted
+from waitress import wasyncore
+from waitress.server import create_server
+from werkzeug import Request, Response
+from werkzeug.routing import Map, Rule
 
 from ticktrace_cli.workers import exposition
-from ticktrace_cli.workers.group import PortTaken
 from ticktrace_schemas.metrics import Sample
 from ticktrace_web.loopback import is_addressed_to_loopback, is_loopback
 
-
-class _Quiet(WSGIRequestHandler):
-    timeout = 30
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+_THREADS = 4  # A health check is answered while scrapes are under way.
+_MAX_BODY_BYTES = 4 << 10
+_MAX_BUFFERED_BYTES = 1 << 30  # Beyond it, an answer would wait in a temporary file.
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 @contextmanager
@@ -32,39 +33,56 @@ def listening(
     checks: dict[str, Callable[[], bool]],
 ) -> Iterator[int]:
     """Serves on a thread, and gives the port. `checks` are paths that answer 200 or 503."""
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    address, port, *_ = listener.getsockname()
 
-    def app(environ: dict[str, Any], start_response: Any) -> Any:
-        path = environ["PATH_INFO"]
-        is_foreign = not is_addressed_to_loopback(environ.get("HTTP_HOST", "localhost"))
-        if path == "/metrics" and is_foreign and is_loopback(str(server.server_address[0])):
-            start_response("403 Forbidden", [("Content-Type", "text/plain")])
-            return [b"on loopback, the address has to be localhost; see --metrics-host\n"]
-        if path == "/metrics":
-            body = exposition.text(samples()) + generate_latest(registry)
-            headers = [("Content-Type", "text/plain; version=0.0.4; charset=utf-8")]
-            if gzip_accepted(environ.get("HTTP_ACCEPT_ENCODING", "")):
-                body, headers = gzip.compress(body, 1), [*headers, ("Content-Encoding", "gzip")]
-            start_response("200 OK", headers)
-            return [body]
-        status = "404 Not Found"
-        if path in checks:
-            status = "200 OK" if checks[path]() else "503 Service Unavailable"
-        start_response(status, [("Content-Type", "text/plain")])
-        return [status[4:].encode() + b"\n"]
+    process_metrics = CollectorRegistry()
+    ProcessCollector(registry=process_metrics)
+    scrape = partial(_scrape, samples, process_metrics, is_loopback(address))
+    rules = [Rule(path, endpoint=partial(_check, check)) for path, check in checks.items()]
+    routes = Map([Rule("/metrics", endpoint=scrape), *rules]).bind("")
 
-    class Server(ThreadingWSGIServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    def respond(request: Request) -> Any:
+        handler, _ = routes.match(request.path)  # Werkzeug answers its NotFound with 404.
+        return handler(request)
 
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    channels: dict[int, Any] = {}
+    server: Any = create_server(
+        Request.application(respond),
+        map=channels,
+        sockets=[listener],
+        threads=_THREADS,
+        asyncore_use_poll=True,  # A shipper has more descriptors than `select` takes.
+        max_request_body_size=_MAX_BODY_BYTES,
+        outbuf_overflow=_MAX_BUFFERED_BYTES,
+    )
+    thread = threading.Thread(target=server.run, name="metrics", daemon=True)
+    thread.start()
     try:
-        server = make_server(host, port, app, Server, _Quiet)
-    except OSError as error:
-        cause = f"cannot listen on {host}:{port}: {error.strerror}; choose another --metrics-port"
-        raise PortTaken(cause) from None
-    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
-    try:
-        yield server.server_port
+        yield port
     finally:
-        server.shutdown()
-        server.server_close()
+        server.task_dispatcher.shutdown()
+        # The server's own thread closes its sockets, and then ends for want of any.
+        server.trigger.pull_trigger(partial(wasyncore.close_all, channels))
+        thread.join()
+
+
+def _scrape(
+    samples: Callable[[], Iterable[Sample]],
+    process_metrics: CollectorRegistry,
+    is_loopback_only: bool,
+    request: Request,
+) -> Response:
+    if is_loopback_only and not is_addressed_to_loopback(request.headers.get("Host", "localhost")):
+        return Response("on loopback, the address has to be localhost; see --metrics-host\n", 403)
+    body = exposition.text(samples()) + generate_latest(process_metrics)
+    if not request.accept_encodings["gzip"]:
+        return Response(body, content_type=_CONTENT_TYPE)
+    compressed = gzip.compress(body, compresslevel=1)
+    return Response(compressed, headers={"Content-Encoding": "gzip"}, content_type=_CONTENT_TYPE)
+
+
+def _check(passes: Callable[[], bool], request: Request) -> Response:
+    return Response("OK\n") if passes() else Response("Service Unavailable\n", 503)

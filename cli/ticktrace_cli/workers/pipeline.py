@@ -3,7 +3,7 @@
 import ctypes
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 
 from ticktrace_cli import console
@@ -16,50 +16,62 @@ from ticktrace_transport.flush import flush_and_wait, send_flush
 from ticktrace_transport.log import Checkpoint
 from ticktrace_transport.worker import Worker
 
-_PATIENCE_SECONDS = 5
-_FRUGAL_HALVES, _FRUGAL_FILE_BYTES, _FRUGAL_EVENTS = 30_000, 16_000_000, 25_000
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # of glibc's mallopt
+_FLUSH_RETRY_SECONDS = 5
+
+# What the workers hold beside an import, which sends a flow's halves together, and fast.
+_LOW_MEMORY_HALVES = 30_000
+_LOW_MEMORY_FILE_BYTES = 16_000_000
+_LOW_MEMORY_EVENTS = 25_000
+
+# Options of glibc's mallopt.
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 class Pipeline:
-    """On the embedded log its workers stand by behind any that are running already."""
+    """The workers beside a command that sends a job. With brokers there are none.
+
+    On the embedded log they stand by behind any that are running already.
+    """
 
     def __init__(
-        self, settings: Settings, files: wiring.RollingFormat, is_frugal: bool = False
+        self, settings: Settings, files: wiring.RollingFormat, low_memory: bool = False
     ) -> None:
-        """Frugal workers hold less, for an import: it sends a flow's halves together, and fast."""
-        self._settings, self._crew = settings, WorkerGroup([])
+        workers = []
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
-        elif is_frugal:
-            self._crew = WorkerGroup([*_frugal_workers(settings, files)])
+        elif low_memory:
+            workers = _low_memory_workers(settings, files)
         else:
             sink = wiring.trace_sink(settings, files)
-            self._crew = WorkerGroup([wiring.convert(settings), wiring.pair(settings), sink])
-        self._crew.start()
+            workers = [wiring.convert(settings), wiring.pair(settings), sink]
+        self._settings = settings
+        self._group = WorkerGroup(workers)
+        self._group.start()
 
     def flush(
         self,
         jobs: Collection[str],
         wait: bool,
-        timeout: float = math.inf,
+        timeout_seconds: float = math.inf,
         on_progress: Callable[[], None] | None = None,
     ) -> None:
-        """With `wait`, returns when all that the log has of these jobs is in the store.
+        """Asks for all that the log has of these jobs to be stored, and with `wait` waits for it.
 
         `on_progress` is called whenever the trace sink is seen to have read further.
         """
-        self._crew.limit_patience(_PATIENCE_SECONDS)
-        deadline = time.monotonic() + timeout
-        places: list[Checkpoint] = []
+        self._group.limit_retries(_FLUSH_RETRY_SECONDS)
+        deadline = time.monotonic() + timeout_seconds
+        last_checkpoints: list[Checkpoint] = []
 
         def keep_waiting() -> bool:
+            nonlocal last_checkpoints
             if on_progress and not self._settings.brokers:
-                before = places.copy()
-                places[:] = log.checkpoints("traces", Topic.TIMELINE)
-                if places != before:
+                checkpoints = list(log.checkpoints("traces", Topic.TIMELINE))
+                if checkpoints != last_checkpoints:
+                    last_checkpoints = checkpoints
                     on_progress()
-            return not self._crew.stop.is_set() and time.monotonic() < deadline
+            return not self._group.stop.is_set() and time.monotonic() < deadline
 
         with closing(self._settings.open_log()) as log:
             if not wait:
@@ -67,31 +79,37 @@ class Pipeline:
                     send_flush(log, job)
                 return
             with console.progress("Storing"):
-                stored = flush_and_wait(log, jobs, keep_waiting)
-        if not stored:
+                is_stored = flush_and_wait(log, jobs, keep_waiting)
+        if not is_stored:
             self.close()  # A worker's own error says more.
             raise RetryLater(
-                f"the events are in the log, but not in the store after {timeout:g} s;"
+                f"the events are in the log, but not in the store after {timeout_seconds:g} s;"
                 " are the workers running (`ticktrace serve`)?"
             )
 
     def close(self) -> None:
-        self._crew.finish()
+        """Lets the workers commit, and raises the first error that any of them had."""
+        self._group.finish()
 
 
-def _frugal_workers(settings: Settings, files: wiring.RollingFormat) -> Iterator[Worker]:
-    """All threads and Arrow share one heap, and large blocks go back to the system at once."""
+def _low_memory_workers(settings: Settings, files: wiring.RollingFormat) -> list[Worker]:
+    _share_one_heap()
+    workers = [
+        wiring.convert(settings),
+        wiring.pair(settings, max_halves=_LOW_MEMORY_HALVES),
+        wiring.trace_sink(settings, files, roll_bytes=_LOW_MEMORY_FILE_BYTES),
+    ]
+    for worker in workers:
+        worker.events_at_once = _LOW_MEMORY_EVENTS
+    return workers
+
+
+def _share_one_heap() -> None:
+    """Makes all threads and Arrow share one heap, whose large blocks go back to the system."""
     import pyarrow as pa
 
     pa.set_memory_pool(pa.system_memory_pool())
-    with suppress(AttributeError):
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_ARENA_MAX, 1)
-        set_option(_M_MMAP_THRESHOLD, 1 << 20)
-    for worker in (
-        wiring.convert(settings),
-        wiring.pair(settings, max_halves=_FRUGAL_HALVES),
-        wiring.trace_sink(settings, files, roll_bytes=_FRUGAL_FILE_BYTES),
-    ):
-        worker.events_at_once = _FRUGAL_EVENTS
-        yield worker
+    with suppress(AttributeError):  # It is not glibc.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -15,7 +15,8 @@ import psutil
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import children
-from ticktrace_cli.workers.group import PortTaken, Runnable, StopSignals, run_until_stopped
+from ticktrace_cli.workers.group import Runnable, StopSignals
+from ticktrace_cli.workers.supervising import PortTaken, run_until_stopped
 
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SHIPPERS_SHARE = 0.85  # of the container's memory
@@ -25,53 +26,54 @@ _SECONDS_AFTER_ERROR = 5
 _PORT_TAKEN = 3  # an exit code
 
 
-def supervise(make: Callable[[], Runnable], host: str, port: int | None) -> None:
-    """Returns after SIGTERM or SIGINT, once the shipper has sent what is left."""
+def supervise(make_shipper: Callable[[], Runnable], host: str, port: int | None) -> None:
+    """Runs one shipper after another. Returns after SIGTERM or SIGINT, once the rest is sent."""
     signals = StopSignals()
 
     def ship() -> int:
         _limit_memory()
         try:
-            run_until_stopped([make()], False, host, port, signals)
+            run_until_stopped([make_shipper()], False, host, port, signals)
         except PortTaken as error:
             console.say(str(error))
             return _PORT_TAKEN
         return 0
 
     while True:
-        is_last = signals.have_come  # One that was killed may have left events in the rings.
+        is_last = signals.received  # One that was killed may have left events in the rings.
         try:
             code = _run(ship, signals)
         except OSError as error:
             console.say(f"cannot start the shipper: {error}")
             code = 1
-        if is_last or (signals.have_come and code in (0, 1)):
+        if is_last or (signals.received and code in (0, 1)):
             return
-        port = None if code == _PORT_TAKEN else port
+        if code == _PORT_TAKEN:
+            port = None
         ending = f"was killed by {signal.strsignal(-code)}" if code < 0 else "has stopped"
         console.say(f"the shipper {ending}; starting again")
         deadline = time.monotonic() + (_SECONDS_AFTER_KILL if code < 0 else _SECONDS_AFTER_ERROR)
-        while not signals.have_come and time.monotonic() < deadline:
+        while not signals.received and time.monotonic() < deadline:
             time.sleep(0.1)
 
 
 def _run(ship: Callable[[], int], signals: StopSignals) -> int:
-    is_told = signals.have_come
+    is_signalled = signals.received
     child = children.fork(ship)
     while child.exitcode is None:
-        if signals.have_come and not is_told:
+        if signals.received and not is_signalled:
             child.terminate()
-            is_told = True
+            is_signalled = True
         child.join(0.1)
     return child.exitcode
 
 
 def _limit_memory() -> None:
-    """At the container's limit the kernel would kill all its processes, not just this one."""
+    """Keeps this process below the container's limit, at which the kernel would kill them all."""
     with suppress(OSError, ValueError):  # There is no limit.
-        share = round(int(_MEMORY_LIMIT.read_text()) * _SHIPPERS_SHARE)
+        max_resident = round(int(_MEMORY_LIMIT.read_text()) * _SHIPPERS_SHARE)
         # This limit also counts memory that is never touched, such as most of a thread's stack.
-        now = psutil.Process().memory_info()
-        most = share + max(now.data - now.rss, 0)
+        usage = psutil.Process().memory_info()
+        limit = max_resident + max(usage.data - usage.rss, 0)
         threading.stack_size(_STACK_BYTES)
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))

@@ -7,6 +7,7 @@ JSON, and has no limit on its output.
 from __future__ import annotations
 
 from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._text import Encoded
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,10 +19,6 @@ MAX_ARGS_CHARACTERS = 32768
 _MAX_DEPTH = 8
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
-
-
-class Encoded(str):
-    """Text that is JSON already, and is written as it is. Pickled collectives name this class."""
 
 
 class _TooLargeError(Exception):

@@ -8,90 +8,125 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model.arrays import coded, numbers
-from ticktrace_schemas.rows import Array, groups
+from ticktrace_analysis.model.arrays import INT64_MAX, dictionary_codes, numbers
+from ticktrace_analysis.model.evidence.source import EvidenceSource
+from ticktrace_schemas.rows import MINDDATA, Array, groups
 
-_ROOT, _LOW_USAGE, _HIGH_USAGE, _STEP_DOWN = 0, 0.6, 0.8, 0.1
+_ROOT_OPERATOR = 0  # the last of the pipeline, which feeds the trainer
+_LOW_USAGE = 0.6
+_HIGH_USAGE = 0.8
+_MIN_USAGE_DROP = 0.1  # from an operator's input queue to its output queue
 
 
 class PipelineOperator(NamedTuple):
+    """One operator of a MindData pipeline."""
+
     id: int
     name: str
     workers: int
-    usage: float  # of its output queue
-    children: list[int]
+    usage: float  # how full its output queue is on average, from 0 to 1
+    children: list[int]  # the operators that feed it
+
+
+@dataclass
+class _Mean:
+    total: float = 0
+    count: int = 0
+
+    def add(self, values: Array) -> None:
+        self.total += float(values.sum())
+        self.count += len(values)
+
+    @property
+    def value(self) -> float:
+        return self.total / self.count
 
 
 @dataclass
 class MindDataPipeline:
-    """One rank's. Its times are on a clock of its own, so they are not matched with steps."""
+    """One rank's pipeline. Its times are on a clock of its own, so are not matched with steps."""
 
     first_batch_ns: int | None = None
-    get_ns: list[int] = field(default_factory=lambda: [0, 0])  # the sum, and the count
-    cpu: list[tuple[int, float]] = field(default_factory=list)
-    # By the arguments that describe the operator: the sum of its queue's sizes, and their count.
-    sizes: dict[str, Array] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
+    get_ns: _Mean = field(default_factory=_Mean)
+    cpu_samples: list[tuple[int, float]] = field(default_factory=list)  # ns and percent
+    # By the arguments that describe an operator: the length of its output queue.
+    queue_lengths: dict[str, _Mean] = field(default_factory=lambda: defaultdict(_Mean))
 
     @property
     def mean_get_ms(self) -> float | None:
-        return round(self.get_ns[0] / self.get_ns[1] / 1e6, 3) if self.get_ns[1] else None
+        """How long the trainer takes to get a batch."""
+        return round(self.get_ns.value / 1e6, 3) if self.get_ns.count else None
 
     @property
     def cpu_busy_percent(self) -> int | None:
-        """From the first batch on."""
-        during = [busy for ns, busy in self.cpu if ns >= (self.first_batch_ns or 0)]
+        """The CPU's mean load from the first batch on."""
+        since_ns = self.first_batch_ns or 0
+        during = [percent for ns, percent in self.cpu_samples if ns >= since_ns]
         return round(float(np.mean(during))) if during else None
 
     def operators(self) -> list[PipelineOperator]:
-        """From the last of the pipeline to the first."""
-        found = (_operator(args, total / count) for args, (total, count) in self.sizes.items())
-        return sorted(filter(None, found))
+        """Its operators, from the last of the pipeline to the first."""
+        operators = (_operator(args, length.value) for args, length in self.queue_lengths.items())
+        return sorted(filter(None, operators))
 
     def bottlenecks(self) -> list[str]:
-        """A source with a low queue, and any operator whose queue is lower than its input's."""
-        operators = [operator for operator in self.operators() if operator.id != _ROOT]
-        usage = {operator.id: operator.usage for operator in operators}
-        if all(share >= _HIGH_USAGE for share in usage.values()):
+        """The sources with a low queue, and the operators whose queue is lower than an input's."""
+        operators = [operator for operator in self.operators() if operator.id != _ROOT_OPERATOR]
+        usages = {operator.id: operator.usage for operator in operators}
+        if all(usage >= _HIGH_USAGE for usage in usages.values()):
             return []
-        return [
-            operator.name
-            for operator in reversed(operators)
-            if any(usage.get(child, 0) - operator.usage > _STEP_DOWN for child in operator.children)
-            or (not operator.children and operator.usage < _LOW_USAGE)
-        ]
+        return [each.name for each in reversed(operators) if _is_bottleneck(each, usages)]
 
 
-def add(loaders: dict[int, MindDataPipeline], rows: pa.Table) -> None:
-    """Takes the events of the category `minddata`."""
-    (names, name_texts), (args, args_texts) = coded(rows["name"]), coded(rows["args"])
-    ranks, starts = numbers(rows["rank"]).astype(np.int64), numbers(rows["start_ns"])
-    values, durations = numbers(rows["value"]), numbers(rows["duration_ns"])
-    for key, at in groups(ranks << 32 | names).items():
-        loader, name = (
-            loaders.setdefault(key >> 32, MindDataPipeline()),
-            name_texts[names[at[0]]].as_py(),
-        )
-        if name == "get batch":
-            loader.get_ns = [
-                loader.get_ns[0] + int(durations[at].sum()),
-                loader.get_ns[1] + len(at),
-            ]
-        elif name == "host queue":
-            loader.first_batch_ns = int(starts[at].min(initial=loader.first_batch_ns or 1 << 62))
-        elif name == "cpu_busy_percent":
-            loader.cpu += zip(starts[at].tolist(), values[at].tolist(), strict=True)
-        elif name.endswith(" queue") and name != "device queue":
-            for code, own in groups(args[at]).items():
-                loader.sizes[args_texts[code].as_py()] += values[at[own]].sum(), len(own)
+def _is_bottleneck(operator: PipelineOperator, usages: dict[int, float]) -> bool:
+    if not operator.children:
+        return operator.usage < _LOW_USAGE
+    fullest_input = max(usages.get(child, 0) for child in operator.children)
+    return fullest_input - operator.usage > _MIN_USAGE_DROP
 
 
-def _operator(args: str, mean_size: float) -> PipelineOperator | None:
+def _operator(args: str, mean_length: float) -> PipelineOperator | None:
     """None where a trace has such a counter without its description."""
     try:
-        about: Any = json.loads(args)
-        usage, children = mean_size / max(about["capacity"], 1), [*map(int, about["children"])]
+        description: Any = json.loads(args)
         return PipelineOperator(
-            int(about["id"]), str(about["operator"]), about["workers"], usage, children
+            id=int(description["id"]),
+            name=str(description["operator"]),
+            workers=description["workers"],
+            usage=mean_length / max(description["capacity"], 1),
+            children=[int(child) for child in description["children"]],
         )
     except (ValueError, KeyError, TypeError):
         return None
+
+
+class MindData(EvidenceSource):
+    """The events that `import` makes of MindData's profiles."""
+
+    takes = ("category", MINDDATA)
+
+    def __init__(self, max_steps: int) -> None:
+        super().__init__(max_steps)
+        self.pipelines: dict[int, MindDataPipeline] = {}  # by rank
+
+    def add(self, rows: pa.Table) -> None:
+        name_codes, names = dictionary_codes(rows["name"])
+        args_codes, args = dictionary_codes(rows["args"])
+        ranks = numbers(rows["rank"]).astype(np.int64)
+        starts_ns = numbers(rows["start_ns"])
+        durations_ns = numbers(rows["duration_ns"])
+        values = numbers(rows["value"])
+        for chosen in groups(ranks * len(names) + name_codes).values():
+            pipeline = self.pipelines.setdefault(int(ranks[chosen[0]]), MindDataPipeline())
+            name = names[name_codes[chosen[0]]].as_py()
+            if name == "get batch":
+                pipeline.get_ns.add(durations_ns[chosen])
+            elif name == "host queue":
+                known_ns = pipeline.first_batch_ns or INT64_MAX
+                pipeline.first_batch_ns = int(starts_ns[chosen].min(initial=known_ns))
+            elif name == "cpu_busy_percent":
+                samples = zip(starts_ns[chosen].tolist(), values[chosen].tolist(), strict=True)
+                pipeline.cpu_samples += samples
+            elif name.endswith(" queue") and name != "device queue":
+                for code, of_operator in groups(args_codes[chosen]).items():
+                    pipeline.queue_lengths[args[code].as_py()].add(values[chosen[of_operator]])

@@ -1,0 +1,111 @@
+"""What a rule returns. A candidate becomes a finding unless another candidate explains it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.model.episodes import Episode, Pattern
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import StepTimes
+
+_EXAMPLE_STEPS = 10
+
+
+class Cause(Protocol):
+    """Why a fault arose, as the explain pass has read it from the evidence."""
+
+    def advice(self) -> str:
+        """What to do about this cause. It takes the place of the rule's own advice."""
+
+    def evidence(self) -> dict[str, Any]:
+        """The numbers that show the cause."""
+
+
+class Cost(NamedTuple):
+    """The time that a fault has cost, as the cost pass has worked it out."""
+
+    lost_ns: float
+    share_of_step: float  # in the steps that it affects
+    share_of_job: float
+    steps_affected: int
+    step_ns: float  # the mean length of those steps
+
+
+@dataclass(kw_only=True, eq=False)
+class Candidate(ABC):
+    """A fault that a rule has detected, as data. A subclass adds its own measurements as fields.
+
+    Only the render pass calls `summary`, `advice` and `evidence`.
+    Steps are places, as in `job.times.steps`; that pass turns them into the job's own numbers.
+    """
+
+    kind: ClassVar[str]
+    tier: ClassVar[Tier] = Tier.LOST_TIME
+    # What is still true if it is not known which trainers belong together. None: nothing is.
+    summary_without_blame: ClassVar[str | None] = None
+
+    severity: str = "warning"
+    ranks: list[int] = field(default_factory=list)  # at fault; empty if there is no single culprit
+    hosts: list[str] = field(default_factory=list)  # by default those of the ranks
+    steps: tuple[int, int] | None = None  # the first and the last
+    since_ns: int | None = None
+    phase: str | None = None
+    holds: bool = True  # as of the newest step or heartbeat
+    witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own
+    example: tuple[int, int] | None = None  # steps that show it
+
+    rule: str = ""  # set by the detect pass
+    cause: Cause | None = None  # set by the explain pass
+    cost: Cost | None = None  # set by the cost pass
+
+    @abstractmethod
+    def summary(self, job: JobModel) -> str:
+        """One sentence that says what is wrong, in lower case and without a full stop."""
+
+    @abstractmethod
+    def advice(self, job: JobModel) -> str:
+        """What the reader should do next, in whole sentences."""
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        """The numbers behind the summary, as values that JSON can hold."""
+        return {}
+
+    @property
+    def ranks_waiting_for_data(self) -> list[int]:
+        """The ranks whose input pipeline is to be looked into for a cause."""
+        return []
+
+    def for_ranks(self, ranks: list[int]) -> "Candidate":
+        """The same fault on fewer ranks, for when another candidate explains the rest."""
+        return replace(self, ranks=ranks)
+
+    def overlaps(self, other: "Candidate") -> bool:
+        """Whether the two have a step in common."""
+        if not (self.steps and other.steps):
+            return False
+        return self.steps[0] <= other.steps[1] and other.steps[0] <= self.steps[1]
+
+
+@dataclass(kw_only=True, eq=False)
+class LostTime(Candidate):
+    """A candidate that costs time over an episode. Its steps and its severity come from that."""
+
+    episode: Episode
+    times: StepTimes  # the steps that the episode was found in
+    onset_number: int | None = None  # set by the render pass, if it began before those steps
+
+    def __post_init__(self) -> None:
+        first = int(self.times.steps[self.episode.steps[0]])
+        last = int(self.times.steps[self.episode.steps[-1]])
+        self.steps = first, last
+        self.since_ns = int(self.times.starts_ns[self.episode.steps[0]])
+        self.holds = self.episode.holds
+        self.example = self.example or (first, min(first + _EXAMPLE_STEPS - 1, last))
+
+    def when(self) -> str:
+        """Its steps as words for a summary, such as "since step 30" or "in steps 30-49"."""
+        first, last = self.times.numbers[self.episode.steps[[0, -1]]]
+        if self.episode.holds and self.episode.pattern != Pattern.SHORT_RUN:
+            return f"since step {first if self.onset_number is None else self.onset_number}"
+        return f"in step {first}" if len(self.episode.steps) == 1 else f"in steps {first}-{last}"

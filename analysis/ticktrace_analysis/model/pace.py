@@ -1,0 +1,80 @@
+"""Finds the point from which a job's steps have been slower than before."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ticktrace_analysis.model import episodes
+from ticktrace_analysis.model.arrays import noise
+from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE, Episode
+from ticktrace_analysis.model.step_times import PARTS, StepTimes
+
+_BASELINE_STEPS = 200
+
+
+class PaceChange(NamedTuple):
+    """Steps that are slower than those before them. Times are medians."""
+
+    times: StepTimes  # the steps that `episode` indexes
+    episode: Episode
+    step_before_ns: float
+    step_after_ns: float
+    part: str  # that has grown the most
+    part_before_ns: float
+    part_after_ns: float
+
+
+def find_pace_change(trend: StepTimes) -> PaceChange | None:
+    """Looks for a lasting slowdown in the times of the job's median rank."""
+    # Steps of an evaluation are quicker, and no measure for those of training.
+    with_backward = np.flatnonzero(trend["backward"].ravel() > 0)
+    if 0 < len(with_backward) < len(trend):
+        trend = trend.during(with_backward)
+    onset = _first_step_slower_than_best(trend)
+    if onset is None:
+        return None
+
+    # The best of many stretches is better than the job ever was, so ask the steps just before.
+    step_ns = trend.step_ns
+    before = slice(max(onset - _BASELINE_STEPS, 0), onset)
+    step_before_ns = np.median(step_ns[before])
+    lost_ns = np.where(np.arange(len(trend)) >= onset, step_ns - step_before_ns, 0)
+    episode = episodes.find_steady(lost_ns, step_ns)
+    if not episode or np.median(lost_ns[episode.steps]) < 2 * noise(step_ns[before]):
+        return None
+    step_after_ns = np.median(step_ns[episode.steps])
+    if _was_as_slow_in_first_pass(trend, step_after_ns):
+        return None
+
+    parts_before_ns = {part: np.median(trend[part][before]) for part in PARTS}
+    parts_after_ns = {part: np.median(trend[part][episode.steps]) for part in PARTS}
+    part = max(PARTS, key=lambda part: float(parts_after_ns[part] - parts_before_ns[part]))
+    return PaceChange(
+        trend,
+        episode,
+        float(step_before_ns),
+        float(step_after_ns),
+        part,
+        float(parts_before_ns[part]),
+        float(parts_after_ns[part]),
+    )
+
+
+def _first_step_slower_than_best(trend: StepTimes) -> int | None:
+    """The index from which steps are steadily slower than the best block of steps before them."""
+    blocks = len(trend) // MIN_STEPS
+    if blocks < 2:
+        return None
+    step_ns = trend.step_ns
+    paces_ns = np.median(step_ns[: blocks * MIN_STEPS].reshape(blocks, MIN_STEPS), axis=1)
+    best_before_ns = np.repeat(np.r_[np.inf, np.minimum.accumulate(paces_ns)], MIN_STEPS)
+    episode = episodes.find_steady(step_ns - best_before_ns[: len(trend)], step_ns)
+    return int(episode.steps[0]) if episode else None
+
+
+def _was_as_slow_in_first_pass(trend: StepTimes, slow_step_ns: float) -> bool:
+    """Where step numbers begin again, the quicker steps may be those of a different loop."""
+    first_pass_ns = trend.step_ns[: np.argmax(np.diff(trend.numbers) < 0)]
+    if len(first_pass_ns) < MIN_STEPS:
+        return False
+    return bool(np.median(first_pass_ns) >= (1 - WARNING_SHARE) * slow_step_ns)

@@ -1,0 +1,155 @@
+"""The render pass: makes a candidate's sentences, and gives it the job's own step numbers."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from ticktrace_analysis.candidates import Candidate, LostTime
+from ticktrace_analysis.findings import SEVERITIES, Onset, RenderedFinding
+from ticktrace_analysis.model.episodes import Pattern
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_order import StepOrder
+from ticktrace_analysis.rules.restart import Restart
+from ticktrace_analysis.wording import NO_CULPRIT, ms
+
+
+def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
+    """The finding that people read. No code reads its sentences back."""
+    if candidate.severity not in SEVERITIES:
+        raise ValueError(f"severity is {candidate.severity!r}, expected one of {SEVERITIES}")
+    onset = _earlier_onset(job, candidate)
+    if onset and isinstance(candidate, LostTime):
+        candidate.onset_number = onset.step
+    finding = RenderedFinding(
+        kind=candidate.kind,
+        severity=candidate.severity,
+        summary=_summary(job, candidate),
+        advice=candidate.cause.advice() if candidate.cause else candidate.advice(job),
+        ranks=[int(rank) for rank in candidate.ranks],
+        hosts=candidate.hosts or job.hosts_of(candidate.ranks),
+        culprits=job.with_hosts(candidate.ranks),
+        steps=_plain(candidate.steps),
+        since_ns=candidate.since_ns,
+        phase=candidate.phase,
+        evidence=_evidence(job, candidate),
+        holds=candidate.holds,
+        tier=candidate.tier,
+        share=candidate.cost.share_of_step if candidate.cost else 0.0,
+        witnesses=candidate.witnesses,
+        example=_plain(candidate.example),
+    )
+    if isinstance(candidate, Restart):
+        return _of_earlier_attempt(finding, candidate)
+    if job.is_ambiguous:
+        finding = _without_blame(finding, candidate)
+    if job.history.order.begins_again:
+        finding = _with_step_numbers(job, finding)
+    return _since(onset, finding) if onset else finding
+
+
+def _summary(job: JobModel, candidate: Candidate) -> str:
+    summary = candidate.summary(job)
+    if isinstance(candidate, LostTime) and candidate.episode.pattern == Pattern.SHORT_RUN:
+        count = len(candidate.episode.steps)
+        steps = "one stall" if count == 1 else f"{count} steps"
+        summary += f" ({steps} in a short capture of {len(candidate.times)})"
+    return summary
+
+
+def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
+    """That of the cost, then the rule's own, then that of the cause."""
+    evidence: dict[str, Any] = {}
+    if isinstance(candidate, LostTime) and candidate.cost:
+        evidence = {
+            "pattern": candidate.episode.pattern.value,
+            "share_of_step": round(candidate.cost.share_of_step, 3),
+            "share_of_job": round(candidate.cost.share_of_job, 3),
+            "lost_seconds": round(candidate.cost.lost_ns / 1e9, 3),
+            "steps_affected": candidate.cost.steps_affected,
+            "step_ms": ms(candidate.cost.step_ns),
+        }
+    evidence |= candidate.evidence(job)
+    if candidate.cause:
+        evidence |= candidate.cause.evidence()
+    # A rule may give NumPy's numbers, which JSON has no place for.
+    return dict(json.loads(json.dumps(evidence, default=lambda value: value.tolist())))
+
+
+def _plain(steps: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The same steps as Python's own integers."""
+    return (int(steps[0]), int(steps[1])) if steps else None
+
+
+def _of_earlier_attempt(finding: RenderedFinding, restart: Restart) -> RenderedFinding:
+    """Points a restart at the attempt that failed, whose steps have their numbers already."""
+    last = restart.failures[-1]
+    return replace(
+        finding,
+        hosts=restart.hosts,
+        culprits=restart.culprits,
+        attempt=last.attempt,
+        example_ns=last.cause.example_ns,
+    )
+
+
+def _without_blame(finding: RenderedFinding, candidate: Candidate) -> RenderedFinding:
+    return replace(
+        finding,
+        summary=f"{NO_CULPRIT}: {candidate.summary_without_blame}",
+        advice="No rank is named, as the trainers cannot be told from those of another training.",
+        ranks=[],
+        hosts=[],
+        culprits=[],
+        witnesses=[],
+        phase=None,
+        evidence={},
+    )
+
+
+def _with_step_numbers(job: JobModel, finding: RenderedFinding) -> RenderedFinding:
+    """Turns places into the job's own step numbers, and says which passes those are in."""
+    if not finding.steps:
+        return finding
+    order = job.history.order
+    first, last = finding.steps
+    if finding.example:
+        finding = _with_example_in_one_pass(order, finding, finding.example, first)
+    evidence = dict(finding.evidence)
+    if job.history.seen_from_start >= job.trainers.keys():
+        evidence["pass"] = order.pass_of(first).ordinal
+        evidence["last_pass"] = order.pass_of(last).ordinal
+    return replace(finding, steps=(order.number(first), order.number(last)), evidence=evidence)
+
+
+def _with_example_in_one_pass(
+    order: StepOrder, finding: RenderedFinding, example: tuple[int, int], first_place: int
+) -> RenderedFinding:
+    """Cuts the example to one pass, and adds the times that tell that pass from the others."""
+    low, high = example
+    shown = min(max(first_place, low), high)
+    current = order.first_pass_with_ordinal_of(shown)
+    following = order.pass_after(shown)
+    low = max(low, current.first_place)
+    since_ns = current.began_ns if current.ordinal > 1 else None
+    until_ns = None
+    if following:
+        high = min(high, following.first_place - 1)
+        until_ns = following.began_ns - 1
+    numbers = order.number(low), order.number(high)
+    return replace(finding, example=numbers, example_ns=(since_ns, until_ns))
+
+
+def _earlier_onset(job: JobModel, candidate: Candidate) -> Onset | None:
+    """When an earlier look saw this fault begin, if that is before the steps that are kept."""
+    if not isinstance(candidate, LostTime) or job.is_ambiguous:
+        return None
+    onset = job.onsets.get((candidate.kind, candidate.phase, tuple(candidate.ranks)))
+    return onset if onset and onset.since_ns < (candidate.since_ns or 0) else None
+
+
+def _since(onset: Onset, finding: RenderedFinding) -> RenderedFinding:
+    evidence = dict(finding.evidence)
+    if "pass" in evidence:
+        evidence["pass"] = onset.pass_ordinal
+    steps = (onset.step, finding.steps[1]) if finding.steps else None
+    return replace(finding, steps=steps, since_ns=onset.since_ns, evidence=evidence)

@@ -1,0 +1,180 @@
+"""The suppress pass: the one place that says which candidate explains which.
+
+A fault is reported once, by its cause. Each function below takes all the candidates, and returns
+those that still need reporting. A rule that no function names is always reported.
+"""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from ticktrace_analysis.candidates import Candidate, LostTime
+from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.rules.busy_pipeline import BusyPipeline
+from ticktrace_analysis.rules.cpu_saturation import BusyHosts, SaturatedSlowdown
+from ticktrace_analysis.rules.dead import Death, EarlyExit
+from ticktrace_analysis.rules.hang import Hang, HangOfAll
+from ticktrace_analysis.rules.hang_before_death import HangBeforeDeath
+from ticktrace_analysis.rules.input_starvation import DataWait, EmptyQueue
+from ticktrace_analysis.rules.late_heartbeats import LateHeartbeats
+from ticktrace_analysis.rules.past_hang import PastHang
+from ticktrace_analysis.rules.restart import Restart
+from ticktrace_analysis.rules.sequence_imbalance import SequenceImbalance
+from ticktrace_analysis.rules.slowdown import Slowdown
+from ticktrace_analysis.rules.straggler import Stalls, Straggler
+from ticktrace_analysis.rules.taking_turns import TakingTurns
+
+_SomeCandidate = TypeVar("_SomeCandidate", bound=Candidate)
+_Types = type[_SomeCandidate] | tuple[type[_SomeCandidate], ...]
+
+_SLOWDOWNS = (Slowdown, SaturatedSlowdown)
+_SATURATIONS = (BusyHosts, SaturatedSlowdown)
+
+
+def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
+    """The candidates that no other explains. One that is explained in part loses those ranks."""
+    for step in (
+        _first_cause_explains_the_stop,
+        _a_stop_explains_silence,
+        _a_slow_loader_explains_its_ranks_wait,
+        _empty_queues_explain_uneven_steps,
+        _unequal_work_explains_uneven_steps,
+        _lost_time_explains_a_past_hang,
+        _lost_time_explains_a_slowdown,
+        _loaders_explain_a_busy_cpu,
+        _a_busy_cpu_explains_its_slowdown,
+        _a_busy_pipeline_is_evidence_for_others,
+    ):
+        candidates = step(candidates)
+    if job.is_ambiguous:  # Ranks of different trainings would have been compared.
+        return [
+            candidate
+            for candidate in candidates
+            if candidate.summary_without_blame or isinstance(candidate, Restart)
+        ]
+    return candidates
+
+
+def _first_cause_explains_the_stop(candidates: list[Candidate]) -> list[Candidate]:
+    """A hang ends in deaths by timeout, and a death leaves the other ranks hanging."""
+    hangs = _of_type(candidates, (Hang, HangOfAll))
+    deaths = _of_type(candidates, (Death, EarlyExit))
+    if _of_type(candidates, HangBeforeDeath):
+        return _without(candidates, [*hangs, *deaths])
+    return _without(candidates, hangs) if deaths else candidates
+
+
+def _a_stop_explains_silence(candidates: list[Candidate]) -> list[Candidate]:
+    stops = [candidate for candidate in candidates if candidate.tier == Tier.STOPPED]
+    blamed = _ranks_of(stop for stop in stops if not isinstance(stop, PastHang))
+    return _without_ranks(candidates, LateHeartbeats, blamed)
+
+
+def _a_slow_loader_explains_its_ranks_wait(candidates: list[Candidate]) -> list[Candidate]:
+    """A rank that waits longer for data than its peers is a straggler, and no more than that."""
+    stragglers = [each for each in _of_type(candidates, Straggler) if not isinstance(each, Stalls)]
+    blamed = _ranks_of(straggler for straggler in stragglers if straggler.phase == "data")
+    return _without_ranks(candidates, DataWait, blamed)
+
+
+def _empty_queues_explain_uneven_steps(candidates: list[Candidate]) -> list[Candidate]:
+    """Ranks whose batches come late by chance are late by chance."""
+    starved = _ranks_of(_of_type(candidates, EmptyQueue))
+    if not starved:
+        return candidates
+    uneven = _of_type(candidates, (Stalls, TakingTurns, SequenceImbalance))
+    explained = [each for each in uneven if starved.issuperset(each.ranks or each.witnesses)]
+    return _without(candidates, explained)
+
+
+def _unequal_work_explains_uneven_steps(candidates: list[Candidate]) -> list[Candidate]:
+    if not _of_type(candidates, SequenceImbalance):
+        return candidates
+    return _without(candidates, _of_type(candidates, (Stalls, TakingTurns)))
+
+
+def _lost_time_explains_a_past_hang(candidates: list[Candidate]) -> list[Candidate]:
+    """The long step is one of an episode that is reported already."""
+    causes = _timing_causes(candidates)
+    explained = [
+        hang
+        for hang in _of_type(candidates, PastHang)
+        if any(hang.overlaps(cause) and hang.ranks in ([], cause.ranks) for cause in causes)
+    ]
+    return _without(candidates, explained)
+
+
+def _lost_time_explains_a_slowdown(candidates: list[Candidate]) -> list[Candidate]:
+    """Half of it has to be due to faults that began with it, or that are in the same phase."""
+    causes = [cause for cause in _timing_causes(candidates) if isinstance(cause, LostTime)]
+    explained = []
+    for slowdown in _of_type(candidates, _SLOWDOWNS):
+        explained_share = sum(
+            cause.episode.share
+            for cause in causes
+            if cause.overlaps(slowdown)
+            if cause.phase == slowdown.phase or not _began_long_before(cause, slowdown)
+        )
+        if explained_share >= max(slowdown.episode.share / 2, WARNING_SHARE):
+            explained.append(slowdown)
+    return _without(candidates, explained)
+
+
+def _loaders_explain_a_busy_cpu(candidates: list[Candidate]) -> list[Candidate]:
+    """The explain pass gives the CPU's load to the finding about data, as its evidence."""
+    others = [*_timing_causes(candidates), *_of_type(candidates, PastHang)]
+    if not any(other.phase == "data" for other in others):
+        return candidates
+    return _without(candidates, _of_type(candidates, _SATURATIONS))
+
+
+def _a_busy_cpu_explains_its_slowdown(candidates: list[Candidate]) -> list[Candidate]:
+    """`SaturatedSlowdown` says both that the CPU is busy and that the job has slowed."""
+    if not _of_type(candidates, SaturatedSlowdown):
+        return candidates
+    return _without(candidates, _of_type(candidates, (Slowdown, BusyHosts)))
+
+
+def _a_busy_pipeline_is_evidence_for_others(candidates: list[Candidate]) -> list[Candidate]:
+    starved = [candidate for candidate in candidates if candidate.ranks_waiting_for_data]
+    covered = _ranks_of([*starved, *_of_type(candidates, _SATURATIONS)])
+    return _without_ranks(candidates, BusyPipeline, covered)
+
+
+def _timing_causes(candidates: list[Candidate]) -> list[Candidate]:
+    """The candidates that say where time is lost, and not only that it is."""
+    causes = _of_type(candidates, (LostTime, EmptyQueue))
+    return [cause for cause in causes if not isinstance(cause, _SLOWDOWNS)]
+
+
+def _began_long_before(earlier: Candidate, later: Candidate) -> bool:
+    if not (earlier.steps and later.steps):
+        return False
+    return earlier.steps[0] < later.steps[0] - MIN_STEPS
+
+
+def _of_type(candidates: list[Candidate], types: _Types[_SomeCandidate]) -> list[_SomeCandidate]:
+    return [candidate for candidate in candidates if isinstance(candidate, types)]
+
+
+def _ranks_of(candidates: Iterable[Candidate]) -> set[int]:
+    return {rank for candidate in candidates for rank in candidate.ranks}
+
+
+def _without(candidates: list[Candidate], explained: Iterable[Candidate]) -> list[Candidate]:
+    dropped = set(explained)
+    return [candidate for candidate in candidates if candidate not in dropped]
+
+
+def _without_ranks(
+    candidates: list[Candidate], of_type: type[Candidate], explained: set[int]
+) -> list[Candidate]:
+    """Takes these ranks out of the candidates of one type, and drops those that have none left."""
+    kept = []
+    for candidate in candidates:
+        if not isinstance(candidate, of_type) or explained.isdisjoint(candidate.ranks):
+            kept.append(candidate)
+        elif not explained.issuperset(candidate.ranks):
+            kept.append(candidate.for_ranks(sorted(set(candidate.ranks) - explained)))
+    return kept

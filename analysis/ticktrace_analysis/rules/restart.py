@@ -1,0 +1,62 @@
+"""Earlier attempts of the launch have failed, which a healthy restart would hide."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.findings import Failure, Tier
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.restarts import MAX_FAILURES
+
+
+@dataclass(kw_only=True, eq=False)
+class Restart(Candidate):
+    """The latest failures of the launch. Its ranks, hosts and steps are those of the failures."""
+
+    kind = "restart"
+    tier = Tier.CONTEXT
+
+    failures: Sequence[Failure]  # oldest first
+    culprits: list[tuple[int, str]]  # each rank at fault, with the host that it had then
+
+    def summary(self, job: JobModel) -> str:
+        *earlier, last = self.failures
+        summary = f"an earlier attempt of this launch, {last.attempt}, failed: {last.cause.summary}"
+        if earlier:
+            count = str(len(earlier))
+            if len(self.failures) == MAX_FAILURES:
+                count += " or more"
+            latest_two = reversed(earlier[-2:])
+            causes = "; ".join(f"{each.attempt}: {each.cause.summary}" for each in latest_two)
+            summary += f". Before it, {count} had failed ({causes})"
+        return summary
+
+    def advice(self, job: JobModel) -> str:
+        return (
+            "Give that attempt to `ticktrace report --attempt` for its findings. The work since"
+            " its last checkpoint was lost."
+        )
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        return {"failed_attempts": [failure.attempt for failure in self.failures]}
+
+
+def detect(job: JobModel) -> Iterator[Restart]:
+    """Yields the failures that this attempt was started after."""
+    failures = job.failures[-MAX_FAILURES:]
+    if not failures:
+        return
+    cause = failures[-1].cause
+    culprits = sorted({culprit for failure in failures for culprit in failure.culprits})
+    yield Restart(
+        failures=failures,
+        culprits=culprits,
+        ranks=sorted({rank for rank, _ in culprits}),
+        hosts=sorted({host for _, host in culprits if host}),
+        steps=cause.steps,
+        since_ns=cause.since_ns,
+        phase=cause.phase,
+        witnesses=cause.witnesses,
+        example=cause.example,
+    )

@@ -1,0 +1,1 @@
+"""Commands that send events to the log themselves, and without brokers also store them."""

@@ -1,0 +1,85 @@
+"""A finding as callers get it."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from ticktrace._shared import selectors
+from ticktrace_analysis.findings import RenderedFinding
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_settings.notation import rfc3339
+
+_MAX_RANKS_EXPORTED = 8
+_YEAR_2000_NS = 946_684_800 * 10**9  # Before it, an imported file counts from a zero of its own.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a job. It has the fields of `ticktrace report --json`.
+
+    Attributes:
+        kind: Such as "straggler" or "hang".
+        severity: "warning" or "critical".
+        summary: What is wrong, in one sentence. It is for people, and its words may change.
+        ranks: The ranks at fault, never those that only waited. Empty with no single culprit.
+        hosts: The hosts at fault.
+        steps: The first and the last step, or None.
+        phase: Such as "backward", or None.
+        holds: Whether it is still so, as of the newest step or heartbeat.
+        evidence: The numbers behind the summary.
+        advice: What to do next.
+        since: When it began, in RFC 3339, or None.
+        export: The command that writes the part of the trace that shows it.
+
+    Example:
+        >>> critical = [each for each in job.findings() if each.severity == "critical"]
+        >>> hosts_to_check = {host for each in critical for host in each.hosts}
+    """
+
+    kind: str
+    severity: str
+    summary: str
+    ranks: list[int]
+    hosts: list[str]
+    steps: list[int] | None
+    phase: str | None
+    holds: bool
+    evidence: dict[str, Any]
+    advice: str
+    since: str | None
+    export: str
+
+
+def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
+    """The part of the trace that shows a finding, by the names of `export`'s flags."""
+    example = {"job": attempt.job, "attempt": finding.attempt or attempt.name}
+    ranks = finding.ranks[:_MAX_RANKS_EXPORTED] + finding.witnesses
+    if ranks:
+        example["ranks"] = selectors.spell([(rank, rank) for rank in ranks])
+    if finding.example:
+        example["steps"] = selectors.spell([finding.example])
+    for flag, time_ns in zip(("since", "until"), finding.example_ns, strict=True):
+        if time_ns is not None and time_ns >= _YEAR_2000_NS:
+            example[flag] = rfc3339(time_ns, "microseconds")
+    return example
+
+
+def to_public(finding: RenderedFinding, example: dict[str, str], flags: list[str]) -> Finding:
+    """`flags` are those with which another command finds the same store."""
+    selection = [f"--{flag}={value}" for flag, value in example.items()]
+    command = ["ticktrace", "export", *flags, *selection, "-o", f"{finding.kind}.pftrace"]
+    since_ns = finding.since_ns or 0
+    return Finding(
+        kind=finding.kind,
+        severity=finding.severity,
+        summary=finding.summary,
+        ranks=finding.ranks,
+        hosts=finding.hosts,
+        steps=list(finding.steps) if finding.steps else None,
+        phase=finding.phase,
+        holds=bool(finding.holds),
+        evidence=finding.evidence,
+        advice=finding.advice,
+        since=rfc3339(since_ns) if since_ns >= _YEAR_2000_NS else None,
+        export=shlex.join(command),
+    )

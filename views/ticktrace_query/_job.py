@@ -1,0 +1,244 @@
+"""One attempt of a job, and everything that can be asked of it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from ticktrace._shared import selectors
+from ticktrace_analysis.findings import BlindSpot
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_query import _comparison, _job_trace, _reading
+from ticktrace_query._arguments import (
+    Names,
+    Numbers,
+    Progress,
+    Time,
+    no_progress,
+    to_patterns,
+    to_query,
+    to_ranges,
+)
+from ticktrace_query._errors import NotFound
+from ticktrace_query._finding import Finding
+from ticktrace_query._job_trace import JobTrace
+from ticktrace_query._report import Report
+from ticktrace_query._step_table import read_steps
+from ticktrace_query._stored_job import StoredJob
+from ticktrace_query._tables import with_warnings
+from ticktrace_schemas.errors import BadInput
+from ticktrace_schemas.status import Status
+from ticktrace_store import selection
+from ticktrace_store.selection import Patterns
+
+
+class Job:
+    """One attempt of a job, as it was when `Traces.job` was called. Call that again for news.
+
+    `ranks` and `steps` arguments take a number, several, a `range`, or text such as "0-3,8".
+    Times are Unix nanoseconds, datetimes, RFC 3339 text, or ages such as "10m".
+
+    Attributes:
+        name: The job's name.
+        attempt: The attempt's name.
+        state: "running", "finished", "failed" or "dead".
+        ranks: The ranks that have a trace, in order.
+        streams: The ids of its processes, captures and imported files, as in `events()["stream"]`.
+        started_ns: When it started, in Unix time.
+        last_seen_ns: The time of its last heartbeat, or of the end of its imported files.
+
+    Example:
+        >>> job = traces.job("llama")
+        >>> print(job.name, job.attempt, job.state, len(job.ranks))
+    """
+
+    def __init__(self, stored: StoredJob, attempt: Attempt, warnings: Sequence[str] = ()) -> None:
+        self.name = attempt.job
+        self.attempt = attempt.name
+        self.state = attempt.state
+        self.ranks = sorted({stream.rank for stream in attempt.streams})
+        self.streams = {stream.stream for stream in attempt.streams}
+        self.started_ns = attempt.started_ns
+        self.last_seen_ns = max(stream.seen_ns for stream in attempt.streams)
+        self._stored = stored
+        self._attempt = attempt
+        self._own_warnings = list(warnings)
+
+    def __str__(self) -> str:
+        return str(self._attempt)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name!r}, attempt {self.attempt!r}, {self.state}>"
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is known so far to make results incomplete, such as a lag or a damaged file.
+
+        Example:
+            >>> for warning in job.warnings:
+            ...     print(warning)
+        """
+        return self._stored.warnings + self._own_warnings
+
+    def steps(self, ranks: Numbers = None, steps: Numbers = None) -> pa.Table:
+        """A row for each finished step of each rank, in the order of the steps and then the ranks.
+
+        The columns are `rank`, `host`, `step`, `start_ns`, `duration_ns`, and the parts that add up
+        to that duration: `data_ns`, `forward_ns`, `backward_ns`, `optimizer_ns`, `graph_ns`,
+        `gc_ns`, `other_ns`, `wait_ns` and `transfer_ns`. A step's duration includes the time since
+        the step before it, but not `pause_ns`: its checkpoints, evaluation and compilation.
+
+        Example:
+            >>> table = job.steps(steps=range(10, 20))
+            >>> table.group_by("rank").aggregate([("backward_ns", "mean")])
+        """
+        rank_ranges = to_ranges("ranks", ranks)
+        step_ranges = to_ranges("steps", steps)
+        table, warnings = read_steps(self._stored, self._attempt, rank_ranges, step_ranges)
+        return self._with_warnings(table, self._attempt.trainers, warnings)
+
+    def events(
+        self,
+        ranks: Numbers = None,
+        steps: Numbers = None,
+        names: Names = None,
+        *,
+        since: Time = None,
+        until: Time = None,
+    ) -> pa.Table:
+        """The matching events, with the store's columns, in the order of their starts.
+
+        In `names`, `*` is any text. An event matches a time range if any part of it is inside.
+        Times are on each host's own clock. The result is in memory, so select from a long job.
+
+        Example:
+            >>> job.events(ranks=2, steps="10-12", names=["forward", "all_*"])
+        """
+        rank_ranges = to_ranges("ranks", ranks)
+        streams = [s for s in self._attempt.streams if selectors.selects(rank_ranges, s.rank)]
+        rows = self._stored.reader.read(replace(to_query(steps, since, until), streams=streams))
+        patterns = to_patterns(names)
+        if patterns is not None:
+            rows = rows.filter(selection.matches(rows["name"], patterns)) if patterns else rows[:0]
+        return self._with_warnings(rows.sort_by("start_ns"), streams)
+
+    def findings(self) -> list[Finding]:
+        """What is wrong with the attempt, worst first. See `blind_spots` before trusting none.
+
+        Example:
+            >>> for finding in job.findings():
+            ...     print(finding.kind, finding.ranks, finding.summary)
+        """
+        return list(self._whole_report.findings)
+
+    def blind_spots(self) -> list[BlindSpot]:
+        """What diagnosis could not see, and what would let it.
+
+        Example:
+            >>> is_healthy = not job.findings() and not job.blind_spots()
+        """
+        return list(self._whole_report.blind_spots)
+
+    def report(
+        self,
+        steps: Numbers = None,
+        *,
+        last: int | None = None,
+        since: Time = None,
+        until: Time = None,
+        progress: Progress = no_progress,
+    ) -> Report:
+        """Diagnoses the attempt, or only some steps, a time, or the `last` so many steps.
+
+        `progress` is called with how many pieces have been read, and how many there are.
+
+        Example:
+            >>> job.report(last=100).findings
+        """
+        if last is not None and last < 1:
+            raise BadInput(f"last is {last}, expected a number from 1")
+        query = to_query(steps, since, until)
+        model, warnings = _reading.read_model(self._stored, self._attempt, query, last, progress)
+        return Report(model, self._stored.settings.flags(), self.warnings + warnings)
+
+    def previous_attempt(self) -> "Job":
+        """The job's attempt that started before this one. Raises `NotFound` if there is none.
+
+        Example:
+            >>> job.previous_attempt().state
+        """
+        earlier = [each for each in self._stored.attempts if each.started_ns < self.started_ns]
+        if not earlier:
+            message = f"job {self.name!r} has no attempt before {self.attempt!r} to compare it with"
+            raise NotFound(message, self.warnings)
+        return Job(self._stored, earlier[-1])
+
+    def compare(self, other: "Job", steps: Numbers = None, rtol: float = 1e-6) -> dict[str, Any]:
+        """This attempt, "a", beside another, "b", as `ticktrace compare --json` prints it.
+
+        It has each one's median step by phase, and the first probe that differs by over `rtol`.
+
+        Example:
+            >>> job.compare(traces.job("llama"))["a"]["median_ms"]
+        """
+        ranges = to_ranges("steps", steps)
+        sides = (self._stored, self._attempt), (other._stored, other._attempt)
+        return _comparison.compare(*sides, ranges, rtol)
+
+    def trace(
+        self,
+        ranks: Numbers = None,
+        steps: Numbers = None,
+        names: Names = None,
+        *,
+        threads: Names = None,
+        since: Time = None,
+        until: Time = None,
+        align: bool = True,
+        captures: Collection[str] | None = None,
+        max_events: int | None = None,
+        fit_events: int | None = None,
+        like_kineto: bool = False,
+    ) -> JobTrace:
+        """The matching events as a trace for Perfetto, as `ticktrace export` selects them.
+
+        Unlike `events`, it also has the ranks' loaders and hosts for the time of the chosen steps.
+
+        Args:
+            align: Put all hosts on one clock.
+            captures: The streams of the only captures to include. Default: all.
+            max_events: Raise `TooMany` as soon as there are more.
+            fit_events: Take only the end of the time, with about so many events.
+            like_kineto: Leave out the hosts' samples, and count time as PyTorch's profiler does.
+
+        Example:
+            >>> job.trace(ranks=[0, 2], steps="10-15").save("trace.pftrace")
+        """
+        streams = _job_trace.streams_to_draw(
+            self._attempt, to_ranges("ranks", ranks), captures, with_hosts=not like_kineto
+        )
+        query = replace(to_query(steps, since, until), streams=streams)
+        if max_events is not None:
+            query = replace(query, most_rows=max_events)
+        warnings = list(self._own_warnings)
+        if fit_events is not None:
+            query, shortened = _job_trace.fit(query, fit_events)
+            warnings += shortened
+        patterns = Patterns(to_patterns(threads) or [], to_patterns(names) or [])
+        base_ns = _job_trace.kineto_base_ns(self._attempt) if like_kineto else None
+        return JobTrace(self._stored, query, patterns, align, base_ns, warnings)
+
+    @cached_property
+    def _whole_report(self) -> Report:
+        return self.report()
+
+    def _with_warnings(
+        self, table: pa.Table, streams: list[Status], more: Sequence[str] = ()
+    ) -> pa.Table:
+        warnings = [*self.warnings, *more, *_reading.expiry_warnings(self._stored, streams)]
+        lost = self._stored.lost_events(streams)
+        if lost:
+            warnings.append(f"{lost:,} events were dropped or are missing")
+        return with_warnings(table, warnings)

@@ -1,0 +1,67 @@
+"""The part of the log that is not in the store yet."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from ticktrace_processors.convert import Convert
+from ticktrace_processors.pair import Pair
+from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.errors import RetryLater
+from ticktrace_schemas.topics import Topic
+from ticktrace_settings import log_choice
+from ticktrace_settings.settings import Settings
+from ticktrace_sinks.traces import TraceSink
+from ticktrace_transport import tail
+from ticktrace_transport.log import Log
+
+_CATCH_UP_SECONDS = 2.0
+
+
+class Tail:
+    """Reads the log's tail once, and notes whatever keeps events from it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.problems: list[str] = []
+        self.warnings: list[str] = []  # each problem, with what it means for the reader
+        self._settings = settings
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        """Each batch that the trace sink has not committed, with the Unix ms of its arrival."""
+        try:
+            if not self._settings.has_log:
+                return
+            for settings in log_choice.feeding(self._settings):
+                with closing(settings.open_log()) as log:
+                    self.check_processors(log)
+                    self._check_store(log)
+                    yield from tail.uncommitted(log, TraceSink.stage)
+        except RetryLater as error:
+            self._note("showing the store alone, which may be minutes behind", str(error))
+
+    def check_processors(self, log: Log) -> None:
+        """Notes the first processor that does not catch up within a moment."""
+        is_embedded = not self._settings.brokers
+        fix = "run `ticktrace serve --drain`" if is_embedded else "is it running?"
+        for processor in (Convert, Pair):
+            # Workers on the embedded log come and go, and may leave a tick or a sweep behind.
+            if is_embedded and not tail.has_events(log, processor.stage, processor.topic):
+                continue
+            lag = tail.lag_after(log, processor.stage, processor.topic, _CATCH_UP_SECONDS)
+            if lag:
+                self._note("events are missing", f"{processor.stage} lags by {lag} records; {fix}")
+                return
+
+    def _check_store(self, log: Log) -> None:
+        settings = self._settings
+        if not settings.brokers or settings.open_store().names("streams"):
+            return
+        if any(each.offset for each in log.checkpoints(TraceSink.stage, Topic.TIMELINE)):
+            problem = (
+                f"the trace sink has committed, but {settings.store} is empty;"
+                " set TICKTRACE_STORE to the sink's store"
+            )
+            self._note("events may be missing", problem)
+
+    def _note(self, consequence: str, problem: str) -> None:
+        self.problems.append(problem)
+        self.warnings.append(f"{consequence}: {problem}")

@@ -1,0 +1,113 @@
+"""The sentences of a report that the terminal, the page and `top` share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ticktrace._shared import selectors
+from ticktrace_query import Finding, Report
+from ticktrace_reports.text import some_of
+
+NOTHING_SEEN = "No findings in what could be seen, but there are blind spots:"
+
+_MAX_RANGES_SPELLED = 4
+_MAX_PIPELINES = 4
+_MAX_HOSTS = 8
+_MAX_FRAMES = 6
+_SHOWN_ELSEWHERE = ("pattern", "state", "stack", "pass", "last_pass", "failed_attempts")
+
+
+def steps_read(report: Report) -> str:
+    """Such as "steps 0-10,90-100", or "400 steps in 10 passes"."""
+    numbers = report.step_numbers
+    if not len(numbers):
+        return "no steps"
+    passes = 1 + int((np.diff(numbers) < 0).sum())
+    if passes > 1:
+        return f"{len(numbers):,} steps in {passes:,} passes"
+    ranges = 1 + int((np.diff(numbers) > 1).sum())
+    if 1 < ranges <= _MAX_RANGES_SPELLED:
+        return f"steps {selectors.spell([(number, number) for number in numbers.tolist()])}"
+    return f"steps {numbers[0]}-{numbers[-1]}"
+
+
+def verdict(report: Report) -> str:
+    """The line that follows the findings, and leads to the blind spots. It may be empty."""
+    if not report.blind_spots:
+        return "" if report.findings else "No findings."
+    return "Blind spots:" if report.findings else NOTHING_SEEN
+
+
+def ranks_to_show(content: dict[str, Any], limit: int) -> list[dict[str, Any]]:
+    """Some rows of `by_rank`: ranks that findings name, and those that wait most and least."""
+    by_wait = sorted(content["by_rank"], key=lambda row: row["mean_ms"].get("wait", 0))
+    named_ranks = {rank for each in content["findings"] for rank in each["ranks"][: limit // 4]}
+    named = [row for row in by_wait if row["rank"] in named_ranks]
+    longest_waits = by_wait[-limit // 4 :]
+    distinct = {row["rank"]: row for row in named + longest_waits + by_wait}
+    return sorted(list(distinct.values())[:limit], key=lambda row: row["rank"])
+
+
+def input_lines(content: dict[str, Any]) -> Iterator[str]:
+    """Sentences about the input queues, MindData's pipelines and the hosts' CPUs."""
+    for name, queue in content["queues"].items():
+        yield (
+            f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"
+            f" {queue['full']:,} full."
+        )
+    named = {rank for finding in content["findings"] for rank in finding["ranks"]}
+    named_first = sorted(content["input_pipelines"], key=lambda each: each["rank"] not in named)
+    yield from map(_pipeline_line, named_first[:_MAX_PIPELINES])
+    loads = content["cpu_busy_percent"]
+    if loads:
+        busiest = max(loads, key=loads.get)
+        among_others = ", the busiest host" if len(loads) > 1 else ""
+        yield f"The CPU is {loads[busiest]}% busy on {busiest}{among_others}."
+
+
+def details(finding: Finding) -> dict[str, str]:
+    """By label, the lines that follow a finding's summary."""
+    evidence = finding.evidence
+    numbers = [
+        f"{name}={_plain(value)}"
+        for name, value in evidence.items()
+        if name not in _SHOWN_ELSEWHERE
+    ]
+    which_passes = passes(evidence)
+    lines = {
+        "Hosts": some_of(finding.hosts, _MAX_HOSTS),
+        "Since": finding.since or "",
+        "Pass": f"{which_passes}. Step numbers begin again in each pass." if which_passes else "",
+        "Evidence": " ".join(numbers),
+        "Stack": " < ".join(map(str, evidence.get("stack", [])[:_MAX_FRAMES])),
+        "Advice": finding.advice,
+    }
+    return {label: line for label, line in lines.items() if line}
+
+
+def passes(evidence: dict[str, Any]) -> str:
+    """A finding's passes, such as "3" or "2 to 4". Empty unless step numbers begin again."""
+    ends = dict.fromkeys(str(evidence[key]) for key in ("pass", "last_pass") if key in evidence)
+    return " to ".join(ends)
+
+
+def _pipeline_line(pipeline: dict[str, Any]) -> str:
+    usages = [f"{each['name']} {each['queue_usage']:.0%}" for each in pipeline["operators"][::-1]]
+    facts = {
+        "getting a batch takes {} ms": pipeline["mean_get_ms"],
+        "the operators' queues are filled to {}": ", ".join(usages) or None,
+        "the bottleneck is {}": " and ".join(pipeline["bottlenecks"]) or None,
+        "the slowest stage is {}": pipeline["stage"],
+        "the CPU is {}% busy": pipeline["cpu_busy_percent"],
+    }
+    known = "; ".join(fact.format(value) for fact, value in facts.items() if value is not None)
+    return f"MindData on rank {pipeline['rank']}: {known or 'only its device queue is known'}."
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return "(" + ",".join(f"{key}={item}" for key, item in value.items()) + ")"
+    if isinstance(value, str) and " " in value:
+        return f'"{value}"'
+    return f"{value:g}" if isinstance(value, float) else str(value)
