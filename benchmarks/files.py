@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import processes
 from benchmarks.report import Row, ratios, spread
-from ticktrace_store.files import Files
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
@@ -28,7 +28,7 @@ def rows():
     with tempfile.TemporaryDirectory() as folder:
         flags = "--ranks=8", "--spans=200", "--step-seconds=0.2", "--seconds=60", "--fast"
         processes.output(processes.environment(folder, files="none"), "loadgen", *flags)
-        reader = JobReader(Files(f"{folder}/store"), "loadgen", [])
+        reader = JobReader(StoreFiles(f"{folder}/store"), "loadgen", [])
         trace = Trace(reader.read(Query(list(reader.streams.values()))), reader.streams)
         stored = sum(path.stat().st_size for path in Path(folder, "store").rglob("*.*"))
     count = len(trace.rows)

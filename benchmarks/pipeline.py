@@ -19,7 +19,7 @@ from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import Settings
-from ticktrace_transport.log import Entry
+from ticktrace_transport.log import LogEntry
 
 RANKS, BATCHES, EVENTS_PER_BATCH, SPANS_PER_STEP = 8, 25, 10_000, 50
 RUNS, EVENTS = 3, RANKS * BATCHES * EVENTS_PER_BATCH
@@ -38,18 +38,18 @@ def raw_batch(rank, number, random):
     events["start"] = anchor["tick"] + np.sort(random.integers(2_500_000_000, size=size))
     events["payload"] = events["start"] + random.integers(1000, 200_000, size=size, dtype=np.uint64)
     events["step"] = events["index"] // SPANS_PER_STEP
-    events["kind"], events["category"] = tables.Kind.SPAN, STRINGS.index("model")
+    events["kind"], events["category"] = tables.EventKind.SPAN, STRINGS.index("model")
     events["name"] = STRINGS.index(NAMES[0]) + events["index"] % len(NAMES)
     events["args"] = random.choice([STRINGS.index(args) for args in ARGS], size)
     stream = {"id": rank + 1, "rank": rank, "job": 1, "host": 2, "events": first + size}
-    stream |= {"state": tables.State.RUNNING, "origin_ns": 1_800_000_000 * 10**9}
-    thread = tables.one(tables.THREAD, {"pid": 100 + rank, "tid": 100 + rank})
+    stream |= {"state": tables.StreamState.RUNNING, "origin_ns": 1_800_000_000 * 10**9}
+    thread = tables.single_row(tables.THREAD, {"pid": 100 + rank, "tid": 100 + rank})
     return Batch(
         STRINGS,
-        tables.one(tables.STREAM, stream),
+        tables.single_row(tables.STREAM, stream),
         thread,
         Columns.of(events),
-        tables.one(tables.ANCHOR, anchor),
+        tables.single_row(tables.ANCHOR, anchor),
     )
 
 
@@ -64,7 +64,7 @@ def measure(brokers):
             for number in range(BATCHES):
                 log.append(
                     [
-                        Entry(Topic.RAW, rank % partitions, value)
+                        LogEntry(Topic.RAW, rank % partitions, value)
                         for rank in range(RANKS)
                         for value in codec.encode(Topic.RAW, raw_batch(rank, number, random))
                     ]
@@ -74,7 +74,7 @@ def measure(brokers):
         for worker in (wiring.convert(settings), wiring.pair(settings), sink):
             start = time.process_time()
             worker.run(threading.Event(), drain=True)
-            seconds[worker.stats.stage] = time.process_time() - start
+            seconds[worker.stats.stage_name] = time.process_time() - start
         stored = pyarrow.dataset.dataset(f"{settings.store}/events").to_table(["rank", "index"])
     assert len(stored) == len(stored.group_by(["rank", "index"]).aggregate([])) == EVENTS
     return seconds

@@ -7,7 +7,7 @@ import typer
 
 import ticktrace
 from ticktrace._shared.capture_settings import CaptureSettings
-from ticktrace.integrations._hooks import NAMES as HOOKS
+from ticktrace.integrations._hooks import HOOK_NAMES as HOOKS
 from ticktrace_analysis import blind_spots, rules
 from ticktrace_cli.main import app
 from ticktrace_schemas.metrics import CATALOGUE

@@ -38,7 +38,8 @@ def suspects(launch: list[Attempt], now_ns: int) -> list[Suspect]:
 
 def _has_died(attempt: Attempt, now_ns: int) -> bool:
     return any(
-        stream.has_died or (not stream.ended and now_ns - stream.heard_ns > SILENT_SECONDS * 1e9)
+        stream.has_died
+        or (not stream.has_ended and now_ns - stream.received_ns > SILENT_SECONDS * 1e9)
         for stream in attempt.processes
     )
 
@@ -63,7 +64,7 @@ def _lost_host(job: JobModel) -> RenderedFinding | None:
     silent = [
         state
         for state in job.rank_states.values()
-        if not state.stream.ended and state.silence_seconds > _CLEARLY_EARLIER_NS / 1e9
+        if not state.stream.has_ended and state.silence_seconds > _CLEARLY_EARLIER_NS / 1e9
     ]
     if job.dead_ranks:
         before_ns = min(state.stream.seen_ns for state in job.dead_ranks) - _CLEARLY_EARLIER_NS

@@ -13,8 +13,8 @@ from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_schemas.rows import Flag
-from ticktrace_schemas.status import OpenSpan, Status
+from ticktrace_schemas.rows import EventFlag
+from ticktrace_schemas.status import OpenSpan, StreamStatus
 
 HOST_RANKS, EPOCH_NS = 8, 1_800_000_000 * 10**9
 _ORDER = ("data", "forward", "gc", "backward", "optimizer", "checkpoint")
@@ -120,7 +120,7 @@ class Simulation:
                 free = np.maximum(ready.reshape(-1, width).max(axis=1).repeat(width), free)
                 free = free + 0.08 / buckets * chance.lognormal(0, 0.1)
                 end = free + chance.exponential(0.0005, plan.ranks)
-                flags = Flag.RANGE * has_buckets
+                flags = EventFlag.RANGE * has_buckets
                 self._add(
                     "all_reduce", "collective", step, ready, end, arguments(seq + bucket), flags
                 )
@@ -221,7 +221,7 @@ class Simulation:
             spans = [OpenSpan(*what, next(starts), plan.onset, 1, "", 0) for what in opened]
             state = "dead" if is_culprit and plan.fault == "death" else "running"
             seen += 1 + (0 if state == "dead" else 5 + 12e9 / self._unit_ns)
-        return Status(
+        return StreamStatus(
             *(f"{rank:016x}", "job", "1", rank, plan.ranks, f"host-{self._hosts[rank]}", "", 1),
             *("trainer", state, False, int(self.on_clock(0, rank)), int(self.on_clock(seen, rank))),
             *(1, 1000 * (is_culprit and plan.fault == "lost events"), 0, plan.onset),

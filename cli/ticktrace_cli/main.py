@@ -31,7 +31,7 @@ from ticktrace_cli.commands import (
     web,
 )
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_transport.stats import Stopped
+from ticktrace_transport.stats import WorkerStopped
 
 app = typer.Typer(
     help="An always-on tracer for distributed training. Start with `ticktrace demo`.",
@@ -87,7 +87,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # Imports, pairing and exports hold many objects and make few cycles.
     try:
         app(prog_name="ticktrace")
-    except (BadInput, RetryLater, Stopped, OSError) as error:
+    except (BadInput, RetryLater, WorkerStopped, OSError) as error:
         for note in getattr(error, "__notes__", ()):
             console.say(note)
         console.say(str(error))

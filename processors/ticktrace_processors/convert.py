@@ -14,7 +14,7 @@ from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barrier, Flush
 from ticktrace_schemas.packing import PackedBatch, unpack
-from ticktrace_schemas.rows import Array, Kind
+from ticktrace_schemas.rows import Array, EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
@@ -24,7 +24,7 @@ _MAX_ASSUMED_SPREAD = 8  # partitions; this bounds how much is converted at once
 class Convert(Stage):
     """Converts raw batches for `timeline`, and sends the halves of flows to `halves` as well."""
 
-    stage = "convert"
+    name = "convert"
     topic = Topic.RAW
 
     def __init__(
@@ -62,7 +62,7 @@ class Convert(Stage):
         if len(records) > 1:
             batch = batch.with_distinct_strings()
         kinds = batch.events["kind"]
-        halves = np.flatnonzero((kinds == Kind.FLOW_START) | (kinds == Kind.FLOW_END))
+        halves = np.flatnonzero((kinds == EventKind.FLOW_START) | (kinds == EventKind.FLOW_END))
         return [
             *routing.to_timeline(batch, self._timeline_partitions),
             *routing.to_halves(batch, halves, self._halves_partitions),
@@ -88,11 +88,11 @@ def convert(raw: Batch) -> Batch:
     anchors = raw.anchors
     kinds = raw_events["kind"]
     payloads = raw_events["payload"]  # What a payload is depends on the event's kind.
-    if (kinds == Kind.FLOW).any():
+    if (kinds == EventKind.FLOW).any():
         raise BadRecord("a raw batch has a paired flow")
     if not anchors["rate_ticks"].all():
         raise BadRecord("an anchor has a rate of zero ticks")
-    origins_ns = raw.for_each_event(raw.streams["origin_ns"])
+    origins_ns = raw.per_event(raw.streams["origin_ns"])
 
     def unix_ns(ticks: Array, anchor_rows: Array) -> Array:
         monotonic_ns = look_up(anchors["monotonic_ns"], anchor_rows)
@@ -106,7 +106,7 @@ def convert(raw: Batch) -> Batch:
             rate_ticks=look_up(anchors["rate_ticks"], anchor_rows),
         )
 
-    is_span = kinds == Kind.SPAN
+    is_span = kinds == EventKind.SPAN
     start_ns = unix_ns(raw_events["start"], raw_events["start_anchor"])
     end_ns = unix_ns(
         np.where(is_span, payloads, raw_events["start"]),
@@ -114,8 +114,8 @@ def convert(raw: Batch) -> Batch:
     )
 
     # Multiplying by a mask zeroes the other rows, and is quicker than `np.where`.
-    is_flow_end = kinds == Kind.FLOW_END
-    has_value = (kinds == Kind.COUNTER) | (kinds == Kind.PROBE)
+    is_flow_end = kinds == EventKind.FLOW_END
+    has_value = (kinds == EventKind.COUNTER) | (kinds == EventKind.PROBE)
     links = payloads * is_flow_end
     values = (payloads * has_value).view(np.float64)
     if len(links) and links.max() > rows.MAX_INDEX:

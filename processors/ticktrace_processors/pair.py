@@ -19,9 +19,9 @@ from ticktrace_processors import routing
 from ticktrace_processors.matcher import Half, Matcher
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Sweep, Tick
+from ticktrace_schemas.messages import EVERY_JOB, BarrierTracker, Flush, Sweep, Tick
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_schemas.rows import Array, EventFlag, EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
@@ -34,7 +34,7 @@ _MIN_SWEEP_INTERVAL_MS = 1000
 
 
 @dataclass(frozen=True)
-class Limits:
+class PairLimits:
     """How long `pair` waits for halves, and how many it holds."""
 
     grace_seconds: float  # how long an end waits for a better start, once it has one
@@ -61,7 +61,7 @@ class _PartitionState:
 
     matcher: Matcher
     held: deque[_HeldRecord] = field(default_factory=deque)  # oldest first
-    barriers: Barriers = field(default_factory=Barriers)
+    barriers: BarrierTracker = field(default_factory=BarrierTracker)
     weight: int = 0  # of all that is held
     last_append_ms: int = 0  # the last record's append time
     is_replaying: bool = False  # whether that record was a repeat
@@ -97,11 +97,15 @@ class _PartitionState:
 class Pair(Stage):
     """Holds the halves of flows for a while, and sends each pair to `timeline` as one flow."""
 
-    stage = "pair"
+    name = "pair"
     topic = Topic.HALVES
 
     def __init__(
-        self, raw_partitions: int, halves_partitions: int, timeline_partitions: int, limits: Limits
+        self,
+        raw_partitions: int,
+        halves_partitions: int,
+        timeline_partitions: int,
+        limits: PairLimits,
     ) -> None:
         self._raw_partitions = raw_partitions
         self._halves_partitions = halves_partitions
@@ -126,9 +130,9 @@ class Pair(Stage):
                     state.release_oldest()
             elif isinstance(message, Flush) and state.barriers.completes(message):
                 state.skip_grace(message.job)
-                if not delivery.repeat:
+                if not delivery.is_repeat:
                     barriers += self._forward_flush(message, delivery.partition)
-            if state.held and state.sweep_due_ms <= state.now_ms and not delivery.repeat:
+            if state.held and state.sweep_due_ms <= state.now_ms and not delivery.is_repeat:
                 barriers += self._start_sweep(state, delivery)
         return self._take_flows() + barriers
 
@@ -148,7 +152,7 @@ class Pair(Stage):
             state.skip_grace(EVERY_JOB)
         return self._take_flows()
 
-    def held(self, partition: int) -> int | None:
+    def oldest_held_offset(self, partition: int) -> int | None:
         """Returns the offset of the oldest record whose halves are held."""
         state = self._states.get(partition)
         return state.held[0].offset if state and state.held else None
@@ -179,21 +183,21 @@ class Pair(Stage):
             silence_ms = min(silence_ms, _MAX_SILENCE_MS)
         state.now_ms += silence_ms
         state.last_append_ms = delivery.time_ms
-        state.is_replaying = delivery.repeat
+        state.is_replaying = delivery.is_repeat
         state.last_active_at = time.monotonic()
         state.matcher.advance(state.now_ms)
 
     def _hold(self, state: _PartitionState, delivery: Delivery, batch: Batch) -> None:
         """Holds a batch's halves, and evicts the oldest records if that exceeds the cap."""
-        halves = _halves_in(batch, is_repeat=delivery.repeat)
+        halves = _halves_in(batch, is_repeat=delivery.is_repeat)
         for half in halves:
             state.matcher.add(half, state.now_ms)
-        weight = max(len(halves), batch.size() // _BYTES_PER_HALF, 1)
+        weight = max(len(halves), batch.size_bytes() // _BYTES_PER_HALF, 1)
         expires_ms = state.now_ms + self._window_ms
         state.held.append(_HeldRecord(delivery.offset, expires_ms, weight, halves))
         state.weight += weight
         while state.weight > self._limits.max_halves:
-            if not delivery.repeat:
+            if not delivery.is_repeat:
                 self._evicted += len(state.held[0].halves)
             state.release_oldest()
 
@@ -223,19 +227,19 @@ class Pair(Stage):
 
 def _halves_in(batch: Batch, is_repeat: bool) -> list[Half]:
     events = batch.events
-    is_relay = (events["flags"] & Flag.RELAY) > 0
+    is_relay = (events["flags"] & EventFlag.RELAY) > 0
     orders = zip(
         events["start_ns"].tolist(),
         is_relay.tolist(),
-        batch.for_each_event(batch.streams["id"]).tolist(),
+        batch.per_event(batch.streams["id"]).tolist(),
         events["index"].tolist(),
         strict=True,
     )
     by_row = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)
     return [
-        Half(key, kind == Kind.FLOW_END, order, batch, row, is_repeat)
+        Half(key, kind == EventKind.FLOW_END, order, batch, row, is_repeat)
         for row, (key, kind, order) in enumerate(by_row)
-        if kind in (Kind.FLOW_START, Kind.FLOW_END)
+        if kind in (EventKind.FLOW_START, EventKind.FLOW_END)
     ]
 
 
@@ -247,13 +251,13 @@ def _flow_batch(pairs: list[tuple[Half, Half]]) -> Batch:
     ends = batch.events.take(positions[1::2])
     latencies_ns = ends["start_ns"] - starts["start_ns"]
     flows = ends.replace(
-        kind=np.full(len(ends), Kind.FLOW),
+        kind=np.full(len(ends), EventKind.FLOW),
         index=ends["link"],
         link=starts["index"],
         start_ns=starts["start_ns"],
         duration_ns=latencies_ns,
         peer_thread=starts["thread"],
-        flags=np.where(latencies_ns < 0, Flag.SKEWED, 0),
+        flags=np.where(latencies_ns < 0, EventFlag.SKEWED, 0),
     )
     return replace(batch, events=flows)
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
-from ticktrace_schemas.rows import Array, Flag, State
+from ticktrace_schemas.batch import Batch, StringTable
+from ticktrace_schemas.rows import Array, EventFlag, StreamState
 from ticktrace_schemas.stage import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
 
-_SCOPE_FLAGS = Flag.RANK_SCOPE | Flag.STREAM_SCOPE
+_SCOPE_FLAGS = EventFlag.RANK_SCOPE | EventFlag.STREAM_SCOPE
 
 
 def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
@@ -24,16 +24,16 @@ def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
         for job, rank in batch.streams[["job", "rank"]].tolist()
     ]
     destinations = _job_numbers(batch) * partitions + stream_partitions
-    is_reported = batch.streams["state"] != State.UNREPORTED
+    is_reported = batch.streams["state"] != StreamState.UNREPORTED
     if (destinations == destinations[0]).all() and is_reported.all():
         yield Output(Topic.TIMELINE, int(destinations[0]) % partitions, batch)
         return
 
-    events = rows.groups(batch.for_each_event(destinations))
+    events = rows.positions_by_key(batch.per_event(destinations))
     reported_rows = np.flatnonzero(is_reported)
     reports = {
         destination: reported_rows[positions]
-        for destination, positions in rows.groups(destinations[reported_rows]).items()
+        for destination, positions in rows.positions_by_key(destinations[reported_rows]).items()
     }
     no_events = np.zeros(0, int)
     for destination in sorted(events.keys() | reports.keys()):
@@ -46,11 +46,11 @@ def to_halves(batch: Batch, positions: Array, partitions: int) -> Iterator[Outpu
     if not len(positions):
         return
     halves = batch.select(positions)
-    halves.streams["state"] = State.UNREPORTED
-    destinations = halves.for_each_event(_job_numbers(halves)) * partitions
+    halves.streams["state"] = StreamState.UNREPORTED
+    destinations = halves.per_event(_job_numbers(halves)) * partitions
     if partitions > 1:
         destinations += [partition_of("\0".join(key), partitions) for key in flow_keys(halves)]
-    for destination, events in rows.groups(destinations).items():
+    for destination, events in rows.positions_by_key(destinations).items():
         yield Output(Topic.HALVES, destination % partitions, halves.select(events))
 
 
@@ -61,8 +61,8 @@ def flow_keys(batch: Batch) -> list[tuple[str, ...]]:
     prefixes = [
         {
             0: (strings[job], strings[attempt], "job"),
-            Flag.RANK_SCOPE: (strings[job], strings[attempt], f"rank {rank}"),
-            Flag.STREAM_SCOPE: (strings[job], strings[attempt], f"stream {stream}"),
+            EventFlag.RANK_SCOPE: (strings[job], strings[attempt], f"rank {rank}"),
+            EventFlag.STREAM_SCOPE: (strings[job], strings[attempt], f"stream {stream}"),
             _SCOPE_FLAGS: (strings[job], strings[attempt], f"stream {stream}"),
         }
         for job, attempt, rank, stream in batch.streams[["job", "attempt", "rank", "id"]].tolist()
@@ -84,5 +84,5 @@ def flow_keys(batch: Batch) -> list[tuple[str, ...]]:
 
 def _job_numbers(batch: Batch) -> Array:
     """Returns for each stream a small number, which is the same for the streams of one job."""
-    number_of = Strings()
+    number_of = StringTable()
     return np.array([number_of(batch.strings[job]) for job in batch.streams["job"].tolist()])

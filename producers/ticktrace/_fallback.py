@@ -75,7 +75,7 @@ class _MappedRing:
         self.flow_ends = 0
         self.serial = 0
         self.next_shipper_check_ns = 0
-        self.free_slots = list(reversed(range(layout.SLOTS)))
+        self.free_slots = list(reversed(range(layout.SLOT_COUNT)))
         self.lock = RLock()
         self.is_busy = False
         self.thread = _local()

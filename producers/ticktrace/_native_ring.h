@@ -30,7 +30,7 @@ typedef struct {
     uint64_t role;
     uint64_t state;
     uint64_t names_size;
-    uint64_t flush_asked;
+    uint64_t flush_requested;
 
     /* The shipper's cache line. */
     uint64_t tail;
@@ -67,10 +67,10 @@ _Static_assert(sizeof(Event) == 48 && sizeof(Slot) == 256, "the layout is a stor
 enum {
     HEADER_SIZE = 4096,
     ANCHORS_SIZE = 2048 * 32,
-    SLOTS = 512,
+    SLOT_COUNT = 512,
     NAMES_CAPACITY = 256 << 10,
     SLOTS_AT = HEADER_SIZE + ANCHORS_SIZE,
-    EVENTS_AT = SLOTS_AT + SLOTS * sizeof(Slot) + NAMES_CAPACITY,
+    EVENTS_AT = SLOTS_AT + SLOT_COUNT * sizeof(Slot) + NAMES_CAPACITY,
 };
 enum { SLOTS_KEPT_FROM_RANGES = 64, NO_SLOT = -1 };
 enum { KIND_SPAN = 1, KIND_FLOW_END = 6 };
@@ -100,7 +100,7 @@ static struct {
     uint32_t text_head;
     int uses_hardware_counter;
     int free_count;
-    uint16_t free_slots[SLOTS];
+    uint16_t free_slots[SLOT_COUNT];
 } ring = {.generation = 1};
 
 static inline uint64_t read_tick(void)
@@ -141,9 +141,9 @@ static int map_ring(int fd, size_t size)
     ring.flow_ends = 0;
     ring.text_head = 0;
     /* The lowest slots are used first, and _ring.py looks for open spans in those alone. */
-    for (int i = 0; i < SLOTS; i++)
-        ring.free_slots[i] = SLOTS - 1 - i;
-    ring.free_count = SLOTS;
+    for (int i = 0; i < SLOT_COUNT; i++)
+        ring.free_slots[i] = SLOT_COUNT - 1 - i;
+    ring.free_count = SLOT_COUNT;
     return 0;
 }
 

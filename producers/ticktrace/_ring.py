@@ -41,11 +41,11 @@ class ProcessRing:
         stem = os.path.join(folder, stream_id)
         self.path = f"{stem}.ring"
         # The kernel drops a lockf when its process dies, and children do not inherit it.
-        self._lock_fd = ring_folder.create(folder, f"{stream_id}.lock", os.O_EXCL)
+        self._lock_fd = ring_folder.open_private(folder, f"{stream_id}.lock", os.O_EXCL)
         try:
             self._lock_status = os.fstat(self._lock_fd)
             fcntl.lockf(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fd = ring_folder.create(folder, f"{stream_id}.new", os.O_EXCL)
+            fd = ring_folder.open_private(folder, f"{stream_id}.new", os.O_EXCL)
             try:
                 wanted_events = _SMALL_RING_EVENTS if is_small else _DEFAULT_EVENTS
                 size = self._format(fd, identity, wanted_events)

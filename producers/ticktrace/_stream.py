@@ -41,7 +41,10 @@ class ProcessStream:
 
     def __init__(self, identity: dict[str, object], is_small: bool) -> None:
         self.identity = identity
-        self.description = {**identity, **process_identity.hints()}  # for its ring and its captures
+        self.description = {
+            **identity,
+            **process_identity.grouping_hints(),
+        }  # for its ring and its captures
         self.name_refs: dict[str, int] = {}  # each name's offset in the ring's table
         self.seq_counters: dict[object, Iterator[int]] = {}  # of collectives, by (group, ranks)
 
@@ -342,7 +345,9 @@ def init(
     """
     if is_disabled():
         return
-    process_identity.give({"job": job, "rank": rank, "world_size": world_size, "attempt": attempt})
+    process_identity.set_overrides(
+        {"job": job, "rank": rank, "world_size": world_size, "attempt": attempt}
+    )
     stream = process.stream
     if stream is None or stream.identity != process_identity.identity():
         process.restart()
@@ -366,7 +371,7 @@ def flush(timeout: float | None = 5.0) -> bool:
     head = header[layout.HEAD]
     stream.ensure_shipper()
     while header[layout.FLUSH_DONE] < token or header[layout.TAIL] < head:
-        header[layout.FLUSH_ASKED] = max(token, header[layout.FLUSH_ASKED])
+        header[layout.FLUSH_REQUESTED] = max(token, header[layout.FLUSH_REQUESTED])
         if timeout is not None and time.monotonic() - start_seconds >= timeout:
             return False
         time.sleep(_FLUSH_POLL_SECONDS)

@@ -45,22 +45,22 @@ _DAMAGE_ERRORS = (
 
 
 @dataclass
-class Unpacked:
+class UnpackedArchive:
     """An archive, and the temporary folder that has its files."""
 
     archive: Path
     folder: Path
-    left_out: list[str] = field(default_factory=list)  # each member's name, with the reason
+    skipped_members: list[str] = field(default_factory=list)  # each member's name, with the reason
 
-    def shown(self, text: object) -> str:
+    def with_archive_path(self, text: object) -> str:
         """Rewrites a path or a message to name the archive instead of the temporary folder."""
         return str(text).replace(str(self.folder), str(self.archive))
 
 
-def is_one(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
     """Whether this is a zip or a tar archive, gzipped or not. False if it cannot be read."""
     with suppress(BadInput):
-        return has_magic(files.head(path, tarfile.BLOCKSIZE))
+        return has_magic(files.read_head(path, tarfile.BLOCKSIZE))
     return False
 
 
@@ -70,25 +70,27 @@ def has_magic(head: bytes) -> bool:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[Unpacked]:
+def unpacked(path: Path) -> Iterator[UnpackedArchive]:
     """Unpacks an archive until the block ends. Raises BadInput if it is damaged or too large."""
     with tempfile.TemporaryDirectory(prefix="ticktrace-") as scratch:
         # The folder has the archive's name, which may tell the rank and the host.
         name = _SUFFIX.sub("", path.name).strip(".") or "archive"
-        result = Unpacked(path, Path(scratch, "unpacked", name))
+        result = UnpackedArchive(path, Path(scratch, "unpacked", name))
         result.folder.mkdir(parents=True)
         with files.open_file(path) as file:
             try:
                 _Unpacker(result).unpack(file)
             except _DAMAGE_ERRORS as error:
-                raise BadInput(f"{path}: it cannot be unpacked: {result.shown(error)}") from None
+                raise BadInput(
+                    f"{path}: it cannot be unpacked: {result.with_archive_path(error)}"
+                ) from None
         yield result
 
 
 class _Unpacker:
     """Writes one archive's files. It counts a member's size before it writes any of it."""
 
-    def __init__(self, result: Unpacked) -> None:
+    def __init__(self, result: UnpackedArchive) -> None:
         self._result = result
         archive_bytes = result.archive.stat().st_size
         self._max_bytes = max(MAX_EXPANSION_RATIO * archive_bytes, ALWAYS_ALLOWED_BYTES)
@@ -140,11 +142,11 @@ class _Unpacker:
         """Returns where to write a member, or None to skip it. Leading slashes are dropped."""
         parts = PurePosixPath(name.lstrip("/")).parts
         if not is_regular:
-            self._result.left_out.append(f"{name}: it is a link or a special file")
+            self._result.skipped_members.append(f"{name}: it is a link or a special file")
         elif ".." in parts:
-            self._result.left_out.append(f'{name}: its path has ".."')
+            self._result.skipped_members.append(f'{name}: its path has ".."')
         elif len(parts) > _MAX_DEPTH:
-            self._result.left_out.append(f"{name}: its path has over {_MAX_DEPTH} parts")
+            self._result.skipped_members.append(f"{name}: its path has over {_MAX_DEPTH} parts")
         elif "__MACOSX" not in parts:
             return self._result.folder.joinpath(*parts)
         return None

@@ -49,7 +49,7 @@ def find_anchor(path: Path) -> dict[str, int]:
                 raise BadInput(f"{path}: its calibration is unusable: {error}") from None
     raise BadInput(
         f"{path}: its times are counter values, and there is no host/host_start.log or"
-        f" PROF_*/host/host_start.log in {folders.root(path)} to convert them with"
+        f" PROF_*/host/host_start.log in {folders.profile_root(path)} to convert them with"
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_importers import calibration
 from ticktrace_importers.chrome_events import ChromeEvents
 from ticktrace_importers.json_stream import JsonReader
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.values import BadValue, to_int, to_ns, to_text
 from ticktrace_schemas.errors import BadInput
 
@@ -15,7 +15,7 @@ TOP_LEVEL_KEYS = ("traceEvents", "distributedInfo", "baseTimeNanoseconds", "host
 """The top-level keys that are read. Others, such as `stackFrames`, can be most of a file."""
 
 
-def read(path: Path, reader: JsonReader, recording: Recording) -> bool:
+def read(path: Path, reader: JsonReader, recording: ParsedFile) -> bool:
     """Reads a Chrome trace into the recording.
 
     Returns False for JSON of another kind, whose content is then in `reader.fields`.
@@ -41,7 +41,7 @@ def read(path: Path, reader: JsonReader, recording: Recording) -> bool:
     return True
 
 
-def _read_top_level_fields(fields: dict[str, Any], recording: Recording) -> None:
+def _read_top_level_fields(fields: dict[str, Any], recording: ParsedFile) -> None:
     info = fields.get("distributedInfo")
     if type(info) is dict:
         recording.rank = _distributed_number(info, "rank", default=recording.rank)

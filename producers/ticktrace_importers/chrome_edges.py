@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ticktrace_importers.edge_sorter import Edge, EdgeSorter
-from ticktrace_importers.entries import Entry
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.entries import ChromeEntry
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import ZERO_TICK, EventRow, to_ticks
 from ticktrace_importers.values import MAX_NAME_CHARACTERS, to_int, to_json, to_text
-from ticktrace_schemas.rows import Flag, Kind
+from ticktrace_schemas.rows import EventFlag, EventKind
 
 _FLOW_PHASES = frozenset("stf")  # start, relay ("step" in Chrome's terms) and finish
 _THREAD_PHASES = frozenset("BE")  # begin and end, matched by their thread
@@ -24,14 +24,14 @@ EDGE_PHASES = _FLOW_PHASES | _THREAD_PHASES | _ASYNC_PHASES
 class EdgeMatcher:
     """Collects edges while a file is read, and at its end adds their spans and flow halves."""
 
-    def __init__(self, recording: Recording, encode_args: Callable[[dict[str, Any]], str]) -> None:
+    def __init__(self, recording: ParsedFile, encode_args: Callable[[dict[str, Any]], str]) -> None:
         """`encode_args` turns arguments into JSON of a size that a record can hold."""
         self._recording = recording
         self._encode_args = encode_args
         self._flow_edges = EdgeSorter()
         self._span_edges = EdgeSorter()
 
-    def add(self, events: Iterable[tuple[Entry, int, int, int, str, str, str]]) -> None:
+    def add(self, events: Iterable[tuple[ChromeEntry, int, int, int, str, str, str]]) -> None:
         """Collects the edges of entries that have one of EDGE_PHASES or a `bind_id`.
 
         Each entry comes with its ns, thread, step, name, category and arguments.
@@ -93,17 +93,19 @@ class EdgeMatcher:
         columns = {name: edges[name] for name in ("thread", "step", "name", "category", "args")}
         columns["key"] = [group[:MAX_NAME_CHARACTERS] for group in edges["group"]]
         columns["start"] = to_ticks(edges["ns"])
-        columns["flags"] = Flag.STREAM_SCOPE | np.where(is_relay, Flag.RELAY, 0)
-        halves = columns | {"kind": np.where(phases == "s", Kind.FLOW_START, Kind.FLOW_END)}
+        columns["flags"] = EventFlag.STREAM_SCOPE | np.where(is_relay, EventFlag.RELAY, 0)
+        halves = columns | {
+            "kind": np.where(phases == "s", EventKind.FLOW_START, EventKind.FLOW_END)
+        }
         if not is_relay.any():
-            self._recording.rows.add_many(halves)
+            self._recording.spool.add_many(halves)
             return
         # A relay is an end and then a start. Its start comes from a second copy of the columns.
-        starts = columns | {"kind": Kind.FLOW_START}
+        starts = columns | {"kind": EventKind.FLOW_START}
         order = np.repeat(np.arange(len(phases)), np.where(is_relay, 2, 1))
         is_repeat = np.r_[False, order[1:] == order[:-1]]
         order[is_repeat] += len(phases)
-        self._recording.rows.add_many(halves, starts, order=order)
+        self._recording.spool.add_many(halves, starts, order=order)
 
     def _add_spans(self, edges: Iterable[Edge], is_async: bool) -> None:
         """Pairs the sorted begins and ends of one group.
@@ -111,7 +113,7 @@ class EdgeMatcher:
         On a thread, an end closes the innermost span. An async end closes the innermost span of
         its name, or the latest of all if it has no name.
         """
-        flags = Flag.RANGE if is_async else 0
+        flags = EventFlag.RANGE if is_async else 0
         stacks: dict[str, list[Edge]] = {}  # the open begins, by name if they are async
         for edge in edges:
             name = edge.name if is_async else ""
@@ -134,15 +136,15 @@ class EdgeMatcher:
             self._add_span(begin, edge.ns, flags)
         for stack in stacks.values():
             for begin in stack:
-                self._add_span(begin, self._recording.last_ns, flags | Flag.UNFINISHED)
+                self._add_span(begin, self._recording.last_ns, flags | EventFlag.UNFINISHED)
 
     def _add_span(self, begin: Edge, end_ns: int, flags: int) -> None:
         _, start_ns, _, thread, step, name, category, args = begin
         start = ZERO_TICK + start_ns
         end = ZERO_TICK + end_ns
-        row = EventRow(Kind.SPAN, start, end, thread, name, category, args, step, flags)
+        row = EventRow(EventKind.SPAN, start, end, thread, name, category, args, step, flags)
         self._recording.steps.note(row)
-        self._recording.rows.add(row)
+        self._recording.spool.add(row)
 
 
 def _args_with_key(key: str, args: str) -> str:
@@ -154,7 +156,7 @@ def _args_with_key(key: str, args: str) -> str:
     return to_json({"key": key})
 
 
-def _entry_id(entry: Entry) -> str | None:
+def _entry_id(entry: ChromeEntry) -> str | None:
     """Returns what ties a flow or async event to its partners: its `id` or `id2`, and `scope`."""
     key = entry.id
     if key is None and type(entry.id2) is dict:

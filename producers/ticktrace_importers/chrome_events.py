@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ticktrace_importers.chrome_edges import EDGE_PHASES, EdgeMatcher
-from ticktrace_importers.entries import Entry, times_ns
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.entries import ChromeEntry, times_ns
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import EventRow, to_columns, to_ticks, value_row
 from ticktrace_importers.values import (
     MAX_ARGS_CHARACTERS,
@@ -23,18 +23,18 @@ from ticktrace_importers.values import (
     to_int,
     to_text,
 )
-from ticktrace_schemas.rows import NO_STEP, Array, Flag, Kind
+from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, EventKind
 
-# Stand-ins for a `Kind`, for the entries that do not become one event each.
+# Stand-ins for a `EventKind`, for the entries that do not become one event each.
 _UNKNOWN = 0
 _EDGE = 100
 _IGNORED = 101
 _METADATA = 102
 _KIND_BY_PHASE = {
-    "X": Kind.SPAN,
-    "C": Kind.COUNTER,
+    "X": EventKind.SPAN,
+    "C": EventKind.COUNTER,
     "M": _METADATA,
-    **dict.fromkeys("iIRnTp", Kind.MARK),
+    **dict.fromkeys("iIRnTp", EventKind.MARK),
     **dict.fromkeys(EDGE_PHASES, _EDGE),
 }
 # Arguments that contain one of these are decoded. All others stay the text that they are.
@@ -45,17 +45,17 @@ _MAX_SHOWN_PHASE_CHARACTERS = 8
 class ChromeEvents:
     """Adds a Chrome trace's events to a recording. Call `add` for each chunk, then `finish`."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: ParsedFile) -> None:
         self.is_trace = False  # whether any entry has had a phase
         self._recording = recording
         self._edges = EdgeMatcher(recording, self._encode_args)
 
-    def add(self, chunk: Sequence[Entry]) -> None:
+    def add(self, chunk: Sequence[ChromeEntry]) -> None:
         """Adds the next entries. A BadValue that it raises has the entry's index in the chunk."""
         kinds = self._classify(chunk)
         timed = np.flatnonzero((kinds != _UNKNOWN) & (kinds < _IGNORED))
         starts_ns, has_start = _times_ns(chunk, timed, "ts")
-        is_span = has_start & (kinds[timed] == Kind.SPAN)
+        is_span = has_start & (kinds[timed] == EventKind.SPAN)
         durations_ns, _ = _times_ns(chunk, timed[is_span], "dur")
         ends_ns = starts_ns.copy()
         ends_ns[is_span] += durations_ns
@@ -76,7 +76,7 @@ class ChromeEvents:
     def close(self) -> None:
         self._edges.close()
 
-    def _classify(self, chunk: Sequence[Entry]) -> Array:
+    def _classify(self, chunk: Sequence[ChromeEntry]) -> Array:
         """Returns each entry's kind. It also applies metadata, and counts the unknown phases."""
         recording = self._recording
         phases = _column(chunk, "ph")
@@ -88,7 +88,7 @@ class ChromeEvents:
         # Metadata also counts in the part of a growing file that is imported already.
         for entry in _take(chunk, np.flatnonzero(kinds == _METADATA)):
             name = to_text(entry.name)
-            if not recording.threads.describe(name, entry.pid, entry.tid, entry.arguments()):
+            if not recording.threads.apply_metadata(name, entry.pid, entry.tid, entry.arguments()):
                 self._count_skipped("metadata events of other kinds")
         if recording.resume_from:
             already_imported = max(recording.resume_from.entries - recording.entry_count, 0)
@@ -108,7 +108,7 @@ class ChromeEvents:
             self._recording.skipped[reason] += int(count)
 
     def _add_timed(
-        self, entries: list[Entry], kinds: Array, starts_ns: Array, ends_ns: Array
+        self, entries: list[ChromeEntry], kinds: Array, starts_ns: Array, ends_ns: Array
     ) -> None:
         """Adds spans, marks and counters in the file's order, and sets edges aside for `finish`."""
         recording = self._recording
@@ -118,17 +118,17 @@ class ChromeEvents:
         args, steps, flags = self._read_args(entries, kinds)
         recording.is_trainer |= "collective" in categories
 
-        is_counter = kinds == Kind.COUNTER
+        is_counter = kinds == EventKind.COUNTER
         has_bind_id = np.array([entry.bind_id is not None for entry in entries])
         edges = np.flatnonzero((kinds == _EDGE) | (has_bind_id & ~is_counter))
         fields = (entries, starts_ns.tolist(), threads, steps.tolist(), names, categories, args)
         self._edges.add(zip(*(_take(column, edges) for column in fields), strict=True))
 
-        slices = np.flatnonzero((kinds == Kind.SPAN) | (kinds == Kind.MARK))
+        slices = np.flatnonzero((kinds == EventKind.SPAN) | (kinds == EventKind.MARK))
         columns: dict[str, Any] = {
             "kind": kinds[slices],
             "start": to_ticks(starts_ns[slices]),
-            "payload": np.where(kinds[slices] == Kind.SPAN, to_ticks(ends_ns[slices]), 0),
+            "payload": np.where(kinds[slices] == EventKind.SPAN, to_ticks(ends_ns[slices]), 0),
             "thread": _take(threads, slices),
             "name": _take(names, slices),
             "category": _take(categories, slices),
@@ -147,11 +147,13 @@ class ChromeEvents:
                 counter_positions.append(i)
         if counter_rows:
             file_order = np.argsort(np.r_[slices, counter_positions], kind="stable")
-            recording.rows.add_many(columns, to_columns(counter_rows), order=file_order)
+            recording.spool.add_many(columns, to_columns(counter_rows), order=file_order)
         else:
-            recording.rows.add_many(columns)
+            recording.spool.add_many(columns)
 
-    def _read_args(self, entries: list[Entry], kinds: Array) -> tuple[list[str], Array, Array]:
+    def _read_args(
+        self, entries: list[ChromeEntry], kinds: Array
+    ) -> tuple[list[str], Array, Array]:
         """Returns each entry's arguments as JSON, and the step and flags taken out of them."""
         steps = np.full(len(entries), NO_STEP)
         flags = np.zeros(len(entries), np.uint8)
@@ -169,21 +171,21 @@ class ChromeEvents:
                 and (not text or text[0] == "{")
                 and not any(reason in text for reason in reasons)
             )
-            if can_stay_text or kinds[i] == Kind.COUNTER:
+            if can_stay_text or kinds[i] == EventKind.COUNTER:
                 continue
             args = entries[i].arguments()
             step = to_int(args.get("step"))
             if step is not None and step >= 0:
                 steps[i] = step
                 del args["step"]
-            if kinds[i] == Kind.SPAN and args.get("unfinished") is True:
-                flags[i] = Flag.UNFINISHED
+            if kinds[i] == EventKind.SPAN and args.get("unfinished") is True:
+                flags[i] = EventFlag.UNFINISHED
                 del args["unfinished"]
             texts[i] = self._encode_args(args)
         return texts, steps, flags
 
     def _counter_rows(
-        self, entry: Entry, ns: int, thread: int, name: str, category: str
+        self, entry: ChromeEntry, ns: int, thread: int, name: str, category: str
     ) -> Iterator[EventRow]:
         """Yields a row for each series in the arguments of a counter entry."""
         if entry.id is not None:
@@ -195,7 +197,7 @@ class ChromeEvents:
                 self._count_skipped("counter values that are not numbers")
             else:
                 full_name = name if series == "value" else f"{name}.{to_text(series)}"
-                yield value_row(Kind.COUNTER, ns, number, thread, full_name, category)
+                yield value_row(EventKind.COUNTER, ns, number, thread, full_name, category)
 
     def _encode_args(self, args: dict[str, Any]) -> str:
         """Encodes arguments as JSON. If that is too long, the largest of them are left out."""
@@ -214,7 +216,7 @@ class ChromeEvents:
         return args_to_json({key: value for key, value in args.items() if key in kept})
 
 
-def _column(entries: Iterable[Entry], field: str) -> list[Any]:
+def _column(entries: Iterable[ChromeEntry], field: str) -> list[Any]:
     return list(map(attrgetter(field), entries))
 
 
@@ -226,7 +228,7 @@ def _take(column: Any, positions: Array) -> list[Any]:
     return [column[index] for index in indexes]
 
 
-def _times_ns(chunk: Sequence[Entry], positions: Array, field: str) -> tuple[Array, Array]:
+def _times_ns(chunk: Sequence[ChromeEntry], positions: Array, field: str) -> tuple[Array, Array]:
     """Applies `times_ns` to the entries at these positions. An error's index is in the chunk."""
     try:
         return times_ns(field, _column(_take(chunk, positions), field))

@@ -19,7 +19,7 @@ _SIMPLE_TIME = rb"-?[1-3]?[0-9]{1,15}(?:\.[0-9]{1,3})?"
 _SIMPLE_TIMES = re.compile(rb'(?:(?:%s|"%s"|null),)*+' % (_SIMPLE_TIME, _SIMPLE_TIME))
 
 
-class Entry(msgspec.Struct, gc=False):
+class ChromeEntry(msgspec.Struct, gc=False):
     """One element of `traceEvents`, with the format's own field names and unchecked values."""
 
     ph: Any = None
@@ -45,12 +45,12 @@ class Entry(msgspec.Struct, gc=False):
         return {} if args is None else {"value": args}
 
 
-FIELDS = frozenset(Entry.__struct_fields__)
+FIELDS = frozenset(ChromeEntry.__struct_fields__)
 _RAW_FIELDS = frozenset({"ts", "dur", "args"})
-_decoder = msgspec.json.Decoder(list[Entry], float_hook=Decimal)
+_decoder = msgspec.json.Decoder(list[ChromeEntry], float_hook=Decimal)
 
 
-def decode(text: str) -> list[Entry] | None:
+def decode(text: str) -> list[ChromeEntry] | None:
     """Decodes objects with commas between them. Returns None unless they are strict JSON."""
     try:
         compact = msgspec.json.format(f"[{text}]".encode(), indent=-1)
@@ -59,16 +59,16 @@ def decode(text: str) -> list[Entry] | None:
         return None
 
 
-def from_value(value: Any) -> Entry:
+def from_value(value: Any) -> ChromeEntry:
     """Makes an entry of a value from the loose decoder. It is empty unless that is an object."""
     if type(value) is not dict:
-        return Entry()
+        return ChromeEntry()
     fields = {name: value[name] for name in FIELDS if name in value}
     for name in fields.keys() & _RAW_FIELDS:
         decoded = fields[name]
         text = str(decoded) if type(decoded) is Decimal else values.to_json(decoded)
         fields[name] = msgspec.Raw(text.encode())
-    return Entry(**fields)
+    return ChromeEntry(**fields)
 
 
 def times_ns(field: str, texts: Sequence[msgspec.Raw]) -> tuple[Array, Array]:

@@ -42,7 +42,7 @@ def read_errors(name: object, file: BufferedReader) -> Iterator[None]:
         raise BadInput(f"{name}: byte {file.tell()}: {error}") from None
 
 
-def head(path: Path, size: int) -> bytes:
+def read_head(path: Path, size: int) -> bytes:
     """Reads the first `size` bytes of a file, after gunzipping."""
     with open_file(path) as file, read_errors(path, file):
         return decompressed(file).read(size)
@@ -50,7 +50,7 @@ def head(path: Path, size: int) -> bytes:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Reads a whole file as text. Raises BadInput if it has over `max_bytes` after gunzipping."""
-    data = head(path, max_bytes + 1)
+    data = read_head(path, max_bytes + 1)
     if len(data) > max_bytes:
         raise BadInput(f"{path}: it has over {max_bytes:,} bytes")
     return encoding.decode(data, errors="replace")

@@ -38,7 +38,7 @@ def parents_in_profile(path: Path) -> Iterator[Path]:
             return
 
 
-def root(path: Path) -> Path:
+def profile_root(path: Path) -> Path:
     """Returns the folder that holds the whole profile which this file is a part of."""
     return list(parents_in_profile(path))[-1]
 
@@ -52,7 +52,7 @@ def rank(path: Path) -> int | None:
     match = _RANK.search(path.name) or _MINDDATA_FILE.fullmatch(path.name)
     if match:
         return int(match[1])
-    profile = root(path)
+    profile = profile_root(path)
     info_files = list(children(profile, r"profiler_info_[0-9]{1,9}\.json"))
     if len(info_files) == 1:
         return int(info_files[0].stem.rpartition("_")[2])
@@ -73,7 +73,7 @@ def step(path: Path) -> int | None:
 
 def host(path: Path) -> str:
     """Returns the host that the folder of a file's profile is named after, or ""."""
-    match = _HOST_FOLDER.fullmatch(root(path).name)
+    match = _HOST_FOLDER.fullmatch(profile_root(path).name)
     if match and not _RANK.fullmatch(match[1]):
         return match[1]
     return ""

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ticktrace_importers import files, op_range, sources
-from ticktrace_importers.recording import Position
-from ticktrace_importers.sources import Source
+from ticktrace_importers.recording import ImportPosition
+from ticktrace_importers.sources import SourceFile
 from ticktrace_schemas import atomic_file
 from ticktrace_schemas.access import Access
 from ticktrace_schemas.errors import BadInput
@@ -52,14 +52,14 @@ class FolderWatcher:
         self._beginnings: dict[Path, list[Any]] = {}
         self._entries = _read_journal(journal)
 
-    def due(self) -> list[Source]:
+    def due(self) -> list[SourceFile]:
         """The files to import now, each with the position to go on from."""
         present = []
         for folder in self._folders:
             if folder.is_dir():
                 present += sources.find(folder)
         imported = {source.path for source in present if _key(source) in self._entries}
-        duplicates = sources.covered(present, imported)
+        duplicates = sources.find_duplicates(present, imported)
         due = []
         for source in present:
             with suppress(OSError, BadInput):  # It is gone again, or not readable yet.
@@ -67,7 +67,9 @@ class FolderWatcher:
                     due.append(self._with_position(source))
         return due
 
-    def note_result(self, source: Source, position: Position | None, is_whole: bool) -> None:
+    def note_result(
+        self, source: SourceFile, position: ImportPosition | None, is_whole: bool
+    ) -> None:
         """Records an import. A file that failed is retried, as its calibration may yet come."""
         pending = self._pending[source.path]
         pending.due_at = time.monotonic() + pending.retry_seconds
@@ -82,7 +84,7 @@ class FolderWatcher:
         with atomic_file.writing(self._journal, self._access) as file:
             file.write(json.dumps({"version": FORMAT_VERSION, "files": self._entries}).encode())
 
-    def _is_due(self, source: Source) -> bool:
+    def _is_due(self, source: SourceFile) -> bool:
         """Operator ranges are read as they come, and any other file once it is quiet."""
         stat = source.path.stat()
         version = [stat.st_size, stat.st_mtime_ns]
@@ -92,9 +94,9 @@ class FolderWatcher:
         if pending and pending.version == version:
             return time.monotonic() >= pending.due_at
         self._pending[source.path] = _PendingFile(version, time.monotonic() + _QUIET_SECONDS)
-        return op_range.is_one(files.head(source.path, 128))
+        return op_range.has_magic(files.read_head(source.path, 128))
 
-    def _with_position(self, source: Source) -> Source:
+    def _with_position(self, source: SourceFile) -> SourceFile:
         path = source.path
         size, _ = self._pending[path].version
         self._beginnings[path] = _beginning(path, size - _CLOSING_BYTES)
@@ -103,7 +105,7 @@ class FolderWatcher:
             return source
         known_size, _ = entry["beginning"]
         if _beginning(path, known_size) == entry["beginning"]:
-            return replace(source, before=Position(*entry["position"]))
+            return replace(source, resume_from=ImportPosition(*entry["position"]))
         self._warn(f"warning: {path} has been written anew, and is stored beside what it had")
         del self._entries[_key(source)]
         return source
@@ -123,7 +125,7 @@ def _read_journal(journal: Path) -> dict[str, dict[str, Any]]:
     return entries
 
 
-def _key(source: Source) -> str:
+def _key(source: SourceFile) -> str:
     return str(source.path.resolve())
 
 

@@ -18,8 +18,8 @@ from ticktrace_importers import (
     op_range,
 )
 from ticktrace_importers.json_stream import JsonReader
-from ticktrace_importers.recording import Position, Recording
-from ticktrace_importers.sources import Source
+from ticktrace_importers.recording import ImportPosition, ParsedFile
+from ticktrace_importers.sources import SourceFile
 from ticktrace_importers.values import errors_at, get_field
 from ticktrace_schemas import encoding
 from ticktrace_schemas.batch import Batch
@@ -41,29 +41,29 @@ _TOP_LEVEL_KEYS = {
 }
 
 
-class OtherJson(BadInput):
+class UnrelatedJson(BadInput):
     """The file is valid JSON of a kind that has nothing to import."""
 
 
 @dataclass(frozen=True)
-class Summary:
+class ImportSummary:
     """The outcome of importing one file."""
 
     rank: int
     events: int  # how many this import has published
     skipped: Counter[str]  # how many entries were left out, by reason
-    position: Position  # where to go on if the file grows
+    position: ImportPosition  # where to go on if the file grows
     fault: str  # why only the file's beginning was imported, or ""
     warning: str  # what had to be repaired in the file, or ""
 
 
 def import_file(
-    source: Source,
+    source: SourceFile,
     job: str,
     attempt: str,
     publish: Callable[[Batch], None],
     progress: Callable[[int], None] = lambda position: None,
-) -> Summary:
+) -> ImportSummary:
     """Reads a file, and then passes its events to `publish` as raw batches.
 
     `progress` is called with the number of bytes of the file that have been read.
@@ -72,17 +72,19 @@ def import_file(
     store beside the repaired file, which is another stream.
     """
     path = source.path
-    recording = Recording(rank=source.rank or 0, host=folders.host(path), resume_from=source.before)
+    recording = ParsedFile(
+        rank=source.rank or 0, host=folders.host(path), resume_from=source.resume_from
+    )
     with closing(recording):
         with errors_at(path):
             _read(path, recording, progress)
-        if source.given_rank is not None:
-            recording.rank = source.given_rank
+        if source.rank_override is not None:
+            recording.rank = source.rank_override
         for batch in recording.batches(job, attempt):
             publish(batch)
     position = recording.position(job, attempt)
-    earlier_events = source.before.events if source.before else 0
-    return Summary(
+    earlier_events = source.resume_from.events if source.resume_from else 0
+    return ImportSummary(
         rank=recording.rank,
         events=position.events - earlier_events,
         skipped=recording.skipped,
@@ -92,9 +94,9 @@ def import_file(
     )
 
 
-def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
-    head = files.head(path, _HEAD_BYTES)
-    if op_range.is_one(head):
+def _read(path: Path, recording: ParsedFile, progress: Callable[[int], None]) -> None:
+    head = files.read_head(path, _HEAD_BYTES)
+    if op_range.has_magic(head):
         op_range.read(path, recording, progress)
         return
     if archives.has_magic(head):
@@ -119,7 +121,7 @@ def _read(path: Path, recording: Recording, progress: Callable[[int], None]) -> 
         )
 
 
-def _read_json(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
+def _read_json(path: Path, recording: ParsedFile, progress: Callable[[int], None]) -> None:
     with files.open_file(path) as file:
         reader = JsonReader(file, str(path), progress, wanted_keys=_TOP_LEVEL_KEYS)
         is_trace = chrome.read(path, reader, recording)
@@ -133,6 +135,6 @@ def _read_json(path: Path, recording: Recording, progress: Callable[[int], None]
         return
     if get_field(reader.fields, "traceEvents") is not None:
         raise BadInput(f'{path}: expected an array named "traceEvents", in just that letter case')
-    raise OtherJson(
+    raise UnrelatedJson(
         f'{path}: it is JSON with no "traceEvents" and no "ph", expected {_KNOWN_FORMATS}'
     )

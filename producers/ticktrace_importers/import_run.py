@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ticktrace_importers import archives, folders, sources
 from ticktrace_importers.following import FolderWatcher
-from ticktrace_importers.formats import OtherJson, Summary
+from ticktrace_importers.formats import ImportSummary, UnrelatedJson
 from ticktrace_importers.parallel import Destination, ImportResult, import_all
-from ticktrace_importers.sources import Source
+from ticktrace_importers.sources import SourceFile
 from ticktrace_schemas.errors import BadInput, RetryLater
 
 _MIN_POLL_SECONDS = 0.5
@@ -47,9 +47,11 @@ class ImportRun:
         """Imports these files, and all that is below these folders."""
         by_path = {path: sources.find(path) for path in paths}
         every = [source for of_path in by_path.values() for source in of_path]
-        every.sort(key=lambda source: source.named)  # Of a file found twice, the named one wins.
+        every.sort(
+            key=lambda source: source.is_named_by_user
+        )  # Of a file found twice, the named one wins.
         distinct = list({source.path.resolve(): source for source in every}.values())
-        packed = [source.path for source in distinct if archives.is_one(source.path)]
+        packed = [source.path for source in distinct if archives.is_archive(source.path)]
         self._import_together([source for source in distinct if source.path not in packed])
         for path in packed:
             self._import_archive(path)
@@ -79,36 +81,40 @@ class ImportRun:
 
     def _import_due(self, watcher: FolderWatcher) -> None:
         due = watcher.due()
-        packed = [source for source in due if archives.is_one(source.path)]
+        packed = [source for source in due if archives.is_archive(source.path)]
         plain = [source for source in due if source not in packed]
         for source, result in self._import(plain, self._parallel or 1):
-            position = result.position if isinstance(result, Summary) else None
+            position = result.position if isinstance(result, ImportSummary) else None
             watcher.note_result(source, position, self._is_whole(source))
         for source in packed:
             self._import_archive(source.path)
             watcher.note_result(source, None, self._is_whole(source))
 
-    def _is_whole(self, source: Source) -> bool:
+    def _is_whole(self, source: SourceFile) -> bool:
         return source.path.resolve() not in self._failed
 
     def _import_archive(self, path: Path) -> None:
         """Imports an archive as the folder that it holds."""
         try:
             with archives.unpacked(path) as unpacked:
-                for member in unpacked.left_out:
+                for member in unpacked.skipped_members:
                     self._output.problem(f"skipped {path}/{member}")
-                results = self._import_together(sources.find_unpacked(unpacked), unpacked.shown)
+                results = self._import_together(
+                    sources.find_unpacked(unpacked), unpacked.with_archive_path
+                )
         except BadInput as error:
             self._fail(path.resolve(), str(error))
             return
-        if all(isinstance(result, OtherJson) for result in results):
+        if all(isinstance(result, UnrelatedJson) for result in results):
             self._fail(path.resolve(), f"{path}: the archive has no trace, profile or dump")
         else:
             self._failed.pop(path.resolve(), None)
 
-    def _import_together(self, files: list[Source], display: _Display = str) -> list[ImportResult]:
+    def _import_together(
+        self, files: list[SourceFile], display: _Display = str
+    ) -> list[ImportResult]:
         """Imports those of the files whose events are in no other."""
-        duplicates = sources.covered(files)
+        duplicates = sources.find_duplicates(files)
         for path, other in duplicates.items():
             self._output.problem(display(f"skipped {path}: its events are in {other}"))
         chosen = [source for source in files if source.path not in duplicates]
@@ -117,12 +123,12 @@ class ImportRun:
             self._warn_of_rankless_folders(results)
         return [result for _, result in results]
 
-    def _warn_of_rankless_folders(self, results: list[tuple[Source, ImportResult]]) -> None:
+    def _warn_of_rankless_folders(self, results: list[tuple[SourceFile, ImportResult]]) -> None:
         """Profiles that lie side by side and name no rank may be those of different ranks."""
         rankless = {
-            folders.root(source.path)
+            folders.profile_root(source.path)
             for source, result in results
-            if isinstance(result, Summary) and source.rank is None and result.rank == 0
+            if isinstance(result, ImportSummary) and source.rank is None and result.rank == 0
             if folders.step(source.path) is None
         }
         if len({folder.parent for folder in rankless}) < len(rankless):
@@ -132,27 +138,27 @@ class ImportRun:
             )
 
     def _import(
-        self, files: list[Source], parallel: int | None, display: _Display = str
-    ) -> Iterator[tuple[Source, ImportResult]]:
-        files = [replace(source, given_rank=self._rank) for source in files]
+        self, files: list[SourceFile], parallel: int | None, display: _Display = str
+    ) -> Iterator[tuple[SourceFile, ImportResult]]:
+        files = [replace(source, rank_override=self._rank) for source in files]
         with self._output.progress() as progress:
             for source, result in import_all(files, self._destination, parallel, progress):
                 self._report(source, result, display)
                 yield source, result
 
-    def _report(self, source: Source, result: ImportResult, display: _Display) -> None:
+    def _report(self, source: SourceFile, result: ImportResult, display: _Display) -> None:
         name = display(source.path)
         path = Path(name).resolve()
-        if isinstance(result, OtherJson) and not source.named:
+        if isinstance(result, UnrelatedJson) and not source.is_named_by_user:
             self._output.problem(f"skipped {display(result)}")
             self._failed.pop(path, None)
             return
-        if not isinstance(result, Summary):
+        if not isinstance(result, ImportSummary):
             self._fail(path, display(result))
             return
 
         self.imported.add(path)
-        if result.events or not source.before:
+        if result.events or not source.resume_from:
             skipped = (f"; skipped {count:,} {what}" for what, count in result.skipped.items())
             counts = f"{result.events:,} events{''.join(skipped)}"
             self._output.result(f"{name}: rank {result.rank}, {counts}")

@@ -15,7 +15,7 @@ from typing import Any
 
 from ticktrace._shared import loose_json
 from ticktrace_importers import entries, files
-from ticktrace_importers.entries import Entry
+from ticktrace_importers.entries import ChromeEntry
 from ticktrace_schemas import encoding
 from ticktrace_schemas.errors import BadInput
 
@@ -69,7 +69,7 @@ class JsonReader:
         self._mended_count = 0
         self._first_mended_location = ""
 
-    def chunks(self) -> Iterator[list[Entry]]:
+    def chunks(self) -> Iterator[list[ChromeEntry]]:
         """Yields the entries of `traceEvents`, of a bare array, or of JSON Lines.
 
         Raises BadInput, with the line and the byte of the fault.
@@ -119,7 +119,7 @@ class JsonReader:
         bytes_after = len(self._text[position:].encode(self._encoding, "replace")) - bom_bytes
         return f"line {line}, byte {self._bytes_read - bytes_after}"
 
-    def _read_object(self) -> Iterator[list[Entry]]:
+    def _read_object(self) -> Iterator[list[ChromeEntry]]:
         """Reads the top-level object, which may turn out to be the first entry of JSON Lines."""
         self._chunk_start = self._cursor
         self._cursor += 1
@@ -147,7 +147,7 @@ class JsonReader:
             return True
         return key.lower() in self._wanted_keys or key in entries.FIELDS
 
-    def _read_array(self, may_be_unclosed: bool) -> Iterator[list[Entry]]:
+    def _read_array(self, may_be_unclosed: bool) -> Iterator[list[ChromeEntry]]:
         self._cursor += 1
         self.has_entries = True
         while (next_character := self._peek(_SPACE_OR_COMMA)) != "]":
@@ -156,14 +156,14 @@ class JsonReader:
             yield self._read_chunk(is_json_lines=False)
         self._cursor += 1
 
-    def _read_chunk(self, is_json_lines: bool) -> list[Entry]:
+    def _read_chunk(self, is_json_lines: bool) -> list[ChromeEntry]:
         """Reads at least one entry, and usually about as many as `_CHUNK_BYTES` hold."""
         self._chunk_start = self._cursor
         if len(self._text) - self._cursor < _CHUNK_BYTES // 2 and not self._is_fully_read:
             self._read_more()
         return self._read_strict_chunk(is_json_lines) or self._read_loose_chunk()
 
-    def _read_strict_chunk(self, is_json_lines: bool) -> list[Entry] | None:
+    def _read_strict_chunk(self, is_json_lines: bool) -> list[ChromeEntry] | None:
         """Decodes many entries at once. Returns None if they need the loose decoder."""
         for cut in self._likely_entry_starts():
             text = self._text[self._cursor : cut].rstrip(" \t\r\n,")
@@ -177,7 +177,7 @@ class JsonReader:
                 return chunk
         return None
 
-    def _read_loose_chunk(self) -> list[Entry]:
+    def _read_loose_chunk(self) -> list[ChromeEntry]:
         """Decodes, one at a time, the entries that begin in the text which is in memory."""
         length = len(self._text) - self._cursor
         chunk = [entries.from_value(self._read_value("]"))]
@@ -212,7 +212,7 @@ class JsonReader:
         if not inner_closer:
             self._read_value(closer)
             return
-        small_value = _decoder.small(self._text, self._cursor)
+        small_value = _decoder.decode_small(self._text, self._cursor)
         if small_value:
             self._cursor = small_value.end
             return
@@ -243,7 +243,7 @@ class JsonReader:
 
     def _read_key(self) -> str:
         """Reads an object's next key, and the colon after it."""
-        key: str = self._read_with(_decoder.key)
+        key: str = self._read_with(_decoder.decode_key)
         self._expect(_SPACE, ":")
         self._cursor += 1
         return key
@@ -257,11 +257,11 @@ class JsonReader:
         while True:
             try:
                 decoded = decode(self._text, self._cursor)
-            except loose_json.EndlessString as error:
+            except loose_json.UnterminatedString as error:
                 if self._is_fully_read:
-                    raise self._error("the file is cut short", error.at) from None
+                    raise self._error("the file is cut short", error.position) from None
             except loose_json.NotJson as error:
-                if self._has_lookahead(error.at):
+                if self._has_lookahead(error.position):
                     raise self._syntax_error(error) from None
             except (ValueError, ArithmeticError) as error:
                 raise self._error(f"a value is too large: {error}") from None
@@ -279,13 +279,13 @@ class JsonReader:
 
     def _has_lookahead(self, position: int) -> bool:
         """Whether all the text is in memory that the loose decoder may look at from here."""
-        return self._is_fully_read or position < len(self._text) - loose_json.LOOKAHEAD
+        return self._is_fully_read or position < len(self._text) - loose_json.LOOKAHEAD_CHARACTERS
 
     def _syntax_error(self, error: loose_json.NotJson) -> BadInput:
-        rest = self._text[error.at :]
+        rest = self._text[error.position :]
         if len(rest) <= _MAX_TOKEN_CHARACTERS and "}" not in rest and "]" not in rest:
-            return self._error("the file is cut short", error.at)
-        return self._error(f"not JSON: {error.cause}", error.at)
+            return self._error("the file is cut short", error.position)
+        return self._error(f"not JSON: {error.cause}", error.position)
 
     def _read_more(self) -> None:
         """Appends more of the file to `_text`, and drops what comes before the current chunk."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ticktrace_importers import calibration, files, folders, json_stream
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import ZERO_TICK, EventRow, value_row
 from ticktrace_importers.values import (
     BadValue,
@@ -26,7 +26,7 @@ from ticktrace_importers.values import (
     to_text,
 )
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import MINDDATA, Kind
+from ticktrace_schemas.rows import MINDDATA_CATEGORY, EventKind
 
 TOP_LEVEL_KEYS = ("device_info", "time_stamp", "op_info", "sampling_interval")
 
@@ -61,7 +61,7 @@ class _Operator(NamedTuple):
     queue_sizes: list[int]
 
 
-def read_text(path: Path, head: str, recording: Recording) -> bool:
+def read_text(path: Path, head: str, recording: ParsedFile) -> bool:
     """Reads a text file that begins with `head` into the recording. False if not MindData's."""
     if _HOST_QUEUE_LINE.match(head):
         read = _read_host_queue
@@ -78,7 +78,7 @@ def read_text(path: Path, head: str, recording: Recording) -> bool:
     return True
 
 
-def read_json(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
+def read_json(path: Path, fields: dict[str, Any], recording: ParsedFile) -> bool:
     """Reads a JSON file's top-level fields into the recording. False if it is not MindData's."""
     if get_field(fields, "device_info") is not None:
         _read_cpu_utilization(path, fields, recording)
@@ -91,7 +91,7 @@ def read_json(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
     return True
 
 
-def _new_lines(path: Path, text: str, recording: Recording) -> Iterator[tuple[str, list[str]]]:
+def _new_lines(path: Path, text: str, recording: ParsedFile) -> Iterator[tuple[str, list[str]]]:
     """Yields the words of each line that is not imported yet, after its place for an error."""
     for number, line in enumerate(text.split("\n"), 1):
         words = line.split()
@@ -108,7 +108,7 @@ def _parse_numbers(
         return [to_count(column, word) for column, word in zip(columns, words, strict=False)]
 
 
-def _read_host_queue(path: Path, text: str, recording: Recording) -> None:
+def _read_host_queue(path: Path, text: str, recording: ParsedFile) -> None:
     """Reads `device_queue_profiling_N.txt`, in which a line has a duration or the queue's size.
 
     Old files have no times, so their batches are put 1 ms apart.
@@ -129,7 +129,7 @@ def _read_host_queue(path: Path, text: str, recording: Recording) -> None:
             raise BadInput(f"{place}: expected 0 and a kind from 0 to 2, or 1 and a capacity")
 
 
-def _read_get_next(path: Path, text: str, recording: Recording) -> None:
+def _read_get_next(path: Path, text: str, recording: ParsedFile) -> None:
     """Reads the device's GetNext calls, each with the size of the queue that it found."""
     for place, (operator, *words) in _new_lines(path, text, recording):
         if not operator.lower().startswith("getnext"):
@@ -144,7 +144,7 @@ def _read_get_next(path: Path, text: str, recording: Recording) -> None:
         _add_counter(recording, start_ns, queue_size, "device queue", {})
 
 
-def _read_cpu_utilization(path: Path, fields: dict[str, Any], recording: Recording) -> None:
+def _read_cpu_utilization(path: Path, fields: dict[str, Any], recording: ParsedFile) -> None:
     """Reads how busy the CPU was. A sample ends at the next timestamp, as MindInsight has it."""
     idle_percents = get_list(get_field(fields, "device_info"), "idle_utilization")
     ends_ms = get_list(fields, "time_stamp")[1:]
@@ -155,7 +155,7 @@ def _read_cpu_utilization(path: Path, fields: dict[str, Any], recording: Recordi
             _add_counter(recording, ns, busy_percent, "cpu_busy_percent", {})
 
 
-def _read_pipeline_csv(path: Path, text: str, recording: Recording) -> None:
+def _read_pipeline_csv(path: Path, text: str, recording: ParsedFile) -> None:
     """Reads the table of operators, whose header need not be the file's first line."""
     header = _CSV_HEADER.search(text)
     assert header
@@ -216,7 +216,7 @@ def _get_counts(fields: dict[str, Any], name: str) -> list[int]:
 
 
 def _add_queue_sizes(
-    path: Path, operators: list[_Operator], interval_ms: int, recording: Recording
+    path: Path, operators: list[_Operator], interval_ms: int, recording: ParsedFile
 ) -> None:
     """Adds a counter for each sample of each operator's output queue."""
     if not operators:
@@ -258,7 +258,7 @@ def _read_sample_times_ms(path: Path) -> list[int]:
     return []
 
 
-def _note_time(place: str, value: int, unit_ns: int, recording: Recording) -> int:
+def _note_time(place: str, value: int, unit_ns: int, recording: ParsedFile) -> int:
     """Converts a time to nanoseconds, and extends the recording to it."""
     ns = value * unit_ns
     if ns > _MAX_NS:
@@ -268,17 +268,21 @@ def _note_time(place: str, value: int, unit_ns: int, recording: Recording) -> in
 
 
 def _add_span(
-    recording: Recording, start_ns: int, end_ns: int, name: str, args: dict[str, Any]
+    recording: ParsedFile, start_ns: int, end_ns: int, name: str, args: dict[str, Any]
 ) -> None:
     thread = recording.threads.named(_PID, "MindData", tid=name, thread_name=name)
     start = ZERO_TICK + start_ns
     end = ZERO_TICK + end_ns
-    recording.rows.add(EventRow(Kind.SPAN, start, end, thread, name, MINDDATA, args_to_json(args)))
+    recording.spool.add(
+        EventRow(EventKind.SPAN, start, end, thread, name, MINDDATA_CATEGORY, args_to_json(args))
+    )
 
 
 def _add_counter(
-    recording: Recording, ns: int, value: int, name: str, args: dict[str, Any]
+    recording: ParsedFile, ns: int, value: int, name: str, args: dict[str, Any]
 ) -> None:
     thread = recording.threads.named(_PID, "MindData", tid="queues", thread_name="queues")
-    row = value_row(Kind.COUNTER, ns, value, thread, name, MINDDATA, args_to_json(args))
-    recording.rows.add(row)
+    row = value_row(
+        EventKind.COUNTER, ns, value, thread, name, MINDDATA_CATEGORY, args_to_json(args)
+    )
+    recording.spool.add(row)

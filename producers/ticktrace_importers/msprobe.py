@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ticktrace_importers import folders, json_stream
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import value_row
 from ticktrace_importers.values import (
     BadValue,
@@ -23,7 +23,7 @@ from ticktrace_importers.values import (
     to_int,
     to_text,
 )
-from ticktrace_schemas.rows import NO_STEP, Kind
+from ticktrace_schemas.rows import NO_STEP, EventKind
 
 TOP_LEVEL_KEYS = ("task", "framework", "level", "data")
 STACK_FILE_PATTERN = r"stack\.json(\.gz)?"
@@ -42,7 +42,7 @@ _FRAME = re.compile(r"File (?P<file>.*), line (?P<line>\d+), in (?P<function>.*?
 _Probe = tuple[float, dict[str, Any]]  # the event's value and its arguments
 
 
-def read(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
+def read(path: Path, fields: dict[str, Any], recording: ParsedFile) -> bool:
     """Reads a file's top-level fields into the recording. False if it is not an msprobe dump."""
     if get_field(fields, "task") is None and get_field(fields, "framework") is None:
         return False
@@ -71,9 +71,9 @@ def read(path: Path, fields: dict[str, Any], recording: Recording) -> bool:
             ns = recording.entry_count * _PROBE_NS
             recording.last_ns = ns
             row = value_row(
-                Kind.PROBE, ns, value, thread, to_text(name), "probe", args_to_json(args), step
+                EventKind.PROBE, ns, value, thread, to_text(name), "probe", args_to_json(args), step
             )
-            recording.rows.add(row)
+            recording.spool.add(row)
     return True
 
 

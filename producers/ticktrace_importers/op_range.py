@@ -13,11 +13,11 @@ from pathlib import Path
 
 from ticktrace_importers import calibration, files
 from ticktrace_importers.op_range_names import EVENTS, MODULES, STAGES
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import EventRow
 from ticktrace_importers.values import args_to_json, to_text
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import NO_STEP, Flag, Kind
+from ticktrace_schemas.rows import NO_STEP, EventFlag, EventKind
 
 _HEADER = struct.Struct("<HI")  # type or tag, length
 _NUMBERS = struct.Struct("<5Q4x")  # thread, flow, step, start, end, and an unused int
@@ -43,7 +43,7 @@ _FLOW_CATEGORY = "async_mindspore"
 _RECORDS_PER_PROGRESS = 4096
 
 
-def is_one(head: bytes) -> bool:
+def has_magic(head: bytes) -> bool:
     """Whether a file that begins with these bytes has operator ranges."""
     if len(head) < 2 * _HEADER.size + _FIXED_BYTES:
         return False
@@ -53,7 +53,7 @@ def is_one(head: bytes) -> bool:
     return is_record and tag in _TAGS
 
 
-def read(path: Path, recording: Recording, progress: Callable[[int], None]) -> None:
+def read(path: Path, recording: ParsedFile, progress: Callable[[int], None]) -> None:
     """Reads a file of operator ranges into the recording.
 
     The file only ever grows. So its first record is its fingerprint, and the records before a
@@ -78,12 +78,12 @@ def read(path: Path, recording: Recording, progress: Callable[[int], None]) -> N
                 last_tick = max(last_tick, row.start, row.payload)
                 if last_tick > max_tick or row.start < min_tick:
                     raise BadInput(f"{path}: byte {offset}: the counter is not within 1970 to 2116")
-                recording.rows.add(row)
+                recording.spool.add(row)
     recording.last_ns = anchor_ns + int((last_tick - anchor_tick) * ns_per_tick)
 
 
 def _records(
-    file: BufferedReader, recording: Recording, progress: Callable[[int], None]
+    file: BufferedReader, recording: ParsedFile, progress: Callable[[int], None]
 ) -> Iterator[tuple[int, bytes]]:
     """Yields each record's offset and content. At a fault, it sets `recording.fault` and stops."""
     read_bytes = files.decompressed(file).read
@@ -103,7 +103,7 @@ def _records(
             progress(file.tell())
 
 
-def _to_rows(record: bytes, recording: Recording) -> list[EventRow]:
+def _to_rows(record: bytes, recording: ParsedFile) -> list[EventRow]:
     """Turns a record into a mark, a flow's start, or a span that may also end a flow."""
     if len(record) < _FIXED_BYTES:
         recording.skipped["records that are too short"] += 1
@@ -117,16 +117,18 @@ def _to_rows(record: bytes, recording: Recording) -> list[EventRow]:
     if step > _MAX_STEP:
         step = NO_STEP
     if start == end:
-        return [EventRow(Kind.MARK, start, 0, thread, name, category, args, step)]
+        return [EventRow(EventKind.MARK, start, 0, thread, name, category, args, step)]
 
     rows = []
     if name == "flow":  # Its end is below its start, and means nothing.
-        half_kind: int = Kind.FLOW_START
+        half_kind: int = EventKind.FLOW_START
     else:
-        rows.append(EventRow(Kind.SPAN, start, max(end, start), thread, name, category, args, step))
+        rows.append(
+            EventRow(EventKind.SPAN, start, max(end, start), thread, name, category, args, step)
+        )
         if flow == _NO_FLOW:
             return rows
-        half_kind = Kind.FLOW_END
+        half_kind = EventKind.FLOW_END
     half = EventRow(
         half_kind,
         start,
@@ -136,7 +138,7 @@ def _to_rows(record: bytes, recording: Recording) -> list[EventRow]:
         category=_FLOW_CATEGORY,
         args=f'{{"key":"{flow}"}}',
         step=step,
-        flags=Flag.STREAM_SCOPE,
+        flags=EventFlag.STREAM_SCOPE,
         key=str(flow),
     )
     rows.append(half)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ticktrace_schemas.rows import NO_STEP, Array, Kind
+from ticktrace_schemas.rows import NO_STEP, Array, EventKind
 
 UPDATE_PREFIX = "Optimizer.step#"
 _BACKWARD_PREFIX = "autograd::engine::evaluate_function"
@@ -51,7 +51,7 @@ class OptimizerSteps:
                 continue
             if name.startswith(_BACKWARD_PREFIX):
                 self._backward_starts.append(starts[i])
-            elif columns["kind"][i] == Kind.SPAN and not is_on_device(columns["category"][i]):
+            elif columns["kind"][i] == EventKind.SPAN and not is_on_device(columns["category"][i]):
                 update = _OptimizerUpdate(
                     start=int(starts[i]),
                     end=int(columns["payload"][i]),

@@ -9,15 +9,15 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from ticktrace_importers.formats import Summary, import_file
-from ticktrace_importers.sources import Source
+from ticktrace_importers.formats import ImportSummary, import_file
+from ticktrace_importers.sources import SourceFile
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Entry, Log
+from ticktrace_transport.log import Log, LogEntry
 
-ImportResult = Summary | BadInput
+ImportResult = ImportSummary | BadInput
 
 _bytes_read: MutableSequence[int] = []  # in a pool's process: of each file, shared with the parent
 
@@ -31,11 +31,11 @@ class Destination(NamedTuple):
 
 
 def import_all(
-    sources: list[Source],
+    sources: list[SourceFile],
     destination: Destination,
     max_processes: int | None,
     progress: Callable[[int, int], None],
-) -> Iterator[tuple[Source, ImportResult]]:
+) -> Iterator[tuple[SourceFile, ImportResult]]:
     """Each file with its result, in order. `progress` gets the bytes read, and the total."""
     total = sum(source.path.stat().st_size for source in sources if source.path.exists())
     processes = min(max_processes or os.cpu_count() or 1, len(sources))
@@ -49,8 +49,10 @@ def import_all(
 
 
 def _import_here(
-    sources: list[Source], destination: Destination, show: Callable[[MutableSequence[int]], None]
-) -> Iterator[tuple[Source, ImportResult]]:
+    sources: list[SourceFile],
+    destination: Destination,
+    show: Callable[[MutableSequence[int]], None],
+) -> Iterator[tuple[SourceFile, ImportResult]]:
     bytes_read = [0] * len(sources)
 
     def note(index: int, position: int) -> None:
@@ -62,11 +64,11 @@ def _import_here(
 
 
 def _import_in_pool(
-    sources: list[Source],
+    sources: list[SourceFile],
     destination: Destination,
     processes: int,
     show: Callable[[MutableSequence[int]], None],
-) -> Iterator[tuple[Source, ImportResult]]:
+) -> Iterator[tuple[SourceFile, ImportResult]]:
     context = multiprocessing.get_context("spawn")  # A fork would inherit the workers' locks.
     bytes_read: Any = context.RawArray("q", len(sources))
     pool = ProcessPoolExecutor(processes, context, _start_process, (bytes_read,))
@@ -95,7 +97,7 @@ def _share_position(index: int, position: int) -> None:
 
 
 def _import_one(
-    source: Source, destination: Destination, progress: Callable[[int], None]
+    source: SourceFile, destination: Destination, progress: Callable[[int], None]
 ) -> ImportResult:
     with closing(destination.open_log()) as log:
         partitions = log.partitions(Topic.RAW)
@@ -103,7 +105,7 @@ def _import_one(
         def publish(batch: Batch) -> None:
             partition = int(batch.streams["id"][0]) % partitions
             values = codec.encode(Topic.RAW, batch)
-            log.append([Entry(Topic.RAW, partition, value) for value in values])
+            log.append([LogEntry(Topic.RAW, partition, value) for value in values])
 
         try:
             return import_file(source, destination.job, destination.attempt, publish, progress)

@@ -13,14 +13,14 @@ from ticktrace_importers.spool import ZERO_TICK, EventSpool
 from ticktrace_importers.steps import StepAssigner
 from ticktrace_importers.threads import ThreadTable
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, Role, State
+from ticktrace_schemas.rows import Array, StreamRole, StreamState
 
 _STREAM_ID_BYTES = 8
 
 
-class Position(NamedTuple):
+class ImportPosition(NamedTuple):
     """How far a file has been imported. If it grows, its stream goes on from here."""
 
     stream: int
@@ -30,7 +30,7 @@ class Position(NamedTuple):
 
 
 @dataclass
-class Recording:
+class ParsedFile:
     """The events of one file, and what is known about their process.
 
     A format's reader fills it in, and `batches` then turns it into one stream. Close it afterwards.
@@ -38,8 +38,8 @@ class Recording:
 
     rank: int
     host: str = ""
-    resume_from: Position | None = None  # where an earlier import of this file stopped
-    rows: EventSpool = field(default_factory=EventSpool)
+    resume_from: ImportPosition | None = None  # where an earlier import of this file stopped
+    spool: EventSpool = field(default_factory=EventSpool)
     threads: ThreadTable = field(default_factory=ThreadTable)
     steps: StepAssigner = field(default_factory=StepAssigner)
     skipped: Counter[str] = field(default_factory=Counter)  # entries left out, by reason
@@ -58,21 +58,21 @@ class Recording:
 
     def __post_init__(self) -> None:
         if self.resume_from:
-            self.rows.event_count = self.resume_from.events
-            self.rows.flow_end_count = self.resume_from.flow_ends
+            self.spool.event_count = self.resume_from.events
+            self.spool.flow_end_count = self.resume_from.flow_ends
 
     def next_entry_is_new(self) -> bool:
         """Counts one more entry of the file, and returns False if an earlier import had it."""
         self.entry_count += 1
         return not self.resume_from or self.entry_count > self.resume_from.entries
 
-    def position(self, job: str, attempt: str) -> Position:
+    def position(self, job: str, attempt: str) -> ImportPosition:
         """Returns where a later import is to go on. Call it after `batches`."""
-        return Position(
+        return ImportPosition(
             stream=self._stream_id(job, attempt),
             entries=self.entry_count,
-            events=self.rows.event_count,
-            flow_ends=self.rows.flow_end_count,
+            events=self.spool.event_count,
+            flow_ends=self.spool.flow_end_count,
         )
 
     def batches(self, job: str, attempt: str) -> Iterator[Batch]:
@@ -86,33 +86,35 @@ class Recording:
             "started_ns": time.time_ns(),
             "step": rows.NO_STEP,
             "imported": True,
-            "role": Role.TRAINER if self.is_trainer or self.steps.has_steps else Role.WORKER,
+            "role": StreamRole.TRAINER
+            if self.is_trainer or self.steps.has_steps
+            else StreamRole.WORKER,
         }
-        for chunk, string_table in self.rows.chunks():
-            strings = Strings(string_table)
+        for chunk, string_table in self.spool.chunks():
+            strings = StringTable(string_table)
             self.steps.assign(chunk, strings)
-            threads = self.threads_of(chunk, strings)
+            threads = self.extract_threads(chunk, strings)
             events_so_far = int(chunk["index"][-1]) + 1
-            is_last = events_so_far == self.rows.event_count
+            is_last = events_so_far == self.spool.event_count
             report = {
                 "job": strings(job),
                 "attempt": strings(attempt),
                 "host": strings(self.host),
                 "events": events_so_far,
-                "state": State.FINISHED if is_last else State.RUNNING,
+                "state": StreamState.FINISHED if is_last else StreamState.RUNNING,
             }
-            streams = rows.one(rows.STREAM, stream | report)
-            anchors = rows.one(rows.ANCHOR, self.anchor)
+            streams = rows.single_row(rows.STREAM, stream | report)
+            anchors = rows.single_row(rows.ANCHOR, self.anchor)
             yield Batch(strings.table(), streams, threads, Columns.of(chunk), anchors)
 
-    def threads_of(self, chunk: Array, strings: Strings) -> Array:
+    def extract_threads(self, chunk: Array, strings: StringTable) -> Array:
         """Returns the THREAD rows that a chunk uses, and repoints its `thread` column to them."""
         numbers, positions = np.unique(chunk["thread"], return_inverse=True)
         chunk["thread"] = positions
         return self.threads.to_rows(numbers.tolist(), strings)
 
     def close(self) -> None:
-        self.rows.close()
+        self.spool.close()
 
     def _stream_id(self, job: str, attempt: str) -> int:
         """Derives the id from the file, so that importing it again adds no events to the store."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ticktrace_importers import calibration, folders, msprobe
-from ticktrace_importers.archives import Unpacked
-from ticktrace_importers.recording import Position
+from ticktrace_importers.archives import UnpackedArchive
+from ticktrace_importers.recording import ImportPosition
 
 # How the lower-case paths end of files that have no events, or are read along with another file.
 _IGNORED_ENDINGS = (
@@ -35,29 +35,29 @@ _SUPERSEDED_BY = (
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A file to import."""
 
     path: Path
     rank: int | None  # the rank that its path suggests
-    named: bool  # whether the user named the file itself, and not a folder above it
-    given_rank: int | None = None  # the user's choice, which overrides the file and its path
-    before: Position | None = None  # where an earlier import of it stopped
+    is_named_by_user: bool  # whether the user named the file itself, and not a folder above it
+    rank_override: int | None = None  # the user's choice, which overrides the file and its path
+    resume_from: ImportPosition | None = None  # where an earlier import of it stopped
 
 
-def find(path: Path) -> list[Source]:
+def find(path: Path) -> list[SourceFile]:
     """Returns the file itself, or for a folder the files below it that may have events."""
     if not path.is_dir():
-        return [Source(path, folders.rank(path), named=True)]
+        return [SourceFile(path, folders.rank(path), is_named_by_user=True)]
     all_files = list(_walk(path))
     candidates = [file for file in all_files if not _is_ignored(file.relative_to(path))]
     if not candidates:  # A lone calibration is tried, so that the error says what is wrong with it.
         start_log = re.compile(calibration.START_LOG_PATTERN, re.IGNORECASE)
         candidates = [file for file in all_files if start_log.fullmatch(file.name)]
-    return [Source(file, folders.rank(file), named=False) for file in candidates]
+    return [SourceFile(file, folders.rank(file), is_named_by_user=False) for file in candidates]
 
 
-def find_unpacked(unpacked: Unpacked) -> list[Source]:
+def find_unpacked(unpacked: UnpackedArchive) -> list[SourceFile]:
     """Returns an archive's files that may have events. The archive's path may give their rank."""
     archive_rank = folders.rank(unpacked.archive)
     return [
@@ -66,7 +66,7 @@ def find_unpacked(unpacked: Unpacked) -> list[Source]:
     ]
 
 
-def covered(sources: list[Source], imported: Container[Path] = ()) -> dict[Path, Path]:
+def find_duplicates(sources: list[SourceFile], imported: Container[Path] = ()) -> dict[Path, Path]:
     """Maps each file that would repeat events to the file of the same profile that has them.
 
     The more complete file is preferred, unless the other is in `imported` already. A file that the
@@ -74,8 +74,8 @@ def covered(sources: list[Source], imported: Container[Path] = ()) -> dict[Path,
     """
     paths_by_profile: dict[Path, list[Path]] = {}
     for source in sources:
-        if not source.named:
-            paths_by_profile.setdefault(folders.root(source.path), []).append(source.path)
+        if not source.is_named_by_user:
+            paths_by_profile.setdefault(folders.profile_root(source.path), []).append(source.path)
     duplicates: dict[Path, Path] = {}
     for paths in paths_by_profile.values():
         pairs = list(_overlapping_pairs(paths))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ticktrace_schemas import rows
-from ticktrace_schemas.rows import NO_STEP, Array, Kind
+from ticktrace_schemas.rows import NO_STEP, Array, EventKind
 
 ZERO_TICK = 1 << 63
 """The tick of a file's time 0. Its times travel as unsigned ticks of 1 ns, and may be negative."""
@@ -91,14 +91,14 @@ class EventSpool:
         texts = chain.from_iterable(part.get(name, ()) for part in parts for name in _TEXT_COLUMNS)
         strings = list(dict.fromkeys(chain([""], texts)))
         string_numbers = dict(zip(strings, count()))
-        chunk = rows.join([_to_raw_events(part, string_numbers) for part in parts])
+        chunk = rows.concat_rows([_to_raw_events(part, string_numbers) for part in parts])
         if order is not None:
             chunk = chunk.take(order)
         if not len(chunk):
             return
         chunk["index"] = self.event_count + np.arange(len(chunk))
         self.event_count += len(chunk)
-        flow_ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
+        flow_ends = np.flatnonzero(chunk["kind"] == EventKind.FLOW_END)
         chunk["payload"][flow_ends] = self.flow_end_count + np.arange(len(flow_ends))
         self.flow_end_count += len(flow_ends)
         pickle.dump((chunk, strings), self._file)

@@ -15,8 +15,8 @@ from ticktrace_importers.optimizer_steps import (
 )
 from ticktrace_importers.spool import EventRow
 from ticktrace_importers.values import args_to_json
-from ticktrace_schemas.batch import Strings
-from ticktrace_schemas.rows import NO_STEP, STEP_NS, Array, Kind
+from ticktrace_schemas.batch import StringTable
+from ticktrace_schemas.rows import NO_STEP, STEP_NS_ARGUMENT, Array, EventKind
 
 _PROFILER_STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
 
@@ -41,7 +41,7 @@ class StepAssigner:
         match = _PROFILER_STEP.fullmatch(event.name)
         if match and not is_on_device(event.category):
             step = int(match[1])
-        if step != NO_STEP and event.kind == Kind.SPAN:
+        if step != NO_STEP and event.kind == EventKind.SPAN:
             self._steps.append(StepTicks(int(event.start), int(event.payload), int(step)))
             self._threads_with_steps.add(event.thread)
 
@@ -64,7 +64,7 @@ class StepAssigner:
             self._steps = self._optimizer.steps()
             self._is_inferred = bool(self._steps)
 
-    def assign(self, events: Array, strings: Strings) -> None:
+    def assign(self, events: Array, strings: StringTable) -> None:
         """Gives each RAW_EVENT that has no step the one in which it starts, in place.
 
         It does nothing if several threads have steps of their own.
@@ -79,7 +79,7 @@ class StepAssigner:
         if self._is_inferred:
             self._mark_last_updates(events, strings)
 
-    def _mark_last_updates(self, events: Array, strings: Strings) -> None:
+    def _mark_last_updates(self, events: Array, strings: StringTable) -> None:
         """Gives the length of each inferred step to the update that ends it, as an argument.
 
         A span for the step would be one event more than a store has that was filled before steps
@@ -87,7 +87,7 @@ class StepAssigner:
         """
         starts, ends, _ = self._step_columns
         texts = strings.table()
-        ends_with_a_step = (events["kind"] == Kind.SPAN) & np.isin(events["payload"], ends)
+        ends_with_a_step = (events["kind"] == EventKind.SPAN) & np.isin(events["payload"], ends)
         for i in np.flatnonzero(ends_with_a_step).tolist():
             event = events[i]
             is_update = texts[event["name"]].startswith(UPDATE_PREFIX)
@@ -95,7 +95,7 @@ class StepAssigner:
                 continue
             end = event["payload"]
             args = json.loads(texts[event["args"]] or "{}")
-            args[STEP_NS] = int(end - starts[np.searchsorted(ends, end)])
+            args[STEP_NS_ARGUMENT] = int(end - starts[np.searchsorted(ends, end)])
             events["args"][i] = strings(args_to_json(args))
 
     @cached_property

@@ -6,7 +6,7 @@ import numpy as np
 
 from ticktrace_importers.values import to_id, to_int, to_text
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Strings
+from ticktrace_schemas.batch import StringTable
 from ticktrace_schemas.rows import Array
 
 # Chrome's metadata events that are used, each with the argument that holds its value.
@@ -70,13 +70,13 @@ class ThreadTable:
         The ids are also the sort order, as MindSpore has it.
         """
         if (pid, tid) not in self._number_by_raw_ids:
-            self.describe("process_name", pid, tid, {"name": process_name})
-            self.describe("process_sort_index", pid, tid, {"sort_index": pid})
-            self.describe("thread_name", pid, tid, {"name": thread_name})
-            self.describe("thread_sort_index", pid, tid, {"sort_index": tid})
+            self.apply_metadata("process_name", pid, tid, {"name": process_name})
+            self.apply_metadata("process_sort_index", pid, tid, {"sort_index": pid})
+            self.apply_metadata("thread_name", pid, tid, {"name": thread_name})
+            self.apply_metadata("thread_sort_index", pid, tid, {"sort_index": tid})
         return self.number(pid, tid)
 
-    def describe(self, name: str, raw_pid: Any, raw_tid: Any, args: dict[str, Any]) -> bool:
+    def apply_metadata(self, name: str, raw_pid: Any, raw_tid: Any, args: dict[str, Any]) -> bool:
         """Applies a Chrome metadata event. Returns False if its name is not a known one."""
         if name not in _METADATA_ARGUMENT:
             return False
@@ -85,11 +85,11 @@ class ThreadTable:
         self._metadata[name, pid, tid] = args.get(_METADATA_ARGUMENT[name])
         return True
 
-    def to_rows(self, numbers: list[int], strings: Strings) -> Array:
+    def to_rows(self, numbers: list[int], strings: StringTable) -> Array:
         """Returns the THREAD rows of these threads, and adds their names to `strings`."""
         return np.array([self._to_row(self._threads[n], strings) for n in numbers], rows.THREAD)
 
-    def _to_row(self, thread: _ImportedThread, strings: Strings) -> tuple[int, ...]:
+    def _to_row(self, thread: _ImportedThread, strings: StringTable) -> tuple[int, ...]:
         def of_process(name: str) -> Any:
             return self._metadata.get((name, thread.pid, _WHOLE_PROCESS))
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ticktrace_loadgen.job import NEVER, SimulatedJob, StepEvent
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, Kind, Role, State
+from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
 
 _FIRST_TICK = 10**16
 _TICKS_PER_NS = 3
@@ -36,7 +36,7 @@ class SimulatedHosts:
         self._start_ns = start_ns
         self._ranks_of_host = [slice(i, i + host_ranks) for i in range(0, ranks, host_ranks)]
         self._streams = _streams(ranks, host_ranks, start_ns)
-        self._texts = Strings()
+        self._texts = StringTable()
         # With a row for each rank: the events that some rank has yet to send, and when each ends.
         self._pending = np.zeros((ranks, 0), rows.RAW_EVENT)
         self._pending_ends = np.zeros((ranks, 0), int)
@@ -67,7 +67,7 @@ class SimulatedHosts:
         self._pending_ends = self._pending_ends[:, sent:]
         self._first_pending_index += sent
         old_texts = self._texts.table()
-        self._texts = Strings()
+        self._texts = StringTable()
         for column in _TEXT_COLUMNS:
             codes = self._pending[column][0].tolist()
             self._pending[column] = [self._texts(old_texts[code]) for code in codes]
@@ -95,12 +95,12 @@ class SimulatedHosts:
     def _set_other_payloads(self, events: Array, step: list[StepEvent]) -> None:
         """A flow's half has its key and the count of ends, and a probe its value."""
         for column, event in enumerate(step):
-            if event.kind in (Kind.FLOW_START, Kind.FLOW_END):
+            if event.kind in (EventKind.FLOW_START, EventKind.FLOW_END):
                 events["key"][:, column] = events["args"][0, column]
                 events["payload"][:, column] = self._flow_ends
-                if event.kind == Kind.FLOW_END:
+                if event.kind == EventKind.FLOW_END:
                     self._flow_ends += 1
-            elif event.kind == Kind.PROBE:
+            elif event.kind == EventKind.PROBE:
                 events["payload"][:, column] = np.asarray(event.value).view(np.uint64)
 
     def _batch(self, host: int, ns: int, is_last: bool, texts: list[str]) -> Batch:
@@ -113,14 +113,14 @@ class SimulatedHosts:
         is_unsent = pending["index"] >= streams["events"][:, None]
         has_ended = is_unsent & (self._pending_ends[ranks] <= alive_until)
         has_begun = is_unsent & (pending["start"] <= _ticks(alive_until))
-        is_open = has_begun & ~has_ended & (pending["kind"] == Kind.SPAN)
+        is_open = has_begun & ~has_ended & (pending["kind"] == EventKind.SPAN)
         is_open[is_dead | is_last] = False
 
         streams["events"] += has_ended.sum(axis=1).astype(np.uint64)
         streams["step"] = np.where(is_open, pending["step"], rows.NO_STEP).max(axis=1)
         streams["seen_ns"] = self._start_ns + alive_until[:, 0]
-        streams["state"] = State.FINISHED if is_last else State.RUNNING
-        streams["state"][is_dead] = State.DEAD
+        streams["state"] = StreamState.FINISHED if is_last else StreamState.RUNNING
+        streams["state"][is_dead] = StreamState.DEAD
 
         events = _events_to_send(pending, has_ended, is_open)
         strings = ["", self._name, self._attempt, f"host-{host}", "MainThread", *texts[1:]]
@@ -135,7 +135,7 @@ class SimulatedHosts:
             "rate_ns": 1,
             "rate_ticks": _TICKS_PER_NS,
         }
-        return rows.one(rows.ANCHOR, anchor)
+        return rows.single_row(rows.ANCHOR, anchor)
 
 
 def _streams(ranks: int, host_ranks: int, start_ns: int) -> Array:
@@ -147,8 +147,8 @@ def _streams(ranks: int, host_ranks: int, start_ns: int) -> Array:
     streams["rank"] = np.arange(ranks)
     streams["world_size"] = ranks
     streams["pid"] = _FIRST_PID + np.arange(ranks) % host_ranks
-    streams["role"] = Role.TRAINER
-    streams["state"] = State.RUNNING
+    streams["role"] = StreamRole.TRAINER
+    streams["state"] = StreamState.RUNNING
     streams["started_ns"] = start_ns
     streams["origin_ns"] = start_ns
     return streams
@@ -169,7 +169,7 @@ def _events_to_send(pending: Array, has_ended: Array, is_open: Array) -> Array:
     events: Array = pending.view(_EVENT_BYTES)[is_sent].view(rows.RAW_EVENT)
     events["thread"] = np.nonzero(is_sent)[0]
     open_spans = is_open[is_sent]
-    events["kind"][open_spans] = Kind.OPEN
+    events["kind"][open_spans] = EventKind.OPEN
     events["index"][open_spans] = 0
     events["payload"][open_spans] = 0
     for column in _TEXT_COLUMNS:  # The batch's own strings go between the empty one and the rest.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ticktrace_loadgen.shape import MIN_SPANS, PHASE_SHARES, JobShape, PlantedFault
-from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_schemas.rows import Array, EventFlag, EventKind
 
 NEVER = 1 << 60
 
@@ -24,7 +24,7 @@ class StepEvent:
     start: Array
     end: Array
     args: str = ""
-    kind: int = Kind.SPAN
+    kind: int = EventKind.SPAN
     value: Array | float = 0.0
     flags: int = 0
 
@@ -51,7 +51,9 @@ class SimulatedJob:
             losses = np.ones(shape.ranks)
             if fault:
                 losses[shape.fault_rank] = np.nan
-            probe = StepEvent("loss", "probe", self.now, self.now, kind=Kind.PROBE, value=losses)
+            probe = StepEvent(
+                "loss", "probe", self.now, self.now, kind=EventKind.PROBE, value=losses
+            )
             events.append(probe)
         if fault == PlantedFault.DEATH:
             lifetime_ns = _DEATH_SHARE * shape.step_seconds * 1e9
@@ -71,9 +73,9 @@ class SimulatedJob:
         layers = self.shape.spans - MIN_SPANS
         within = []
         if phase == "data":
-            within = self._flow_halves(Kind.FLOW_START, start)
+            within = self._flow_halves(EventKind.FLOW_START, start)
         elif phase == "forward":
-            within = self._flow_halves(Kind.FLOW_END, start) + self._layers(start, layers // 2)
+            within = self._flow_halves(EventKind.FLOW_END, start) + self._layers(start, layers // 2)
         elif phase == "backward":
             within = self._layers(start, layers - layers // 2)
         return [*within, StepEvent(phase, "model", start, self.now)]
@@ -110,6 +112,8 @@ class SimulatedJob:
     def _flow_halves(self, kind: int, time: Array) -> list[StepEvent]:
         keys = range(self.steps * self.shape.flows, (self.steps + 1) * self.shape.flows)
         return [
-            StepEvent("batch", "flow", time, time, f'{{"key":{key}}}', kind, flags=Flag.RANK_SCOPE)
+            StepEvent(
+                "batch", "flow", time, time, f'{{"key":{key}}}', kind, flags=EventFlag.RANK_SCOPE
+            )
             for key in keys
         ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_schemas import codec
 from ticktrace_schemas.topics import Topic, partition_of
-from ticktrace_transport.log import Entry, Log
+from ticktrace_transport.log import Log, LogEntry
 
 _TURNS_PER_SECOND = 20
 
@@ -43,7 +43,7 @@ def send(
             # All ranks end at the same moment, so that none seems to have been left behind.
             job_seconds = second + 1 / turns if is_last else sent.seconds
             entries = [
-                Entry(Topic.RAW, partition_of(f"host-{host}", partitions), value)
+                LogEntry(Topic.RAW, partition_of(f"host-{host}", partitions), value)
                 for host, batch in hosts.batches(in_turn, round(job_seconds * 1e9), is_last)
                 for value in codec.encode(Topic.RAW, batch)
             ]

@@ -25,7 +25,7 @@ _RATE_TOLERANCE = 0.2  # chrony may slew the monotonic clock by 8%.
 _JITTER_NS = 1_000_000
 
 
-class Counter:
+class TickCounter:
     """One kind of tick counter on this host, and its rate. `clock` is a `layout.CLOCK_*`."""
 
     def __init__(self, clock: int) -> None:
@@ -59,7 +59,7 @@ class Anchors:
     Raises ValueError for a table that has no anchor.
     """
 
-    def __init__(self, table: Array, counter: Counter) -> None:
+    def __init__(self, table: Array, counter: TickCounter) -> None:
         self._table = table
         self._counter = counter
         self._boot_shift_ns = 0  # This makes the monotonic clock go on across a reboot.

@@ -9,15 +9,15 @@ import numpy as np
 
 from ticktrace._shared.capture_file import FORMAT_VERSION
 from ticktrace_importers.chrome_events import ChromeEvents
-from ticktrace_importers.entries import Entry
+from ticktrace_importers.entries import ChromeEntry
 from ticktrace_importers.json_stream import JsonReader
-from ticktrace_importers.recording import Recording
+from ticktrace_importers.recording import ParsedFile
 from ticktrace_importers.spool import ZERO_TICK
 from ticktrace_importers.values import from_json, to_ns
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, Kind, Role, State
+from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
 
 _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver")
 _DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -55,7 +55,7 @@ class CaptureFile:
 
         The batches are the same every time, so a second shipper adds nothing.
         """
-        with self.path.open("rb") as file, closing(Recording(0)) as recording:
+        with self.path.open("rb") as file, closing(ParsedFile(0)) as recording:
             file.seek(self._trace_offset)
             reader = JsonReader(file, self.path.name)
             with closing(ChromeEvents(recording)) as events:
@@ -67,15 +67,15 @@ class CaptureFile:
                 events.finish()
             base_time = reader.fields.get("baseTimeNanoseconds", 0)
             self._origin_ns = to_ns("baseTimeNanoseconds", base_time, digits=0) + self._shift_ns
-            for chunk, string_table in recording.rows.chunks():
+            for chunk, string_table in recording.spool.chunks():
                 kept = self._within_windows(chunk)
                 self._number(kept)
-                yield self._batch(kept, recording, Strings(string_table))
-        yield self.report(State.FINISHED)
+                yield self._batch(kept, recording, StringTable(string_table))
+        yield self.report(StreamState.FINISHED)
 
-    def report(self, state: State) -> Batch:
+    def report(self, state: StreamState) -> Batch:
         """Returns a batch without events, which reports the capture's stream as in this state."""
-        strings = Strings()
+        strings = StringTable()
         stream = self._stream_row(state, strings)
         return Batch(
             strings.table(),
@@ -84,14 +84,14 @@ class CaptureFile:
             events=Columns.of(np.zeros(0, rows.RAW_EVENT)),
         )
 
-    def _prepare(self, entry: Entry, recording: Recording) -> None:
+    def _prepare(self, entry: ChromeEntry, recording: ParsedFile) -> None:
         """Moves a Python frame to a track of its own, and notes the ids of launches and kernels."""
         category = entry.cat
         if category == "python_function" and type(entry.tid) is int:
             # A frame that begins a phase ends before it, so the two cannot share a track.
             name = {"name": f"Python stack {entry.tid}"}
             entry.tid += _PYTHON_STACK_TID_OFFSET
-            recording.threads.describe("thread_name", entry.pid, entry.tid, name)
+            recording.threads.apply_metadata("thread_name", entry.pid, entry.tid, name)
         elif category in _LAUNCH_CATEGORIES or category in _DEVICE_CATEGORIES:
             tick = ZERO_TICK + to_ns("ts", from_json(entry.ts))
             correlation = entry.arguments().get("correlation")
@@ -118,27 +118,27 @@ class CaptureFile:
 
     def _number(self, chunk: Array) -> None:
         """Numbers events and flow ends again, in place, so that those left out leave no gaps."""
-        flow_ends = np.flatnonzero(chunk["kind"] == Kind.FLOW_END)
+        flow_ends = np.flatnonzero(chunk["kind"] == EventKind.FLOW_END)
         chunk["index"] = self._event_count + np.arange(len(chunk))
         chunk["payload"][flow_ends] = self._flow_end_count + np.arange(len(flow_ends))
         self._event_count += len(chunk)
         self._flow_end_count += len(flow_ends)
 
-    def _batch(self, chunk: Array, recording: Recording, strings: Strings) -> Batch:
-        threads = recording.threads_of(chunk, strings)
+    def _batch(self, chunk: Array, recording: ParsedFile, strings: StringTable) -> Batch:
+        threads = recording.extract_threads(chunk, strings)
         # The trainer's own stream names and orders its process.
         is_trainers = threads["pid"] == self._identity["pid"]
         for column in ("process_name", "process_order", "order"):
             threads[column][is_trainers] = 0
-        anchor = rows.one(rows.ANCHOR, recording.anchor)
-        stream = self._stream_row(State.RUNNING, strings)
+        anchor = rows.single_row(rows.ANCHOR, recording.anchor)
+        stream = self._stream_row(StreamState.RUNNING, strings)
         return Batch(strings.table(), stream, threads, Columns.of(chunk), anchor)
 
-    def _stream_row(self, state: State, strings: Strings) -> Array:
+    def _stream_row(self, state: StreamState, strings: StringTable) -> Array:
         values = {
             **rows.identity_columns(self._identity, strings),
             "id": int(self.path.stem, 16),
-            "role": Role.CAPTURE,
+            "role": StreamRole.CAPTURE,
             "state": state,
             "events": self._event_count,
             "step": rows.NO_STEP,
@@ -146,4 +146,4 @@ class CaptureFile:
             "started_ns": self._window_starts_ns[0],
             "seen_ns": self._window_ends_ns[-1],
         }
-        return rows.one(rows.STREAM, values)
+        return rows.single_row(rows.STREAM, values)

@@ -9,10 +9,10 @@ from ticktrace_importers.values import BadValue
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import State
+from ticktrace_schemas.rows import StreamState
 from ticktrace_shipper.capture_file import CaptureFile
 from ticktrace_shipper.folder import capture_names
-from ticktrace_transport.stats import Stats, logger
+from ticktrace_transport.stats import WorkerStats, logger
 
 _TURN_SECONDS = 0.1
 # All that reading a damaged file can raise.
@@ -32,7 +32,7 @@ _UNREADABLE_FILE_ERRORS = (
 class CaptureShipper:
     """Ships one capture file after another, and removes each. An unreadable one becomes `.bad`."""
 
-    def __init__(self, folder: Path, stats: Stats) -> None:
+    def __init__(self, folder: Path, stats: WorkerStats) -> None:
         self._folder = folder
         self._stats = stats
         self._batches: Generator[Batch | None, None, None] | None = None  # of the file in progress
@@ -73,4 +73,4 @@ class CaptureShipper:
                 path.rename(path.with_suffix(".bad"))
             if file:
                 with suppress(*_UNREADABLE_FILE_ERRORS):
-                    yield file.report(State.FAILED)
+                    yield file.report(StreamState.FAILED)

@@ -37,7 +37,7 @@ def _names_ending_in(folder: Path, suffix: str) -> set[str]:
         return set()
 
 
-class Election:
+class ShipperLock:
     """Chooses one shipper for a folder: whichever holds its lock file."""
 
     def __init__(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class Election:
                 return True
             self.close()  # The folder was cleared, and the lock file with it.
         ring_folder.prepare(str(self._folder))
-        fd = ring_folder.create(str(self._folder), ring_folder.SHIPPER_LOCK)
+        fd = ring_folder.open_private(str(self._folder), ring_folder.SHIPPER_LOCK)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -78,19 +78,19 @@ def note_outage(folder: Path, cause: str | None) -> None:
         if cause is None:
             (folder / ring_folder.SHIPPER_OUTAGE).unlink()
             return
-        with open(ring_folder.create(str(folder), ring_folder.SHIPPER_OUTAGE), "wb") as file:
+        with open(ring_folder.open_private(str(folder), ring_folder.SHIPPER_OUTAGE), "wb") as file:
             file.write(cause.encode(errors="replace"))
             file.truncate()
 
 
-def outage(folder: Path) -> str:
+def outage_cause(folder: Path) -> str:
     """Returns why the folder's shipper cannot reach the log, or "" if it has noted no outage."""
     with suppress(OSError):
         return (folder / ring_folder.SHIPPER_OUTAGE).read_text(errors="replace")
     return ""
 
 
-def holder(folder: Path) -> str:
+def describe_shipper(folder: Path) -> str:
     """Names the folder's shipper for a message, with its pid if that is known."""
     with suppress(OSError, ValueError):
         pid = int((folder / ring_folder.SHIPPER_LOCK).read_text())
@@ -98,7 +98,7 @@ def holder(folder: Path) -> str:
     return f"the shipper of {folder}"
 
 
-def last_words(folder: Path) -> str:
+def last_log_line(folder: Path) -> str:
     """Returns the last line that a shipper which the library started has logged, or ""."""
     with suppress(OSError, IndexError):
         return (folder / ring_folder.SHIPPER_LOG).read_text(errors="replace").splitlines()[-1]
@@ -113,7 +113,7 @@ def max_bytes_of_ended_rings(folder: Path) -> int:
         return 0
 
 
-def tidy(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
+def remove_leftovers(folder: Path, spool_folder: Path, unreadable: Iterable[str]) -> None:
     """Removes what nobody will ship, and this user's default folders that are long out of use.
 
     `unreadable` has the names of the rings that the shipper has given up on.
@@ -184,15 +184,15 @@ class Backlog:
             with suppress(OSError, ValueError):  # The shipper reports a ring that it cannot read.
                 self._rings.append(RingFile(folder / name))
 
-    def shipped(self, ignored: Container[str] = ()) -> bool:
+    def is_shipped(self, ignored: Container[str] = ()) -> bool:
         """Returns whether it is all in the log, and asks the shipper to hurry with the rest.
 
         `ignored` has the names of rings that are not to be waited for.
         """
         rings = [ring for ring in self._rings if ring.path.name not in ignored]
         for ring in rings:
-            asked = ring.header[layout.FLUSH_ASKED]
-            ring.header[layout.FLUSH_ASKED] = max(asked, self._flush_token)
+            asked = ring.header[layout.FLUSH_REQUESTED]
+            ring.header[layout.FLUSH_REQUESTED] = max(asked, self._flush_token)
         self._rings = [ring for ring in rings if not self._has_left(ring)]
         self.captures = [path for path in self.captures if path.exists()]
         if self._rings or self.captures:
@@ -205,4 +205,4 @@ class Backlog:
         """Returns whether a ring's events are out of it. A dead process's are once it is gone."""
         if not ring.path.exists():
             return True
-        return ring.header[layout.FLUSH_DONE] >= self._flush_token and ring.alive()
+        return ring.header[layout.FLUSH_DONE] >= self._flush_token and ring.is_writer_alive()

@@ -9,9 +9,9 @@ import numpy as np
 
 from ticktrace._shared import layout
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Kind, Role, State
+from ticktrace_schemas.rows import EventKind, StreamRole, StreamState
 from ticktrace_shipper.host_meters import HostMeter, HostSample, new_meters
 from ticktrace_shipper.ring_file import RingFile
 
@@ -38,7 +38,7 @@ class HostSampler:
         """Begins and ends streams as trainings come and go, and takes the samples that are due."""
         trainers = [ring for ring in rings if ring.is_trainer]
         leaders = _lowest_ranks(trainers)
-        for stream_id in self._streams.keys() - {leader.stream for leader in leaders}:
+        for stream_id in self._streams.keys() - {leader.stream_id for leader in leaders}:
             stream = self._streams.pop(stream_id)
             stream.has_ended = True
             if stream.shipped_count or stream.unsent:
@@ -51,7 +51,7 @@ class HostSampler:
             self._meters = []
             return
         self._streams = {
-            leader.stream: self._streams.get(leader.stream) or _HostStream(leader)
+            leader.stream_id: self._streams.get(leader.stream_id) or _HostStream(leader)
             for leader in leaders
         }
         self._sample(requested_meters)
@@ -110,14 +110,14 @@ class _HostStream:
 
     def batch(self) -> Batch:
         """Returns the unsent samples as a raw batch, in which a tick is a monotonic nanosecond."""
-        strings = Strings()
+        strings = StringTable()
         values = np.array([sample.value for sample in self.unsent], np.float64)
         events = np.zeros(len(self.unsent), rows.RAW_EVENT)
         events["index"] = self.shipped_count + np.arange(len(events))
         events["start"] = [sample.monotonic_ns for sample in self.unsent]
         events["name"] = [strings(sample.name) for sample in self.unsent]
         events["payload"] = values.view(np.uint64)
-        events["kind"] = Kind.COUNTER
+        events["kind"] = EventKind.COUNTER
         events["step"] = rows.NO_STEP
         events["category"] = strings(CATEGORY)
         report = {
@@ -125,8 +125,8 @@ class _HostStream:
             "id": self._id,
             "pid": 0,
             "parent_pid": self._identity["pid"],
-            "role": Role.HOST,
-            "state": State.FINISHED if self.has_ended else State.RUNNING,
+            "role": StreamRole.HOST,
+            "state": StreamState.FINISHED if self.has_ended else StreamState.RUNNING,
             "step": rows.NO_STEP,
             "events": self.shipped_count + len(events),
             "dropped": self._dropped_count,
@@ -134,9 +134,9 @@ class _HostStream:
             "started_ns": self._started_ns,
             "seen_ns": self._origin_ns + time.monotonic_ns(),
         }
-        thread = rows.one(rows.THREAD, {"name": strings(CATEGORY)})
-        anchor = rows.one(rows.ANCHOR, {"rate_ns": 1, "rate_ticks": 1})
-        stream = rows.one(rows.STREAM, report)
+        thread = rows.single_row(rows.THREAD, {"name": strings(CATEGORY)})
+        anchor = rows.single_row(rows.ANCHOR, {"rate_ns": 1, "rate_ticks": 1})
+        stream = rows.single_row(rows.STREAM, report)
         return Batch(strings.table(), stream, thread, Columns.of(events), anchor)
 
 

@@ -16,8 +16,8 @@ from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_shipper import spool
-from ticktrace_transport.log import Entry, Log
-from ticktrace_transport.stats import Stats, logger
+from ticktrace_transport.log import Log, LogEntry
+from ticktrace_transport.stats import WorkerStats, logger
 
 _LOG_WAIT_SECONDS = 0.5  # for the log's answer, before the spool takes the records
 _SPOOL_RETRY_SECONDS = 1.0
@@ -46,7 +46,12 @@ class Outbox:
     """
 
     def __init__(
-        self, log: Log, ring_folder: Path, spool_folder: Path, max_spool_bytes: int, stats: Stats
+        self,
+        log: Log,
+        ring_folder: Path,
+        spool_folder: Path,
+        max_spool_bytes: int,
+        stats: WorkerStats,
     ) -> None:
         self.spool_folder = spool_folder
         self.delivered_sequence = 0  # the last one that the log has
@@ -180,12 +185,12 @@ class Outbox:
         partition = partition_of(key, self._log.partitions(Topic.RAW))
         if self.error:
             self._log.bounds(Topic.RAW)  # This raises if it is still away, before a file is read.
-        entries: list[Entry] = []
+        entries: list[LogEntry] = []
         size = 0
         sequence = self.delivered_sequence
         for item in items:
             values = self._read_spool_file(item.file.path) if item.file else item.values
-            entries += [Entry(Topic.RAW, partition, value) for value in values]
+            entries += [LogEntry(Topic.RAW, partition, value) for value in values]
             size += sum(map(len, values))
             sequence = item.sequence
             if size >= _MAX_APPEND_BYTES:

@@ -64,7 +64,7 @@ class RingFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.stream = int(path.stem, 16)  # the stream's id
+        self.stream_id = int(path.stem, 16)  # the stream's id
         self._lock_path = str(path.with_suffix(".lock"))
         with open(path, "r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
@@ -75,8 +75,10 @@ class RingFile:
         self.text_capacity = self.header[layout.TEXT_CAPACITY]
         self._check_header()
 
-        self.anchors = np.frombuffer(self._memory, RING_ANCHOR, layout.ANCHORS, layout.ANCHORS_AT)
-        self._slots = np.frombuffer(self._memory, _SLOT, layout.SLOTS, layout.SLOTS_AT)
+        self.anchors = np.frombuffer(
+            self._memory, RING_ANCHOR, layout.ANCHOR_COUNT, layout.ANCHORS_AT
+        )
+        self._slots = np.frombuffer(self._memory, _SLOT, layout.SLOT_COUNT, layout.SLOTS_AT)
         self._events = np.frombuffer(self._memory, RING_EVENT, self.capacity, layout.EVENTS_AT)
         self._text_offset = layout.file_size(self.capacity, 0)
 
@@ -91,7 +93,7 @@ class RingFile:
         """Whether the process trains, and is not a worker such as a data loader's."""
         return self.header[layout.ROLE] == layout.TRAINER
 
-    def alive(self) -> bool:
+    def is_writer_alive(self) -> bool:
         """Returns whether the ring's process still holds its lock."""
         return is_locked(self._lock_path)
 
@@ -211,7 +213,7 @@ class RingFile:
         start = tail % self.capacity
         end = start + head - tail
         wrapped_count = max(end - self.capacity, 0)
-        return rows.join([self._events[start:end], self._events[:wrapped_count]])
+        return rows.concat_rows([self._events[start:end], self._events[:wrapped_count]])
 
     def _copy_texts(self, events: Array) -> dict[int, bytes]:
         """Returns the text of each event that has any, by the event's position."""

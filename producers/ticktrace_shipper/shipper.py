@@ -15,17 +15,17 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as folder_state
 from ticktrace_shipper import spool
-from ticktrace_shipper.anchors import Counter
+from ticktrace_shipper.anchors import TickCounter
 from ticktrace_shipper.captures import CaptureShipper
-from ticktrace_shipper.folder import Backlog, Election, capture_names, ring_names
+from ticktrace_shipper.folder import Backlog, ShipperLock, capture_names, ring_names
 from ticktrace_shipper.host import HostSampler
 from ticktrace_shipper.outbox import Outbox
 from ticktrace_shipper.redaction import without_credentials
-from ticktrace_shipper.requests.desk import CaptureRequestRouter, Sources
+from ticktrace_shipper.requests.router import CaptureRequestRouter, RequestSources
 from ticktrace_shipper.ring_file import RingFile
-from ticktrace_shipper.stream import Shipment, Stream
+from ticktrace_shipper.stream import RingStream, Shipment
 from ticktrace_transport.log import Log
-from ticktrace_transport.stats import Stats, Stopped, logger
+from ticktrace_transport.stats import WorkerStats, WorkerStopped, logger
 
 HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.05
@@ -58,21 +58,21 @@ class Shipper:
         folder: Path,
         spool_folder: Path,
         spool_bytes: int,
-        sources: Sources,
+        sources: RequestSources,
         host_seconds: float,
         exit_when_idle: bool = False,
     ) -> None:
-        self.stats = Stats("ship")
+        self.stats = WorkerStats("ship")
         self._folder = folder
         self._exit_when_idle = exit_when_idle
         self._outbox = Outbox(log, folder, spool_folder, spool_bytes, self.stats)
-        self._election = Election(folder)
+        self._election = ShipperLock(folder)
         self._request_router = CaptureRequestRouter(sources, self.stats)
         self._host_sampler = HostSampler(host_seconds)
         self._capture_shipper = CaptureShipper(folder, self.stats)
-        self._counter_for_clock = cache(Counter)
+        self._counter_for_clock = cache(TickCounter)
 
-        self._streams: dict[str, Stream] = {}  # by the ring's file name
+        self._streams: dict[str, RingStream] = {}  # by the ring's file name
         self._unreadable_rings: set[str] = set()
         self._is_elected = False
         self._has_capture_work = False
@@ -94,18 +94,18 @@ class Shipper:
         """Blocks until `stop` is set, or with `drain` until all that waits now is in the log.
 
         It stands by while another shipper serves the folder, and ships once more as it stops.
-        Raises Stopped if it has to end while the log is away.
+        Raises WorkerStopped if it has to end while the log is away.
         """
         backlog = Backlog(self._folder, self._outbox.spool_folder) if drain else None
         with closing(self._election), closing(self._outbox), closing(self._request_router):
             while not stop.is_set():
                 self._take_turn(force_heartbeat=False)
-                if backlog and backlog.shipped(ignored=self._unreadable_rings):
+                if backlog and backlog.is_shipped(ignored=self._unreadable_rings):
                     return
                 if self._resign_if_idle():
                     self._wait_for_spool(stop)
                     return
-                self._raise_if_failing_for(self.stats.patience_seconds)
+                self._raise_if_failing_for(self.stats.max_retry_seconds)
                 if not self._has_capture_work:
                     stop.wait(_POLL_SECONDS)
             self._ship_the_rest()
@@ -139,12 +139,12 @@ class Shipper:
         else:
             self._streams.clear()
             self._has_capture_work = False
-            if not folder_state.outage(self._folder):
+            if not folder_state.outage_cause(self._folder):
                 self._other_shipper_worked_at = time.monotonic()
-        self.stats.ready = not outbox.error
-        log_works = self.stats.ready and outbox.delivered_sequence > 0
+        self.stats.is_ready = not outbox.error
+        log_works = self.stats.is_ready and outbox.delivered_sequence > 0
         self._request_router.route(self._rings(), log_works)
-        self.stats.beat()
+        self.stats.mark_alive()
 
     def _open_new_rings(self) -> None:
         names = ring_names(self._folder)
@@ -153,7 +153,7 @@ class Shipper:
             try:
                 ring = RingFile(self._folder / name)
                 counter = self._counter_for_clock(ring.header[layout.CLOCK])
-                self._streams[name] = Stream(ring, counter)
+                self._streams[name] = RingStream(ring, counter)
             except (OSError, *_UNREADABLE_RING_ERRORS) as error:
                 self._give_up_ring(name, error)
 
@@ -169,7 +169,9 @@ class Shipper:
         now = time.monotonic()
         if now >= self._next_cleanup_at:
             self._next_cleanup_at = now + _CLEANUP_INTERVAL_SECONDS
-            folder_state.tidy(self._folder, self._outbox.spool_folder, self._unreadable_rings)
+            folder_state.remove_leftovers(
+                self._folder, self._outbox.spool_folder, self._unreadable_rings
+            )
 
     def _ship_rings(self, force_heartbeat: bool) -> None:
         """Ships the rings that are urgent, and at a heartbeat every ring and the host's samples."""
@@ -194,7 +196,7 @@ class Shipper:
             except _UNREADABLE_RING_ERRORS as error:
                 self._give_up_ring(name, error)
                 continue
-            size += shipments[name].batch.size()
+            size += shipments[name].batch.size_bytes()
             if size >= _SEND_AT_BYTES:
                 self._send(shipments)
                 shipments = {}
@@ -249,7 +251,7 @@ class Shipper:
         """
         remaining_bytes = folder_state.max_bytes_of_ended_rings(self._folder)
         for ring in self._rings():
-            if not ring.alive():
+            if not ring.is_writer_alive():
                 remaining_bytes -= ring.allocated_bytes()
                 if remaining_bytes < 0:
                     ring.drop_events()
@@ -295,19 +297,21 @@ class Shipper:
             folder_state.note_outage(self._folder, cause=None)
 
     def _raise_if_failing_for(self, seconds: float) -> None:
-        """Raises Stopped if the folder's shipper, this or another, has long not reached its log."""
+        """Raises WorkerStopped if whichever shipper has the folder has long not reached its log."""
         error = self._outbox.error
         if isinstance(error, BadInput):
             raise error
         if error and time.monotonic() - self._outbox.failing_since >= seconds:
             raise self._stopped(error)
         if not self._is_elected and time.monotonic() - self._other_shipper_worked_at > seconds:
-            cause = folder_state.outage(self._folder)
-            raise Stopped(f"{folder_state.holder(self._folder)} cannot reach its log: {cause}")
+            cause = folder_state.outage_cause(self._folder)
+            raise WorkerStopped(
+                f"{folder_state.describe_shipper(self._folder)} cannot reach its log: {cause}"
+            )
 
-    def _stopped(self, cause: object) -> Stopped:
+    def _stopped(self, cause: object) -> WorkerStopped:
         """Makes the error with which the shipper gives up, which says where the events are."""
         places = str(self._outbox.spool_folder)
         if self._outbox.is_full:
             places += f" and {self._folder}"
-        return Stopped(f"{cause}; events wait in {places} for the next shipper")
+        return WorkerStopped(f"{cause}; events wait in {places} for the next shipper")

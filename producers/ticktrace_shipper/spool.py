@@ -66,7 +66,7 @@ def write(folder: Path, values: Sequence[bytes], max_bytes: int, after: Path | N
     path = folder / f"{number:020d}.spool"
     unfinished = path.with_suffix(".tmp")
     try:
-        with open(ring_folder.create(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
+        with open(ring_folder.open_private(str(folder), unfinished.name, os.O_EXCL), "wb") as file:
             file.write(data)
         unfinished.rename(path)
     finally:

@@ -9,16 +9,16 @@ import numpy as np
 
 from ticktrace._shared import layout, tick_source
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import Array, Flag, Kind, Role, State
+from ticktrace_schemas.rows import Array, EventFlag, EventKind, StreamRole, StreamState
 from ticktrace_schemas.status import STACK_SAMPLE
-from ticktrace_shipper.anchors import Anchors, Counter
+from ticktrace_shipper.anchors import Anchors, TickCounter
 from ticktrace_shipper.ring_file import RING_EVENT, RingFile, RingSnapshot
 from ticktrace_shipper.stacks import StackSampler
 
 _URGENT_SHARE = 0.25  # A ring that is this full does not wait for the next heartbeat.
-_STATES_AFTER_EXIT = {layout.FINISHED: State.FINISHED, layout.FAILED: State.FAILED}
+_STATES_AFTER_EXIT = {layout.FINISHED: StreamState.FINISHED, layout.FAILED: StreamState.FAILED}
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class _PendingFlush(NamedTuple):
     token: int
 
 
-class Stream:
+class RingStream:
     """Reads one ring into shipments, and frees the ring's space as they are acknowledged."""
 
-    def __init__(self, ring: RingFile, counter: Counter) -> None:
+    def __init__(self, ring: RingFile, counter: TickCounter) -> None:
         self.ring = ring
         self._counter = counter
         self._anchors = Anchors(ring.anchors, counter)
@@ -59,7 +59,7 @@ class Stream:
         """Returns whether the ring should not wait for the next heartbeat."""
         return (
             not self._check_alive()
-            or self.ring.header[layout.FLUSH_ASKED] > self._last_flush_token()
+            or self.ring.header[layout.FLUSH_REQUESTED] > self._last_flush_token()
             or self.ring.unshipped_share() >= _URGENT_SHARE
         )
 
@@ -68,29 +68,29 @@ class Stream:
 
         It changes nothing but anchors, so a shipment that is not acknowledged is read again.
         """
-        flush_token = self.ring.header[layout.FLUSH_ASKED]
+        flush_token = self.ring.header[layout.FLUSH_REQUESTED]
         is_alive = self._check_alive()
         snapshot = self._with_stack_sample(self.ring.snapshot(is_alive), is_alive)
         self._anchors.extend(rebooted=self._is_from_other_boot and not is_alive)
         seen_tick, seen_ns = self._last_sign_of_life(snapshot, is_alive)
 
-        ring_events = rows.join([snapshot.events, snapshot.open_spans])
+        ring_events = rows.concat_rows([snapshot.events, snapshot.open_spans])
         events = np.zeros(len(ring_events), rows.RAW_EVENT)
         for column in ("start", "payload", "step", "kind", "flags"):
             events[column] = ring_events[column]
         events["index"] = snapshot.first_index + np.arange(len(events))
         open_spans = events[len(snapshot.events) :]
         if is_alive:
-            open_spans["kind"] = Kind.OPEN
+            open_spans["kind"] = EventKind.OPEN
             open_spans["index"] = 0
             event_count = snapshot.first_index + len(snapshot.events)
         else:
             # They become events. The ring no longer changes, so every reading numbers them alike.
             open_spans["payload"] = seen_tick
-            open_spans["flags"] |= Flag.UNFINISHED
+            open_spans["flags"] |= EventFlag.UNFINISHED
             event_count = snapshot.first_index + len(events)
 
-        strings = Strings()
+        strings = StringTable()
         self._fill_text(events, ring_events, snapshot, strings)
         threads = self._fill_threads(events, ring_events, strings)
         anchors = self._fill_anchors(events)
@@ -125,7 +125,7 @@ class Stream:
     def _check_alive(self) -> bool:
         """Returns whether the process is alive, and if so notes the present tick in the ring."""
         tick, _, _ = self._counter.read()
-        is_alive = self.ring.alive()
+        is_alive = self.ring.is_writer_alive()
         if is_alive:
             self._unsigned_header[layout.ALIVE_TICK] = tick
         return is_alive
@@ -158,22 +158,22 @@ class Stream:
             "start": sample.tick,
             "step": header[layout.STEP],
             "tid": self.ring.identity["pid"],
-            "kind": Kind.SPAN,
-            "flags": Flag.RANGE,
+            "kind": EventKind.SPAN,
+            "flags": EventFlag.RANGE,
             "name": layout.INLINE_NAME,
             "category": layout.INLINE_NAME,
         }
-        span = rows.one(RING_EVENT, fields)
+        span = rows.single_row(RING_EVENT, fields)
         text = layout.INLINE_END.join([STACK_SAMPLE.encode(), b"ticktrace", sample.args])
         return replace(
             snapshot,
-            open_spans=rows.join([snapshot.open_spans, span]),
+            open_spans=rows.concat_rows([snapshot.open_spans, span]),
             open_texts=[*snapshot.open_texts, text],
             held_starts=np.r_[snapshot.held_starts, span["start"]],
         )
 
     def _fill_text(
-        self, events: Array, ring_events: Array, snapshot: RingSnapshot, strings: Strings
+        self, events: Array, ring_events: Array, snapshot: RingSnapshot, strings: StringTable
     ) -> None:
         """Sets the events' names, categories, arguments and keys."""
         for column in ("name", "category"):
@@ -196,10 +196,10 @@ class Stream:
             texts[position] = _leading_members(texts[position])
         number_of = {text: strings(text.decode(errors="replace")) for text in set(texts.values())}
         events["args"][list(texts)] = [number_of[text] for text in texts.values()]
-        is_half = (events["kind"] == Kind.FLOW_START) | (events["kind"] == Kind.FLOW_END)
+        is_half = (events["kind"] == EventKind.FLOW_START) | (events["kind"] == EventKind.FLOW_END)
         events["key"] = np.where(is_half, events["args"], 0)  # A half's only argument is its key.
 
-    def _fill_threads(self, events: Array, ring_events: Array, strings: Strings) -> Array:
+    def _fill_threads(self, events: Array, ring_events: Array, strings: StringTable) -> Array:
         """Returns the table of the events' threads, and points the events into it."""
         tids, thread_rows = np.unique(ring_events["tid"], return_inverse=True)
         events["thread"] = thread_rows
@@ -212,7 +212,7 @@ class Stream:
     def _fill_anchors(self, events: Array) -> Array:
         """Returns the table of the lines that the events need, and points the events into it."""
         start_ticks = events["start"].copy()
-        end_ticks = np.where(events["kind"] == Kind.SPAN, events["payload"], start_ticks)
+        end_ticks = np.where(events["kind"] == EventKind.SPAN, events["payload"], start_ticks)
         end_lines = self._anchors.locate(end_ticks)
         start_lines = self._anchors.locate(start_ticks, ends=(end_lines, end_ticks))
         used_lines, anchor_rows = np.unique(np.r_[start_lines, end_lines], return_inverse=True)
@@ -220,27 +220,29 @@ class Stream:
         events["end_anchor"] = anchor_rows[len(events) :]
         return self._anchors.lines(used_lines)
 
-    def _report(self, strings: Strings, is_alive: bool, event_count: int, seen_ns: int) -> Array:
+    def _report(
+        self, strings: StringTable, is_alive: bool, event_count: int, seen_ns: int
+    ) -> Array:
         """Returns the stream's row for the batch, which is its heartbeat."""
         header = self.ring.header
         # A process can record more after its exit handler, so only the lock says that it has ended.
-        state = State.RUNNING
+        state = StreamState.RUNNING
         if not is_alive:
-            state = _STATES_AFTER_EXIT.get(header[layout.STATE], State.DEAD)
+            state = _STATES_AFTER_EXIT.get(header[layout.STATE], StreamState.DEAD)
         values = {
-            "id": self.ring.stream,
+            "id": self.ring.stream_id,
             "events": event_count,
             "dropped": header[layout.DROPPED],
             "hidden": header[layout.HIDDEN],
             "step": header[layout.STEP],
-            "role": Role.TRAINER if self.ring.is_trainer else Role.WORKER,
+            "role": StreamRole.TRAINER if self.ring.is_trainer else StreamRole.WORKER,
             "state": state,
             "started_ns": self._anchors.started_ns,
             "seen_ns": seen_ns,
             "origin_ns": self._anchors.origin_ns,
             **rows.identity_columns(self.ring.identity, strings),
         }
-        return rows.one(rows.STREAM, values)
+        return rows.single_row(rows.STREAM, values)
 
 
 def _leading_members(text: bytes) -> bytes:

@@ -16,7 +16,7 @@ _TOO_LARGE_PLACEHOLDER = '{"args":"<too large>"}'
 _SHORT_COLUMN_ROWS = 256  # Up to here, testing a column for being constant saves no time.
 
 
-class Strings:
+class StringTable:
     """Builds a batch's string table. Number 0 is the empty string."""
 
     def __init__(self, table: Sequence[str] = ("",)) -> None:
@@ -31,7 +31,7 @@ class Strings:
         return list(self._numbers)
 
 
-def distinct(strings: Sequence[str], numbers: Array) -> tuple[list[str], Array]:
+def distinct_strings(strings: Sequence[str], numbers: Array) -> tuple[list[str], Array]:
     """Returns a table without duplicates of the strings with these numbers, and each new number."""
     texts = list(map(strings.__getitem__, numbers.tolist()))
     unique = dict.fromkeys(texts)
@@ -61,13 +61,13 @@ class Batch:
 
     def stream_rows(self) -> Array:
         """Returns, for each event, its row in `streams`."""
-        return self.for_each_event(np.arange(len(self.streams)))
+        return self.per_event(np.arange(len(self.streams)))
 
-    def for_each_event(self, by_stream: Array) -> Array:
+    def per_event(self, by_stream: Array) -> Array:
         """Takes a value for each row of `streams`, and returns for each event its stream's."""
         return look_up(by_stream[self.threads["stream"]], self.events["thread"])
 
-    def size(self) -> int:
+    def size_bytes(self) -> int:
         """Returns the bytes that it takes in memory, which is never much less than in a record."""
         table_bytes: int = sum(getattr(self, name).nbytes for name in rows.REFERENCES)
         return table_bytes + len(" ".join(self.strings).encode())
@@ -92,11 +92,11 @@ class Batch:
             table = getattr(self, name).take(kept_rows)
             tables[name] = table
             for column, target in references(name, table):
-                mark(is_used[target], table[column])
+                mark_used(is_used[target], table[column])
 
         new_numbers = {name: np.cumsum(mask, dtype=np.uint32) - 1 for name, mask in is_used.items()}
         kept_strings = np.flatnonzero(is_used["strings"])
-        strings, string_numbers = distinct(self.strings, kept_strings)
+        strings, string_numbers = distinct_strings(self.strings, kept_strings)
         new_numbers["strings"][kept_strings] = string_numbers
         for name, table in tables.items():
             renumbered = {
@@ -108,7 +108,7 @@ class Batch:
 
     def with_distinct_strings(self) -> "Batch":
         """Returns the batch without the duplicate strings that joining batches leaves."""
-        strings, new_numbers = distinct(self.strings, np.arange(len(self.strings)))
+        strings, new_numbers = distinct_strings(self.strings, np.arange(len(self.strings)))
         if len(strings) == len(self.strings):
             return self
         tables = {name: getattr(self, name) for name in rows.REFERENCES}
@@ -126,7 +126,7 @@ class Batch:
 
         A stream's report goes with its last event, so it never counts events that are yet to come.
         """
-        size = self.size()
+        size = self.size_bytes()
         if size <= max_bytes:
             yield self
             return
@@ -143,7 +143,7 @@ class Batch:
         for events in np.array_split(positions, min(part_count, len(positions) + 1)):
             if len(events):
                 streams = self.streams.copy()
-                streams["state"][last_event_by_stream > events[-1]] = rows.State.UNREPORTED
+                streams["state"][last_event_by_stream > events[-1]] = rows.StreamState.UNREPORTED
                 yield from replace(self, streams=streams).select(events).split(max_bytes)
         no_events = np.zeros(0, int)
         for stream_rows in np.array_split(idle_streams, min(part_count, len(idle_streams) + 1)):
@@ -156,7 +156,7 @@ class Batch:
         This is for an event that is too large by itself, which no producer of ours makes.
         """
         batch = self
-        while batch.size() > max_bytes:
+        while batch.size_bytes() > max_bytes:
             strings = list(batch.strings)
             longest = max(strings, key=len)
             strings[strings.index(longest)] = _TOO_LARGE_PLACEHOLDER
@@ -168,7 +168,7 @@ def _with_columns(table: Any, columns: dict[str, Array]) -> Any:
     """Returns a copy of a table of either kind, with these columns replaced."""
     if isinstance(table, Columns):
         return table.replace(**columns)
-    copy = rows.join([table])  # This is quicker than `table.copy()`.
+    copy = rows.concat_rows([table])  # This is quicker than `table.copy()`.
     for column, values in columns.items():
         copy[column] = values
     return copy
@@ -190,7 +190,7 @@ def in_chunks(
         yield items[start:]
 
 
-def mark(is_used: Array, numbers: Array) -> None:
+def mark_used(is_used: Array, numbers: Array) -> None:
     """Sets `is_used[numbers]`, more quickly where the numbers are all the same."""
     if _is_long_and_constant(numbers):
         is_used[numbers[:1]] = True
@@ -229,7 +229,7 @@ def concat(batches: Sequence[Batch]) -> Batch:
     tables: dict[str, Any] = {}
     for name in rows.REFERENCES:
         parts = [getattr(batch, name) for batch in batches]
-        tables[name] = Columns.join(parts) if name == "events" else rows.join(parts)
+        tables[name] = Columns.join(parts) if name == "events" else rows.concat_rows(parts)
     shift_references(tables, sizes)
     strings = [text for batch in batches for text in batch.strings]
     return Batch(strings, **tables)

@@ -79,7 +79,7 @@ Barrier: TypeAlias = Flush | Sweep
 Message: TypeAlias = Batch | PackedBatch | Barrier | Flushed | CaptureRequest | Tick | DeadLetter
 
 
-class Barriers:
+class BarrierTracker:
     """Tells when a partition has had a barrier from every partition of the topic before it."""
 
     _MAX_INCOMPLETE = 4096  # Beyond this, the oldest incomplete barrier is forgotten.

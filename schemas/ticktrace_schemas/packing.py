@@ -8,7 +8,7 @@ import numpy as np
 from ticktrace_schemas import columns, rows
 from ticktrace_schemas.batch import Batch, references, shift_references
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.rows import Array, Kind, Role, State
+from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
 
 MAX_NAME_CHARACTERS = 8192  # of a job, attempt, host, pod or hint
 _MAX_RANK = (1 << 31) - 1
@@ -119,7 +119,7 @@ def _check_events(events: columns.Columns) -> None:
     if not len(events):
         return
     kinds = events["kind"]
-    if kinds.min() < Kind.SPAN or kinds.max() > Kind.OPEN:
+    if kinds.min() < EventKind.SPAN or kinds.max() > EventKind.OPEN:
         raise BadRecord("an event is of an unknown kind")
     if events["index"].max() > rows.MAX_INDEX:
         raise BadRecord("an event's index is out of range")
@@ -131,7 +131,7 @@ def _check_streams(batch: Batch) -> None:
     streams = batch.streams
     if not len(streams):
         raise BadRecord("the batch has no stream")
-    if streams["state"].max() >= len(State) or streams["role"].max() >= len(Role):
+    if streams["state"].max() >= len(StreamState) or streams["role"].max() >= len(StreamRole):
         raise BadRecord("a stream has an unknown state or role")
     if streams["rank"].max() > _MAX_RANK:
         raise BadRecord("a rank is out of range")

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 NO_STEP = -1  # the step of an event outside every training step
 MAX_INDEX = (1 << 62) - 1  # of an event in its stream, or of a flow end among the stream's ends
-MINDDATA = "minddata"  # the category of events that are imported from MindData's profiles
-STEP_NS = "step_ns"  # an argument of an imported update that ends a step: the length of that step
+MINDDATA_CATEGORY = "minddata"  # the category of events that are imported from MindData's profiles
+STEP_NS_ARGUMENT = (
+    "step_ns"  # an argument of an imported update that ends a step: the length of that step
+)
 
 
-class Kind:
+class EventKind:
     """The values of an event's `kind` column.
 
     It is not an enum, because NumPy widens a whole column to compare it with an enum's member.
@@ -36,7 +38,7 @@ class Kind:
 KIND_NAMES = ["", "span", "mark", "counter", "probe", "flow_start", "flow_end", "flow", "open"]
 
 
-class Flag:
+class EventFlag:
     """The bits of an event's `flags` column."""
 
     UNFINISHED: Final = 1  # The span was still open when its process ended.
@@ -47,7 +49,7 @@ class Flag:
     SKEWED: Final = 32  # The flow ends before it starts.
 
 
-class Role(IntEnum):
+class StreamRole(IntEnum):
     """What a stream records."""
 
     WORKER = 0  # a process that does not train, such as a data loader's
@@ -56,7 +58,7 @@ class Role(IntEnum):
     HOST = 3  # the samples of a host
 
 
-class State(IntEnum):
+class StreamState(IntEnum):
     """Whether a stream's process is running, and otherwise how it has ended."""
 
     UNREPORTED = 0  # The row only says who the stream is.
@@ -124,14 +126,14 @@ REFERENCES: dict[str, dict[str, str]] = {
 }
 
 
-def join(arrays: list[Array]) -> Array:
+def concat_rows(arrays: list[Array]) -> Array:
     """Concatenates structured arrays by whole rows. `np.concatenate` copies column by column."""
     dtype = arrays[0].dtype
     opaque_row = f"V{dtype.itemsize}"
     return np.concatenate([array.view(opaque_row) for array in arrays]).view(dtype)
 
 
-def groups(keys: Array) -> dict[int, Array]:
+def positions_by_key(keys: Array) -> dict[int, Array]:
     """Returns the positions of each distinct key. Both keys and positions are in rising order."""
     if not len(keys):
         return {}
@@ -163,7 +165,7 @@ def identity_columns(identity: Mapping[str, Any], strings: Callable[[str], int])
     return texts | numbers | numeric_hints
 
 
-def one(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:
+def single_row(dtype: np.dtype[np.void], values: dict[str, Any]) -> Array:
     """Makes a table of one row. The columns that are not in `values` are zero."""
     row = tuple(values.get(name, 0) for name in dtype.names or ())
     return np.array([row], dtype)

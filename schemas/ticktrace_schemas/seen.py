@@ -6,10 +6,10 @@ from collections.abc import Container
 import numpy as np
 
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Array, Kind
+from ticktrace_schemas.rows import Array, EventKind
 
 
-class Seen:
+class SeenEvents:
     """The identities of the events and flows that have been seen, as ranges of indexes.
 
     A high-water mark would not do, because a replayed dead letter fills an old hole.
@@ -29,8 +29,8 @@ class Seen:
         kinds = batch.events["kind"]
         indexes = batch.events["index"].view(np.int64)
         # Each stream has two series of indexes: an even one for events, and an odd one for flows.
-        series = batch.stream_rows() * 2 + (kinds == Kind.FLOW)
-        series[kinds == Kind.OPEN] = -1  # An open span is no event, and is never admitted.
+        series = batch.stream_rows() * 2 + (kinds == EventKind.FLOW)
+        series[kinds == EventKind.OPEN] = -1  # An open span is no event, and is never admitted.
         is_new = series >= 0
 
         # A run is a stretch of one series with consecutive indexes. It is looked up as a whole.
@@ -66,7 +66,7 @@ class Seen:
         """Returns the ids of the streams that events have been seen of."""
         return {key for key in self.bounds if "/" not in key}
 
-    def end(self, stream: str) -> int:
+    def end_index(self, stream: str) -> int:
         """Returns the index after the highest that has been seen of a stream, or 0."""
         bounds = self.bounds.get(stream)
         return bounds[-1] if bounds else 0
@@ -76,15 +76,15 @@ class Seen:
         bounds = self.bounds.get(stream, [])
         return sum(bounds[1::2]) - sum(bounds[::2])
 
-    def missing(self, stream: str, reported: int = 0) -> int:
+    def count_missing(self, stream: str, reported: int = 0) -> int:
         """Returns how many events are absent, below the stream's highest or its reported count."""
-        return max(reported, self.end(stream)) - self.count(stream)
+        return max(reported, self.end_index(stream)) - self.count(stream)
 
     def skip(self, stream: str, events: int) -> None:
         """Marks the first `events` events of a stream as seen."""
         self._add(stream, 0, events)
 
-    def keep(self, streams: Container[str]) -> None:
+    def keep_only(self, streams: Container[str]) -> None:
         """Forgets all streams but these."""
         self.bounds = {
             key: bounds for key, bounds in self.bounds.items() if key.partition("/")[0] in streams

@@ -17,7 +17,7 @@ class Delivery:
     offset: int
     time_ms: int  # Unix, by the log's clock when it appended the record
     message: Message
-    repeat: bool = False  # It is read again to rebuild state: an earlier worker has handled it.
+    is_repeat: bool = False  # It is read again to rebuild state: an earlier worker has handled it.
 
 
 @dataclass(slots=True)
@@ -38,16 +38,16 @@ class Stage:
     """
 
     # Its name in metrics and dead letters, which is also the name of its consumer group.
-    stage: ClassVar[str]
+    name: ClassVar[str]
     # The topic that it reads.
     topic: ClassVar[Topic]
     # With None, replicas share the partitions and commit. With a number, each replica reads every
     # partition, from that many records before its end, and commits nothing.
-    reads_back: ClassVar[int | None] = None
+    lookback_records: ClassVar[int | None] = None
     # Of the replicas that name the same lease, one is active at a time, once it has read back.
-    lease: str | None = None
+    lease_name: str | None = None
     # Whether this replica is the active one. The worker sets it before it calls `samples`.
-    active = True
+    is_active = True
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         """Handles records, which are in order within each partition.
@@ -72,7 +72,7 @@ class Stage:
         """
         return []
 
-    def held(self, partition: int) -> int | None:
+    def oldest_held_offset(self, partition: int) -> int | None:
         """Returns the oldest offset that a successor has to read again, or None for none."""
         return None
 

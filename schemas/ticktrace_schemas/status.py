@@ -9,7 +9,7 @@ import numpy as np
 
 from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Array, Kind, Role, State
+from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
 
 STACK_SAMPLE = "stack sample"  # the name of an open span that the shipper adds to a quiet trainer's
 
@@ -29,7 +29,7 @@ class OpenSpan:
 
 
 @dataclass(slots=True)
-class Status:
+class StreamStatus:
     """One report of a stream: who it is, how far it has come, and which spans it has open.
 
     `avro/events.v1.avsc` describes the fields that have no comment here. Never change one. It is
@@ -65,7 +65,7 @@ class Status:
     missing: int = 0  # how many events the store lacked then
 
     @property
-    def ended(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether the process is no longer running, for whatever reason."""
         return self.state != "running"
 
@@ -75,26 +75,26 @@ class Status:
         return self.state in ("dead", "failed")
 
     @property
-    def heard_ns(self) -> int:
+    def received_ns(self) -> int:
         """When the last report came, by a clock that is not its host's. 0 if that is not known."""
         return self.logged_ns or self.stored_ns
 
 
-# The fields of Status that are columns of a batch's streams, in the order of its arguments.
+# The fields of StreamStatus that are columns of a batch's streams, in the order of its arguments.
 _STREAM_COLUMNS = [
     status_field.name
-    for status_field in fields(Status)
+    for status_field in fields(StreamStatus)
     if status_field.name in (rows.STREAM.names or ())
 ]
 # For the columns that hold a code, the value that each code stands for.
 _VALUES_BY_CODE: dict[str, Sequence[Any]] = {
-    "role": [role.name.lower() for role in Role],
-    "state": [state.name.lower() for state in State],
+    "role": [role.name.lower() for role in StreamRole],
+    "state": [state.name.lower() for state in StreamState],
     "imported": [bool(byte) for byte in range(256)],
 }
 
 
-def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
+def merge_reports(known: dict[str, StreamStatus], reports: Iterable[StreamStatus]) -> None:
     """Updates `known` to each stream's latest report, whatever the order of arrival."""
     for new in reports:
         old = known.setdefault(new.stream, new)
@@ -110,30 +110,30 @@ def merge(known: dict[str, Status], reports: Iterable[Status]) -> None:
         known[new.stream] = merged
 
 
-def _needs_nothing_of(new: Status, old: Status) -> bool:
+def _needs_nothing_of(new: StreamStatus, old: StreamStatus) -> bool:
     """Returns whether a later report can simply replace the old one, as it usually can."""
-    return new.started_ns == old.started_ns and not (old.ended or old.stored_ns)
+    return new.started_ns == old.started_ns and not (old.has_ended or old.stored_ns)
 
 
-def _recency(status: Status) -> tuple[bool, int, int, int]:
+def _recency(status: StreamStatus) -> tuple[bool, int, int, int]:
     # A report that was split over records has its open spans in only one of them.
-    return status.ended, status.events, status.seen_ns, len(status.open_spans)
+    return status.has_ended, status.events, status.seen_ns, len(status.open_spans)
 
 
-def latest(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[Status]:
+def latest_reports(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[StreamStatus]:
     """Yields the reports that matter in these batches, in order, and spares making the others.
 
-    They are those that `merge` could keep, each stream's first, and those that count newly dropped
-    events. `logged_ns` has the log's time of each batch.
+    They are those that `merge_reports` could keep, each stream's first, and those that count newly
+    dropped events. `logged_ns` has the log's time of each batch.
     """
     if not batches:
         return
-    streams = rows.join([batch.streams for batch in batches])
+    streams = rows.concat_rows([batch.streams for batch in batches])
     # As in `_recency`, but with the most significant key last. All ways of ending count the same.
     recency_keys = (
         streams["seen_ns"],
         streams["events"],
-        streams["state"].clip(max=State.FINISHED),
+        streams["state"].clip(max=StreamState.FINISHED),
     )
     order = np.lexsort((*recency_keys, streams["id"]))
     last_of_stream = np.flatnonzero(np.r_[np.diff(streams["id"][order]) != 0, True])
@@ -154,7 +154,7 @@ def latest(batches: Sequence[Batch], logged_ns: Sequence[int]) -> Iterator[Statu
 
 def _first_or_newly_dropping(streams: Array, order: Array) -> Array:
     """Returns the rows that are a stream's first report, or count more drops than the last."""
-    reported = order[streams["state"][order] != State.UNREPORTED]
+    reported = order[streams["state"][order] != StreamState.UNREPORTED]
     ids = streams["id"][reported]
     dropped = streams["dropped"][reported]
     is_first = ids[1:] != ids[:-1]
@@ -162,9 +162,11 @@ def _first_or_newly_dropping(streams: Array, order: Array) -> Array:
     return np.concatenate([reported[:1], reported[1:][is_first | has_new_drops]])
 
 
-def reports(batch: Batch, chosen: Array | bool = True, logged_ns: int = 0) -> Iterator[Status]:
+def reports(
+    batch: Batch, chosen: Array | bool = True, logged_ns: int = 0
+) -> Iterator[StreamStatus]:
     """Yields the reports in a converted batch. `chosen` is a mask over the rows of its streams."""
-    stream_rows = np.flatnonzero((batch.streams["state"] != State.UNREPORTED) & chosen)
+    stream_rows = np.flatnonzero((batch.streams["state"] != StreamState.UNREPORTED) & chosen)
     streams = batch.streams.take(stream_rows)
 
     def column(name: str) -> Iterable[Any]:
@@ -178,13 +180,13 @@ def reports(batch: Batch, chosen: Array | bool = True, logged_ns: int = 0) -> It
     ids = map("{:016x}".format, column("id"))
     spans_by_row = _open_spans(batch, stream_rows)
     open_spans = (spans_by_row.get(row, []) for row in stream_rows.tolist())
-    return map(Status, ids, *map(column, _STREAM_COLUMNS), open_spans, repeat(logged_ns))
+    return map(StreamStatus, ids, *map(column, _STREAM_COLUMNS), open_spans, repeat(logged_ns))
 
 
 def _open_spans(batch: Batch, stream_rows: Array) -> dict[int, list[OpenSpan]]:
     """Returns the open spans of these rows of the batch's streams, by row."""
     events = batch.events
-    positions = np.flatnonzero(events["kind"] == Kind.OPEN)
+    positions = np.flatnonzero(events["kind"] == EventKind.OPEN)
     threads = batch.threads.take(events["thread"][positions])
     is_wanted = np.isin(threads["stream"], stream_rows)
     positions = positions[is_wanted]

@@ -66,9 +66,9 @@ class Claim:
         """Whether the log has events that are in no store yet."""
         with closing(self.settings.open_log()) as log:
             return (
-                tail.has_events(log, "convert", Topic.RAW)
-                or tail.has_events(log, "pair", Topic.HALVES)
-                or any(tail.uncommitted(log, "traces"))
+                tail.has_unhandled_events(log, "convert", Topic.RAW)
+                or tail.has_unhandled_events(log, "pair", Topic.HALVES)
+                or any(tail.uncommitted_batches(log, "traces"))
             )
 
     def take(self, has_jobs: bool) -> ExitStack:
@@ -81,7 +81,7 @@ class Claim:
         descriptors = [Access.of(settings.log_home).open(self._path)]
         with suppress(OSError):  # The job says what is wrong with its ring folder.
             ring_folder.prepare(str(settings.ring_dir))
-            descriptors.append(ring_folder.create(str(settings.ring_dir), _COPY_NAME))
+            descriptors.append(ring_folder.open_private(str(settings.ring_dir), _COPY_NAME))
         held = ExitStack()
         held.callback(_release, settings)
         for descriptor in descriptors:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 from ticktrace._shared import selectors
-from ticktrace._shared.text import as_name, clean
+from ticktrace._shared.text import as_name, escape_surrogates
 from ticktrace_schemas.errors import BadInput
 
 LATEST_NS = (1 << 63) - 1
@@ -28,7 +28,7 @@ def job_name(text: str) -> str:
 
 def names(texts: list[str] | None) -> list[str]:
     """Names of events or threads as the library would record them."""
-    return [clean(text) for text in texts or ()]
+    return [escape_surrogates(text) for text in texts or ()]
 
 
 def ranges(flag: str, text: str | None) -> selectors.Ranges:

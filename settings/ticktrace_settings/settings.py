@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Self
 from ticktrace._shared import ring_folder
 from ticktrace_schemas.errors import BadInput
 from ticktrace_transport.log import Log
-from ticktrace_transport.security import MECHANISMS, PROTOCOLS, Security
+from ticktrace_transport.security import MECHANISMS, PROTOCOLS, KafkaSecurity
 
 if TYPE_CHECKING:
-    from ticktrace_store.files import Files
+    from ticktrace_store.files import StoreFiles
 
 DOCTOR_JOB = "ticktrace-doctor"
 HOOK_PATH = str(Path(ring_folder.__file__).resolve().parents[1] / "_hook")
@@ -82,7 +82,7 @@ class Settings:
     session_seconds: float
     host_seconds: float
     profiler_config_dir: Path | None
-    security: Security
+    security: KafkaSecurity
 
     @classmethod
     def resolve(cls, **texts: str | None) -> Self:
@@ -132,7 +132,7 @@ class Settings:
 
         if self.log_dir:
             return self.log_dir
-        homes = [self.data_dir, *map(Path, ring_folder.local_log_homes(str(self.data_dir)))]
+        homes = [self.data_dir, *map(Path, ring_folder.local_log_folders(str(self.data_dir)))]
         return next(filter(is_on_local_disk, homes), homes[-1])
 
     @property
@@ -179,11 +179,11 @@ class Settings:
             ring_folder.prepare(str(self.log_home))  # This refuses one that another user has made.
         return EmbeddedLog(self.log_home, self.prefix)
 
-    def open_store(self) -> "Files":
+    def open_store(self) -> "StoreFiles":
         """The store's files."""
-        from ticktrace_store.files import Files
+        from ticktrace_store.files import StoreFiles
 
-        return Files(self.store, self.data_dir)
+        return StoreFiles(self.store, self.data_dir)
 
     def _texts(self) -> dict[str, str]:
         """Each setting as its flag would have it, by field."""
@@ -222,13 +222,13 @@ def _checked_store(store: str) -> str:
     return store if "://" in store else _absolute(store)
 
 
-def _security(texts: Mapping[str, str | None]) -> Security:
+def _security(texts: Mapping[str, str | None]) -> KafkaSecurity:
     values = {}
-    for field in fields(Security):
+    for field in fields(KafkaSecurity):
         text = texts.get(field.name)
         if text:
             values[field.name] = _absolute(text) if field.name.endswith("_file") else text
-    return Security(**values)
+    return KafkaSecurity(**values)
 
 
 def _absolute(path: str) -> str:

@@ -11,7 +11,7 @@ from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.metrics import Metric, Sample
-from ticktrace_schemas.rows import Array, Flag, Kind, Role
+from ticktrace_schemas.rows import Array, EventFlag, EventKind, StreamRole
 from ticktrace_sinks.job_findings import MAX_LABEL_CHARACTERS, JobFindings
 from ticktrace_sinks.totals import Totals
 
@@ -61,11 +61,11 @@ class JobMetrics:
     def observe(self, batch: Batch, new: Array) -> None:
         """Counts the events at these positions of a batch."""
         # A capture's operators would use up the room for names.
-        new = new[batch.for_each_event(batch.streams["role"] != Role.CAPTURE)[new]]
+        new = new[batch.per_event(batch.streams["role"] != StreamRole.CAPTURE)[new]]
         events = batch.events.take(new)
-        ranks = batch.for_each_event(batch.streams["rank"])[new]
-        is_span = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
-        is_flow = events["kind"] == Kind.FLOW
+        ranks = batch.per_event(batch.streams["rank"])[new]
+        is_span = (events["kind"] == EventKind.SPAN) & (events["flags"] & EventFlag.UNFINISHED == 0)
+        is_flow = events["kind"] == EventKind.FLOW
         self._observe_flows(events.take(np.flatnonzero(is_flow)), batch.strings)
         self._observe_spans(events.take(np.flatnonzero(is_span)), ranks[is_span], batch.strings)
 
@@ -93,13 +93,13 @@ class JobMetrics:
 
     def _observe_flows(self, flows: Columns, strings: Sequence[str]) -> None:
         self._skewed_flows += int((flows["duration_ns"] < 0).sum())
-        for code, named in rows.groups(flows["name"]).items():
+        for code, named in rows.positions_by_key(flows["name"]).items():
             histogram = self._histogram(metrics.FLOW_LATENCY, strings[code], len(named))
             histogram.observe(np.maximum(flows["duration_ns"][named], 0))
 
     def _observe_spans(self, spans: Columns, ranks: Array, strings: Sequence[str]) -> None:
         durations_ns = spans["duration_ns"]
-        for code, named in rows.groups(spans["name"]).items():
+        for code, named in rows.positions_by_key(spans["name"]).items():
             name = strings[code]
             self._histogram(metrics.SPAN_DURATION, name, len(named)).observe(durations_ns[named])
             if name == "step":
@@ -109,7 +109,7 @@ class JobMetrics:
             elif name in PHASES and self._has_phases:
                 self._add_time(name, ranks[named], durations_ns[named])
         if self._has_phases:
-            for code, of_category in rows.groups(spans["category"]).items():
+            for code, of_category in rows.positions_by_key(spans["category"]).items():
                 if strings[code] == "collective":
                     self._add_time("collective", ranks[of_category], durations_ns[of_category])
 

@@ -25,11 +25,11 @@ _TOGETHER_MS = 1000
 class PrometheusSink(Stage):
     """Keeps metrics and live findings. Of the sinks with the same shard, one is active."""
 
-    stage = "prometheus"
+    name = "prometheus"
     topic = Topic.TIMELINE
     # The recent past gives a new sink its totals, and tells it which events are repeats. It stays
     # out of histograms, where Prometheus would take it for a burst of new events.
-    reads_back = 600
+    lookback_records = 600
 
     def __init__(
         self, shard: int = 0, shards: int = 1, clock: Callable[[], float] | None = None
@@ -39,8 +39,8 @@ class PrometheusSink(Stage):
         self._shard = shard
         self._shards = shards
         # Two sinks that served the same series would double every sum.
-        self.lease = f"prometheus-{shard}-of-{shards}"
-        self.active = False
+        self.lease_name = f"prometheus-{shard}-of-{shards}"
+        self.is_active = False
         self._jobs: dict[str, JobMetrics] = {}
         self._overflow: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class PrometheusSink(Stage):
                 batch = delivery.message
                 if not isinstance(batch, Batch) or not self._is_in_shard(batch.job):
                     continue
-                if delivery.repeat:
+                if delivery.is_repeat:
                     heard_at = min(delivery.time_ms / 1000, now)
                     if now - heard_at < EXPIRY_SECONDS:
                         self._take(batch, delivery.time_ms, heard_at, is_repeat=True)
@@ -103,7 +103,7 @@ class PrometheusSink(Stage):
 
     def samples(self) -> list[Sample]:
         """The jobs' series, if this sink is the active one, and its own."""
-        is_active = self.active
+        is_active = self.is_active
         of_sink = [Sample(metrics.ACTIVE, (), is_active), Sample(metrics.SHARDS, (), self._shards)]
         if not is_active:
             return of_sink

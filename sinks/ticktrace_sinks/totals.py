@@ -10,8 +10,8 @@ from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import Array, Kind, State
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.rows import Array, EventKind, StreamState
+from ticktrace_schemas.seen import SeenEvents
 
 MAX_STREAMS = 100_000
 _HEARTBEAT_COLUMNS = ["id", "rank", "events", "dropped", "state", "seen_ns"]
@@ -22,7 +22,7 @@ class _StreamTotals:
     rank: int
     events: int = 0
     dropped: int = 0
-    state: int = State.RUNNING
+    state: int = StreamState.RUNNING
     heard_at: float = 0.0
     flows_from_ns: int = INT64_MIN  # Those that ended earlier were an earlier sink's to count.
 
@@ -49,7 +49,7 @@ class Totals:
         self.ranks: dict[int, RankTotals] = {}
         self._job = job
         self._overflow = overflow
-        self._seen = Seen()
+        self._seen = SeenEvents()
         self._streams: dict[int, _StreamTotals] = {}
         self._ended: dict[int, None] = {}  # forgotten but for their ids, oldest first
         self._silent_before = 0.0
@@ -61,7 +61,7 @@ class Totals:
         past_cap = set[int]()
         heartbeats = batch.streams[_HEARTBEAT_COLUMNS].tolist()
         for stream_id, rank_number, events, dropped, state, seen_ns in heartbeats:
-            if state == State.UNREPORTED or stream_id in self._ended:
+            if state == StreamState.UNREPORTED or stream_id in self._ended:
                 continue
             rank = self.ranks.get(rank_number)
             stream = self._streams.get(stream_id)
@@ -98,27 +98,27 @@ class Totals:
         self._silent_before = before
         self.ranks = {rank: each for rank, each in self.ranks.items() if each.heard_at >= before}
         for stream_id, stream in list(self._streams.items()):
-            has_ended = stream.state != State.RUNNING and stream.heard_at < before
+            has_ended = stream.state != StreamState.RUNNING and stream.heard_at < before
             if has_ended or stream.rank not in self.ranks:
                 del self._streams[stream_id]
             if has_ended:
                 self._ended[stream_id] = None
         if len(self._ended) > MAX_STREAMS:
             self._ended = dict.fromkeys(list(self._ended)[-MAX_STREAMS // 2 :])
-        self._seen.keep({f"{stream_id:016x}" for stream_id in self._streams})
+        self._seen.keep_only({f"{stream_id:016x}" for stream_id in self._streams})
 
     def samples(self) -> Iterator[Sample]:
         """The current value of each series."""
         job = self._job
         missing = sum(
-            self._seen.missing(f"{stream_id:016x}", stream.events)
+            self._seen.count_missing(f"{stream_id:016x}", stream.events)
             for stream_id, stream in self._streams.items()
         )
         yield Sample(metrics.MISSING, (job,), missing)
         heard = (each for each in self._streams.values() if each.heard_at >= self._silent_before)
         states = Counter(stream.state for stream in heard)
-        for state in State:
-            if state != State.UNREPORTED:
+        for state in StreamState:
+            if state != StreamState.UNREPORTED:
                 yield Sample(metrics.STREAMS, (job, state.name.lower()), states[state])
         for rank, totals in self.ranks.items():
             labels = job, str(rank), str(totals.since_ms)
@@ -129,7 +129,7 @@ class Totals:
     def _skip_past(self, stream_id: int, events: int) -> bool:
         """If a new stream had events before this sink heard of it, takes those as seen."""
         name = f"{stream_id:016x}"
-        has_past = self._seen.missing(name, events) > 0
+        has_past = self._seen.count_missing(name, events) > 0
         if has_past:
             self._seen.skip(name, events)
         return has_past
@@ -138,12 +138,12 @@ class Totals:
         """For each event, whether it is this sink's to count. `pair` sends old flows again."""
         ids = batch.streams["id"].tolist()
         is_counted = [each not in self._ended and each not in past_cap for each in ids]
-        is_ours = batch.for_each_event(np.array(is_counted))
+        is_ours = batch.per_event(np.array(is_counted))
         events = batch.events
-        is_flow = events["kind"] == Kind.FLOW
+        is_flow = events["kind"] == EventKind.FLOW
         if is_flow.any():
             streams = map(self._streams.get, ids)
             from_ns = [stream.flows_from_ns if stream else INT64_MAX for stream in streams]
             ends_ns = events["start_ns"] + events["duration_ns"]
-            is_ours &= ~is_flow | (ends_ns >= batch.for_each_event(np.array(from_ns)))
+            is_ours &= ~is_flow | (ends_ns >= batch.per_event(np.array(from_ns)))
         return is_ours

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.messages import EVERY_JOB, Barriers, Flush, Flushed
+from ticktrace_schemas.messages import EVERY_JOB, BarrierTracker, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
-from ticktrace_schemas.rows import Kind
+from ticktrace_schemas.rows import EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
 from ticktrace_store import heartbeats, layout
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Damaged, Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import DamagedFile, StoreFiles
 from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
@@ -54,16 +54,16 @@ class _Buffer:
 class TraceSink(Stage):
     """Buffers events by partition and job, and holds their offsets until they are stored."""
 
-    stage = "traces"
+    name = "traces"
     topic = Topic.TIMELINE
 
-    def __init__(self, files: Files, rolling: Rolling, retention_seconds: float = 0) -> None:
+    def __init__(self, files: StoreFiles, rolling: Rolling, retention_seconds: float = 0) -> None:
         """Raises RetryLater while the store is away, and BadInput for one that is unsafe."""
         files.check()
         self._files, self._rolling = files, rolling
         self._retention = Retention(files, retention_seconds) if retention_seconds else None
         self._buffers: dict[tuple[int, str], _Buffer] = {}
-        self._flushes: dict[int, Barriers] = defaultdict(Barriers)
+        self._flushes: dict[int, BarrierTracker] = defaultdict(BarrierTracker)
         self._to_answer: list[Flushed] = []
         self._counts: Counter[Metric] = Counter()
         self._damaged: set[str] = set()  # the paths that it has logged
@@ -78,7 +78,7 @@ class TraceSink(Stage):
                 )
                 buffer.batches.append(message)
                 buffer.logged_ns.append(delivery.time_ms * 10**6)
-                buffer.size += message.size()
+                buffer.size += message.size_bytes()
                 buffer.next_offset = delivery.offset + 1
             elif isinstance(message, Flush) and self._flushes[partition].completes(message):
                 self._to_answer.append(Flushed(message.id, message.job, partition))
@@ -118,7 +118,7 @@ class TraceSink(Stage):
             self._commit_unless_stuck(*key)
         return self.poll()
 
-    def held(self, partition: int) -> int | None:
+    def oldest_held_offset(self, partition: int) -> int | None:
         offsets = (
             buffer.first_offset for key, buffer in self._buffers.items() if key[0] == partition
         )
@@ -136,7 +136,9 @@ class TraceSink(Stage):
         stuck = {job for (_, job), buffer in list(self._buffers.items()) if buffer.retry_at}
         yield Sample(metrics.JOBS_STUCK, (), len(stuck))
         yield Sample(metrics.FILES_DAMAGED, (), len(self._damaged))
-        yield Sample(metrics.FILES_EXPIRED, (), self._retention.removed if self._retention else 0)
+        yield Sample(
+            metrics.FILES_EXPIRED, (), self._retention.expired_files if self._retention else 0
+        )
 
     def _commit_unless_stuck(self, partition: int, job: str) -> bool:
         """Returns False for a job that its own files refuse. That waits, with its offset held."""
@@ -158,32 +160,32 @@ class TraceSink(Stage):
     def _commit(self, partition: int, job: str) -> None:
         """Stores a buffer. Each part may be repeated: the buffer is held until all are done."""
         buffer = self._buffers[partition, job]
-        chain = Chain(self._files, job, partition, self._note_damage)
+        chain = FileChain(self._files, job, partition, self._note_damage)
         stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
-        reports = list(status.latest(buffer.batches, buffer.logged_ns))
+        reports = list(status.latest_reports(buffer.batches, buffer.logged_ns))
         streams = heartbeats.update(self._files, job, partition, reports, seen, self._note_damage)
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.
         first = max(newest - 1 if stored else newest, 1)
         for number in range(first, newest + 1):
             self._write_trace(chain, (job, partition, number), streams, missing)
-        rows = sum(int((batch.events["kind"] != Kind.OPEN).sum()) for batch in buffer.batches)
+        rows = sum(int((batch.events["kind"] != EventKind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
 
-    def _note_damage(self, damage: Damaged) -> None:
+    def _note_damage(self, damage: DamagedFile) -> None:
         if damage.path not in self._damaged:
             self._damaged.add(damage.path)
             _logger.warning("traces: %s; going on without it", damage)
 
     def _write_trace(
         self,
-        chain: Chain,
+        chain: FileChain,
         data_file: tuple[str, int, int],
-        streams: dict[str, Status],
+        streams: dict[str, StreamStatus],
         missing: dict[str, int],
     ) -> None:
         """Writes the trace file of the data file with this job, partition and number, once."""
@@ -194,7 +196,7 @@ class TraceSink(Stage):
         path = layout.trace_file(job, partition, number, suffix)
         if self._files.exists(path):
             return
-        with chain.passing_over_damage():
+        with chain.skip_if_unreadable():
             rows = chain.read(number)
             if len(rows):
                 content = io.BytesIO()

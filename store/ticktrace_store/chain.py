@@ -12,26 +12,26 @@ import pyarrow.parquet as pq
 
 from ticktrace_schemas.batch import Batch, concat, in_chunks
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.rows import Array, Kind
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.rows import Array, EventKind
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store import datafile, layout
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore_damage
+from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
 from ticktrace_store.table import SCHEMA, to_table
 
 _ROW_GROUP_EVENTS = 100_000
 
 
 class Commit(NamedTuple):
-    """The outcome of `Chain.commit`."""
+    """The outcome of `FileChain.commit`."""
 
     rows: int  # how many were new
     number: int  # the file that has them, or the newest file if none were new
-    seen: Seen  # all that the partition has stored, these rows included
+    seen: SeenEvents  # all that the partition has stored, these rows included
 
 
-class Chain:
+class FileChain:
     """Writes, opens and expires the data files of one job and partition.
 
     It is safe with any number of writers, however long one of them has been stopped. A writer reads
@@ -47,7 +47,7 @@ class Chain:
 
     def __init__(
         self,
-        files: Files,
+        files: StoreFiles,
         job: str,
         partition: int,
         on_damage: OnDamage = ignore_damage,
@@ -59,7 +59,9 @@ class Chain:
 
     def numbers(self) -> list[int]:
         """Lists the numbers of the files, in order. They count from 1."""
-        data_files = layout.parse_data_files(self._files.names(layout.events_folder(self._job)))
+        data_files = layout.parse_data_files(
+            self._files.list_names(layout.events_folder(self._job))
+        )
         return [file.number for file in data_files if file.partition == self._partition]
 
     def newest(self) -> int:
@@ -75,7 +77,7 @@ class Chain:
         return self._files.describe(self.path(number))
 
     def open(self, number: int) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
-        """Opens a file and parses its footer. Raises Damaged, Gone or RetryLater."""
+        """Opens a file and parses its footer. Raises DamagedFile, FileGone or RetryLater."""
         return datafile.open_file(self._files, self.path(number))
 
     def read(self, number: int) -> pa.Table:
@@ -84,38 +86,38 @@ class Chain:
             return parquet.read(SCHEMA.names)
 
     @contextmanager
-    def passing_over_damage(self) -> Iterator[None]:
+    def skip_if_unreadable(self) -> Iterator[None]:
         """Ends the block quietly at a file that has just expired, or at one that is damaged.
 
         The damaged one is reported to `on_damage`.
         """
         try:
             yield
-        except Damaged as damage:
+        except DamagedFile as damage:
             self._on_damage(damage)
-        except Gone:
+        except FileGone:
             pass
 
-    def seen(self) -> tuple[int, Seen]:
+    def seen(self) -> tuple[int, SeenEvents]:
         """Returns the newest file's number, and all that is stored up to it."""
         while True:
             numbers = self.numbers()
             try:
                 return max(numbers, default=0), self.newest_seen(numbers)
-            except Gone:
+            except FileGone:
                 if numbers == self.numbers():
                     raise
 
-    def newest_seen(self, numbers: Sequence[int]) -> Seen:
+    def newest_seen(self, numbers: Sequence[int]) -> SeenEvents:
         """Returns what is stored up to the last of these files that is not damaged."""
         for number in reversed(numbers):
             try:
                 return self.seen_up_to(number)
-            except Damaged as damage:
+            except DamagedFile as damage:
                 self._on_damage(damage)
-        return Seen()
+        return SeenEvents()
 
-    def seen_up_to(self, number: int) -> Seen:
+    def seen_up_to(self, number: int) -> SeenEvents:
         """Returns what is stored in this file and all before it, as its footer lists it."""
         with self.open(number) as (_, footer):
             return footer.seen
@@ -154,7 +156,7 @@ class Chain:
                 return 0  # A writer has come first, and the next pass will do.
         else:
             self._drop_rows(expiring.pop())
-        claims = self._files.names(layout.claims_folder(self._job))
+        claims = self._files.list_names(layout.claims_folder(self._job))
         for number in reversed(expiring):  # so that an empty file follows the gap at every moment
             prefix = layout.claim_prefix(self._partition, number)
             if any(claim.startswith(prefix) for claim in claims):
@@ -193,7 +195,7 @@ class Chain:
             self._files.remove(claim)
 
     def _is_empty(self, number: int) -> bool:
-        with suppress(Damaged), self.open(number) as (parquet, _):
+        with suppress(DamagedFile), self.open(number) as (parquet, _):
             return not parquet.metadata.num_rows
         return False
 
@@ -203,14 +205,14 @@ class Chain:
 
     def _encode_without_rows(self, number: int) -> bytes:
         """Makes an empty file with this file's footer, or the last good one's if it is damaged."""
-        with suppress(Damaged), self.open(number) as (parquet, _):
+        with suppress(DamagedFile), self.open(number) as (parquet, _):
             return datafile.encode_without_rows(parquet)
         seen = self.newest_seen([earlier for earlier in self.numbers() if earlier < number])
         data, _ = datafile.encode([], seen, offset=0, earlier=Cover(number, Extent.union([])))
         return data
 
 
-def _new_row_groups(batches: Sequence[Batch], seen: Seen) -> Iterator[pa.Table]:
+def _new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
     """Yields the events that `seen` lacks, and adds them to it.
 
     A row group is a stretch of time, so readers can skip by step or by time.
@@ -231,6 +233,6 @@ def _sorted_by_stream(batch: Batch, positions: Array) -> Array:
     _, first_rows, distinct = np.unique(ids, return_index=True, return_inverse=True)
     # In order of first appearance, which for large batches often leaves every row in its place.
     stream_keys = (2 * first_rows[distinct]).astype(np.min_scalar_type(2 * len(ids)))
-    keys = batch.for_each_event(stream_keys)
-    keys += batch.events["kind"] == Kind.FLOW
+    keys = batch.per_event(stream_keys)
+    keys += batch.events["kind"] == EventKind.FLOW
     return positions.take(np.argsort(keys.take(positions), kind="stable"))

@@ -11,10 +11,10 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store import extent, layout
 from ticktrace_store.extent import Cover, Extent
-from ticktrace_store.files import Damaged, Files
+from ticktrace_store.files import DamagedFile, StoreFiles
 from ticktrace_store.table import SCHEMA, TEXT_COLUMNS
 
 _FOOTER_KEY = b"ticktrace"
@@ -30,14 +30,14 @@ _INTEGER_COLUMNS = [field.name for field in SCHEMA if pa.types.is_integer(field.
 class Footer(NamedTuple):
     """What a data file's footer says about the file and those before it."""
 
-    seen: Seen  # all that the partition has stored, up to and including this file
+    seen: SeenEvents  # all that the partition has stored, up to and including this file
     cover: Cover | None  # None in the files of older releases
     # Whether the release that wrote it leaves an empty file behind the files that it expires.
     marks_expiry: bool
 
 
 def encode(
-    row_groups: Iterable[pa.Table], seen: Seen, offset: int, earlier: Cover
+    row_groups: Iterable[pa.Table], seen: SeenEvents, offset: int, earlier: Cover
 ) -> tuple[bytes, int]:
     """Encodes a data file, and returns it with its number of rows.
 
@@ -75,7 +75,7 @@ def encode_without_rows(parquet: pq.ParquetFile) -> bytes:
     return _with_checksum(bytes(buffer.getvalue()))
 
 
-def _encode_footer(seen: Seen, offset: int, cover: Cover) -> str:
+def _encode_footer(seen: SeenEvents, offset: int, cover: Cover) -> str:
     footer = {
         "version": layout.FORMAT_VERSION,
         "offset": offset,
@@ -112,8 +112,8 @@ def _read_parquet_footer(file: IO[bytes]) -> bytes:
 
 
 @contextmanager
-def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]]:
-    """Opens a data file and checks its footer. Raises Damaged, also for what the block reads."""
+def open_file(files: StoreFiles, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]]:
+    """Opens a data file and checks its footer. Raises DamagedFile, also for the block's reads."""
     with files.open(path) as file:
         try:
             parquet = pq.ParquetFile(
@@ -129,7 +129,7 @@ def open_file(files: Files, path: str) -> Iterator[tuple[pq.ParquetFile, Footer]
         except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
             if _is_transient(error):
                 raise
-            raise Damaged(files, path, f"not a ticktrace data file: {error}") from None
+            raise DamagedFile(files, path, f"not a ticktrace data file: {error}") from None
 
 
 def _check_checksum(file: IO[bytes], stored_checksum: bytes) -> None:
@@ -154,7 +154,7 @@ def _decode_footer(metadata: dict[bytes, bytes], location: str) -> Footer:
     if stored_cover:
         covered = Extent(stored_cover["bounds"], stored_cover["has_stepless"])
         cover = Cover(stored_cover["first"], covered)
-    return Footer(Seen(footer["ranges"]), cover, marks_expiry=_MARKS_EXPIRY_KEY in metadata)
+    return Footer(SeenEvents(footer["ranges"]), cover, marks_expiry=_MARKS_EXPIRY_KEY in metadata)
 
 
 def _is_transient(error: Exception) -> bool:

@@ -23,26 +23,26 @@ _UNSUPPORTED_ERRNOS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
 _UNREADABLE_ERRNOS = (errno.EACCES, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
-class Damaged(BadInput):
+class DamagedFile(BadInput):
     """This one file cannot be read, now or later. Go on without it."""
 
-    def __init__(self, files: "Files", path: str, cause: object) -> None:
+    def __init__(self, files: "StoreFiles", path: str, cause: object) -> None:
         super().__init__(f"{files.describe(path)}: {cause}")
         self.path = path
 
 
-OnDamage = Callable[[Damaged], None]
+OnDamage = Callable[[DamagedFile], None]
 
 
-def ignore_damage(damage: Damaged) -> None:
+def ignore_damage(damage: DamagedFile) -> None:
     """Does nothing. It is the `OnDamage` of a caller that has nobody to report to."""
 
 
-class Gone(RetryLater):
+class FileGone(RetryLater):
     """The file was listed, and has since expired or been replaced by a newer one."""
 
 
-class Files:
+class StoreFiles:
     """The store's file system: a local folder, or whatever an fsspec URL names.
 
     Paths are relative to the store. A file appears whole or not at all. An operation that fails
@@ -129,7 +129,7 @@ class Files:
         with self._as_retry_later():
             return bool(self._fs.exists(self._full_path(path)))
 
-    def names(self, folder: str) -> list[str]:
+    def list_names(self, folder: str) -> list[str]:
         """Lists a folder in order. A missing folder is empty, but a missing bucket fails."""
         with self._as_retry_later():
             try:
@@ -154,7 +154,10 @@ class Files:
 
     @contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
-        """Opens a file to read. Raises Damaged, Gone or RetryLater, also for the block's reads."""
+        """Opens a file to read.
+
+        Raises DamagedFile, FileGone or RetryLater, also for the block's reads.
+        """
         try:
             with self._fs.open(self._full_path(path), "rb") as file:
                 yield file
@@ -164,21 +167,21 @@ class Files:
             code = error.errno if isinstance(error, OSError) else None
             is_dead_link = code == errno.ENOENT and os.path.islink(self._full_path(path))
             if self._is_local and code and (code in _UNREADABLE_ERRNOS or is_dead_link):
-                raise Damaged(self, path, os.strerror(code)) from error
+                raise DamagedFile(self, path, os.strerror(code)) from error
             # s3fs says EBUSY of a file that is replaced while it is read.
             if code == errno.EBUSY or isinstance(error, FileNotFoundError):
-                raise Gone(f"{self.describe(path)}: {error}") from error
+                raise FileGone(f"{self.describe(path)}: {error}") from error
             raise RetryLater(f"{self.describe(path)}: {error}") from error
 
     def check_end(self, path: str, end: bytes) -> None:
-        """Raises Damaged if a local file does not end with these bytes."""
+        """Raises DamagedFile if a local file does not end with these bytes."""
         if not self._is_local:  # An object on S3 is never cut short.
             return
         with self.open(path) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - len(end), 0))
             if file.read() != end:
-                raise Damaged(self, path, "it is cut short")
+                raise DamagedFile(self, path, "it is cut short")
 
     def describe(self, path: str) -> str:
         """Returns a file's path or URL as the user knows it, for a message."""

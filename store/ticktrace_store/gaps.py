@@ -8,20 +8,20 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ticktrace_schemas.seen import Seen
-from ticktrace_store.chain import Chain
+from ticktrace_schemas.seen import SeenEvents
+from ticktrace_store.chain import FileChain
 
 
 class Gap(NamedTuple):
     """Consecutive files of one partition whose rows cannot be read."""
 
     first_path: str
-    files: int  # how many
+    file_count: int
     events: Counter[str]  # how many they had, by stream
     is_expired: bool  # Retention has taken them, so they are not lost.
 
 
-def find(chain: Chain, readable: list[int], newest: int, seen: Seen) -> Iterator[Gap]:
+def find(chain: FileChain, readable: list[int], newest: int, seen: SeenEvents) -> Iterator[Gap]:
     """Yields the gaps in a chain whose last file, readable or not, has the number `newest`.
 
     `readable` has the numbers of the good files, in order. `seen` is all that was ever stored.
@@ -48,7 +48,7 @@ def find(chain: Chain, readable: list[int], newest: int, seen: Seen) -> Iterator
 
 
 def _make_gap(
-    chain: Chain, previous: int, last: int, events_until_end: Counter[str], is_expired: bool
+    chain: FileChain, previous: int, last: int, events_until_end: Counter[str], is_expired: bool
 ) -> Gap:
     """Describes the files after `previous`, up to and including `last`."""
     events = events_until_end
@@ -57,7 +57,7 @@ def _make_gap(
     return Gap(chain.describe(previous + 1), last - previous, events, is_expired)
 
 
-def _event_counts(seen: Seen) -> Counter[str]:
+def _event_counts(seen: SeenEvents) -> Counter[str]:
     return Counter({stream: seen.count(stream) for stream in seen.streams()})
 
 

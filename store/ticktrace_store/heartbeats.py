@@ -10,20 +10,20 @@ from contextlib import suppress
 
 import msgspec
 
-from ticktrace_schemas.seen import Seen
-from ticktrace_schemas.status import Status, merge
+from ticktrace_schemas.seen import SeenEvents
+from ticktrace_schemas.status import StreamStatus, merge_reports
 from ticktrace_store import layout
-from ticktrace_store.files import Damaged, Files, Gone, OnDamage, ignore_damage
+from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
 
 
 def update(
-    files: Files,
+    files: StoreFiles,
     job: str,
     partition: int,
-    reports: Iterable[Status],
-    seen: Seen,
+    reports: Iterable[StreamStatus],
+    seen: SeenEvents,
     on_damage: OnDamage = ignore_damage,
-) -> dict[str, Status]:
+) -> dict[str, StreamStatus]:
     """Stores these reports with the partition's earlier ones, and returns them all by stream.
 
     It writes a new file and removes only those that it has read, so a writer that was stalled
@@ -33,21 +33,21 @@ def update(
     folder = layout.streams_folder(job)
     prefix = f"{partition:04d}-"
     statuses, paths_read = _read_all(files, folder, prefix, on_damage)
-    updates: dict[str, Status] = {}
-    merge(updates, reports)
-    merge(statuses, updates.values())
+    updates: dict[str, StreamStatus] = {}
+    merge_reports(updates, reports)
+    merge_reports(statuses, updates.values())
     for stream in updates:
-        missing = seen.missing(stream, statuses[stream].events)
+        missing = seen.count_missing(stream, statuses[stream].events)
         statuses[stream] = dataclasses.replace(statuses[stream], stored_ns=now_ns, missing=missing)
     _replace_files(files, f"{folder}/{prefix}", list(statuses.values()), paths_read)
     return statuses
 
 
-def expire(files: Files, job: str, before_ns: int) -> None:
+def expire(files: StoreFiles, job: str, before_ns: int) -> None:
     """Removes a job's reports, and its damaged report files, that were stored before this time."""
     folder = layout.streams_folder(job)
-    damaged: list[Damaged] = []
-    partition_prefixes = {name.partition("-")[0] + "-" for name in files.names(folder)}
+    damaged: list[DamagedFile] = []
+    partition_prefixes = {name.partition("-")[0] + "-" for name in files.list_names(folder)}
     for prefix in partition_prefixes:
         statuses, paths_read = _read_all(files, folder, prefix, damaged.append)
         kept = [
@@ -66,14 +66,16 @@ def expire(files: Files, job: str, before_ns: int) -> None:
             files.remove(damage.path)
 
 
-def load(files: Files, job: str, on_damage: OnDamage = ignore_damage) -> dict[str, Status]:
+def load(
+    files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage
+) -> dict[str, StreamStatus]:
     """Returns the last stored report of each of a job's streams, by stream."""
     statuses, _ = _read_all(files, layout.streams_folder(job), prefix="", on_damage=on_damage)
     return statuses
 
 
 def _replace_files(
-    files: Files, path_prefix: str, statuses: list[Status], old_paths: set[str]
+    files: StoreFiles, path_prefix: str, statuses: list[StreamStatus], old_paths: set[str]
 ) -> None:
     """Writes the reports to a new file, and only then removes the old ones."""
     if statuses:
@@ -84,35 +86,37 @@ def _replace_files(
 
 
 def _read_all(
-    files: Files, folder: str, prefix: str, on_damage: OnDamage
-) -> tuple[dict[str, Status], set[str]]:
+    files: StoreFiles, folder: str, prefix: str, on_damage: OnDamage
+) -> tuple[dict[str, StreamStatus], set[str]]:
     """Merges the files whose names have this prefix. Also returns the paths that could be read."""
-    statuses: dict[str, Status] = {}
+    statuses: dict[str, StreamStatus] = {}
     paths_tried: set[str] = set()
     paths_read: set[str] = set()
     while True:
         paths = {
             f"{folder}/{name}"
-            for name in files.names(folder)
+            for name in files.list_names(folder)
             if name.startswith(prefix) and name.endswith(".json")
         }
-        with suppress(Gone):  # A newer file has just taken its place, so the listing is repeated.
+        with suppress(
+            FileGone
+        ):  # A newer file has just taken its place, so the listing is repeated.
             for path in paths - paths_tried:
                 paths_tried.add(path)
                 try:
-                    merge(statuses, _read_file(files, path))
+                    merge_reports(statuses, _read_file(files, path))
                     paths_read.add(path)
-                except Damaged as damage:
+                except DamagedFile as damage:
                     on_damage(damage)
             return statuses, paths_read
 
 
-def _read_file(files: Files, path: str) -> list[Status]:
+def _read_file(files: StoreFiles, path: str) -> list[StreamStatus]:
     with files.open(path) as file:
         try:
             content = json.load(file)
             layout.check_version(content, files.describe(path))
             # Fields that a later release has added are ignored.
-            return msgspec.convert(content["streams"], list[Status])
+            return msgspec.convert(content["streams"], list[StreamStatus])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise Damaged(files, path, f"not a list of streams: {error}") from None
+            raise DamagedFile(files, path, f"not a list of streams: {error}") from None

@@ -3,20 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 
-from ticktrace_schemas.seen import Seen
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.seen import SeenEvents
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import gaps, heartbeats, layout, recovery
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Damaged, Files, Gone
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import DamagedFile, FileGone, StoreFiles
 from ticktrace_store.gaps import Gap
 
 _MAX_CHECKED_FILES = 256  # of each partition
 _PARQUET_MAGIC = b"PAR1"
 
 
-def job_folders(files: Files) -> list[layout.JobFolder]:
+def job_folders(files: StoreFiles) -> list[layout.JobFolder]:
     """Lists the jobs that have events or heartbeats in the store."""
-    names = {*files.names("events"), *files.names("streams")}
+    names = {*files.list_names("events"), *files.list_names("streams")}
     return [layout.JobFolder(name) for name in sorted(names) if not name.startswith(".")]
 
 
@@ -26,18 +26,20 @@ class Inventory:
     A damaged file is skipped. It is added to `damaged` when something first tries to read it.
     """
 
-    def __init__(self, files: Files, job: str) -> None:
+    def __init__(self, files: StoreFiles, job: str) -> None:
         self._files = files
-        self.damaged: dict[str, Damaged] = {}  # by path
+        self.damaged: dict[str, DamagedFile] = {}  # by path
         # Before the listing, so that no heartbeat counts events that are in a later file.
         self.streams = heartbeats.load(files, job, self._note_damage)
 
         # These three are by partition.
         self.file_numbers: dict[int, list[int]] = defaultdict(list)
-        for partition, number in layout.parse_data_files(files.names(layout.events_folder(job))):
+        for partition, number in layout.parse_data_files(
+            files.list_names(layout.events_folder(job))
+        ):
             self.file_numbers[partition].append(number)
         self.chains = {
-            partition: Chain(files, job, partition, self._note_damage)
+            partition: FileChain(files, job, partition, self._note_damage)
             for partition in self.file_numbers
         }
         self._seen = {partition: self._read_seen(partition) for partition in self.file_numbers}
@@ -47,19 +49,19 @@ class Inventory:
         self._lost_by_stream = Counter[str]()
         self._damaged_count_at_gaps: int | None = None
 
-    def seen(self) -> Seen:
+    def seen(self) -> SeenEvents:
         """Returns all that the job has ever stored, as a copy that the caller may change."""
         bounds = {}
         for seen in self._seen.values():
             for key, key_bounds in seen.bounds.items():
                 bounds[key] = list(key_bounds)
-        return Seen(bounds)
+        return SeenEvents(bounds)
 
     def check_file_ends(self) -> None:
         """Finds the newer files that are cut short, far more cheaply than by reading them."""
         for partition, chain in self.chains.items():
             for number in self.file_numbers[partition][-_MAX_CHECKED_FILES:]:
-                with chain.passing_over_damage():
+                with chain.skip_if_unreadable():
                     self._files.check_end(chain.path(number), _PARQUET_MAGIC)
 
     def gaps(self) -> list[Gap]:
@@ -67,12 +69,12 @@ class Inventory:
         self._update_gaps()
         return self._gaps
 
-    def lost(self, stream: str) -> int:
+    def count_lost(self, stream: str) -> int:
         """Counts the stream's events that were stored in files that are now missing or damaged."""
         self._update_gaps()
         return self._lost_by_stream[stream]
 
-    def recover_streams(self, known: Container[str] = ()) -> dict[str, Status]:
+    def recover_streams(self, known: Container[str] = ()) -> dict[str, StreamStatus]:
         """Rebuilds the status of each stream that has events, no heartbeat and is not `known`."""
         recovered = {}
         for partition, seen in self._seen.items():
@@ -85,7 +87,7 @@ class Inventory:
                 continue
             in_gaps = _total_events(self.gaps())
             event_counts = {
-                stream: seen.end(stream)
+                stream: seen.end_index(stream)
                 for stream in orphans
                 if seen.count(stream) > in_gaps[stream]
             }
@@ -97,14 +99,14 @@ class Inventory:
                 recovered[status.stream] = status
         return recovered
 
-    def _note_damage(self, damage: Damaged) -> None:
+    def _note_damage(self, damage: DamagedFile) -> None:
         self.damaged.setdefault(damage.path, damage)
 
-    def _read_seen(self, partition: int) -> Seen:
+    def _read_seen(self, partition: int) -> SeenEvents:
         chain = self.chains[partition]
         try:
             return chain.newest_seen(self.file_numbers[partition])
-        except Gone:  # It has just expired, and a newer file has its ranges.
+        except FileGone:  # It has just expired, and a newer file has its ranges.
             _, seen = chain.seen()
             return seen
 
@@ -119,7 +121,7 @@ class Inventory:
         chain = self.chains[partition]
         numbers = self.file_numbers[partition]
         readable = [number for number in numbers if chain.path(number) not in self.damaged]
-        with chain.passing_over_damage():
+        with chain.skip_if_unreadable():
             yield from gaps.find(chain, readable, newest=numbers[-1], seen=self._seen[partition])
 
 

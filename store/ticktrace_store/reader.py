@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import NO_STEP, Flag
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.rows import NO_STEP, EventFlag
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import scan_order
 from ticktrace_store.extent import Cover, Extent, row_group_extents
-from ticktrace_store.files import Files
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.layout import DataFileId
 from ticktrace_store.table import SCHEMA, to_table, with_plain_args
@@ -43,13 +43,13 @@ class Query:
     Bounds include both ends. An event matches a time range if any part of it is inside.
     """
 
-    streams: list[Status]
+    streams: list[StreamStatus]
     steps: list[tuple[int, int]] = field(default_factory=list)  # ranges; none at all means any step
     since_ns: int = _MIN_INT64
     until_ns: int = _MAX_INT64
     columns: list[str] = field(default_factory=lambda: list(SCHEMA.names))
     with_stepless: bool = False  # `steps` also takes the rows in no step that are stored near them.
-    most_rows: int = _MAX_INT64  # `JobReader.read` raises TooMany as soon as it has found more.
+    max_rows: int = _MAX_INT64  # `JobReader.read` raises TooMany as soon as it has found more.
 
     @property
     def columns_to_read(self) -> set[str]:
@@ -98,7 +98,7 @@ class Query:
 class JobReader:
     """Answers queries about one job, as it was when the reader was made."""
 
-    def __init__(self, files: Files, job: str, tail: Iterable[tuple[int, Batch]]) -> None:
+    def __init__(self, files: StoreFiles, job: str, tail: Iterable[tuple[int, Batch]]) -> None:
         """`tail` has the log's uncommitted batches, each after the Unix ms when the log took it.
 
         It is read before the files are listed, so a commit in between leaves no gap.
@@ -115,22 +115,24 @@ class JobReader:
         self._tail_rows = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)
-            status.merge(self.inventory.streams, status.latest(batches, logged_ns))
+            status.merge_reports(self.inventory.streams, status.latest_reports(batches, logged_ns))
             self._tail_rows = to_table(batch, self._seen.admit(batch))
 
     @cached_property
-    def recovered(self) -> dict[str, Status]:
+    def recovered_streams(self) -> dict[str, StreamStatus]:
         """The streams whose heartbeats are lost, with a status rebuilt from their events."""
         return self.inventory.recover_streams()
 
     @cached_property
-    def streams(self) -> dict[str, Status]:
+    def streams(self) -> dict[str, StreamStatus]:
         """The latest status of each of the job's streams, by its id."""
-        return self.inventory.streams | self.recovered
+        return self.inventory.streams | self.recovered_streams
 
-    def missing(self, stream: Status) -> int:
+    def count_missing(self, stream: StreamStatus) -> int:
         """Counts events that have not arrived, or whose files are gone or known to be damaged."""
-        return self._seen.missing(stream.stream, stream.events) + self.inventory.lost(stream.stream)
+        return self._seen.count_missing(stream.stream, stream.events) + self.inventory.count_lost(
+            stream.stream
+        )
 
     def read(self, query: Query) -> pa.Table:
         """Returns the matching rows. Spans that are open now are among them, as unfinished."""
@@ -140,9 +142,9 @@ class JobReader:
             matching = query.filter(rows)
             tables.append(matching)
             row_count += len(matching)
-            if row_count > query.most_rows:
+            if row_count > query.max_rows:
                 raise TooMany(
-                    f"the selection has over {query.most_rows:,} events; choose fewer ranks, fewer"
+                    f"the selection has over {query.max_rows:,} events; choose fewer ranks, fewer"
                     " steps or a shorter time"
                 )
         return pa.concat_tables(tables).unify_dictionaries()
@@ -185,7 +187,7 @@ class JobReader:
         self, file: DataFileId, row_groups: Iterable[int], query: Query
     ) -> Iterator[pa.Table]:
         chain = self.inventory.chains[file.partition]
-        with chain.passing_over_damage(), chain.open(file.number) as (parquet, _):
+        with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
             for row_group in row_groups:
                 if row_group < parquet.num_row_groups:  # Expiry may have emptied the file.
                     yield parquet.read_row_group(row_group, columns=query.columns_to_read)
@@ -201,7 +203,7 @@ class JobReader:
                 if number >= skip_from:
                     continue
                 file = DataFileId(partition, number)
-                with chain.passing_over_damage():
+                with chain.skip_if_unreadable():
                     cover, extents = self._read_extents(file)
                     if cover and not query.may_match(cover.extent):
                         skip_from = cover.first
@@ -223,7 +225,7 @@ class JobReader:
         return self._extents_cache[file]
 
 
-def _open_span_rows(streams: list[Status]) -> pa.Table:
+def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:
     """Makes rows of the spans that were open at each stream's last report.
 
     A stream that ends has its open spans stored as events, so only a running one has any.
@@ -246,7 +248,7 @@ def _open_span_rows(streams: list[Status]) -> pa.Table:
             "step": span.step if span.step >= 0 else None,
             "args": span.args or "{}",
             "unfinished": True,
-            "flags": span.flags | Flag.UNFINISHED,
+            "flags": span.flags | EventFlag.UNFINISHED,
             "process": "",
             "thread": span.thread,
             "process_order": 0,

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import NO_STEP
-from ticktrace_schemas.status import Status
-from ticktrace_store.chain import Chain
+from ticktrace_schemas.status import StreamStatus
+from ticktrace_store.chain import FileChain
 
 _IDENTITY_COLUMNS = ["stream", "job", "attempt", "rank", "host"]
 _READ_COLUMNS = [
@@ -33,8 +33,8 @@ _AGGREGATIONS = {
 
 
 def rebuild_statuses(
-    chain: Chain, numbers: list[int], event_counts: dict[str, int]
-) -> list[Status]:
+    chain: FileChain, numbers: list[int], event_counts: dict[str, int]
+) -> list[StreamStatus]:
     """Reads all of these files, and returns a status for each wanted stream that has rows in them.
 
     `event_counts` names the wanted streams, with how many events each has sent.
@@ -42,7 +42,7 @@ def rebuild_statuses(
     is_wanted = pc.field("stream").isin(pa.array(list(event_counts))) & (pc.field("kind") != "flow")
     file_summaries = []
     for number in numbers:
-        with chain.passing_over_damage(), chain.open(number) as (parquet, _):
+        with chain.skip_if_unreadable(), chain.open(number) as (parquet, _):
             rows = parquet.read(_READ_COLUMNS).filter(is_wanted)
             file_summaries.append(_aggregate_by_stream(_event_facts(rows)))
     if not file_summaries:
@@ -70,7 +70,7 @@ def _aggregate_by_stream(facts: pa.Table) -> pa.Table:
     return summary.rename_columns(original_names)
 
 
-def _to_status(summary: dict[str, Any], event_count: int) -> Status:
+def _to_status(summary: dict[str, Any], event_count: int) -> StreamStatus:
     if summary["is_training"]:
         role = "trainer"
     elif summary["is_host_sample"]:
@@ -79,7 +79,7 @@ def _to_status(summary: dict[str, Any], event_count: int) -> Status:
         role = "worker"
     # Apart from a host's samples, only imported files name their processes.
     has_process_name = summary["has_process_name"]
-    return Status(
+    return StreamStatus(
         stream=summary["stream"],
         job=summary["job"],
         attempt=summary["attempt"],

@@ -5,8 +5,8 @@ import time
 
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_store import heartbeats, layout
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files, Gone
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import FileGone, StoreFiles
 from ticktrace_store.inventory import job_folders
 from ticktrace_store.layout import JobFolder
 
@@ -18,8 +18,8 @@ _MAX_PAUSE_SECONDS = 3600.0
 class Retention:
     """Expires the store's files after `seconds`, in regular passes over all its jobs."""
 
-    def __init__(self, files: Files, seconds: float) -> None:
-        self.removed = 0  # how many data and trace files have expired so far
+    def __init__(self, files: StoreFiles, seconds: float) -> None:
+        self.expired_files = 0  # how many data and trace files have expired so far
         self._files = files
         self._retention_seconds = seconds
         self._pending_jobs: list[JobFolder] = []
@@ -36,7 +36,7 @@ class Retention:
                 self._expire_job(self._pending_jobs.pop())
             elif time.monotonic() >= self._next_pass_at:
                 self._start_pass()
-        except Gone:
+        except FileGone:
             pass  # Another sink is at the same job.
         except (RetryLater, BadInput) as error:
             logging.getLogger("ticktrace").warning("retention: %s", error)
@@ -59,13 +59,13 @@ class Retention:
         for file in layout.parse_data_files(self._old_names(layout.events_folder(job))):
             old_numbers.setdefault(file.partition, set()).add(file.number)
         for partition, numbers in old_numbers.items():
-            self.removed += Chain(self._files, job, partition).expire(numbers)
+            self.expired_files += FileChain(self._files, job, partition).expire(numbers)
 
         traces_folder = layout.traces_folder(job)
         for name in self._old_names(traces_folder):
             if layout.is_trace_file(name):
                 self._files.remove(f"{traces_folder}/{name}")
-                self.removed += 1
+                self.expired_files += 1
 
         heartbeats.expire(self._files, job, before_ns=round(self._cutoff_seconds * 1e9))
 

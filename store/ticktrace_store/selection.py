@@ -12,7 +12,7 @@ from ticktrace_store.reader import JobReader, Query
 
 
 @dataclass(frozen=True)
-class Patterns:
+class NamePatterns:
     """Which threads and event names to keep. `*` stands for any text; an empty list keeps all."""
 
     threads: list[str]  # a pattern for the thread's name, or its exact tid
@@ -28,7 +28,7 @@ def read(reader: JobReader, query: Query) -> pa.Table:
     return rows
 
 
-def narrow(rows: pa.Table, patterns: Patterns) -> pa.Table:
+def filter_by_patterns(rows: pa.Table, patterns: NamePatterns) -> pa.Table:
     """Keeps the events that match, and the flows whose two halves are both among them."""
     if patterns.names:
         rows = rows.filter(matches(rows["name"], patterns.names))

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.batch import Batch, distinct, look_up, mark
-from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, Flag, Kind
+from ticktrace_schemas.batch import Batch, distinct_strings, look_up, mark_used
+from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, EventFlag, EventKind
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
@@ -53,17 +53,19 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
     kinds = events["kind"]
     flags = events["flags"].astype(np.int32)
     links = events["link"].view(np.int64)
-    is_not_flow = kinds != Kind.FLOW
+    is_not_flow = kinds != EventKind.FLOW
     columns = {
         "index": events["index"].view(np.int64),
         "kind": pa.DictionaryArray.from_arrays(kinds.astype(np.int32), KIND_NAMES, safe=False),
         "start_ns": events["start_ns"],
         "duration_ns": events["duration_ns"],
         "step": pa.array(events["step"], mask=events["step"] <= NO_STEP),
-        "value": pa.array(events["value"], mask=(kinds != Kind.COUNTER) & (kinds != Kind.PROBE)),
-        "unfinished": (flags & Flag.UNFINISHED) > 0,
+        "value": pa.array(
+            events["value"], mask=(kinds != EventKind.COUNTER) & (kinds != EventKind.PROBE)
+        ),
+        "unfinished": (flags & EventFlag.UNFINISHED) > 0,
         "flags": flags,
-        "flow_index": pa.array(links, mask=kinds != Kind.FLOW_END),
+        "flow_index": pa.array(links, mask=kinds != EventKind.FLOW_END),
         "peer_index": pa.array(links, mask=is_not_flow),
         "category": _text_column(batch.strings, events["category"]),
         "name": _text_column(batch.strings, events["name"]),
@@ -123,8 +125,8 @@ def _text_column(strings: list[str], numbers: Array, if_empty: str = "") -> pa.A
     Its dictionary has only the strings that it uses, since Parquet writes all of it.
     """
     is_used = np.zeros(len(strings), bool)
-    mark(is_used, numbers)
-    texts, used_codes = distinct(strings, np.flatnonzero(is_used))
+    mark_used(is_used, numbers)
+    texts, used_codes = distinct_strings(strings, np.flatnonzero(is_used))
     codes = np.zeros(len(strings), np.int32)
     codes[is_used] = used_codes
     if if_empty:

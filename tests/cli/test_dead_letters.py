@@ -16,7 +16,7 @@ from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.messages import DeadLetter, Flush, Sweep
 from ticktrace_schemas.packing import pack
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Entry
+from ticktrace_transport.log import LogEntry
 
 (GOOD,) = codec.encode(Topic.RAW, raw(event("late"), first=1))
 MOST_MEGABYTES = 400
@@ -67,7 +67,7 @@ def test_replay_fills_an_old_hole_once_and_leaves_what_is_still_unreadable(eithe
         publish(log, raw(event("early")), raw(event("last"), first=2), b"foreign")
         # As an older worker would have left it, twice.
         letter = DeadLetter("raw", 0, 77, "convert", "an event is of an unknown kind", GOOD)
-        log.append([Entry(Topic.DEAD_LETTERS, 0, *codec.encode(Topic.DEAD_LETTERS, letter))] * 2)
+        log.append([LogEntry(Topic.DEAD_LETTERS, 0, *codec.encode(Topic.DEAD_LETTERS, letter))] * 2)
     either.command("serve", "--drain")
     assert "events lost" in either.export("job").names("i")
     for _ in range(2):
@@ -107,7 +107,9 @@ def test_a_kafka_batch_that_expands_past_the_limit_is_set_aside(on_kafka, compre
 
 def test_many_small_records_that_each_expand_are_taken_a_few_at_a_time(either):
     batch = raw(event())
-    same = np.repeat(rows.one(rows.RAW_EVENT, {"kind": rows.Kind.MARK}), columns.MAX_ROWS)
+    same = np.repeat(
+        rows.single_row(rows.RAW_EVENT, {"kind": rows.EventKind.MARK}), columns.MAX_ROWS
+    )
     (wide,) = codec.encode(Topic.RAW, pack(batch)._replace(events=Columns.of(same).tobytes()))
     assert len(wide) < 500
     with closing(either.settings.open_log()) as log:

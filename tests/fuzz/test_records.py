@@ -12,19 +12,19 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tests.fuzz.mutations import damage, number, rounds
 from tests.support.batches import event, raw
 from ticktrace_processors.convert import Convert, convert
-from ticktrace_processors.pair import Limits, Pair
+from ticktrace_processors.pair import Pair, PairLimits
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import concat
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Sweep, Tick
 from ticktrace_schemas.packing import pack
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 from ticktrace_schemas.stage import Delivery
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
 from ticktrace_sinks.prometheus import PrometheusSink
 from ticktrace_sinks.traces import Rolling, TraceSink
-from ticktrace_store.files import Files
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -35,7 +35,7 @@ TEXTS += ['{"a":' + "9" * 5000 + "}", '{"a":' + "9" * 30 + "}", '{"a":' * 400 + 
 def sample():
     events = [
         event("step", 10, 900, step=3, args='{"a":[1,{"b":2.5}]}'),
-        event("all_reduce", 20, 300, category="collective", flags=Flag.RANGE, tid=2),
+        event("all_reduce", 20, 300, category="collective", flags=EventFlag.RANGE, tid=2),
         event("f", 30, kind="flow_start", key="k"),
         event("f", 400, kind="flow_end", key="k", payload=0, tid=2),
         event("loss", 500, kind="counter", payload=1 << 62),
@@ -62,9 +62,9 @@ def with_odd_values(chance, batch):
 
 def run_pipeline(topic, value, suffix):
     MemoryFileSystem.store.clear()  # Each listing goes through all of it.
-    files = Files("memory://fuzz")
+    files = StoreFiles("memory://fuzz")
     sinks = TraceSink(files, Rolling(suffix, 0)), PrometheusSink()
-    steps = {Topic.RAW: [Convert(1, 1, 1)], Topic.HALVES: [Pair(1, 1, 1, Limits(0, 1, 99))]}
+    steps = {Topic.RAW: [Convert(1, 1, 1)], Topic.HALVES: [Pair(1, 1, 1, PairLimits(0, 1, 99))]}
     steps[Topic.TIMELINE], waiting, jobs = sinks, [(topic, value)], set()
     while waiting:
         topic, value = waiting.pop(0)
@@ -77,7 +77,7 @@ def run_pipeline(topic, value, suffix):
             outputs += step.drain() + step.close()
             waiting += [(o.topic, v) for o in outputs for v in codec.encode(o.topic, o.message)]
             jobs |= {getattr(message, "job", None)} if topic == Topic.TIMELINE else set()
-    sinks[1].active = True
+    sinks[1].is_active = True
     json.dumps([sample[1:] for sample in sinks[1].samples()], allow_nan=False)
     for job in filter(None, jobs):
         reader = JobReader(files, job, [])

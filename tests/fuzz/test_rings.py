@@ -31,7 +31,7 @@ IN_USE = [
 
 
 def test_a_damaged_ring_is_shipped_or_named_and_never_stops_the_shipper(trainer, monkeypatch):
-    monkeypatch.setattr(anchors.Counter, "measure", lambda counter: None)
+    monkeypatch.setattr(anchors.TickCounter, "measure", lambda counter: None)
     trainer.run(trainer.script(JOB), TICKTRACE_RING_EVENTS="16")
     (path,) = trainer.rings.glob("*.ring")
     whole, outcomes, stopping = path.read_bytes(), Counter(), threading.Event()

@@ -52,14 +52,14 @@ def make(target, deployment):
         pack(ring, target / "rings" / f"{ring.name}.gz")
     deployment.command("ship", "--drain")
     with closing(deployment.settings.open_log()) as log:
-        values = [record.value for record, _ in tail.messages(log, Topic.RAW, [0])]
+        values = [record.value for record, _ in tail.read_to_end(log, Topic.RAW, [0])]
         spool.write(target / "spool", values, 1 << 20, None)
         (records / "raw.v1").write_bytes(*values)
         deployment.command("process", "convert", "--drain")
         with closing(sqlite3.connect(copy := deployment.folder / "copy.sqlite")) as other:
             log._open().backup(other)
         pack(copy, target / "log" / "ticktrace.sqlite.gz")
-        halves = tail.messages(log, Topic.HALVES, [0])
+        halves = tail.read_to_end(log, Topic.HALVES, [0])
         (records / "events.v1").write_bytes(next(halves)[0].value)
     for name, message in SMALL.items():
         (records / name).write_bytes(*codec.encode(TOPICS[name], message))

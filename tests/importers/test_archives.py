@@ -29,7 +29,7 @@ def unpack(save, tmp_path, monkeypatch):
         with archives.unpacked(save("packed", content)) as unpacked:
             paths = [path for path in unpacked.folder.rglob("*") if not path.is_dir()]
             found = {str(path.relative_to(unpacked.folder)): path.read_bytes() for path in paths}
-        return found, unpacked.left_out
+        return found, unpacked.skipped_members
 
     yield unpack
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["deep", "packed", "scratch"]
@@ -38,7 +38,7 @@ def unpack(save, tmp_path, monkeypatch):
 def test_an_archive_is_known_by_its_content(save):
     packed = [tar(TWO), tar(TWO, "w"), zipped(TWO), zipped({})]
     others = [b"", b"[" + b" " * 256 + b"ustar", gzip.compress(b"[]"), b"\x1f\x8b broken"]
-    found = [archives.is_one(save("file.zip", content)) for content in (*packed, *others)]
+    found = [archives.is_archive(save("file.zip", content)) for content in (*packed, *others)]
     assert found == [True] * 4 + [False] * 4
 
 

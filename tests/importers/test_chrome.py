@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ticktrace_importers import json_stream
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 
 SPANS = [
     {
@@ -92,7 +92,7 @@ def test_begins_and_ends_match_by_thread_in_time_order(load):
     assert brief(found, "name", "start_ns", "duration_ns", "args", "flags") == [
         ("inner", 2000, 1000, "", 0),
         ("outer", 1000, 8000, '{"input":1,"result":2}', 0),
-        ("never closed", 4000, 5000, "", Flag.UNFINISHED),
+        ("never closed", 4000, 5000, "", EventFlag.UNFINISHED),
     ]
     assert load.summary.skipped == {"ends of spans that never began": 1}
 
@@ -109,9 +109,9 @@ def test_async_events_match_by_id_and_name(load):
     found = load([{"ph": p, "name": n, "id": i, "ts": ts} for ts, (p, n, i) in enumerate(steps)])
     assert brief(found, "kind", "name", "start_ns", "duration_ns", "flags") == [
         ("mark", "note", 3000, 0, 0),
-        ("span", "x", 0, 4000, Flag.RANGE),
-        ("span", "y", 1000, 4000, Flag.RANGE),
-        ("span", "x", 2000, 3000, Flag.RANGE | Flag.UNFINISHED),
+        ("span", "x", 0, 4000, EventFlag.RANGE),
+        ("span", "y", 1000, 4000, EventFlag.RANGE),
+        ("span", "x", 2000, 3000, EventFlag.RANGE | EventFlag.UNFINISHED),
     ]
 
 
@@ -140,7 +140,7 @@ def test_a_flow_step_ends_and_starts_and_bind_ids_count_too(load):
         *[("start", 1), ("end", 2), ("start", 2), ("end", 3), ("start", 5), ("end", 6)]
     ]
     assert [len({e["key"] for e in part}) for part in (halves[:4], halves[4:], halves)] == [1, 1, 2]
-    assert all(e["flags"] & Flag.STREAM_SCOPE for e in halves)
+    assert all(e["flags"] & EventFlag.STREAM_SCOPE for e in halves)
     assert sorted(e["link"] for e in halves if e["kind"] == "flow_end") == [0, 1, 2]
 
 

@@ -114,7 +114,7 @@ def test_sound_json_beside_a_fault_reads_as_the_standard_library_reads_it(value,
 
 
 def test_a_fault_is_mended_wherever_a_chunk_ends(load, monkeypatch):
-    monkeypatch.setattr(loose_json, "LOOKAHEAD", 100)
+    monkeypatch.setattr(loose_json, "LOOKAHEAD_CHARACTERS", 100)
     name = '{"a": "é", "b": "C:\\x"}'
     entry = f'{{"ph":"X","name":"{name}","ts":1,"args":{{"v":-inf,"dir":"d\\"}}}}'
     expected = [(name, {"v": "-inf", "dir": "d\\"}), ("sound", {"a": '"\\\n'})] * 4
@@ -156,7 +156,7 @@ FRAMES = {str(n): {"name": f"f{n}", "parent": str(n - 1)} for n in range(3000)}
 
 @pytest.mark.parametrize("large", [FRAMES, list(FRAMES.values()), {"nested": [FRAMES]}])
 def test_a_field_that_is_not_read_is_never_held_as_one_value(load, monkeypatch, large):
-    monkeypatch.setattr(loose_json, "LOOKAHEAD", 100)
+    monkeypatch.setattr(loose_json, "LOOKAHEAD_CHARACTERS", 100)
     monkeypatch.setattr(json_stream, "_CHUNK_BYTES", 1000)
     monkeypatch.setattr(json_stream, "MAX_VALUE_CHARACTERS", 2000)
     content = {"stackFrames": large, "traceEvents": [{"ph": "X", "ts": 1}], "samples": large}

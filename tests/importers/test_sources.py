@@ -36,7 +36,7 @@ def test_of_a_whole_profile_each_event_is_taken_once(save, tmp_path):
     found = sources.find(tmp_path)
 
     def taken(*imported):
-        covered = sources.covered(found, imported)
+        covered = sources.find_duplicates(found, imported)
         return {source.path for source in found} - covered.keys()
 
     assert taken() == {paths[merged], paths[queue]}
@@ -47,4 +47,4 @@ def test_of_a_whole_profile_each_event_is_taken_once(save, tmp_path):
 def test_an_xplane_file_gives_way_to_the_json_beside_it(save, tmp_path):
     xplane, trace = save("a.xplane.pb", ""), save("a.trace.json.gz", "")
     save("b.xplane.pb", "")
-    assert sources.covered(sources.find(tmp_path)) == {xplane: trace}
+    assert sources.find_duplicates(sources.find(tmp_path)) == {xplane: trace}

@@ -8,7 +8,7 @@ from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
 from ticktrace_loadgen.shape import JobShape, PlantedFault
 from ticktrace_processors.convert import convert
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store.table import to_table
 
 
@@ -28,7 +28,7 @@ def test_the_live_rules_find_what_is_planted(fault, expected):
     hosts = SimulatedHosts(
         SimulatedJob(JobShape(11, 0.4, 12, 1, fault, 9, 30)), "job", "1", 4, 10**18
     )
-    live, seen = LiveJob(to_table), Seen()
+    live, seen = LiveJob(to_table), SeenEvents()
     for second in range(1, 30):
         for _, raw in hosts.batches(range(3), second * 10**9, is_last=False):
             live.take(batch := convert(raw), seen.admit(batch), second)

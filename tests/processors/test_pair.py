@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.batches import converted, delivered, event, plain
-from ticktrace_processors.pair import Limits, Pair
+from ticktrace_processors.pair import Pair, PairLimits
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.messages import Flush, Sweep, Tick
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 from ticktrace_schemas.topics import Topic
 
 GRACE, WINDOW = 5000, 300_000
@@ -24,7 +24,7 @@ def half(kind, ns, key="k", flags=0, name="flow", **stream):
 
 class Run:
     def __init__(self, max_halves=1000, always_on=True):
-        self.step = Pair(1, 1, 1, Limits(GRACE / 1000, WINDOW / 1000, max_halves, always_on))
+        self.step = Pair(1, 1, 1, PairLimits(GRACE / 1000, WINDOW / 1000, max_halves, always_on))
         self.log, self.outputs, self.sweeps = [], [], []
         self.now, self.converting = 0, True
 
@@ -75,7 +75,7 @@ def test_a_flow_is_identified_by_its_end_and_names_its_start():
 
 def test_end_before_start_still_pairs_and_is_flagged():
     run = Run().at(0, half("end", 5), half("start", 20), half("start", 9)).at(GRACE)
-    assert (run.flows, run.rows[0]["flags"]) == ([(9, 5)], Flag.SKEWED)
+    assert (run.flows, run.rows[0]["flags"]) == ([(9, 5)], EventFlag.SKEWED)
 
 
 @given(
@@ -108,7 +108,7 @@ def test_one_start_serves_ends_until_the_window_closes():
     run.at(WINDOW).at(WINDOW + 1, half("end", 4)).at(3 * WINDOW)
     assert run.flows == [(1, 2), (1, 3)]
     assert [run.count(metrics.HALVES_UNPAIRED, which) for which in ("start", "end")] == [0, 1]
-    assert (run.count(metrics.HALVES_HELD), run.step.held(0)) == (0, None)
+    assert (run.count(metrics.HALVES_HELD), run.step.oldest_held_offset(0)) == (0, None)
 
 
 def test_a_start_that_is_delivered_twice_is_one_start():
@@ -124,10 +124,10 @@ def test_a_start_that_is_delivered_twice_is_one_start():
         (0, {"job": "another"}, False),
         (0, {"attempt": "2"}, False),
         (0, {"name": "another"}, False),
-        (Flag.RANK_SCOPE, {"stream": 2}, True),
-        (Flag.RANK_SCOPE, {"stream": 2, "rank": 1}, False),
-        (Flag.STREAM_SCOPE, {}, True),
-        (Flag.STREAM_SCOPE, {"stream": 2}, False),
+        (EventFlag.RANK_SCOPE, {"stream": 2}, True),
+        (EventFlag.RANK_SCOPE, {"stream": 2, "rank": 1}, False),
+        (EventFlag.STREAM_SCOPE, {}, True),
+        (EventFlag.STREAM_SCOPE, {"stream": 2}, False),
     ],
 )
 def test_halves_pair_only_within_their_scope(flags, other, pairs):
@@ -136,7 +136,7 @@ def test_halves_pair_only_within_their_scope(flags, other, pairs):
 
 
 def test_a_relay_never_pairs_with_itself_or_a_later_relay_at_the_same_time():
-    relays = [half(kind, 5, flags=Flag.RELAY) for _ in range(2) for kind in ("end", "start")]
+    relays = [half(kind, 5, flags=EventFlag.RELAY) for _ in range(2) for kind in ("end", "start")]
     first, last = half("start", 1), half("end", 9)
     assert Run().at(0, *relays, first, last).at(GRACE).flows == [(1, 5), (5, 5), (5, 9)]
     assert Run().at(0, *relays[:2]).at(2 * WINDOW).flows == []
@@ -154,11 +154,11 @@ def test_a_flush_skips_the_grace_for_its_job_once_every_part_is_in():
 
 def test_a_successor_rebuilds_from_the_held_offset_whatever_the_wall_clock_says():
     run = Run().at(0, half("start", 1, "old")).at(WINDOW - 1, half("start", 2)).at(WINDOW)
-    assert run.log[run.step.held(0)].time_ms == WINDOW - 1
+    assert run.log[run.step.oldest_held_offset(0)].time_ms == WINDOW - 1
     successor = Run()
     successor.now = WINDOW
-    for delivery in run.log[run.step.held(0) :]:
-        delivery.repeat = True
+    for delivery in run.log[run.step.oldest_held_offset(0) :]:
+        delivery.is_repeat = True
         successor.step.process([delivery])
     assert successor.at(WINDOW + 1, half("end", 3)).at(WINDOW + 1 + GRACE).flows == [(2, 3)]
 
@@ -171,7 +171,7 @@ def test_an_outage_of_the_log_does_not_use_up_the_window():
 @pytest.mark.parametrize("always_on", [True, False])
 def test_where_workers_come_and_go_the_time_between_them_counts(always_on):
     run = Run(always_on=always_on)
-    run.step.process([delivered(Topic.HALVES, half("start", 1), repeat=True)])
+    run.step.process([delivered(Topic.HALVES, half("start", 1), is_repeat=True)])
     assert run.after_silence(10 * WINDOW, Tick()).count(metrics.HALVES_HELD) == always_on
 
 
@@ -187,8 +187,8 @@ def test_a_start_is_held_for_as_long_as_its_end_may_be_waiting_for_convert():
 
 def test_a_sweep_lets_go_only_when_it_is_back_from_every_partition_of_raw():
     run = Run().at(0, half("start", 1)).at(1, Sweep(0, 1, 0, 2), Sweep(0, 1, 0, 2))
-    assert run.step.held(0) == 0
-    assert run.at(2, Sweep(0, 1, 1, 2)).step.held(0) is None
+    assert run.step.oldest_held_offset(0) == 0
+    assert run.at(2, Sweep(0, 1, 1, 2)).step.oldest_held_offset(0) is None
 
 
 def test_a_flood_of_starts_stays_under_the_cap_and_is_counted():

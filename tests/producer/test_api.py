@@ -7,7 +7,7 @@ import pytest
 import ticktrace
 from tests.support.rings import ship_all
 from ticktrace._shared import tick_source
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 
 
 def record(trainer, source, **variables):
@@ -172,9 +172,9 @@ def test_counters_keep_any_number_and_flow_ends_are_numbered_densely(trainer):
     *numbers, nan = [e["value"] for e in events[:4]]
     assert (numbers, math.isnan(nan)) == ([0.31, 2, -math.inf], True)
     assert [(e["kind"], e["key"], e["link"], e["flags"]) for e in events[4:]] == [
-        ("flow_start", '{"key":7}', 0, Flag.RANK_SCOPE),
-        ("flow_end", '{"key":7}', 0, Flag.RANK_SCOPE),
-        ("flow_end", '{"key":"7"}', 1, Flag.STREAM_SCOPE),
+        ("flow_start", '{"key":7}', 0, EventFlag.RANK_SCOPE),
+        ("flow_end", '{"key":7}', 0, EventFlag.RANK_SCOPE),
+        ("flow_end", '{"key":"7"}', 1, EventFlag.STREAM_SCOPE),
     ]
 
 
@@ -191,7 +191,7 @@ def test_ranges_overlap_and_end_on_another_thread_once(trainer):
         """,
     )
     assert first["start_ns"] <= second["start_ns"] <= end(first) <= end(second)
-    assert (first["thread"], first["flags"]) == ("MainThread", Flag.RANGE)
+    assert (first["thread"], first["flags"]) == ("MainThread", EventFlag.RANGE)
 
 
 def test_threads_that_start_together_and_share_a_span_lose_nothing(trainer):

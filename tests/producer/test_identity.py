@@ -41,14 +41,14 @@ def test_identity_comes_from_the_first_variable_that_is_set(environment, variabl
 
 def test_init_overrides_the_environment_until_a_launcher_gives_a_child_its_own_rank(environment):
     environment["TICKTRACE_JOB"] = "outer"
-    process_identity.give({"job": "two\nlines", "rank": 5, "attempt": None})
+    process_identity.set_overrides({"job": "two\nlines", "rank": 5, "attempt": None})
     assert process_identity.identity().items() >= {"job": "two\nlines", "rank": 5}.items()
     environment["RANK"] = "2"
     assert process_identity.identity().items() >= {"job": "two\nlines", "rank": 2}.items()
 
 
 def test_rank_zero_from_a_launcher_also_overrides_an_inherited_rank(environment):
-    process_identity.give({"rank": 5})
+    process_identity.set_overrides({"rank": 5})
     environment["RANK"] = "0"
     assert process_identity.identity()["rank"] == 0
 
@@ -70,7 +70,7 @@ def test_rank_zero_from_a_launcher_also_overrides_an_inherited_rank(environment)
 )
 def test_hints_come_from_schedulers_and_launchers(environment, variables, field, value):
     environment.update(variables)
-    assert process_identity.hints()[field] == value
+    assert process_identity.grouping_hints()[field] == value
 
 
 @pytest.mark.parametrize(
@@ -86,12 +86,12 @@ def test_hints_come_from_schedulers_and_launchers(environment, variables, field,
 def test_the_default_groups_rank_wins_over_a_launchers(environment, variables, groups, taken):
     environment.update(variables)
     for group in groups:
-        process_identity.take_group_rank(*group)
+        process_identity.adopt_group_rank(*group)
     assert (process_identity.identity()["rank"], process_identity.identity()["world_size"]) == taken
 
 
 def test_a_rank_that_is_given_to_init_wins_over_the_default_groups():
-    process_identity.take_group_rank(1, 2)
-    process_identity.give({"rank": 9})
-    assert not process_identity.take_group_rank(0, 2)
+    process_identity.adopt_group_rank(1, 2)
+    process_identity.set_overrides({"rank": 9})
+    assert not process_identity.adopt_group_rank(0, 2)
     assert process_identity.identity()["rank"] == 9

@@ -7,7 +7,7 @@ import pytest
 from tests.support.deployment import eventually
 from tests.support.rings import open_streams, ship, ship_all
 from ticktrace._shared import ring_folder
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 
 
 def test_import_loads_no_other_package_and_tracing_starts_no_thread_or_socket(local):
@@ -111,7 +111,7 @@ def test_open_spans_are_visible_and_become_unfinished_after_a_kill(trainer):
     assert (last, events) == first_reading
     assert (last.state, last.events, last.open_spans) == ("dead", 3, [])
     assert [(e["name"], e["index"], e["flags"], e["start_ns"]) for e in events] == [
-        (span.name, index, Flag.UNFINISHED, span.start_ns)
+        (span.name, index, EventFlag.UNFINISHED, span.start_ns)
         for index, span in enumerate(report.open_spans, 1)
     ]
 

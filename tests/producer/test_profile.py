@@ -70,12 +70,12 @@ def test_settings_survive_a_request_but_for_paths_and_callbacks():
     given |= {"mstx": True, "mstx_domain_exclude": ["a"]}
     settings, said = read(**given, output_path="/etc", on_trace_ready=print)
     assert (said, settings.ranks, settings.steps) == ([], [(0, 0), (4, 7)], [(3, 5)])
-    assert read(**json.loads(json.dumps(settings.for_request()))) == read(**given)
+    assert read(**json.loads(json.dumps(settings.to_request_values()))) == read(**given)
 
 
 @given(st.sets(st.integers(0, 30), min_size=1))
 def test_a_selector_that_is_spelt_selects_the_same(numbers):
-    ranges = selectors.parse(selectors.spell([(n, n) for n in numbers]))
+    ranges = selectors.parse(selectors.format_ranges([(n, n) for n in numbers]))
     assert {n for n in range(32) if selectors.selects(ranges, n)} == numbers
 
 

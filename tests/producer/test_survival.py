@@ -11,7 +11,7 @@ import pytest
 from tests.support.deployment import eventually
 from tests.support.rings import ship_all
 from ticktrace._shared import ring_folder
-from ticktrace_shipper.folder import tidy
+from ticktrace_shipper.folder import remove_leftovers
 
 
 def shippers(deployment):
@@ -213,7 +213,7 @@ def test_what_nobody_will_ship_is_removed_when_it_is_old(tmp_path, monkeypatch):
             path.touch()
             os.utime(path, (0, time.time() - 8 * 86_400))
     (recent := ours / f"{'c' * 16}.ring").touch()
-    tidy(ours, tmp_path / "spool", [old[2], recent.name])
+    remove_leftovers(ours, tmp_path / "spool", [old[2], recent.name])
     assert sorted(tmp_path.rglob("*")) == sorted(
         [ours, recent, ours / old[3], waiting, waiting / "kept.ring"]
     )

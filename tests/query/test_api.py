@@ -22,8 +22,8 @@ from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_query import _step_window
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.table import SCHEMA
 
 GUIDE = Path(__file__).parents[2] / "docs" / "query.md"
@@ -51,13 +51,13 @@ def job(local, traces):
 @pytest.fixture
 def llama(local, traces):
     """Two attempts of the job that the examples read."""
-    files = Files(str(local.store))
+    files = StoreFiles(str(local.store))
     timeline = Timeline().train(40, rank_2_is_late)
     for number in range(2):
         for rank in range(4):
             about = {"job": "llama", "attempt": str(number), "started_ns": number * 10**5 * MS}
             batch = timeline.batch(rank, stream=4 * number + rank + 1, **about)
-            seen = Chain(files, "llama", rank).commit([batch], 0).seen
+            seen = FileChain(files, "llama", rank).commit([batch], 0).seen
             heartbeats.update(files, "llama", rank, reports(batch), seen)
     return traces.job("llama")
 

@@ -12,8 +12,8 @@ from tests.web.test_web import Server
 from ticktrace_query import Traces, _step_window
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 
 FAULTS = {
     "slowdown": lambda step, rank: {"backward": 50 * (step >= 300)},
@@ -24,11 +24,11 @@ FAULTS = {
 
 def store(deployment, timeline, events_in_a_file):
     """As the sink would, with a partition for each rank."""
-    files = Files(str(deployment.store))
+    files = StoreFiles(str(deployment.store))
     for rank, events in timeline.events.items():
         for first in range(0, len(events), events_in_a_file):
             batch = timeline.batch(rank, events[first : first + events_in_a_file], first=first)
-            seen = Chain(files, "job", rank).commit([batch], 0).seen
+            seen = FileChain(files, "job", rank).commit([batch], 0).seen
             heartbeats.update(files, "job", rank, reports(batch), seen)
 
 

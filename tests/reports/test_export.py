@@ -7,10 +7,10 @@ from tests.support.batches import event, raw
 from tests.support.deployment import Deployment
 from ticktrace_schemas import codec
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import Flag, Role
+from ticktrace_schemas.rows import EventFlag, StreamRole
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import notation
-from ticktrace_transport.log import Entry
+from ticktrace_transport.log import LogEntry
 
 SECOND = 10**9
 ORIGIN = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp()) * SECOND
@@ -18,14 +18,14 @@ ORIGIN = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp()) * SECOND
 
 def publish(deployment, *batches):
     with closing(deployment.settings.open_log()) as log:
-        log.append([Entry(Topic.RAW, 0, v) for b in batches for v in codec.encode(Topic.RAW, b)])
+        log.append([LogEntry(Topic.RAW, 0, v) for b in batches for v in codec.encode(Topic.RAW, b)])
 
 
 def one_rank(rank):
     """Step n is second 10n to 10n+9. Its batch is made by a loader in the step before."""
     trainer, loader = [], []
     for n in range(1, 6):
-        at, flow = 10 * n * SECOND, {"key": str(n), "flags": Flag.RANK_SCOPE}
+        at, flow = 10 * n * SECOND, {"key": str(n), "flags": EventFlag.RANK_SCOPE}
         trainer += [
             event("step", at, at + 9 * SECOND, step=n),
             event("all_reduce", at + 5, at + 8, step=n, tid=2),
@@ -33,7 +33,7 @@ def one_rank(rank):
         ]
         loader += [event("load", at - 9, at - 2), event("batch", at - 3, kind="flow_start", **flow)]
     about = {"rank": rank, "origin_ns": ORIGIN}
-    return raw(*trainer, stream=10 + rank, role=Role.TRAINER, **about), raw(
+    return raw(*trainer, stream=10 + rank, role=StreamRole.TRAINER, **about), raw(
         *loader, stream=20 + rank, **about
     )
 

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.batches import converted, event
-from ticktrace_schemas.rows import Kind
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.rows import EventKind
+from ticktrace_schemas.seen import SeenEvents
 
 
 @given(
@@ -12,16 +12,16 @@ from ticktrace_schemas.seen import Seen
     )
 )
 def test_each_identity_is_admitted_once_in_any_order(batches):
-    seen, oracle = Seen(), set()
+    seen, oracle = SeenEvents(), set()
     for indexes in batches:
         expected = [at for at, n in enumerate(indexes) if n not in oracle and not oracle.add(n)]
         assert seen.admit(converted(*(event(index=n) for n in indexes))).tolist() == expected
     (bounds,) = seen.bounds.values() or [[]]
     assert bounds == sorted(set(bounds))
-    assert seen.missing(f"{1:016x}") == max(oracle, default=-1) + 1 - len(oracle)
+    assert seen.count_missing(f"{1:016x}") == max(oracle, default=-1) + 1 - len(oracle)
 
 
 def test_flows_have_a_numbering_of_their_own_and_open_spans_are_never_admitted():
     batch = converted(event(index=0), event(index=0), event(index=0, kind="open"))
-    batch.events["kind"][1] = Kind.FLOW
-    assert Seen().admit(batch).tolist() == [0, 1]
+    batch.events["kind"][1] = EventKind.FLOW
+    assert SeenEvents().admit(batch).tolist() == [0, 1]

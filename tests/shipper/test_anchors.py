@@ -3,18 +3,18 @@ import pytest
 
 from ticktrace._shared import layout
 from ticktrace_processors.clock import to_ns
-from ticktrace_shipper.anchors import RING_ANCHOR, Anchors, Counter
+from ticktrace_shipper.anchors import RING_ANCHOR, Anchors, TickCounter
 
 SECOND, EPOCH, TICKS_PER_NS = 10**9, 1_800_000_000 * 10**9, 3
 
 
-class Host(Counter):
+class Host(TickCounter):
     """A machine that has been up for five years, whose clocks the test moves."""
 
     def __init__(self):
         self.ns = 5 * 365 * 86400 * SECOND
         self.tick, self.wall, self.ticks_per_ns = self.ns * TICKS_PER_NS, EPOCH, TICKS_PER_NS
-        self.table = np.zeros(layout.ANCHORS, RING_ANCHOR)
+        self.table = np.zeros(layout.ANCHOR_COUNT, RING_ANCHOR)
         self.table[0] = (0, *self.read())
         self.anchors = Anchors(self.table, self)
 

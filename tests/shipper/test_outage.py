@@ -13,7 +13,7 @@ from ticktrace_shipper import shipper as shipper_module
 from ticktrace_shipper import spool
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.embedded import EmbeddedLog
-from ticktrace_transport.stats import Stopped
+from ticktrace_transport.stats import WorkerStopped
 
 BURSTS = """
     import os, sys
@@ -137,8 +137,8 @@ def test_a_drain_behind_a_shipper_that_cannot_reach_its_log_fails_and_names_it(e
     external.run(external.script("ticktrace.mark('m')"))
     other = external.worker("ship", *AWAY)
     eventually(lambda: spool.waiting(external.spool))
-    (shipper := wiring.shipper(external.settings)).stats.patience_seconds = 0.2
-    with pytest.raises(Stopped, match=f"pid {other.pid}. cannot reach its log: .*refused"):
+    (shipper := wiring.shipper(external.settings)).stats.max_retry_seconds = 0.2
+    with pytest.raises(WorkerStopped, match=f"pid {other.pid}. cannot reach its log: .*refused"):
         shipper.run(threading.Event(), drain=True)
 
 
@@ -230,7 +230,7 @@ def test_dropping_a_rings_events_leaves_nothing_that_a_full_memory_could_not_rea
         ring.header[ticktrace._shared.layout.TAIL] = 500
         ring.drop_events()
         subprocess.run("cat /dev/zero > rings/loader", shell=True)
-        shipment = stream.Stream(ring, anchors.Counter(ring.header[2])).read()
+        shipment = stream.RingStream(ring, anchors.TickCounter(ring.header[2])).read()
         print(*shipment.batch.streams[["events", "dropped"]][0])
         """
     commands = " ".join([*job, ";", *external.script(reader, "reader.py")])
@@ -245,6 +245,6 @@ def test_a_shipper_that_is_stopped_while_the_log_is_slow_says_where_events_wait(
     stop, answer = threading.Event(), threading.Event()
     monkeypatch.setattr(EmbeddedLog, "append", lambda *_: answer.wait())
     stop.set()
-    with pytest.raises(Stopped, match=f"events wait in {external.spool}"):
+    with pytest.raises(WorkerStopped, match=f"events wait in {external.spool}"):
         wiring.shipper(external.settings).run(stop)
     answer.set()

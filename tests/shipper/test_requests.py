@@ -15,7 +15,7 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_shipper.requests import dyno, foreign_settings
 from ticktrace_shipper.requests.config_file import ConfigFileSource
 from ticktrace_shipper.ring_file import RingFile
-from ticktrace_transport.log import Entry
+from ticktrace_transport.log import LogEntry
 
 ONCE = [(0, "saved"), (0, "done")]
 NPUTRACE = (
@@ -36,7 +36,7 @@ def send(deployment, name, settings, lifetime_ms=600_000):
     streams = [path.stem for path in deployment.rings.glob("*.ring")]
     request = CaptureRequest(name, "train", streams, lifetime_ms, settings)
     with closing(deployment.settings.open_log()) as log:
-        log.append([Entry(Topic.CONTROL, 0, *codec.encode(Topic.CONTROL, request), b"key")])
+        log.append([LogEntry(Topic.CONTROL, 0, *codec.encode(Topic.CONTROL, request), b"key")])
 
 
 def test_a_request_runs_once_whatever_restarts_and_never_once_it_has_expired(either):
@@ -108,14 +108,14 @@ def test_a_faulty_file_is_named_with_its_fault_once(tmp_path, caplog, content, c
 
 def test_the_numbers_of_the_file_and_the_words_of_the_daemon_become_settings(caplog):
     numbers = {"profiler_level": 1, "activities": 2, "export_type": 2, "aic_metrics": 2}
-    assert foreign_settings.read_settings("file", numbers).for_request() == {
+    assert foreign_settings.read_settings("file", numbers).to_request_values() == {
         "profiler_level": "Level1",
         "activities": ["NPU"],
         "export_type": ["text", "db"],
         "aic_metrics": "Memory",
     }
     text = NPUTRACE + "\nPROFILE_REPORT_INPUT_SHAPES=true\nPROFILE_MSTX_DOMAIN_INCLUDE=a, b"
-    assert foreign_settings.read_settings("dyno", dyno.parse(text)).for_request() == {
+    assert foreign_settings.read_settings("dyno", dyno.parse(text)).to_request_values() == {
         "profiler_level": "LevelNone",
         "mstx": True,
         "record_shapes": True,

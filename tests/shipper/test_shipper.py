@@ -24,15 +24,15 @@ def ask(process, line):
 
 def test_the_ring_and_the_records_number_things_alike():
     for group, names in (
-        (rows.Kind, "SPAN MARK COUNTER FLOW_START FLOW_END"),
-        (rows.Flag, "RANGE"),
-        (rows.Role, "WORKER TRAINER"),
+        (rows.EventKind, "SPAN MARK COUNTER FLOW_START FLOW_END"),
+        (rows.EventFlag, "RANGE"),
+        (rows.StreamRole, "WORKER TRAINER"),
     ):
         assert all(getattr(layout, name) == getattr(group, name) for name in names.split())
     assert layout.SCOPES == {
         "job": 0,
-        "rank": rows.Flag.RANK_SCOPE,
-        "process": rows.Flag.STREAM_SCOPE,
+        "rank": rows.EventFlag.RANK_SCOPE,
+        "process": rows.EventFlag.STREAM_SCOPE,
     }
 
 

@@ -6,8 +6,8 @@ from tests.support.deployment import total
 from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_analysis.live import live_attempt, live_job
 from ticktrace_analysis.live.live_job import LiveJob
-from ticktrace_schemas.rows import State
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.rows import StreamState
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store.table import to_table
 
 EVENTS = 6  # of a step
@@ -17,7 +17,7 @@ def pieces(timeline, first, last, **about):
     """The batches of these steps."""
     for rank in range(timeline.ranks):
         events = timeline.events[rank][EVENTS * first : EVENTS * last]
-        seen = {"seen_ns": events[-1]["payload"], "state": State.RUNNING, "step": last}
+        seen = {"seen_ns": events[-1]["payload"], "state": StreamState.RUNNING, "step": last}
         yield timeline.batch(rank, events, first=EVENTS * first, **seen | about)
 
 
@@ -42,11 +42,13 @@ def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
     for again in ({"attempt": "second"}, {}):
         harness = Harness()
         assert findings(
-            harness, pieces(Timeline().train(40, slow(range(40))), 0, 40, state=State.DEAD)
+            harness, pieces(Timeline().train(40, slow(range(40))), 0, 40, state=StreamState.DEAD)
         )
         fresh = Timeline().train(40)
         batches = [
-            fresh.batch(rank, stream=rank + 11, started_ns=10**5 * MS, state=State.RUNNING, **again)
+            fresh.batch(
+                rank, stream=rank + 11, started_ns=10**5 * MS, state=StreamState.RUNNING, **again
+            )
             for rank in range(4)
         ]
         assert findings(harness, batches) == []
@@ -54,7 +56,11 @@ def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
 
 def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
     monkeypatch.setattr(live_attempt, "MAX_STEPS", 30)
-    job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(120, slow(range(15, 120)))
+    job, seen, timeline = (
+        LiveJob(to_table),
+        SeenEvents(),
+        Timeline().train(120, slow(range(15, 120))),
+    )
     for first in range(0, 120, 10):
         for batch in pieces(timeline, first, first + 10):
             job.take(batch, seen.admit(batch), first)
@@ -85,9 +91,9 @@ def test_a_finding_lasts_through_epochs_that_are_shorter_than_it_takes_to_hold()
 def test_a_restart_is_a_series_with_the_host_that_the_rank_had_for_as_long_as_the_launch_runs():
     harness, failed, again = Harness(), Timeline().train(30), Timeline().train(30)
     about = {"attempt": "7", "launch": "7"}
-    states = [State.FAILED, State.DEAD, State.FAILED, State.FAILED]
+    states = [StreamState.FAILED, StreamState.DEAD, StreamState.FAILED, StreamState.FAILED]
     findings(harness, [failed.batch(n, state=state, **about) for n, state in enumerate(states)])
-    about |= {"state": State.RUNNING, "host": "spare", "started_ns": 10**5 * MS}
+    about |= {"state": StreamState.RUNNING, "host": "spare", "started_ns": 10**5 * MS}
     for _ in range(4):
         found = findings(harness, [again.batch(n, stream=n + 11, **about) for n in range(4)])
         told = [(each["attempt"], each["kind"], each["rank"], each["host"]) for each in found]
@@ -97,8 +103,8 @@ def test_a_restart_is_a_series_with_the_host_that_the_rank_had_for_as_long_as_th
 
 def test_the_death_of_an_arrays_task_stays_a_series_when_the_next_task_starts():
     harness, timeline = Harness(), Timeline(1).train(30)
-    findings(harness, [timeline.batch(0, state=State.DEAD, attempt="1", launch="1")])
-    about = {"state": State.RUNNING, "started_ns": 10**5 * MS, "attempt": "2", "launch": "2"}
+    findings(harness, [timeline.batch(0, state=StreamState.DEAD, attempt="1", launch="1")])
+    about = {"state": StreamState.RUNNING, "started_ns": 10**5 * MS, "attempt": "2", "launch": "2"}
     found = findings(harness, [timeline.batch(0, stream=2, **about)])
     assert [(each["attempt"], each["kind"]) for each in found] == [("1", "dead")]
 
@@ -112,7 +118,7 @@ def hung_tasks(count):
             rank,
             stream=2 * task + rank + 1,
             **dict.fromkeys(("attempt", "launch"), str(task)),
-            **{"state": State.RUNNING, "seen_ns": 60_000 * MS, "step": 5},
+            **{"state": StreamState.RUNNING, "seen_ns": 60_000 * MS, "step": 5},
         )
         for task in range(count)
         for rank in range(2)
@@ -137,7 +143,11 @@ def test_running_attempts_past_the_cap_are_counted_and_watched_once_there_is_roo
 
 
 def test_a_first_look_at_many_steps_finds_the_onset_among_them():
-    job, seen, timeline = LiveJob(to_table), Seen(), Timeline().train(900, slow(range(100, 900)))
+    job, seen, timeline = (
+        LiveJob(to_table),
+        SeenEvents(),
+        Timeline().train(900, slow(range(100, 900))),
+    )
     for batch in pieces(timeline, 0, 900):
         job.take(batch, seen.admit(batch), 0)
     ((diagnosed, (finding,)),) = job.diagnose(0)
@@ -145,7 +155,7 @@ def test_a_first_look_at_many_steps_finds_the_onset_among_them():
 
 
 def test_a_reader_that_has_missed_the_beginning_says_so():
-    job, seen = LiveJob(to_table), Seen()
+    job, seen = LiveJob(to_table), SeenEvents()
     for batch in pieces(Timeline().train(90), 50, 90):
         job.take(batch, seen.admit(batch), 0)
     ((diagnosed, _),) = job.diagnose(0)
@@ -161,7 +171,7 @@ def test_the_recent_steps_are_series_while_the_job_runs():
     in_ms = USUAL | {"forward": 30 + 50 / 4, "wait": 50 * 3 / 4, "transfer": 4}
     assert parts == pytest.approx({part: ms / 1000 for part, ms in in_ms.items()}, abs=1e-6)
     harness.now += 5
-    samples = harness.feed(*pieces(timeline, 399, 400, state=State.FINISHED))
+    samples = harness.feed(*pieces(timeline, 399, 400, state=StreamState.FINISHED))
     assert not {s.name for s in samples} & {
         "ticktrace_rank_lateness_ratio",
         "ticktrace_step_part_seconds",
@@ -170,7 +180,7 @@ def test_the_recent_steps_are_series_while_the_job_runs():
 
 def read_back(timed):
     """Each batch with the time that it was heard, and no look in between."""
-    job, seen = LiveJob(to_table), Seen()
+    job, seen = LiveJob(to_table), SeenEvents()
     for now, batch in timed:
         job.take(batch, seen.admit(batch), now)
     ((_, found),) = job.diagnose(now)
@@ -185,7 +195,7 @@ def test_step_numbers_that_began_again_long_before_the_first_look_are_noticed():
 
 
 def test_a_hang_is_read_back_and_an_old_loss_stays_old():
-    timeline, about = Timeline().train(20), {"first": 120, "state": State.RUNNING, "step": 20}
+    timeline, about = Timeline().train(20), {"first": 120, "state": StreamState.RUNNING, "step": 20}
     timed = [
         (now, timeline.batch(rank, [], seen_ns=now * 10**9, dropped=3, **about))
         for now in range(100, 500, 20)
@@ -199,8 +209,8 @@ def test_the_values_of_a_run_that_has_ended_are_not_held_against_the_next():
     args, nan = '{"max":"NaN","min":"NaN","mean":"NaN","norm":"NaN"}', 0x7FF8 << 48
     for events in failed.events.values():
         events.append(event("loss", 3999 * MS, kind="probe", step=39, payload=nan, args=args))
-    first = [(1, failed.batch(rank, state=State.FAILED)) for rank in range(4)]
-    about = {"started_ns": 10**5 * MS, "state": State.RUNNING}
+    first = [(1, failed.batch(rank, state=StreamState.FAILED)) for rank in range(4)]
+    about = {"started_ns": 10**5 * MS, "state": StreamState.RUNNING}
     second = [(2, healthy.batch(rank, stream=rank + 11, **about)) for rank in range(4)]
     assert "non_finite" in dict(read_back(first))
     assert read_back(first + second) == []

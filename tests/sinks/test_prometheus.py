@@ -10,7 +10,7 @@ from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_cli.workers.metrics_server import listening
 from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import RetryLater
-from ticktrace_schemas.rows import Flag, Kind, State
+from ticktrace_schemas.rows import EventFlag, EventKind, StreamState
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks import job_metrics, prometheus, totals
 from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
@@ -24,12 +24,12 @@ class Harness:
     def __init__(self, *sharding):
         self.now = 1000.0
         self.sink = PrometheusSink(*sharding, clock=lambda: self.now)
-        self.sink.active = True
+        self.sink.is_active = True
 
-    def feed(self, *batches, repeat=False):
+    def feed(self, *batches, is_repeat=False):
         time_ms = int(self.now * 1000)
         self.sink.process(
-            [delivered(Topic.TIMELINE, b, 0, time_ms, repeat=repeat) for b in batches]
+            [delivered(Topic.TIMELINE, b, 0, time_ms, is_repeat=is_repeat) for b in batches]
         )
         self.sink.poll()
         with listening("127.0.0.1", 0, self.sink.samples, {}) as port:
@@ -57,7 +57,7 @@ def test_a_resend_counts_once_and_totals_follow_the_streams_own_counts():
 def test_phases_are_kept_by_rank_and_unfinished_spans_are_not_durations():
     spans = event("forward", 0, 3 * MS), event("all_reduce", 0, 5 * MS, category="collective")
     samples = Harness().feed(
-        converted(*spans, event("forward", 0, MS, flags=Flag.UNFINISHED), rank=2)
+        converted(*spans, event("forward", 0, MS, flags=EventFlag.UNFINISHED), rank=2)
     )
     phases = [s for s in samples if s.name == "ticktrace_rank_phase_seconds_total"]
     assert {(s.labels["rank"], s.labels["phase"]): s.value for s in phases} == {
@@ -69,7 +69,7 @@ def test_phases_are_kept_by_rank_and_unfinished_spans_are_not_durations():
 
 def test_after_a_restart_the_past_gives_totals_and_stays_out_of_histograms():
     harness = Harness()
-    harness.feed(steps(0, 3), repeat=True)
+    harness.feed(steps(0, 3), is_repeat=True)
     samples = harness.feed(steps(0, 4))
     assert total(samples, "ticktrace_events_total") == 4
     assert total(samples, "ticktrace_step_duration_seconds_count") == 1
@@ -77,7 +77,7 @@ def test_after_a_restart_the_past_gives_totals_and_stays_out_of_histograms():
 
 def test_a_finished_job_expires_and_a_finished_loader_leaves_its_count_behind():
     harness = Harness()
-    harness.feed(steps(0, 1, job="done"), steps(0, 2, stream=2, state=State.FINISHED))
+    harness.feed(steps(0, 1, job="done"), steps(0, 2, stream=2, state=StreamState.FINISHED))
     harness.now += EXPIRY_SECONDS + 1
     samples = harness.feed(steps(0, 3))
     assert {s.labels["training_job"] for s in samples if "training_job" in s.labels} == {"job"}
@@ -117,11 +117,11 @@ def series(samples, metric="ticktrace_events_total"):
 
 def test_a_total_that_falls_or_leaps_is_another_series_so_that_no_rate_counts_it_again():
     first = Harness()
-    (before,) = series(first.feed(steps(0, 9), steps(0, 5, stream=2, state=State.FINISHED)))
+    (before,) = series(first.feed(steps(0, 9), steps(0, 5, stream=2, state=StreamState.FINISHED)))
     assert series(first.feed(steps(9, 10), steps(0, 2, stream=3))) == {before: 17}
     restarted = Harness()
     restarted.now += 60
-    ((after, count),) = series(restarted.feed(steps(9, 10), repeat=True)).items()
+    ((after, count),) = series(restarted.feed(steps(9, 10), is_repeat=True)).items()
     assert (after != before, count) == (True, 10)
     ((late, count),) = series(restarted.feed(steps(2, 3, stream=3))).items()
     assert (late not in (before, after), count) == (True, 13)
@@ -129,18 +129,18 @@ def test_a_total_that_falls_or_leaps_is_another_series_so_that_no_rate_counts_it
 
 def test_after_a_restart_old_events_and_flows_that_come_again_stay_out_of_histograms():
     def flow(index, end_ns):
-        batch = converted(event("f", end_ns), first=index, state=State.UNREPORTED)
-        return replace(batch, events=batch.events.replace(kind=np.array([Kind.FLOW])))
+        batch = converted(event("f", end_ns), first=index, state=StreamState.UNREPORTED)
+        return replace(batch, events=batch.events.replace(kind=np.array([EventKind.FLOW])))
 
     harness = Harness()
-    harness.feed(steps(50, 60, seen_ns=1000), repeat=True)
+    harness.feed(steps(50, 60, seen_ns=1000), is_repeat=True)
     samples = harness.feed(steps(0, 61), flow(0, 999), flow(1, 1001), flow(1, 1001))
     assert total(samples, "ticktrace_step_duration_seconds_count") == 1
     assert total(samples, "ticktrace_flow_latency_seconds_count") == 1
 
 
 def test_an_ended_process_that_is_sent_again_much_later_counts_once():
-    harness, loader = Harness(), steps(0, 2, stream=2, state=State.FINISHED)
+    harness, loader = Harness(), steps(0, 2, stream=2, state=StreamState.FINISHED)
     harness.feed(loader)
     harness.now += EXPIRY_SECONDS + 1
     harness.feed(steps(0, 3))
@@ -195,6 +195,6 @@ def test_a_sink_that_is_cut_off_from_the_log_stops_serving(local, monkeypatch):
     monkeypatch.setattr(worker, "_ACTIVE_SECONDS", 0.5)
     (crew := WorkerGroup([wiring.prometheus_sink(local.settings)])).start()
     eventually(is_active)
-    monkeypatch.setattr(EmbeddedLog, "ends", away)
+    monkeypatch.setattr(EmbeddedLog, "end_offsets", away)
     assert eventually(lambda: not is_active())
     crew.finish()

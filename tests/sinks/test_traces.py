@@ -9,11 +9,11 @@ from ticktrace_schemas.messages import Flush, Flushed
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.traces import Rolling, TraceSink
 from ticktrace_store import heartbeats
-from ticktrace_store.files import Files
+from ticktrace_store.files import StoreFiles
 
 
 def make_sink(folder, suffix=".json.gz", seconds=300, **limits):
-    return TraceSink(Files(str(folder)), Rolling(suffix, seconds, **limits))
+    return TraceSink(StoreFiles(str(folder)), Rolling(suffix, seconds, **limits))
 
 
 def feed(sink, *messages, first=0):
@@ -31,9 +31,12 @@ def test_a_flush_commits_its_job_when_every_part_is_in_and_other_jobs_hold_the_o
         feed(sink, converted(event()), converted(event(), job="other"), Flush("f", "job", 0, 2))
         == []
     )
-    assert (files(tmp_path, "events"), sink.held(0)) == ([], 0)
+    assert (files(tmp_path, "events"), sink.oldest_held_offset(0)) == ([], 0)
     assert feed(sink, Flush("f", "job", 1, 2), first=3) == [Flushed("f", "job", 0)]
-    assert (files(tmp_path, "events"), sink.held(0)) == (["job/0000-00000001.parquet"], 1)
+    assert (files(tmp_path, "events"), sink.oldest_held_offset(0)) == (
+        ["job/0000-00000001.parquet"],
+        1,
+    )
     assert load_trace(tmp_path / "traces/job/0000-00000001.json.gz").names() == ["work"]
 
 
@@ -42,7 +45,11 @@ def test_files_roll_by_age_and_by_size(tmp_path, limit):
     sink = make_sink(tmp_path, None, **limit)
     for first in range(2):
         feed(sink, converted(event(), first=first), first=first)
-    assert (len(files(tmp_path, "events")), files(tmp_path, "traces"), sink.held(0)) == (
+    assert (
+        len(files(tmp_path, "events")),
+        files(tmp_path, "traces"),
+        sink.oldest_held_offset(0),
+    ) == (
         2,
         [],
         None,
@@ -62,7 +69,7 @@ def test_a_flush_is_answered_only_once_the_store_takes_the_file(tmp_path):
     store.write_text("in the way")
     with pytest.raises(RetryLater, match="store"):
         feed(sink, converted(event()), Flush("f", "job", 0, 1))
-    assert sink.held(0) == 0
+    assert sink.oldest_held_offset(0) == 0
     store.unlink()
     assert (feed(sink), len(files(store, "events"))) == ([Flushed("f", "job", 0)], 1)
 
@@ -71,24 +78,26 @@ def test_the_last_heartbeat_is_kept_with_its_open_spans_and_a_late_one_does_not_
     sink = make_sink(tmp_path, seconds=0)
     feed(sink, converted(event("stuck", kind="open"), events=0, seen_ns=9))
     feed(sink, converted(events=0, seen_ns=5))
-    (status,) = heartbeats.load(Files(str(tmp_path)), "job").values()
+    (status,) = heartbeats.load(StoreFiles(str(tmp_path)), "job").values()
     assert (status.seen_ns, [span.name for span in status.open_spans]) == (9, ["stuck"])
     assert files(tmp_path, "events") == []
 
 
 def test_a_stalled_sink_does_not_undo_the_heartbeats_of_its_successor(tmp_path, monkeypatch):
     feed(make_sink(tmp_path, seconds=0), converted(seen_ns=1))
-    create = Files.create
+    create = StoreFiles.create
 
     def stalled(*arguments):
         monkeypatch.undo()
         feed(make_sink(tmp_path, seconds=0), converted(seen_ns=3), converted(stream=2, seen_ns=4))
         return create(*arguments)
 
-    monkeypatch.setattr(Files, "create", stalled)
+    monkeypatch.setattr(StoreFiles, "create", stalled)
     feed(make_sink(tmp_path, seconds=0), converted(seen_ns=2))
     for _ in range(2):
-        assert sorted(s.seen_ns for s in heartbeats.load(Files(str(tmp_path)), "job").values()) == [
+        assert sorted(
+            s.seen_ns for s in heartbeats.load(StoreFiles(str(tmp_path)), "job").values()
+        ) == [
             3,
             4,
         ]

@@ -8,8 +8,8 @@ import pytest
 from tests.support.batches import converted, event
 from ticktrace_schemas.errors import BadInput
 from ticktrace_store import layout
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 
 
 def events(first, last, **about):
@@ -22,14 +22,19 @@ def stored(chain):
 
 @pytest.fixture(params=["folder", "fsspec"])
 def files(request, tmp_path):
-    return Files(str(tmp_path) if request.param == "folder" else f"memory://{uuid.uuid4().hex}")
+    return StoreFiles(
+        str(tmp_path) if request.param == "folder" else f"memory://{uuid.uuid4().hex}"
+    )
 
 
 def test_resends_are_dropped_and_late_events_fill_their_holes(files):
-    assert Chain(files, "job", 0).commit([events(0, 5), events(0, 8), events(20, 22)], 3).rows == 10
-    assert Chain(files, "job", 0).commit([events(3, 8)], 4).rows == 0
-    assert Chain(files, "job", 0).commit([events(6, 25)], 5).rows == 15
-    chain = Chain(files, "job", 0)
+    assert (
+        FileChain(files, "job", 0).commit([events(0, 5), events(0, 8), events(20, 22)], 3).rows
+        == 10
+    )
+    assert FileChain(files, "job", 0).commit([events(3, 8)], 4).rows == 0
+    assert FileChain(files, "job", 0).commit([events(6, 25)], 5).rows == 15
+    chain = FileChain(files, "job", 0)
     assert (chain.newest(), stored(chain)) == (2, list(range(25)))
 
 
@@ -38,17 +43,17 @@ def test_a_writer_that_loses_the_race_stores_only_what_the_winner_lacks(files, m
 
     def overtaken(path, data):
         monkeypatch.undo()
-        assert Chain(files, "job", 0).commit([events(0, 6)], 1).rows == 6
+        assert FileChain(files, "job", 0).commit([events(0, 6)], 1).rows == 6
         return create(path, data)
 
     monkeypatch.setattr(files, "create", overtaken)
-    chain = Chain(files, "job", 0)
+    chain = FileChain(files, "job", 0)
     assert chain.commit([events(0, 10)], 2).rows == 4
     assert stored(chain) == list(range(10))
 
 
 def test_a_data_file_is_plain_parquet_whose_footer_has_the_version_offset_and_ranges(tmp_path):
-    Chain(Files(str(tmp_path)), "job", 3).commit([events(0, 2), events(5, 6)], 17)
+    FileChain(StoreFiles(str(tmp_path)), "job", 3).commit([events(0, 2), events(5, 6)], 17)
     (path,) = (tmp_path / "events").rglob("*.*")
     assert path.relative_to(tmp_path).as_posix() == "events/job/0003-00000001.parquet"
     footer = json.loads(pq.read_metadata(path).metadata[b"ticktrace"])
@@ -64,7 +69,7 @@ def test_a_data_file_is_plain_parquet_whose_footer_has_the_version_offset_and_ra
 def test_any_job_name_is_one_folder_that_pyarrow_reads(tmp_path):
     jobs = ["../x", ".", "..", "_hidden", "a/b", "a%2Fb", "rank=1", "*", "名" * 300, "名" * 301]
     for job in jobs:
-        Chain(Files(str(tmp_path / "store")), job, 0).commit([events(0, 1, job=job)], 1)
+        FileChain(StoreFiles(str(tmp_path / "store")), job, 0).commit([events(0, 1, job=job)], 1)
     assert len(list((tmp_path / "store" / "events").iterdir())) == len(jobs)
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
     table = pyarrow.dataset.dataset(tmp_path / "store" / "events").to_table()
@@ -75,13 +80,13 @@ def test_any_job_name_is_one_folder_that_pyarrow_reads(tmp_path):
 def test_a_newer_file_is_refused_by_name(files, monkeypatch):
     with monkeypatch.context() as later_release:
         later_release.setattr(layout, "FORMAT_VERSION", 2)
-        Chain(files, "new", 0).commit([events(0, 1)], 1)
+        FileChain(files, "new", 0).commit([events(0, 1)], 1)
     with pytest.raises(BadInput, match=r"new/0000-00000001\.parquet: store format 2 needs"):
-        Chain(files, "new", 0).commit([events(1, 2)], 2)
+        FileChain(files, "new", 0).commit([events(1, 2)], 2)
 
 
 def test_the_chain_goes_on_past_a_damaged_file_whose_events_can_be_sent_again(files):
-    chain = Chain(files, "job", 0, (found := []).append)
+    chain = FileChain(files, "job", 0, (found := []).append)
     for first in (0, 2):
         chain.commit([events(first, first + 2)], 1)
     files.replace(chain.path(2), b"PAR1")

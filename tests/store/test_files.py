@@ -13,19 +13,19 @@ import pytest
 
 from tests.store.test_chain import events, stored
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 
 
 def test_a_folder_without_hard_links_is_refused(tmp_path, monkeypatch):
     def link(source, target):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    Files(str(tmp_path)).check()
+    StoreFiles(str(tmp_path)).check()
     assert list((tmp_path / "tmp").iterdir()) == []
     monkeypatch.setattr(os, "link", link)
     with pytest.raises(BadInput, match="cannot create a file only if that is absent"):
-        Files(str(tmp_path)).check()
+        StoreFiles(str(tmp_path)).check()
 
 
 def test_a_store_that_only_imitates_it_stops_the_sink_at_its_start(local):
@@ -43,7 +43,7 @@ def test_a_write_whose_answer_is_lost_is_stored_once(tmp_path, monkeypatch):
             raise TimeoutError
 
     monkeypatch.setattr(os, "link", unanswered)
-    chain = Chain(Files(str(tmp_path)), "job", 0)
+    chain = FileChain(StoreFiles(str(tmp_path)), "job", 0)
     chain.commit([events(0, 3)], 1)
     assert (chain.newest(), stored(chain)) == (1, [0, 1, 2])
 
@@ -59,12 +59,12 @@ def bucket(s3, local, monkeypatch):
 @pytest.mark.slow
 def test_writers_that_race_on_s3_store_each_event_once(bucket):
     def write(writer):
-        chain = Chain(Files(bucket), "job", 0)
+        chain = FileChain(StoreFiles(bucket), "job", 0)
         return sum(chain.commit([events(0, last)], last).rows for last in range(writer + 1, 40, 4))
 
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(write, range(4))) == 39
-    assert stored(Chain(Files(bucket), "job", 0)) == list(range(39))
+    assert stored(FileChain(StoreFiles(bucket), "job", 0)) == list(range(39))
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_an_s3_service_that_ignores_if_none_match_is_refused(local, bucket, s3):
 def test_wrong_s3_credentials_are_retried_and_not_shown(bucket, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "ticktrace", "secret": "wr0ng"})
     with pytest.raises(RetryLater, match=f"store {bucket}") as failure:
-        Files(bucket).check()
+        StoreFiles(bucket).check()
     assert "signature" in str(failure.value)
     assert "wr0ng" not in str(failure.value)
 

@@ -5,17 +5,17 @@ import pytest
 from tests.support.batches import converted, event
 from ticktrace_schemas import status
 from ticktrace_store import datafile
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
 
 
 def store(folder, steps):
     """A file for each step, with one event."""
-    files = Files(str(folder))
+    files = StoreFiles(str(folder))
     for n, step in enumerate(steps):
         batch = converted(event(start=step, step=step), first=n)
-        Chain(files, "job", 0).commit([batch], n + 1)
+        FileChain(files, "job", 0).commit([batch], n + 1)
     return files, [*status.reports(batch)]
 
 
@@ -25,7 +25,7 @@ def test_a_search_finds_what_reading_every_file_finds(tmp_path, expired):
     steps = [chance.randrange(40) if chance.random() < 0.2 else n for n in range(37)]
     files, streams = store(tmp_path, steps)
     for number in range(1, expired + 1):
-        files.remove(Chain(files, "job", 0).path(number))
+        files.remove(FileChain(files, "job", 0).path(number))
     reader = JobReader(files, "job", [])
     for first in range(40):
         expected = [step for step in steps[expired:] if first <= step <= first + 2]
@@ -43,7 +43,7 @@ def test_a_search_opens_few_of_many_files(tmp_path, monkeypatch):
 
 
 def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
-    chain = Chain(store(tmp_path, range(3))[0], "job", 0)
+    chain = FileChain(store(tmp_path, range(3))[0], "job", 0)
     data = (damaged := tmp_path / chain.path(2)).read_bytes()
     footer = -8 - int.from_bytes(data[-8:-4], "little")
     damaged.write_bytes(data[:footer] + b"\xff" * 64 + data[footer + 64 :])
@@ -52,7 +52,7 @@ def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
 
 def test_no_changed_bit_of_a_footer_gives_wrong_rows_or_an_error(tmp_path):
     files, streams = store(tmp_path, range(3))
-    data = (path := tmp_path / Chain(files, "job", 0).path(2)).read_bytes()
+    data = (path := tmp_path / FileChain(files, "job", 0).path(2)).read_bytes()
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     chance = random.Random(1)
     for place in chance.sample(range(footer, len(data)), 300):
@@ -60,4 +60,4 @@ def test_no_changed_bit_of_a_footer_gives_wrong_rows_or_an_error(tmp_path):
         path.write_bytes(data[:place] + bytes([changed]) + data[place + 1 :])
         reader = JobReader(files, "job", [])
         steps = reader.read(Query(streams))["step"].to_pylist()
-        assert (steps, reader.missing(streams[0])) in (([0, 2], 1), ([0, 1, 2], 0))
+        assert (steps, reader.count_missing(streams[0])) in (([0, 2], 1), ([0, 1, 2], 0))

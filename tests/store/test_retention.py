@@ -6,8 +6,8 @@ import pyarrow.dataset
 from tests.store.test_chain import events
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_store.retention import Retention
 
@@ -16,7 +16,7 @@ JOB, DAY = "a job.1", 86_400
 
 def commit(files, first, last):
     batch = events(first, last, job=JOB)
-    rows, _, seen = Chain(files, JOB, 0).commit([batch], last)
+    rows, _, seen = FileChain(files, JOB, 0).commit([batch], last)
     heartbeats.update(files, JOB, 0, reports(batch), seen)
     return rows
 
@@ -27,8 +27,8 @@ def age(folder, pattern="*"):
 
 
 def expire(folder):
-    (retention := Retention(Files(str(folder)), DAY)).finish_pass()
-    return retention.removed
+    (retention := Retention(StoreFiles(str(folder)), DAY)).finish_pass()
+    return retention.expired_files
 
 
 def stored(folder):
@@ -36,7 +36,7 @@ def stored(folder):
 
 
 def test_only_old_files_go_and_what_they_held_is_neither_missing_nor_stored_again(tmp_path):
-    files = Files(str(tmp_path))
+    files = StoreFiles(str(tmp_path))
     for first in (0, 2, 4):
         commit(files, first, first + 2)
     for name in ("0000-00000001.json.gz", "0000-00000003.json.gz", "notes.txt"):
@@ -44,14 +44,14 @@ def test_only_old_files_go_and_what_they_held_is_neither_missing_nor_stored_agai
     for pattern in ("*-00000001.*", "*-00000002.*", "*.txt"):
         age(tmp_path, pattern)
     assert (expire(tmp_path), stored(tmp_path)) == (3, [4, 5])
-    assert files.names("traces/a%20job%2E1") == ["0000-00000003.json.gz", "notes.txt"]
+    assert files.list_names("traces/a%20job%2E1") == ["0000-00000003.json.gz", "notes.txt"]
     assert (commit(files, 0, 7), stored(tmp_path)) == (1, [4, 5, 6])
     reader = JobReader(files, JOB, [])
-    assert [reader.missing(stream) for stream in reader.streams.values()] == [0]
+    assert [reader.count_missing(stream) for stream in reader.streams.values()] == [0]
 
 
 def test_a_job_that_has_wholly_expired_leaves_only_its_ranges(tmp_path, monkeypatch):
-    files = Files(str(tmp_path))
+    files = StoreFiles(str(tmp_path))
     with monkeypatch.context() as past:
         past.setattr(time, "time_ns", lambda: 1)
         commit(files, 0, 5)
@@ -63,22 +63,22 @@ def test_a_job_that_has_wholly_expired_leaves_only_its_ranges(tmp_path, monkeypa
 
 
 def test_one_empty_file_stays_however_often_files_expire_and_a_damaged_one_expires_too(tmp_path):
-    files = Files(str(tmp_path))
+    files = StoreFiles(str(tmp_path))
     commit(files, 0, 2)
     for number in range(1, 5):
-        path = tmp_path / Chain(files, JOB, 0).path(number)
+        path = tmp_path / FileChain(files, JOB, 0).path(number)
         commit(files, 2 * number, 2 * number + 2)
         if number == 3:
             path.write_bytes(b"damaged")
         age(tmp_path, path.name)
         assert (expire(tmp_path), stored(tmp_path)) == (1, [2 * number, 2 * number + 1])
-        assert Chain(files, JOB, 0).numbers() == [number, number + 1]
+        assert FileChain(files, JOB, 0).numbers() == [number, number + 1]
     reader = JobReader(files, JOB, [])
-    assert [reader.missing(stream) for stream in reader.streams.values()] == [0]
+    assert [reader.count_missing(stream) for stream in reader.streams.values()] == [0]
 
 
 def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
-    files = Files(str(tmp_path))
+    files = StoreFiles(str(tmp_path))
     commit(files, 0, 2)
     age(tmp_path)
     commit(files, 2, 4)
@@ -91,7 +91,7 @@ def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
             monkeypatch.undo()
             age(tmp_path, "*.parquet")
             expire(tmp_path)
-        return Files.open(files, path)
+        return StoreFiles.open(files, path)
 
     monkeypatch.setattr(files, "open", expiring)
     reader = JobReader(files, JOB, [(0, events(0, 5, job=JOB))])
@@ -102,7 +102,7 @@ def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(
     tmp_path, monkeypatch
 ):
     def stalled_at(point, folder):
-        files, passed = Files(str(folder)), []
+        files, passed = StoreFiles(str(folder)), []
         commit(files, 0, 2)
 
         def stalling(call):
@@ -120,8 +120,8 @@ def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(
         with monkeypatch.context() as patch:
             for name in ("listdir", "link", "unlink", "stat"):
                 patch.setattr(os, name, stalling(getattr(os, name)))
-            Chain(files, JOB, 0).commit([events(2, 9, job=JOB)], 9)
-        assert files.names("claims/a%20job%2E1") == []
+            FileChain(files, JOB, 0).commit([events(2, 9, job=JOB)], 9)
+        assert files.list_names("claims/a%20job%2E1") == []
         return stored(folder) if len(passed) > point else None
 
     outcomes = []

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.batches import converted, event
 from tests.support.traces import assert_nested, parse_trace
 from ticktrace_schemas.batch import concat
-from ticktrace_schemas.rows import Flag, Kind
+from ticktrace_schemas.rows import EventFlag, EventKind
 from ticktrace_schemas.status import reports
 from ticktrace_store.table import to_table
 from ticktrace_store.traces import WRITERS
@@ -36,8 +36,8 @@ def with_flows(spans, flows):
     """Flows are (start, end), from thread 1 to thread 2."""
     made = [event("flow", start, end, tid=2) for start, end in flows]
     batch = converted(*made, *spans, event("other", tid=1, kind="flow_start"))
-    batch.events["kind"][: len(flows)] = Kind.FLOW
-    peers = np.where(batch.events["kind"] == Kind.FLOW, 0, batch.events["thread"])
+    batch.events["kind"][: len(flows)] = EventKind.FLOW
+    peers = np.where(batch.events["kind"] == EventKind.FLOW, 0, batch.events["thread"])
     return type(batch)(
         batch.strings, batch.streams, batch.threads, batch.events.replace(peer_thread=peers)
     )
@@ -57,7 +57,9 @@ def test_times_have_three_exact_decimals_counted_from_the_base():
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8), st.booleans()), max_size=25))
 def test_any_spans_are_kept_and_nest_on_their_tracks(spans):
-    trace = chrome(*(event("s", at, at + ns, flags=Flag.RANGE * aside) for at, ns, aside in spans))
+    trace = chrome(
+        *(event("s", at, at + ns, flags=EventFlag.RANGE * aside) for at, ns, aside in spans)
+    )
     assert_nested(trace)
     found = sorted((trace.ns(e), e["dur"] * 1000) for e in trace.phase("X"))
     assert found == sorted(span[:2] for span in spans)
@@ -65,7 +67,11 @@ def test_any_spans_are_kept_and_nest_on_their_tracks(spans):
 
 def test_spans_that_nest_stay_on_their_thread_and_a_range_does_not_push_them_off():
     trace = chrome(
-        *(event("range", 0, 15, flags=Flag.RANGE), event("step", 10, 20), event("forward", 10, 12))
+        *(
+            event("range", 0, 15, flags=EventFlag.RANGE),
+            event("step", 10, 20),
+            event("forward", 10, 12),
+        )
     )
     names = {e["tid"]: e["args"]["name"] for e in trace.phase("M", "thread_name")}
     assert {e["name"]: names[e["tid"]] for e in trace.phase("X")} == {
@@ -77,7 +83,8 @@ def test_spans_that_nest_stay_on_their_thread_and_a_range_does_not_push_them_off
 
 def test_step_and_unfinished_join_the_users_arguments_without_replacing_any():
     trace = chrome(
-        event("a", step=3, args='{"step":"mine"}', flags=Flag.UNFINISHED), event("b", args="{oops")
+        event("a", step=3, args='{"step":"mine"}', flags=EventFlag.UNFINISHED),
+        event("b", args="{oops"),
     )
     assert [e["args"] for e in trace.phase("X")] == [
         {"step": 3, "user_step": "mine", "unfinished": True},
@@ -141,7 +148,10 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
     strange = {"": None, "big": 2**70, "😀": [[], {"\0": "😀"}], "tiny": 1e-300, "u64": 2**64 - 1}
     numbers = [struct.unpack("Q", struct.pack("d", v))[0] for v in (1.5, -1e300, np.nan, np.inf)]
     others = [
-        *(event("span", at, at + ns, tid=tid, flags=Flag.RANGE * r) for at, ns, tid, r in spans),
+        *(
+            event("span", at, at + ns, tid=tid, flags=EventFlag.RANGE * r)
+            for at, ns, tid, r in spans
+        ),
         *(event("loss", 500 + n, kind="counter", payload=bits) for n, bits in enumerate(numbers)),
         event("\0\x1b\x7f\u2028", 700, 701, category="\0", args=json.dumps(strange)),
         event("", 702, 703, args='{"lone":"\\ud800"}'),

@@ -4,9 +4,9 @@ import numpy as np
 
 from ticktrace_processors.convert import convert
 from ticktrace_schemas import codec, rows
-from ticktrace_schemas.batch import Batch, Strings
+from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
-from ticktrace_schemas.rows import KIND_NAMES, State
+from ticktrace_schemas.rows import KIND_NAMES, StreamState
 from ticktrace_schemas.stage import Delivery
 
 _TEXT = ("name", "category", "args", "key")
@@ -20,30 +20,32 @@ def event(name="work", start=0, end=None, kind="span", **more):
 
 
 def raw(*events, first=0, stream=1, job="job", **about):
-    strings, tids = Strings(), sorted({e["tid"] for e in events})
+    strings, tids = StringTable(), sorted({e["tid"] for e in events})
     table = np.zeros(len(events), rows.RAW_EVENT)
     for at, e in enumerate(events):
         values = {"index": first + at, "thread": tids.index(e["tid"])} | e
         values |= {column: strings(e.get(column, "")) for column in _TEXT}
-        table[at] = rows.one(rows.RAW_EVENT, values)[0]
+        table[at] = rows.single_row(rows.RAW_EVENT, values)[0]
     threads = np.zeros(len(tids), rows.THREAD)
     threads["pid"], threads["tid"] = 100 + stream, tids
     threads["name"] = [strings(f"thread-{tid}") for tid in tids]
-    report = {"id": stream, "state": State.RUNNING, "events": first + len(events), "job": job}
+    report = {"id": stream, "state": StreamState.RUNNING, "events": first + len(events), "job": job}
     report |= {"pid": 100 + stream, "step": -1, "host": "host"} | about
     report = {k: strings(v) if isinstance(v, str) else v for k, v in report.items()}
-    anchor = rows.one(rows.ANCHOR, {"rate_ns": 1, "rate_ticks": 1})
-    return Batch(strings.table(), rows.one(rows.STREAM, report), threads, Columns.of(table), anchor)
+    anchor = rows.single_row(rows.ANCHOR, {"rate_ns": 1, "rate_ticks": 1})
+    return Batch(
+        strings.table(), rows.single_row(rows.STREAM, report), threads, Columns.of(table), anchor
+    )
 
 
 def converted(*events, **about):
     return convert(raw(*events, **about))
 
 
-def delivered(topic, message, offset=0, time_ms=0, partition=0, repeat=False):
+def delivered(topic, message, offset=0, time_ms=0, partition=0, is_repeat=False):
     """As a step would get it, having been through the codec."""
     (value,) = codec.encode(topic, message)
-    return Delivery(partition, offset, time_ms, codec.decode(topic, value), repeat)
+    return Delivery(partition, offset, time_ms, codec.decode(topic, value), is_repeat)
 
 
 def plain(batch):

@@ -4,14 +4,14 @@ from tests.support.batches import plain
 from ticktrace._shared import layout
 from ticktrace_processors.convert import convert
 from ticktrace_schemas.status import reports
-from ticktrace_shipper.anchors import Counter
+from ticktrace_shipper.anchors import TickCounter
 from ticktrace_shipper.ring_file import RingFile
-from ticktrace_shipper.stream import Stream
+from ticktrace_shipper.stream import RingStream
 
 
 def open_streams(folder):
     rings = [RingFile(path) for path in folder.glob("*.ring")]
-    return [Stream(ring, Counter(ring.header[layout.CLOCK])) for ring in rings]
+    return [RingStream(ring, TickCounter(ring.header[layout.CLOCK])) for ring in rings]
 
 
 def ship(stream, acknowledge=True):

@@ -11,7 +11,7 @@ from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_schemas.rows import Role, State
+from ticktrace_schemas.rows import StreamRole, StreamState
 from ticktrace_schemas.status import OpenSpan, reports
 from ticktrace_store.table import to_table
 
@@ -62,7 +62,11 @@ class Timeline:
     def batch(self, rank, events=None, **about):
         """Each rank is on a host of its own."""
         who = {"stream": rank + 1, "rank": rank, "world_size": self.ranks, "host": f"h{rank}"}
-        who |= {"role": Role.TRAINER, "state": State.FINISHED, "seen_ns": round(self.now * MS)}
+        who |= {
+            "role": StreamRole.TRAINER,
+            "state": StreamState.FINISHED,
+            "seen_ns": round(self.now * MS),
+        }
         return converted(*(self.events[rank] if events is None else events), **who | about)
 
     def job(self, changes=None, silence=None, **about):

@@ -10,9 +10,9 @@ import pytest
 from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import publish
 from ticktrace._shared import layout
-from ticktrace_shipper.anchors import Counter
+from ticktrace_shipper.anchors import TickCounter
 from ticktrace_shipper.ring_file import RingFile
-from ticktrace_shipper.stream import Stream
+from ticktrace_shipper.stream import RingStream
 
 # Each line of input is Python. `timed` is a span with the monotonic clock read on both sides.
 PUPPET = """
@@ -105,8 +105,8 @@ def test_a_counter_that_starts_again_changes_no_duration_and_loses_no_flow(local
     variables = {"TICKTRACE_WRITER": "python", "TICKTRACE_SHIPPER": "external"}
     puppet = local.start([*local.script(PUPPET), 0], **variables)
     tell(puppet, "stack.enter_context(timed()); ticktrace.flow_start(0)")
-    counter = Counter(layout.CLOCK_MONOTONIC)
-    stream = Stream(RingFile(*local.rings.glob("*.ring")), counter)
+    counter = TickCounter(layout.CLOCK_MONOTONIC)
+    stream = RingStream(RingFile(*local.rings.glob("*.ring")), counter)
     with closing(local.settings.open_log()) as log:
 
         def ship():

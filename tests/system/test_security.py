@@ -14,7 +14,7 @@ from tests.support.jobs import Job
 from tests.support.kubelet import Kubelet, injected, training_pod
 from tests.support.services import certificate
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Entry
+from ticktrace_transport.log import LogEntry
 
 pytestmark = pytest.mark.slow
 SECRET = "pa55 w0rd,=x"
@@ -202,7 +202,7 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     workers = [secured.worker(*command, *user(command[:2][-1])) for command in commands]
     with closing(secured.settings.open_log()) as log:
         log.append(
-            [Entry(topic, 0, b"foreign") for topic in (Topic.RAW, Topic.HALVES, Topic.TIMELINE)]
+            [LogEntry(topic, 0, b"foreign") for topic in (Topic.RAW, Topic.HALVES, Topic.TIMELINE)]
         )
     script = secured.script("ticktrace.flow_start(1); ticktrace.flow_end(1); ticktrace.flow_end(2)")
     assert "ticktrace: " not in secured.command("run", *user("ship"), "--", *script).stderr

@@ -19,8 +19,8 @@ from ticktrace_cli.workers import wiring
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import folder as ring_folder
 from ticktrace_shipper import shipper
-from ticktrace_store.chain import Chain
-from ticktrace_store.files import Files
+from ticktrace_store.chain import FileChain
+from ticktrace_store.files import StoreFiles
 from ticktrace_transport.log import Checkpoint
 
 EXTERNAL = {"TICKTRACE_SHIPPER": "external"}
@@ -109,7 +109,7 @@ def test_any_schedule_of_resends_late_letters_crashes_and_zombies_stores_each_ev
         chance.shuffle(ranges)
         waiting = [[events(*bounds)] for bounds in ranges]
 
-        class Unlucky(Files):
+        class Unlucky(StoreFiles):
             def create(self, path, data, chance=chance, waiting=waiting):
                 while waiting and chance.random() < 0.3:  # It is stopped, and others go on.
                     work(waiting.pop())
@@ -120,13 +120,13 @@ def test_any_schedule_of_resends_late_letters_crashes_and_zombies_stores_each_ev
 
         def work(batches, waiting=waiting, location=location):
             try:
-                Chain(Unlucky(location), "job", 0).commit(batches, 0)
+                FileChain(Unlucky(location), "job", 0).commit(batches, 0)
             except SystemExit:
                 waiting.insert(0, batches)
 
         while waiting:
             work(waiting.pop())
-        assert stored(Chain(Files(location), "job", 0)) == list(range(30)), seed
+        assert stored(FileChain(StoreFiles(location), "job", 0)) == list(range(30)), seed
 
 
 def test_a_second_import_adds_nothing_and_a_file_that_has_grown_is_a_new_stream(local):
@@ -160,14 +160,14 @@ def test_the_open_spans_of_a_lost_host_are_drawn_and_never_become_events(local):
 
 def test_a_ring_that_appears_as_the_shipper_leaves_is_shipped(local, monkeypatch):
     monkeypatch.setattr(shipper, "_IDLE_SECONDS", 0)
-    close, jobs = ring_folder.Election.close, [local.script("ticktrace.mark('m')")]
+    close, jobs = ring_folder.ShipperLock.close, [local.script("ticktrace.mark('m')")]
 
     def after_a_job_has_seen_the_lock(election):
         if jobs:
             local.run(jobs.pop())
         close(election)
 
-    monkeypatch.setattr(ring_folder.Election, "close", after_a_job_has_seen_the_lock)
+    monkeypatch.setattr(ring_folder.ShipperLock, "close", after_a_job_has_seen_the_lock)
     wiring.shipper(local.settings, exit_when_idle=True).run(threading.Event())
     drain(local)
     assert local.count() == 1
@@ -182,5 +182,5 @@ def test_a_trainer_in_another_pid_namespace_is_alive_until_it_ends(local, unshar
     report, _ = ship(stream)
     assert (report.pid, report.state) == (1, "running")
     process.kill()
-    eventually(lambda: not stream.ring.alive())
+    eventually(lambda: not stream.ring.is_writer_alive())
     assert ship(stream)[0].state == "dead"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.deployment import eventually
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Checkpoint, Entry
+from ticktrace_transport.log import Checkpoint, LogEntry
 
 RAW = Topic.RAW
 
@@ -43,7 +43,7 @@ def test_creating_topics_again_changes_nothing(log):
 def test_records_keep_their_order_and_bytes_and_get_the_logs_time(log):
     values = [b"", b"\x00\xff", bytes(range(256)) * 3800]
     before = time.time_ns() // 10**6
-    log.append([Entry(RAW, 1, value) for value in values] + [Entry(RAW, 0, b"other")])
+    log.append([LogEntry(RAW, 1, value) for value in values] + [LogEntry(RAW, 0, b"other")])
     after = time.time_ns() // 10**6
     assert [len(bound) for bound in log.bounds(RAW)] == [1, 3]
     with closing(log.read(RAW, [0, 0])) as reader:
@@ -57,13 +57,13 @@ def test_records_keep_their_order_and_bytes_and_get_the_logs_time(log):
 
 
 def test_a_reader_starts_where_it_is_told(log):
-    log.append([Entry(RAW, n % 2, bytes([n])) for n in range(6)])
+    log.append([LogEntry(RAW, n % 2, bytes([n])) for n in range(6)])
     with closing(log.read(RAW, [2, 3])) as reader:
         assert [record.value for record in take(reader, 1)[1]] == [b"\x04"]
 
 
 def test_a_successor_starts_at_the_commit_and_groups_are_independent(log):
-    log.append([Entry(RAW, 0, bytes([n])) for n in range(4)])
+    log.append([LogEntry(RAW, 0, bytes([n])) for n in range(4)])
     with closing(log.join("group", RAW)) as first:
         assert take(first, 4)[0] == {0: Checkpoint(0, 0), 1: Checkpoint(0, 0)}
         first.commit({0: Checkpoint(1, 3)})
@@ -75,7 +75,7 @@ def test_a_successor_starts_at_the_commit_and_groups_are_independent(log):
 
 
 def test_a_member_that_works_between_polls_still_joins(log):
-    log.append([Entry(RAW, 0, b"x")])
+    log.append([LogEntry(RAW, 0, b"x")])
     with closing(log.join("group", RAW)) as consumer:
         assert len(take(consumer, 1, pause=0.7)[1]) == 1
 

@@ -6,13 +6,13 @@ import pytest
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.embedded import EmbeddedLog
-from ticktrace_transport.log import Checkpoint, Entry
+from ticktrace_transport.log import Checkpoint, LogEntry
 
 
 @pytest.fixture
 def log(tmp_path):
     with closing(EmbeddedLog(tmp_path, "t")) as log:
-        log.append([Entry(Topic.RAW, 0, b"x")] * 5)
+        log.append([LogEntry(Topic.RAW, 0, b"x")] * 5)
         yield log
 
 
@@ -32,6 +32,6 @@ def test_a_newer_format_is_refused_by_name(log):
 
 def test_a_writer_follows_the_log_when_its_folder_is_deleted(log, tmp_path):
     shutil.rmtree(tmp_path / "log")
-    log.append([Entry(Topic.RAW, 0, b"new")])
+    log.append([LogEntry(Topic.RAW, 0, b"new")])
     with closing(EmbeddedLog(tmp_path, "t")) as other:
         assert [record.value for record in other.fetch(Topic.RAW, 0, 0)] == [b"new"]

@@ -3,11 +3,11 @@ import pytest
 from tests.support.services import certificate
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings.settings import Settings
-from ticktrace_transport.security import Security
+from ticktrace_transport.security import KafkaSecurity
 
 
 def sasl(path):
-    return Security(sasl_mechanism="plain", sasl_username="u", sasl_password_file=str(path))
+    return KafkaSecurity(sasl_mechanism="plain", sasl_username="u", sasl_password_file=str(path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
@@ -26,7 +26,7 @@ def test_a_ca_file_reads_however_it_was_saved(tmp_path, encoding):
     certificate(tmp_path, "ca")
     path = tmp_path / "ca.pem"
     path.write_text("# Zürich\n" + path.read_text(), encoding, newline="\r\n")
-    context = Security(tls_ca_file=str(path)).client_settings()["ssl_context"]
+    context = KafkaSecurity(tls_ca_file=str(path)).client_settings()["ssl_context"]
     assert context.cert_store_stats()["x509"] == 1
 
 
@@ -65,7 +65,7 @@ def test_settings_that_cannot_work_are_refused_by_name(tmp_path, monkeypatch, se
     monkeypatch.chdir(tmp_path)
     certificate(tmp_path, "a", password="locked")
     with pytest.raises(BadInput, match=cause):
-        Security(**settings).client_settings()
+        KafkaSecurity(**settings).client_settings()
 
 
 @pytest.mark.parametrize("given", [{"store": "s3://key:s3c/ret@bucket"}, {"brokers": "u:s3c@k:1"}])

@@ -13,14 +13,14 @@ from ticktrace_schemas.messages import Flush
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport import embedded, stats
 from ticktrace_transport.embedded import EmbeddedLog
-from ticktrace_transport.log import Checkpoint, Entry
-from ticktrace_transport.stats import Stopped
+from ticktrace_transport.log import Checkpoint, LogEntry
+from ticktrace_transport.stats import WorkerStopped
 from ticktrace_transport.worker import Worker
 
 
 def publish(log, *messages):
     values = [m if isinstance(m, bytes) else codec.encode(Topic.RAW, m)[0] for m in messages]
-    log.append([Entry(Topic.RAW, 0, value) for value in values])
+    log.append([LogEntry(Topic.RAW, 0, value) for value in values])
 
 
 def contents(log, topic):
@@ -83,8 +83,8 @@ def test_outputs_come_first_then_the_flush_then_the_commit(log, tmp_path):
 
 def test_nothing_is_committed_while_the_outputs_cannot_be_written(log, tmp_path):
     worker = Worker(Watched(tmp_path, failures=100), "convert", lambda: Convert(1, 1, 1))
-    worker.stats.patience_seconds = 0
-    with pytest.raises(Stopped, match="away"):
+    worker.stats.max_retry_seconds = 0
+    with pytest.raises(WorkerStopped, match="away"):
         worker.run(threading.Event(), drain=True)
     assert log.checkpoints("convert", Topic.RAW) == [Checkpoint(0, 0)]
 
@@ -102,8 +102,8 @@ def test_a_worker_whose_polls_keep_failing_runs_out_of_patience(log, monkeypatch
 
     monkeypatch.setattr(embedded._EmbeddedConsumer, "poll", away)
     worker = Worker(log, "convert", lambda: Convert(1, 1, 1))
-    worker.stats.patience_seconds = 0.5
-    with pytest.raises(Stopped, match="away"):
+    worker.stats.max_retry_seconds = 0.5
+    with pytest.raises(WorkerStopped, match="away"):
         worker.run(threading.Event(), drain=True)
 
 
@@ -121,5 +121,5 @@ def test_what_failed_calls_held_is_freed_during_an_outage(monkeypatch):
     monkeypatch.setattr(stats, "_GC_INTERVAL_SECONDS", 0)
     monkeypatch.setattr(stats, "_MAX_BACKOFF_SECONDS", 0)
     held, most = weakref.WeakSet(), []
-    stats.Stats("convert").retry(failing, threading.Event())
+    stats.WorkerStats("convert").retry(failing, threading.Event())
     assert max(most) == 1

@@ -11,13 +11,13 @@ from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Record
 from ticktrace_transport.offsets import OffsetTracker
-from ticktrace_transport.stats import Stats
+from ticktrace_transport.stats import WorkerStats
 
 
 class Deliverer:
     """Feeds one stage, and moves the worker's positions on. It never calls the log."""
 
-    def __init__(self, stage: Stage, offsets: OffsetTracker, stats: Stats) -> None:
+    def __init__(self, stage: Stage, offsets: OffsetTracker, stats: WorkerStats) -> None:
         self._stage = stage
         self._offsets = offsets
         self._stats = stats
@@ -78,13 +78,15 @@ class Deliverer:
         self._stats.counts[metrics.BAD_RECORDS] += 1
         place = f"{stage.topic}/{record.partition} offset {record.offset}"
         self._stats.warn("bad", f"{place} is a dead letter: {error}")
-        if stage.reads_back is not None:  # The worker that commits this topic writes the letter.
+        if (
+            stage.lookback_records is not None
+        ):  # The worker that commits this topic writes the letter.
             return []
         letter = DeadLetter(
             topic=stage.topic,
             partition=record.partition,
             offset=record.offset,
-            stage=stage.stage,
+            stage=stage.name,
             reason=str(error),
             value=record.value,
         )

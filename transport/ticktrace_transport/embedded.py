@@ -19,7 +19,7 @@ from ticktrace_transport.log import (
     MAX_POLL_BYTES,
     MAX_POLL_RECORDS,
     Checkpoint,
-    Entry,
+    LogEntry,
     LogReplaced,
     PollResult,
     Record,
@@ -74,9 +74,9 @@ class EmbeddedLog:
 
     def partitions(self, topic: Topic) -> int:
         """Returns how many partitions a topic has."""
-        return len(self.ends(topic))
+        return len(self.end_offsets(topic))
 
-    def ends(self, topic: Topic) -> list[int]:
+    def end_offsets(self, topic: Topic) -> list[int]:
         """Returns the next offset of each partition. Creates the topics if they are missing."""
         sql = "SELECT next FROM partitions WHERE topic = ? ORDER BY part"
         rows = self.query(sql, topic)
@@ -89,17 +89,17 @@ class EmbeddedLog:
         """Returns the offsets that each partition holds."""
         sql = "SELECT coalesce(min(offset), ?) FROM records WHERE topic = ? AND part = ?"
         bounds = []
-        for partition, end in enumerate(self.ends(topic)):
+        for partition, end in enumerate(self.end_offsets(topic)):
             ((start,),) = self.query(sql, end, topic, partition)
             bounds.append(range(start, end))
         return bounds
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[LogEntry]) -> None:
         """Appends the entries in one transaction."""
         if not entries:
             return
         self.check_generation()
-        self.ends(entries[0].topic)  # This creates the topics of a new file.
+        self.end_offsets(entries[0].topic)  # This creates the topics of a new file.
         values = [self._compressor.compress(entry.value) for entry in entries]
         where = "WHERE topic = ? AND part = ?"
         insert = (
@@ -308,7 +308,7 @@ class _EmbeddedConsumer:
         deadline = time.monotonic() + timeout
         while True:
             self._raise_if_replaced()
-            self._end_offsets = self._log.ends(self._topic)
+            self._end_offsets = self._log.end_offsets(self._topic)
             self._take_free_partitions()
             records = self._fetch()
             if records or self._newly_assigned or time.monotonic() >= deadline:

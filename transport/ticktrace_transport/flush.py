@@ -10,7 +10,7 @@ from ticktrace_schemas import codec
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Flush, Flushed
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Entry, Log
+from ticktrace_transport.log import Log, LogEntry
 
 _FIRST_RESEND_SECONDS = 15  # It doubles each time.
 _POLL_SECONDS = 0.2
@@ -21,7 +21,7 @@ def send_flush(log: Log, job: str) -> str:
     flush = Flush(uuid.uuid4().hex, job, part=0, parts=1)
     (value,) = codec.encode(Topic.RAW, flush)
     partitions = range(log.partitions(Topic.RAW))
-    log.append([Entry(Topic.RAW, partition, value) for partition in partitions])
+    log.append([LogEntry(Topic.RAW, partition, value) for partition in partitions])
     return flush.id
 
 

@@ -28,7 +28,7 @@ class LogReplaced(RetryLater):
     """The log was removed, and a new one has its place. No offset of the old one holds."""
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """An encoded message that is to be appended to a partition."""
 
     topic: Topic
@@ -109,7 +109,7 @@ class Log(Protocol):
     def bounds(self, topic: Topic) -> list[range]:
         """Returns the offsets that each partition holds."""
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[LogEntry]) -> None:
         """Appends entries in order, and returns when all are acknowledged.
 
         After a failure, some of them may be in the log.

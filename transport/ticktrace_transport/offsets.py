@@ -30,20 +30,20 @@ class OffsetTracker:
         for partition in list(self.positions):
             self.revoke(partition)
 
-    def start_offsets(self, reads_back: int) -> list[int]:
+    def start_offsets(self, lookback_records: int) -> list[int]:
         """Returns where a stage outside any group begins each partition.
 
-        That is where its last consumer stopped, or else `reads_back` records before the end.
+        That is where its last consumer stopped, or else `lookback_records` records before the end.
         """
         starts = []
         for partition, bound in enumerate(self._bounds_at_start):
-            start = self._revoked_positions.get(partition, bound.stop - reads_back)
+            start = self._revoked_positions.get(partition, bound.stop - lookback_records)
             starts.append(max(start, bound.start))
         return starts
 
     def is_repeat(self, record: Record) -> bool:
         """Returns whether a record is read only to rebuild state, and was handled before."""
-        if self._stage.reads_back is not None:
+        if self._stage.lookback_records is not None:
             return record.offset < self._bounds_at_start[record.partition].stop
         return record.offset < self._committed[record.partition].progress
 
@@ -60,7 +60,7 @@ class OffsetTracker:
         changed = {}
         for partition, position in self.positions.items():
             committed = self._committed[partition]
-            oldest_held = self._stage.held(partition)
+            oldest_held = self._stage.oldest_held_offset(partition)
             checkpoint = Checkpoint(
                 offset=position if oldest_held is None else oldest_held,
                 progress=max(position, committed.progress),

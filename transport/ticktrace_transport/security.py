@@ -14,7 +14,7 @@ _MAX_FILE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Security:
+class KafkaSecurity:
     """The TLS and SASL settings for Kafka. Each field is the flag of the same name.
 
     It holds paths and no secret, so it is safe to print.

@@ -30,24 +30,24 @@ def lag_after(log: Log, group: str, topic: Topic, seconds: float) -> int:
         time.sleep(_LAG_CHECK_SECONDS)
 
 
-def has_events(log: Log, group: str, topic: Topic) -> bool:
+def has_unhandled_events(log: Log, group: str, topic: Topic) -> bool:
     """Returns whether a batch is among the records that the group has not handled."""
     starts = [checkpoint.progress for checkpoint in log.checkpoints(group, topic)]
-    unhandled = messages(log, topic, starts)
+    unhandled = read_to_end(log, topic, starts)
     return any(isinstance(message, Batch | PackedBatch) for _, message in unhandled)
 
 
-def uncommitted(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
+def uncommitted_batches(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
     """Yields the batches of `timeline` past the group's commit, each after its append time (ms)."""
     starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
     return (
         (record.time_ms, message)
-        for record, message in messages(log, Topic.TIMELINE, starts)
+        for record, message in read_to_end(log, Topic.TIMELINE, starts)
         if isinstance(message, Batch)
     )
 
 
-def messages(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:
+def read_to_end(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:
     """Yields each record and its message, from these offsets to the present end.
 
     Records that cannot be read are skipped. Raises RetryLater if the log stops answering.

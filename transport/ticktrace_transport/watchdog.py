@@ -42,8 +42,8 @@ class Watchdog:
         lagging_before = self._lagging
         self._lagging = {}
         bounds = self._log.bounds(topic)
-        if not positions and self._stage.reads_back is None:
-            checkpoints = self._log.checkpoints(self._stage.stage, topic)
+        if not positions and self._stage.lookback_records is None:
+            checkpoints = self._log.checkpoints(self._stage.name, topic)
             positions = dict(enumerate(checkpoint.progress for checkpoint in checkpoints))
 
         for partition, position in positions.items():

@@ -25,9 +25,9 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.stage import Output, Stage
 from ticktrace_transport.delivery import Deliverer
 from ticktrace_transport.lease import Lease
-from ticktrace_transport.log import Consumer, Entry, Log, LogReplaced, PollResult
+from ticktrace_transport.log import Consumer, Log, LogEntry, LogReplaced, PollResult
 from ticktrace_transport.offsets import OffsetTracker
-from ticktrace_transport.stats import Stats, Stopped, logger
+from ticktrace_transport.stats import WorkerStats, WorkerStopped, logger
 from ticktrace_transport.watchdog import Watchdog
 
 _T = TypeVar("_T")
@@ -53,7 +53,7 @@ class Worker:
     events_at_once = 100_000
 
     def __init__(self, log: Log, stage_name: str, make_stage: Callable[[], Stage]) -> None:
-        self.stats = Stats(stage_name)
+        self.stats = WorkerStats(stage_name)
         self._log = log
         self._make_stage = make_stage
         # These three are placeholders until `run`, since `samples` may be called before it.
@@ -69,14 +69,14 @@ class Worker:
     def samples(self) -> Iterator[Sample]:
         """Yields the worker's metrics and its stage's. It is called from another thread."""
         yield from self.stats.samples()
-        if self._stage.lease:
-            self._stage.active = time.monotonic() < self._active_until
+        if self._stage.lease_name:
+            self._stage.is_active = time.monotonic() < self._active_until
         yield from self._stage.samples()
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
         """Blocks until `stop` is set, or with `drain` until what is in the log now is handled.
 
-        Raises Stopped if it has to end while the log or the store is away.
+        Raises WorkerStopped if it has to end while the log or the store is away.
         """
         self._stop = stop
         with closing(self._log):
@@ -136,13 +136,13 @@ class Worker:
                 self._append(outputs)
                 if time.monotonic() >= self._next_commit_at:
                     self._commit(consumer)
-            self.stats.beat()
+            self.stats.mark_alive()
 
         self.stats.lag = {
             partition: max(consumer.end(partition) - position, 0)
             for partition, position in self._offsets.positions.items()
         }
-        self.stats.ready = True
+        self.stats.is_ready = True
 
     def _append(self, outputs: Sequence[Output]) -> None:
         """Appends outputs durably. Barriers go last: they vouch for the rest, on every topic."""
@@ -153,7 +153,7 @@ class Worker:
 
     def _append_together(self, outputs: Sequence[Output]) -> None:
         entries = [
-            Entry(output.topic, output.partition, value, output.key)
+            LogEntry(output.topic, output.partition, value, output.key)
             for output in outputs
             for value in codec.encode(output.topic, output.message)
         ]
@@ -161,7 +161,7 @@ class Worker:
             self._retry(lambda: self._log.append(entries))
 
     def _commit(self, consumer: Consumer) -> None:
-        if self._stage.reads_back is not None:
+        if self._stage.lookback_records is not None:
             return
         checkpoints = self._offsets.uncommitted()
         if not checkpoints:
@@ -183,26 +183,26 @@ class Worker:
         """Logs the topic's wrong settings. To stop for one would lose more than any setting can."""
         with suppress(RetryLater):  # This user may have no right to see them.
             for problem in self._log.misconfigurations([self._stage.topic]):
-                logger.warning("%s: %s", self.stats.stage, problem)
+                logger.warning("%s: %s", self.stats.stage_name, problem)
                 self.stats.misconfigurations += 1
 
     def _open_consumer(self) -> Consumer:
         stage = self._stage
-        if stage.reads_back is None:
-            return self._log.join(stage.stage, stage.topic)
-        return self._log.read(stage.topic, self._offsets.start_offsets(stage.reads_back))
+        if stage.lookback_records is None:
+            return self._log.join(stage.name, stage.topic)
+        return self._log.read(stage.topic, self._offsets.start_offsets(stage.lookback_records))
 
     def _renew_lease(self, lease: Lease) -> None:
         """Keeps this replica active while it holds its stage's lease and has read back."""
-        if not self._stage.lease:
+        if not self._stage.lease_name:
             return
-        if lease.poll(self._stage.lease) and not self._offsets.unreached_ends():
+        if lease.poll(self._stage.lease_name) and not self._offsets.unreached_ends():
             self._active_until = time.monotonic() + _ACTIVE_SECONDS
         else:
             self._active_until = 0.0
 
     def _abandon_consumer(self, error: RetryLater) -> None:
-        """Prepares for a new consumer. Raises Stopped if polls have been failing for too long."""
+        """Prepares for a new consumer. Raises WorkerStopped if polls have failed for too long."""
         self.stats.note_failure(error)
         is_log_replaced = isinstance(error, LogReplaced)
         if is_log_replaced:
@@ -214,8 +214,8 @@ class Worker:
             self._reset_offsets()
         if self._failing_since is None:
             self._failing_since = time.monotonic()
-        if time.monotonic() - self._failing_since > self.stats.patience_seconds:
-            raise Stopped(str(error)) from error
+        if time.monotonic() - self._failing_since > self.stats.max_retry_seconds:
+            raise WorkerStopped(str(error)) from error
 
     def _is_drained(self) -> bool:
         """Returns whether all that the log held at the start is handled, here or by its owner."""
@@ -227,7 +227,7 @@ class Worker:
             return False
         self._next_drain_check_at = time.monotonic() + _DRAIN_CHECK_INTERVAL_SECONDS
         stage = self._stage
-        checkpoints = self._retry(lambda: self._log.checkpoints(stage.stage, stage.topic))
+        checkpoints = self._retry(lambda: self._log.checkpoints(stage.name, stage.topic))
         return all(
             checkpoints[partition].progress >= end for partition, end in unreached_ends.items()
         )

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ticktrace_analysis.model import clocks
 from ticktrace_analysis.model.arrays import equals, numbers
 from ticktrace_analysis.model.clocks import Clock
-from ticktrace_schemas.rows import groups
+from ticktrace_schemas.rows import positions_by_key
 
 _MAX_CLOCKS_NAMED = 5
 
@@ -20,7 +20,9 @@ def align(rows: pa.Table, by_name: dict[str, Clock]) -> pa.Table:
     starts_ns = numbers(rows["start_ns"])
     reference = next(iter(by_name))
     marks = []
-    for index, own in groups(np.where(equals(rows["kind"], "flow"), -1, row_clocks)).items():
+    for index, own in positions_by_key(
+        np.where(equals(rows["kind"], "flow"), -1, row_clocks)
+    ).items():
         if index >= 0:
             (first_event,) = rows.slice(own[starts_ns[own].argmin()], 1).to_pylist()
             marks.append(first_event | _mark(by_name[names[index]], reference))

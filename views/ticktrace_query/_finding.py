@@ -55,9 +55,9 @@ def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
     example = {"job": attempt.job, "attempt": finding.attempt or attempt.name}
     ranks = finding.ranks[:_MAX_RANKS_EXPORTED] + finding.witnesses
     if ranks:
-        example["ranks"] = selectors.spell([(rank, rank) for rank in ranks])
+        example["ranks"] = selectors.format_ranges([(rank, rank) for rank in ranks])
     if finding.example:
-        example["steps"] = selectors.spell([finding.example])
+        example["steps"] = selectors.format_ranges([finding.example])
     for flag, time_ns in zip(("since", "until"), finding.example_ns, strict=True):
         if time_ns is not None and time_ns >= _YEAR_2000_NS:
             example[flag] = rfc3339(time_ns, "microseconds")

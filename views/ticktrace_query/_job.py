@@ -29,9 +29,9 @@ from ticktrace_query._step_table import read_steps
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_query._tables import with_warnings
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import selection
-from ticktrace_store.selection import Patterns
+from ticktrace_store.selection import NamePatterns
 
 
 class Job:
@@ -221,12 +221,12 @@ class Job:
         )
         query = replace(to_query(steps, since, until), streams=streams)
         if max_events is not None:
-            query = replace(query, most_rows=max_events)
+            query = replace(query, max_rows=max_events)
         warnings = list(self._own_warnings)
         if fit_events is not None:
             query, shortened = _job_trace.fit(query, fit_events)
             warnings += shortened
-        patterns = Patterns(to_patterns(threads) or [], to_patterns(names) or [])
+        patterns = NamePatterns(to_patterns(threads) or [], to_patterns(names) or [])
         base_ns = _job_trace.kineto_base_ns(self._attempt) if like_kineto else None
         return JobTrace(self._stored, query, patterns, align, base_ns, warnings)
 
@@ -235,7 +235,7 @@ class Job:
         return self.report()
 
     def _with_warnings(
-        self, table: pa.Table, streams: list[Status], more: Sequence[str] = ()
+        self, table: pa.Table, streams: list[StreamStatus], more: Sequence[str] = ()
     ) -> pa.Table:
         warnings = [*self.warnings, *more, *_reading.expiry_warnings(self._stored, streams)]
         lost = self._stored.lost_events(streams)

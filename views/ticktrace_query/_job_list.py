@@ -15,7 +15,7 @@ from ticktrace_query._tables import with_warnings
 from ticktrace_query._tail import Tail
 from ticktrace_schemas import status
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
 from ticktrace_store import heartbeats
 from ticktrace_store.inventory import Inventory, job_folders
@@ -45,7 +45,7 @@ def list_jobs(settings: Settings, all_attempts: bool) -> pa.Table:
     return with_warnings(pa.Table.from_pylist(list(map(_row, listed)), _SCHEMA), warnings)
 
 
-def stored_streams(settings: Settings) -> Iterator[Status]:
+def stored_streams(settings: Settings) -> Iterator[StreamStatus]:
     """The streams of all jobs whose stored heartbeats can be read."""
     files = settings.open_store()
     for job in job_folders(files):
@@ -64,21 +64,21 @@ def _row(attempt: Attempt) -> dict[str, object]:
 
 
 def _is_running(attempt: Attempt) -> bool:
-    return attempt.state == "running" and time.time_ns() - attempt.heard_ns < _MAX_SILENCE_NS
+    return attempt.state == "running" and time.time_ns() - attempt.received_ns < _MAX_SILENCE_NS
 
 
-def _all_streams(settings: Settings) -> tuple[list[Status], list[str]]:
+def _all_streams(settings: Settings) -> tuple[list[StreamStatus], list[str]]:
     """The streams of every job, each with the count of its missing events; and warnings."""
     tail = Tail(settings)
-    streams: dict[str, Status] = {}
+    streams: dict[str, StreamStatus] = {}
     for time_ms, batch in tail.batches():
-        status.merge(streams, status.reports(batch, logged_ns=time_ms * 10**6))
+        status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
     warnings = list(tail.warnings)
     files = settings.open_store()
     for job in job_folders(files):
         try:
             inventory = Inventory(files, job)
-            status.merge(streams, _with_missing_counts(inventory, streams))
+            status.merge_reports(streams, _with_missing_counts(inventory, streams))
         except (BadInput, RetryLater) as error:
             warnings.append(f"a job is left out: {error}")
         else:
@@ -86,8 +86,12 @@ def _all_streams(settings: Settings) -> tuple[list[Status], list[str]]:
     return list(streams.values()), warnings
 
 
-def _with_missing_counts(inventory: Inventory, in_tail: dict[str, Status]) -> Iterator[Status]:
+def _with_missing_counts(
+    inventory: Inventory, in_tail: dict[str, StreamStatus]
+) -> Iterator[StreamStatus]:
     inventory.check_file_ends()
     seen = inventory.seen()
     for key, stream in (inventory.streams | inventory.recover_streams(in_tail)).items():
-        yield replace(stream, missing=seen.missing(key, stream.events) + inventory.lost(key))
+        yield replace(
+            stream, missing=seen.count_missing(key, stream.events) + inventory.count_lost(key)
+        )

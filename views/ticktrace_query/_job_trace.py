@@ -16,10 +16,10 @@ from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas import atomic_file
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import selection
 from ticktrace_store.reader import Query
-from ticktrace_store.selection import Patterns
+from ticktrace_store.selection import NamePatterns
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
 
@@ -49,7 +49,7 @@ class JobTrace:
         self,
         stored: StoredJob,
         query: Query,
-        patterns: Patterns,
+        patterns: NamePatterns,
         align: bool,
         base_ns: int | None,
         warnings: list[str],
@@ -57,7 +57,7 @@ class JobTrace:
         reader = stored.reader
         rows = selection.read(reader, query)
         by_name = clocks.estimate(rows) if align else {}
-        rows = selection.narrow(rows, patterns)
+        rows = selection.filter_by_patterns(rows, patterns)
         kinds = pc.value_counts(rows["kind"]).to_pylist()
         self.counts: dict[str, int] = {kind["values"]: kind["counts"] for kind in kinds}
         self.clock_errors_ns = {
@@ -72,7 +72,7 @@ class JobTrace:
 
         self._rows = _alignment.align(rows, by_name) if by_name and len(rows) else rows
         self._streams = reader.streams
-        self._missing = {stream.stream: reader.missing(stream) for stream in query.streams}
+        self._missing = {stream.stream: reader.count_missing(stream) for stream in query.streams}
         self._base_ns = base_ns
 
     @staticmethod
@@ -114,7 +114,7 @@ class JobTrace:
             raise BadInput(f"format is {format!r}, expected one of {', '.join(self.FORMATS)}")
         trace = Trace(self._rows, self._streams, self._missing, progress)
         if self._base_ns is not None:
-            trace = replace(trace, given_base_ns=min(self._base_ns, trace.base_ns))
+            trace = replace(trace, base_ns_override=min(self._base_ns, trace.base_ns))
         WRITERS[f".{format}"](trace, file)
 
     def _write_database(self, path: str) -> None:
@@ -125,7 +125,7 @@ class JobTrace:
 
 def streams_to_draw(
     attempt: Attempt, ranks: selectors.Ranges, captures: Collection[str] | None, with_hosts: bool
-) -> list[Status]:
+) -> list[StreamStatus]:
     """The streams of these ranks, and the samples of the hosts that they are on."""
     streams = [
         stream

@@ -10,7 +10,7 @@ from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_query._tail import Tail
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
-from ticktrace_schemas.seen import Seen
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
@@ -27,13 +27,15 @@ class Monitor:
     def __init__(self, log: Log, only_job: str | None, warnings: list[str]) -> None:
         self.warnings = warnings
         self._only_job = only_job
-        self._seen = Seen()
+        self._seen = SeenEvents()
         self._jobs: dict[str, LiveJob] = defaultdict(lambda: LiveJob(to_table))
         self._heard_at: dict[str, float] = {}  # by job
         bounds = log.bounds(Topic.TIMELINE)
         # By partition, until it has caught up there: the end of what was in the log at the start.
         self._backlog_ends = {index: bound.stop for index, bound in enumerate(bounds) if bound}
-        starts = [max(bound.start, bound.stop - PrometheusSink.reads_back) for bound in bounds]
+        starts = [
+            max(bound.start, bound.stop - PrometheusSink.lookback_records) for bound in bounds
+        ]
         self._reader = log.read(Topic.TIMELINE, starts)
 
     def read(self, seconds: float) -> None:

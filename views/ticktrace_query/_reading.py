@@ -15,7 +15,7 @@ from ticktrace_query import _step_window
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store.reader import Query
 
 _STEPS_OF_A_FAILURE = 64  # enough to know its usual step
@@ -62,7 +62,7 @@ def feed(
     history.settle(math.inf)
 
 
-def expiry_warnings(stored: StoredJob, streams: list[Status]) -> list[str]:
+def expiry_warnings(stored: StoredJob, streams: list[StreamStatus]) -> list[str]:
     """A warning if retention has removed events of these streams."""
     expired = _gone_files(stored, {stream.stream for stream in streams}, is_expired=True)
     return [expired] if expired else []
@@ -74,12 +74,14 @@ def _read_window(
     history = History(window.max_steps, has_gaps=window.has_gaps)
     feed(history, stored, attempt, window.query, window.reaches_end, progress)
     now = time.time()
-    silence_seconds = {stream.stream: now - stream.heard_ns / 1e9 for stream in attempt.streams}
+    silence_seconds = {stream.stream: now - stream.received_ns / 1e9 for stream in attempt.streams}
     return JobModel(
         attempt,
         history,
         silence_seconds if window.reaches_end else None,
-        lost_events={s.stream: (s.dropped, stored.reader.missing(s)) for s in attempt.streams},
+        lost_events={
+            s.stream: (s.dropped, stored.reader.count_missing(s)) for s in attempt.streams
+        },
         is_excerpt=bool(window.blind_spots),
     )
 
@@ -93,7 +95,7 @@ def _unread_events(stored: StoredJob, attempt: Attempt) -> Iterator[BlindSpot]:
         summary = _gone_files(stored, streams, is_expired)
         if summary:
             yield BlindSpot("missing_files", summary)
-    recovered = streams & stored.reader.recovered.keys()
+    recovered = streams & stored.reader.recovered_streams.keys()
     if recovered:
         yield BlindSpot(
             "missing_files",
@@ -113,7 +115,7 @@ def _gone_files(stored: StoredJob, streams: set[str], is_expired: bool) -> str |
         return None
     events = sum(gap.events[stream] for gap in gaps for stream in streams & gap.events.keys())
     fate = "have expired" if is_expired else "are missing or damaged"
-    others = ", and others" if len(gaps) > 1 or gaps[0].files > 1 else ""
+    others = ", and others" if len(gaps) > 1 or gaps[0].file_count > 1 else ""
     return f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{others}."
 
 

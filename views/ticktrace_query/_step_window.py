@@ -15,8 +15,8 @@ from ticktrace_analysis.model import history, spans
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part
-from ticktrace_schemas.rows import Array, groups, join
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.rows import Array, concat_rows, positions_by_key
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_store.reader import JobReader, Query
 
 MAX_STEPS = 50_000
@@ -83,7 +83,7 @@ def _without_redundant_bounds(asked: Query, attempt: Attempt) -> Query:
     return asked
 
 
-def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool:
+def _reaches_end(reader: JobReader, sampled: list[StreamStatus], asked: Query) -> bool:
     """Whether `asked` has the step after the newest finished one, where a job hangs or dies."""
     if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
         return True
@@ -95,7 +95,7 @@ def _reaches_end(reader: JobReader, sampled: list[Status], asked: Query) -> bool
 
 
 def _query_for(
-    reader: JobReader, sampled: list[Status], asked: Query, steps: Array, reaches_end: bool
+    reader: JobReader, sampled: list[StreamStatus], asked: Query, steps: Array, reaches_end: bool
 ) -> Query:
     """Selects these steps by number, which needs no clock; and by time, if numbers repeat."""
     low = int(steps["step"].min())
@@ -114,7 +114,7 @@ def _query_for(
 
 def _narrowed(asked: Query, steps: Array) -> BlindSpot:
     if asked == Query([], asked.steps) or not len(steps):
-        which = f"steps {selectors.spell(asked.steps)}"
+        which = f"steps {selectors.format_ranges(asked.steps)}"
     else:
         which = f"steps {steps['step'][0]}-{steps['step'][-1]}, of the chosen time,"
     return BlindSpot(
@@ -132,20 +132,20 @@ def _cut(steps: Array, by_user: bool) -> BlindSpot:
     return BlindSpot("truncated", f"{summary} No more fit; choose earlier ones with `--steps`.")
 
 
-def _last_heard(attempt: Attempt) -> list[Status]:
+def _last_heard(attempt: Attempt) -> list[StreamStatus]:
     """The trainers of the few ranks that have the newest heartbeats."""
     by_time = sorted(attempt.trainers, key=lambda stream: stream.seen_ns)
     ranks = {stream.rank for stream in by_time[-_SAMPLED_RANKS:]}
     return [stream for stream in attempt.trainers if stream.rank in ranks]
 
 
-def _newest_steps(reader: JobReader, streams: list[Status], count: int) -> Array:
+def _newest_steps(reader: JobReader, streams: list[StreamStatus], count: int) -> Array:
     """At least the newest so many steps, or all. It reads ever further back until it has them."""
-    heard_ns = min((stream.seen_ns for stream in streams), default=0)
+    received_ns = min((stream.seen_ns for stream in streams), default=0)
     started_ns = min((stream.started_ns for stream in streams), default=0)
     look_back_ns = _FIRST_LOOK_BACK_NS
-    while heard_ns - look_back_ns > started_ns:
-        steps = _steps(reader, Query(streams, since_ns=heard_ns - look_back_ns))
+    while received_ns - look_back_ns > started_ns:
+        steps = _steps(reader, Query(streams, since_ns=received_ns - look_back_ns))
         if len(steps) >= count:
             return steps
         # Far enough at the pace so far, with some to spare.
@@ -163,7 +163,7 @@ def _steps(reader: JobReader, query: Query) -> Array:
         if len(finished):
             every = spans.read(finished, CommunicationGroups())
             pieces.append(every.compress((every["part"] == Part.STEP) & (every["step"] >= 0)))
-    steps = join(pieces)
-    by_rank = groups(steps["rank"]).values()
+    steps = concat_rows(pieces)
+    by_rank = positions_by_key(steps["rank"]).values()
     of_one_rank = steps.take(max(by_rank, key=len, default=np.zeros(0, int)))
     return of_one_rank.take(np.argsort(of_one_rank["start"], kind="stable"))

@@ -3,7 +3,7 @@
 from ticktrace_analysis.model.attempts import attempts
 from ticktrace_query._errors import NotFound
 from ticktrace_query._tail import Tail
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import Settings
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.reader import JobReader
@@ -28,9 +28,9 @@ class StoredJob:
         """What keeps events from the tail, and the files that have been found damaged so far."""
         return self.tail.warnings + damage_warnings(self.reader.inventory)
 
-    def lost_events(self, streams: list[Status]) -> int:
+    def lost_events(self, streams: list[StreamStatus]) -> int:
         """How many events of these streams were dropped, or are missing."""
-        return sum(stream.dropped + self.reader.missing(stream) for stream in streams)
+        return sum(stream.dropped + self.reader.count_missing(stream) for stream in streams)
 
 
 def damage_warnings(inventory: Inventory) -> list[str]:

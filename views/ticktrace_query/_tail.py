@@ -34,7 +34,7 @@ class Tail:
                 with closing(settings.open_log()) as log:
                     self.check_processors(log)
                     self._check_store(log)
-                    yield from tail.uncommitted(log, TraceSink.stage)
+                    yield from tail.uncommitted_batches(log, TraceSink.name)
         except RetryLater as error:
             self._note("showing the store alone, which may be minutes behind", str(error))
 
@@ -44,18 +44,18 @@ class Tail:
         fix = "run `ticktrace serve --drain`" if is_embedded else "is it running?"
         for processor in (Convert, Pair):
             # Workers on the embedded log come and go, and may leave a tick or a sweep behind.
-            if is_embedded and not tail.has_events(log, processor.stage, processor.topic):
+            if is_embedded and not tail.has_unhandled_events(log, processor.name, processor.topic):
                 continue
-            lag = tail.lag_after(log, processor.stage, processor.topic, _CATCH_UP_SECONDS)
+            lag = tail.lag_after(log, processor.name, processor.topic, _CATCH_UP_SECONDS)
             if lag:
-                self._note("events are missing", f"{processor.stage} lags by {lag} records; {fix}")
+                self._note("events are missing", f"{processor.name} lags by {lag} records; {fix}")
                 return
 
     def _check_store(self, log: Log) -> None:
         settings = self._settings
-        if not settings.brokers or settings.open_store().names("streams"):
+        if not settings.brokers or settings.open_store().list_names("streams"):
             return
-        if any(each.offset for each in log.checkpoints(TraceSink.stage, Topic.TIMELINE)):
+        if any(each.offset for each in log.checkpoints(TraceSink.name, Topic.TIMELINE)):
             problem = (
                 f"the trace sink has committed, but {settings.store} is empty;"
                 " set TICKTRACE_STORE to the sink's store"

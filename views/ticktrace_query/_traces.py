@@ -12,7 +12,7 @@ from ticktrace_query._errors import NotFound
 from ticktrace_query._job import Job
 from ticktrace_query._job_list import list_jobs, stored_streams
 from ticktrace_query._stored_job import StoredJob
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings import notation
 from ticktrace_settings.settings import FLAGS, Settings, variable
 
@@ -81,7 +81,7 @@ class Traces:
             >>> traces.attempts_of_run("20261229-133246-bc17")
         """
 
-        def is_of_run(stream: Status) -> bool:
+        def is_of_run(stream: StreamStatus) -> bool:
             return run_id in (stream.run, stream.launch)  # A nested `run` has it as its launch.
 
         names = {stream.job for stream in stored_streams(self._settings) if is_of_run(stream)}

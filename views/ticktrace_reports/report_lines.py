@@ -28,7 +28,7 @@ def steps_read(report: Report) -> str:
         return f"{len(numbers):,} steps in {passes:,} passes"
     ranges = 1 + int((np.diff(numbers) > 1).sum())
     if 1 < ranges <= _MAX_RANGES_SPELLED:
-        return f"steps {selectors.spell([(number, number) for number in numbers.tolist()])}"
+        return f"steps {selectors.format_ranges([(number, number) for number in numbers.tolist()])}"
     return f"steps {numbers[0]}-{numbers[-1]}"
 
 

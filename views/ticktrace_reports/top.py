@@ -146,7 +146,7 @@ def _ranks_table(diagnosis: LiveDiagnosis, max_ranks: int) -> Table:
 
 def _activity(state: RankState) -> str:
     """What a rank is doing now."""
-    if state.stream.ended:
+    if state.stream.has_ended:
         return state.stream.state
     if state.is_silent(0):
         return f"silent for {state.silence_seconds:,.0f} s"

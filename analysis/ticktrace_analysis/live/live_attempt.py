@@ -61,7 +61,7 @@ class LiveAttempt:
             since_ns = known_since_ns.get(stream.stream, stream.seen_ns)
             if not since_ns:
                 self._history.seen_from_start.add(stream.rank)
-            elif not stream.ended:
+            elif not stream.has_ended:
                 self._history.first_heard_ns[stream.rank] = since_ns
 
     def add(self, rows: pa.Table) -> None:
@@ -83,13 +83,13 @@ class LiveAttempt:
 
     def failure(self, suspect: Suspect, now: float) -> Failure | None:
         """What ended the attempt, if it failed. Once that is final, its steps are let go."""
-        heard_ns = max(stream.logged_ns for stream in suspect.attempt.processes)
-        inputs = heard_ns, suspect.has_failed
+        received_ns = max(stream.logged_ns for stream in suspect.attempt.processes)
+        inputs = received_ns, suspect.has_failed
         if inputs != self._failure_inputs:
             self._failure_inputs = inputs
             job = self._model(suspect.attempt, now, lost_events={}, failures=[])
             self._failure = restarts.failure(job, diagnose(job), suspect.has_failed)
-        elif now - heard_ns / 1e9 > _FINAL_SECONDS and self._history.last_step:
+        elif now - received_ns / 1e9 > _FINAL_SECONDS and self._history.last_step:
             self._history = History(MAX_STEPS, keeps_backlog=True)
         return self._failure
 
@@ -100,7 +100,7 @@ class LiveAttempt:
         lost_events: Mapping[str, tuple[int, int]],
         failures: list[Failure],
     ) -> JobModel:
-        running = [stream.rank for stream in attempt.trainers if not stream.ended]
+        running = [stream.rank for stream in attempt.trainers if not stream.has_ended]
         self._history.catch_up(attempt.trainers)
         self._history.settle(self._complete_below(running, now))
         return JobModel(

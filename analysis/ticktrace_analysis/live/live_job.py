@@ -14,8 +14,8 @@ from ticktrace_analysis.live.relevance import relevant_events
 from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.rows import Array, Kind, Role
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.rows import Array, EventKind, StreamRole
+from ticktrace_schemas.status import StreamStatus
 
 MAX_ATTEMPTS = 256  # of one job, that are watched while they run
 _DROP_REPORTED_SECONDS = 300
@@ -37,7 +37,7 @@ class LiveJob:
         self._unread_bytes = 0
 
         # By stream.
-        self._streams: dict[str, Status] = {}
+        self._streams: dict[str, StreamStatus] = {}
         self._dropped_at: dict[str, float] = {}
         self._known_since_ns: dict[str, int] = {}  # until an attempt has its events
         self._attempt_indexes: dict[int, int] = {}  # by its id as a number
@@ -54,10 +54,10 @@ class LiveJob:
         It is read with the others at the next look, when most of their heartbeats are outdated.
         """
         streams = batch.streams
-        is_live = (streams["role"] != Role.CAPTURE) & (streams["imported"] == 0)
+        is_live = (streams["role"] != StreamRole.CAPTURE) & (streams["imported"] == 0)
         if not is_live.any():
             return
-        is_first_event = (batch.events["index"] == 0) & (batch.events["kind"] < Kind.FLOW)
+        is_first_event = (batch.events["index"] == 0) & (batch.events["kind"] < EventKind.FLOW)
         without_events = np.flatnonzero(streams["events"] == 0)
         from_start = np.r_[batch.stream_rows()[is_first_event], without_events]
         for stream_id in streams["id"][from_start[is_live[from_start]]].tolist():
@@ -65,10 +65,10 @@ class LiveJob:
 
         kept = relevant_events(batch, new)
         if not is_live.all():
-            kept = kept[batch.for_each_event(is_live)[kept]]
+            kept = kept[batch.per_event(is_live)[kept]]
         batch = batch.select(kept, np.flatnonzero(is_live))
         self._unread.append((batch, round(now * 1e9)))
-        self._unread_bytes += batch.size()
+        self._unread_bytes += batch.size_bytes()
         if self._unread_bytes >= _MAX_UNREAD_BYTES:
             self._read(now)
 
@@ -111,10 +111,10 @@ class LiveJob:
     def _read(self, now: float) -> None:
         """Reads the batches that wait: first their heartbeats, and then their events."""
         batches = [batch for batch, _ in self._unread]
-        heard_ns = [time_ns for _, time_ns in self._unread]
+        received_ns = [time_ns for _, time_ns in self._unread]
         self._unread = []
         self._unread_bytes = 0
-        for heartbeat in status.latest(batches, heard_ns):
+        for heartbeat in status.latest_reports(batches, received_ns):
             self._note_heartbeat(heartbeat)
         if self._needs_grouping:
             self._group()
@@ -129,7 +129,7 @@ class LiveJob:
     def _with_last_heartbeats(self, attempt: Attempt) -> Attempt:
         return replace(attempt, streams=[self._streams[each.stream] for each in attempt.streams])
 
-    def _note_heartbeat(self, heartbeat: Status) -> None:
+    def _note_heartbeat(self, heartbeat: StreamStatus) -> None:
         stream = heartbeat.stream
         previous = self._streams.get(stream)
         if not previous:
@@ -138,7 +138,7 @@ class LiveJob:
             self._dropped_at[stream] = heartbeat.logged_ns / 1e9
         if not previous or (previous.role, previous.state) != (heartbeat.role, heartbeat.state):
             self._needs_grouping = True
-        status.merge(self._streams, (heartbeat,))
+        status.merge_reports(self._streams, (heartbeat,))
         # A repeat of its last heartbeat still shows that its host is there.
         if self._streams[stream].logged_ns < heartbeat.logged_ns:
             self._streams[stream] = replace(self._streams[stream], logged_ns=heartbeat.logged_ns)
@@ -191,9 +191,9 @@ class LiveJob:
         """Gives each attempt that is watched its events."""
         stream_ids = batch.streams["id"].tolist()
         of_stream = np.array([self._attempt_indexes.get(each, -1) for each in stream_ids])
-        positions = np.flatnonzero(batch.events["kind"] != Kind.OPEN)
+        positions = np.flatnonzero(batch.events["kind"] != EventKind.OPEN)
         table = self._to_table(batch, positions)
-        for index, own in rows.groups(batch.for_each_event(of_stream)[positions]).items():
+        for index, own in rows.positions_by_key(batch.per_event(of_stream)[positions]).items():
             live = self._watched.get(self._attempts[index].name) if index >= 0 else None
             if live:
                 live.add(table if len(own) == len(table) else table.take(own))
@@ -228,9 +228,9 @@ class LiveJob:
     def _forget(self, now: float) -> None:
         """Lets go of what has long been silent, but for the failures of a launch that goes on."""
         before_ns = (now - _FORGET_AFTER_SECONDS) * 1e9
-        forgotten: list[Status] = []
+        forgotten: list[StreamStatus] = []
         for launch in self._launches():
-            kept = {attempt.name for attempt in launch if attempt.heard_ns >= before_ns}
+            kept = {attempt.name for attempt in launch if attempt.received_ns >= before_ns}
             failures = self._failures(launch, now)
             if kept:
                 kept |= {failure.attempt for failure in failures}
@@ -250,7 +250,7 @@ class LiveJob:
 
 
 def _is_running(attempt: Attempt, now: float) -> bool:
-    return attempt.state == "running" and now - attempt.heard_ns / 1e9 < STALLED_SECONDS
+    return attempt.state == "running" and now - attempt.received_ns / 1e9 < STALLED_SECONDS
 
 
 def _is_lasting_death(attempt: Attempt, now: float) -> bool:

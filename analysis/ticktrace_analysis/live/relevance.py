@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from ticktrace_analysis.model.parts import Part, classify
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Array, Flag, Kind
+from ticktrace_schemas.rows import Array, EventFlag, EventKind
 
 
 def relevant_events(batch: Batch, new: Array) -> Array:
@@ -16,9 +16,9 @@ def relevant_events(batch: Batch, new: Array) -> Array:
     events = batch.events
     is_new = np.zeros(len(events), bool)
     is_new[new] = True
-    is_kept = (is_new & (events["kind"] <= Kind.PROBE)) | (events["kind"] == Kind.OPEN)
+    is_kept = (is_new & (events["kind"] <= EventKind.PROBE)) | (events["kind"] == EventKind.OPEN)
 
-    is_finished = (events["kind"] == Kind.SPAN) & (events["flags"] & Flag.UNFINISHED == 0)
+    is_finished = (events["kind"] == EventKind.SPAN) & (events["flags"] & EventFlag.UNFINISHED == 0)
     is_streams_first = events["index"] == 0
     spans = np.flatnonzero(is_kept & is_finished & ~is_streams_first)
     progress_only = spans[_parts(batch, spans) == Part.NONE]

@@ -12,7 +12,7 @@ from ticktrace_analysis.model.cells import Cells
 from ticktrace_analysis.model.parts import Part, Trait
 from ticktrace_analysis.model.spans import match_collectives
 from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_schemas.rows import Array, join
+from ticktrace_schemas.rows import Array, concat_rows
 
 _COMPUTE = {
     "forward": Part.FORWARD,
@@ -25,7 +25,7 @@ _LEFT_OUT = -1.0  # the end of a span that is not to count
 
 def divide_steps(cells: Cells, spans: Array) -> dict[str, Array]:
     """For "step", "pause" and each part of a step, its nanoseconds in each cell."""
-    spans = join([spans, cells.gaps(spans.dtype), _inferred_optimizer_spans(spans)])
+    spans = concat_rows([spans, cells.gaps(spans.dtype), _inferred_optimizer_spans(spans)])
     cell = cells.index_of(spans)
     inside = np.flatnonzero((cell >= 0) & cells.is_filled[cell])
     return _Axis(cells, spans.take(inside), cell[inside]).divide()

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ticktrace_analysis.model import members, trainings
 from ticktrace_analysis.model.trainings import Training
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _MIN_AHEAD_NS = 60 * 10**9  # A clock that is less ahead of the log's is taken as right.
 _RESTART_COUNTS = re.compile(r"(-r[0-9]+)?(\.[0-9]+)?$")
@@ -24,7 +24,7 @@ class Attempt:
     """One set of processes that trained together, with their loaders, captures and hosts."""
 
     name: str
-    streams: list[Status]
+    streams: list[StreamStatus]
     aliases: tuple[str, ...] = ()  # Its ranks may have recorded different names.
     launch: str = ""  # the name of the first attempt of its launch
     is_first: bool = True  # of the attempts of its launch that are known
@@ -47,17 +47,17 @@ class Attempt:
         return self.streams[0].imported
 
     @cached_property
-    def trainers(self) -> list[Status]:
+    def trainers(self) -> list[StreamStatus]:
         """The streams that have steps or collectives."""
         return [stream for stream in self.streams if stream.role == "trainer"]
 
-    def trainers_by_rank(self) -> dict[int, Status]:
+    def trainers_by_rank(self) -> dict[int, StreamStatus]:
         """Each rank's trainer. Of a rank's imported files, it is the last."""
         ordered = sorted(self.trainers, key=lambda stream: stream.started_ns)
         return {stream.rank: stream for stream in ordered}
 
     @property
-    def processes(self) -> list[Status]:
+    def processes(self) -> list[StreamStatus]:
         """Its trainers, or all its streams if it has none."""
         return self.trainers or self.streams
 
@@ -103,9 +103,9 @@ class Attempt:
         return max(last_ns) - self.ahead_ns
 
     @property
-    def heard_ns(self) -> int:
+    def received_ns(self) -> int:
         """When its last heartbeat came, by a clock that is none of its hosts'."""
-        return max(stream.heard_ns for stream in self.streams)
+        return max(stream.received_ns for stream in self.streams)
 
     @cached_property
     def state(self) -> str:
@@ -117,7 +117,7 @@ class Attempt:
         return "finished"
 
 
-def attempts(streams: Iterable[Status], taken: Container[str] = ()) -> list[Attempt]:
+def attempts(streams: Iterable[StreamStatus], taken: Container[str] = ()) -> list[Attempt]:
     """One job's attempts, in the order in which they started. None gets a name that is `taken`."""
     ordered = sorted(streams, key=lambda stream: (stream.started_ns, stream.stream))
     traced = [_with_hints(stream) for stream in ordered if not stream.imported]
@@ -141,7 +141,7 @@ def numbered(name: str, number: int) -> str:
     return name if name and number == 1 else f"{name}#{number}"
 
 
-def _with_hints(stream: Status) -> Status:
+def _with_hints(stream: StreamStatus) -> StreamStatus:
     """A stream that was stored without hints has its launch or its run in its attempt's name."""
     if stream.launch or stream.run or not stream.attempt:
         return stream
@@ -149,13 +149,13 @@ def _with_hints(stream: Status) -> Status:
     return replace(stream, run=name) if _RUN_ID.fullmatch(name) else replace(stream, launch=name)
 
 
-def _in_order(groups: list[Training], streams: list[Status]) -> list[Attempt]:
+def _in_order(groups: list[Training], streams: list[StreamStatus]) -> list[Attempt]:
     """An attempt without a name for each training, in the order of their starts."""
     # A host that reports from the log's future has a clock that is ahead by at least that much.
     ahead_ns: dict[str, int] = defaultdict(int)
     for stream in streams:
-        lead_ns = stream.seen_ns - stream.heard_ns
-        if stream.heard_ns and lead_ns > _MIN_AHEAD_NS:
+        lead_ns = stream.seen_ns - stream.received_ns
+        if stream.received_ns and lead_ns > _MIN_AHEAD_NS:
             ahead_ns[stream.host] = max(lead_ns, ahead_ns[stream.host])
     unnamed = []
     for training in groups:
@@ -202,7 +202,7 @@ def _with_launches(ordered: list[Attempt]) -> list[Attempt]:
     return placed
 
 
-def _launchers(stream: Status) -> Iterator[Hashable]:
+def _launchers(stream: StreamStatus) -> Iterator[Hashable]:
     if stream.launch:
         yield "launch", stream.launch
     if stream.run:
@@ -213,7 +213,7 @@ def _launchers(stream: Status) -> Iterator[Hashable]:
         yield "torchrun", stream.host, stream.parent_pid
 
 
-def _with_imports(traced: list[Attempt], imported: list[Status]) -> list[Attempt]:
+def _with_imports(traced: list[Attempt], imported: list[StreamStatus]) -> list[Attempt]:
     """Adds each imported file to the attempt that `import` was given, whatever its times."""
     by_name = {attempt.name: attempt for attempt in traced}
     files_by_name = defaultdict(list)

@@ -15,7 +15,7 @@ from ticktrace_analysis.model import spans
 from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN, dictionary_codes, equals, numbers
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_schemas.rows import Array, Flag, groups
+from ticktrace_schemas.rows import Array, EventFlag, positions_by_key
 
 _SEGMENT_NS = 60e9
 _MIN_COLLECTIVES_IN_SEGMENT = 30
@@ -73,10 +73,10 @@ def estimate(rows: pa.Table) -> dict[str, Clock]:
     ends = starts + numbers(rows["duration_ns"])
     hosts = [
         _Host(names[clock], int(ranks[own].min()), starts[own].min(), ends[own].max())
-        for clock, own in groups(row_clocks).items()
+        for clock, own in positions_by_key(row_clocks).items()
     ]
     ids = spans.match_collectives(collectives)
-    for clock, own in groups(row_clocks[collective_rows]).items():
+    for clock, own in positions_by_key(row_clocks[collective_rows]).items():
         hosts[clock].set_collectives(ids[own], collectives["start"][own], collectives["end"][own])
     hosts.sort(key=lambda host: (not len(host.ids), host.lowest_rank))
     return _fit_all(hosts, ids.max() + 1)
@@ -97,7 +97,7 @@ def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
 
 def _synchronising_collectives(rows: pa.Table) -> tuple[Array, Array]:
     """The collectives that can be matched and that end on all ranks at once; and their rows."""
-    is_finished = numbers(rows["flags"]) & Flag.UNFINISHED == 0
+    is_finished = numbers(rows["flags"]) & EventFlag.UNFINISHED == 0
     span_rows = np.flatnonzero(equals(rows["kind"], "span") & is_finished)
     every = spans.read(rows.select(spans.COLUMNS).take(span_rows), CommunicationGroups())
     synchronises = (every["part"] == Part.COLLECTIVE) & (every["traits"] & Trait.SYNCHRONISES > 0)
@@ -109,7 +109,7 @@ def _synchronising_collectives(rows: pa.Table) -> tuple[Array, Array]:
 def _aligned(ns: Array, rows: pa.Table, prefix: str, clocks: dict[str, Clock]) -> Array:
     row_clocks, names = clock_names(rows, prefix)
     aligned = ns.copy()
-    for index, own in groups(row_clocks).items():
+    for index, own in positions_by_key(row_clocks).items():
         if names[index] in clocks:
             aligned[own] = clocks[names[index]].align(ns[own])
     return aligned

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ticktrace_analysis.model.arrays import dictionary_codes, max_by_key
 from ticktrace_analysis.model.parts import Part
-from ticktrace_schemas.rows import Array, groups
+from ticktrace_schemas.rows import Array, positions_by_key
 
 _MAX_GROUPS = 100_000
 _MIN_TRAFFIC = 0.01  # of a rank's busiest group: less is a loss or a norm, which all ranks share
@@ -104,10 +104,10 @@ class CommunicationGroups:
             merged = set_ids[np.isin(ranks, list(group.finished))]
             if len(merged):
                 set_ids[np.isin(set_ids, merged)] = merged.min()
-        return list(groups(set_ids).values())
+        return list(positions_by_key(set_ids).values())
 
     def _by_group(self, spans: Array) -> Iterator[tuple[CommunicationGroup, Array]]:
-        for group_id, indexes in groups(spans["group"]).items():
+        for group_id, indexes in positions_by_key(spans["group"]).items():
             if group_id >= 0:
                 yield self.all[group_id], spans.take(indexes)
 

@@ -18,8 +18,8 @@ from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait, classify
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_schemas.rows import NO_STEP, Array, Flag, join
-from ticktrace_schemas.status import OpenSpan, Status
+from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, concat_rows
+from ticktrace_schemas.status import OpenSpan, StreamStatus
 
 # The columns of the store that `History.add` needs.
 COLUMNS = [*spans.COLUMNS, "stream", "index", "host", "pid", "kind", "value"]
@@ -96,12 +96,12 @@ class History:
             self._add_spans(rows, trainers)
         self.evidence.add(rows)
 
-    def catch_up(self, trainers: Iterable[Status]) -> None:
+    def catch_up(self, trainers: Iterable[StreamStatus]) -> None:
         """Takes the steps that are open in these heartbeats, once all before them is added."""
         open_steps = []
         for stream in trainers:
             # Only a number that is no higher than the last can begin a pass.
-            if stream.ended or stream.step <= self.last_step.get(stream.rank, NO_STEP):
+            if stream.has_ended or stream.step <= self.last_step.get(stream.rank, NO_STEP):
                 open_steps += [
                     (stream.rank, span.start_ns, NEVER, span.step)
                     for span in self.open_spans(stream)
@@ -119,7 +119,7 @@ class History:
         elif len(self._undecided):
             below = min(below, int(self._undecided["step"].min()))
 
-        unsettled = join(self._unsettled)
+        unsettled = concat_rows(self._unsettled)
         step = unsettled["step"]
         due = unsettled.compress((step >= self._settled_below) & (step < below))
         stepless = unsettled.compress(step < 0)
@@ -138,9 +138,9 @@ class History:
             self._blocks = deque([StepTimes.join(self._blocks)])
         return self._blocks[0]
 
-    def open_spans(self, stream: Status) -> list[OpenSpan]:
+    def open_spans(self, stream: StreamStatus) -> list[OpenSpan]:
         """The spans of a stream's last heartbeat, or those that it left unfinished at its end."""
-        return self._unfinished.get(stream.rank, []) if stream.ended else stream.open_spans
+        return self._unfinished.get(stream.rank, []) if stream.has_ended else stream.open_spans
 
     def finished_below(self, last_steps: Iterable[int]) -> int:
         """A place below which ranks with these last steps have finished, also on their devices."""
@@ -159,7 +159,7 @@ class History:
         self.seen_from_start.update(numbers(rows["rank"])[is_first_event].tolist())
 
         is_span = equals(rows["kind"], "span") & is_of_trainer
-        is_unfinished = is_span & (numbers(rows["flags"]) & Flag.UNFINISHED > 0)
+        is_unfinished = is_span & (numbers(rows["flags"]) & EventFlag.UNFINISHED > 0)
         is_finished = is_span & ~is_unfinished
         if is_finished.any():
             self._add_finished(rows.filter(is_finished))
@@ -188,7 +188,7 @@ class History:
 
         counted = new.compress((part != Part.NONE) & ((part != Part.STEP) | is_numbered))
         if len(self._undecided):
-            counted = join([self._undecided, counted])
+            counted = concat_rows([self._undecided, counted])
         self._place_spans(counted, is_final=False)
 
     def _add_unfinished(self, rows: pa.Table) -> None:
@@ -231,7 +231,7 @@ class History:
         cells = Cells(step_spans, self._last_settled)
         self._last_settled |= cells.last_steps()
         adopted, later = cells.adopt(stepless)
-        due = join([due, adopted])
+        due = concat_rows([due, adopted])
         self.groups.note_use(due.compress(due["part"] >= Part.COLLECTIVE))
 
         ns_by_part = divide_steps(cells, due)

@@ -16,7 +16,7 @@ from ticktrace_analysis.model.rank_state import RankState
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.unevenness import MIN_UNEVEN_STEPS, Unevenness
 from ticktrace_schemas.rows import Array
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _MIN_HANG_NS = 10e9
 _USUAL_STEPS_IN_HANG = 5
@@ -47,7 +47,7 @@ class JobModel:
     # Its ranks and hosts.
 
     @cached_property
-    def trainers(self) -> dict[int, Status]:
+    def trainers(self) -> dict[int, StreamStatus]:
         """By rank, the last heartbeat of its trainer."""
         return self.attempt.trainers_by_rank()
 

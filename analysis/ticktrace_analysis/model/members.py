@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterator
 
 from ticktrace_analysis.model import trainings
 from ticktrace_analysis.model.trainings import Training
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _MAX_NEIGHBOURS = 8  # how many of the trainings that start before a stream are compared for it
 # A loader may record its first event just after its trainer has died.
 _MAX_ORPHAN_DELAY_NS = 10**9
 
 
-def add(known: list[Training], streams: list[Status]) -> list[Training]:
+def add(known: list[Training], streams: list[StreamStatus]) -> list[Training]:
     """Adds each stream to its training, and gives new trainings for those that have none.
 
     Such a training has not reached its first step, or counts no steps.
@@ -34,17 +34,17 @@ def add(known: list[Training], streams: list[Status]) -> list[Training]:
     return trainings.join(Training.joining(parts) for parts in ownerless.values())
 
 
-def _launch(stream: Status) -> Hashable:
+def _launch(stream: StreamStatus) -> Hashable:
     return stream.attempt, stream.launch, stream.run
 
 
-def _keys_of_trainer(trainer: Status) -> Iterator[Hashable]:
+def _keys_of_trainer(trainer: StreamStatus) -> Iterator[Hashable]:
     yield "process", trainer.host, trainer.pod, trainer.pid, trainer.run, trainer.launch
     yield "child of", trainer.host, trainer.pod, trainer.parent_pid, trainer.run, trainer.launch
     yield from _shared_keys(trainer)
 
 
-def _keys_of_member(stream: Status) -> Iterator[Hashable]:
+def _keys_of_member(stream: StreamStatus) -> Iterator[Hashable]:
     """The keys to look up, the surest first: a trainer's process, child, parent or sibling."""
     for kind in ("process", "child of"):
         for pid in (stream.pid, stream.parent_pid):
@@ -53,7 +53,7 @@ def _keys_of_member(stream: Status) -> Iterator[Hashable]:
     yield from _shared_keys(stream)
 
 
-def _shared_keys(stream: Status) -> Iterator[Hashable]:
+def _shared_keys(stream: StreamStatus) -> Iterator[Hashable]:
     yield "rank", _launch(stream), stream.host, stream.rank
     yield "host", _launch(stream), stream.host
     yield "name", _launch(stream)

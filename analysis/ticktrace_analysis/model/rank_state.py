@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.parts import PHASES, Part, classify
-from ticktrace_schemas.rows import Flag
-from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, Status
+from ticktrace_schemas.rows import EventFlag
+from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, StreamStatus
 
 SILENT_SECONDS = 30.0  # A rank without a heartbeat for so long is silent, whatever the others do.
 _MAX_SECONDS_BEHIND = 5.0  # Heartbeats come every second.
@@ -27,7 +27,7 @@ class Position(NamedTuple):
 class RankState:
     """A rank's trainer as of its last heartbeat."""
 
-    stream: Status
+    stream: StreamStatus
     _history: History
     _silence_seconds: Mapping[str, float]  # by stream
 
@@ -43,7 +43,7 @@ class RankState:
     @property
     def innermost_span(self) -> OpenSpan | None:
         """The span that its thread is in. A collective that runs beside the thread is not one."""
-        on_thread = [span for _, span in self._spans if not span.flags & Flag.RANGE]
+        on_thread = [span for _, span in self._spans if not span.flags & EventFlag.RANGE]
         return on_thread[-1] if on_thread else None
 
     @property
@@ -111,7 +111,7 @@ class RankState:
     @property
     def silence_seconds(self) -> float:
         """The time since its last heartbeat, or 0 once it has ended."""
-        return 0 if self.stream.ended else self._silence_seconds.get(self.stream.stream, 0)
+        return 0 if self.stream.has_ended else self._silence_seconds.get(self.stream.stream, 0)
 
     def is_silent(self, min_silence_seconds: float) -> bool:
         """Whether its heartbeats have stopped, given the shortest silence of any rank."""
@@ -147,7 +147,7 @@ class RankState:
             if span.name == STACK_SAMPLE:
                 continue
             part, _ = classify(span.category, span.name)
-            is_on_main_thread = span.tid == self.stream.pid and not span.flags & Flag.RANGE
+            is_on_main_thread = span.tid == self.stream.pid and not span.flags & EventFlag.RANGE
             if part != Part.NONE or is_on_main_thread:
                 spans.append((part, span))
         return spans

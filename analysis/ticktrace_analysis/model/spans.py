@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from ticktrace_analysis.model.arrays import dictionary_codes, map_texts, numbers
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import HCCL_PREFIX, Part, Trait, classify
-from ticktrace_schemas.rows import STEP_NS, Array, Flag
+from ticktrace_schemas.rows import STEP_NS_ARGUMENT, Array, EventFlag
 
 SPAN = np.dtype(
     [
@@ -28,14 +28,14 @@ SPAN = np.dtype(
 COLUMNS = ["rank", "tid", "category", "name", "start_ns", "duration_ns", "step", "args", "flags"]
 
 _HCCL_GROUP = r"^hcom_[A-Za-z]+_+(\d+)_\d+_\d+$"  # as in hcom_allReduce__GROUP_INDEX_ITERATION
-_STEP_LENGTH = rf'"{STEP_NS}":(?P<ns>\d{{1,18}})[,}}]'
+_STEP_LENGTH = rf'"{STEP_NS_ARGUMENT}":(?P<ns>\d{{1,18}})[,}}]'
 
 
 def read(rows: pa.Table, groups: CommunicationGroups) -> Array:
     """A `SPAN` for each of these rows of the store's table, which are all spans."""
     spans = np.zeros(len(rows), SPAN)
     spans["part"], spans["traits"] = _classify_rows(rows).T
-    spans["traits"][numbers(rows["flags"]) & Flag.RANGE > 0] |= Trait.RANGE
+    spans["traits"][numbers(rows["flags"]) & EventFlag.RANGE > 0] |= Trait.RANGE
     for column in ("rank", "tid", "step"):
         spans[column] = numbers(rows[column])
     spans["start"] = numbers(rows["start_ns"])

@@ -13,7 +13,7 @@ from operator import attrgetter
 import numpy as np
 
 from ticktrace_analysis.model.arrays import INT64_MAX
-from ticktrace_schemas.rows import NO_STEP, Array, join
+from ticktrace_schemas.rows import NO_STEP, Array, concat_rows
 
 NEVER = INT64_MAX  # the end of a step that is still open
 
@@ -73,7 +73,7 @@ class StepOrder:
         for column in ("rank", "start", "end", "step"):
             new[column] = spans[column]
         new["place"] = new["step"]
-        steps = join([known, new])
+        steps = concat_rows([known, new])
         order = np.lexsort((steps["start"], steps["rank"]))
         steps = steps.take(order)
         self._steps = steps

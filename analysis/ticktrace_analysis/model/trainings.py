@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import product, starmap
 from operator import attrgetter
 
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _SECOND_NS = 10**9
 _REPORT_LAG_NS = 5 * _SECOND_NS  # A running process lives on after its last heartbeat.
@@ -28,7 +28,7 @@ _by_start = attrgetter("start_ns")
 class Training:
     """Processes that belong together, as far as is known. Times are on their hosts' clocks."""
 
-    streams: list[Status]
+    streams: list[StreamStatus]
     ranks: set[int]
     world_size: int  # 0 if it is not known
     start_ns: int
@@ -36,7 +36,7 @@ class Training:
     is_guess: bool = False  # Some of them may belong to another training.
 
     @classmethod
-    def of(cls, stream: Status) -> "Training":
+    def of(cls, stream: StreamStatus) -> "Training":
         """The training that has this one process."""
         # A launcher's count of pods or tasks is no world size for a rank beyond it.
         world_size = stream.world_size if stream.rank < stream.world_size else 0
@@ -55,7 +55,7 @@ class Training:
         )
 
     @property
-    def first(self) -> Status:
+    def first(self) -> StreamStatus:
         """The stream whose hints stand for those of all."""
         return self.streams[0]
 
@@ -69,9 +69,9 @@ class Training:
         return self.start_ns <= other.end_ns and other.start_ns <= self.end_ns
 
 
-def _end_ns(stream: Status) -> int:
+def _end_ns(stream: StreamStatus) -> int:
     """The last moment at which a process may have been alive."""
-    return max(stream.seen_ns, stream.started_ns) + (0 if stream.ended else _REPORT_LAG_NS)
+    return max(stream.seen_ns, stream.started_ns) + (0 if stream.has_ended else _REPORT_LAG_NS)
 
 
 def join(parts: Iterable[Training]) -> list[Training]:

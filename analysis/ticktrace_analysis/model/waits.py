@@ -30,7 +30,7 @@ def open_collectives(groups: CommunicationGroups, states: dict[int, RankState]) 
     waits: dict[tuple[int, int], Wait] = {}  # by group and sequence number
     newest_open: dict[int, dict[int, int]] = defaultdict(dict)  # by group and rank
     for rank, state in states.items():
-        if state.stream.ended:
+        if state.stream.has_ended:
             continue
         for span in state.collectives:
             group_id, seq = groups.of_open_span(rank, span.args)

@@ -107,7 +107,7 @@ def _evidence_of_wait(wait: Wait) -> dict[str, Any]:
 def detect(job: JobModel) -> Iterator[Standstill]:
     """Yields the hang, if a running rank has made no progress for too long."""
     states = job.rank_states
-    running = [state for state in states.values() if not state.stream.ended]
+    running = [state for state in states.values() if not state.stream.has_ended]
     if not any(state.may_be_idle_for(job.hang_limit_ns) for state in running):
         return
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace._shared.request_file import ANSWER
+from ticktrace._shared.request_file import ANSWER_MARK
 from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.messages import Barriers, Flush
-from ticktrace_schemas.rows import Array, Kind
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.messages import BarrierTracker, Flush
+from ticktrace_schemas.rows import Array, EventKind
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper.requests.pace import Pace
+from ticktrace_shipper.requests.pace import PaceEstimator
 from ticktrace_transport.log import Log
 
 
@@ -26,12 +26,12 @@ class Follower:
 
     def __init__(self, log: Log, job: str) -> None:
         # By stream.
-        self.streams: dict[str, Status] = {}
-        self.paces: dict[str, Pace] = defaultdict(Pace)
+        self.streams: dict[str, StreamStatus] = {}
+        self.paces: dict[str, PaceEstimator] = defaultdict(PaceEstimator)
         self.answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
         self._job = job
-        self._barriers = defaultdict[int, Barriers](Barriers)  # by partition
+        self._barriers = defaultdict[int, BarrierTracker](BarrierTracker)  # by partition
         self._flushed_partitions: dict[str, set[int]] = defaultdict(set)  # by a flush's id
         ends = [bound.stop for bound in log.bounds(Topic.TIMELINE)]
         self._partition_count = len(ends)
@@ -60,25 +60,25 @@ class Follower:
         if isinstance(message, Flush) and self._barriers[partition].completes(message):
             self._flushed_partitions[message.id].add(partition)
         if isinstance(message, Batch) and message.job == self._job:
-            stream_ids = message.for_each_event(message.streams["id"])
+            stream_ids = message.per_event(message.streams["id"])
             self._note_progress(message, stream_ids)
             self._note_answers(message, stream_ids)
 
     def _note_progress(self, batch: Batch, stream_ids: Array) -> None:
-        steps = np.where(batch.events["kind"] == Kind.FLOW, rows.NO_STEP, batch.events["step"])
+        steps = np.where(batch.events["kind"] == EventKind.FLOW, rows.NO_STEP, batch.events["step"])
         newest_steps = {
             f"{stream_id:016x}": int(steps[positions].max())
-            for stream_id, positions in rows.groups(stream_ids).items()
+            for stream_id, positions in rows.positions_by_key(stream_ids).items()
         }
         for heartbeat in status.reports(batch):
-            status.merge(self.streams, [heartbeat])
+            status.merge_reports(self.streams, [heartbeat])
             step = max(heartbeat.step, newest_steps.get(heartbeat.stream, rows.NO_STEP))
-            self.paces[heartbeat.stream].see(heartbeat.seen_ns / 1e9, step)
+            self.paces[heartbeat.stream].observe(heartbeat.seen_ns / 1e9, step)
 
     def _note_answers(self, batch: Batch, stream_ids: Array) -> None:
         events = batch.events
-        for position in np.flatnonzero(events["kind"] == Kind.MARK).tolist():
-            if batch.strings[events["name"][position]] == ANSWER:
+        for position in np.flatnonzero(events["kind"] == EventKind.MARK).tolist():
+            if batch.strings[events["name"][position]] == ANSWER_MARK:
                 with suppress(ValueError):
                     answer = json.loads(batch.strings[events["args"][position]])
                     self.answers[f"{stream_ids[position]:016x}"].append(answer)

@@ -72,7 +72,7 @@ def recorded_steps(recording: CaptureSettings) -> selectors.Ranges:
     recorded = [
         (step, step) for step in numbers if request_file.action_at(recording, step) >= Action.RECORD
     ]
-    return selectors.parse(selectors.spell(recorded)) if recorded else []
+    return selectors.parse(selectors.format_ranges(recorded)) if recorded else []
 
 
 def _read_settings(flags: dict[str, Any]) -> CaptureSettings:

@@ -14,9 +14,9 @@ from ticktrace_cli.capture.options import CaptureOptions, recorded_steps
 from ticktrace_schemas import codec
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import CaptureRequest
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import Entry, Log
+from ticktrace_transport.log import Log, LogEntry
 
 _UNREADABLE = "unreadable"  # a state that no rank sends: its file could not be shipped
 _PROBLEMS = {
@@ -29,7 +29,7 @@ _PROBLEMS = {
 Answer = dict[str, Any]
 
 
-class PendingRequest:
+class RequestTracker:
     """Asks some processes for a capture, and follows their answers."""
 
     def __init__(
@@ -37,7 +37,7 @@ class PendingRequest:
         log: Log,
         follower: Follower,
         options: CaptureOptions,
-        targets: list[Status],
+        targets: list[StreamStatus],
         lead_seconds: float,
     ) -> None:
         """If the first step is ours to choose, it is one that all reach after `lead_seconds`."""
@@ -53,15 +53,15 @@ class PendingRequest:
         self._options = options
         self._id = uuid.uuid4().hex
         self._steps_when_asked = {each.stream: follower.paces[each.stream].step for each in targets}
-        self._by_rank: dict[int, list[Status]] = defaultdict(list)
+        self._by_rank: dict[int, list[StreamStatus]] = defaultdict(list)
         for stream in targets:
             self._by_rank[stream.rank].append(stream)
 
     def run(self) -> None:
         """Sends the request, waits for the answers, and calls off whatever is left of it."""
-        steps = selectors.spell(recorded_steps(self.recording))
+        steps = selectors.format_ranges(recorded_steps(self.recording))
         what = f"steps {steps}" if steps else "the next forward passes"
-        ranks = selectors.spell([(rank, rank) for rank in self._by_rank])
+        ranks = selectors.format_ranges([(rank, rank) for rank in self._by_rank])
         console.say(f"asking rank {ranks} for {what}")
         self._send(lifetime_ms=round(self._options.timeout_seconds * 1000))
         try:
@@ -91,7 +91,10 @@ class PendingRequest:
             problem = self._problem(self._last_answer(rank))
             if problem:
                 ranks_by_problem[problem].append((rank, rank))
-        return [f"rank {selectors.spell(ranks)}: {why}" for why, ranks in ranks_by_problem.items()]
+        return [
+            f"rank {selectors.format_ranges(ranks)}: {why}"
+            for why, ranks in ranks_by_problem.items()
+        ]
 
     def _problem(self, answer: Answer | None) -> str | None:
         if answer is None and self._steps_began_again:
@@ -110,15 +113,15 @@ class PendingRequest:
 
     def _send(self, lifetime_ms: int) -> None:
         streams = [stream.stream for stream in self.targets]
-        settings = json.dumps(self.recording.for_request())
+        settings = json.dumps(self.recording.to_request_values())
         request = CaptureRequest(self._id, self._options.job, streams, lifetime_ms, settings)
         (value,) = codec.encode(Topic.CONTROL, request)
-        self._log.append([Entry(Topic.CONTROL, 0, value, f"capture/{self._id}".encode())])
+        self._log.append([LogEntry(Topic.CONTROL, 0, value, f"capture/{self._id}".encode())])
 
     def _is_over(self) -> bool:
         return self.needs_later_steps or all(map(self._last_answer, self._by_rank))
 
-    def _answers(self, streams: list[Status]) -> list[Answer]:
+    def _answers(self, streams: list[StreamStatus]) -> list[Answer]:
         every = (answer for stream in streams for answer in self._follower.answers[stream.stream])
         return [answer for answer in every if answer.get("id") == self._id]
 
@@ -127,7 +130,7 @@ class PendingRequest:
         heartbeats = self._follower.streams
         answers = self._answers(self._by_rank[rank])
         files = [heartbeats.get(answer["stream"]) for answer in answers if answer.get("stream")]
-        if not all(file and file.ended for file in files):
+        if not all(file and file.has_ended for file in files):
             return None
         if any(file and file.state != "finished" for file in files):
             return {"state": _UNREADABLE}
@@ -136,6 +139,6 @@ class PendingRequest:
                 return answer
         # A rank's loaders and launchers never answer.
         answering = [stream for stream in self._by_rank[rank] if self._answers([stream])]
-        if all(heartbeats[stream.stream].ended for stream in answering or self._by_rank[rank]):
+        if all(heartbeats[stream.stream].has_ended for stream in answering or self._by_rank[rank]):
             return {"state": request_file.ENDED}
         return None

@@ -6,7 +6,7 @@ from ticktrace._shared import selectors
 from ticktrace_cli import console
 from ticktrace_cli.capture.follower import Follower
 from ticktrace_cli.capture.options import CaptureOptions, recorded_steps
-from ticktrace_cli.capture.request import PendingRequest
+from ticktrace_cli.capture.request import RequestTracker
 from ticktrace_cli.capture.targets import find_targets
 from ticktrace_cli.exporting import save_trace
 from ticktrace_cli.workers import claiming
@@ -34,7 +34,7 @@ def take(settings: Settings, options: CaptureOptions) -> None:
     ):
         targets = find_targets(follower, Traces(settings), options)
         for lead_seconds in _LEAD_SECONDS:
-            request = PendingRequest(log, follower, options, targets, lead_seconds)
+            request = RequestTracker(log, follower, options, targets, lead_seconds)
             request.run()
             if not request.needs_later_steps:
                 break
@@ -47,7 +47,7 @@ def take(settings: Settings, options: CaptureOptions) -> None:
         raise RetryLater("; ".join(problems))
 
 
-def _write(settings: Settings, options: CaptureOptions, request: PendingRequest) -> None:
+def _write(settings: Settings, options: CaptureOptions, request: RequestTracker) -> None:
     attempts = Traces(settings).attempts(options.job)
     job = next((each for each in attempts if request.targets[0].stream in each.streams), None)
     if not job:
@@ -63,7 +63,7 @@ def _write(settings: Settings, options: CaptureOptions, request: PendingRequest)
     margin_ns = until_ns - since_ns + _MARGIN_NS if steps else 0
     trace = job.trace(
         ranks=[stream.rank for stream in request.targets],
-        steps=selectors.spell(steps) or None,
+        steps=selectors.format_ranges(steps) or None,
         since=since_ns - margin_ns,
         until=until_ns + margin_ns,
         captures=captures,

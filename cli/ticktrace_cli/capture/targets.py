@@ -7,21 +7,21 @@ from ticktrace_cli.capture.follower import Follower
 from ticktrace_cli.capture.options import CaptureOptions
 from ticktrace_query import NotFound, Traces
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _MAX_SEARCH_SECONDS = 15.0
 _ROLL_CALL_SECONDS = 2.5  # Every shipper reports once a second.
 
 
-def find_targets(follower: Follower, traces: Traces, options: CaptureOptions) -> list[Status]:
+def find_targets(follower: Follower, traces: Traces, options: CaptureOptions) -> list[StreamStatus]:
     """Listens to the job until its ranks have reported, and if need be until one has stepped."""
     has_steps = bool(options.step_count or options.recording.steps)
     roles = ("trainer",) if has_steps else ("trainer", "worker")
     stored_streams = _streams_of_named_attempt(traces, options)
 
-    def running() -> list[Status]:
+    def running() -> list[StreamStatus]:
         """The processes of the latest attempt that has any."""
-        alive = (stream for stream in follower.streams.values() if not stream.ended)
+        alive = (stream for stream in follower.streams.values() if not stream.has_ended)
         for attempt in reversed(attempts(alive)):
             streams = [stream for stream in attempt.streams if stream.role in roles]
             if streams and _is_wanted(attempt, options.attempt, stored_streams):
@@ -66,7 +66,7 @@ def _is_wanted(attempt: Attempt, name: str | None, stored_streams: set[str]) -> 
     return name in (attempt.name, *attempt.aliases)
 
 
-def _check_ranks(streams: list[Status], named: selectors.Ranges) -> None:
+def _check_ranks(streams: list[StreamStatus], named: selectors.Ranges) -> None:
     """A named rank that does not run is an error; any other of the world gets a warning."""
     present = {stream.rank for stream in streams}
     world_size = max((stream.world_size for stream in streams), default=1)
@@ -80,8 +80,8 @@ def _check_ranks(streams: list[Status], named: selectors.Ranges) -> None:
     absent += [(max(first, past_present), last) for first, last in expected if last >= past_present]
     if not absent:
         return
-    problem = f"rank {selectors.spell(absent)} is not running"
+    problem = f"rank {selectors.format_ranges(absent)} is not running"
     if named or not present:
-        running = selectors.spell([(rank, rank) for rank in present]) or "none"
+        running = selectors.format_ranges([(rank, rank) for rank in present]) or "none"
         raise BadInput(f"{problem}; these are: {running}")
     console.warn([problem])

@@ -24,7 +24,7 @@ from ticktrace_store.reader import JobReader, Query
 from ticktrace_transport import tail
 from ticktrace_transport.flush import flush_and_wait, send_flush
 from ticktrace_transport.log import Log, MissingTopic
-from ticktrace_transport.stats import Stopped
+from ticktrace_transport.stats import WorkerStopped
 
 _SCRIPT = """
 import sys, ticktrace
@@ -147,7 +147,8 @@ class Doctor(ExitStack):
         if shipped.strip() == "True":
             with _failing_on_error(_ACLS):
                 if _raw_end_offsets(self._log) == self._offsets_at_start:
-                    cause = f"{rings.holder(folder)} has sent the probe to another log or prefix"
+                    shipper = rings.describe_shipper(folder)
+                    cause = f"{shipper} has sent the probe to another log or prefix"
                     raise HopFailed(cause, "stop it with SIGTERM, or choose another --ring-dir")
             notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
             return "; warning: ".join(["the probe is in the log", *notes])
@@ -155,12 +156,13 @@ class Doctor(ExitStack):
             if ring_folder.shipper_is_external():
                 fix = f"run `ticktrace ship --ring-dir {folder}`, or unset TICKTRACE_SHIPPER"
                 raise HopFailed(f"no shipper serves {folder}", fix)
-            cause = rings.last_words(folder) or "it says nothing"
+            cause = rings.last_log_line(folder) or "it says nothing"
             raise HopFailed(f"it does not start: {cause}", "run `ticktrace ship` to see why")
-        cause = rings.outage(folder)
+        cause = rings.outage_cause(folder)
+        shipper = rings.describe_shipper(folder)
         if cause:
-            raise HopFailed(cause, f"mend that, or stop {rings.holder(folder)} with SIGTERM")
-        cause = f"{rings.holder(folder)} has not shipped the probe in {self._seconds:g} s"
+            raise HopFailed(cause, f"mend that, or stop {shipper} with SIGTERM")
+        cause = f"{shipper} has not shipped the probe in {self._seconds:g} s"
         raise HopFailed(cause, "if it is stopped or hung, kill it; if it is catching up, wait")
 
     def _spool_warning(self) -> list[str]:
@@ -262,5 +264,5 @@ def _raw_end_offsets(log: Log) -> list[int]:
 def _failing_on_error(fix: str, place: str = "") -> Iterator[None]:
     try:
         yield
-    except (BadInput, RetryLater, Stopped, OSError, ValueError) as error:
+    except (BadInput, RetryLater, WorkerStopped, OSError, ValueError) as error:
         raise HopFailed(f"{place}{error}", fix) from None

@@ -18,7 +18,7 @@ from ticktrace_settings import log_choice, notation
 from ticktrace_settings.settings import Settings
 from ticktrace_transport import tail
 from ticktrace_transport.kafka_log import batches
-from ticktrace_transport.log import Entry, Log, Record
+from ticktrace_transport.log import Log, LogEntry, Record
 
 
 class Replayed(NamedTuple):
@@ -70,7 +70,7 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
     """Each letter once, though a worker that is killed before its commit writes one twice."""
     wanted = notation.ranges("--ids", ids)
     origins = set()
-    for record, letter in tail.messages(log, Topic.DEAD_LETTERS, [0]):
+    for record, letter in tail.read_to_end(log, Topic.DEAD_LETTERS, [0]):
         assert isinstance(letter, DeadLetter)
         origin = letter.topic, letter.partition, letter.offset
         if selectors.selects(wanted, record.offset) and origin not in origins:
@@ -80,7 +80,7 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
         raise BadInput(f"no dead letter has an id in {ids}")
 
 
-def _entries(log: Log, letter: DeadLetter) -> list[Entry]:
+def _entries(log: Log, letter: DeadLetter) -> list[LogEntry]:
     """The letter's records. Raises BadRecord if they would only come back as another letter."""
     if letter.topic not in (Topic.RAW, Topic.HALVES, Topic.TIMELINE):
         raise BadRecord(f"no worker reads a topic {letter.topic!r}")
@@ -92,4 +92,4 @@ def _entries(log: Log, letter: DeadLetter) -> list[Entry]:
         message = codec.decode(topic, value)
         if topic == Topic.RAW:
             Convert(*wiring.partition_counts(log)).process([Delivery(0, 0, 0, message)])
-    return [Entry(topic, letter.partition, value) for value in values]
+    return [LogEntry(topic, letter.partition, value) for value in values]

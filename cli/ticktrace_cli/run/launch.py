@@ -87,8 +87,8 @@ def _environment(settings: Settings, plan: TracePlan) -> dict[str, str]:
         environment["TICKTRACE_JOB"] = plan.job
     paths = HOOK_PATH, environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    environment[ring_folder.LAUNCHER_PYTHON] = sys.executable
-    environment[process_identity.RUN_ID] = plan.run_id
+    environment[ring_folder.LAUNCHER_PYTHON_VARIABLE] = sys.executable
+    environment[process_identity.RUN_ID_VARIABLE] = plan.run_id
     # Flows pair within a recorded name, so ranks that have a `run` each must not get one each.
     if not settings.brokers and not process_identity.is_named_by_launcher():
         environment["TICKTRACE_ATTEMPT"] = plan.run_id

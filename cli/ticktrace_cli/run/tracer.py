@@ -15,7 +15,13 @@ from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
 from ticktrace_settings.settings import Settings
-from ticktrace_shipper.folder import Backlog, holder, last_words, outage, ring_names
+from ticktrace_shipper.folder import (
+    Backlog,
+    describe_shipper,
+    last_log_line,
+    outage_cause,
+    ring_names,
+)
 from ticktrace_shipper.ring_file import RingFile
 
 NOT_STORED = "the trace is not stored: "
@@ -103,17 +109,16 @@ class _RingWatcher:
         backlog = Backlog(self._folder, self._spool)
         max_seconds = _MAX_SHIP_SECONDS_WITH_CAPTURE if backlog.captures else _MAX_SHIP_SECONDS
         began = time.monotonic()
-        while not backlog.shipped():
+        while not backlog.is_shipped():
             waited_seconds = time.monotonic() - began
-            cause = outage(self._folder) if waited_seconds >= _OUTAGE_SECONDS else None
+            cause = outage_cause(self._folder) if waited_seconds >= _OUTAGE_SECONDS else None
             if cause:
-                raise RetryLater(
-                    f"{cause}; {holder(self._folder)} keeps the events, and goes on trying"
-                )
+                shipper = describe_shipper(self._folder)
+                raise RetryLater(f"{cause}; {shipper} keeps the events, and goes on trying")
             if waited_seconds >= max_seconds:
                 raise RetryLater(
                     f"events are still in {self._folder} or {self._spool}, where the shipper"
-                    f" keeps trying; it last said: {last_words(self._folder) or 'nothing'}"
+                    f" keeps trying; it last said: {last_log_line(self._folder) or 'nothing'}"
                 )
             on_wait()
             self.poll()

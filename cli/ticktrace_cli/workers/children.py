@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 
 from ticktrace_cli import console
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_transport.stats import Stopped
+from ticktrace_transport.stats import WorkerStopped
 
 
 def fork(work: Callable[[], int], error_prefix: str = "") -> BaseProcess:
@@ -23,7 +23,7 @@ def fork(work: Callable[[], int], error_prefix: str = "") -> BaseProcess:
         threading.Thread(target=_die_with_parent, daemon=True).start()
         try:
             sys.exit(work())
-        except (BadInput, RetryLater, Stopped, OSError) as error:
+        except (BadInput, RetryLater, WorkerStopped, OSError) as error:
             console.say(f"{error_prefix}{error}")
             sys.exit(1)
 

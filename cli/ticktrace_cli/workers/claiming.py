@@ -81,10 +81,10 @@ class ClaimingSink:
                 claim = Claim(settings)
                 if claim.store == settings.store or not claim.is_in_force():
                     return claim.take(has_jobs=False)
-            if not self.stats.ready:
+            if not self.stats.is_ready:
                 console.say(f"{_why_taken(claim)}; until then this trace sink stands by")
-                self.stats.ready = True
-            self.stats.beat()
+                self.stats.is_ready = True
+            self.stats.mark_alive()
             if drain or stop.wait(_STANDBY_SECONDS):
                 return None
 

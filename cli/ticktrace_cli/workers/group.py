@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from ticktrace_schemas.metrics import Sample
-from ticktrace_transport.stats import Stats
+from ticktrace_transport.stats import WorkerStats
 
 
 class Runnable(Protocol):
     """A worker: the shipper, a processor or a sink."""
 
-    stats: Stats
+    stats: WorkerStats
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
         """Works until `stop` is set, or with `drain` until it has caught up; and then commits."""
@@ -30,7 +30,7 @@ class WorkerGroup:
         self._errors: list[BaseException] = []
         self._threads = [
             threading.Thread(
-                target=self._work, args=(worker, drain), name=worker.stats.stage, daemon=True
+                target=self._work, args=(worker, drain), name=worker.stats.stage_name, daemon=True
             )
             for worker in workers
         ]
@@ -51,7 +51,7 @@ class WorkerGroup:
     def limit_retries(self, seconds: float) -> None:
         """Makes the workers fail once the log or the store has been away for this long."""
         for worker in self.workers:
-            worker.stats.patience_seconds = seconds
+            worker.stats.max_retry_seconds = seconds
 
     def samples(self) -> Iterable[Sample]:
         """The metrics of all workers."""
@@ -59,11 +59,11 @@ class WorkerGroup:
 
     def is_ready(self) -> bool:
         """Whether every worker reaches the log and the store."""
-        return all(worker.stats.ready for worker in self.workers)
+        return all(worker.stats.is_ready for worker in self.workers)
 
     def is_healthy(self) -> bool:
         """Whether every worker's loop is turning."""
-        return not self._errors and all(worker.stats.healthy for worker in self.workers)
+        return not self._errors and all(worker.stats.is_healthy for worker in self.workers)
 
     def _work(self, worker: Runnable, drain: bool) -> None:
         try:

@@ -34,7 +34,7 @@ _SUFFIXES = {RollingFormat.CHROME: ".json.gz", RollingFormat.PERFETTO: ".pftrace
 
 def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
     """The worker that sends this host's rings to `raw`."""
-    from ticktrace_shipper.requests.desk import Sources
+    from ticktrace_shipper.requests.router import RequestSources
     from ticktrace_shipper.shipper import Shipper
 
     with suppress(ValueError, OSError):  # Each ring takes a descriptor.
@@ -46,7 +46,7 @@ def shipper(settings: Settings, exit_when_idle: bool = False) -> Runnable:
         settings.ring_dir,
         settings.spool,
         round(settings.spool_megabytes * 1e6),
-        Sources(settings.open_log, settings.profiler_config_dir, uses_dyno),
+        RequestSources(settings.open_log, settings.profiler_config_dir, uses_dyno),
         settings.host_seconds,
         exit_when_idle,
     )
@@ -65,7 +65,7 @@ def convert(settings: Settings) -> Worker:
     from ticktrace_processors.convert import Convert
 
     log = settings.open_log()
-    return Worker(log, Convert.stage, lambda: Convert(*partition_counts(log)))
+    return Worker(log, Convert.name, lambda: Convert(*partition_counts(log)))
 
 
 def pair(
@@ -75,13 +75,13 @@ def pair(
     max_halves: int = MAX_HALVES,
 ) -> Worker:
     """The worker that joins each flow's end to its start."""
-    from ticktrace_processors.pair import Limits, Pair
+    from ticktrace_processors.pair import Pair, PairLimits
 
     if not grace <= window < 1e9:
         raise BadInput(f"--window-seconds is {window}, expected at least --grace-seconds, {grace}")
     log = settings.open_log()
-    limits = Limits(grace, window, max_halves, bool(settings.brokers))
-    return Worker(log, Pair.stage, lambda: Pair(*partition_counts(log), limits))
+    limits = PairLimits(grace, window, max_halves, bool(settings.brokers))
+    return Worker(log, Pair.name, lambda: Pair(*partition_counts(log), limits))
 
 
 def partition_counts(log: Log) -> tuple[int, int, int]:
@@ -103,7 +103,7 @@ def trace_sink(
     rolling = Rolling(_SUFFIXES.get(files), roll, roll_bytes)
     retention_seconds = notation.age_ns("--retention", retention) / 1e9 if retention else 0
     log = settings.open_log()
-    return Worker(log, TraceSink.stage, lambda: TraceSink(store, rolling, retention_seconds))
+    return Worker(log, TraceSink.name, lambda: TraceSink(store, rolling, retention_seconds))
 
 
 def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runnable:
@@ -112,4 +112,4 @@ def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runn
 
     if shard >= shards:
         raise BadInput(f"--shard is {shard}, expected less than --shards, {shards}")
-    return Worker(settings.open_log(), PrometheusSink.stage, lambda: PrometheusSink(shard, shards))
+    return Worker(settings.open_log(), PrometheusSink.name, lambda: PrometheusSink(shard, shards))

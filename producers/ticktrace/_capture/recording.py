@@ -120,7 +120,9 @@ class ProfilerRecording:
                 raise OSError(f"{folder} has no room for its {size:,} bytes; capture fewer steps")
             packed.seek(0)
             try:
-                with open(ring_folder.create(folder, f"{stream_id}.new", os.O_EXCL), "wb") as file:
+                with open(
+                    ring_folder.open_private(folder, f"{stream_id}.new", os.O_EXCL), "wb"
+                ) as file:
                     shutil.copyfileobj(packed, file)
                 os.rename(f"{folder}/{stream_id}.new", f"{folder}/{stream_id}.capture")
             finally:

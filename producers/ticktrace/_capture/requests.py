@@ -136,7 +136,7 @@ class _RequestedCapture(BaseCapture):
             self._answer(state, **args)
 
     def _answer(self, state: str, **args: object) -> None:
-        mark(request_file.ANSWER, "ticktrace", id=self.request_id, state=state, **args)
+        mark(request_file.ANSWER_MARK, "ticktrace", id=self.request_id, state=state, **args)
 
 
 skip_loaded_code()

@@ -208,13 +208,13 @@ class CaptureSettings:
         settings._apply_rules(on_notice)
         return settings
 
-    def for_request(self) -> dict[str, object]:
+    def to_request_values(self) -> dict[str, object]:
         """Return the settings that differ from the defaults, as JSON values that `read` takes."""
         defaults = vars(CaptureSettings())
         values = {name: value for name, value in vars(self).items() if value != defaults[name]}
         for name in ("ranks", "steps"):
             if name in values:
-                values[name] = selectors.spell(values[name])
+                values[name] = selectors.format_ranges(values[name])
         if isinstance(self.schedule, Schedule):
             values["schedule"] = self.schedule._asdict()
         return {name: value for name, value in values.items() if name not in NOT_IN_REQUESTS}

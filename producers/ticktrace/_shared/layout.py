@@ -25,7 +25,7 @@ STEP = 11  # the step in progress, or NO_STEP
 ROLE = 12
 STATE = 13
 NAMES_SIZE = 14  # bytes used in the names table
-FLUSH_ASKED = 15  # the token of the latest `flush()`
+FLUSH_REQUESTED = 15  # the token of the latest `flush()`
 DETAIL = 21  # a bit for each of HOST_SAMPLES that a capture wants more often
 
 # The shipper writes these.
@@ -52,14 +52,14 @@ SLOT_TEXT_SIZE = 192
 NAMES_CAPACITY = 256 << 10
 
 # Counts of records.
-ANCHORS = 2048
-SLOTS = 512
+ANCHOR_COUNT = 2048
+SLOT_COUNT = 512
 SLOTS_KEPT_FROM_RANGES = 64
 
 # Where each part of the file begins. The text follows the events.
 ANCHORS_AT = HEADER_SIZE
-SLOTS_AT = ANCHORS_AT + ANCHORS * ANCHOR.size
-NAMES_AT = SLOTS_AT + SLOTS * SLOT_SIZE
+SLOTS_AT = ANCHORS_AT + ANCHOR_COUNT * ANCHOR.size
+NAMES_AT = SLOTS_AT + SLOT_COUNT * SLOT_SIZE
 EVENTS_AT = NAMES_AT + NAMES_CAPACITY
 
 UINT32_MASK = 0xFFFFFFFF  # Text offsets and thread ids are stored in 32 bits.

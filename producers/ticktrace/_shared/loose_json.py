@@ -12,7 +12,7 @@ import json
 import re
 from typing import Any, Callable, NamedTuple
 
-LOOKAHEAD = 1 << 18
+LOOKAHEAD_CHARACTERS = 1 << 18
 """How many characters are searched for the end of a string that has unescaped quotes."""
 
 # The standard library counts the lines before each fault, so it is first shown only a little text.
@@ -56,16 +56,16 @@ _HINT_OF_PATH = re.compile(r"\\(?:[bfnrt][\w -]+\.py\(|(?<=[C-Z]:\\)[bfnrt])")
 
 
 class NotJson(ValueError):
-    """The text has a fault that cannot be mended. `at` is its position in the text."""
+    """The text has a fault that cannot be mended. `position` is its position in the text."""
 
     def __init__(self, cause: str, position: int) -> None:
         super().__init__(f"character {position}: {cause}")
         self.cause = cause
-        self.at = position
+        self.position = position
 
 
-class EndlessString(NotJson):
-    """The text ends inside a string. `at` is where that string begins."""
+class UnterminatedString(NotJson):
+    """The text ends inside a string. `position` is where that string begins."""
 
     def __init__(self, position: int) -> None:
         super().__init__("a string has no end", position)
@@ -102,7 +102,8 @@ class Decoder:
     def decode(self, text: str, start: int = 0, closer: str = "]") -> Decoded:
         """Decode the value at `start`, in an object or array that `closer` will close.
 
-        Raises NotJson. A result or a fault within LOOKAHEAD of the end may change with more text.
+        Raises NotJson. More text may change a result or a fault that lies within
+        LOOKAHEAD_CHARACTERS of the end.
         """
         start = _skip_space(text, start)
         if text.startswith('"', start):
@@ -119,7 +120,7 @@ class Decoder:
             return self._container(text, start, "]")
         raise NotJson("expected a value", start)
 
-    def small(self, text: str, start: int) -> Decoded | None:
+    def decode_small(self, text: str, start: int) -> Decoded | None:
         """Decode the object or array at `start`, if it is sound and has a few kB at most."""
         try:
             value, length = self._strict.raw_decode(text[start : start + _WINDOW_CHARACTERS])
@@ -127,13 +128,13 @@ class Decoder:
             return None
         return Decoded(value, start + length, [])
 
-    def key(self, text: str, start: int) -> Decoded:
+    def decode_key(self, text: str, start: int) -> Decoded:
         """Decode an object's key. It may have bare backslashes, but no bare quotes."""
         quoted = _STRING.match(text, start)
         if quoted:
             return self._unescaped(text, start, quoted.end())
         if text.startswith('"', start):
-            raise EndlessString(start)
+            raise UnterminatedString(start)
         raise NotJson("expected a key in double quotes", start)
 
     def _sound(self, text: str, start: int) -> Decoded | None:
@@ -162,7 +163,7 @@ class Decoder:
         position = _skip_space(text, start + 1)
         while not text.startswith(closer, position):
             if is_object:
-                key = self.key(text, position)
+                key = self.decode_key(text, position)
                 keys.append(key.value)
                 mended += key.mended
                 position = _skip_separator(":", text, key.end)
@@ -183,7 +184,7 @@ class Decoder:
             return _as_written(text, start, end)
         if quoted:  # The string is sound, and the fault is in what follows it.
             return self._unescaped(text, start, quoted.end())
-        raise EndlessString(start)
+        raise UnterminatedString(start)
 
     def _unescaped(self, text: str, start: int, end: int) -> Decoded:
         """Decode a string whose end is known. One bad escape makes all its backslashes literal."""
@@ -214,7 +215,7 @@ def _end_of_pasted_string(text: str, start: int, closer: str) -> int | None:
     first_end = None
     quotes = 0
     open_braces = 0
-    for landmark in _LANDMARK.finditer(text, start + 1, start + LOOKAHEAD):
+    for landmark in _LANDMARK.finditer(text, start + 1, start + LOOKAHEAD_CHARACTERS):
         end = landmark.end()
         if landmark["next_event"] or (landmark["event_key"] and not open_braces):
             break

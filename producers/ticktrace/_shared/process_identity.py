@@ -8,7 +8,7 @@ import sys
 from ticktrace._shared.text import as_name
 from ticktrace._shared.warn import warn_once
 
-RUN_ID = "_TICKTRACE_RUN"  # `ticktrace run` sets it anew each time.
+RUN_ID_VARIABLE = "_TICKTRACE_RUN"  # `ticktrace run` sets it anew each time.
 
 # In each list, the first variable that is set wins.
 _JOB_VARIABLES = ("TICKTRACE_JOB", "SLURM_JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
@@ -37,7 +37,7 @@ _MAX_DIGITS = 9
 _LOOPBACK_ADDRESSES = ("localhost", "::1", "[::1]", "0.0.0.0")
 
 
-def give(values: dict[str, object]) -> None:
+def set_overrides(values: dict[str, object]) -> None:
     """Override fields of the identity, in this process and in those that it starts.
 
     The overrides are kept in the environment, each beside the value that it replaces. A child to
@@ -68,11 +68,11 @@ def identity() -> dict[str, object]:
     return fields
 
 
-def hints() -> dict[str, object]:
+def grouping_hints() -> dict[str, object]:
     """Return the facts that suggest which other processes this one trains with."""
     return {
         "launch": _launch_name(),
-        "run": _first_text(RUN_ID),
+        "run": _first_text(RUN_ID_VARIABLE),
         "scheduler_step": _first_text("SLURM_STEP_ID"),
         "rendezvous": _rendezvous(),
         "parent_pid": os.getppid(),
@@ -80,7 +80,7 @@ def hints() -> dict[str, object]:
     }
 
 
-def take_group_rank(rank: int, world_size: int) -> bool:
+def adopt_group_rank(rank: int, world_size: int) -> bool:
     """Adopt this process's rank in the default process group, and return whether it was adopted.
 
     It wins over a launcher's variables, which may count pods or tasks, but not over the user.
@@ -94,7 +94,7 @@ def take_group_rank(rank: int, world_size: int) -> bool:
     # A library may make a group of one in each rank, for its own use.
     if _first_text("RANK") and (agrees or world_size == 1):
         return False
-    give({"rank": rank, "world_size": world_size})
+    set_overrides({"rank": rank, "world_size": world_size})
     os.environ[_RANK_SOURCE_VARIABLE] = "group"
     return True
 
@@ -143,7 +143,7 @@ def _attempt_name() -> str:
 
 def _launch_name() -> str:
     """Return the name that all ranks and all restarts share, unless `run` has made it up."""
-    run_id = _first_text(RUN_ID)
+    run_id = _first_text(RUN_ID_VARIABLE)
     attempt = _override("attempt", _attempt_name()) or _first_text("TICKTRACE_ATTEMPT")
     if attempt and attempt != run_id:
         return attempt

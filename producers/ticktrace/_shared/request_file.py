@@ -11,7 +11,7 @@ from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace._shared.schedules import Action
 
 FORMAT_VERSION = 1
-ANSWER = "capture request"  # the name of the marks
+ANSWER_MARK = "capture request"  # the name of the marks
 
 # The `state` of an answer.
 SAVED = "saved"  # One recording is saved, and more may follow.

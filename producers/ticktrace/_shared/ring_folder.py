@@ -19,7 +19,7 @@ SHIPPER_LOG = "shipper.log"
 SHIPPER_OUTAGE = "shipper.outage"
 
 # `ticktrace run` names its own Python here, which has the command. The job's Python may lack it.
-LAUNCHER_PYTHON = "_TICKTRACE_PYTHON"
+LAUNCHER_PYTHON_VARIABLE = "_TICKTRACE_PYTHON"
 
 _CLAIM_EXPIRY_SECONDS = 10
 _HASH_DIGITS = 16  # at the end of a default folder's name
@@ -42,7 +42,7 @@ def default_spool(ring_folder: str) -> str:
     return _user_folder("/var/tmp", ring_folder)
 
 
-def local_log_homes(data_dir: str) -> list[str]:
+def local_log_folders(data_dir: str) -> list[str]:
     """Return where this host may keep the embedded log of a data folder that hosts share.
 
     The first place is on disk. The second is in memory, since a host may have no disk.
@@ -89,7 +89,7 @@ def prepare(folder: str) -> None:
             raise PermissionError(f"{folder} belongs to another user; choose another folder")
 
 
-def create(folder: str, name: str, flags: int = 0) -> int:
+def open_private(folder: str, name: str, flags: int = 0) -> int:
     """Open or create a file in the folder, and return its descriptor.
 
     The file is private to the user, and to those who could replace it anyway.
@@ -114,7 +114,7 @@ def shipper_is_external() -> bool:
 
 def has_shipper(folder: str) -> bool:
     """Whether a shipper holds the folder's lock now."""
-    fd = create(folder, SHIPPER_LOCK)
+    fd = open_private(folder, SHIPPER_LOCK)
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
         fcntl.flock(fd, fcntl.LOCK_UN)  # Closing is not enough if another thread has just forked.
@@ -149,7 +149,7 @@ def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
         os.unlink(os.path.join(folder, SHIPPER_OUTAGE))
     variables = dict(environment, TICKTRACE_RING_DIR=folder, TICKTRACE_DISABLE="1")
     variables.pop("TICKTRACE_METRICS_PORT", None)
-    log = create(folder, SHIPPER_LOG, os.O_APPEND)
+    log = open_private(folder, SHIPPER_LOG, os.O_APPEND)
     try:
         # The new session and the closed descriptors keep the shipper from holding the job's pipes.
         subprocess.run(
@@ -173,7 +173,7 @@ def _claim_start(folder: str) -> bool:
     """
     claim = os.path.join(folder, SHIPPER_STARTING)
     try:
-        os.close(create(folder, SHIPPER_STARTING, os.O_EXCL))
+        os.close(open_private(folder, SHIPPER_STARTING, os.O_EXCL))
     except FileExistsError:
         try:
             if abs(time.time() - os.stat(claim).st_mtime) < _CLAIM_EXPIRY_SECONDS:
@@ -191,7 +191,7 @@ def _find_command() -> list[str]:
 
     if sys.executable and find_spec("ticktrace_cli"):
         return [sys.executable, "-m", "ticktrace_cli"]
-    launcher = os.environ.get(LAUNCHER_PYTHON)
+    launcher = os.environ.get(LAUNCHER_PYTHON_VARIABLE)
     if launcher:
         return [launcher, "-m", "ticktrace_cli"]
     program = which("ticktrace")

@@ -34,7 +34,7 @@ def from_value(value: object) -> Ranges:
     return [bounds for item in items for bounds in parse(as_name(item))]
 
 
-def spell(ranges: Ranges) -> str:
+def format_ranges(ranges: Ranges) -> str:
     """Write ranges as text that `parse` reads, in order and with neighbours joined."""
     joined: Ranges = []
     for first, last in sorted(ranges):

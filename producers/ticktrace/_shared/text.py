@@ -25,7 +25,7 @@ class _TooLargeError(Exception):
     """A value's JSON is longer than the room that is left for it."""
 
 
-def clean(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Replace lone surrogates, which UTF-8 cannot hold, with their `\\udXXX` spelling."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
@@ -37,7 +37,7 @@ def as_name(value: object) -> str:
     except Exception as error:
         raise_if_from_handler(error)
         text = f"<{type(value).__name__}>"
-    return clean(text[:MAX_NAME_CHARACTERS])
+    return escape_surrogates(text[:MAX_NAME_CHARACTERS])
 
 
 def encode_args(args: dict[str, object]) -> bytes:
@@ -111,4 +111,4 @@ def _encode_members(members: Iterable[tuple[str, object]], room: int, depth: int
 
 
 def _quote(text: str) -> str:
-    return '"' + clean(text).translate(_ESCAPES) + '"'
+    return '"' + escape_surrogates(text).translate(_ESCAPES) + '"'

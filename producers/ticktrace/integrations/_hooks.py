@@ -12,7 +12,7 @@ from ticktrace._imports import when_imported
 from ticktrace._shared.warn import report_fault, warn_once
 
 # The hooks that TICKTRACE_HOOKS_OFF can name.
-NAMES = (
+HOOK_NAMES = (
     "data",
     "forward",
     "backward",
@@ -133,8 +133,8 @@ def _undo_down_to(outer_count: int) -> None:
 
 def _switched_off() -> set[str]:
     names = hooks_off()
-    unknown = sorted(names - {"all", *NAMES})
+    unknown = sorted(names - {"all", *HOOK_NAMES})
     if unknown:
-        expected = f"expected all, or some of {', '.join(NAMES)}"
+        expected = f"expected all, or some of {', '.join(HOOK_NAMES)}"
         warn_once("hooks off", f"TICKTRACE_HOOKS_OFF has {unknown[0]!r}, {expected}")
-    return set(NAMES) if "all" in names else names
+    return set(HOOK_NAMES) if "all" in names else names

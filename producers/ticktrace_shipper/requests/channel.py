@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 from ticktrace._shared import layout, ring_folder
 from ticktrace._shared.request_file import FORMAT_VERSION
-from ticktrace_shipper.requests.pace import Pace
+from ticktrace_shipper.requests.pace import PaceEstimator
 from ticktrace_shipper.ring_file import RingFile
 
 _MAX_REQUESTS = 16  # The file lists only the newest.
@@ -28,13 +28,13 @@ class RequestChannel:
     def __init__(self, ring: RingFile) -> None:
         self.ring = ring
         self.rank: int = ring.identity["rank"]
-        self.pace = Pace()
+        self.pace = PaceEstimator()
         self._requests: dict[str, PendingRequest] = {}  # by id, oldest first
 
     def observe_pace(self) -> None:
         """Tells `pace` which step the process has reached."""
         step = max(self.ring.header[layout.STEP], self.ring.last_step())
-        self.pace.see(time.monotonic(), step)
+        self.pace.observe(time.monotonic(), step)
 
     def post(self, request: PendingRequest) -> None:
         """Adds a request to the file, and tells the process to read that. Raises OSError.
@@ -53,7 +53,7 @@ class RequestChannel:
     def _write_file(self) -> None:
         requests = [asdict(request) for request in self._requests.values()]
         unfinished = self.ring.path.with_suffix(".new")
-        fd = ring_folder.create(str(unfinished.parent), unfinished.name, os.O_TRUNC)
+        fd = ring_folder.open_private(str(unfinished.parent), unfinished.name, os.O_TRUNC)
         with open(fd, "w") as file:
             json.dump({"version": FORMAT_VERSION, "requests": requests}, file)
         unfinished.replace(self.ring.path.with_suffix(".requests"))

@@ -41,13 +41,13 @@ class ConfigFileSource:
     def poll(self, trainers: Sequence[RequestChannel]) -> None:
         """Posts the file's request to each selected trainer that has not had it yet."""
         self._read_if_changed()
-        self._considered_streams &= {trainer.ring.stream for trainer in trainers}
+        self._considered_streams &= {trainer.ring.stream_id for trainer in trainers}
         if not self._request:
             return
         for trainer in trainers:
-            if trainer.ring.stream in self._considered_streams:
+            if trainer.ring.stream_id in self._considered_streams:
                 continue
-            self._considered_streams.add(trainer.ring.stream)
+            self._considered_streams.add(trainer.ring.stream_id)
             if selectors.selects(self._ranks, trainer.rank) and self._claim(self._request, trainer):
                 trainer.post(self._request)
 
@@ -101,7 +101,7 @@ class ConfigFileSource:
         self._request = PendingRequest(
             id=_digest(b"%d %s" % (written_ns, content)),
             expires_ns=written_ns + _REQUEST_LIFETIME_NS,
-            settings=settings.for_request(),
+            settings=settings.to_request_values(),
         )
 
     def _claim(self, request: PendingRequest, trainer: RequestChannel) -> bool:

@@ -76,17 +76,17 @@ class DynoSource:
                 _post_request(text, trainers)
 
     def _poll_sockets(self, trainers: Sequence[RequestChannel]) -> None:
-        for ended_stream in self._clients.keys() - {trainer.ring.stream for trainer in trainers}:
+        for ended_stream in self._clients.keys() - {trainer.ring.stream_id for trainer in trainers}:
             self._clients.pop(ended_stream).close()
         for trainer in trainers:
-            if trainer.ring.stream not in self._clients:
-                self._clients[trainer.ring.stream] = _DynologClient(trainer.ring.identity["pid"])
-            self._clients[trainer.ring.stream].ask()
+            if trainer.ring.stream_id not in self._clients:
+                self._clients[trainer.ring.stream_id] = _DynologClient(trainer.ring.identity["pid"])
+            self._clients[trainer.ring.stream_id].ask()
         # All the answers are read together, so that the ranks get the same first step.
         time.sleep(_ANSWER_SECONDS)
         trainers_by_text: dict[str, list[RequestChannel]] = {}
         for trainer in trainers:
-            for text in self._clients[trainer.ring.stream].answers():
+            for text in self._clients[trainer.ring.stream_id].answers():
                 trainers_by_text.setdefault(text, []).append(trainer)
         for text, addressees in trainers_by_text.items():
             _post_request(text, addressees)
@@ -109,7 +109,7 @@ def _post_request(text: str, trainers: Sequence[RequestChannel]) -> None:
     request = PendingRequest(
         id=uuid.uuid4().hex,
         expires_ns=time.time_ns() + _REQUEST_LIFETIME_NS,
-        settings=settings.for_request(),
+        settings=settings.to_request_values(),
     )
     for trainer in trainers:
         if selectors.selects(settings.ranks, trainer.rank):

@@ -17,14 +17,14 @@ class _StepObservation(NamedTuple):
     step: int
 
 
-class Pace:
+class PaceEstimator:
     """Estimates how fast one trainer goes through its steps. Times are seconds on any one clock."""
 
     def __init__(self) -> None:
         self.step = -1  # the last one that it was seen in
         self._observations: deque[_StepObservation] = deque(maxlen=_MAX_OBSERVATIONS)
 
-    def see(self, seconds: float, step: int) -> None:
+    def observe(self, seconds: float, step: int) -> None:
         """Notes the trainer's step at a time. A step below 0 means that it is between two."""
         if step >= 0:
             self.step = step

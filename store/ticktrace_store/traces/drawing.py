@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ticktrace_schemas.rows import NO_STEP, Array, Flag, Kind
+from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, EventKind
 from ticktrace_store.traces import arguments, lanes
 from ticktrace_store.traces.events import SortedEvents, ThreadRows
 from ticktrace_store.traces.trace import Trace
@@ -77,9 +77,9 @@ class Drawing:
         category_codes, self.categories = events.text_column("category")
         args_codes, self.args = events.text_column("args")
 
-        is_span = events.kind == Kind.SPAN
-        is_point = events.kind >= Kind.FLOW_START
-        is_counter = (events.kind == Kind.COUNTER) & np.isfinite(events.value)
+        is_span = events.kind == EventKind.SPAN
+        is_point = events.kind >= EventKind.FLOW_START
+        is_counter = (events.kind == EventKind.COUNTER) & np.isfinite(events.value)
         self._loss_places: dict[str, _MarkPlace] = {}  # by stream
         tracks, is_outside_spans = self._assign_tracks(events, threads, is_span, is_point)
         # A flow point that is in no span is also drawn as a mark, to which it can attach.
@@ -93,7 +93,7 @@ class Drawing:
         # At equal times a viewer keeps the file's order: slices, then starts, then ends.
         points = np.flatnonzero(is_point)
         points = points[np.argsort(events.kind[points], kind="stable")]
-        is_end = events.kind == Kind.FLOW_END
+        is_end = events.kind == EventKind.FLOW_END
         self.flow_points = DrawnItems(common | values | {"is_end": is_end}).take(points)
 
         slices = np.flatnonzero(is_slice)
@@ -118,7 +118,7 @@ class Drawing:
 
         Returns each event's track, and which events are flow points that are in no span.
         """
-        is_range = (events.flags & Flag.RANGE) > 0
+        is_range = (events.flags & EventFlag.RANGE) > 0
         tracks = np.zeros(len(events.ns), np.int64)
         is_outside_spans = np.zeros(len(events.ns), bool)
         for rows, thread in threads:
@@ -141,15 +141,19 @@ class Drawing:
         """
         kinds = events.kind[slices]
         steps = events.step[slices]
-        is_unfinished = ((events.flags[slices] & Flag.UNFINISHED) > 0) & (kinds == Kind.SPAN)
-        is_point = kinds >= Kind.FLOW_START
+        is_unfinished = ((events.flags[slices] & EventFlag.UNFINISHED) > 0) & (
+            kinds == EventKind.SPAN
+        )
+        is_point = kinds >= EventKind.FLOW_START
         args_codes[is_point] = self._add_args("{}")
         steps[is_point] = NO_STEP
 
         text_needs_reencoding = np.array(list(map(arguments.needs_reencoding, self.args)))
-        needs_merge = text_needs_reencoding[args_codes] | (kinds == Kind.COUNTER)
+        needs_merge = text_needs_reencoding[args_codes] | (kinds == EventKind.COUNTER)
         for i in np.flatnonzero(needs_merge).tolist():
-            if kinds[i] == Kind.COUNTER:  # A graph cannot show NaN or infinity, nor JSON hold it.
+            if (
+                kinds[i] == EventKind.COUNTER
+            ):  # A graph cannot show NaN or infinity, nor JSON hold it.
                 text = f'{{"value":"{json.dumps(events.value[slices[i]])}"}}'
             else:
                 text = self.args[args_codes[i]]

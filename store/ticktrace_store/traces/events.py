@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ticktrace_schemas.batch import Strings
-from ticktrace_schemas.rows import KIND_NAMES, Array, Kind
+from ticktrace_schemas.batch import StringTable
+from ticktrace_schemas.rows import KIND_NAMES, Array, EventKind
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import ThreadInfo
 
@@ -32,8 +32,8 @@ class SortedEvents:
         self._capture_owners = _capture_owners(trace)
         kind_codes, kind_names = self._dictionary_column("kind")
         row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8)[kind_codes]
-        plain_rows = np.flatnonzero(row_kinds <= Kind.PROBE)
-        flow_rows = np.flatnonzero(row_kinds == Kind.FLOW)
+        plain_rows = np.flatnonzero(row_kinds <= EventKind.PROBE)
+        flow_rows = np.flatnonzero(row_kinds == EventKind.FLOW)
 
         # Until they are sorted, the plain events come first, then all starts, and then all ends.
         source_rows = np.r_[plain_rows, flow_rows, flow_rows]
@@ -44,7 +44,10 @@ class SortedEvents:
         duration = self._number_column("duration_ns")[source_rows]
         value = self._number_column("value")[source_rows]
         ns[flow_ends] += duration[flow_ends]
-        for points, point_kind in ((flow_starts, Kind.FLOW_START), (flow_ends, Kind.FLOW_END)):
+        for points, point_kind in (
+            (flow_starts, EventKind.FLOW_START),
+            (flow_ends, EventKind.FLOW_END),
+        ):
             kind[points] = point_kind
             duration[points] = -1  # A point sorts after whatever starts at the same time.
             value[points] = np.arange(1, len(flow_rows) + 1)
@@ -74,7 +77,7 @@ class SortedEvents:
         stops = np.r_[starts[1:], event_count]
         # One event describes each thread: its first that is not a flow's start, if it has one. A
         # flow's start knows less about its thread than the thread's own events do.
-        candidates = np.r_[np.flatnonzero(self.kind != Kind.FLOW_START), event_count]
+        candidates = np.r_[np.flatnonzero(self.kind != EventKind.FLOW_START), event_count]
         first_candidates = candidates[np.searchsorted(candidates, starts)]
         samples = np.where(first_candidates < stops, first_candidates, starts)
 
@@ -82,7 +85,7 @@ class SortedEvents:
         rows = self._rows.select(columns).take(self._source_rows[samples]).to_pylist()
         ranges = pairwise([*starts.tolist(), event_count])
         for (start, stop), row, kind in zip(ranges, rows, self.kind[samples], strict=True):
-            if kind == Kind.FLOW_START:
+            if kind == EventKind.FLOW_START:
                 for name in _PEER_COLUMNS:
                     row[name] = row[f"peer_{name}"]
             row["stream"] = self._drawn_stream(row["stream"])
@@ -94,7 +97,7 @@ class SortedEvents:
 
     def _number_threads(self, source_rows: Array, flow_starts: slice) -> Array:
         """Returns each event's thread, numbered in order of rank, stream, pid and tid."""
-        stream_numbers = Strings()
+        stream_numbers = StringTable()
 
         def key_column(name: str) -> Array:
             if not name.endswith("stream"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 _DRAWN_KINDS = ["span", "mark", "counter", "probe", "flow"]
 
@@ -16,17 +16,17 @@ class Trace:
     """Rows of the store that are to be one trace file, with what is known of their streams."""
 
     rows: pa.Table
-    streams: Mapping[str, Status]
+    streams: Mapping[str, StreamStatus]
     # For each stream that the trace is about, with rows or without: its events lost on the way.
     missing: Mapping[str, int] = field(default_factory=dict)
     progress: Callable[[int, int], None] = lambda done, total: None
-    given_base_ns: int | None = None  # It overrides `base_ns`.
+    base_ns_override: int | None = None  # It overrides `base_ns`.
 
     @property
     def base_ns(self) -> int:
         """The Unix time that a file's times may count from: the earliest in the trace, or 0."""
-        if self.given_base_ns is not None:
-            return self.given_base_ns
+        if self.base_ns_override is not None:
+            return self.base_ns_override
         times_ns = [status.seen_ns for status in self.lossy_streams_without_rows()]
         if len(self.rows):
             starts_ns = self.rows["start_ns"]
@@ -44,7 +44,7 @@ class Trace:
         }
         return losses if any(losses.values()) else {}
 
-    def lossy_streams_without_rows(self) -> list[Status]:
+    def lossy_streams_without_rows(self) -> list[StreamStatus]:
         """Returns the streams that have lost events, and have nothing else to draw."""
         lossy = [self.streams[stream] for stream in self.missing if self.losses(stream)]
         if not lossy:

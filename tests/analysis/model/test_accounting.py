@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from tests.support.timelines import MS, Timeline, brief, collective, span
 from ticktrace_analysis.model.step_times import PARTS
-from ticktrace_schemas.rows import Flag
+from ticktrace_schemas.rows import EventFlag
 
 
 def parts(*ranks, step=0):
@@ -44,7 +44,7 @@ def test_the_last_rank_to_come_shows_the_transfer_and_the_others_wait_for_the_re
 def test_a_small_lead_is_not_counted_again_for_each_bucket_of_gradients():
     def rank(lag):
         buckets = [
-            collective(lag + 4 * n + 4, 4 * n + 7, 0, n, flags=Flag.RANGE) for n in range(20)
+            collective(lag + 4 * n + 4, 4 * n + 7, 0, n, flags=EventFlag.RANGE) for n in range(20)
         ]
         return [span("step", 0, 83, 0), span("backward", lag, 83, 0), *buckets]
 

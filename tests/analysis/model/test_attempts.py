@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ticktrace_analysis.model.attempts import attempts, find
-from ticktrace_schemas.status import Status
+from ticktrace_schemas.status import StreamStatus
 
 SECOND = 10**9
 DAY = 86_400
@@ -22,7 +22,7 @@ def stream(number, started, seen, rank=0, **more):
     fields |= {"world_size": 0, "host": "host", "pod": "", "pid": 100 + number, "role": "trainer"}
     fields |= {"state": "finished", "imported": False, "events": 1, "dropped": 0, "hidden": 0}
     fields |= {"started_ns": round(started * SECOND), "seen_ns": round(seen * SECOND), "step": -1}
-    return Status(**fields | more)
+    return StreamStatus(**fields | more)
 
 
 def training(first, started, seen, ranks, **more):

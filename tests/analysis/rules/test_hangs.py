@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.timelines import MS, Timeline, arguments, collective, opened, span
-from ticktrace_schemas.rows import Flag, State
+from ticktrace_schemas.rows import EventFlag, StreamState
 from ticktrace_schemas.status import STACK_SAMPLE
 
 STEP = opened("step", 500, 5)
@@ -123,16 +123,16 @@ def test_a_job_that_was_killed_in_a_hang_still_tells_of_it():
     timeline.now = 60_000
     for rank in range(4):
         last = span("data", 500, 60_000, 5) if rank == 1 else collective(596, 60_000, 5, 5)
-        timeline.events[rank].append(last | {"flags": Flag.UNFINISHED})
-    (hang,) = timeline.findings(state=State.DEAD)
+        timeline.events[rank].append(last | {"flags": EventFlag.UNFINISHED})
+    (hang,) = timeline.findings(state=StreamState.DEAD)
     assert hang.summary == "rank 1 was stuck in `data` of step 5 for 60 s, until the job ended"
 
 
 def test_ranks_that_an_imported_set_lacks_are_not_hung():
     timeline = Timeline(2).train(5)
-    timeline.events[0].append(collective(596, 60_000, 5, 5, flags=Flag.UNFINISHED))
+    timeline.events[0].append(collective(596, 60_000, 5, 5, flags=EventFlag.UNFINISHED))
     timeline.now = 60_000
-    assert timeline.findings(imported=True, world_size=128, state=State.RUNNING) == []
+    assert timeline.findings(imported=True, world_size=128, state=StreamState.RUNNING) == []
 
 
 def test_a_rank_that_tidies_up_after_the_others_have_finished_is_not_hung():

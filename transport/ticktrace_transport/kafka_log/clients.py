@@ -22,7 +22,7 @@ from kafka.errors import (
 
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_transport.kafka_log import internals
-from ticktrace_transport.security import Security
+from ticktrace_transport.security import KafkaSecurity
 
 TIMEOUT_MS = 10_000  # for one request to a broker
 HUNG_SECONDS = 90.0  # well past the longest timeout that any call is given
@@ -40,7 +40,7 @@ _last_sasl_error: deque[Exception] = deque(maxlen=1)  # The clients' own threads
 class KafkaClients:
     """Makes the clients of one KafkaLog, and guards the calls to them against errors and hangs."""
 
-    def __init__(self, brokers: str, security: Security) -> None:
+    def __init__(self, brokers: str, security: KafkaSecurity) -> None:
         security.client_settings()  # A wrong setting is refused now, not at the first call.
         internals.limit_batch_expansion()
         internals.divert_connection_log(_note_sasl_error)

@@ -15,8 +15,8 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_transport.kafka_log import internals
 from ticktrace_transport.kafka_log.clients import TIMEOUT_MS, KafkaClients
 from ticktrace_transport.kafka_log.consumer import KafkaLogConsumer, committed_checkpoint
-from ticktrace_transport.log import Checkpoint, Entry, MissingTopic
-from ticktrace_transport.security import Security
+from ticktrace_transport.log import Checkpoint, LogEntry, MissingTopic
+from ticktrace_transport.security import KafkaSecurity
 
 DEFAULT_PARTITIONS = 8
 _BROKER_DEFAULT = -1  # as a replication factor
@@ -45,7 +45,7 @@ class KafkaLog:
     """
 
     def __init__(
-        self, brokers: str, prefix: str, security: Security, session_seconds: float
+        self, brokers: str, prefix: str, security: KafkaSecurity, session_seconds: float
     ) -> None:
         self._clients = KafkaClients(brokers, security)
         self._prefix = prefix
@@ -117,7 +117,7 @@ class KafkaLog:
             ends = consumer.end_offsets(partitions, timeout_ms=TIMEOUT_MS)
             return [range(starts[partition], ends[partition]) for partition in partitions]
 
-    def append(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[LogEntry]) -> None:
         """Appends entries in order, and returns when all are acknowledged.
 
         If the broker finds one too large, all are sent again, split to half that one's size.
@@ -169,7 +169,7 @@ class KafkaLog:
             with suppress(RetryLater), self._clients.guard():
                 metadata_consumer.close(timeout_ms=1000)
 
-    def _split_to_fit(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+    def _split_to_fit(self, entries: Sequence[LogEntry]) -> Iterator[LogEntry]:
         for entry in entries:
             max_bytes = self._max_value_bytes.get(entry.topic)
             if max_bytes is None:
@@ -178,7 +178,7 @@ class KafkaLog:
             for value in codec.split(entry.topic, entry.value, max_bytes):
                 yield entry._replace(value=value)
 
-    def _send(self, entries: Iterator[Entry]) -> Entry | None:
+    def _send(self, entries: Iterator[LogEntry]) -> LogEntry | None:
         """Sends entries and waits for them. Returns the first that the broker finds too large."""
         in_flight = []
         size = 0
@@ -200,7 +200,7 @@ class KafkaLog:
                 size = 0
         return self._await_acknowledgements(in_flight)
 
-    def _await_acknowledgements(self, in_flight: list[tuple[Entry, Any]]) -> Entry | None:
+    def _await_acknowledgements(self, in_flight: list[tuple[LogEntry, Any]]) -> LogEntry | None:
         """Waits for each entry's future. Returns the first entry that is too large, if any.
 
         The producer's `flush()` would only log failures.

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN, dictionary_codes, equals, numbers
 from ticktrace_analysis.model.evidence.source import EvidenceSource
 from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_schemas.rows import MINDDATA, Array, groups
+from ticktrace_schemas.rows import MINDDATA_CATEGORY, Array, positions_by_key
 
 BUSY_PERCENT = 80  # MindInsight's threshold for a CPU that is too busy
 _MIN_SAMPLES_KEPT = 600
@@ -24,13 +24,15 @@ class HostCpu(EvidenceSource):
         self._samples: dict[str, deque[tuple[int, float]]] = {}  # by host: Unix ns and percent
 
     def add(self, rows: pa.Table) -> None:
-        is_load = equals(rows["name"], "cpu_busy_percent") & ~equals(rows["category"], MINDDATA)
+        is_load = equals(rows["name"], "cpu_busy_percent") & ~equals(
+            rows["category"], MINDDATA_CATEGORY
+        )
         loads = rows.filter(is_load)
         codes, hosts = dictionary_codes(loads["host"])
         times_ns = numbers(loads["start_ns"])
         percents = numbers(loads["value"])
         max_samples = max(self.max_steps, _MIN_SAMPLES_KEPT)
-        for code, of_host in groups(codes).items():
+        for code, of_host in positions_by_key(codes).items():
             samples = self._samples.setdefault(hosts[code].as_py(), deque(maxlen=max_samples))
             samples += zip(times_ns[of_host].tolist(), percents[of_host], strict=True)
 

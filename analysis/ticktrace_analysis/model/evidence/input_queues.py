@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ticktrace_analysis.model.arrays import dictionary_codes, map_texts, numbers
 from ticktrace_analysis.model.evidence.source import EvidenceSource
-from ticktrace_schemas.rows import Array, join
+from ticktrace_schemas.rows import Array, concat_rows
 
 EMPTY_WARNING_SHARE = 0.3  # of the batches
 EMPTY_CRITICAL_SHARE = 0.7
@@ -81,7 +81,7 @@ class InputQueues(EvidenceSource):
         if first_kept_step == self._first_kept_step and not is_too_many:
             return
         self._first_kept_step = first_kept_step
-        samples = join(self._samples)
+        samples = concat_rows(self._samples)
         is_kept = (samples["step"] >= first_kept_step) | (samples["step"] < 0)
         self._samples = [samples[is_kept][-_MAX_SAMPLES:]]
 
@@ -107,7 +107,7 @@ class InputQueues(EvidenceSource):
 
     def _all_samples(self) -> Array:
         if len(self._samples) > 1:
-            self._samples = [join(self._samples)]
+            self._samples = [concat_rows(self._samples)]
         return self._samples[0]
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ticktrace_analysis.model.arrays import INT64_MAX, dictionary_codes, numbers
 from ticktrace_analysis.model.evidence.source import EvidenceSource
-from ticktrace_schemas.rows import MINDDATA, Array, groups
+from ticktrace_schemas.rows import MINDDATA_CATEGORY, Array, positions_by_key
 
 _ROOT_OPERATOR = 0  # the last of the pipeline, which feeds the trainer
 _LOW_USAGE = 0.6
@@ -103,7 +103,7 @@ def _operator(args: str, mean_length: float) -> PipelineOperator | None:
 class MindData(EvidenceSource):
     """The events that `import` makes of MindData's profiles."""
 
-    takes = ("category", MINDDATA)
+    takes = ("category", MINDDATA_CATEGORY)
 
     def __init__(self, max_steps: int) -> None:
         super().__init__(max_steps)
@@ -116,7 +116,7 @@ class MindData(EvidenceSource):
         starts_ns = numbers(rows["start_ns"])
         durations_ns = numbers(rows["duration_ns"])
         values = numbers(rows["value"])
-        for chosen in groups(ranks * len(names) + name_codes).values():
+        for chosen in positions_by_key(ranks * len(names) + name_codes).values():
             pipeline = self.pipelines.setdefault(int(ranks[chosen[0]]), MindDataPipeline())
             name = names[name_codes[chosen[0]]].as_py()
             if name == "get batch":
@@ -128,5 +128,5 @@ class MindData(EvidenceSource):
                 samples = zip(starts_ns[chosen].tolist(), values[chosen].tolist(), strict=True)
                 pipeline.cpu_samples += samples
             elif name.endswith(" queue") and name != "device queue":
-                for code, of_operator in groups(args_codes[chosen]).items():
+                for code, of_operator in positions_by_key(args_codes[chosen]).items():
                     pipeline.queue_lengths[args[code].as_py()].add(values[chosen[of_operator]])

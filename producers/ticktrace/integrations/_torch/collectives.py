@@ -105,7 +105,7 @@ def hook_groups(hook: Hook, c10d: Any) -> None:
         """Take the rank from the default group: `mp.spawn` gives it to nothing else."""
         if not isinstance(world, c10d.ProcessGroup):
             return
-        if process_identity.take_group_rank(world.rank(), world.size()):
+        if process_identity.adopt_group_rank(world.rank(), world.size()):
             init()
 
     def begin_buffer_broadcast(process_group: Any, tensors: Any, *args: Any) -> AfterCall | None:

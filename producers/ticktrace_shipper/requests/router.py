@@ -11,13 +11,13 @@ from ticktrace_shipper.requests.control import ControlTopicSource
 from ticktrace_shipper.requests.dyno import DynoSource
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Log
-from ticktrace_transport.stats import Stats
+from ticktrace_transport.stats import WorkerStats
 
 _POLL_INTERVAL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Sources:
+class RequestSources:
     """Where a shipper takes capture requests from."""
 
     open_log: Callable[[], Log]  # for the control topic
@@ -28,7 +28,7 @@ class Sources:
 class CaptureRequestRouter:
     """Listens to the sources while there are rings. No fault in a source stops the shipper."""
 
-    def __init__(self, sources: Sources, stats: Stats) -> None:
+    def __init__(self, sources: RequestSources, stats: WorkerStats) -> None:
         self._sources = sources
         self._stats = stats
         self._channels: dict[int, RequestChannel] = {}  # by stream id
@@ -43,7 +43,8 @@ class CaptureRequestRouter:
         A control topic that cannot be read is worth a warning only while `log_works` for shipping.
         """
         self._channels = {
-            ring.stream: self._channels.get(ring.stream) or RequestChannel(ring) for ring in rings
+            ring.stream_id: self._channels.get(ring.stream_id) or RequestChannel(ring)
+            for ring in rings
         }
         try:
             if not rings:
