@@ -13,12 +13,15 @@ from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper import folder as folder_state
 from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import TickCounter
+from ticktrace_shipper.backlog import Backlog
 from ticktrace_shipper.captures import CaptureShipper
-from ticktrace_shipper.folder import Backlog, ShipperLock, capture_names, ring_names
+from ticktrace_shipper.cleanup import max_bytes_of_ended_rings, remove_leftovers
+from ticktrace_shipper.folder import capture_names, ring_names
 from ticktrace_shipper.host import HostSampler
+from ticktrace_shipper.lock import ShipperLock, describe_shipper
+from ticktrace_shipper.outage import note_outage, outage_cause
 from ticktrace_shipper.outbox import Outbox
 from ticktrace_shipper.redaction import without_credentials
 from ticktrace_shipper.requests.router import CaptureRequestRouter, RequestSources
@@ -139,7 +142,7 @@ class Shipper:
         else:
             self._streams.clear()
             self._has_capture_work = False
-            if not folder_state.outage_cause(self._folder):
+            if not outage_cause(self._folder):
                 self._other_shipper_worked_at = time.monotonic()
         self.stats.is_ready = not outbox.error
         log_works = self.stats.is_ready and outbox.delivered_sequence > 0
@@ -169,9 +172,7 @@ class Shipper:
         now = time.monotonic()
         if now >= self._next_cleanup_at:
             self._next_cleanup_at = now + _CLEANUP_INTERVAL_SECONDS
-            folder_state.remove_leftovers(
-                self._folder, self._outbox.spool_folder, self._unreadable_rings
-            )
+            remove_leftovers(self._folder, self._outbox.spool_folder, self._unreadable_rings)
 
     def _ship_rings(self, force_heartbeat: bool) -> None:
         """Ships the rings that are urgent, and at a heartbeat every ring and the host's samples."""
@@ -249,7 +250,7 @@ class Shipper:
 
         Their rings would otherwise crowd the job's data loaders out of shared memory.
         """
-        remaining_bytes = folder_state.max_bytes_of_ended_rings(self._folder)
+        remaining_bytes = max_bytes_of_ended_rings(self._folder)
         for ring in self._rings():
             if not ring.is_writer_alive():
                 remaining_bytes -= ring.allocated_bytes()
@@ -264,7 +265,7 @@ class Shipper:
         error = self._outbox.error
         cause = str(error) if error else None
         if cause != self._noted_outage:
-            folder_state.note_outage(self._folder, cause)
+            note_outage(self._folder, cause)
             self._noted_outage = cause
 
     def _resign_if_idle(self) -> bool:
@@ -294,7 +295,7 @@ class Shipper:
                 return
             self._note_outage()
         if self._noted_outage:
-            folder_state.note_outage(self._folder, cause=None)
+            note_outage(self._folder, cause=None)
 
     def _raise_if_failing_for(self, seconds: float) -> None:
         """Raises WorkerStopped if whichever shipper has the folder has long not reached its log."""
@@ -304,10 +305,8 @@ class Shipper:
         if error and time.monotonic() - self._outbox.failing_since >= seconds:
             raise self._stopped(error)
         if not self._is_elected and time.monotonic() - self._other_shipper_worked_at > seconds:
-            cause = folder_state.outage_cause(self._folder)
-            raise WorkerStopped(
-                f"{folder_state.describe_shipper(self._folder)} cannot reach its log: {cause}"
-            )
+            cause = outage_cause(self._folder)
+            raise WorkerStopped(f"{describe_shipper(self._folder)} cannot reach its log: {cause}")
 
     def _stopped(self, cause: object) -> WorkerStopped:
         """Makes the error with which the shipper gives up, which says where the events are."""

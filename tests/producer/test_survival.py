@@ -11,7 +11,7 @@ import pytest
 from tests.support.deployment import eventually
 from tests.support.rings import ship_all
 from ticktrace._shared import ring_folder
-from ticktrace_shipper.folder import remove_leftovers
+from ticktrace_shipper.cleanup import remove_leftovers
 
 
 def shippers(deployment):

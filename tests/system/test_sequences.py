@@ -17,8 +17,8 @@ from tests.transport.test_worker import publish
 from ticktrace._shared import layout
 from ticktrace_cli.workers import wiring
 from ticktrace_schemas.topics import Topic
-from ticktrace_shipper import folder as ring_folder
 from ticktrace_shipper import shipper
+from ticktrace_shipper.lock import ShipperLock
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
 from ticktrace_transport.log import Checkpoint
@@ -160,14 +160,14 @@ def test_the_open_spans_of_a_lost_host_are_drawn_and_never_become_events(local):
 
 def test_a_ring_that_appears_as_the_shipper_leaves_is_shipped(local, monkeypatch):
     monkeypatch.setattr(shipper, "_IDLE_SECONDS", 0)
-    close, jobs = ring_folder.ShipperLock.close, [local.script("ticktrace.mark('m')")]
+    close, jobs = ShipperLock.close, [local.script("ticktrace.mark('m')")]
 
     def after_a_job_has_seen_the_lock(election):
         if jobs:
             local.run(jobs.pop())
         close(election)
 
-    monkeypatch.setattr(ring_folder.ShipperLock, "close", after_a_job_has_seen_the_lock)
+    monkeypatch.setattr(ShipperLock, "close", after_a_job_has_seen_the_lock)
     wiring.shipper(local.settings, exit_when_idle=True).run(threading.Event())
     drain(local)
     assert local.count() == 1

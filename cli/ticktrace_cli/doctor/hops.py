@@ -19,7 +19,9 @@ from ticktrace_cli.workers.group import Runnable, WorkerGroup
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
-from ticktrace_shipper import folder as rings
+from ticktrace_shipper.folder import ring_names
+from ticktrace_shipper.lock import describe_shipper
+from ticktrace_shipper.outage import last_log_line, outage_cause
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_transport import tail
 from ticktrace_transport.flush import flush_and_wait, send_flush
@@ -119,7 +121,7 @@ class Doctor(ExitStack):
             "TICKTRACE_ATTEMPT": self._attempt,
             "TICKTRACE_RANK": str(self._rank),
         }
-        before = rings.ring_names(folder) if folder.is_dir() else set()
+        before = ring_names(folder) if folder.is_dir() else set()
         self._job = self.enter_context(
             subprocess.Popen(
                 [sys.executable, "-c", _SCRIPT, str(self._seconds)],
@@ -133,7 +135,7 @@ class Doctor(ExitStack):
         self.callback(self._job.kill)
         assert self._job.stdout
         self._job.stdout.readline()
-        if folder.is_dir() and rings.ring_names(folder) - before:
+        if folder.is_dir() and ring_names(folder) - before:
             return f"{folder} takes events"
         _, warnings = self._job.communicate()
         if warnings.strip():
@@ -147,7 +149,7 @@ class Doctor(ExitStack):
         if shipped.strip() == "True":
             with _failing_on_error(_ACLS):
                 if _raw_end_offsets(self._log) == self._offsets_at_start:
-                    shipper = rings.describe_shipper(folder)
+                    shipper = describe_shipper(folder)
                     cause = f"{shipper} has sent the probe to another log or prefix"
                     raise HopFailed(cause, "stop it with SIGTERM, or choose another --ring-dir")
             notes = [*warnings.replace("ticktrace: ", "").splitlines(), *self._spool_warning()]
@@ -156,10 +158,10 @@ class Doctor(ExitStack):
             if ring_folder.shipper_is_external():
                 fix = f"run `ticktrace ship --ring-dir {folder}`, or unset TICKTRACE_SHIPPER"
                 raise HopFailed(f"no shipper serves {folder}", fix)
-            cause = rings.last_log_line(folder) or "it says nothing"
+            cause = last_log_line(folder) or "it says nothing"
             raise HopFailed(f"it does not start: {cause}", "run `ticktrace ship` to see why")
-        cause = rings.outage_cause(folder)
-        shipper = rings.describe_shipper(folder)
+        cause = outage_cause(folder)
+        shipper = describe_shipper(folder)
         if cause:
             raise HopFailed(cause, f"mend that, or stop {shipper} with SIGTERM")
         cause = f"{shipper} has not shipped the probe in {self._seconds:g} s"

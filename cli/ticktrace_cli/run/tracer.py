@@ -15,13 +15,10 @@ from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
 from ticktrace_settings.settings import Settings
-from ticktrace_shipper.folder import (
-    Backlog,
-    describe_shipper,
-    last_log_line,
-    outage_cause,
-    ring_names,
-)
+from ticktrace_shipper.backlog import Backlog
+from ticktrace_shipper.folder import ring_names
+from ticktrace_shipper.lock import describe_shipper
+from ticktrace_shipper.outage import last_log_line, outage_cause
 from ticktrace_shipper.ring_file import RingFile
 
 NOT_STORED = "the trace is not stored: "
