@@ -34,17 +34,21 @@ _PROPERTIES = {
     # Not zero, which would hide a client's faults in joining a group.
     "group.initial.rebalance.delay.ms": 500,
 }
-_MOST_CLAIMS = 300
-_claims: deque[socket.socket] = deque()
+_START_SECONDS = 180
+_STOP_SECONDS = 60
+_MAX_PORT_CLAIMS = 300
+_port_claims: deque[socket.socket] = deque()
 
 
 def free_port() -> int:
-    """Below the ephemeral range, so that no connection takes it while its server is down.
+    """Returns a port on loopback that nothing uses.
 
-    A socket named after it keeps this function in other processes from choosing it meanwhile.
+    It is below the ephemeral range, so that no connection takes it while its server is down. A
+    socket named after it keeps this function in other processes from choosing it meanwhile.
     """
     while True:
-        port, claim = random.SystemRandom().randrange(15_000, 32_000), socket.socket(socket.AF_UNIX)
+        port = random.SystemRandom().randrange(15_000, 32_000)
+        claim = socket.socket(socket.AF_UNIX)
         try:
             claim.bind(f"\0ticktrace-port-{port}")
             with socket.socket() as probe:
@@ -52,14 +56,17 @@ def free_port() -> int:
         except OSError:
             claim.close()
             continue
-        _claims.append(claim)
-        if len(_claims) > _MOST_CLAIMS:
-            _claims.popleft().close()
+        _port_claims.append(claim)
+        if len(_port_claims) > _MAX_PORT_CLAIMS:
+            _port_claims.popleft().close()
         return port
 
 
-class Cluster:
-    """Each node's data and log are in a folder of its own below `folder`."""
+class KafkaCluster:
+    """Kafka nodes that can be stopped and started. Each keeps its files in a folder of `folder`.
+
+    `listeners` has further listeners' security protocols, by name. `port` is the first node's.
+    """
 
     def __init__(
         self,
@@ -69,7 +76,6 @@ class Cluster:
         listeners: Mapping[str, str] = {},
         properties: Mapping[str, object] = {},
     ) -> None:
-        """`listeners` are further names, with their security protocols."""
         if not (TOOLS / "kafka" / "pom.xml").exists():
             raise FileNotFoundError("the broker's jars are missing; run `devtools/install kafka`")
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **listeners}
@@ -78,23 +84,23 @@ class Cluster:
         self._ports[0]["PLAINTEXT"] = port or free_port()
         self._folders = [folder / f"kafka-{node}" for node in self.nodes]
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        voters = (f"{n}@127.0.0.1:{ports['CONTROLLER']}" for n, ports in enumerate(self._ports))
-        shared = _PROPERTIES | {
+
+        voters = [f"{node}@127.0.0.1:{self._ports[node]['CONTROLLER']}" for node in self.nodes]
+        protocol_map = [f"{name}:{protocol}" for name, protocol in protocols.items()]
+        shared_properties = _PROPERTIES | {
             "controller.quorum.voters": ",".join(voters),
-            "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
+            "listener.security.protocol.map": ",".join(protocol_map),
             "offsets.topic.replication.factor": nodes,
             **properties,
         }
-        cluster = base64.urlsafe_b64encode(b"t" + uuid.uuid4().bytes[1:]).decode().rstrip("=")
-        for node, (home, ports) in enumerate(zip(self._folders, self._ports, strict=True)):
-            urls = ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items())
-            own = shared | {"node.id": node, "listeners": urls, "advertised.listeners": urls}
-            home.mkdir(parents=True)
-            (home / "server.properties").write_text("".join(f"{k}={v}\n" for k, v in own.items()))
-            storage = "kafka.tools.StorageTool", "format", "-t", cluster, "-c", "server.properties"
-            self._java(node, *storage).wait()
+        # The fixed first byte keeps the id from starting with "-", which would be read as a flag.
+        id_bytes = b"t" + uuid.uuid4().bytes[1:]
+        cluster_id = base64.urlsafe_b64encode(id_bytes).decode().rstrip("=")
+        for node in self.nodes:
+            self._format_node(node, cluster_id, shared_properties)
 
     def address(self, listener: str = "PLAINTEXT") -> str:
+        """Returns the bootstrap servers of a listener, joined by commas."""
         return ",".join(f"127.0.0.1:{ports[listener]}" for ports in self._ports)
 
     def start(self) -> None:
@@ -102,7 +108,7 @@ class Cluster:
         down = [node for node in self.nodes if node not in self._processes]
         for node in down:
             self._processes[node] = self._java(node, "kafka.Kafka", "server.properties")
-        deadline = time.monotonic() + 180
+        deadline = time.monotonic() + _START_SECONDS
         for node in down:
             log = self._folders[node] / "kafka.log"
             while "Kafka Server started" not in log.read_text():
@@ -110,17 +116,29 @@ class Cluster:
                     raise OSError(f"Kafka did not start; {log} ends:\n{log.read_text()[-2000:]}")
                 time.sleep(0.2)
 
-    def stop(self, node: int, how: signal.Signals = signal.SIGKILL) -> None:
+    def stop(self, node: int, stop_signal: signal.Signals = signal.SIGKILL) -> None:
+        """Signals a node, and kills it if that has not ended it in time."""
         process = self._processes.pop(node)
-        process.send_signal(how)
+        process.send_signal(stop_signal)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(60)
+            process.wait(_STOP_SECONDS)
         process.kill()
         process.wait()
 
     def close(self) -> None:
+        """Kills every node that is up."""
         for node in list(self._processes):
             self.stop(node)
+
+    def _format_node(self, node: int, cluster_id: str, shared: Mapping[str, object]) -> None:
+        """Writes a node's properties, and formats its storage."""
+        urls = ",".join(f"{name}://127.0.0.1:{port}" for name, port in self._ports[node].items())
+        properties = {**shared, "node.id": node, "listeners": urls, "advertised.listeners": urls}
+        lines = [f"{key}={value}\n" for key, value in properties.items()]
+        self._folders[node].mkdir(parents=True)
+        (self._folders[node] / "server.properties").write_text("".join(lines))
+        flags = ["-t", cluster_id, "-c", "server.properties"]
+        self._java(node, "kafka.tools.StorageTool", "format", *flags).wait()
 
     def _java(self, node: int, *arguments: str) -> subprocess.Popen[bytes]:
         home = self._folders[node]
@@ -130,13 +148,14 @@ class Cluster:
 
 @contextmanager
 def broker(folder: Path, port: int | None = None) -> Iterator[str]:
-    """One node. Gives its address once it is up."""
-    with closing(Cluster(folder, port=port)) as cluster:
+    """Runs a cluster of one node for the block, and yields its address once it is up."""
+    with closing(KafkaCluster(folder, port=port)) as cluster:
         cluster.start()
         yield cluster.address()
 
 
 def main() -> None:
+    """Runs a broker until it is interrupted."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=9092)
     port = parser.parse_args().port
@@ -147,9 +166,8 @@ def main() -> None:
         broker(Path(folder), port) as address,
     ):
         print("Kafka is up. Ctrl-C stops it and deletes its data. In another terminal:\n")
-        print(
-            f"  export TICKTRACE_BROKERS={address}\n  .venv/bin/ticktrace topics create", flush=True
-        )
+        print(f"  export TICKTRACE_BROKERS={address}")
+        print("  .venv/bin/ticktrace topics create", flush=True)
         signal.pause()
 
 

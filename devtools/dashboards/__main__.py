@@ -1,3 +1,5 @@
+"""`python -m devtools.dashboards`: writes the dashboards into the chart."""
+
 from devtools.dashboards.files import FOLDER, rendered
 
 for name, text in rendered().items():

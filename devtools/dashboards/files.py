@@ -12,14 +12,18 @@ FOLDER = Path(__file__).resolve().parents[2] / "deploy/helm/ticktrace/files/dash
 
 
 def rendered() -> dict[str, str]:
+    """Returns each dashboard's JSON, by the name of its file."""
     boards = [module.board().build() for module in (fleet, job, pipeline)]
     for board in boards:
         for number, panel in enumerate(board.panels or [], 1):
             panel.id_val = number
-    plain = json.loads(JSONEncoder().encode(boards), object_hook=_in_sight)
-    return {f"{b['uid']}.json": json.dumps(b, sort_keys=True, indent=1) + "\n" for b in plain}
+    documents = json.loads(JSONEncoder().encode(boards), object_hook=_without_menu_placement)
+    return {
+        f"{document['uid']}.json": json.dumps(document, sort_keys=True, indent=1) + "\n"
+        for document in documents
+    }
 
 
-def _in_sight(part: dict[str, Any]) -> dict[str, Any]:
-    """The SDK puts every link into a menu, and has no way to say otherwise."""
+def _without_menu_placement(part: dict[str, Any]) -> dict[str, Any]:
+    """Keeps links in sight. The SDK puts each into a menu, and has no way to say otherwise."""
     return {key: value for key, value in part.items() if value != "inControlsMenu"}

@@ -9,14 +9,16 @@ from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-SOURCE = styles.DataSourceRef(type_val="prometheus", uid="${datasource}")
-WEB = "http://localhost:9465"  # The chart puts `web.url` in its place.
-RANGE = "from=${__from}&to=${__to}"
+DATA_SOURCE = styles.DataSourceRef(type_val="prometheus", uid="${datasource}")
+_WEB_URL = "http://localhost:9465"  # The chart puts `web.url` in its place.
+# Queries for the web view: the dashboard's time range, and the time before a clicked point.
+TIME_RANGE = "from=${__from}&to=${__to}"
 UP_TO_THE_POINT = "to=${__value.time}&last=30s"
 
 
 def board(name: str, title: str, panels: Iterable[Any]) -> dashboard.Dashboard:
-    made = (
+    """Builds a dashboard of these panels, with the variables and links that all of them share."""
+    builder = (
         dashboard.Dashboard(f"ticktrace: {title}")
         .uid(f"ticktrace-{name}")
         .tags(["ticktrace"])
@@ -26,7 +28,7 @@ def board(name: str, title: str, panels: Iterable[Any]) -> dashboard.Dashboard:
         .with_variable(
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
-        .with_variable(dashboard.ConstantVariable("web").value(WEB))
+        .with_variable(dashboard.ConstantVariable("web").value(_WEB_URL))
         .link(
             dashboard.DashboardLink("ticktrace")
             .type(models.DashboardLinkType.DASHBOARDS)
@@ -36,38 +38,50 @@ def board(name: str, title: str, panels: Iterable[Any]) -> dashboard.Dashboard:
         )
     )
     for panel in panels:
-        made.with_panel(panel.datasource(SOURCE))
-    return made
+        builder.with_panel(panel.datasource(DATA_SOURCE))
+    return builder
 
 
 def link(title: str, url: str) -> dashboard.DashboardLink:
-    made = dashboard.DashboardLink(title).type(models.DashboardLinkType.LINK)
-    return made.url(url).target_blank(True)
+    """Builds a link that opens in a new tab."""
+    builder = dashboard.DashboardLink(title).type(models.DashboardLinkType.LINK)
+    return builder.url(url).target_blank(True)
 
 
-def web_link(title: str, page: str, job: str, selection: str = RANGE) -> dashboard.DashboardLink:
-    """`job` is the Grafana variable that has its name."""
-    return link(title, f"${{web:raw}}/{page}?job=${{{job}:percentencode}}&{selection}")
+def web_link(
+    title: str, page: str, job_variable: str, selection: str = TIME_RANGE
+) -> dashboard.DashboardLink:
+    """Builds a link to a page of the web view, for the job that a Grafana variable names."""
+    return link(title, f"${{web:raw}}/{page}?job=${{{job_variable}:percentencode}}&{selection}")
 
 
 def queries(by_legend: Mapping[str, str]) -> list[Any]:
+    """Builds a query for each PromQL expression. Their ids are A, B and so on."""
     return [
-        prometheus.Dataquery().datasource(SOURCE).ref_id(letter).expr(expr).legend_format(legend)
+        prometheus.Dataquery()
+        .datasource(DATA_SOURCE)
+        .ref_id(letter)
+        .expr(expr)
+        .legend_format(legend)
         for letter, (legend, expr) in zip(ascii_uppercase, by_legend.items(), strict=False)
     ]
 
 
 def thresholds(base: str, steps: Mapping[float, str]) -> dashboard.ThresholdsConfig:
+    """Builds a colour scale: `base`, and then each colour of `steps` from its value upwards."""
     levels = [models.Threshold(value, color) for value, color in [(None, base), *steps.items()]]
     return dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(levels)
 
 
-def graph(title: str, about: str, unit: str, by_legend: Mapping[str, str]) -> timeseries.Panel:
+def graph(
+    title: str, description: str, unit: str, by_legend: Mapping[str, str]
+) -> timeseries.Panel:
+    """Builds a time series, half as wide as the page, from PromQL expressions by legend."""
     legend = common.VizLegendOptions().show_legend(True).display_mode(styles.LegendDisplayMode.LIST)
     return (
         timeseries.Panel()
         .title(title)
-        .description(about)
+        .description(description)
         .span(12)
         .height(8)
         .unit(unit)
@@ -78,10 +92,12 @@ def graph(title: str, about: str, unit: str, by_legend: Mapping[str, str]) -> ti
 
 
 def stacked(panel: timeseries.Panel) -> timeseries.Panel:
+    """Stacks a graph's series on top of each other."""
     return panel.fill_opacity(60).stacking(common.StackingConfig().mode(styles.StackingMode.NORMAL))
 
 
-def number(title: str, unit: str, expr: str, bad_from: float | None = None) -> stat.Panel:
+def stat_panel(title: str, unit: str, expr: str, bad_from: float | None = None) -> stat.Panel:
+    """Builds a panel of one number, which is red from `bad_from` upwards."""
     return (
         stat.Panel()
         .title(title)
@@ -94,14 +110,16 @@ def number(title: str, unit: str, expr: str, bad_from: float | None = None) -> s
     )
 
 
-def listing(title: str, about: str, by_column: Mapping[str, str]) -> table.Panel:
-    """A row for each set of labels. A lone query shows only those, and no value."""
-    names = {f"Value #{letter}": name for letter, name in zip(ascii_uppercase, by_column)}  # noqa: B905
+def table_panel(title: str, description: str, by_column: Mapping[str, str]) -> table.Panel:
+    """Builds a table with a row for each set of labels. A lone query shows no value column."""
+    names = {
+        f"Value #{letter}": name for letter, name in zip(ascii_uppercase, by_column, strict=False)
+    }
     columns = {"excludeByName": {"Time": True, "Value": True}, "renameByName": names}
     return (
         table.Panel()
         .title(title)
-        .description(about)
+        .description(description)
         .span(24)
         .height(6)
         .targets([query.instant().format(PromQueryFormat.TABLE) for query in queries(by_column)])
@@ -111,8 +129,7 @@ def listing(title: str, about: str, by_column: Mapping[str, str]) -> table.Panel
 
 
 def mean_seconds(histogram: str, by: str, labels: str = "") -> str:
-    total, count = (
-        f"sum by ({by}) (rate({histogram}_{part}{labels}[$__rate_interval]))"
-        for part in ("sum", "count")
-    )
+    """Returns the PromQL for a histogram's mean, grouped `by` a label."""
+    total = f"sum by ({by}) (rate({histogram}_sum{labels}[$__rate_interval]))"
+    count = f"sum by ({by}) (rate({histogram}_count{labels}[$__rate_interval]))"
     return f"{total} / ({count} > 0)"

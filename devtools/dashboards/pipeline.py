@@ -1,9 +1,9 @@
-"""ticktrace itself: does it keep up, and does it lose anything."""
+"""The dashboard of ticktrace itself, which shows whether it keeps up or loses anything."""
 
 from grafana_foundation_sdk.builders import dashboard
 
 from devtools.dashboards import parts
-from devtools.dashboards.parts import graph, number, stacked
+from devtools.dashboards.parts import graph, stacked, stat_panel
 
 _LAG = "max by (stage, partition) (ticktrace_worker_lag_records)"
 
@@ -13,14 +13,17 @@ def _rate(metric: str, by: str = "stage") -> str:
 
 
 def board() -> dashboard.Dashboard:
+    """Builds the pipeline dashboard."""
     # `serve` is one process for every stage, so only one of them is taken.
-    stage = "topk by (job, instance) (1, 0 * ticktrace_worker_records_total + 1)"
-    memory = f"process_resident_memory_bytes * on (job, instance) group_left (stage) {stage}"
+    one_stage = "topk by (job, instance) (1, 0 * ticktrace_worker_records_total + 1)"
+    memory = f"process_resident_memory_bytes * on (job, instance) group_left (stage) {one_stage}"
     panels = [
-        number("Events stored", "cps", _rate("store_rows", "")),
-        number("Lag, in records", "short", f"sum({_LAG})", bad_from=1000),
-        number("Events missing", "short", "sum(ticktrace_events_missing) or vector(0)", bad_from=1),
-        number("Active Prometheus sinks", "none", "sum(ticktrace_sink_active)"),
+        stat_panel("Events stored", "cps", _rate("store_rows", "")),
+        stat_panel("Lag, in records", "short", f"sum({_LAG})", bad_from=1000),
+        stat_panel(
+            "Events missing", "short", "sum(ticktrace_events_missing) or vector(0)", bad_from=1
+        ),
+        stat_panel("Active Prometheus sinks", "none", "sum(ticktrace_sink_active)"),
         graph(
             "Lag",
             "Unread records. If it rises, add replicas.",

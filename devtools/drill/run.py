@@ -14,26 +14,29 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from devtools.broker import Cluster
+from devtools.broker import KafkaCluster
 from devtools.drill import damage, oracle
-from devtools.drill.stage import Stage
+from devtools.drill.replicas import ReplicaSet
 from devtools.drill.trainer import EVENTS_PER_STEP, RANKS
 
-_HOSTS, _PARTITIONS = 2, 4
-_VICTIMS_PACE = 2  # steps a second, of the job whose files are damaged
-_SESSION_SECONDS, _RECOVERY_SECONDS = 6, 240
-_RECORDS = "ticktrace_worker_records_total"
+_HOSTS = 2
+_PARTITIONS = 4
+_VICTIM_STEPS_PER_SECOND = 2  # of the job whose files are damaged
+_SESSION_SECONDS = 6
+_RECOVERY_SECONDS = 240
+_RECORDS_METRIC = "ticktrace_worker_records_total"
+# By stage: its command, and the counter that rises while it makes progress.
 _WORKERS = {
-    "convert": (["process", "convert"], _RECORDS),
-    "pair": (["process", "pair", "--window-seconds", "120"], _RECORDS),
+    "convert": (["process", "convert"], _RECORDS_METRIC),
+    "pair": (["process", "pair", "--window-seconds", "120"], _RECORDS_METRIC),
     "traces": (["sink", "traces", "--roll-seconds", "3"], "ticktrace_store_rows_total"),
-    "prometheus": (["sink", "prometheus"], _RECORDS),
+    "prometheus": (["sink", "prometheus"], _RECORDS_METRIC),
 }
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The load and the faults go on until there have been this many of both."""
+class DrillPlan:
+    """The size of a drill. It goes on until it has reached both `faults` and `events`."""
 
     brokers: int  # 0 is the embedded log
     faults: int
@@ -44,13 +47,18 @@ class Plan:
 
 
 class Drill:
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self.faults: Counter[str] = Counter()
-        self._plan, self._folder, self._over = plan, folder, threading.Event()
+    """A job and its pipeline, which run in `folder` while faults are injected into them."""
+
+    def __init__(self, plan: DrillPlan, folder: Path) -> None:
+        self.faults: Counter[str] = Counter()  # by the fault and the part, as "kill pair"
+        self._plan = plan
+        self._folder = folder
+        self._is_over = threading.Event()
         self._store = folder / "store"
-        self._damage = damage.Damage(self._store)
-        self._began = time.monotonic()
-        self._environment = {k: v for k, v in os.environ.items() if "TICKTRACE_" not in k} | {
+        self._damager = damage.FileDamager(self._store)
+        self._began_at = time.monotonic()
+        inherited = {name: value for name, value in os.environ.items() if "TICKTRACE_" not in name}
+        self._environment = inherited | {
             "TICKTRACE_DIR": str(folder),
             "TICKTRACE_SHIPPER": "external",
             "TICKTRACE_SESSION_SECONDS": str(_SESSION_SECONDS),
@@ -63,132 +71,169 @@ class Drill:
         self._ticktrace = [sys.executable, "-m", *program]
 
     def run(self) -> oracle.Verdict:
+        """Runs the job under faults, drains the pipeline, and judges what is stored."""
         plan = self._plan
         with ExitStack() as stack:
             cluster = None
             if plan.brokers:
-                cluster = stack.enter_context(closing(Cluster(self._folder, plan.brokers)))
+                cluster = stack.enter_context(closing(KafkaCluster(self._folder, plan.brokers)))
                 cluster.start()
                 self._environment["TICKTRACE_BROKERS"] = cluster.address()
-            topics = f"--partitions={_PARTITIONS}", f"--replication-factor={plan.brokers or 1}"
-            self._command(0, "topics", "create", *topics)
-            stages = [stack.enter_context(closing(stage)) for stage in self._stages()]
+            topic_flags = [
+                f"--partitions={_PARTITIONS}",
+                f"--replication-factor={plan.brokers or 1}",
+            ]
+            self._run_command("topics", "create", *topic_flags)
+            stages = [stack.enter_context(closing(stage)) for stage in self._create_stages()]
             for stage in stages:
                 stage.add()
-            pace = plan.events_per_second / RANKS / EVENTS_PER_STEP
-            trainers = [stack.enter_context(self._trainer("drill", n, pace)) for n in range(RANKS)]
-            victim = stack.enter_context(self._trainer(damage.JOB, 0, _VICTIMS_PACE))
-            self._make_trouble(stages, cluster)
-            victims_steps = int(victim.communicate()[0])
+
+            steps_per_second = plan.events_per_second / RANKS / EVENTS_PER_STEP
+            trainers = [
+                stack.enter_context(self._start_trainer("drill", rank, steps_per_second))
+                for rank in range(RANKS)
+            ]
+            victim = stack.enter_context(
+                self._start_trainer(damage.JOB, 0, _VICTIM_STEPS_PER_SECOND)
+            )
+            self._inject_faults(stages, cluster)
+            victim_steps = int(victim.communicate()[0])
             steps = [int(trainer.communicate()[0]) for trainer in trainers]
-            self._say("the job has ended")
+            self._print("the job has ended")
+
             for stage in stages:
                 stage.check_alive()
                 stage.close()
             for host in range(_HOSTS):
-                self._command(host, "ship", "--drain")
-            self._command(0, "serve", "--drain", "--window-seconds", "120")
+                self._run_command("ship", "--drain", host=host)
+            self._run_command("serve", "--drain", "--window-seconds", "120")
         verdict = oracle.judge(self._store, steps)
-        return verdict._replace(unexplained=self._damage.unexplained(victims_steps))
+        return verdict._replace(unexplained=self._damager.count_unexplained(victim_steps))
 
-    def _stages(self) -> list[Stage]:
-        shippers = {f"ship-{host}": (["ship"], _RECORDS, host) for host in range(_HOSTS)}
-        every = shippers | {name: (*worker, 0) for name, worker in _WORKERS.items()}
-        return [
-            Stage(name, self._ticktrace + command, self._on(host), self._folder, progress)
-            for name, (command, progress, host) in every.items()
+    def _create_stages(self) -> list[ReplicaSet]:
+        shippers = [
+            self._create_stage(f"ship-{host}", ["ship"], _RECORDS_METRIC, host)
+            for host in range(_HOSTS)
         ]
+        workers = [
+            self._create_stage(name, arguments, progress_metric, host=0)
+            for name, (arguments, progress_metric) in _WORKERS.items()
+        ]
+        return shippers + workers
 
-    def _trainer(self, job: str, rank: int, pace: float) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "devtools.drill.trainer", job, str(rank), str(pace)]
-        pipe = subprocess.PIPE
-        return subprocess.Popen(command, env=self._on(rank % _HOSTS), stdin=pipe, stdout=pipe)
+    def _create_stage(
+        self, name: str, arguments: list[str], progress_metric: str, host: int
+    ) -> ReplicaSet:
+        command = self._ticktrace + arguments
+        return ReplicaSet(name, command, self._environment_of(host), self._folder, progress_metric)
 
-    def _make_trouble(self, stages: list[Stage], cluster: Cluster | None) -> None:
+    def _start_trainer(
+        self, job: str, rank: int, steps_per_second: float
+    ) -> subprocess.Popen[bytes]:
+        command = [
+            sys.executable,
+            "-m",
+            "devtools.drill.trainer",
+            job,
+            str(rank),
+            str(steps_per_second),
+        ]
+        environment = self._environment_of(rank % _HOSTS)
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+
+    def _inject_faults(self, stages: list[ReplicaSet], cluster: KafkaCluster | None) -> None:
+        """Injects faults into every part at once, until the plan is met or an injector fails."""
         plan = self._plan
-        end = time.monotonic() + 1 + plan.events / plan.events_per_second
+        end_at = time.monotonic() + 1 + plan.events / plan.events_per_second
         with ThreadPoolExecutor(len(stages) + 2) as pool:
-            troubles = [pool.submit(self._trouble_stage, stage) for stage in stages]
-            troubles.append(pool.submit(self._trouble_files))
+            injectors = [pool.submit(self._inject_stage_faults, stage) for stage in stages]
+            injectors.append(pool.submit(self._inject_file_faults))
             if cluster:
-                troubles.append(pool.submit(self._trouble_brokers, cluster, stages))
+                injectors.append(pool.submit(self._inject_broker_faults, cluster, stages))
             try:
-                while time.monotonic() < end or self.faults.total() < plan.faults:
+                while time.monotonic() < end_at or self.faults.total() < plan.faults:
                     time.sleep(0.2)
-                    if any(trouble.done() for trouble in troubles):
+                    if any(injector.done() for injector in injectors):
                         break
             finally:
-                self._over.set()
-            for trouble in troubles:
-                trouble.result()
+                self._is_over.set()
+            for injector in injectors:
+                injector.result()
 
-    def _trouble_stage(self, stage: Stage) -> None:
-        chance = random.Random(f"{self._plan.seed} {stage.name}")
+    def _inject_stage_faults(self, stage: ReplicaSet) -> None:
+        rng = random.Random(f"{self._plan.seed} {stage.name}")
         # Only Kafka gives a stopped worker's partitions to another.
-        past_session = _SESSION_SECONDS + 3 if self._plan.brokers else 2
+        min_pause_seconds = _SESSION_SECONDS + 3 if self._plan.brokers else 2
         faults: dict[str, Callable[[], None]] = {
-            "kill": lambda: stage.kill(chance),
-            "stop": lambda: stage.stop(chance, past_session + chance.uniform(0, 3)),
-            "rescale": lambda: stage.rescale(chance),
+            "kill": lambda: stage.kill(rng),
+            "stop": lambda: stage.pause(rng, min_pause_seconds + rng.uniform(0, 3)),
+            "rescale": lambda: stage.rescale(rng),
         }
         while True:
-            for name in ["kill", *chance.sample(list(faults), len(faults))]:
-                self._await_work(stage)
-                if self._over.wait(chance.uniform(0.5, 3)):
+            for name in ["kill", *rng.sample(list(faults), len(faults))]:
+                self._wait_for_progress(stage)
+                if self._is_over.wait(rng.uniform(0.5, 3)):
                     return
-                self._count(name, stage.name)
+                self._note_fault(name, stage.name)
                 faults[name]()
 
-    def _trouble_brokers(self, cluster: Cluster, stages: list[Stage]) -> None:
-        chance = random.Random(f"{self._plan.seed} brokers")
+    def _inject_broker_faults(self, cluster: KafkaCluster, stages: list[ReplicaSet]) -> None:
+        rng = random.Random(f"{self._plan.seed} brokers")
         faults = ["kill", "restart", "kill", "restart", "outage"]
         while True:
-            for name in chance.sample(faults, len(faults)):
+            for name in rng.sample(faults, len(faults)):
                 for stage in stages:
-                    self._await_work(stage)
-                if self._over.wait(chance.uniform(1, 5)):
+                    self._wait_for_progress(stage)
+                if self._is_over.wait(rng.uniform(1, 5)):
                     return
-                self._count(name, "broker")
-                for node in cluster.nodes if name == "outage" else [chance.choice(cluster.nodes)]:
+                self._note_fault(name, "broker")
+                nodes = cluster.nodes if name == "outage" else [rng.choice(cluster.nodes)]
+                for node in nodes:
                     cluster.stop(node, signal.SIGTERM if name == "restart" else signal.SIGKILL)
-                time.sleep(chance.uniform(0, 5))
+                time.sleep(rng.uniform(0, 5))
                 cluster.start()
 
-    def _trouble_files(self) -> None:
-        chance = random.Random(f"{self._plan.seed} files")
+    def _inject_file_faults(self) -> None:
+        rng = random.Random(f"{self._plan.seed} files")
         while True:
-            for name in chance.sample(list(damage.FAULTS), len(damage.FAULTS)):
-                while not self._damage.strike(name):
-                    if self._over.wait(0.2):
+            for name in rng.sample(list(damage.FAULTS), len(damage.FAULTS)):
+                while not self._damager.damage_newest_file(name):
+                    if self._is_over.wait(0.2):
                         return
-                self._count(name, "file")
-                if self._over.wait(chance.uniform(2, 10)):
+                self._note_fault(name, "file")
+                if self._is_over.wait(rng.uniform(2, 10)):
                     return
 
-    def _await_work(self, stage: Stage) -> None:
-        """Each fault meets a stage that works, and one that does not recover fails the drill."""
+    def _wait_for_progress(self, stage: ReplicaSet) -> None:
+        """Waits until a stage works, so that each fault meets one. Raises if it never does."""
         deadline = time.monotonic() + _RECOVERY_SECONDS
-        while not self._over.is_set():
-            working = stage.working()
-            time.sleep(1)
-            if working():
+        while not self._is_over.is_set():
+            if stage.progresses_within(seconds=1):
                 return
             if time.monotonic() >= deadline:
                 raise RuntimeError(f"{stage.name} has made no progress in {_RECOVERY_SECONDS} s")
 
-    def _on(self, host: int) -> dict[str, str]:
+    def _environment_of(self, host: int) -> dict[str, str]:
         return self._environment | {
             "TICKTRACE_RING_DIR": str(self._folder / f"rings-{host}"),
             "TICKTRACE_SPOOL_DIR": str(self._folder / f"spool-{host}"),
         }
 
-    def _command(self, host: int, *arguments: str) -> None:
-        command, nowhere = [*self._ticktrace, *arguments], subprocess.DEVNULL
-        subprocess.run(command, env=self._on(host), stdout=nowhere, check=True, timeout=600)
+    def _run_command(self, *arguments: str, host: int = 0) -> None:
+        subprocess.run(
+            [*self._ticktrace, *arguments],
+            env=self._environment_of(host),
+            stdout=subprocess.DEVNULL,
+            check=True,
+            timeout=600,
+        )
 
-    def _count(self, fault: str, part: str) -> None:
-        self.faults[f"{fault} {part.partition('-')[0]}"] += 1
-        self._say(f"fault {self.faults.total()}: {fault} {part}")
+    def _note_fault(self, fault: str, part: str) -> None:
+        kind_of_part, _, _ = part.partition("-")  # The shippers of all hosts count together.
+        self.faults[f"{fault} {kind_of_part}"] += 1
+        self._print(f"fault {self.faults.total()}: {fault} {part}")
 
-    def _say(self, message: str) -> None:
-        print(f"{time.monotonic() - self._began:6.0f} s  {message}", flush=True)
+    def _print(self, message: str) -> None:
+        print(f"{time.monotonic() - self._began_at:6.0f} s  {message}", flush=True)

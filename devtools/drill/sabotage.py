@@ -8,13 +8,20 @@ from ticktrace_cli.main import main
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_sinks.traces import TraceSink
 
-SABOTAGES: dict[str, Callable[[], object]] = {
-    # Every range of indexes is taken for new.
-    "dedupe": patch.object(SeenEvents, "_add", lambda seen, key, low, high: [(low, high)]).start,
-    # The sink commits its offsets before their file is written.
-    "commit-order": patch.object(
-        TraceSink, "oldest_held_offset", lambda sink, partition: None
-    ).start,
+
+def _break_dedupe() -> None:
+    """Makes every range of indexes count as new."""
+    patch.object(SeenEvents, "_add", lambda seen, key, low, high: [(low, high)]).start()
+
+
+def _break_commit_order() -> None:
+    """Makes the sink commit its offsets before their file is written."""
+    patch.object(TraceSink, "oldest_held_offset", lambda sink, partition: None).start()
+
+
+SABOTAGES: dict[str, Callable[[], None]] = {
+    "dedupe": _break_dedupe,
+    "commit-order": _break_commit_order,
 }
 
 if __name__ == "__main__":

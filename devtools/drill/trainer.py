@@ -9,13 +9,16 @@ import time
 
 import ticktrace
 
-RANKS, SPANS = 4, 96
+RANKS = 4
+SPANS = 96  # in each step
 EVENTS_PER_STEP = SPANS + 5  # with the step, a mark, a counter and two halves
 
 
 def main(job: str, rank: int, steps_per_second: float) -> None:
+    """Records steps at this rate, until standard input closes."""
     ticktrace.init(job=job, rank=rank, world_size=RANKS, attempt="1")
-    step, began = 0, time.monotonic()
+    step = 0
+    began_at = time.monotonic()
     names = [f"op{n}" for n in range(SPANS)]
     while True:
         with ticktrace.step():
@@ -27,8 +30,9 @@ def main(job: str, rank: int, steps_per_second: float) -> None:
             ticktrace.counter("counter", rank + step / 2)
             ticktrace.flow_end(f"{(rank - 1) % RANKS}/{step}")
         step += 1
-        pause = max(began + step / steps_per_second - time.monotonic(), 0)
-        if select.select([sys.stdin], [], [], pause)[0]:
+        pause_seconds = max(began_at + step / steps_per_second - time.monotonic(), 0)
+        readable, _, _ = select.select([sys.stdin], [], [], pause_seconds)
+        if readable:
             print(step, flush=True)
             return
 

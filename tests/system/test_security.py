@@ -7,7 +7,7 @@ import kafka
 import pytest
 from kafka import admin
 
-from devtools.broker import TOOLS, Cluster
+from devtools.broker import TOOLS, KafkaCluster
 from tests.conftest import require
 from tests.support.deployment import Deployment, eventually, scrape, total
 from tests.support.jobs import Job
@@ -74,7 +74,7 @@ def cluster(secrets):
         for bits in (256, 512):
             scram = f"{module}.scram.ScramLoginModule required;"
             properties[f"{prefix}.scram-sha-{bits}.sasl.jaas.config"] = scram
-    with closing(Cluster(secrets, listeners=LISTENERS, properties=properties)) as cluster:
+    with closing(KafkaCluster(secrets, listeners=LISTENERS, properties=properties)) as cluster:
         cluster.start()
         with kafka.KafkaAdminClient(bootstrap_servers=cluster.address()) as client:
             for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512"):
