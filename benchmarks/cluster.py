@@ -8,24 +8,35 @@ import time
 import urllib.request
 import uuid
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import processes
-from benchmarks.pipeline import quix
+from benchmarks.pipeline import measure_quix
 from benchmarks.report import Row, spread
 from devtools.broker import free_port
 
-EVENTS_A_SECOND, WARM_SECONDS, SECONDS, WINDOWS = 50, 10, 10, 4
-COMMANDS = {
+EVENTS_PER_SECOND = 50  # of each rank
+_WARM_UP_SECONDS = 10
+_WINDOW_SECONDS = 10
+_WINDOWS = 4
+_LOAD_SECONDS = (_WINDOWS + 1) * _WINDOW_SECONDS + 2
+_PAIR_GRACE_SECONDS = 5
+_STRAGGLER_RANK = 37
+_COMMANDS = {
     "convert": ("process", "convert"),
     "pair": ("process", "pair"),
-    "traces": ("sink", "traces", "--files=none", f"--roll-seconds={SECONDS}"),
+    "traces": ("sink", "traces", "--files=none", f"--roll-seconds={_WINDOW_SECONDS}"),
     "prometheus": ("sink", "prometheus"),
 }
-GRACE_SECONDS, COUNTED = 5, 'ticktrace_events_total{.*training_job="loadgen"'
-# Prints when each step and its flow ended.
-TRAINER = """
+# Patterns for the lines of a scrape.
+_LOAD_EVENTS = 'ticktrace_events_total{.*training_job="loadgen"'
+_TRAINER_STEPS = 'ticktrace_step_duration_seconds_count{.*"real"'
+_TRAINER_FLOWS = 'ticktrace_flow_latency_seconds_count{.*"real"'
+_FINDING = re.compile(r'^ticktrace_finding{.*kind="(\w+)".*rank="(\d*)"', re.MULTILINE)
+# It prints when each step and its flow ended.
+_TRAINER = """
 import sys, time, ticktrace
 for step in ticktrace.steps(range(int(sys.argv[1]))):
     ticktrace.flow_start(step); time.sleep(0.05); ticktrace.flow_end(step)
@@ -33,61 +44,141 @@ for step in ticktrace.steps(range(int(sys.argv[1]))):
 """
 
 
-class Cluster:
-    def __init__(self, folder, variables, port):
-        self.folder, self.variables, self.workers = folder, variables, {}
-        self._url = f"http://127.0.0.1:{port}"
+class Usage(NamedTuple):
+    """What the workers have used, in each window."""
 
-    def get(self, path):
-        with urllib.request.urlopen(self._url + path) as response:
+    cores: dict[str, list[float]]  # by stage
+    scrape_seconds: list[float]
+    pace: str  # how fast the job ran, in words
+
+
+class Cluster:
+    """The worker processes of one pipeline, and the means to load and check them."""
+
+    def __init__(self, folder, variables, metrics_port):
+        self.folder = folder
+        self.variables = variables
+        self.workers = {}  # by stage
+        self._metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+
+    def scrape(self):
+        """Returns the Prometheus sink's page."""
+        with urllib.request.urlopen(self._metrics_url) as response:
             return response.read().decode()
 
-    def total(self, series, text=None):
-        found = re.findall(rf"^{series}.* (\S+)$", text or self.get("/metrics"), re.MULTILINE)
-        return round(sum(map(float, found)))
+    def count_series(self):
+        """Returns how many series of ticktrace's own the sink has."""
+        return len(re.findall("^ticktrace_", self.scrape(), re.MULTILINE))
 
-    def series(self):
-        return len(re.findall("^ticktrace_", self.get("/metrics"), re.MULTILINE))
-
-    def load(self, ranks, seconds=(WINDOWS + 1) * SECONDS + 2):
-        flags = f"--ranks={ranks}", f"--seconds={seconds}", f"--spans={EVENTS_A_SECOND}"
-        # With the straggler's 30%, a step takes a second.
-        flags += "--fault=straggler", "--fault-step=0", f"--step-seconds={1 / 1.3}"
-        command = [sys.executable, "-m", "ticktrace_cli", "loadgen", *flags, "--fault-rank=37"]
+    def start_load(self, ranks, seconds=_LOAD_SECONDS):
+        """Starts `loadgen` with a straggler, and returns its process."""
+        command = [
+            *processes.TICKTRACE,
+            "loadgen",
+            f"--ranks={ranks}",
+            f"--seconds={seconds}",
+            f"--spans={EVENTS_PER_SECOND}",
+            f"--step-seconds={1 / 1.3}",  # With the straggler's 30%, a step takes a second.
+            "--fault=straggler",
+            "--fault-step=0",
+            f"--fault-rank={_STRAGGLER_RANK}",
+        ]
         return subprocess.Popen(command, env=self.variables, stdout=subprocess.PIPE, text=True)
 
-    def check(self, load):
-        """The sink counts every event, and names the straggler alone."""
-        sent = int(re.search(r"Sent ([\d,]+)", load.communicate()[0])[1].replace(",", ""))
-        deadline, found = time.monotonic() + 60, None
-        while found != (sent, [("straggler", "37")]):
-            assert time.monotonic() < deadline, (sent, found)
+    def check_metrics(self, load):
+        """Waits until the sink has counted every event, and names the straggler alone.
+
+        Returns the number of events that the load has sent.
+        """
+        output, _ = load.communicate()
+        sent = int(re.search(r"Sent ([\d,]+)", output)[1].replace(",", ""))
+        expected = (sent, [("straggler", str(_STRAGGLER_RANK))])
+        actual = None
+        deadline = time.monotonic() + 60
+        while actual != expected:
+            assert time.monotonic() < deadline, (sent, actual)
             time.sleep(2)
-            text = self.get("/metrics")
-            named = re.findall(
-                r'^ticktrace_finding{.*kind="(\w+)".*rank="(\d*)"', text, re.MULTILINE
-            )
-            found = self.total(COUNTED, text), named
+            page = self.scrape()
+            actual = (_sum_series(_LOAD_EVENTS, page), _FINDING.findall(page))
         return sent
 
     def check_store(self, sent):
-        (sink := self.workers.pop("traces")).terminate()
+        """Stops the trace sink, and checks that it has stored this many spans."""
+        sink = self.workers.pop("traces")
+        sink.terminate()
         processes.finish(sink)
-        assert processes.stored(self.folder)["span"] == sent
+        assert processes.count_stored(self.folder)["span"] == sent
+
+    def measure_usage(self, ranks):
+        """Measures the workers under load. Each window has one scrape, and one commit.
+
+        A window lasts as long as the job took for its events: less, if the machine cannot keep up.
+        """
+        readings = []
+        scrape_seconds = []
+        for _ in range(_WINDOWS + 1):
+            last_scrape_seconds = scrape_seconds[-1] if scrape_seconds else 0
+            time.sleep(max(_WINDOW_SECONDS - last_scrape_seconds, 0))
+            began_at = time.monotonic()
+            page = self.scrape()
+            scrape_seconds.append(time.monotonic() - began_at)
+            job_seconds = _sum_series(_LOAD_EVENTS, page) / ranks / EVENTS_PER_SECOND
+            readings.append([job_seconds, *map(processes.cpu_seconds, self.workers.values())])
+        window_seconds, *cpu_seconds_by_worker = np.diff(readings, axis=0).T
+        cores = {
+            stage: list(cpu_seconds / window_seconds)
+            for stage, cpu_seconds in zip(self.workers, cpu_seconds_by_worker, strict=True)
+        }
+        pace = f"at {window_seconds.mean() / _WINDOW_SECONDS:.0%} of real time"
+        return Usage(cores, scrape_seconds, pace)
+
+    def measure_delays(self, steps=400):
+        """Runs a real trainer, and returns the delays in seconds of its steps and of its flows.
+
+        A delay lasts until the end of the first scrape that has counted the step or the flow.
+        """
+        command = [sys.executable, "-c", _TRAINER, str(steps)]
+        variables = self.variables | {"TICKTRACE_JOB": "real", "TICKTRACE_SHIPPER": "external"}
+        trainer = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE)
+        scrape_times = [0]
+        step_counts = [0]
+        flow_counts = [0]
+        deadline = time.monotonic() + 120
+        while min(step_counts[-1], flow_counts[-1]) < steps:
+            assert time.monotonic() < deadline, (step_counts[-1], flow_counts[-1])
+            page = self.scrape()
+            scrape_times.append(time.time())
+            step_counts.append(_sum_series(_TRAINER_STEPS, page))
+            flow_counts.append(_sum_series(_TRAINER_FLOWS, page))
+            time.sleep(0.2)
+        output, _ = trainer.communicate()
+        end_times = np.array(output.split(), float)
+
+        def delays(counts):
+            first_scrapes = np.searchsorted(counts, np.arange(steps) + 1)
+            return np.array(scrape_times)[first_scrapes] - end_times
+
+        return delays(step_counts), delays(flow_counts)
+
+
+def _sum_series(pattern, page):
+    values = re.findall(rf"^{pattern}.* (\S+)$", page, re.MULTILINE)
+    return round(sum(map(float, values)))
 
 
 @contextmanager
-def running(brokers, stages):
+def running(brokers, stages=tuple(_COMMANDS)):
+    """Runs a worker of each stage on new topics, and yields their Cluster."""
     with tempfile.TemporaryDirectory() as folder:
-        port, prefix = free_port(), uuid.uuid4().hex
-        variables = processes.environment(folder, brokers=brokers, topic_prefix=prefix)
+        port = free_port()
+        variables = processes.environment(folder, brokers=brokers, topic_prefix=uuid.uuid4().hex)
         processes.output(variables, "topics", "create")
         cluster = Cluster(folder, variables, port)
         try:
             for stage in stages:
-                flags = [f"--metrics-port={port}"] * (stage == "prometheus")
-                cluster.workers[stage] = processes.start(variables, *COMMANDS[stage], *flags)
-            time.sleep(WARM_SECONDS)
+                flags = [f"--metrics-port={port}"] if stage == "prometheus" else []
+                cluster.workers[stage] = processes.start(variables, *_COMMANDS[stage], *flags)
+            time.sleep(_WARM_UP_SECONDS)
             yield cluster
         finally:
             for worker in cluster.workers.values():
@@ -95,77 +186,53 @@ def running(brokers, stages):
                 worker.wait()
 
 
-def usage(cluster, ranks):
-    """By stage, its cores in each window. A window has one scrape, and one commit.
-
-    A window lasts as long as the job took for its events: less, if the machine cannot keep up.
-    """
-    marks, scrapes = [], []
-    for _ in range(WINDOWS + 1):
-        time.sleep(max(SECONDS - sum(scrapes[-1:]), 0))
-        began, text = time.monotonic(), cluster.get("/metrics")
-        scrapes.append(time.monotonic() - began)
-        seconds = cluster.total(COUNTED, text) / ranks / EVENTS_A_SECOND
-        marks.append([seconds, *map(processes.cpu_seconds, cluster.workers.values())])
-    seconds, *spent = np.diff(marks, axis=0).T
-    cores = {stage: [*own / seconds] for stage, own in zip(cluster.workers, spent, strict=True)}
-    return cores, scrapes, f"at {seconds.mean() / SECONDS:.0%} of real time"
-
-
-def delays(cluster, steps=400):
-    """Of a real trainer's steps and flows, each until the end of the first scrape that has it."""
-    command = [sys.executable, "-c", TRAINER, str(steps)]
-    variables = cluster.variables | {"TICKTRACE_JOB": "real", "TICKTRACE_SHIPPER": "external"}
-    trainer = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE)
-    series = "ticktrace_step_duration_seconds_count", "ticktrace_flow_latency_seconds_count"
-    seen, deadline = [(0, 0, 0)], time.monotonic() + 120
-    while min(seen[-1][1:]) < steps:
-        assert time.monotonic() < deadline, seen[-1]
-        text = cluster.get("/metrics")
-        seen.append((time.time(), *(cluster.total(f'{s}{{.*"real"', text) for s in series)))
-        time.sleep(0.2)
-    ended, (times, *counts) = np.array(trainer.communicate()[0].split(), float), np.array(seen).T
-    return [times[np.searchsorted(count, np.arange(steps) + 1)] - ended for count in counts]
-
-
 def rows(brokers, ranks=4096):
-    what = f"{ranks:,} ranks of {EVENTS_A_SECOND} events a second, to the store and metrics"
-    with running(brokers, COMMANDS) as cluster:
-        load = cluster.load(ranks)
-        cores, _, pace = usage(cluster, ranks)
-        cluster.check_store(cluster.check(load))
-    each = ", ".join([*(f"{stage} {np.median(own):.2f}" for stage, own in cores.items()), pace])
-    yield Row(
-        what, each, together := [*map(sum, zip(*cores.values(), strict=True))], "cores", most=0.5
-    )
-    ours = [used / (ranks * EVENTS_A_SECOND) * 1e9 for used in together]
-    theirs = [quix(brokers, ranks, "metrics") * 1e9 for _ in range(3)]
-    costs = f"{spread(ours, 0)} ns an event; {spread(theirs, 0)} ns"
-    faster = [float(np.median(theirs)) / ns for ns in ours]
-    yield Row("The same; Quix Streams", costs, faster, "times the events", 20)
+    """Yields the cores that the whole pipeline uses, and its comparison with Quix Streams."""
+    with running(brokers) as cluster:
+        load = cluster.start_load(ranks)
+        usage = cluster.measure_usage(ranks)
+        sent = cluster.check_metrics(load)
+        cluster.check_store(sent)
+    title = f"{ranks:,} ranks of {EVENTS_PER_SECOND} events a second, to the store and metrics"
+    by_stage = [f"{stage} {np.median(cores):.2f}" for stage, cores in usage.cores.items()]
+    total_cores = [sum(window) for window in zip(*usage.cores.values(), strict=True)]
+    yield Row(title, ", ".join([*by_stage, usage.pace]), total_cores, "cores", at_most=0.5)
+
+    our_ns = [cores / (ranks * EVENTS_PER_SECOND) * 1e9 for cores in total_cores]
+    peer_ns = [measure_quix(brokers, ranks, "metrics") * 1e9 for _ in range(3)]
+    costs = f"{spread(our_ns, 0)} ns an event; {spread(peer_ns, 0)} ns"
+    speedups = [float(np.median(peer_ns)) / ns for ns in our_ns]
+    yield Row("The same; Quix Streams", costs, speedups, "times the events", at_least=20)
 
 
 def delay_rows(brokers, ranks=1024):
-    with running(brokers, COMMANDS) as cluster:
+    """Yields how long an event and a flow take to reach `/metrics`, beside a large job."""
+    with running(brokers) as cluster:
         cluster.workers["ship"] = processes.start(cluster.variables, "ship")
-        load = cluster.load(ranks, 30)
+        load = cluster.start_load(ranks, seconds=30)
         time.sleep(5)
-        of_steps, of_flows = delays(cluster)
-        cluster.check(load)
-    for name, late, most in (("an event", of_steps, 3), ("a flow", of_flows, 3 + GRACE_SECONDS)):
-        what = f"From {name} to `/metrics`, by the wall clock"
-        costs = f"beside a job of {ranks:,} ranks: {spread(late, 1)} s"
-        yield Row(what, costs, [float(np.quantile(late, 0.99))], "s for 99%", most=most)
+        step_delays, flow_delays = cluster.measure_delays()
+        cluster.check_metrics(load)
+    for name, delays, target_seconds in (
+        ("an event", step_delays, 3),
+        ("a flow", flow_delays, 3 + _PAIR_GRACE_SECONDS),
+    ):
+        title = f"From {name} to `/metrics`, by the wall clock"
+        costs = f"beside a job of {ranks:,} ranks: {spread(delays, 1)} s"
+        yield Row(
+            title, costs, [float(np.quantile(delays, 0.99))], "s for 99%", at_most=target_seconds
+        )
 
 
 def sink_rows(brokers, ranks=10_000):
-    with running(brokers, ("convert", "prometheus")) as cluster:
-        load = cluster.load(ranks)
-        cores, scrapes, pace = usage(cluster, ranks)
-        series = cluster.series()
-        cluster.check(load)
-    costs = f"beside `convert`'s {spread(cores['convert'])}, {pace}"
-    yield Row(
-        f"Metrics and diagnosis of {ranks:,} ranks", costs, cores["prometheus"], "cores", most=0.5
-    )
-    yield Row("Its scrape, by the wall clock", f"{series:,} series", scrapes, "s", most=1)
+    """Yields the cores that the Prometheus sink uses for a very large job, and its scrape time."""
+    with running(brokers, stages=("convert", "prometheus")) as cluster:
+        load = cluster.start_load(ranks)
+        usage = cluster.measure_usage(ranks)
+        series = cluster.count_series()
+        cluster.check_metrics(load)
+    title = f"Metrics and diagnosis of {ranks:,} ranks"
+    costs = f"beside `convert`'s {spread(usage.cores['convert'])}, {usage.pace}"
+    yield Row(title, costs, usage.cores["prometheus"], "cores", at_most=0.5)
+    title = "Its scrape, by the wall clock"
+    yield Row(title, f"{series:,} series", usage.scrape_seconds, "s", at_most=1)

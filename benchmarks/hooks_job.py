@@ -1,4 +1,7 @@
-"""Runs rounds of small training steps when told to, and prints the CPU time of a step."""
+"""Runs a round of small training steps for each line of input, and prints a step's CPU time in us.
+
+The line "cold" clears the processor's caches before each phase. "capture" first profiles one step.
+"""
 
 import statistics
 import sys
@@ -10,41 +13,49 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-STEPS = 20
+_STEPS_PER_ROUND = 20
 
 
 def main():
+    """Builds a deep, tiny model, and runs rounds until standard input closes."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     layers = nn.Linear(8, 8), *(nn.Identity() for _ in range(97)), nn.Linear(8, 1)
-    model, criterion = DistributedDataParallel(nn.Sequential(*layers)), nn.MSELoss()
-    optimizer, target = torch.optim.SGD(model.parameters(), 0.01), torch.zeros(1)
-    loader = iter(DataLoader(range(10**9), None, num_workers=1))
-    batch, ballast = torch.ones(8), torch.zeros(4 << 20)
+    model = DistributedDataParallel(nn.Sequential(*layers))
+    criterion = nn.MSELoss()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    target = torch.zeros(1)
+    loader = iter(DataLoader(range(10**9), batch_size=None, num_workers=1))
+    batch = torch.ones(8)
+    ballast = torch.zeros(4 << 20)
 
-    def step(between):
+    def step(before_phase):
+        """Returns the CPU ns of a step. Each phase is given the result of the last."""
         phases = (
             lambda _: next(loader),
             lambda _: criterion(model(batch), target),
             lambda loss: loss.backward(),
             lambda _: (optimizer.step(), optimizer.zero_grad()),
         )
-        spent, result = 0, None
+        spent_ns = 0
+        result = None
         for phase in phases:
-            between()
+            before_phase()
             start = time.process_time_ns()
             result = phase(result)
-            spent += time.process_time_ns() - start
-        return spent
+            spent_ns += time.process_time_ns() - start
+        return spent_ns
 
     for line in sys.stdin:
-        if line.strip() == "capture":
+        mode = line.strip()
+        if mode == "capture":
             import ticktrace
 
             with ticktrace.profile(record_shapes=True, with_stack=True):
                 step(lambda: None)
         # Real phases push the hooks out of the processor's caches.
-        between = ballast.neg_ if line.strip() == "cold" else lambda: None
-        print(statistics.median(step(between) for _ in range(STEPS)) / 1000, flush=True)
+        before_phase = ballast.neg_ if mode == "cold" else lambda: None
+        step_ns = statistics.median(step(before_phase) for _ in range(_STEPS_PER_ROUND))
+        print(step_ns / 1000, flush=True)
 
 
 main()

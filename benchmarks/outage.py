@@ -13,89 +13,116 @@ from pathlib import Path
 
 import ticktrace
 from benchmarks import processes
-from devtools.broker import Cluster
+from devtools.broker import KafkaCluster
 
-SPANS, STEP_SECONDS, FLOW_STEPS = 500, 0.1, 50
-SHORT_SECONDS, OUTAGE_SECONDS = 30, 600
+_SPANS_PER_STEP = 500
+_STEP_SECONDS = 0.1
+_FLOW_STEPS = 50  # from a flow's start to its end
+_SHORT_PHASE_SECONDS = 30
+_OUTAGE_SECONDS = 600
+_KIB_PER_MB = 977
 
 
-def trainer():
-    """Each line of input names the phase that begins. The last is answered with the timings."""
-    ratios, phase, step = defaultdict(list), sys.stdin.readline(), 0
+def train():
+    """Records steps until standard input closes. Each line of it names the phase that begins.
+
+    It then prints the number of steps, and by phase a span's time as a share of `nullcontext`'s.
+    """
+    ratios_by_phase = defaultdict(list)
+    phase = sys.stdin.readline()
+    step = 0
     while phase:
-        times = [time.perf_counter()]
-        for _ in range(SPANS):
+        start = time.perf_counter()
+        for _ in range(_SPANS_PER_STEP):
             with nullcontext():
                 pass
-        times.append(time.perf_counter())
-        for _ in range(SPANS):
+        middle = time.perf_counter()
+        for _ in range(_SPANS_PER_STEP):
             with ticktrace.span("forward"):
                 pass
-        times.append(time.perf_counter())
-        ratios[phase.strip()].append((times[2] - times[1]) / (times[1] - times[0]))
+        end = time.perf_counter()
+        ratios_by_phase[phase.strip()].append((end - middle) / (middle - start))
         ticktrace.flow_start(step)
-        ticktrace.flow_end(step - FLOW_STEPS)
+        ticktrace.flow_end(step - _FLOW_STEPS)
         step += 1
-        if select.select([sys.stdin], [], [], STEP_SECONDS)[0]:
+        readable, _, _ = select.select([sys.stdin], [], [], _STEP_SECONDS)
+        if readable:
             phase = sys.stdin.readline()
-    print(json.dumps([step, {name: statistics.median(found) for name, found in ratios.items()}]))
+    medians = {name: statistics.median(ratios) for name, ratios in ratios_by_phase.items()}
+    print(json.dumps([step, medians]))
 
 
-def main(folder, cluster):
-    variables = processes.environment(folder, brokers=cluster.address(), files="none")
-    variables["TICKTRACE_RING_DIR"] = f"{folder}/rings"
-    command, pipe = [sys.executable, "-m", "benchmarks.outage", "trainer"], subprocess.PIPE
-    job = subprocess.Popen(command, env=variables, stdin=pipe, stdout=pipe, text=True)
+def _peak_megabytes(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    peak_kib = int(status.split("VmHWM:")[1].split()[0])
+    return peak_kib // _KIB_PER_MB
 
-    def phase(name, seconds):
+
+def run_outage(folder, cluster):
+    """Takes a job through each phase, prints what it costs, and checks that nothing is lost."""
+    variables = processes.environment(
+        folder, brokers=cluster.address(), files="none", ring_dir=f"{folder}/rings"
+    )
+    command = [sys.executable, "-m", "benchmarks.outage", "trainer"]
+    job = subprocess.Popen(
+        command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+    def run_phase(name, seconds):
         print(name, file=job.stdin, flush=True)
         time.sleep(seconds)
 
-    def spooled():
-        return len(list(Path(folder, "spool").rglob("*.spool")))
+    def spool_files():
+        return list(Path(folder, "spool").rglob("*.spool"))
 
-    def peaks():
-        pids = {"ship": Path(folder, "rings", "shipper.lock").read_text(), "serve": workers.pid}
-        pages = {name: Path(f"/proc/{int(pid)}/status").read_text() for name, pid in pids.items()}
-        return {
-            name: int(page.split("VmHWM:")[1].split()[0]) // 977 for name, page in pages.items()
-        }
+    def memory_peaks():
+        shipper_pid = int(Path(folder, "rings", "shipper.lock").read_text())
+        return {"ship": _peak_megabytes(shipper_pid), "serve": _peak_megabytes(workers.pid)}
 
-    phase("no broker at the start", SHORT_SECONDS)
+    run_phase("no broker at the start", _SHORT_PHASE_SECONDS)
     cluster.start()
     processes.run(variables, "topics", "create")
     workers = processes.start(variables, "serve", "--metrics-port=0")
     try:
-        phase("broker up", SHORT_SECONDS)
-        before = peaks()
-        cluster.stop(0)
-        phase("broker away for ten minutes", OUTAGE_SECONDS)
-        size = sum(path.stat().st_blocks * 512 for path in Path(folder, "spool").rglob("*.spool"))
-        print(f"peak memory before and after the outage: {before} and {peaks()} MB")
-        phase("catching up", 0)
+        run_phase("broker up", _SHORT_PHASE_SECONDS)
+        peaks_before = memory_peaks()
+
+        cluster.stop(node=0)
+        run_phase("broker away for ten minutes", _OUTAGE_SECONDS)
+        spool_bytes = sum(path.stat().st_blocks * 512 for path in spool_files())
+        print(f"peak memory before and after the outage: {peaks_before} and {memory_peaks()} MB")
+
+        run_phase("catching up", seconds=0)
         cluster.start()
-        back = time.monotonic()
-        while spooled() > 1:
+        restarted_at = time.monotonic()
+        while len(spool_files()) > 1:
             time.sleep(0.1)
-        print(f"spool: {size / 1e6:.1f} MB, sent {time.monotonic() - back:.0f} s after the start")
-        time.sleep(SHORT_SECONDS)
-        steps, ratios = json.loads(job.communicate()[0])
+        catch_up_seconds = time.monotonic() - restarted_at
+        print(f"spool: {spool_bytes / 1e6:.1f} MB, sent {catch_up_seconds:.0f} s after the start")
+        time.sleep(_SHORT_PHASE_SECONDS)
+        steps, ratio_by_phase = json.loads(job.communicate()[0])
     finally:
         job.kill()
         workers.terminate()
     processes.finish(workers)
     processes.run(variables, "serve", "--drain")  # The last flows are still in their grace.
-    for name, ratio in ratios.items():
-        print(f"{name}: a span takes {ratio:.2f} of nullcontext")
-    counts = processes.stored(folder)
-    halves = dict.fromkeys(["flow_start", "flow_end"], steps)
-    assert counts == {"span": steps * SPANS, "flow": steps - FLOW_STEPS, **halves}, counts
+
+    for phase, ratio in ratio_by_phase.items():
+        print(f"{phase}: a span takes {ratio:.2f} of nullcontext")
+    counts = processes.count_stored(folder)
+    expected = {
+        "span": steps * _SPANS_PER_STEP,
+        "flow_start": steps,
+        "flow_end": steps,
+        "flow": steps - _FLOW_STEPS,
+    }
+    assert counts == expected, counts
     print(f"stored, and none lost or doubled: {counts}")
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        trainer()
+        train()
     else:
-        with tempfile.TemporaryDirectory() as home, closing(Cluster(Path(home))) as cluster:
-            main(home, cluster)
+        with tempfile.TemporaryDirectory() as home, closing(KafkaCluster(Path(home))) as cluster:
+            run_outage(home, cluster)

@@ -8,14 +8,16 @@ import time
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from benchmarks import processes
 from devtools.broker import broker, free_port
 
-RANKS, USUAL = 8, 10_000_000
+_RANKS = 8
+_BASE_EVENTS = 10_000_000
 # Each step has 100 events. Waiting for the shipper now and then keeps the ring from dropping any.
-JOB = """
+_TRAINER = """
 import sys, ticktrace
 for step in ticktrace.steps(range(int(sys.argv[1]) // 100)):
     ticktrace.flow_start(step, scope="rank")
@@ -24,7 +26,7 @@ for step in ticktrace.steps(range(int(sys.argv[1]) // 100)):
     ticktrace.flow_end(step, scope="rank")
     if step % 500 == 499: assert ticktrace.flush(600)
 """
-FLOOD = """
+_FLOODING_TRAINER = """
 import sys, ticktrace
 for key in range(int(sys.argv[1])):
     ticktrace.flow_start(key, scope="rank")
@@ -33,26 +35,27 @@ for key in range(int(sys.argv[1])):
 
 
 @contextmanager
-def shipped(brokers, job, events, partitions):
-    """Real trainers and a real shipper fill `raw`. Each later worker meets its whole backlog."""
+def _filled_raw_topic(brokers, script, events, partitions):
+    """Fills `raw` with real trainers and a real shipper, so that each worker meets a backlog.
+
+    Yields the data folder, the environment, and the shipper's cost.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "brokers": brokers,
-            "topic_prefix": uuid.uuid4().hex,
-            "shipper": "external",
-            "job": "scale",
-        }
-        variables = processes.environment(folder, **settings)
+        variables = processes.environment(
+            folder, brokers=brokers, topic_prefix=uuid.uuid4().hex, shipper="external", job="scale"
+        )
         processes.run(variables, "topics", "create", f"--partitions={partitions}")
         shipper = processes.start(variables, "ship")
-        command = [sys.executable, "-c", job, str(events // RANKS)]
-        ranks = [subprocess.Popen(command, env=variables | {"RANK": str(n)}) for n in range(RANKS)]
-        assert [rank.wait() for rank in ranks] == [0] * RANKS
+        command = [sys.executable, "-c", script, str(events // _RANKS)]
+        trainers = [
+            subprocess.Popen(command, env=variables | {"RANK": str(rank)}) for rank in range(_RANKS)
+        ]
+        assert [trainer.wait() for trainer in trainers] == [0] * _RANKS
         shipper.terminate()
         yield folder, variables, processes.finish(shipper)
 
 
-def await_metrics(port, *lines):
+def _wait_for_metrics(port, *lines):
     while True:
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
             text = page.read().decode()
@@ -61,44 +64,65 @@ def await_metrics(port, *lines):
         time.sleep(1)
 
 
-def pipeline(brokers, events, partitions, files):
-    with shipped(brokers, JOB, events, partitions) as (folder, variables, shipper):
-        costs, port = {"ship": shipper}, free_port()
-        metrics = processes.start(variables, "sink", "prometheus", f"--metrics-port={port}")
-        await_metrics(port, "ticktrace_sink_active 1")
+def measure_pipeline(brokers, events, partitions, files):
+    """Takes this many events through each worker in turn, and returns each one's cost."""
+    with _filled_raw_topic(brokers, _TRAINER, events, partitions) as (
+        folder,
+        variables,
+        shipper_cost,
+    ):
+        costs = {"ship": shipper_cost}
+        port = free_port()
+        prometheus_sink = processes.start(variables, "sink", "prometheus", f"--metrics-port={port}")
+        _wait_for_metrics(port, "ticktrace_sink_active 1")
         costs["convert"] = processes.run(variables, "process", "convert", "--drain")
         # The whole backlog is inside one window, so only a cap that both sizes reach bounds it.
         costs["pair"] = processes.run(variables, "process", "pair", "--drain", "--max-halves=20000")
         costs["traces"] = processes.run(variables, "sink", "traces", "--drain", f"--files={files}")
-        await_metrics(port, 'ticktrace_streams{state="finished",training_job="scale"} 8')
-        metrics.terminate()
-        costs["prometheus"] = processes.finish(metrics)
-        with multiprocessing.get_context("spawn").Pool(1) as apart:
-            counts = apart.apply(processes.stored, [folder])
-    assert (counts.pop("flow"), sum(counts.values())) == (events // 100, events), counts
+        _wait_for_metrics(port, 'ticktrace_streams{state="finished",training_job="scale"} 8')
+        prometheus_sink.terminate()
+        costs["prometheus"] = processes.finish(prometheus_sink)
+        # Another process counts, because a child's peak memory starts from its parent's.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            counts = pool.apply(processes.count_stored, [folder])
+    flows = counts.pop("flow")
+    assert flows == events // 100, flows
+    assert sum(counts.values()) == events, counts
     return costs
 
 
-def flood(brokers, starts):
-    with shipped(brokers, FLOOD, starts, partitions=1) as (_, variables, _):
+def measure_flood(brokers, starts):
+    """Returns the cost of `pair` for this many flow starts that never end."""
+    with _filled_raw_topic(brokers, _FLOODING_TRAINER, starts, partitions=1) as (_, variables, _):
         processes.run(variables, "process", "convert", "--drain")
         return {"pair": processes.run(variables, "process", "pair", "--drain")}
 
 
-def compare(title, usual, measure):
-    print(f"\n{title}: {usual:,} and {10 * usual:,}", flush=True)
-    small, large = measure(usual), measure(10 * usual)
-    for name in small:
-        (memory, seconds), (more_memory, more_seconds) = small[name], large[name]
+def compare(title, size, measure):
+    """Prints each worker's cost at this size and at ten times that."""
+    print(f"\n{title}: {size:,} and {10 * size:,}", flush=True)
+    small_costs = measure(size)
+    large_costs = measure(10 * size)
+    for name, small in small_costs.items():
+        large = large_costs[name]
         print(
-            f"  {name:10} {memory:5.0f} to {more_memory:5.0f} MB ({more_memory / memory:.2f})"
-            f"  {seconds:6.1f} to {more_seconds:6.1f} CPU-s ({more_seconds / seconds:.1f})",
+            f"  {name:10} {small.megabytes:5.0f} to {large.megabytes:5.0f} MB"
+            f" ({large.megabytes / small.megabytes:.2f})"
+            f"  {small.seconds:6.1f} to {large.seconds:6.1f} CPU-s"
+            f" ({large.seconds / small.seconds:.1f})",
             flush=True,
         )
 
 
+def main():
+    """Compares both sizes on Kafka, on the embedded log, and under a flood."""
+    with tempfile.TemporaryDirectory() as folder, broker(Path(folder)) as brokers:
+        on_kafka = partial(measure_pipeline, brokers, partitions=8, files="none")
+        embedded = partial(measure_pipeline, "", partitions=1, files="chrome")
+        compare("Kafka, 8 partitions, events", _BASE_EVENTS, on_kafka)
+        compare("Embedded, with trace files", _BASE_EVENTS // 5, embedded)
+        compare("Starts that never end", _BASE_EVENTS // 20, partial(measure_flood, brokers))
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as home, broker(Path(home)) as address:
-        compare("Kafka, 8 partitions, events", USUAL, lambda n: pipeline(address, n, 8, "none"))
-        compare("Embedded, with trace files", USUAL // 5, lambda n: pipeline("", n, 1, "chrome"))
-        compare("Starts that never end", USUAL // 20, lambda n: flood(address, n))
+    main()

@@ -3,37 +3,44 @@
 import tempfile
 from pathlib import Path
 
-from benchmarks import cluster
+from benchmarks.cluster import EVENTS_PER_SECOND, running
 from benchmarks.report import spread
 from devtools.broker import broker
 
-RANKS = 1000
+_RANKS = 1000
+_SECONDS_PER_DAY = 86_400
 
 
-def size(folder, pattern):
+def _total_bytes(folder, pattern):
     return sum(path.stat().st_size for path in Path(folder).rglob(pattern))
 
 
 def main():
+    """Runs the job for a minute, and prints its costs."""
     with (
-        tempfile.TemporaryDirectory() as folder,
-        broker(Path(folder)) as brokers,
-        cluster.running(brokers, cluster.COMMANDS) as running,
+        tempfile.TemporaryDirectory() as kafka_folder,
+        broker(Path(kafka_folder)) as brokers,
+        running(brokers) as cluster,
     ):
-        load = running.load(RANKS)
-        cores, _, pace = cluster.usage(running, RANKS)
-        series, sent = running.series(), running.check(load)
-        running.check_store(sent)
-        sizes = {topic: size(folder, f"*.{topic}-*/*.log") for topic in ("raw", "timeline")}
-        sizes["store"] = size(running.folder, "*.parquet")
+        load = cluster.start_load(_RANKS)
+        usage = cluster.measure_usage(_RANKS)
+        series = cluster.count_series()
+        sent = cluster.check_metrics(load)
+        cluster.check_store(sent)
+        sizes = {
+            "raw": _total_bytes(kafka_folder, "*.raw-*/*.log"),
+            "timeline": _total_bytes(kafka_folder, "*.timeline-*/*.log"),
+            "store": _total_bytes(cluster.folder, "*.parquet"),
+        }
     print(
-        f"{RANKS:,} ranks of {cluster.EVENTS_A_SECOND} events a second, {pace}: {series:,} series"
+        f"{_RANKS:,} ranks of {EVENTS_PER_SECOND} events a second, {usage.pace}: {series:,} series"
     )
-    for stage, own in cores.items():
-        print(f"  {stage}: {spread(own)} cores")
-    for name, total in sizes.items():
-        daily = total / sent * RANKS * cluster.EVENTS_A_SECOND * 86_400
-        print(f"  {name}: {total / sent:.1f} bytes an event, {daily / 1e9:.0f} GB a day")
+    for stage, cores in usage.cores.items():
+        print(f"  {stage}: {spread(cores)} cores")
+    for name, size_bytes in sizes.items():
+        bytes_per_event = size_bytes / sent
+        bytes_per_day = bytes_per_event * _RANKS * EVENTS_PER_SECOND * _SECONDS_PER_DAY
+        print(f"  {name}: {bytes_per_event:.1f} bytes an event, {bytes_per_day / 1e9:.0f} GB a day")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -12,76 +11,87 @@ from pathlib import Path
 
 from benchmarks import processes
 from benchmarks.diagnosis import plans
-from benchmarks.diagnosis.simulation import HOST_RANKS, Simulation
+from benchmarks.diagnosis.simulation import Simulation
 from benchmarks.report import verdict
-from devtools.broker import TOOLS
 
-TICKTRACE = [sys.executable, "-m", "ticktrace_cli"]
-JOB = [TOOLS / "pytorch" / "bin" / "python", Path(__file__).with_name("real_job.py")]
-REAL_RANKS, SIMULATED_RANKS = 4, 1024
+_JOB_COMMAND = [processes.python_of("pytorch"), Path(__file__).with_name("real_job.py")]
+_REAL_RANKS = 4
+_SIMULATED_RANKS = 1024
 
 
-def simulated(seed, count):
-    drawn = list(plans.draw_many(seed, count, SIMULATED_RANKS, stages=4))
+def diagnose_simulated(seed, count):
+    """Yields the plan and the findings of each simulated job."""
+    all_plans = list(plans.draw_many(seed, count, _SIMULATED_RANKS, stages=4))
     with ProcessPoolExecutor() as pool:
-        yield from zip(drawn, pool.map(simulate, drawn), strict=True)
+        yield from zip(all_plans, pool.map(_simulate, all_plans), strict=True)
 
 
-def simulate(plan):
+def _simulate(plan):
     return Simulation(plan).findings()
 
 
-def real(seed, count):
-    """Each is diagnosed by `ticktrace report`: after its end, or while it hangs."""
+def diagnose_real(seed, count):
+    """Yields the plan of each real job, and `ticktrace report`'s findings once it ends or hangs."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/errors", "w") as errors:
         variables = processes.environment(
             folder, files="none", hooks_off="", host_seconds=1, roll_seconds=10
         )
-        options = {"env": variables | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}}
-        pipes = {
-            "stdin": subprocess.PIPE,
-            "stdout": subprocess.PIPE,
-            "stderr": errors,
-            "text": True,
-        }
-        with subprocess.Popen([*TICKTRACE, "run", "--", *JOB], **options, **pipes) as driver:
+        variables |= processes.PYTORCH_VARIABLES
+        with subprocess.Popen(
+            [*processes.TICKTRACE, "run", "--", *_JOB_COMMAND],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        ) as driver:
 
-            def report(plan, step_seconds):
-                name = f"{plan.fault} {plan.seed}"
-                more = {"job": name, "extra": plan.extra, "step_seconds": step_seconds}
-                print(json.dumps(asdict(plan) | more), file=driver.stdin, flush=True)
+            def run_and_report(plan, step_seconds):
+                job = f"{plan.fault} {plan.seed}"
+                request = asdict(plan)
+                request.update(
+                    job=job, delay_per_step=plan.delay_per_step, step_seconds=step_seconds
+                )
+                print(json.dumps(request), file=driver.stdin, flush=True)
                 assert driver.stdout.readline(), Path(errors.name).read_text()
-                command = [*TICKTRACE, "report", "--json", "--job", name]
-                found = json.loads(subprocess.check_output(command, **options))
-                print(file=driver.stdin, flush=True)
-                return found
+                command = [*processes.TICKTRACE, "report", "--json", "--job", job]
+                report = json.loads(subprocess.check_output(command, env=variables))
+                print(file=driver.stdin, flush=True)  # This ends the job.
+                return report
 
             # A fault's strength goes by the step time that this machine gives a healthy job.
-            usual = report(plans.draw(seed - 1, plans.HEALTHY, REAL_RANKS, 1), 0)
-            step_seconds = usual["by_rank"][0]["mean_ms"]["step"] / 1000
-            for plan in plans.draw_many(seed, count, REAL_RANKS, stages=2):
+            healthy_plan = plans.draw(seed - 1, plans.HEALTHY, _REAL_RANKS, stages=1)
+            healthy_report = run_and_report(healthy_plan, step_seconds=0)
+            step_seconds = healthy_report["by_rank"][0]["mean_ms"]["step"] / 1000
+            for plan in plans.draw_many(seed, count, _REAL_RANKS, stages=2):
                 if plan.fault == "divergence":  # Of two replicas, nobody can tell which is wrong.
                     plan = replace(plan, stages=1)
-                yield plan, report(plan, step_seconds)["findings"]
+                yield plan, run_and_report(plan, step_seconds)["findings"]
 
 
-def score(title, results, host_ranks, most_false):
-    jobs, right, misses = Counter(), Counter(), []
+def print_score(title, results, host_ranks, max_false_alarms):
+    """Prints how many jobs of each fault were diagnosed rightly, and then those that were not."""
+    jobs = Counter()
+    right = Counter()
+    misses = []
     for plan, findings in results:
         jobs[plan.fault] += 1
-        right[plan.fault] += (is_met := plan.is_met_by(findings, host_ranks))
-        if not is_met:
-            said = "; ".join(f"{f['kind']}: {f['summary']}" for f in findings[:2]) or "nothing"
-            misses.append(f"- {plan}\n  got {said}")
+        if plan.is_met_by(findings, host_ranks):
+            right[plan.fault] += 1
+        else:
+            summaries = [f"{finding['kind']}: {finding['summary']}" for finding in findings[:2]]
+            misses.append(f"- {plan}\n  got {'; '.join(summaries) or 'nothing'}")
+
     print(f"\n| {title} | Jobs | Right |\n|---|---|---|")
     for fault in (*plans.KINDS, plans.HEALTHY):
         print(f"| {fault} | {jobs[fault]} | {right[fault]} |")
-    healthy, quiet = jobs.pop(plans.HEALTHY, 0), right.pop(plans.HEALTHY, 0)
+    healthy_jobs = jobs.pop(plans.HEALTHY, 0)
+    false_alarms = healthy_jobs - right.pop(plans.HEALTHY, 0)
     print(
         f"\nRight first: {right.total()} of {jobs.total()};"
         f" target 95%: {verdict(right.total() >= 0.95 * jobs.total())}",
-        f"Healthy with a finding: {healthy - quiet} of {healthy};"
-        f" target {most_false}: {verdict(healthy - quiet <= most_false)}",
+        f"Healthy with a finding: {false_alarms} of {healthy_jobs};"
+        f" target {max_false_alarms}: {verdict(false_alarms <= max_false_alarms)}",
         *misses,
         sep="\n",
         flush=True,
@@ -89,17 +99,20 @@ def score(title, results, host_ranks, most_false):
 
 
 def main():
+    """Scores the simulated jobs, and then the real ones."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
     parser.add_argument("--simulated", type=int, default=200, help="faulty jobs")
     parser.add_argument("--real", type=int, default=40, help="faulty jobs")
-    given = parser.parse_args()
-    if given.simulated:
-        score(
-            "Simulated", simulated(given.seed, given.simulated), HOST_RANKS, given.simulated // 100
+    options = parser.parse_args()
+    if options.simulated:
+        results = diagnose_simulated(options.seed, options.simulated)
+        print_score(
+            "Simulated", results, plans.HOST_RANKS, max_false_alarms=options.simulated // 100
         )
-    if given.real:
-        score("Real", real(given.seed, given.real), REAL_RANKS, 1)
+    if options.real:
+        results = diagnose_real(options.seed, options.real)
+        print_score("Real", results, host_ranks=_REAL_RANKS, max_false_alarms=1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""Times `with ...: pass` for ticktrace and its peers in turn. Gives ns for each, by round."""
+"""Times `with ...: pass` for ticktrace and its peers in turn.
+
+Its arguments are the path of the result, and names from PEERS. The result is JSON: how many spans
+ticktrace has recorded, and by peer the ns of our span and of the peer's in each round.
+"""
 
 import json
 import sys
@@ -7,20 +11,23 @@ from contextlib import contextmanager, nullcontext
 
 import ticktrace
 
-ROUNDS, SPANS, WARM_ROUNDS = 20, 10_000, 15
+ROUNDS = 20
+WARM_UP_ROUNDS = 15
+SPANS = 10_000  # in each round
 
 
-def timed(span, count, then=lambda: None):
-    """The time is that of every thread, so `then` can wait for work that was put off."""
+def time_spans(span, count, flush=lambda: None):
+    """Returns the CPU ns of one span, in all threads. `flush` waits for work that was put off."""
     start = time.process_time_ns()
     for _ in range(count):
         with span("forward"):
             pass
-    then()
+    flush()
     return (time.process_time_ns() - start) / count
 
 
-def bare():
+def time_nullcontext():
+    """Returns the CPU ns of a `with` block that does nothing."""
     start = time.process_time_ns()
     for _ in range(SPANS):
         with nullcontext():
@@ -30,62 +37,86 @@ def bare():
 
 @contextmanager
 def viztracer():
+    """Yields a function that times a round of VizTracer's events."""
     from viztracer import VizTracer
 
-    tracer, count = VizTracer(log_sparse=True, verbose=0), 2000  # It traces no calls.
+    count = 2000
+    tracer = VizTracer(log_sparse=True, verbose=0)  # It traces no calls.
     sys.setprofile(None)  # It has set one all the same, which would slow both sides.
-    yield lambda: timed(tracer.log_event, count)
+    yield lambda: time_spans(tracer.log_event, count)
     tracer.parse()
     assert sum(event["ph"] == "X" for event in tracer.data["traceEvents"]) == ROUNDS * count
 
 
 @contextmanager
 def opentelemetry():
+    """Yields a function that times a round of OpenTelemetry's spans, with their export."""
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
     from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-    provider, exporter, count = TracerProvider(), InMemorySpanExporter(), 500
+    count = 500
+    provider = TracerProvider()
+    exporter = InMemorySpanExporter()
     provider.add_span_processor(BatchSpanProcessor(exporter))
 
-    def one_round():
-        ns = timed(provider.get_tracer("bench").start_as_current_span, count, provider.force_flush)
+    def run_round():
+        span = provider.get_tracer("bench").start_as_current_span
+        ns = time_spans(span, count, flush=provider.force_flush)
         assert len(exporter.get_finished_spans()) == count
         exporter.clear()
         return ns
 
-    yield one_round
+    yield run_round
 
 
 @contextmanager
 def record_function():
+    """Yields a function that times a round of PyTorch's spans, while its profiler runs."""
     import torch
 
-    def one_round():
+    count = 500
+
+    def run_round():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            ns = timed(torch.profiler.record_function, 500)
-        assert sum(event.name == "forward" for event in profile.events()) == 500
+            ns = time_spans(torch.profiler.record_function, count)
+        assert sum(event.name == "forward" for event in profile.events()) == count
         return ns
 
-    yield one_round
+    yield run_round
 
 
-def compare(one_round):
+def compare(run_round):
+    """Returns the ns of our span and of a peer's, for each round."""
     times = []
     for _ in range(ROUNDS):
-        times.append((timed(ticktrace.span, SPANS), one_round()))
+        times.append((time_spans(ticktrace.span, SPANS), run_round()))
         assert ticktrace.flush(60)
         time.sleep(0.3)  # The workers may share a core's caches with this process.
     return times
 
 
-for _ in range(WARM_ROUNDS):  # A page of the ring faults once, when it is first written.
-    timed(ticktrace.span, SPANS)
-    assert ticktrace.flush(60)
-time.sleep(3)
-found = {}
-for name in sys.argv[2:]:
-    with nullcontext(bare) if name == "nullcontext" else globals()[name]() as one_round:
-        found[name] = compare(one_round)
-with open(sys.argv[1], "w") as file:
-    json.dump({"spans": (len(found) * ROUNDS + WARM_ROUNDS) * SPANS, "ns": found}, file)
+PEERS = {
+    "nullcontext": lambda: nullcontext(time_nullcontext),
+    "viztracer": viztracer,
+    "opentelemetry": opentelemetry,
+    "record_function": record_function,
+}
+
+
+def main(result_path, *peers):
+    """Warms the ring up, compares with each peer, and writes the result."""
+    for _ in range(WARM_UP_ROUNDS):  # A page of the ring faults once, when it is first written.
+        time_spans(ticktrace.span, SPANS)
+        assert ticktrace.flush(60)
+    time.sleep(3)
+    rounds_by_peer = {}
+    for peer in peers:
+        with PEERS[peer]() as run_round:
+            rounds_by_peer[peer] = compare(run_round)
+    span_count = (len(rounds_by_peer) * ROUNDS + WARM_UP_ROUNDS) * SPANS
+    with open(result_path, "w") as file:
+        json.dump({"spans": span_count, "ns": rounds_by_peer}, file)
+
+
+main(*sys.argv[1:])

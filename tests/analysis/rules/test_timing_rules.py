@@ -3,7 +3,7 @@ import struct
 import pytest
 
 from benchmarks.diagnosis import plans
-from benchmarks.diagnosis.simulation import HOST_RANKS, Simulation
+from benchmarks.diagnosis.simulation import Simulation
 from tests.support.batches import event
 from tests.support.timelines import MS, Timeline, brief, collective, span
 
@@ -25,7 +25,7 @@ def test_each_planted_fault_comes_first_in_a_noisy_job_and_nothing_else_is_said(
     for seed in range(3):
         plan = plans.draw(seed, fault, ranks=32, stages=4)
         findings = Simulation(plan).findings()
-        assert plan.is_met_by(findings, HOST_RANKS), (plan, findings)
+        assert plan.is_met_by(findings, plans.HOST_RANKS), (plan, findings)
         assert len(findings) <= 1, (plan, findings)
 
 

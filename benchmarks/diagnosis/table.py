@@ -1,0 +1,66 @@
+"""Gathers a simulated job's events into a table like the store's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.diagnosis.plans import HOST_RANKS
+
+
+class Arguments(NamedTuple):
+    """An event's arguments on every rank."""
+
+    texts: list[str]  # the distinct ones, as JSON
+    codes: np.ndarray  # by rank, a position in `texts`
+
+
+class EventGroup(NamedTuple):
+    """The same event on several ranks."""
+
+    numbers: dict[str, np.ndarray]  # by column, with a value for each of those ranks
+    labels: dict[str, str]  # by column
+    arguments: Arguments  # with a code for each of those ranks
+
+
+def stream_id(rank):
+    """Returns the id of a rank's stream."""
+    return f"{rank:016x}"
+
+
+def host_name(rank):
+    """Returns the name of a rank's host."""
+    return f"host-{rank // HOST_RANKS}"
+
+
+def to_table(groups, rank_count):
+    """Returns a table with a row for each event of these groups, in their order."""
+    columns = {
+        name: np.concatenate([group.numbers[name] for group in groups])
+        for name in groups[0].numbers
+    }
+    ranks = columns["rank"]
+    sizes = [len(group.arguments.codes) for group in groups]
+    group_of_row = np.arange(len(groups)).repeat(sizes)
+    for name in groups[0].labels:
+        columns[name] = _dictionary_column([group.labels[name] for group in groups], group_of_row)
+
+    texts = [text for group in groups for text in group.arguments.texts]
+    first_text_of_group = np.cumsum([0, *(len(group.arguments.texts) for group in groups)])
+    codes = np.concatenate([group.arguments.codes for group in groups])
+    columns["args"] = _dictionary_column(texts, first_text_of_group[group_of_row] + codes)
+    columns["stream"] = _dictionary_column([stream_id(rank) for rank in range(rank_count)], ranks)
+    columns["host"] = _dictionary_column([host_name(rank) for rank in range(rank_count)], ranks)
+    columns["step"] = pa.array(columns["step"], mask=columns["step"] < 0)
+
+    # The indexes only tell each stream's first event from the others.
+    _, first_row_of_rank = np.unique(ranks, return_index=True)
+    columns["index"] = np.ones(len(ranks), int)
+    columns["index"][first_row_of_rank] = 0
+    columns["pid"] = np.ones_like(ranks)
+    columns["tid"] = np.ones_like(ranks)
+    return pa.table(columns)
+
+
+def _dictionary_column(values, positions):
+    return pa.array(values).dictionary_encode().take(positions)
