@@ -47,7 +47,7 @@ def test_every_function_variable_and_column_is_documented():
     assert [
         name
         for name in (*rules.kinds(), *blind_spots.KINDS)
-        if f"`{name}`" not in page("diagnosis")
+        if f"`{name}`" not in page("findings")
     ] == []
     assert [name for name in HOOKS if f"`{name}`" not in page("hooks")] == []
     assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []
@@ -63,10 +63,32 @@ def test_every_alert_has_its_runbook_section():
     assert re.findall(r"docs/alerts.md#(\w+)", rules) == [alert.lower() for alert in alerts]
 
 
+def test_every_kind_of_finding_has_an_example():
+    text = page("findings")
+    assert set(re.findall(r"^(?:WARNING|CRITICAL) (\w+): ", text, re.MULTILINE)) == rules.kinds()
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for path in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         links = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
         assert [link for link in links if not (path.parent / link).exists()] == [], path
+        sections = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", path.read_text())
+        for link, anchor in sections:
+            assert anchor in anchors(path.parent / link if link else path), (path, link)
+
+
+def test_each_package_has_its_folder_of_tests_and_its_row_in_the_architecture():
+    packages = [path.parent for path in ROOT.glob("*/ticktrace*/__init__.py")]
+    assert len(packages) > 10
+    for package in packages:
+        folder = package.name.partition("_")[2] or "producer"
+        assert list((ROOT / "tests" / folder).rglob("test_*.py")), package
+        assert f"| `{package.relative_to(ROOT)}` |" in page("architecture")
 
 
 def test_the_example_runs_and_the_query_reads_it(local):

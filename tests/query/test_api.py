@@ -225,6 +225,6 @@ def test_the_guides_code_finds_the_late_rank_in_pandas_polars_and_duckdb(local, 
     libraries = TOOLS / "dataframes"
     require(libraries.exists(), "pandas and Polars (devtools/install dataframes)")
     source = "".join(re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL))
-    source += "print(by_rank['backward_ns'].idxmax(), slowest['rank'][0], waits.fetchone()[0])"
+    source += "print(by_rank['backward_ns'].idxmax(), slowest['rank'][0], waits.fetchall()[0][0])"
     done = local.run([sys.executable, "-c", source], PYTHONPATH=str(libraries))
     assert done.stdout.splitlines()[-1] == "2 2 2"

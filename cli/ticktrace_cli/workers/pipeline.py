@@ -105,7 +105,11 @@ def _low_memory_workers(settings: Settings, files: wiring.RollingFormat) -> list
 
 
 def _share_one_heap() -> None:
-    """Makes all threads and Arrow share one heap, whose large blocks go back to the system."""
+    """Makes all threads and Arrow share one heap, whose large blocks go back to the system.
+
+    Importing the 200 MB trace of `make bench-import` peaks at 365 MB with the two `mallopt` calls,
+    and at 444 MB without them, for the same CPU time. Arrow's own pool would not heed them.
+    """
     import pyarrow as pa
 
     pa.set_memory_pool(pa.system_memory_pool())
