@@ -45,9 +45,7 @@ def test_every_function_variable_and_column_is_documented():
     assert [name for name in ticktrace.__all__ if f"| `{name}" not in page("api")] == []
     assert [name for name in vars(CaptureSettings()) if f"`{name}`" not in page("captures")] == []
     assert [
-        name
-        for name in (*rules.kinds(), *blind_spots.KINDS)
-        if f"`{name}`" not in page("findings")
+        name for name in (*rules.kinds(), *blind_spots.KINDS) if f"`{name}`" not in page("findings")
     ] == []
     assert [name for name in HOOKS if f"`{name}`" not in page("hooks")] == []
     assert [name for name in SCHEMA.names if f"`{name}`" not in page("schemas")] == []

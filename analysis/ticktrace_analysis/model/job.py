@@ -6,8 +6,13 @@ from functools import cached_property
 
 from ticktrace_analysis.findings import BlindSpot, Failure, Identity, Onset
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.data_wait import SharedDataWait, measure_data_wait
+from ticktrace_analysis.model.data_wait import (
+    SharedDataWait,
+    is_last_of_the_starved,
+    measure_data_wait,
+)
 from ticktrace_analysis.model.episodes import MIN_STEPS
+from ticktrace_analysis.model.evidence.input_queues import InputQueues
 from ticktrace_analysis.model.evidence.source import SomeSource
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.lateness import Lateness, LateRanks
@@ -135,13 +140,14 @@ class JobModel:
 
     @cached_property
     def late_ranks(self) -> list[LateRanks]:
-        """The ranks that are late step after step."""
-        return self.lateness.find_late_ranks(self.is_short_run)
+        """The ranks that are late step after step, through a fault that their peers do not have."""
+        return [late for late in self._all_late_ranks if not self._is_last_of_the_starved(late)]
 
     @cached_property
     def data_wait(self) -> SharedDataWait:
         """The wait for data that most ranks have in common."""
-        return measure_data_wait(self.times, self.peers, self.is_short_run)
+        served_last = list(filter(self._is_last_of_the_starved, self._all_late_ranks))
+        return measure_data_wait(self.times, self.peers, served_last, self.is_short_run)
 
     @cached_property
     def unevenness(self) -> Unevenness | None:
@@ -161,6 +167,13 @@ class JobModel:
     def evidence(self, source: type[SomeSource]) -> SomeSource:
         """What a source of evidence has gathered, as in `job.evidence(Probes)`."""
         return self.history.evidence.get(source)
+
+    @cached_property
+    def _all_late_ranks(self) -> list[LateRanks]:
+        return self.lateness.find_late_ranks(self.is_short_run)
+
+    def _is_last_of_the_starved(self, late: LateRanks) -> bool:
+        return is_last_of_the_starved(late, self.times, self.peers, self.evidence(InputQueues))
 
     def _without_first_step(self, times: StepTimes) -> StepTimes:
         if not len(times):

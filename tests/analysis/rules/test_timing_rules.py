@@ -157,6 +157,32 @@ def test_starvation_names_the_stage_and_its_advice_fits(host, device, cpu, stage
     assert (found.evidence["share_of_step"], advice in found.advice) == (0.505, True)
 
 
+def one_rank_waits_longer_for_data(peers_wait_ms, peers_queue):
+    def waits(step, rank):
+        return {"data": 60 if rank == 1 else peers_wait_ms} if step >= 20 else {}
+
+    timeline = Timeline().train(60, waits)
+    for step in range(60):
+        for rank in range(4):
+            length = 2 if step < 20 else 0 if rank == 1 else peers_queue
+            if length is not None:
+                counter(timeline, rank, "prefetch queue", length, 100 * step, step)
+    return timeline.findings()
+
+
+@pytest.mark.parametrize("peers_wait_ms", [3, 25, 40])
+def test_of_loaders_that_are_all_too_slow_the_last_to_deliver_is_no_straggler(peers_wait_ms):
+    (found,) = one_rank_waits_longer_for_data(peers_wait_ms, peers_queue=0)
+    assert (found.kind, found.ranks, found.steps) == ("input_starvation", [0, 1, 2, 3], (20, 59))
+    assert found.evidence["share_of_step"] == pytest.approx(60 / 160, abs=0.01)
+
+
+@pytest.mark.parametrize("peers_queue", [2, None], ids=["batches are ready", "no workers"])
+def test_a_slow_loader_is_a_straggler_unless_its_peers_queues_are_empty_too(peers_queue):
+    findings = one_rank_waits_longer_for_data(3, peers_queue)
+    assert brief(findings) == [("straggler", [1], "data")]
+
+
 @pytest.mark.parametrize(("empty", "severities"), [(30, []), (31, ["warning"]), (71, ["critical"])])
 def test_without_the_wait_the_share_of_empty_queues_decides(empty, severities):
     timeline = Timeline(1)
