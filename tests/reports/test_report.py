@@ -6,12 +6,14 @@ import shlex
 import signal
 import subprocess
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.deployment import TICKTRACE, eventually
 from tests.support.timelines import Timeline
 from tests.support.traces import load_trace
+from ticktrace_reports.report_lines import details
 
 JOB = "<script>\"a\x1b[31m' b"
 
@@ -164,6 +166,15 @@ def test_the_first_wrong_value_is_found_within_a_job_and_between_two(local):
     first = compared["probes"]["first"]
     assert (first["step"], first["rank"], first["name"], first["b"]["max"]) == (3, 2, "loss", "NaN")
     assert compared["b"]["median_ms"]["forward"] >= 30
+
+
+def test_numbers_inside_evidence_are_rounded_as_the_others_are():
+    statistics = {"max": 0.35286855697631836, "shape": [64, 8]}
+    evidence = statistics | {"replicas": statistics}
+    finding = SimpleNamespace(evidence=evidence, hosts=[], since=None, advice="")
+    assert details(finding) == {
+        "Evidence": "max=0.352869 shape=[64,8] replicas=(max=0.352869,shape=[64,8])"
+    }
 
 
 def test_collections_are_traced_without_a_framework(local):

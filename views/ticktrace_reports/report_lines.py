@@ -107,7 +107,9 @@ def _pipeline_line(pipeline: dict[str, Any]) -> str:
 
 def _plain(value: object) -> str:
     if isinstance(value, dict):
-        return "(" + ",".join(f"{key}={item}" for key, item in value.items()) + ")"
+        return "(" + ",".join(f"{key}={_plain(item)}" for key, item in value.items()) + ")"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_plain, value)) + "]"
     if isinstance(value, str) and " " in value:
         return f'"{value}"'
     return f"{value:g}" if isinstance(value, float) else str(value)
