@@ -128,8 +128,9 @@ def on_kafka(tmp_path, brokers):
         yield deployment
 
 
-@pytest.fixture(params=["local", "on_kafka"])
+@pytest.fixture(params=["local", pytest.param("on_kafka", marks=pytest.mark.slow)])
 def either(request):
+    """Each of the two logs. On Kafka, workers take seconds to join their groups."""
     return request.getfixturevalue(request.param)
 
 

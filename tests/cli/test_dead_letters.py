@@ -92,6 +92,7 @@ def test_a_record_of_the_embedded_log_that_expands_without_end_is_set_aside(loca
     assert "expands past the limit" in letters(local)[0]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compression", "megabytes"), [("zstd", 300), ("gzip", 20)])
 def test_a_kafka_batch_that_expands_past_the_limit_is_set_aside(on_kafka, compression, megabytes):
     on_kafka.command("topics", "create", "--partitions", "1")
@@ -105,6 +106,7 @@ def test_a_kafka_batch_that_expands_past_the_limit_is_set_aside(on_kafka, compre
         assert [e["name"] for b in contents(log, Topic.TIMELINE) for e in plain(b)] == ["late"]
 
 
+@pytest.mark.slow
 def test_many_small_records_that_each_expand_are_taken_a_few_at_a_time(either):
     batch = raw(event())
     same = np.repeat(

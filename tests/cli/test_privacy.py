@@ -23,6 +23,7 @@ def open_to_others(folder):
     return [path for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("umask", ["022", "002", "000"])
 def test_all_that_is_made_is_private(local, umask):
     local.folder.chmod(0o777 & ~int(umask, 8))

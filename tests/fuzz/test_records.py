@@ -85,6 +85,7 @@ def run_pipeline(topic, value, suffix):
     return "stored"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topic", [Topic.RAW, Topic.HALVES, Topic.TIMELINE])
 def test_no_damaged_batch_stops_a_worker(topic):
     outcomes = Counter()

@@ -30,6 +30,7 @@ IN_USE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_damaged_ring_is_shipped_or_named_and_never_stops_the_shipper(trainer, monkeypatch):
     monkeypatch.setattr(anchors.TickCounter, "measure", lambda counter: None)
     trainer.run(trainer.script(JOB), TICKTRACE_RING_EVENTS="16")

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support.archives import tar
 from tests.support.ascend import calibrate, op
 from tests.support.deployment import TICKTRACE, eventually
@@ -9,6 +11,7 @@ def line(name, **more):
     return json.dumps({"ph": "X", "name": name, "ts": 1, "dur": 1} | more) + "\n"
 
 
+@pytest.mark.slow
 def test_a_folder_is_imported_as_it_is_written_and_once_across_a_kill(local):
     profile = local.folder / "not yet there" / "rank3"
     ranges, lines = profile / "FRAMEWORK" / "mindspore.op_range", profile / "events.jsonl"

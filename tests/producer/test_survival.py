@@ -32,6 +32,7 @@ def shippers(deployment):
     return found
 
 
+@pytest.mark.slow
 def test_a_killed_shipper_is_replaced_while_the_job_records_nothing(local):
     trainer = local.start(
         local.script("ticktrace.mark('m'); print(ticktrace.flush(60), flush=True); input()")
@@ -46,6 +47,7 @@ def test_a_killed_shipper_is_replaced_while_the_job_records_nothing(local):
     assert local.jobs()[0]["state"] == "dead"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["c", "python"])
 def test_a_shipper_killed_with_its_shell_is_replaced_by_the_job_on_the_same_log(local, writer):
     source = """
@@ -129,6 +131,7 @@ def test_forks_from_under_busy_threads_and_signal_handlers_lose_nothing(trainer)
     assert [[event["name"] for event in events] for _, events in children] == [expected] * 30
 
 
+@pytest.mark.slow
 def test_a_thousand_short_lived_workers_are_all_stored_and_leave_no_ring(local):
     source = """
         import os
@@ -144,6 +147,7 @@ def test_a_thousand_short_lived_workers_are_all_stored_and_leave_no_ring(local):
     assert [path for path in local.rings.iterdir() if not path.name.startswith("shipper.")] == []
 
 
+@pytest.mark.slow
 def test_names_without_end_leave_the_jobs_objects_as_many_as_they_were(trainer):
     source = """
         import sys

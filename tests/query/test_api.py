@@ -164,6 +164,7 @@ def test_incomplete_data_is_in_the_results_and_nothing_is_printed(local, traces,
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_job_that_waits_in_the_log_is_not_found_and_the_error_says_why(local, traces):
     local.run(local.script("ticktrace.mark('m'); assert ticktrace.flush(60)"), TICKTRACE_JOB="late")
     with pytest.raises(ticktrace_query.NotFound, match="there is no job 'late'") as raised:

@@ -69,6 +69,7 @@ def test_a_run_reports_on_its_own_attempt_though_another_has_started_since(local
     assert suggested_attempts(own) + suggested_attempts(second.stderr) == names
 
 
+@pytest.mark.slow
 def test_a_second_training_in_one_run_is_an_attempt_that_tells_of_the_firsts_death(local):
     both = [training(local, ranks=3, kill=[2, 25]), training(local)]
     done = local.command("run", "--", "sh", "-c", "; ".join(map(shlex.join, both)))
@@ -147,6 +148,7 @@ def test_epochs_are_different_steps_and_the_suggested_export_has_one_of_them(loc
     assert report(local, "train", "--steps=0-4")["steps"] == 20
 
 
+@pytest.mark.slow
 def test_two_people_who_run_one_script_do_not_hide_each_others_hang(on_kafka):
     on_kafka.command("topics", "create")
     server = on_kafka.worker("serve")

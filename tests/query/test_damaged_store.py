@@ -57,6 +57,7 @@ def files(local, three_attempts):
     return sorted(local.store.glob("events/a/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("harm", "place"),
     [(harm, place) for harm in (cut_short, lambda path: path.unlink()) for place in range(3)]

@@ -32,6 +32,7 @@ def store(deployment, timeline, events_in_a_file):
             heartbeats.update(files, "job", rank, reports(batch), seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FAULTS)
 def test_the_report_and_the_web_page_find_a_fault_that_began_4700_steps_ago(local, kind):
     timeline = Timeline(2).train(5000, FAULTS[kind])

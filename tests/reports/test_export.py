@@ -83,6 +83,7 @@ def test_a_mistake_is_named_and_leaves_no_file(stored, arguments, code, message)
     assert not list(stored.folder.glob("t.*"))
 
 
+@pytest.mark.slow
 def test_a_view_joins_the_store_and_the_tail_and_warns_of_lag_and_loss(local):
     publish(local, raw(event("stored")))
     local.command("serve", "--drain")

@@ -143,6 +143,7 @@ VALUES = """
     """
 
 
+@pytest.mark.slow
 def test_the_first_wrong_value_is_found_within_a_job_and_between_two(local):
     def values(job):
         findings = report(local, job)["findings"]
@@ -188,6 +189,7 @@ def test_collections_are_traced_without_a_framework(local):
     )
 
 
+@pytest.mark.slow
 def test_top_draws_a_running_job_in_a_terminal_and_ends_at_ctrl_c(local):
     script = local.script("""
         import sys

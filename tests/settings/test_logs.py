@@ -38,6 +38,7 @@ def stored(deployment):
     return sorted(f"{path.parents[1].name}/{path.name}" for path in folders)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rings", ["", "given"])
 def test_runs_at_once_each_write_their_own_store_and_are_seen_there_live(local, rings):
     local.environment["TICKTRACE_RING_DIR"] = str(local.rings) if rings else ""
@@ -128,6 +129,7 @@ def mount_as(deployment, kind):
     deployment.environment["PYTHONPATH"] = str(site)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nfs4", "lustre"])
 def test_on_a_shared_file_system_the_log_is_on_a_local_disk_and_the_store_stays(local, kind):
     mount_as(local, kind)
@@ -140,6 +142,7 @@ def test_on_a_shared_file_system_the_log_is_on_a_local_disk_and_the_store_stays(
     shutil.rmtree(log.parent)
 
 
+@pytest.mark.slow
 def test_a_log_that_another_host_is_using_is_refused_by_that_hosts_name(local, unshare):
     mount_as(local, "nfs")
     local.environment["TICKTRACE_LOG_DIR"] = str(local.folder / "shared")

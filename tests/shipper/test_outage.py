@@ -46,6 +46,7 @@ def losses(deployment, job="train"):
     return [event["args"] for event in events if event["name"] == "events lost"]
 
 
+@pytest.mark.slow
 def test_with_no_broker_at_the_start_nothing_is_lost_and_flush_waits_for_the_log(external, brokers):
     port = free_port()
     external.environment["TICKTRACE_BROKERS"] = f"127.0.0.1:{port}"
@@ -151,6 +152,7 @@ def small_memory(external, unshare):
     return lambda script: external.run([*unshare, "--mount", "sh", "-ec", f"{mounts}; {script}"])
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_ended_rings_give_their_memory_back_and_every_event_is_counted(
     external, small_memory
 ):
@@ -209,6 +211,7 @@ def test_the_spool_reads_whatever_it_writes(tmp_path):
     assert spool.read(spool.write(tmp_path, values, 1 << 30, None).path) == values
 
 
+@pytest.mark.slow
 def test_ring_folders_that_share_a_spool_folder_keep_their_events_apart(external):
     external.run(external.script("ticktrace.mark('m')"))
     shipper = external.worker("ship", *AWAY)

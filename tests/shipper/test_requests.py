@@ -39,6 +39,7 @@ def send(deployment, name, settings, lifetime_ms=600_000):
         log.append([LogEntry(Topic.CONTROL, 0, *codec.encode(Topic.CONTROL, request), b"key")])
 
 
+@pytest.mark.slow
 def test_a_request_runs_once_whatever_restarts_and_never_once_it_has_expired(either):
     either.command("topics", "create", "--partitions=1")
     job = Job(either, 1)
@@ -64,6 +65,7 @@ def test_a_request_runs_once_whatever_restarts_and_never_once_it_has_expired(eit
     assert not list(either.rings.glob("*.requests"))
 
 
+@pytest.mark.slow
 def test_a_watched_file_starts_one_capture_on_its_ranks_and_none_after_a_restart(local):
     shipper = local.worker("ship", "--profiler-config-dir", local.folder / "config")
     job, path = Job(local), local.folder / "config" / "profiler_config.json"
@@ -132,6 +134,7 @@ def assert_three_steps_from_a_tenth(job):
     assert (first % 10, job.captured()) == (0, {0: steps, 1: steps})
 
 
+@pytest.mark.slow
 def test_a_daemon_is_asked_on_behalf_of_each_trainer(local, tmp_path_factory):
     folder, job = tmp_path_factory.mktemp("s"), Job(local)
     local.environment |= {"MSMONITOR_USE_DAEMON": "1", "KINETO_IPC_SOCKET_DIR": str(folder)}
@@ -158,6 +161,7 @@ def test_a_daemon_is_asked_on_behalf_of_each_trainer(local, tmp_path_factory):
     assert "dyno" not in shipper.log.read_text()
 
 
+@pytest.mark.slow
 def test_ipc_monitor_is_used_where_it_is_installed(local):
     (local.folder / "IPCMonitor.py").write_text(f"""
 class PyDynamicMonitorProxy:

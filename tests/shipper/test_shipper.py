@@ -59,6 +59,7 @@ def test_an_idle_stream_sends_heartbeats(local):
         assert eventually(lambda: log.bounds(Topic.RAW)[0].stop >= before + 2)
 
 
+@pytest.mark.slow
 def test_events_wait_in_the_spool_until_the_log_takes_them(on_kafka):
     on_kafka.run(on_kafka.script("ticktrace.mark('kept')"), **EXTERNAL)
     shipper = on_kafka.start([*TICKTRACE, "ship", "--drain"])

@@ -50,6 +50,7 @@ def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
     assert chain.commit([converted(event(), first=3)], 4).rows == 1
 
 
+@pytest.mark.slow
 def test_no_changed_bit_of_a_footer_gives_wrong_rows_or_an_error(tmp_path):
     files, streams = store(tmp_path, range(3))
     data = (path := tmp_path / FileChain(files, "job", 0).path(2)).read_bytes()

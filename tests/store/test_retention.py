@@ -2,6 +2,7 @@ import os
 import time
 
 import pyarrow.dataset
+import pytest
 
 from tests.store.test_chain import events
 from ticktrace_schemas.status import reports
@@ -98,6 +99,7 @@ def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
     assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [4]
 
 
+@pytest.mark.slow
 def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(
     tmp_path, monkeypatch
 ):

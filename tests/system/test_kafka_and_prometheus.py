@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
 from tests.support.services import start_prometheus
 
@@ -52,6 +54,7 @@ def test_counts_in_prometheus_and_the_store_equal_what_the_job_emitted(
     assert len(on_kafka.export("demo").phase("f")) == RANKS * STEPS
 
 
+@pytest.mark.slow
 def test_a_backlog_is_drained_one_worker_at_a_time(on_kafka):
     on_kafka.command("topics", "create", "--partitions", "3")
     on_kafka.command(

@@ -102,6 +102,7 @@ def test_an_end_that_waits_for_convert_for_longer_than_the_window_still_pairs(ei
     assert either.count("kind = 'flow'") == 1
 
 
+@pytest.mark.slow
 def test_any_schedule_of_resends_late_letters_crashes_and_zombies_stores_each_event_once():
     for seed in range(60):
         chance, location = random.Random(seed), f"memory://{uuid.uuid4().hex}"

@@ -13,6 +13,12 @@ from ticktrace_transport.log import Checkpoint, LogEntry
 RAW = Topic.RAW
 
 
+@pytest.fixture(params=["local", "on_kafka"])
+def either(request):
+    """These tests start no worker, so they are quick on Kafka too."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def log(either):
     with closing(either.settings.open_log()) as log:

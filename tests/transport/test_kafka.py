@@ -67,6 +67,7 @@ def test_a_topic_that_recompresses_is_read(on_kafka, log, compression):
     assert (found, log.misconfigurations()) == ([e["args"] for e in plain(batch)], [])
 
 
+@pytest.mark.slow
 def test_a_whole_batch_that_was_set_aside_for_its_codec_can_be_replayed(on_kafka, log, monkeypatch):
     configure(on_kafka, Topic.RAW, {"compression.type": "lz4"})
     publish(log, raw(event("first")), raw(event("second"), first=1))
@@ -112,6 +113,7 @@ def break_inside(client):
     raise AssertionError("a fault of the client's own")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [go_deaf, leave_unawares, hang, break_inside])
 def test_a_consumer_that_stops_making_progress_is_replaced(on_kafka, log, monkeypatch, fault):
     monkeypatch.setattr(watchdog, "CHECK_SECONDS", 0.3)

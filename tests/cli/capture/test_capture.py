@@ -10,6 +10,7 @@ from tests.support.traces import load_trace
 CAPTURE = "capture", "--job=train", "--mstx", "-o", "t.json"
 
 
+@pytest.mark.slow
 def test_the_chosen_ranks_record_the_same_steps_on_a_schedule_with_their_host(local):
     local.worker("ship")
     job = Job(local, 3)
@@ -31,6 +32,7 @@ def test_the_chosen_ranks_record_the_same_steps_on_a_schedule_with_their_host(lo
     assert set(trace.names("C")) == {"memory_available_bytes", "memory_used_bytes"}
 
 
+@pytest.mark.slow
 def test_a_capture_ends_where_step_numbers_begin_again_and_has_only_its_own_epoch(local):
     local.worker("ship")
     script = local.script("""
@@ -57,6 +59,7 @@ def test_a_capture_ends_where_step_numbers_begin_again_and_has_only_its_own_epoc
     ]
 
 
+@pytest.mark.slow
 def test_a_request_is_called_off_by_an_interrupt_and_by_its_timeout(local):
     local.worker("ship")
     job = Job(local, 1)

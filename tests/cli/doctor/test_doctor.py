@@ -37,6 +37,7 @@ def test_each_fault_of_the_host_is_named_with_its_fix(local):
     assert "Not a directory" in stops(local, "trace sink", "--store", "/dev/null/s", seconds=30)
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_that_holds_its_lock_is_named(local):
     shipper, pair = local.worker("ship"), local.worker("process", "pair")
     shipper.send_signal(signal.SIGSTOP)

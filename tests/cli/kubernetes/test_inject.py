@@ -243,6 +243,7 @@ def test_what_would_clash_with_the_additions_is_named(local):
     assert "/bin/sh" not in inject(local, dotted, "--pythonpath=").stdout
 
 
+@pytest.mark.slow
 def test_a_sidecar_outlasts_its_faults_and_exits_with_zero(local):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = "--sidecar", f"--metrics-port={taken.getsockname()[1]}"

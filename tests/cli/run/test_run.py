@@ -100,6 +100,7 @@ def test_any_name_and_any_value_give_a_valid_trace_and_a_job_name_stays_a_name(l
     assert "../[bold]x\\x1b" in local.command("jobs").stdout
 
 
+@pytest.mark.slow
 def test_the_command_runs_and_keeps_its_code_when_the_store_cannot_be_written(local):
     script = local.script("ticktrace.mark('m'); print('trained')")
     done = local.command("run", "--store", "/dev/null/store", "--", *script)

@@ -87,6 +87,7 @@ def test_its_workers_may_be_killed(local):
     assert local.count() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_after_the_command_ends_the_wait_and_keeps_the_code(local, number):
     run = start(local)

@@ -30,6 +30,7 @@ def emit(process, halves):
     assert process.stdout.readline() == "True\n"
 
 
+@pytest.mark.slow
 def test_a_worker_without_its_topics_is_healthy_but_not_ready(on_kafka):
     worker = on_kafka.worker("process", "convert")
     assert [status(f"{worker.url}/{path}") for path in ("healthz", "readyz", "x")] == [
@@ -43,6 +44,7 @@ def test_a_worker_without_its_topics_is_healthy_but_not_ready(on_kafka):
     assert [(s.labels["partition"], s.value) for s in lags] == [("0", 0), ("1", 0)]
 
 
+@pytest.mark.slow
 def test_a_start_outlives_the_pair_worker_that_held_it(either):
     either.command("topics", "create", "--partitions", "2")
     either.worker("process", "convert")
@@ -57,6 +59,7 @@ def test_a_start_outlives_the_pair_worker_that_held_it(either):
     assert either.count("kind = 'flow'") == 1
 
 
+@pytest.mark.slow
 def test_an_idle_partition_pairs_after_the_grace_and_expires_after_the_window(local):
     server = local.worker("serve", "--grace-seconds", "0.2", "--window-seconds", "1")
     trainer = local.start(local.script(FLOWS))
