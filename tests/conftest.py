@@ -25,6 +25,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Many images set this. It hides output that is never flushed, or that cannot be.
+os.environ.pop("PYTHONUNBUFFERED", None)
 
 
 def require(found, what):

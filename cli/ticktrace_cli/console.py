@@ -1,11 +1,24 @@
 """What the commands print beside their results: messages on standard error, and progress bars."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ticktrace_reports.text import printable
+
+
+def unbuffer_standard_error() -> None:
+    """Makes standard error drop what it cannot write, as `python -u` does.
+
+    A buffer keeps such text. Python fails to flush it at exit, and changes the exit code to 120.
+    """
+    if sys.stderr:
+        file = io.FileIO(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(
+            file, sys.stderr.encoding, sys.stderr.errors, write_through=True
+        )
 
 
 def set_up_logging() -> None:

@@ -83,6 +83,7 @@ def _options(
 
 def main() -> None:
     """Runs the command in `sys.argv`, and turns an expected error into an exit code."""
+    console.unbuffer_standard_error()
     console.set_up_logging()
     gc.set_threshold(50_000)  # Imports, pairing and exports hold many objects and make few cycles.
     try:

@@ -231,3 +231,22 @@ def test_the_job_exits_while_its_broker_takes_connections_and_never_answers(loca
         local.command("serve", "--drain")
     assert local.count() == 1
     eventually(lambda: shippers(local) == ([], []))
+
+
+def test_a_warning_that_cannot_be_written_leaves_the_jobs_exit_code(local):
+    script = local.script("print('ran'); ticktrace.mark('m')")
+    no_ring = {"TICKTRACE_RING_DIR": "/dev/null/rings"}
+    assert "ticktrace: " in local.run(script, **no_ring).stderr
+    for redirection in ("2>/dev/full", "2>&-"):
+        shell = ["sh", "-c", f'exec "$@" {redirection}', "sh"]
+        assert local.run([*shell, *script], **no_ring).stdout == "ran\n"
+
+
+def test_a_warning_goes_to_the_stream_that_the_job_has_put_in_place(local):
+    source = """
+        import sys
+        sys.stderr = sys.stdout
+        ticktrace.mark("m")
+    """
+    done = local.run(local.script(source), TICKTRACE_RING_DIR="/dev/null/rings")
+    assert (done.stdout.startswith("ticktrace: "), done.stderr) == (True, "")

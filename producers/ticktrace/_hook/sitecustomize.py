@@ -27,7 +27,11 @@ def _main() -> None:
         if sys.version_info >= (3, 9):  # noqa: UP036 - any Python that the job starts comes here
             _install(os.path.dirname(hook_folder))
     except Exception as error:
-        sys.stderr.write(f"ticktrace: the hooks are off: {error!r}\n")
+        from contextlib import suppress
+
+        # Text that cannot be written would stay in its buffer, and make the job exit with 120.
+        with suppress(Exception):
+            os.write(sys.stderr.fileno(), f"ticktrace: the hooks are off: {error!r}\n".encode())
     # With this folder off the path, the same name finds the sitecustomize that was hidden.
     this_module = sys.modules.pop("sitecustomize")
     try:

@@ -5,6 +5,7 @@ The `warnings` module will not do: a filter can turn its warnings into exception
 
 from __future__ import annotations
 
+import os
 import sys
 
 from ticktrace._shared.interrupts import raise_if_from_handler
@@ -29,7 +30,12 @@ def warn_once(topic: str, message: str) -> None:
     if topic in _warned_topics or len(_warned_topics) >= _MAX_WARNINGS:
         return
     _warned_topics.add(topic)
+    line = f"ticktrace: {message}\n"
     try:
-        sys.stderr.write(f"ticktrace: {message}\n")
+        if sys.stderr is not sys.__stderr__:
+            sys.stderr.write(line)
+        elif sys.stderr:
+            # Text that cannot be written would stay in its buffer, and make the job exit with 120.
+            os.write(sys.stderr.fileno(), line.encode(errors="backslashreplace"))
     except Exception as error:
         raise_if_from_handler(error)
