@@ -169,6 +169,14 @@ def test_the_first_wrong_value_is_found_within_a_job_and_between_two(local):
     assert compared["b"]["median_ms"]["forward"] >= 30
 
 
+def test_the_table_says_when_its_means_leave_the_first_step_out(slow_job):
+    def heading(*flags):
+        return slow_job.command("report", "--job", JOB, *flags).stdout.splitlines()[2]
+
+    assert heading() == "Mean time in a step, of steps 0-59 without the first:"
+    assert heading("--steps=10-20") == "Mean time in a step, of steps 10-20:"
+
+
 def test_numbers_inside_evidence_are_rounded_as_the_others_are():
     statistics = {"max": 0.35286855697631836, "shape": [64, 8]}
     evidence = statistics | {"replicas": statistics}

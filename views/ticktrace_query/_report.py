@@ -34,6 +34,7 @@ class Report:
         blind_spots: What diagnosis could not see.
         examples: For each finding, the part of the trace that shows it, by `export`'s flags.
         step_numbers: The steps that were read, in the order in which they ran.
+        skips_first_step: Whether means and findings leave the first out, as it includes start-up.
         events: How many events the attempt has.
         dropped: How many more were dropped on their hosts.
         warnings: Why it may be incomplete.
@@ -52,6 +53,7 @@ class Report:
         ]
         self.blind_spots = blind_spots.find(model, rendered)
         self.step_numbers: Array = model.history.times().numbers
+        self.skips_first_step = 0 < len(model.times) < len(self.step_numbers)
         self.events = model.attempt.events
         self.dropped = model.attempt.dropped
         self.warnings = warnings

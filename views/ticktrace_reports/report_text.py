@@ -18,7 +18,8 @@ def show(report: Report, file: TextIO) -> None:
     content = report.to_dict()
     print(printable(f"{report}: {report.events:,} events, {report.dropped:,} dropped"), file=file)
     if content["by_rank"]:
-        print(f"\nMean time in a step, of {report_lines.steps_read(report)}:", file=file)
+        skipped = " without the first" if report.skips_first_step else ""
+        print(f"\nMean time in a step, of {report_lines.steps_read(report)}{skipped}:", file=file)
         _show_ranks(content, file)
     for line in report_lines.input_lines(content):
         print(printable(line), file=file)

@@ -52,7 +52,7 @@ def _summary(job: JobModel, candidate: Candidate) -> str:
     if isinstance(candidate, LostTime) and candidate.episode.pattern == Pattern.SHORT_RUN:
         count = len(candidate.episode.steps)
         steps = "one stall" if count == 1 else f"{count} steps"
-        summary += f" ({steps} in a short capture of {len(candidate.times)})"
+        summary += f" ({steps} in a short run of {len(candidate.times)})"
     return summary
 
 

@@ -15,7 +15,7 @@ from ticktrace_analysis.model.job import JobModel
 
 Rule = Callable[[JobModel], Iterable[Candidate]]
 
-# Findings of the same severity, tier and cost are listed in this order.
+# A new rule can go anywhere. The order only breaks ties between findings that are equally bad.
 RULES = (
     "dead",
     "hang_before_death",

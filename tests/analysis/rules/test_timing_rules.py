@@ -80,7 +80,7 @@ def test_a_rank_that_stalls_again_and_again_is_a_straggler_and_one_stall_is_not(
 def test_in_a_short_capture_one_stall_counts_and_the_finding_says_so():
     (found,) = Timeline().train(11, late(0.6, [5], phase="other")).findings()
     assert (found.ranks, found.steps, found.severity) == ([2], (5, 5), "warning")
-    assert found.summary.endswith("(one stall in a short capture of 10)")
+    assert found.summary.endswith("(one stall in a short run of 10)")
     assert Timeline().train(11, late(0.5, [5])).findings() == []
     assert Timeline().train(11, late(0.9, [0])).findings() == []
     assert Timeline().train(11, late(0.6, [5])).findings(state=1) == []
