@@ -23,6 +23,11 @@ KINDS = (
 )
 _MAX_RANKS = 1 << 20
 _MAX_ERROR_CHARACTERS = 200
+_WITHOUT_PASS = {
+    "suppress": "all findings are withheld, as they might name ranks that only waited",
+    "explain": "a finding may lack its cause",
+    "cost": "a finding may lack its cost, and be worse than its severity says",
+}
 
 
 def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
@@ -43,17 +48,16 @@ def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
 def _diagnosis_errors(job: JobModel) -> Iterator[BlindSpot]:
     errors = job.history.errors
     for name, error in errors.failed_rules.items():
-        yield BlindSpot(
-            "diagnosis_error",
-            f"The rule `{name}` failed, so what it looks for would be missed. This is a fault in"
-            f" ticktrace: {error[:_MAX_ERROR_CHARACTERS]}",
-        )
+        yield _error(f"The rule `{name}` failed, so what it looks for would be missed", error)
+    for name, error in errors.failed_passes.items():
+        yield _error(f"The `{name}` pass of diagnosis failed, so {_WITHOUT_PASS[name]}", error)
     for name, error in errors.failed_sources.items():
-        yield BlindSpot(
-            "diagnosis_error",
-            f"Some events could not be read as `{name}`, and are left out. This is a fault in"
-            f" ticktrace: {error[:_MAX_ERROR_CHARACTERS]}",
-        )
+        yield _error(f"Some events could not be read as `{name}`, and are left out", error)
+
+
+def _error(consequence: str, error: str) -> BlindSpot:
+    summary = f"{consequence}. This is a fault in ticktrace: {error[:_MAX_ERROR_CHARACTERS]}"
+    return BlindSpot("diagnosis_error", summary)
 
 
 def _ambiguous_trainers(job: JobModel) -> Iterator[BlindSpot]:

@@ -15,15 +15,18 @@ def diagnose(job: JobModel) -> list[RenderedFinding]:
     A rule that raises costs its own findings alone, and is left in `job.history.errors`.
     """
     errors = job.history.errors
-    errors.failed_rules.clear()
+    errors.begin_diagnosis()
     candidates = detect(job)
     unexplained = []
-    with errors.guard_rule("suppress"):  # Without this pass, ranks that only waited are named.
+    # If this fails, nothing is reported: the candidates may name ranks that only waited.
+    with errors.guard_pass("suppress"):
         unexplained = suppress(job, candidates)
     findings = []
     for candidate in unexplained:
-        with errors.guard_rule(candidate.rule):
+        with errors.guard_pass("explain"):
             add_cause(job, candidate)
+        with errors.guard_pass("cost"):
             add_cost(candidate)
+        with errors.guard_rule(candidate.rule):
             findings.append(render(job, candidate))
     return sorted(findings, key=lambda finding: finding.sort_key)

@@ -14,11 +14,17 @@ class ErrorLog:
     """The parts of diagnosis that have raised an exception on one job."""
 
     def __init__(self) -> None:
-        # Both map a part's name to its exception, as text.
+        # Each maps a part's name to its exception, as text.
         self.failed_rules: dict[str, str] = {}  # in the latest diagnosis
+        self.failed_passes: dict[str, str] = {}  # in the latest diagnosis
         self.failed_sources: dict[str, str] = {}  # at any time, since those events are gone
         self._logged: set[str] = set()
         self._counts = Counter[str]()
+
+    def begin_diagnosis(self) -> None:
+        """Forgets the rules and passes that failed last time, since they run again."""
+        self.failed_rules.clear()
+        self.failed_passes.clear()
 
     @contextmanager
     def guard_rule(self, name: str) -> Iterator[None]:
@@ -27,6 +33,14 @@ class ErrorLog:
             yield
         except Exception as error:
             self.failed_rules[name] = self._note(name, error)
+
+    @contextmanager
+    def guard_pass(self, name: str) -> Iterator[None]:
+        """Does what `guard_rule` does, for a pass that works on all rules' candidates."""
+        try:
+            yield
+        except Exception as error:
+            self.failed_passes[name] = self._note(name, error)
 
     @contextmanager
     def guard_source(self, name: str) -> Iterator[None]:

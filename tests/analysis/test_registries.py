@@ -14,12 +14,14 @@ from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
 from tests.support.deployment import total
 from tests.support.timelines import MS, Timeline, brief
-from ticktrace_analysis import blind_spots, rules
+from ticktrace_analysis import blind_spots, diagnosis, rules
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.live import live_attempt
 from ticktrace_analysis.model import evidence, history
+from ticktrace_analysis.model.evidence.host_cpu import HostCpu
 from ticktrace_analysis.model.evidence.probes import Probes
 from ticktrace_analysis.rules.straggler import Straggler
+from ticktrace_query import Report
 
 GUIDE = Path(__file__).parents[2] / "docs" / "rules.md"
 
@@ -40,6 +42,7 @@ def add_module(tmp_path, monkeypatch):
     for name in added:
         sys.modules.pop(name, None)
     rules.load.cache_clear()
+    evidence._load.cache_clear()
 
 
 def from_the_guide(file_name):
@@ -120,6 +123,55 @@ def test_a_source_that_raises_is_a_blind_spot_and_the_spans_are_still_read(monke
     assert brief(diagnose(job)) == [("straggler", [2], "forward")]
     ((kind, summary),) = spots(job)
     assert (kind, "`Probes`" in summary) == ("diagnosis_error", True)
+
+
+@pytest.mark.breaks_diagnosis
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("class Retries(", "class Misspelt("),
+        ("Counter[int]()", "1 / 0"),
+        ('("kind", "mark")', '("no_such_column", "mark")'),
+        ('("kind", "mark")', '"mark"'),
+    ],
+)
+def test_a_source_that_cannot_be_set_up_is_a_blind_spot(add_module, right, wrong):
+    source = from_the_guide("retries.py").replace(right, wrong)
+    add_module(evidence, "SOURCES", "retries:Retries", source)
+    job = straggling().job()
+    assert brief(diagnose(job)) == [("straggler", [2], "forward")]
+    ((kind, summary),) = spots(job)
+    assert (kind, "`Retries`" in summary) == ("diagnosis_error", True)
+
+
+@pytest.mark.breaks_diagnosis
+def test_a_source_that_cannot_be_read_leaves_the_rest_of_the_report(monkeypatch):
+    monkeypatch.setattr(HostCpu, "busy_percent", lambda *arguments, **keywords: 1 / 0)
+    content = Report(straggling().job(), flags=[], warnings=[]).to_dict()
+    assert [finding["kind"] for finding in content["findings"]] == ["straggler"]
+    assert content["cpu_busy_percent"] == {}
+    assert any("`HostCpu`" in spot["summary"] for spot in content["blind_spots"])
+
+
+@pytest.mark.breaks_diagnosis
+@pytest.mark.parametrize(
+    ("function", "name", "found"),
+    [
+        ("suppress", "suppress", []),
+        ("add_cause", "explain", [("straggler", [2], "forward")]),
+        ("add_cost", "cost", [("straggler", [2], "forward")]),
+    ],
+)
+def test_a_pass_that_raises_is_named_and_costs_only_what_it_gives(
+    monkeypatch, function, name, found
+):
+    job = straggling().job()
+    with monkeypatch.context() as patch:
+        patch.setattr(diagnosis, function, lambda *arguments: 1 / 0)
+        assert brief(diagnose(job)) == found
+        ((kind, summary),) = spots(job)
+    assert (kind, f"`{name}` pass" in summary) == ("diagnosis_error", True)
+    assert spots(job) == []
 
 
 @pytest.mark.breaks_diagnosis

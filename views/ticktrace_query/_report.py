@@ -1,5 +1,6 @@
 """A diagnosed attempt, in the form that every view shows."""
 
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -8,17 +9,20 @@ import numpy as np
 from ticktrace_analysis import blind_spots
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.evidence.host_cpu import HostCpu
-from ticktrace_analysis.model.evidence.input_queues import InputQueues, slowest_stage
-from ticktrace_analysis.model.evidence.minddata import MindData
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.wording import ms
+from ticktrace_query._context import context_of
 from ticktrace_query._finding import example_of, to_public
 from ticktrace_schemas.rows import Array
 
 
 class LatenessMap(NamedTuple):
-    """How late each rank was in each step."""
+    """How late each rank was in each step: the report's heat map, as arrays.
+
+    Example:
+        >>> heat = job.report().lateness()
+        >>> worst_step = heat.steps[heat.shares.max(axis=1).argmax()]
+    """
 
     steps: Array  # their numbers
     ranks: Array
@@ -51,6 +55,7 @@ class Report:
             to_public(finding, example, flags)
             for finding, example in zip(rendered, self.examples, strict=True)
         ]
+        self._context = context_of(model)  # A source of evidence that fails here is a blind spot.
         self.blind_spots = blind_spots.find(model, rendered)
         self.step_numbers: Array = model.history.times().numbers
         self.skips_first_step = 0 < len(model.times) < len(self.step_numbers)
@@ -70,10 +75,6 @@ class Report:
         """
         model = self._model
         times = model.history.times()
-        queues = model.evidence(InputQueues)
-        queue_stats = queues.stats(queues.ranks, times.steps if len(times) else None)
-        cpu_loads = model.evidence(HostCpu).busy_percent(model.times)
-        pipelines = model.evidence(MindData).pipelines
         return {
             "job": model.attempt.job,
             "attempt": model.attempt.name,
@@ -84,15 +85,11 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
             "blind_spots": [asdict(spot) for spot in self.blind_spots],
             "by_rank": self._by_rank(),
-            "queues": {name: asdict(stats) for name, stats in queue_stats.items()},
-            "cpu_busy_percent": {host: round(load) for host, load in cpu_loads.items()},
-            "input_pipelines": [self._input_pipeline(rank) for rank in sorted(pipelines)],
+            **deepcopy(self._context),
         }
 
     def lateness(self) -> LatenessMap | None:
         """How far each rank was behind its peers in each step but the first; None without steps.
-
-        The result has the arrays `steps`, `ranks`, `step_ns`, and `shares` by step and rank.
 
         Example:
             >>> heat = job.report().lateness()
@@ -120,19 +117,3 @@ class Report:
             }
             for column, rank in enumerate(every.ranks.tolist())
         ]
-
-    def _input_pipeline(self, rank: int) -> dict[str, Any]:
-        pipeline = self._model.evidence(MindData).pipelines[rank]
-        queues = self._model.evidence(InputQueues).stats([rank])
-        return {
-            "rank": rank,
-            "queues": {name: asdict(stats) for name, stats in queues.items()},
-            "stage": slowest_stage(queues).value if "host" in queues else None,
-            "mean_get_ms": pipeline.mean_get_ms,
-            "cpu_busy_percent": pipeline.cpu_busy_percent,
-            "operators": [
-                {"name": each.name, "workers": each.workers, "queue_usage": round(each.usage, 4)}
-                for each in pipeline.operators()
-            ],
-            "bottlenecks": pipeline.bottlenecks(),
-        }

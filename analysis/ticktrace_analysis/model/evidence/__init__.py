@@ -33,10 +33,14 @@ class Evidence:
     def __init__(self, max_steps: int, order: StepOrder, errors: ErrorLog) -> None:
         self._order = order
         self._errors = errors
-        self._sources = {source: source(max_steps) for source in map(_load, SOURCES)}
+        self._sources: dict[type[EvidenceSource], EvidenceSource] = {}
         self._takers: dict[tuple[str, str], list[EvidenceSource]] = defaultdict(list)
-        for source in self._sources.values():
-            self._takers[source.takes].append(source)
+        for name in SOURCES:
+            with errors.guard_source(name.rpartition(":")[2]):
+                source = _load(name)(max_steps)
+                column, text = source.takes
+                self._takers[column, text].append(source)
+                self._sources[type(source)] = source
         # Events that may be of a step that begins a pass wait for that step's own span.
         self._undecided: list[tuple[pa.Table, list[EvidenceSource]]] = []
 
@@ -47,9 +51,10 @@ class Evidence:
     def add(self, rows: pa.Table) -> None:
         """Takes rows of the store's table, whose spans are in the step order already."""
         for (column, text), sources in self._takers.items():
-            is_taken = equals(rows[column], text)
-            if is_taken.any():
-                self._undecided.append((rows.filter(is_taken), sources))
+            with self._errors.guard_source(type(sources[0]).__name__):
+                is_taken = equals(rows[column], text)
+                if is_taken.any():
+                    self._undecided.append((rows.filter(is_taken), sources))
         self._hand_out(is_final=False)
 
     def catch_up(self) -> None:
