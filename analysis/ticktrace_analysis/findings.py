@@ -47,6 +47,8 @@ class RenderedFinding:
     holds: bool = True  # as of the newest step or heartbeat
     tier: Tier = Tier.STOPPED
     share: float = 0.0  # of the time of its steps, that it costs
+    pass_ordinal: int | None = None  # of its first step, where numbers begin again and it is known
+    has_ended_job: bool = False  # It is a hang in the last step of a job that is over.
 
     # The part of the trace that shows it.
     witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own
@@ -69,7 +71,7 @@ class RenderedFinding:
         """When it began, if that was in a step."""
         if not self.steps:
             return None
-        return Onset(self.steps[0], self.since_ns or 0, self.evidence.get("pass", 1))
+        return Onset(self.steps[0], self.since_ns or 0, self.pass_ordinal or 1)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Failure:
     """How an earlier attempt of a launch ended."""
 
     attempt: str
-    cause: RenderedFinding
+    finding: RenderedFinding  # what ended it
     culprits: list[tuple[int, str]]  # each rank at fault, with the host that it had then
 
 

@@ -22,7 +22,10 @@ class Suspect(NamedTuple):
 
 
 def suspects(launch: list[Attempt], now_ns: int) -> list[Suspect]:
-    """Of the attempts that were over when the newest began: the last, and the last that failed."""
+    """The attempts to look into, of those that were over when the launch's newest began.
+
+    These are the last `MAX_FAILURES`, and any earlier one that is among the last so many to fail.
+    """
     newest_started_ns = launch[-1].started_ns
     over = []
     for attempt, following in pairwise(launch):
@@ -49,7 +52,7 @@ def failure(job: JobModel, findings: list[RenderedFinding], has_failed: bool) ->
     stops = [finding for finding in findings if finding.kind in ("dead", "hang")]
     critical = next((stop for stop in stops if stop.severity == "critical"), None)
     # A hang that a signal's handler has ended leaves no dead process.
-    cause = next((stop for stop in stops if stop.evidence.get("state") == "ended"), None)
+    cause = next((stop for stop in stops if stop.has_ended_job), None)
     if has_failed:
         cause = _lost_host(job) or critical or cause or _unexplained(job)
     if not cause:

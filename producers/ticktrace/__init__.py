@@ -1,8 +1,8 @@
 """Always-on tracing for distributed training.
 
-This module and `ticktrace.integrations` are the whole public API. Other submodules and every
-``ticktrace_*`` package are internal. The library starts no thread, opens no socket and imports
-nothing outside the standard library.
+This module and `ticktrace.integrations` are the library's whole public API, and `ticktrace_query`
+reads what it has traced. Other submodules and ``ticktrace_*`` packages are internal.
+The library starts no thread, opens no socket and imports nothing outside the standard library.
 
 Example:
     import ticktrace

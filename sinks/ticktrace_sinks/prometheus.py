@@ -19,6 +19,7 @@ _LIMITS = ("jobs", "attempts", "ranks", "streams", "names")
 _SWEEP_SECONDS = 5
 _REVIEW_SECONDS = 1
 _MAX_REVIEW_TURN_SECONDS = 0.2
+_MAX_REVIEW_CPU_SHARE = 0.2
 _TOGETHER_MS = 1000
 
 
@@ -87,19 +88,20 @@ class PrometheusSink(Stage):
         return []
 
     def _review(self, now: float) -> None:
-        """Diagnoses each job every second, or as often as a fifth of the time allows."""
+        """Runs the rules on the jobs that are due, first on those that have waited longest.
+
+        A turn is short, and the next comes late enough to leave most of the CPU to reading.
+        """
         began = time.thread_time()
         cpu_seconds = 0.0
         jobs = sorted((job.findings for job in self._jobs.values()), key=lambda f: f.reviewed_at)
         for findings in jobs:
-            if (
-                cpu_seconds < _MAX_REVIEW_TURN_SECONDS
-                and now - findings.reviewed_at >= _REVIEW_SECONDS
-            ):
+            is_due = now - findings.reviewed_at >= _REVIEW_SECONDS
+            if is_due and cpu_seconds < _MAX_REVIEW_TURN_SECONDS:
                 findings.review(now)
                 self._overflow["attempts"] += findings.unwatched
                 cpu_seconds = time.thread_time() - began
-        self._review_at = now + 5 * cpu_seconds
+        self._review_at = now + cpu_seconds / _MAX_REVIEW_CPU_SHARE
 
     def samples(self) -> list[Sample]:
         """The jobs' series, if this sink is the active one, and its own."""

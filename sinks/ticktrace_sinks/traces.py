@@ -60,7 +60,8 @@ class TraceSink(Stage):
     def __init__(self, files: StoreFiles, rolling: Rolling, retention_seconds: float = 0) -> None:
         """Raises RetryLater while the store is away, and BadInput for one that is unsafe."""
         files.check()
-        self._files, self._rolling = files, rolling
+        self._files = files
+        self._rolling = rolling
         self._retention = Retention(files, retention_seconds) if retention_seconds else None
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._flushes: dict[int, BarrierTracker] = defaultdict(BarrierTracker)

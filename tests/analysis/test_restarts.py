@@ -57,4 +57,4 @@ def test_a_restart_after_a_lost_host_names_its_rank_and_not_those_that_timed_out
     job = Timeline().train(30).job(changes, {3: 700})
     failure = restarts.failure(job, diagnose(job), True)
     assert failure.culprits == [(3, "h3")]
-    assert failure.cause.summary == "rank 3 went silent after step 29"
+    assert failure.finding.summary == "rank 3 went silent after step 29"

@@ -55,6 +55,6 @@ class Token:
 
 
 def _cookie_name(request: Request) -> str:
-    """It has the port, or servers on two ports of one host would replace each other's."""
+    """The cookie is named after the port, so that two servers on one host each keep their own."""
     port = request.host.rpartition(":")[2]
     return f"ticktrace-{port}" if port.isdecimal() else "ticktrace"

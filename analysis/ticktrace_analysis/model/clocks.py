@@ -136,7 +136,7 @@ class _Host:
         self.ends = np.zeros(0, np.int64)
 
     def set_collectives(self, ids: Array, starts: Array, ends: Array) -> None:
-        """Of its ranks, the last to begin and the first to end give the tightest bound."""
+        """Keeps each collective's last start and first end on this host: the tightest bounds."""
         self.ids, indexes = np.unique(ids, return_inverse=True)
         self.starts = np.full(len(self.ids), INT64_MIN)
         self.ends = np.full(len(self.ids), INT64_MAX)
@@ -144,11 +144,11 @@ class _Host:
         np.minimum.at(self.ends, indexes, ends)
 
     def unmoved(self, error_bound_ns: int | None) -> Clock:
-        """Its clock with no offset."""
+        """The host's clock as it is, with no offset."""
         return Clock(self._origin_ns, np.zeros(1), np.zeros(1), error_bound_ns)
 
     def fit(self, reference: _Reference) -> Clock:
-        """Its clock, from those of its collectives that are known on the reference."""
+        """Fits the host's clock to the reference, by the collectives that both have."""
         shared = np.flatnonzero(reference.errors[self.ids] >= 0)
         shared = shared[np.argsort(self.ends[shared])]
         ids = self.ids[shared]

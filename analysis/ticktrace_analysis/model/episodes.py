@@ -17,6 +17,7 @@ MIN_STEPS = 20  # of an episode; a job with fewer is a short run
 _MIN_LOST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.
 _MIN_LOST_IN_SHORT_RUN_NS = 50e6
 _MIN_STALLS = 4
+_SLOW_STEPS_PER_FAST = 4  # In a steady episode, this many slow steps outweigh one that is not.
 _MAX_STEPS_SINCE = 5  # An episode still holds if it ended no longer ago than this.
 
 
@@ -84,12 +85,15 @@ def find_steady(lost_ns: Array, step_ns: Array) -> Episode | None:
 
 
 def _long_stretches(shares: Array, within: range) -> list[range]:
-    """For half of `WARNING_SHARE` and for all of it, where four steps in five lose that much."""
+    """The best stretch in which four steps in five lose time, for each of two thresholds.
+
+    Those are half of `WARNING_SHARE`, and all of it. A stretch under `MIN_STEPS` is left out.
+    """
     if len(within) < MIN_STEPS:
         return []
     stretches = []
     for level in (WARNING_SHARE / 2, WARNING_SHARE):
-        scores = np.where(shares[within.start : within.stop] >= level, 1, -4)
+        scores = np.where(shares[within.start : within.stop] >= level, 1, -_SLOW_STEPS_PER_FAST)
         best = _max_subarray(scores)
         stretches.append(within[best.start : best.stop])
     return [stretch for stretch in stretches if len(stretch) >= MIN_STEPS]
@@ -101,8 +105,12 @@ def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
     if is_stall.sum() < _MIN_STALLS:
         return None
     lost_ns = np.where(is_stall, lost_ns, 0)
+    # Stalls are capped, so that one huge stall cannot pay for a long healthy stretch.
     capped_ns = np.minimum(lost_ns, 2 * np.median(lost_ns[is_stall]))
-    stretch = _max_subarray(capped_ns - WARNING_SHARE * (step_ns - lost_ns + capped_ns))
+    capped_step_ns = step_ns - lost_ns + capped_ns
+    # Over a stretch, this sums to more than 0 if that loses more than `WARNING_SHARE`.
+    excess_ns = capped_ns - WARNING_SHARE * capped_step_ns
+    stretch = _max_subarray(excess_ns)
     stalls = stretch.start + np.flatnonzero(is_stall[stretch.start : stretch.stop])
     if len(stalls) < _MIN_STALLS or len(stretch) < MIN_STEPS:
         return None
@@ -120,7 +128,7 @@ def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
 
 
 def _find_in_short_run(lost_ns: Array, step_ns: Array) -> Episode | None:
-    """A loss of `WARNING_SHARE` in nearly every step, or one stall that costs as much of all."""
+    """Nearly all steps if each loses `WARNING_SHARE`, or stalls that cost as much of the run."""
     is_slow = lost_shares(lost_ns, step_ns) >= WARNING_SHARE
     slow_ns = lost_ns[is_slow].sum()
     is_spread_out = lost_ns.max() < slow_ns / 2 or len(lost_ns) <= 2

@@ -2,7 +2,11 @@
 
 A *pass* is a stretch of rising step numbers. A step's *place* is its number plus its pass's offset,
 so places only rise, and are the same on all ranks. Until numbers begin again, place and number are
-the same. The rules work with places, and people are shown numbers.
+the same. The rules work with places, and people are shown numbers. For two epochs of three steps:
+
+    number  0 1 2 0 1 2
+    pass    1 1 1 2 2 2
+    place   0 1 2 3 4 5
 """
 
 from bisect import bisect_left, bisect_right
@@ -111,9 +115,11 @@ class StepOrder:
         offsets = nearest["place"] - nearest["step"]
         places = np.where(is_ahead & (nearest["place"] >= 0), numbers + offsets, NO_STEP)
 
+        # An event from before the steps that are kept has a place only if no pass came before it.
         is_in_first_pass = is_older_than_kept & (starts_ns < self._passes[1].began_ns)
         places[is_in_first_pass] = numbers[is_in_first_pass]
 
+        # Any other event is of a recent step with its number. Of several, the latest is set last.
         is_after_all_known = is_ahead & (starts_ns >= nearest["end"])
         may_be_known = ~is_older_than_kept & ~is_after_all_known
         for lag in reversed(range(_LOOK_BACK_STEPS)):

@@ -101,7 +101,7 @@ class Unevenness:
 
     @cached_property
     def stalling_rank(self) -> LateRanks | None:
-        """That one rank, if its stalls are an episode by themselves."""
+        """The rank that causes most of the lost time, if its stalls alone are an episode."""
         if not self.is_mostly_one_rank:
             return None
         rank = int(self._lost_by_rank.argmax())

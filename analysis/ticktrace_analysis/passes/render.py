@@ -9,6 +9,7 @@ from ticktrace_analysis.findings import SEVERITIES, Onset, RenderedFinding
 from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_order import StepOrder
+from ticktrace_analysis.rules.past_hang import PastHang
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.wording import NO_CULPRIT, ms
 
@@ -35,6 +36,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         holds=candidate.holds,
         tier=candidate.tier,
         share=candidate.cost.share_of_step if candidate.cost else 0.0,
+        has_ended_job=isinstance(candidate, PastHang) and candidate.has_ended_job,
         witnesses=candidate.witnesses,
         example=_plain(candidate.example),
     )
@@ -57,7 +59,7 @@ def _summary(job: JobModel, candidate: Candidate) -> str:
 
 
 def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
-    """That of the cost, then the rule's own, then that of the cause."""
+    """A finding's evidence: the cost's numbers, then the rule's own, then the cause's."""
     evidence: dict[str, Any] = {}
     if isinstance(candidate, LostTime) and candidate.cost:
         evidence = {
@@ -88,7 +90,7 @@ def _of_earlier_attempt(finding: RenderedFinding, restart: Restart) -> RenderedF
         hosts=restart.hosts,
         culprits=restart.culprits,
         attempt=last.attempt,
-        example_ns=last.cause.example_ns,
+        example_ns=last.finding.example_ns,
     )
 
 
@@ -103,6 +105,7 @@ def _without_blame(finding: RenderedFinding, candidate: Candidate) -> RenderedFi
         witnesses=[],
         phase=None,
         evidence={},
+        has_ended_job=False,
     )
 
 
@@ -114,11 +117,14 @@ def _with_step_numbers(job: JobModel, finding: RenderedFinding) -> RenderedFindi
     first, last = finding.steps
     if finding.example:
         finding = _with_example_in_one_pass(order, finding, finding.example, first)
-    evidence = dict(finding.evidence)
     if job.history.seen_from_start >= job.trainers.keys():
-        evidence["pass"] = order.pass_of(first).ordinal
-        evidence["last_pass"] = order.pass_of(last).ordinal
-    return replace(finding, steps=(order.number(first), order.number(last)), evidence=evidence)
+        finding = _from_pass(order.pass_of(first).ordinal, finding)
+        finding.evidence["last_pass"] = order.pass_of(last).ordinal
+    return replace(finding, steps=(order.number(first), order.number(last)))
+
+
+def _from_pass(ordinal: int, finding: RenderedFinding) -> RenderedFinding:
+    return replace(finding, pass_ordinal=ordinal, evidence=finding.evidence | {"pass": ordinal})
 
 
 def _with_example_in_one_pass(
@@ -148,8 +154,7 @@ def _earlier_onset(job: JobModel, candidate: Candidate) -> Onset | None:
 
 
 def _since(onset: Onset, finding: RenderedFinding) -> RenderedFinding:
-    evidence = dict(finding.evidence)
-    if "pass" in evidence:
-        evidence["pass"] = onset.pass_ordinal
+    if finding.pass_ordinal:
+        finding = _from_pass(onset.pass_ordinal, finding)
     steps = (onset.step, finding.steps[1]) if finding.steps else None
-    return replace(finding, steps=steps, since_ns=onset.since_ns, evidence=evidence)
+    return replace(finding, steps=steps, since_ns=onset.since_ns)

@@ -22,13 +22,15 @@ class Restart(Candidate):
 
     def summary(self, job: JobModel) -> str:
         *earlier, last = self.failures
-        summary = f"an earlier attempt of this launch, {last.attempt}, failed: {last.cause.summary}"
+        summary = (
+            f"an earlier attempt of this launch, {last.attempt}, failed: {last.finding.summary}"
+        )
         if earlier:
             count = str(len(earlier))
             if len(self.failures) == MAX_FAILURES:
                 count += " or more"
             latest_two = reversed(earlier[-2:])
-            causes = "; ".join(f"{each.attempt}: {each.cause.summary}" for each in latest_two)
+            causes = "; ".join(f"{each.attempt}: {each.finding.summary}" for each in latest_two)
             summary += f". Before it, {count} had failed ({causes})"
         return summary
 
@@ -47,16 +49,16 @@ def detect(job: JobModel) -> Iterator[Restart]:
     failures = job.failures[-MAX_FAILURES:]
     if not failures:
         return
-    cause = failures[-1].cause
+    latest = failures[-1].finding
     culprits = sorted({culprit for failure in failures for culprit in failure.culprits})
     yield Restart(
         failures=failures,
         culprits=culprits,
         ranks=sorted({rank for rank, _ in culprits}),
         hosts=sorted({host for _, host in culprits if host}),
-        steps=cause.steps,
-        since_ns=cause.since_ns,
-        phase=cause.phase,
-        witnesses=cause.witnesses,
-        example=cause.example,
+        steps=latest.steps,
+        since_ns=latest.since_ns,
+        phase=latest.phase,
+        witnesses=latest.witnesses,
+        example=latest.example,
     )

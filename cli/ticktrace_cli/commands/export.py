@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ticktrace_cli import console
 from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
@@ -45,9 +44,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a job, or a part of it, as one trace for Perfetto or chrome://tracing."""
-    from ticktrace_cli.exporting import save_trace
+    from ticktrace_cli import exporting
     from ticktrace_query import JobTrace, Traces
-    from ticktrace_reports.trace_file import write_each_rank
 
     if (output is None) == (per_rank is None):
         raise BadInput("give either --output FILE or --per-rank FOLDER")
@@ -65,11 +63,6 @@ def export(
 
     chosen = Traces(settings).job(job, attempt)
     if output:
-        with console.progress("Reading"):
-            trace = chosen.trace(ranks, align=not no_align, **selection)
-        save_trace(trace, chosen, [output])
+        exporting.export_file(chosen, output, ranks=ranks, align=not no_align, **selection)
     elif per_rank:
-        with console.progress("Exporting"):
-            count, warnings = write_each_rank(chosen, per_rank, rank_ranges, selection)
-        console.warn(warnings)
-        console.print_line(f"Wrote {per_rank} from {chosen}; ranks: {count:,}")
+        exporting.export_each_rank(chosen, per_rank, rank_ranges, selection)

@@ -22,7 +22,8 @@ def import_(
     job: Annotated[str, option("job", "The job to put them in.")],
     attempt: Annotated[str, typer.Option(help="The attempt to put them in.")] = "import",
     rank: Annotated[
-        int | None, typer.Option(help="Of every file. Default: its own.", min=0, max=2**31 - 1)
+        int | None,
+        typer.Option(help="The rank to give every file. Default: its own.", min=0, max=2**31 - 1),
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Go on as the folders are written, until Ctrl-C.")

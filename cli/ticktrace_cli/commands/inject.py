@@ -36,7 +36,7 @@ def inject(
     pythonpath: Annotated[
         str | None, typer.Option(help="The image's own PYTHONPATH, or '' if it has none.")
     ] = None,
-    topic_prefix: Annotated[str | None, typer.Option(help="As the chart has it.")] = None,
+    topic_prefix: Annotated[str | None, typer.Option(help="The chart's kafka.topicPrefix.")] = None,
     security_protocol: Annotated[str | None, typer.Option(help=", ".join(PROTOCOLS))] = None,
     ca_secret: Annotated[str | None, typer.Option(help=f"{_SECRET} ca.crt.")] = None,
     client_secret: Annotated[

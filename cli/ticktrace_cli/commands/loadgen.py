@@ -17,21 +17,27 @@ from ticktrace_settings.settings import Settings
 def loadgen(
     settings: Settings,
     job: Annotated[str, typer.Option(help="The simulated job's name.")] = "loadgen",
-    ranks: Annotated[int, typer.Option(help="In the job.", min=1, max=1_000_000)] = 64,
-    host_ranks: Annotated[int, typer.Option(help="On each host.", min=1, max=64)] = 8,
-    step_seconds: Annotated[float, typer.Option(help="Of a healthy step.", min=0.01, max=3600)] = 1,
+    ranks: Annotated[
+        int, typer.Option(help="The job's number of ranks.", min=1, max=1_000_000)
+    ] = 64,
+    host_ranks: Annotated[int, typer.Option(help="Ranks on each host.", min=1, max=64)] = 8,
+    step_seconds: Annotated[
+        float, typer.Option(help="A healthy step's length.", min=0.01, max=3600)
+    ] = 1,
     spans: Annotated[
-        int, typer.Option(help="In each rank's step, with its phases.", min=MIN_SPANS)
+        int, typer.Option(help="Spans in each rank's step, its phases included.", min=MIN_SPANS)
     ] = 50,
-    flows: Annotated[int, typer.Option(help="In each rank's step.", min=0)] = 0,
+    flows: Annotated[int, typer.Option(help="Flows in each rank's step.", min=0)] = 0,
     seconds: Annotated[int, typer.Option(help="How long the job runs.", min=1, max=10**7)] = 60,
     fast: Annotated[
         bool, typer.Option("--fast", help="Send a job that has just ended, without waiting.")
     ] = False,
     fault: Annotated[PlantedFault | None, typer.Option(help="What goes wrong.")] = None,
-    fault_rank: Annotated[int, typer.Option(help="Where.", min=0)] = 0,
-    fault_step: Annotated[int, typer.Option(help="From when on.", min=0)] = 25,
-    seed: Annotated[int, typer.Option(help="Of the noise.", min=0)] = 0,
+    fault_rank: Annotated[int, typer.Option(help="The rank that has the fault.", min=0)] = 0,
+    fault_step: Annotated[
+        int, typer.Option(help="The step in which the fault begins.", min=0)
+    ] = 25,
+    seed: Annotated[int, typer.Option(help="The seed of the timing's noise.", min=0)] = 0,
     files: flags.TraceFiles = wiring.RollingFormat.CHROME,
 ) -> None:
     """Publish a simulated training job, to size a deployment or to try its alerts.

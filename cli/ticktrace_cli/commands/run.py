@@ -1,6 +1,5 @@
 """`ticktrace run`."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -26,8 +25,6 @@ def run(
     Without brokers this also runs the pipeline, and ends with the report once all is stored.
     """
     from ticktrace_cli.run import launch
-    from ticktrace_cli.run.summary import summarise
-    from ticktrace_cli.run.tracer import TracePlan
 
     try:  # The command runs even if a flag is wrong, so these are not left to Typer.
         settings = Settings.resolve(**setting_flags)
@@ -36,12 +33,4 @@ def run(
             raise BadInput(f"--files is {files!r}, expected one of {', '.join(RollingFormat)}")
     except BadInput as error:
         raise typer.Exit(launch.run_untraced(command, error)) from None
-    run_id = launch.new_run_id()
-    plan = TracePlan(
-        run_id,
-        job,
-        RollingFormat(files),
-        waits_for_store=not settings.brokers,
-        on_end=partial(summarise, settings, run_id),
-    )
-    raise typer.Exit(launch.launch(settings, command, plan).code)
+    raise typer.Exit(launch.run_and_report(settings, command, job, RollingFormat(files)))

@@ -22,8 +22,10 @@ import psutil
 from ticktrace._shared import process_identity, ring_folder
 from ticktrace_cli import console
 from ticktrace_cli.run.forwarding import SignalForwarder, survive_group_signals
+from ticktrace_cli.run.summary import summarise
 from ticktrace_cli.run.tracer import NOT_STORED, TracePlan, trace
 from ticktrace_cli.workers import children
+from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_settings.settings import HOOK_PATH, Settings
 
 _MAX_START_SECONDS = 10  # for the tracer to choose the log
@@ -43,6 +45,21 @@ class RunOutcome(NamedTuple):
 def new_run_id() -> str:
     """An id for a run. The command's processes record it, and `--attempt` takes it."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def run_and_report(
+    settings: Settings, command: list[str], job: str | None, files: RollingFormat
+) -> int:
+    """Runs the command traced, prints what was found, and returns the command's exit code."""
+    run_id = new_run_id()
+    plan = TracePlan(
+        run_id,
+        job,
+        files,
+        waits_for_store=not settings.brokers,
+        on_end=partial(summarise, settings, run_id),
+    )
+    return launch(settings, command, plan).code
 
 
 def launch(settings: Settings, command: list[str], plan: TracePlan) -> RunOutcome:

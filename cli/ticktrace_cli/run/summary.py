@@ -13,7 +13,10 @@ _MAX_REPORTS = 16  # of one job
 
 
 def summarise(settings: Settings, run_id: str, last_attempts: dict[str, str]) -> None:
-    """With brokers the store may be far away, so it only suggests commands for `last_attempts`."""
+    """Prints the reports of a run's attempts.
+
+    With brokers the store may be far away, so it only suggests commands for `last_attempts`.
+    """
     if settings.brokers:
         for job, attempt in sorted(last_attempts.items()):
             _suggest("report", _command(settings, "report", job, attempt))

@@ -281,7 +281,11 @@ class TrainingLoop:
     def _begin_phase(
         self, name: str, args: dict[str, Any], hold: bool = False, start_tick: int = 0
     ) -> AfterCall:
-        """Open a phase's span, and return what ends it. A `start_tick` of 0 is now."""
+        """Open a phase's span, and return what ends it. A `start_tick` of 0 is now.
+
+        With `hold`, the phase is kept back until it is known whether it was for training.
+        Where the script has a span of this name open already, that one stands for the phase.
+        """
         stream = self._stream
         assert stream
         name_ref = stream.name_refs.get(name)

@@ -80,7 +80,7 @@ class Drawing:
         is_span = events.kind == EventKind.SPAN
         is_point = events.kind >= EventKind.FLOW_START
         is_counter = (events.kind == EventKind.COUNTER) & np.isfinite(events.value)
-        self._loss_places: dict[str, _MarkPlace] = {}  # by stream
+        self._lost_event_places: dict[str, _MarkPlace] = {}  # by stream
         tracks, is_outside_spans = self._assign_tracks(events, threads, is_span, is_point)
         # A flow point that is in no span is also drawn as a mark, to which it can attach.
         is_slice = ~(is_point | is_counter) | is_outside_spans
@@ -100,7 +100,7 @@ class Drawing:
         columns = DrawnItems(common).take(slices).columns
         columns |= self._argument_columns(events, slices, args_codes[slices])
         columns["duration"] = np.where(is_span, events.duration, MARK_DURATION)[slices]
-        self.slices = DrawnItems(self._with_loss_marks(columns))
+        self.slices = DrawnItems(self._with_lost_event_marks(columns))
 
     def slice_chunks(self) -> Iterator[DrawnItems]:
         """Splits the slices into chunks, and reports the trace's progress after each."""
@@ -114,7 +114,7 @@ class Drawing:
     def _assign_tracks(
         self, events: SortedEvents, threads: list[ThreadRows], is_span: Array, is_point: Array
     ) -> tuple[Array, Array]:
-        """Adds each thread's tracks, and notes where a stream's loss would be marked.
+        """Adds each thread's tracks, and notes where to mark a stream's lost events.
 
         Returns each event's track, and which events are flow points that are in no span.
         """
@@ -128,7 +128,7 @@ class Drawing:
             )
             first_track = self._track_table.add_thread(thread, lane_count=int(lane.max()) + 1)
             tracks[rows] = first_track + lane
-            self._loss_places.setdefault(thread.stream, _MarkPlace(first_track, int(ns[-1])))
+            self._lost_event_places.setdefault(thread.stream, _MarkPlace(first_track, int(ns[-1])))
         return tracks, is_outside_spans
 
     def _argument_columns(
@@ -167,7 +167,7 @@ class Drawing:
         self.args.append(text)
         return len(self.args) - 1
 
-    def _with_loss_marks(self, slices: dict[str, Array]) -> dict[str, Array]:
+    def _with_lost_event_marks(self, slices: dict[str, Array]) -> dict[str, Array]:
         """Appends an "events lost" mark for each stream that has lost some."""
         for status in self._trace.lossy_streams_without_rows():
             thread = ThreadInfo(
@@ -182,18 +182,18 @@ class Drawing:
                 thread_order=0,
             )
             track = self._track_table.add_thread(thread, lane_count=1)
-            self._loss_places[status.stream] = _MarkPlace(track, status.seen_ns)
+            self._lost_event_places[status.stream] = _MarkPlace(track, status.seen_ns)
 
         marks = []
-        for stream, place in self._loss_places.items():
-            losses = self._trace.losses(stream)
-            if losses:
+        for stream, place in self._lost_event_places.items():
+            lost_events = self._trace.lost_events(stream)
+            if lost_events:
                 mark = {
                     "track": place.track,
                     "ns": place.ns,
                     "name": len(self.names),
                     "category": len(self.categories),
-                    "args": self._add_args(arguments.to_json(losses)),
+                    "args": self._add_args(arguments.to_json(lost_events)),
                     "step": NO_STEP,
                     "unfinished": False,
                     "duration": MARK_DURATION,

@@ -35,18 +35,18 @@ class Trace:
             times_ns.append(pc.min(pc.min_element_wise(starts_ns, ends_ns)).as_py())
         return min(times_ns, default=0)
 
-    def losses(self, stream: str) -> dict[str, int]:
+    def lost_events(self, stream: str) -> dict[str, int]:
         """Counts a stream's `dropped` and `missing` events. It is empty if both are 0."""
         status = self.streams.get(stream)
-        losses = {
+        lost_events = {
             "dropped": status.dropped if status else 0,
             "missing": self.missing.get(stream, 0),
         }
-        return losses if any(losses.values()) else {}
+        return lost_events if any(lost_events.values()) else {}
 
     def lossy_streams_without_rows(self) -> list[StreamStatus]:
         """Returns the streams that have lost events, and have nothing else to draw."""
-        lossy = [self.streams[stream] for stream in self.missing if self.losses(stream)]
+        lossy = [self.streams[stream] for stream in self.missing if self.lost_events(stream)]
         if not lossy:
             return []
         drawn = self.rows.select(["stream", "kind"]).filter(pc.field("kind").isin(_DRAWN_KINDS))

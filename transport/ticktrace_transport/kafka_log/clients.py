@@ -164,8 +164,7 @@ def _explain(error: Exception) -> str:
     if text is None:
         text = str(error)[:_MAX_ERROR_CHARACTERS] or type(error).__name__
     if isinstance(error, _SASL_ERRORS):
-        _, _, cause = text.rpartition("Error: ")
-        return f"{cause}; {_SASL_ADVICE}"
+        return f"{internals.without_error_names(text)}; {_SASL_ADVICE}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
     if isinstance(error, BadInput | OSError | KafkaError):

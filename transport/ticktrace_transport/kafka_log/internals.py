@@ -96,6 +96,11 @@ def broker_message(error: Exception) -> str | None:
     return match[2] if match else None
 
 
+def without_error_names(text: str) -> str:
+    """Returns an error's text without the class names that the client puts before its cause."""
+    return text.rpartition("Error: ")[2]
+
+
 def limit_batch_expansion() -> None:
     """Makes every consumer in this process survive a batch that is damaged or expands without end.
 

@@ -201,7 +201,7 @@ class Probes(EvidenceSource):
 
 
 def _is_no_later(probe: Probe, other: Probe) -> bool:
-    """By their steps, or by the clock if only one of them is in a step."""
+    """Orders two probes by their steps, or by the clock if only one of them is in a step."""
     if min(probe.step, other.step) >= 0 or probe.step == other.step:
         return probe.step <= other.step
     return probe.start_ns <= other.start_ns
