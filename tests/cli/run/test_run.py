@@ -121,9 +121,9 @@ def test_run_uses_the_workers_that_are_running_already(local):
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_reaches_the_command_once_whether_or_not_the_whole_group_gets_it(local, send):
     source = """
-        import signal, sys
+        import os, signal, sys
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda number, frame: print(int(number), flush=True))
+            signal.signal(number, lambda number, frame: os.write(1, b"%d\\n" % number))
         print(flush=True)
         sys.stdin.readline()
         """
