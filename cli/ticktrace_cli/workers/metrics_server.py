@@ -20,6 +20,7 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_web.loopback import is_addressed_to_loopback, is_loopback
 
 _THREADS = 4  # A health check is answered while scrapes are under way.
+_POLL_SECONDS = 1  # Waitress closes idle connections between polls.
 _MAX_BODY_BYTES = 4 << 10
 _MAX_BUFFERED_BYTES = 1 << 30  # Beyond it, an answer would wait in a temporary file.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -54,19 +55,27 @@ def listening(
         map=channels,
         sockets=[listener],
         threads=_THREADS,
-        asyncore_use_poll=True,  # A shipper has more descriptors than `select` takes.
         max_request_body_size=_MAX_BODY_BYTES,
         outbuf_overflow=_MAX_BUFFERED_BYTES,
     )
-    thread = threading.Thread(target=server.run, name="metrics", daemon=True)
+    stopping = threading.Event()
+
+    def serve() -> None:
+        while not stopping.is_set():
+            # A shipper has more descriptors than `select` takes.
+            wasyncore.loop(_POLL_SECONDS, use_poll=True, map=channels, count=1)
+
+    thread = threading.Thread(target=serve, name="metrics", daemon=True)
     thread.start()
     try:
         yield port
     finally:
         server.task_dispatcher.shutdown()
-        # The server's own thread closes its sockets, and then ends for want of any.
-        server.trigger.pull_trigger(partial(wasyncore.close_all, channels))
+        stopping.set()
+        server.pull_trigger()
         thread.join()
+        # Only now is no thread polling the sockets, or about to write to the trigger's pipe.
+        wasyncore.close_all(channels)
 
 
 def _scrape(
