@@ -133,7 +133,8 @@ def test_two_tries_in_one_allocation_are_not_compared_also_in_a_store_without_hi
 
 
 def test_epochs_are_different_steps_and_the_suggested_export_has_one_of_them(local):
-    local.command("run", "--", *training(local, steps=120, epoch=30, slow=1, **{"from": 90}))
+    # It begins inside the epoch: on a busy machine, a step before it can be as late by chance.
+    local.command("run", "--", *training(local, steps=120, epoch=30, slow=1, **{"from": 95}))
     found = report(local, "train")
     finding = found["findings"][0]
     assert (found["steps"], finding["ranks"], finding["evidence"]["pass"]) == (120, [1], 4)

@@ -80,6 +80,7 @@ def find_steady(lost_ns: Array, step_ns: Array) -> Episode | None:
     if not len(steps):
         return None
     holds = len(lost_ns) - steps[-1] <= _MAX_STEPS_SINCE
+    steps = _trim_noise(lost_ns, steps, holds)
     share = float(np.median(shares[steps]))
     return _episode(lost_ns, step_ns, steps, share, holds, Pattern.STEADY)
 
@@ -123,7 +124,8 @@ def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
     if share < WARNING_SHARE:
         return None
     holds = len(lost_ns) - stretch.stop <= max(2 * longest_gap, _MAX_STEPS_SINCE)
-    steps = np.arange(stretch.start, stretch.stop)
+    stalls = _trim_noise(lost_ns, stalls, holds)
+    steps = np.arange(stalls[0], stalls[-1] + 1)
     return _episode(lost_ns, step_ns, steps, share, holds, Pattern.RECURRING)
 
 
@@ -141,6 +143,25 @@ def _find_in_short_run(lost_ns: Array, step_ns: Array) -> Episode | None:
     if share < WARNING_SHARE:
         return None
     return _episode(lost_ns, step_ns, steps, share, holds=True, pattern=Pattern.SHORT_RUN)
+
+
+def _trim_noise(lost_ns: Array, steps: Array, holds: bool) -> Array:
+    """Drops the steps at either end that lose far less than the steps beside them.
+
+    Noise can pass the thresholds, and would date a large fault too early.
+    An episode that holds keeps its newest steps: the fault may only have eased.
+    """
+    steps = steps[_count_leading_noise(lost_ns[steps]) :]
+    if holds:
+        return steps
+    trailing = _count_leading_noise(lost_ns[steps[::-1]])
+    return steps[: len(steps) - trailing]
+
+
+def _count_leading_noise(lost_ns: Array) -> int:
+    """How many steps come before the first that loses half as much as is usual at that end."""
+    usual_ns = np.median(lost_ns[:MIN_STEPS])
+    return int(np.argmax(lost_ns >= usual_ns / 2))
 
 
 def _episode(

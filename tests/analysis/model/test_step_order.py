@@ -77,6 +77,15 @@ def test_a_straggler_in_the_last_epoch_is_named_with_the_jobs_own_step_numbers()
     assert (finding.example, finding.example_ns) == ((5, 14), (16_000 * MS, None))
 
 
+def test_noise_at_the_end_of_an_epoch_does_not_move_the_example_of_a_fault_in_the_next():
+    def slow(step, rank):
+        late_ms = 200 if step >= 120 else 10 if step == 119 else 0
+        return {"forward": late_ms} if rank == 1 else {}
+
+    (finding,) = renumbered(Timeline().train(160, slow), lambda step: step % 40).findings()
+    assert (finding.steps, finding.evidence["pass"], finding.example) == ((0, 39), 4, (0, 9))
+
+
 def test_steps_that_a_resume_repeats_or_that_share_a_number_are_not_added_up():
     for number in (lambda step: step if step < 50 else step - 20, lambda step: step // 4):
         times = renumbered(Timeline().train(80), number).job().history.times()

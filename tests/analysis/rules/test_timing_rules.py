@@ -52,6 +52,44 @@ def test_it_has_to_hold_for_twenty_steps_and_the_finding_says_which():
     assert [going.evidence[f"{n}_ms"] for n in ("wait", "peers_wait", "transfer")] == [0, 66.67, 4]
 
 
+def losing(ms_by_step, ranks=(2,), phase="forward"):
+    return lambda step, rank: {phase: ms_by_step.get(step, 0)} if rank in ranks else {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "phase"),
+    [
+        ("straggler", [2], "forward"),
+        ("input_starvation", range(4), "data"),
+        ("slowdown", range(4), "backward"),
+    ],
+)
+@pytest.mark.parametrize("noisy_steps", [[59], [56, 57, 58, 59], [53, 54, 55, 56, 57, 59]])
+def test_noise_beside_a_fault_moves_neither_of_its_ends(kind, ranks, phase, noisy_steps):
+    noise = dict.fromkeys([*noisy_steps, 100, 101], 20)
+    fault = dict.fromkeys(range(60, 100), 200)
+    (found,) = Timeline().train(120, losing(noise | fault, ranks, phase)).findings()
+    assert (found.kind, found.steps, found.evidence["steps_affected"]) == (kind, (60, 99), 40)
+
+
+def test_noise_beside_stalls_that_keep_coming_back_moves_neither_of_their_ends():
+    stalls = dict.fromkeys(range(30, 70, 5), 300)
+    (found,) = Timeline().train(120, losing({29: 20, 66: 20} | stalls)).findings()
+    assert (found.evidence["pattern"], found.steps) == ("recurring", (30, 65))
+
+
+def test_a_fault_that_grows_begins_where_it_was_mild():
+    mild, severe = dict.fromkeys(range(30, 50), 20), dict.fromkeys(range(50, 200), 200)
+    (found,) = Timeline().train(200, losing(mild | severe)).findings()
+    assert found.steps == (30, 199)
+
+
+def test_a_fault_that_has_only_eased_still_holds():
+    severe, mild = dict.fromkeys(range(30, 72), 200), dict.fromkeys(range(72, 80), 20)
+    (found,) = Timeline().train(80, losing(severe | mild)).findings()
+    assert (found.steps, found.holds) == ((30, 79), True)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("hidden", [False, True], ids=["collectives", "none traced"])
 def test_the_late_rank_is_blamed_and_not_those_that_wait(ranks, hidden):
