@@ -26,24 +26,23 @@ class SignalForwarder:
     meant for this process alone. An idle *witness* in the group can: it dies of the first kind.
     """
 
-    def __init__(self, child: subprocess.Popen[bytes]) -> None:
-        self._child = child
+    def __init__(self) -> None:
+        """Catches signals from now on. Make it first, so that no signal orphans the child."""
+        self._witness: subprocess.Popen[bytes] | None = None
         self._pending = deque[int]()
         self._previous_handlers = {
             number: signal.signal(number, lambda number, frame: self._pending.append(number))
             for number in _FORWARDED
             if signal.getsignal(number) != signal.SIG_IGN
         }
-        self._witness = self._start_witness()
 
-    def forward_pending(self) -> None:
-        """Sends the child each signal since the last call, unless it has had that too."""
-        while self._pending:
-            number = self._pending.popleft()
-            was_sent_to_group = self._has_witnessed(number)
-            with suppress(ProcessLookupError):
-                if not was_sent_to_group or os.getpgid(self._child.pid) != os.getpgrp():
-                    self._child.send_signal(number)
+    def forward_until_exit(self, child: subprocess.Popen[bytes]) -> None:
+        """Waits for the child to end, and passes signals on to it meanwhile."""
+        self._witness = self._start_witness()
+        while child.poll() is None:
+            self._forward_pending(child)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(0.1)
 
     def take_stop_request(self) -> bool:
         """Once the child has ended: whether a signal to end has come since the last call."""
@@ -55,6 +54,15 @@ class SignalForwarder:
         self._stop_witness()
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
+
+    def _forward_pending(self, child: subprocess.Popen[bytes]) -> None:
+        """Sends the child each signal since the last call, unless it has had that too."""
+        while self._pending:
+            number = self._pending.popleft()
+            was_sent_to_group = self._has_witnessed(number)
+            with suppress(ProcessLookupError):
+                if not was_sent_to_group or os.getpgid(child.pid) != os.getpgrp():
+                    child.send_signal(number)
 
     def _has_witnessed(self, number: int) -> bool:
         if not self._witness:

@@ -116,16 +116,13 @@ def _run(
     command: list[str], environment: dict[str, str], afterwards: Callable[[SignalForwarder], None]
 ) -> int:
     """Returns the exit code as a shell would. No signal ends this process or `afterwards`."""
-    try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        console.say(f"cannot run {command[0]}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126
-    with closing(SignalForwarder(child)) as signals:
-        while child.poll() is None:
-            signals.forward_pending()
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(0.1)
+    with closing(SignalForwarder()) as signals:
+        try:
+            child = subprocess.Popen(command, env=environment, close_fds=False)
+        except OSError as error:
+            console.say(f"cannot run {command[0]}: {error.strerror}")
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        signals.forward_until_exit(child)
         afterwards(signals)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 

@@ -4,6 +4,7 @@ import shlex
 import signal
 import sys
 
+import psutil
 import pytest
 
 from tests.support.deployment import TICKTRACE, eventually
@@ -129,12 +130,30 @@ def test_a_signal_reaches_the_command_once_whether_or_not_the_whole_group_gets_i
         """
     run = local.start(["setsid", *TICKTRACE, "run", "--", *local.script(source)])
     run.stdout.readline()
-    eventually(lambda: (local.folder / "data" / "log").exists())  # `run` is past its set-up
+    launcher = psutil.Process(run.pid)
+    eventually(lambda: len(launcher.children()) == 3)  # the tracer, the command and the witness
     send(run.pid, signal.SIGTERM)
     assert run.stdout.readline() == f"{signal.SIGTERM:d}\n"
     os.kill(run.pid, signal.SIGUSR1)  # Signals are passed on in order.
     assert run.stdout.readline() == f"{signal.SIGUSR1:d}\n"
     assert (run.communicate("\n")[0], run.returncode) == ("", 0)
+
+
+def test_a_signal_that_comes_while_the_command_is_starting_reaches_it(local):
+    source = """
+        import os, signal, subprocess, sys
+        from ticktrace_cli.run.launch import run_untraced
+
+        class Interrupted(subprocess.Popen):
+            def __init__(self, command, **options):
+                super().__init__(command, **options)
+                if command[0] == "cat":
+                    os.kill(os.getpid(), signal.SIGTERM)
+
+        subprocess.Popen = Interrupted
+        sys.exit(run_untraced(["cat"], OSError()))
+        """
+    assert local.start(local.script(source)).wait() == 128 + signal.SIGTERM
 
 
 def test_the_summary_is_of_this_run_alone_and_its_hint_works(local):
