@@ -1,6 +1,5 @@
 """`ticktrace inject`."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,13 +8,10 @@ import typer
 
 import ticktrace
 from ticktrace_cli.commands.flags import option
-from ticktrace_schemas.errors import BadInput
 from ticktrace_settings import notation
-from ticktrace_settings.settings import Settings, variable
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS
 
 _SECRET = "A Secret in the pod's namespace, with"
-_QUANTITY = r"[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?"
 
 
 def inject(
@@ -55,35 +51,27 @@ def inject(
     ] = None,
 ) -> None:
     """Print a Kubernetes manifest with the producer added to its pods."""
-    from ticktrace_cli.kubernetes.containers import Sidecar
+    from ticktrace_cli.kubernetes import options
     from ticktrace_cli.kubernetes.injection import Injection
 
-    if not brokers:
-        raise BadInput("--brokers is empty, expected host:port")
-    sasl = sasl_secret, sasl_mechanism, sasl_username
-    if any(sasl) and not all(sasl):
-        raise BadInput("SASL needs --sasl-secret, --sasl-mechanism and --sasl-username")
-    _check("--security-protocol", security_protocol, "|".join(PROTOCOLS), " or ".join(PROTOCOLS))
-    _check("--sasl-mechanism", sasl_mechanism, "|".join(MECHANISMS), " or ".join(MECHANISMS))
-    _check("--cpu", cpu, _QUANTITY, "a quantity such as 500m")
-    _check("--memory", memory, _QUANTITY, "a quantity such as 512Mi")
-
-    shipper_flags = {
-        "brokers": brokers,
-        "topic-prefix": topic_prefix,
-        "security-protocol": security_protocol,
-        "sasl-mechanism": sasl_mechanism,
-        "sasl-username": sasl_username,
-    }
-    secrets = {"ca": ca_secret, "client": client_secret, "sasl": sasl_secret}
-    sidecar = Sidecar(
+    connection = options.Connection(
+        brokers=brokers,
+        topic_prefix=topic_prefix,
+        security_protocol=security_protocol,
+        ca_secret=ca_secret,
+        client_secret=client_secret,
+        sasl_secret=sasl_secret,
+        sasl_mechanism=sasl_mechanism,
+        sasl_username=sasl_username,
+    )
+    sidecar = options.parse(
+        connection,
         image=image,
-        variables=_parse_variables(shipper_flags, env or []),
-        secrets={use: name for use, name in secrets.items() if name},
+        pull_secret=pull_secret,
+        assignments=env or [],
         cpu=cpu,
         memory=memory,
         metrics_port=metrics_port,
-        pull_secret=pull_secret,
     )
     job = None if job is None else notation.job_name(job)
     manifest = Injection(sidecar, job, container or [], pythonpath).apply_to_file(file)
@@ -95,19 +83,3 @@ def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod
     from ticktrace_cli.kubernetes import volume
 
     volume.prepare(folder)
-
-
-def _parse_variables(by_flag: dict[str, str | None], assignments: list[str]) -> dict[str, str]:
-    """The shipper's variables. A wrong one is named now, and not in the pod."""
-    variables = {variable(flag): value for flag, value in by_flag.items() if value}
-    for assignment in assignments:
-        _check("--env", assignment, r"[A-Za-z_][A-Za-z0-9_]*=.*", "NAME=VALUE")
-        name, _, value = assignment.partition("=")
-        variables[name] = value
-    Settings.of_variables(variables)
-    return variables
-
-
-def _check(flag: str, value: str | None, pattern: str, expected: str) -> None:
-    if value is not None and not re.fullmatch(pattern, value, re.DOTALL):
-        raise BadInput(f"{flag} is {value!r}, expected {expected}")
