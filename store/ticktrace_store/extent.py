@@ -16,6 +16,13 @@ class Extent(NamedTuple):
     bounds: dict[str, tuple[int, int]]  # the minimum and maximum of each column that has a value
     has_stepless: bool  # whether it has a row group in which no row has a step
 
+    @property
+    def max_end_ns(self) -> int:
+        """A time after which none of the rows ends. There have to be rows."""
+        _, max_start_ns = self.bounds["start_ns"]
+        _, max_duration_ns = self.bounds["duration_ns"]
+        return max_start_ns + max_duration_ns
+
     @classmethod
     def of_rows(cls, rows: pa.Table) -> "Extent":
         """Measures rows that are to be one row group."""

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
-from ticktrace_schemas.rows import NO_STEP, EventFlag
+from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import scan_order
 from ticktrace_store.extent import Cover, Extent, row_group_extents
@@ -75,11 +76,10 @@ class Query:
         if "rank" not in extent.bounds:  # There are no rows.
             return False
         min_rank, max_rank = extent.bounds["rank"]
-        min_start_ns, max_start_ns = extent.bounds["start_ns"]
-        _, max_duration_ns = extent.bounds["duration_ns"]
+        min_start_ns, _ = extent.bounds["start_ns"]
         return (
             min_start_ns <= self.until_ns
-            and max_start_ns + max_duration_ns >= self.since_ns
+            and extent.max_end_ns >= self.since_ns
             and self._may_match_steps(extent)
             and any(min_rank <= stream.rank <= max_rank for stream in self.streams)
         )
@@ -177,6 +177,25 @@ class JobReader:
             yield rows, complete_below[index]
             progress(index + 1, len(pieces))
 
+    def latest_ends_ns(self, query: Query, count: int) -> Array:
+        """When the `count` matching rows that end last do so, in order. Open spans are left out.
+
+        It reads only the row groups that could have one of them.
+        """
+        query = replace(query, columns=["start_ns", "duration_ns"])
+        row_groups = [
+            (extent.max_end_ns, file, row_group)
+            for file, extents in self._matching_row_groups(query).items()
+            for row_group, extent in extents.items()
+        ]
+        latest_ns = np.sort(_ends_ns(query.filter(self._tail_rows)))[-count:]
+        for max_end_ns, file, row_group in sorted(row_groups, reverse=True):
+            if len(latest_ns) == count and max_end_ns <= latest_ns[0]:
+                break
+            for rows in self._read_row_groups(file, [row_group], query):
+                latest_ns = np.sort(np.r_[latest_ns, _ends_ns(query.filter(rows))])[-count:]
+        return latest_ns
+
     def _candidate_rows(self, query: Query) -> Iterator[pa.Table]:
         for file, row_groups in self._matching_row_groups(query).items():
             yield from self._read_row_groups(file, row_groups, query)
@@ -223,6 +242,10 @@ class JobReader:
             with self.inventory.chains[file.partition].open(file.number) as (parquet, footer):
                 self._extents_cache[file] = footer.cover, row_group_extents(parquet)
         return self._extents_cache[file]
+
+
+def _ends_ns(rows: pa.Table) -> Array:
+    return np.asarray(pc.add(rows["start_ns"], rows["duration_ns"]))
 
 
 def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:

@@ -62,6 +62,21 @@ def llama(local, traces):
     return traces.job("llama")
 
 
+@pytest.mark.parametrize("idle_ms", [0, 1000, 8 * 3600 * 1000])
+def test_a_trace_that_is_fitted_has_the_last_steps_however_long_the_job_idled_after_them(
+    local, traces, idle_ms
+):
+    timeline = Timeline().train(100)  # A step has 24 events.
+    timeline.now += idle_ms
+    store(local, timeline, 100)
+    job = traces.job("job")
+    fitted = job.trace(fit_events=240)
+    assert fitted.counts == job.trace(since=9001 * MS).counts
+    assert "so this is its last" in fitted.warnings[-1]
+    whole = job.trace(fit_events=2400)
+    assert (whole.counts, whole.warnings) == ({"span": 2400}, [])
+
+
 def test_steps_has_each_ranks_times_to_the_nanosecond(job):
     rows = job.steps().to_pylist()
     assert [(row["step"], row["rank"]) for row in rows] == list(np.ndindex(40, 4))

@@ -42,6 +42,15 @@ def test_a_search_opens_few_of_many_files(tmp_path, monkeypatch):
     assert len(opened) <= 128 / 4
 
 
+def test_the_latest_ends_are_found_in_whichever_files_they_are(tmp_path):
+    steps = random.Random(1).sample(range(40), 40)
+    files, streams = store(tmp_path, steps)
+    reader = JobReader(files, "job", [])
+    assert reader.latest_ends_ns(Query(streams), 3).tolist() == [37, 38, 39]
+    assert reader.latest_ends_ns(Query(streams, until_ns=20), 3).tolist() == [18, 19, 20]
+    assert reader.latest_ends_ns(Query(streams, since_ns=38), 3).tolist() == [38, 39]
+
+
 def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
     chain = FileChain(store(tmp_path, range(3))[0], "job", 0)
     data = (damaged := tmp_path / chain.path(2)).read_bytes()

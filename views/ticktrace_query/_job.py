@@ -224,7 +224,7 @@ class Job:
             query = replace(query, max_rows=max_events)
         warnings = list(self._own_warnings)
         if fit_events is not None:
-            query, shortened = _job_trace.fit(query, fit_events)
+            query, shortened = _job_trace.fit(self._stored.reader, query, fit_events)
             warnings += shortened
         patterns = NamePatterns(to_patterns(threads) or [], to_patterns(names) or [])
         base_ns = _job_trace.kineto_base_ns(self._attempt) if like_kineto else None

@@ -24,7 +24,7 @@ from ticktrace_web.selection import TraceSelection
 
 _MAX_READERS = 2  # Few requests read at once, which bounds the memory.
 _MAX_WAIT_SECONDS = 20
-_FIT_MARGIN = 4  # A trace that is fitted aims this far below the limit: paces are not even.
+_FIT_MARGIN = 4  # A trace that is fitted stays this far below the limit, to open quickly.
 _MAX_WARNING_CHARACTERS = 500
 _HEADERS = {
     "Cache-Control": "no-store",
