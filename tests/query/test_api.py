@@ -20,6 +20,7 @@ from tests.query.test_views_agree import store
 from tests.support.batches import event
 from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_query import _step_window
+from ticktrace_schemas.rows import StreamRole
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
 from ticktrace_store.chain import FileChain
@@ -75,6 +76,31 @@ def test_a_trace_that_is_fitted_has_the_last_steps_however_long_the_job_idled_af
     assert "so this is its last" in fitted.warnings[-1]
     whole = job.trace(fit_events=2400)
     assert (whole.counts, whole.warnings) == ({"span": 2400}, [])
+
+
+@pytest.mark.parametrize("has_timed_out", [False, True])
+@pytest.mark.parametrize(("hang_seconds", "samples"), [(60, 60), (600, 0)])
+def test_the_hosts_samples_of_a_hang_do_not_crowd_the_last_steps_out_of_a_fitted_trace(
+    local, traces, has_timed_out, hang_seconds, samples
+):
+    timeline = Timeline().train(100)
+    hung_at = timeline.now
+    timeline.now += hang_seconds * 1000
+    if has_timed_out:
+        for events in timeline.events.values():
+            events.append(span("step", hung_at, timeline.now, 100))
+    store(local, timeline, 100)
+    each_second = range(hung_at, timeline.now, 1000)
+    counters = [event("cpu_busy_percent", ms * MS, kind="counter") for ms in each_second]
+    batch = timeline.batch(0, counters, stream=9, role=StreamRole.HOST)
+    files = StoreFiles(str(local.store))
+    seen = FileChain(files, "job", 9).commit([batch], 0).seen
+    heartbeats.update(files, "job", 9, reports(batch), seen)
+
+    fitted = traces.job("job").trace(fit_events=240)
+    assert fitted.counts.get("span") == 240
+    assert fitted.counts.get("counter", 0) == samples
+    assert ("samples of its hosts" in fitted.warnings[-1]) == (not samples)
 
 
 def test_steps_has_each_ranks_times_to_the_nanosecond(job):

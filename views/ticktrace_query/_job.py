@@ -10,7 +10,7 @@ import pyarrow as pa
 from ticktrace._shared import selectors
 from ticktrace_analysis.findings import BlindSpot
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_query import _comparison, _job_trace, _reading
+from ticktrace_query import _comparison, _fit, _job_trace, _reading
 from ticktrace_query._arguments import (
     Names,
     Numbers,
@@ -211,6 +211,7 @@ class Job:
             captures: The streams of the only captures to include. Default: all.
             max_events: Raise `TooMany` as soon as there are more.
             fit_events: Take only the end of the time, with about so many events.
+                The hosts' samples are counted apart, and left out if they are more than that.
             like_kineto: Leave out the hosts' samples, and count time as PyTorch's profiler does.
 
         Example:
@@ -224,7 +225,7 @@ class Job:
             query = replace(query, max_rows=max_events)
         warnings = list(self._own_warnings)
         if fit_events is not None:
-            query, shortened = _job_trace.fit(self._stored.reader, query, fit_events)
+            query, shortened = _fit.fit(self._stored.reader, query, fit_events)
             warnings += shortened
         patterns = NamePatterns(to_patterns(threads) or [], to_patterns(names) or [])
         base_ns = _job_trace.kineto_base_ns(self._attempt) if like_kineto else None

@@ -18,7 +18,7 @@ from ticktrace_schemas import atomic_file
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import selection
-from ticktrace_store.reader import JobReader, Query
+from ticktrace_store.reader import Query
 from ticktrace_store.selection import NamePatterns
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
@@ -27,8 +27,6 @@ from ticktrace_store.traces.trace import Trace
 _KINETO_BASE_NS = 7_889_238 * 10**9
 _DATABASE = ".db"
 _ROWS_AT_ONCE = 65_536
-_FIRST_LOOK_BACK_NS = 60 * 10**9
-_LOOK_BACK_GROWTH = 8
 
 
 class JobTrace:
@@ -146,30 +144,3 @@ def kineto_base_ns(attempt: Attempt) -> int:
     streams = [stream for stream in attempt.streams if stream.role != "host"]
     earliest_ns = min((s.seen_ns if s.imported else s.started_ns for s in streams), default=0)
     return earliest_ns // _KINETO_BASE_NS * _KINETO_BASE_NS
-
-
-def fit(reader: JobReader, query: Query, events: int) -> tuple[Query, list[str]]:
-    """The end of a query's time that has about so many events, and a warning if that is less."""
-    if query.steps or sum(stream.events for stream in query.streams) <= events:
-        return query, []
-    started_ns = min(stream.started_ns for stream in query.streams)
-    end_ns = min(max(stream.seen_ns for stream in query.streams), query.until_ns)
-
-    # It looks ever further back, so that it need not open each file of a long job.
-    look_back_ns = _FIRST_LOOK_BACK_NS
-    while True:
-        is_whole = end_ns - look_back_ns <= max(started_ns, query.since_ns)
-        recent = query if is_whole else replace(query, since_ns=end_ns - look_back_ns)
-        ends_ns = reader.latest_ends_ns(recent, events + 1)
-        if len(ends_ns) > events:
-            break
-        if is_whole:
-            return query, []
-        look_back_ns *= _LOOK_BACK_GROWTH
-
-    since_ns = min(int(ends_ns[-max(events, 1)]), end_ns)
-    warning = (
-        f"the range has over {events:,} events, so this is its last"
-        f" {(end_ns - since_ns) / 1e9:,.1f} s; choose fewer ranks for a longer time"
-    )
-    return replace(query, since_ns=since_ns), [warning]
