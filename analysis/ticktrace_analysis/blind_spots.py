@@ -56,7 +56,7 @@ def _diagnosis_errors(job: JobModel) -> Iterator[BlindSpot]:
 
 
 def _error(consequence: str, error: str) -> BlindSpot:
-    summary = f"{consequence}. This is a fault in ticktrace: {error[:_MAX_ERROR_CHARACTERS]}"
+    summary = f"{consequence}. The error was {error[:_MAX_ERROR_CHARACTERS]}"
     return BlindSpot("diagnosis_error", summary)
 
 

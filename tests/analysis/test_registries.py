@@ -22,6 +22,7 @@ from ticktrace_analysis.model.evidence.host_cpu import HostCpu
 from ticktrace_analysis.model.evidence.probes import Probes
 from ticktrace_analysis.rules.straggler import Straggler
 from ticktrace_query import Report
+from ticktrace_reports.report_lines import details
 
 GUIDE = Path(__file__).parents[2] / "docs" / "rules.md"
 
@@ -103,6 +104,74 @@ def test_a_rule_that_raises_is_a_blind_spot_and_the_others_go_on(add_module, cap
     assert "ZeroDivisionError" in summary
     assert caplog.text.count("broken has failed") == 1
     assert job.history.errors.take_counts() == {"broken": 2}
+
+
+def rule_with(fields="", summary="'it is odd'", advice="''", evidence="{}"):
+    return f"""
+import numpy as np
+from ticktrace_analysis.candidates import Candidate
+class Odd(Candidate):
+    kind = "odd"
+    def summary(self, job): return {summary}
+    def advice(self, job): return {advice}
+    def evidence(self, job): return {evidence}
+def detect(job): yield Odd({fields})
+"""
+
+
+def test_a_rule_may_give_numpys_values(add_module):
+    fields = """
+        ranks=np.array([0, 1]), witnesses=np.array([3]), hosts=np.array(["h0"]),
+        steps=job.times.steps[[0, -1]], example=job.times.steps[[0, 4]],
+        since_ns=np.int64(10**18), holds=np.False_, phase=np.str_("data"),
+    """
+    add_module(rules, "RULES", "odd", rule_with(fields, evidence="{'mean': np.float32('nan')}"))
+    content = Report(straggling().job(), flags=[], warnings=[]).to_dict()
+    straggler, odd = json.loads(json.dumps(content["findings"], allow_nan=False))
+    assert (straggler["ranks"], content["blind_spots"]) == ([2], [])
+    assert (odd["ranks"], odd["hosts"], odd["steps"]) == ([0, 1], ["h0"], [1, 39])
+    assert (odd["since"], odd["holds"], odd["phase"]) == ("2001-09-09T01:46:40Z", False, "data")
+    assert odd["evidence"] == {"mean": "NaN"}
+    assert "--ranks=0-1,3 --steps=1-5" in odd["export"]
+
+
+@pytest.mark.parametrize(("stack", "shown"), [(["a", "b"], "a < b"), ("ab", "ab"), (3, "3")])
+def test_a_stack_in_a_rules_evidence_is_shown_whatever_its_type(add_module, stack, shown):
+    add_module(rules, "RULES", "odd", rule_with(evidence=repr({"stack": stack})))
+    (finding,) = Report(Timeline().train(30).job(), flags=[], warnings=[]).findings
+    assert details(finding)["Stack"] == shown
+
+
+@pytest.mark.breaks_diagnosis
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        (rule_with("ranks=1"), "ranks"),
+        (rule_with("ranks=None"), "ranks"),
+        (rule_with("witnesses=['one']"), "witnesses"),
+        (rule_with("hosts='h1'"), "hosts"),
+        (rule_with("steps=3"), "steps"),
+        (rule_with("example=(1, 2, 3)"), "example"),
+        (rule_with("since_ns='noon'"), "since_ns"),
+        (rule_with("since_ns=10**30"), "since_ns"),
+        (rule_with("phase=['data']"), "phase"),
+        (rule_with("holds=np.array([True, False])"), "holds"),
+        (rule_with("severity='fatal'"), "severity"),
+        (rule_with(summary="None"), "summary"),
+        (rule_with(advice="['Wait.']"), "advice"),
+        (rule_with().replace('kind = "odd"', "kind = None"), "kind"),
+        (rule_with().replace('kind = "odd"', 'kind = "odd"; tier = "low"'), "tier"),
+        (rule_with().replace("yield Odd()", "yield Odd"), "Candidate"),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_a_rule_that_gives_a_wrong_value_is_a_blind_spot_that_names_it(add_module, source, named):
+    add_module(rules, "RULES", "odd", source)
+    report = Report(straggling().job(), flags=[], warnings=[])
+    assert brief(report.findings) == [("straggler", [2], "forward")]
+    (spot,) = report.blind_spots
+    assert "`odd` failed" in spot.summary
+    assert named in spot.summary
 
 
 @pytest.mark.breaks_diagnosis

@@ -77,7 +77,7 @@ def to_public(finding: RenderedFinding, example: dict[str, str], flags: list[str
         hosts=finding.hosts,
         steps=list(finding.steps) if finding.steps else None,
         phase=finding.phase,
-        holds=bool(finding.holds),
+        holds=finding.holds,
         evidence=finding.evidence,
         advice=finding.advice,
         since=rfc3339(since_ns) if since_ns >= _YEAR_2000_NS else None,

@@ -75,12 +75,14 @@ def details(finding: Finding) -> dict[str, str]:
         if name not in _SHOWN_ELSEWHERE
     ]
     which_passes = passes(evidence)
+    stack = evidence.get("stack") or []
+    frames = stack[:_MAX_FRAMES] if isinstance(stack, list) else [stack]
     lines = {
         "Hosts": some_of(finding.hosts, _MAX_HOSTS),
         "Since": finding.since or "",
         "Pass": f"{which_passes}. Step numbers begin again in each pass." if which_passes else "",
         "Evidence": " ".join(numbers),
-        "Stack": " < ".join(map(str, evidence.get("stack", [])[:_MAX_FRAMES])),
+        "Stack": " < ".join(map(str, frames)),
         "Advice": finding.advice,
     }
     return {label: line for label, line in lines.items() if line}

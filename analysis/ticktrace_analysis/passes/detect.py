@@ -3,6 +3,7 @@
 from ticktrace_analysis import rules
 from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.validation import validate
 
 
 def detect(job: JobModel) -> list[Candidate]:
@@ -12,6 +13,7 @@ def detect(job: JobModel) -> list[Candidate]:
         with job.history.errors.guard_rule(name):
             detected = list(rules.load(name)(job))
             for candidate in detected:
+                validate(candidate)
                 candidate.rule = name
             candidates += detected
     return candidates

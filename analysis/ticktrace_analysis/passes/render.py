@@ -5,31 +5,31 @@ from dataclasses import replace
 from typing import Any
 
 from ticktrace_analysis.candidates import Candidate, LostTime
-from ticktrace_analysis.findings import SEVERITIES, Onset, RenderedFinding
+from ticktrace_analysis.findings import Onset, RenderedFinding
 from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_order import StepOrder
 from ticktrace_analysis.rules.past_hang import PastHang
 from ticktrace_analysis.rules.restart import Restart
+from ticktrace_analysis.validation import as_type, from_numpy
 from ticktrace_analysis.wording import NO_CULPRIT, ms
 
 
 def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
     """The finding that people read. No code reads its sentences back."""
-    if candidate.severity not in SEVERITIES:
-        raise ValueError(f"severity is {candidate.severity!r}, expected one of {SEVERITIES}")
     onset = _earlier_onset(job, candidate)
     if onset and isinstance(candidate, LostTime):
         candidate.onset_number = onset.step
+    advice = candidate.cause.advice() if candidate.cause else candidate.advice(job)
     finding = RenderedFinding(
         kind=candidate.kind,
         severity=candidate.severity,
         summary=_summary(job, candidate),
-        advice=candidate.cause.advice() if candidate.cause else candidate.advice(job),
-        ranks=[int(rank) for rank in candidate.ranks],
+        advice=as_type("advice", advice, str),
+        ranks=candidate.ranks,
         hosts=candidate.hosts or job.hosts_of(candidate.ranks),
         culprits=job.with_hosts(candidate.ranks),
-        steps=_plain(candidate.steps),
+        steps=candidate.steps,
         since_ns=candidate.since_ns,
         phase=candidate.phase,
         evidence=_evidence(job, candidate),
@@ -38,7 +38,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         share=candidate.cost.share_of_step if candidate.cost else 0.0,
         has_ended_job=isinstance(candidate, PastHang) and candidate.has_ended_job,
         witnesses=candidate.witnesses,
-        example=_plain(candidate.example),
+        example=candidate.example,
     )
     if isinstance(candidate, Restart):
         return _of_earlier_attempt(finding, candidate)
@@ -50,7 +50,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
 
 
 def _summary(job: JobModel, candidate: Candidate) -> str:
-    summary = candidate.summary(job)
+    summary: str = as_type("summary", candidate.summary(job), str)
     if isinstance(candidate, LostTime) and candidate.episode.pattern == Pattern.SHORT_RUN:
         count = len(candidate.episode.steps)
         steps = "one stall" if count == 1 else f"{count} steps"
@@ -73,13 +73,8 @@ def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
     evidence |= candidate.evidence(job)
     if candidate.cause:
         evidence |= candidate.cause.evidence()
-    # A rule may give NumPy's numbers, which JSON has no place for.
-    return dict(json.loads(json.dumps(evidence, default=lambda value: value.tolist())))
-
-
-def _plain(steps: tuple[int, int] | None) -> tuple[int, int] | None:
-    """The same steps as Python's own integers."""
-    return (int(steps[0]), int(steps[1])) if steps else None
+    # JSON has no place for NumPy's numbers. It has none for NaN either, which becomes text.
+    return dict(json.loads(json.dumps(evidence, default=from_numpy), parse_constant=str))
 
 
 def _of_earlier_attempt(finding: RenderedFinding, restart: Restart) -> RenderedFinding:
