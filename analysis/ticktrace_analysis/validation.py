@@ -6,8 +6,9 @@ import msgspec
 
 from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.findings import SEVERITIES, Tier
+from ticktrace_analysis.model.arrays import INT64_MAX
 
-_UnixNs = Annotated[int, msgspec.Meta(le=2**63 - 1)]
+_UnixNs = Annotated[int, msgspec.Meta(le=INT64_MAX)]
 
 _FIELD_TYPES: dict[str, Any] = {
     "kind": str,
