@@ -263,6 +263,25 @@ def span(*positional: object, **args: object) -> object:
     return _hooks.span(*positional, **args)
 
 
+class GroupMethod:
+    """A process group's method, which is hooked for instances of its own class alone."""
+
+    def __init__(self, owner: type, original: Any, hooked: Any, *fast_path: object) -> None:
+        self._owner = owner
+        self._original = original
+        self._hooked = hooked
+
+    def __get__(self, group: object, owner: type | None = None) -> Any:
+        method = self._hooked if type(group) is self._owner else self._original
+        return method.__get__(group, owner)
+
+
+def WaitMethod(original: object, hooked: object) -> object:  # noqa: N802
+    """Return the hooked `Work.wait`. Only the C extension has a fast path."""
+    return hooked
+
+
+plain_groups: dict[int, object] = {}
 make_span = Span
 now = monotonic_ns
 

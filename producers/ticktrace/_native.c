@@ -35,6 +35,7 @@
  *   _native_hooks.h  prepares an event, calling Python for what is slow
  *   _native_span.h   the Span type
  *   _native_pool.h   spans that are used again
+ *   _native_group.h  synchronous collectives, recorded without any Python
  */
 #define Py_LIMITED_API 0x03090000
 #include <Python.h>
@@ -53,6 +54,7 @@
 #define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 
 #include "_native_clock.h"
+#include "_native_group.h"
 #include "_native_hooks.h"
 #include "_native_json.h"
 #include "_native_pool.h"
@@ -254,7 +256,8 @@ PyMODINIT_FUNC PyInit__native(void)
         return NULL;
     if (!span_type) /* The file may be loaded again under another name, while spans are alive. */
         make_span_type();
-    if (!span_type || PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0) {
+    if (!span_type || PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0 ||
+        add_group_types(module) < 0) {
         Py_DECREF(module);
         return NULL;
     }

@@ -3,7 +3,8 @@
 Only the C extension has `anchor` and `fence`. Times are ticks of the ring's clock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from collections.abc import Set as AbstractSet
 from typing import Any, TypeVar, overload
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -33,6 +34,34 @@ class Span:
         self, start: int, end: int, step: int, tid: int = 0, kind: int = 1, flags: int = 0, /
     ) -> None:
         """Record an event whose times are known already. A `tid` of 0 is the calling thread."""
+
+class GroupMethod:
+    """A process group's method, which is hooked for instances of its own class alone.
+
+    Subclasses keep the original: C++ would take a wrapper for their override, and loop.
+    A synchronous call on one of `plain_groups` is recorded without `hooked`, as a span of this
+    name. Its argument at `tensors_index` has to be of `tensor_type`, or a list of such.
+    """
+
+    def __init__(
+        self,
+        owner: type,
+        original: object,
+        hooked: object,
+        name: str,
+        tensors_index: int,
+        tensor_type: type,
+        /,
+    ) -> None: ...
+
+class WaitMethod:
+    """`Work.wait`, which ends the span of a `GroupMethod`'s call, or else calls `hooked`."""
+
+    def __init__(self, original: object, hooked: object, /) -> None: ...
+
+# By a process group's id: the JSON before and after a collective's seq and bytes, the counter of
+# its seq, and the script's own open collectives. It is emptied when the ring is replaced.
+plain_groups: dict[int, tuple[bytes, bytes, Iterator[int], AbstractSet[object]]]
 
 @overload
 def span(name: str, category: str = "user", **args: object) -> Span:

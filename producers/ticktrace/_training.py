@@ -207,8 +207,8 @@ def _yield_in_steps(items: Iterable[_T]) -> Iterator[_T]:
             yield holder.pop()  # A variable of this frame would keep the batch in memory.
 
 
-def next_seq(stream: ProcessStream, group: str, ranks: object) -> int:
-    """Return the number of a group's next collective, and mark the process as a trainer."""
+def seq_counter(stream: ProcessStream, group: str, ranks: object) -> Iterator[int]:
+    """Return what numbers a group's collectives, and mark the process as a trainer."""
     stream.ring.header[layout.ROLE] = layout.TRAINER
     counters = stream.seq_counters
     key = (group, ranks)
@@ -216,7 +216,7 @@ def next_seq(stream: ProcessStream, group: str, ranks: object) -> int:
         oldest = next(iter(counters))
         counters.pop(oldest, None)
     # `setdefault` and `count` are atomic, so two threads never get the same number.
-    return next(counters.setdefault(key, count()))
+    return counters.setdefault(key, count())
 
 
 def encode_ranks(ranks: Iterable[int]) -> Encoded:
@@ -239,7 +239,7 @@ class _Collective:
         args: dict[str, object] = {}
         stream = process.current()
         if stream:
-            seq = next_seq(stream, self._group, self._ranks)
+            seq = next(seq_counter(stream, self._group, self._ranks))
             # An open span shows only the beginning of its arguments, so the long one is last.
             args = {"group": self._group, "seq": seq, "ranks": self._ranks, **self._args}
         collective_span = process.make_span(self._name, "collective", args)

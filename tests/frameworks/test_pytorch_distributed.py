@@ -133,7 +133,8 @@ def test_every_kind_of_collective_has_its_group_number_and_bytes(pytorch):
         *[("barrier", 0), ("barrier", 0), ("all_reduce", 24), ("by hand", 1)],
     ]
     others = {key for key in found if key[0] != "world"}
-    assert others == {("ends 1", 0), ("world 0>1", 0), ("world 1>2", 0), ("world 2>0", 0)}
+    groups = "new_group", "ends 1", "world 0>1", "world 1>2", "world 2>0"
+    assert others == {(group, 0) for group in groups}
 
 
 def test_fully_sharded_training_has_the_right_steps_and_collectives(pytorch):

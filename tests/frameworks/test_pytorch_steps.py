@@ -170,7 +170,7 @@ def test_each_kind_of_loop_has_the_right_steps(loops):
 def test_the_trainer_of_hugging_face_has_its_own_number_of_steps_with_every_phase(pytorch):
     assert "steps 24\n" in pytorch.trace(EXAMPLES / "huggingface_trainer.py").stdout
     steps = pytorch.steps()
-    assert steps.pop(None).count("e") == 5 * 3
+    assert steps.pop(None).count("e") == 5 * (1 + 3)  # each whole, and its three passes
     assert {n: phases.replace("d", "") for n, phases in steps.items()} == dict.fromkeys(
         range(24), "fbfbo"
     )

@@ -33,6 +33,7 @@ def install() -> None:
     process.has_framework_hooks = True
     when_imported("torch", lambda _: _install_or_warn("PyTorch", _install_pytorch))
     when_imported("mindspore", lambda _: _install_or_warn("MindSpore", _install_mindspore))
+    when_imported("ray", lambda _: _install_or_warn("Ray", _install_ray))
 
 
 def _install_or_warn(framework: str, install_hooks: Callable[[], None]) -> None:
@@ -53,3 +54,9 @@ def _install_mindspore() -> None:
     from ticktrace.integrations import _mindspore
 
     _mindspore.install()
+
+
+def _install_ray() -> None:
+    from ticktrace.integrations import _roles
+
+    _roles.install_for_ray()

@@ -21,8 +21,13 @@ HOOK_NAMES = (
     "collectives",
     "ddp",
     "checkpoint",
+    "compile",
+    "loss",
+    "trainers",
+    "roles",
     "gc",
     "cuda",
+    "graphs",
     "profiler",
     "mstx",
 )
@@ -79,6 +84,18 @@ class Hook:
         """Warn and switch off. An error from a signal handler is raised again instead."""
         report_fault(self._warning, error)
         self.is_off = True
+
+    def guard(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
+        """Return a function that calls this one while the hook is on, and keeps its faults."""
+
+        def guarded(argument: Any) -> None:
+            try:
+                if not self.is_off:
+                    function(argument)
+            except Exception as error:
+                self.fail(error)
+
+        return guarded
 
     def patch(self, owner: Any, name: str, before: BeforeCall) -> None:
         """Replace a function of a module or a class with its wrapper."""

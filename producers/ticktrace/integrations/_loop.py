@@ -13,39 +13,33 @@ import threading
 import weakref
 from _thread import get_ident
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+from typing import Any, Callable
 
 from ticktrace import _collector
 from ticktrace._shared import layout
 from ticktrace._stream import ProcessStream, process
-from ticktrace._writer import backend, span
+from ticktrace._writer import backend
+from ticktrace.integrations._generation import MIN_GENERATING_PASSES, GradientFreePasses
 from ticktrace.integrations._hooks import RAISED, AfterCall, undo_if_interrupted
-
-if TYPE_CHECKING:
-    from ticktrace._native import Span
-
-# The phases, by the names of their spans.
-DATA = "data"
-FORWARD = "forward"
-BACKWARD = "backward"
-OPTIMIZER = "optimizer"
-GRAPH = "graph"
-_EVALUATION = "evaluation"  # a forward pass that is not for training
-_OTHER_DATA = "other data"  # the wait for a batch that is not for training
+from ticktrace.integrations._phases import (
+    BACKWARD,
+    COMPILE,
+    DATA,
+    EVALUATION,
+    FORWARD,
+    GRAPH,
+    INFERENCE,
+    OPTIMIZER,
+    OTHER_DATA,
+    ROLLOUT,
+    HeldPhase,
+    phase_span,
+)
 
 _MAX_HELD_PHASES = 4096
 _MAX_REMEMBERED_IDS = 1024  # of loaders, and of optimizers
 
 _now_tick = backend.now
-
-
-class _HeldPhase(NamedTuple):
-    """A phase that has ended, but is not recorded until it shows whether it was for training."""
-
-    name: str
-    args: dict[str, Any]
-    start_tick: int
-    end_tick: int
 
 
 class _InferredStep:
@@ -69,6 +63,15 @@ class TrainingLoop:
         self.optimizers: dict[int, object] = {}  # weak references, by id
         # Begins to time the named phase on a device, and returns what ends that.
         self.begin_on_device: Callable[[str], Callable[[], None] | None] | None = None
+        # Records the loss that a backward pass was given.
+        self.record_loss: Callable[[Any], None] | None = None
+        # Is told of a forward pass in a process that does not train. True if that has a role.
+        self.note_inference: Callable[[], bool] = lambda: False
+        self.reset_in_new_process()
+
+    def reset_in_new_process(self) -> None:
+        """Forget the training of the process that this one was forked from."""
+        self.is_trainer = False  # This process has made an optimizer, or has trained.
         self._reset(None)
 
     def _reset(self, stream: ProcessStream | None) -> None:
@@ -78,9 +81,12 @@ class TrainingLoop:
         self._step: _InferredStep | None = None  # set only while the step is wholly open
         self._step_span = backend.make_span("step", "step", b"")  # shows the step while it is open
         self._has_trained = False
+        self._is_evaluating = False  # The framework has said so.
 
-        self._held: list[_HeldPhase] = []
+        self._held: list[HeldPhase] = []
         self._held_batch_is_spent = False  # If another batch comes, this one was not for training.
+        self._held_passes = 0  # without gradients
+        self._passes = GradientFreePasses()
 
         self._last_phase = ""
         self._last_end_tick = 0
@@ -97,14 +103,21 @@ class TrainingLoop:
         """Whether the open step has done its work, and waits only for the next one to begin."""
         return bool(self._step and self._step.updated_by)
 
+    @property
+    def is_between_phases(self) -> bool:
+        """Whether the caller is a trainer's training thread, outside its phases."""
+        return self.is_trainer and not self.is_in_phase and self._training_thread == get_ident()
+
     def data(self, loader_id: int) -> AfterCall | None:
         """Begin the wait for a batch. `loader_id` tells the loaders apart."""
         stream = self._enter(claim_thread=False)
         if not stream:
             return None
+        if self._is_evaluating:
+            return self._begin_phase(OTHER_DATA, {})
         if stream.has_explicit_steps:
-            is_evaluating = self._last_phase in (_EVALUATION, _OTHER_DATA) and not stream.open_steps
-            return self._begin_phase(_OTHER_DATA if is_evaluating else DATA, {})
+            is_evaluating = self._last_phase in (EVALUATION, OTHER_DATA) and not stream.open_steps
+            return self._begin_phase(OTHER_DATA if is_evaluating else DATA, {})
         if self.has_updated:
             # No other optimizer has followed the last one on its batch.
             last_id = self._last_optimizer_id
@@ -112,36 +125,97 @@ class TrainingLoop:
                 self._next_optimizer.pop(last_id, None)
             self._close_step(_now_tick())
         if self._held_batch_is_spent:
-            self._release_held()
+            # Prompts are followed by another loader's batches, and an evaluation's by its own.
+            has_prompts = loader_id != self._loader_id or self._loader_trains.get(loader_id)
+            if has_prompts and self._passes.has_sampled:
+                self._confirm_training(stream)
+            else:
+                self._release_held()
         self._loader_id = loader_id
         # A loader that is new is taken to be for training only if nothing has trained yet.
         if not self._step and self._loader_trains.get(loader_id, not self._has_trained):
             self._open_step(stream, self._held)
         return self._begin_phase(DATA, {}, hold=True)
 
-    def forward(self, module: str, has_gradients: bool, is_training_mode: bool) -> AfterCall | None:
-        """Begin the call of an outermost module that has weights."""
+    def forward(
+        self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
+    ) -> AfterCall | None:
+        """Begin the call of an outermost module that has weights. `weights` tells models apart."""
         stream = self._enter(claim_thread=not self._has_trained)
         if not stream:
             return None
-        args = {"module": module}
+        args: dict[str, object] = {"module": module}
         trains = has_gradients and is_training_mode
         self._close_step_if_complete(_now_tick())
         for capture in stream.current_captures():
             capture.before_forward()
+        if self._is_evaluating:
+            return self._begin_phase(EVALUATION, args)
         if stream.has_explicit_steps:
-            return self._begin_phase(FORWARD if trains or stream.open_steps else _EVALUATION, args)
+            return self._begin_phase(FORWARD if trains or stream.open_steps else EVALUATION, args)
+        if has_gradients:
+            self._passes.trained_weights = weights
+        elif not self.is_trainer and self.note_inference():
+            return self._begin_phase(INFERENCE, args)
         if trains or self.has_updated:
             self._confirm_training(stream)
             return self._begin_phase(FORWARD, args)
         may_train = has_gradients or self._held or (is_training_mode and self.optimizers)
         if not may_train:
-            self._pause_captures()
-            return self._begin_phase(_EVALUATION, args)
+            return self._begin_phase(self._place_gradient_free_pass(stream, weights), args)
         if not self._step and not self._held:
             self._open_step(stream, held=[])
         self._held_batch_is_spent = True
+        self._held_passes += not has_gradients
         return self._begin_phase(FORWARD, args, hold=True)
+
+    def _place_gradient_free_pass(self, stream: ProcessStream, weights: int) -> str:
+        """Return the phase of a pass that has no batch, and open a step if it is for training."""
+        name = self._passes.next_phase(weights) if self.is_trainer else EVALUATION
+        if name != EVALUATION:
+            self._confirm_training(stream)
+        elif self._step and self._step.trains:
+            name = FORWARD
+        else:
+            self._pause_captures()
+        return name
+
+    def note_sampling(self) -> None:
+        """Note that the job samples from a model, as it does to generate."""
+        if self.is_between_phases and not self._is_evaluating:
+            self._close_step_if_complete(_now_tick())
+            self._passes.has_sampled = True
+
+    def evaluation(self) -> AfterCall | None:
+        """Begin a whole evaluation, since the framework says that one is about to run."""
+        if self._is_evaluating or not self._leave_finished_step():
+            return None
+        whole_span = phase_span(EVALUATION, {})
+
+        def end_evaluation(result: object = None) -> None:
+            self._is_evaluating = False
+            whole_span.__exit__()
+
+        undo_if_interrupted(end_evaluation)
+        self._is_evaluating = True
+        whole_span.__enter__()
+        return end_evaluation
+
+    def graph_capture(self) -> AfterCall | None:
+        """Begin to capture a graph. The phases in it do not run until it is replayed."""
+        if not self._leave_finished_step():
+            return None
+        return self._begin_phase(COMPILE, {"trigger": "CUDA_GRAPH"})
+
+    def _leave_finished_step(self) -> bool:
+        """Close the open step unless it is at work. False if no phase may begin here and now."""
+        if not self._enter(claim_thread=not self._has_trained):
+            return False
+        self._close_step_if_complete(_now_tick())
+        if self._step and not self._step.trains:  # It opens again with the batch that it holds.
+            self._close_step(end_tick=None)
+        self._pause_captures()
+        return True
 
     def loss(self, module: str) -> AfterCall | None:
         """Begin the call of a module without weights, if it continues a forward pass."""
@@ -157,10 +231,10 @@ class TrainingLoop:
             is_in_step = step is not None and step.trains
         return self._begin_phase(FORWARD, {"module": module}) if is_in_step else None
 
-    def backward(self) -> AfterCall | None:
-        """Begin a backward pass, which proves that the step trains."""
+    def backward(self, loss: object = None) -> AfterCall | None:
+        """Begin a backward pass, which proves that the step trains, and record its loss."""
         stream = self._enter(claim_thread=True)
-        if not stream:
+        if not stream or self._is_evaluating:
             return None
         if not stream.has_explicit_steps:
             # The forward pass of a compiled function is out of sight, but it lies just before.
@@ -169,13 +243,16 @@ class TrainingLoop:
                 self._infers_forward = self._last_phase not in ("", FORWARD, GRAPH)
             if self._infers_forward:
                 self._close_step_if_complete(self._last_end_tick)
-                forward = _HeldPhase(FORWARD, {"inferred": True}, self._last_end_tick, _now_tick())
+                forward = HeldPhase(FORWARD, {"inferred": True}, self._last_end_tick, _now_tick())
                 self._held.append(forward)
             else:
                 self._close_step_if_complete(_now_tick())
             self._confirm_training(stream)
             if not self.optimizers:  # The script updates the weights by hand.
                 self.note_update(None)
+        self.is_trainer = True
+        if loss is not None and self.record_loss:
+            self.record_loss(loss)
         return self._begin_phase(BACKWARD, {})
 
     def optimizer(self, optimizer: object, since_last_phase: bool = False) -> AfterCall | None:
@@ -199,7 +276,7 @@ class TrainingLoop:
             self._confirm_training(stream)
             self.note_update(optimizer)
             self._last_optimizer_id = optimizer_id
-        args = {"optimizer": type(optimizer).__name__}
+        args: dict[str, object] = {"optimizer": type(optimizer).__name__}
         start_tick = self._last_end_tick if since_last_phase else 0
         return self._begin_phase(OPTIMIZER, args, start_tick=start_tick)
 
@@ -220,8 +297,21 @@ class TrainingLoop:
             self._close_step_if_complete(_now_tick())
             self._confirm_training(stream)
 
+    def number_next_step(self, number: int) -> None:
+        """Give the next step that trains this number, which is the framework's own."""
+        stream = self._enter(claim_thread=False)
+        if not stream or stream.has_explicit_steps:
+            return
+        step = self._step
+        if step and not step.updated_by:
+            if step.trains or step.number == number:
+                return
+            self._close_step(end_tick=None)  # It opens again with the batch that it holds.
+        stream.next_step = number
+
     def add_optimizer(self, optimizer: object) -> None:
         """Expect this optimizer in each step, for as long as it lives."""
+        self.is_trainer = True
         key = id(optimizer)
         self.optimizers[key] = weakref.ref(optimizer, partial(self.optimizers.pop, key))
 
@@ -290,15 +380,15 @@ class TrainingLoop:
         assert stream
         name_ref = stream.name_refs.get(name)
         is_recorded_by_script = name_ref is not None and stream.ring.has_open_span(name_ref)
-        phase_span = _phase_span(name, args)
+        own_span = phase_span(name, args)
         # The open span then only shows where the job stands: the event is written separately.
         is_deferred = hold or start_tick != 0
         if not is_recorded_by_script:
             start_tick = start_tick or _now_tick()
-            undo_if_interrupted(phase_span.__exit__)
-            phase_span.__enter__()
+            undo_if_interrupted(own_span.__exit__)
+            own_span.__enter__()
         end_on_device = None
-        if self.begin_on_device and name != DATA and stream.open_steps and not hold:
+        if self.begin_on_device and (name == DATA or (stream.open_steps and not hold)):
             end_on_device = self.begin_on_device(name)
         step_number = stream.ring.header[layout.STEP]
         self.is_in_phase = True
@@ -310,22 +400,25 @@ class TrainingLoop:
             if end_on_device:
                 end_on_device()
             if is_deferred:
-                phase_span._cancel()
+                own_span._cancel()
             else:
-                phase_span.__exit__()
+                own_span.__exit__()
             end_tick = _now_tick()
             self._last_phase = name
             self._last_end_tick = end_tick
             if hold and not is_recorded_by_script:
-                self._held.append(_HeldPhase(name, args, start_tick, end_tick))
+                self._held.append(HeldPhase(name, args, start_tick, end_tick))
             elif is_deferred and not is_recorded_by_script:
-                phase_span._record(start_tick, end_tick, step_number)
+                own_span._record(start_tick, end_tick, step_number)
             if hold and result is RAISED:  # The loader has run out.
                 self._held_batch_is_spent = True
                 if self._step and not self._step.trains:
                     self._close_step(end_tick=None)
             if len(self._held) >= _MAX_HELD_PHASES:
-                self._release_held()
+                if self._passes.has_sampled:
+                    self._confirm_training(stream)
+                else:
+                    self._release_held()
             if not hold:
                 _collector.record_pending(step_number, self._step.start_tick if self._step else 0)
             for capture in stream.captures:
@@ -335,16 +428,17 @@ class TrainingLoop:
 
     def _confirm_training(self, stream: ProcessStream) -> None:
         """Make sure that a step is open and trains, and record the held phases in it."""
-        held = self._held
-        self._held = []
-        self._held_batch_is_spent = False
+        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self._passes.has_sampled
+        held = self._take_held()
         step = self._step or self._open_step(stream, held)
         if not step.trains:
             step.trains = True
             self._has_trained = True
+            self.is_trainer = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
         for name, args, start_tick, end_tick in held:
-            _phase_span(name, args)._record(start_tick, end_tick, step.number)
+            own_name = ROLLOUT if has_generated and name == FORWARD else name
+            phase_span(own_name, args)._record(start_tick, end_tick, step.number)
         if held:
             self._remember_loader(trains=True)
 
@@ -352,16 +446,22 @@ class TrainingLoop:
         """Record the held phases outside any step, since they were not for training."""
         if self._step and not self._step.trains:
             self._close_step(end_tick=None)
-        held = self._held
-        self._held = []
-        self._held_batch_is_spent = False
+        self._passes.has_sampled = False
+        held = self._take_held()
         for name, args, start_tick, end_tick in held:
-            other_name = _OTHER_DATA if name == DATA else _EVALUATION
-            _phase_span(other_name, args)._record(start_tick, end_tick, layout.NO_STEP)
+            other_name = OTHER_DATA if name == DATA else EVALUATION
+            phase_span(other_name, args)._record(start_tick, end_tick, layout.NO_STEP)
         if any(phase.name == FORWARD for phase in held):
             if held[0].name == DATA:
                 self._remember_loader(trains=False)
             self._pause_captures()
+
+    def _take_held(self) -> list[HeldPhase]:
+        held = self._held
+        self._held = []
+        self._held_batch_is_spent = False
+        self._held_passes = 0
+        return held
 
     def _remember_loader(self, trains: bool) -> None:
         if len(self._loader_trains) > _MAX_REMEMBERED_IDS:
@@ -374,7 +474,7 @@ class TrainingLoop:
             for capture in self._stream.captures:
                 capture.pause()
 
-    def _open_step(self, stream: ProcessStream, held: list[_HeldPhase]) -> _InferredStep:
+    def _open_step(self, stream: ProcessStream, held: list[HeldPhase]) -> _InferredStep:
         """Open the next step, which begins with the phases that were held for it."""
         number = stream.next_step
         stream.open_step(number)
@@ -407,6 +507,7 @@ class TrainingLoop:
         assert stream
         if end_tick is not None:
             _collector.record_pending(step.number, step.start_tick)
+            self._passes.end_step()
         self._step = None  # From here on, `_recover` completes what an exception cuts short.
         if end_tick is not None:
             self._step_span._record(step.start_tick, end_tick, step.number)
@@ -414,9 +515,5 @@ class TrainingLoop:
         stream.close_step(step.number, happened=end_tick is not None)
 
 
-def _phase_span(name: str, args: dict[str, Any]) -> Span:
-    return span(name, "data" if name in (DATA, _OTHER_DATA) else "model", **args)
-
-
 loop = TrainingLoop()
-os.register_at_fork(after_in_child=lambda: loop._reset(None))
+os.register_at_fork(after_in_child=loop.reset_in_new_process)

@@ -6,9 +6,21 @@ from typing import Any
 
 from ticktrace import _collector
 from ticktrace._profilers import pytorch as profiler
-from ticktrace.integrations import _checkpoints
+from ticktrace.integrations import _checkpoints, _roles, _trainers
 from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._torch import collectives, cuda, ddp, loaders, phases
+from ticktrace.integrations._torch import (
+    collectives,
+    compilation,
+    cuda,
+    cuda_graphs,
+    ddp,
+    functional,
+    loaders,
+    loss,
+    nccl,
+    phases,
+    process_groups,
+)
 
 
 def install() -> None:
@@ -19,20 +31,35 @@ def install() -> None:
 
     hook("data").attach("torch.utils.data.dataloader", loaders.hook_wait)
     hook("loader").attach("torch.utils.data.dataloader", loaders.hook_workers)
-    hook("forward").attach("torch", phases.hook_forward)
+    forward_hook = hook("forward")
+    forward_hook.attach("torch", phases.hook_forward)
+    forward_hook.attach("torch.distributions", phases.hook_sampling)
+    forward_hook.attach("transformers.generation.utils", phases.hook_generation)
     hook("backward").attach("torch", phases.hook_backward)
     hook("optimizer").attach("torch", phases.hook_optimizers)
     _collector.watch()
-    hook("cuda").attach("torch.cuda", cuda.attach)
+    hook("loss").attach("torch", loss.hook_loss)
+    hook("compile").attach("torch._dynamo.callback", compilation.hook_compiler)
+    cuda_hook = hook("cuda")
+    cuda_hook.attach("torch.cuda", cuda.attach)
+    cuda_hook.attach("torch.cuda", nccl.hook_stream_waits)
+    hook("graphs").attach("torch.cuda", cuda_graphs.hook_graphs)
     hook("profiler").attach("torch.autograd.profiler", _hook_script_profilers)
     collectives_hook = hook("collectives")
     if not collectives_hook.is_off:
-        collectives_hook.attach("torch.distributed.distributed_c10d", collectives.hook_groups)
+        collectives_hook.attach("torch.distributed.distributed_c10d", process_groups.hook_creation)
+        collectives_hook.attach("torch.distributed.distributed_c10d", collectives.hook_methods)
+        hook("collectives").attach("torch.distributed.device_mesh", process_groups.hook_meshes)
+        hook("collectives").attach(
+            "torch.distributed._functional_collectives", functional.hook_operators
+        )
         hook("ddp").attach("torch.nn.parallel.distributed", ddp.hook_reducers)
     checkpoint_hook = hook("checkpoint")
     checkpoint_hook.attach("torch", _hook_save)
     checkpoint_hook.attach("torch.distributed.checkpoint", _hook_sharded_save)
     checkpoint_hook.attach("safetensors.torch", _hook_safetensors_save)
+    _roles.install_for_multiprocessing()
+    _trainers.install()
 
 
 def _hook_script_profilers(hook: Hook, module: Any) -> None:

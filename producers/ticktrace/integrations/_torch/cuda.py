@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import atexit
 from collections import deque
-from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 from ticktrace._shared import layout, tick_source
 from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend, span
 from ticktrace.integrations._hooks import Hook, undo_if_interrupted
-from ticktrace.integrations._loop import BACKWARD, loop
+from ticktrace.integrations._loop import loop
+from ticktrace.integrations._phases import COMPILE, DATA, ROLLOUT
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
@@ -33,7 +33,7 @@ _Stamp = tuple[Any, int]  # a CUDA event, and a tick that it cannot have passed 
 
 _hook: Hook | None = None
 _cuda: Any = None  # `torch.cuda`
-_timer: _DeviceTimer | None = None
+_timer: DeviceTimer | None = None
 
 
 def attach(hook: Hook, cuda: Any) -> None:
@@ -47,55 +47,47 @@ def attach(hook: Hook, cuda: Any) -> None:
 
 def _finish() -> None:
     """Record what the device has done by exit. The rest stays open, and shows as unfinished."""
-    if _timer and _timer.stream is process.stream and _call_or_switch_off(_may_record):
-        _timer.end_unawaited()
-        _call_or_switch_off(_timer.record_finished)
+    timer = _call_or_switch_off(active_timer)
+    if timer:
+        timer.end_unawaited()
+        _call_or_switch_off(timer.record_finished)
 
 
-def use(device: Any) -> None:
-    """Make this the device that is timed, unless one is already.
+def active_timer() -> DeviceTimer | None:
+    """Return the timer, if there is one and events may be used now."""
+    return _timer if _timer and _timer.stream is process.stream and _may_record() else None
+
+
+def timer_for(device: Any) -> DeviceTimer | None:
+    """Return the timer if it times this device. The first device that is asked for is timed.
 
     It has to be one that the job is using, such as the model's: any other might need a context.
     """
     global _timer
     stream = process.current()
-    if stream and _may_record() and not (_timer and _timer.stream is stream):
-        _timer = _call_or_switch_off(_DeviceTimer, stream, device)
-
-
-def begin_collective(
-    device: Any, collective_span: Span, group: str, seq: int
-) -> DeviceInterval | None:
-    """Begin to time a collective on its device, or return None if that cannot be done."""
-    use(device)
-    if not (_timer and _timer.device == device and _may_record()):
+    if not (stream and _may_record()):
         return None
-    if not _timer.is_in_backward:
-        _timer.end_unawaited()
-    span(f"enqueued {group}", "device")._instant(layout.COUNTER, 0, seq)
-    interval: DeviceInterval | None = _call_or_switch_off(
-        DeviceInterval, _timer, collective_span, group, seq
-    )
-    return interval
+    if not (_timer and _timer.stream is stream):
+        _timer = _call_or_switch_off(DeviceTimer, stream, device)
+    return _timer if _timer and _timer.device == device else None
 
 
 def _begin_phase(name: str) -> Callable[[], None] | None:
-    timer = _timer
-    if not (timer and timer.stream is process.stream and _may_record()):
+    timer = None if name == COMPILE else active_timer()
+    if timer is None:
         return None
     timer.end_unawaited()
     _call_or_switch_off(timer.record_finished)
-    interval = _call_or_switch_off(DeviceInterval, timer, span(f"device {name}", "device"))
-    if not interval:
+    if name == DATA:
+        undo_if_interrupted(timer.show_pending)
+        timer.hide_pending()
+        return timer.show_pending
+    _call_or_switch_off(timer.note_compute_stream)
+    if name == ROLLOUT:  # Generation waits for each token, so the host's clock times it.
         return None
-    undo_if_interrupted(timer.end_unawaited)
-    timer.is_in_backward = name == BACKWARD
-
-    def end_phase() -> None:
-        interval.end()
-        timer.end_unawaited()
-
-    return end_phase
+    interval = DeviceInterval(timer, span(f"device {name}", "device"))
+    interval.begin()
+    return interval.end
 
 
 def _may_record() -> bool:
@@ -114,70 +106,77 @@ def _call_or_switch_off(function: Callable[..., Any], *args: object) -> Any:
 
 
 class DeviceInterval:
-    """The device's work from where the current CUDA stream is now until `end` is called.
+    """The device's work on a CUDA stream, by default the current one, from `begin` to `end`.
 
-    With a group it is a collective, which is timed for as long as it holds up the stream. When it
-    ends on NCCL's own stream cannot be learnt without its future.
+    It is a phase; a collective, which has a group; or the wait for a collective.
     """
 
     def __init__(
-        self, timer: _DeviceTimer, device_span: Span, group: str = "", seq: int = 0
+        self,
+        timer: DeviceTimer,
+        device_span: Span,
+        group: str = "",
+        seq: int = 0,
+        *,
+        is_wait: bool = False,
+        on_stream: Any = None,
     ) -> None:
         self._timer = timer
+        self._on_stream = on_stream
         self.span = device_span
         self.group = group
         self.seq = seq
-        self.step = timer.stream.ring.header[layout.STEP]
-        self.is_overlapped = False  # The stream is not known to have waited for it.
-        self._launch_span = None
-        if group:
-            name, _, _ = device_span._parts()
-            self._launch_span = span(f"launch {name}", "launch")
-            undo_if_interrupted(self.end_launch)
-            self._launch_span.__enter__()
-        timer.interval_count += 1
-        self.flow = span("launch", "flow", key=timer.interval_count)
-        self.flow._instant(layout.FLOW_START, _FLOW_SCOPE, 0.0)
-        self.start_stamp = timer.stamp()
+        self.step = timer.step
+        self.tid = _COLLECTIVES_TID if group or is_wait else _PHASES_TID
+        self.has_length = True  # False where nothing tells when it has ended
+        self.start_stamp: _Stamp | None = None
         self.end_stamp: _Stamp | None = None
-        if group:
-            device_span._range()  # It shows as open until the device is seen to have done it.
+        self.flow: Span | None = None
+        if not is_wait:
+            timer.flow_count += 1
+            self.flow = span("launch", "flow", key=timer.flow_count)
 
-    def end_launch(self) -> None:
-        """End the host's span for the call that launches a collective."""
-        if self._launch_span:
-            self._launch_span.__exit__()
-
-    def restart(self) -> None:
-        """Move the start to now, as the job begins to wait. So far it has run beside the stream."""
-        if _may_record() and not self.end_stamp:
-            self.start_stamp = _call_or_switch_off(self._timer.stamp) or self.start_stamp
+    def begin(self) -> None:
+        """Begin the interval where the stream is now."""
+        if self.flow:
+            self.flow._instant(layout.FLOW_START, _FLOW_SCOPE, 0.0)
+        self.start_stamp = self._stamp()
+        if self.group:
+            self.span._range()  # It shows as open until the device is seen to have done it.
 
     def end(self) -> None:
-        """End the interval where the current stream is now. Calling it again does nothing."""
+        """End the interval where the stream is now. Calling it again does nothing."""
         if self.end_stamp:
             return
-        end_stamp = _call_or_switch_off(self._timer.stamp) if _may_record() else None
+        end_stamp = self._stamp() if self.start_stamp else None
         if end_stamp:
             _call_or_switch_off(self._timer.add_pending, self, end_stamp)
         else:
             self.span._cancel()
 
-    def drop_callback(self) -> Callable[[object], object]:
-        """Return a native callback for when the job lets go of NCCL's Work without a wait."""
-        return partial(self._timer.unawaited.setdefault, self)
+    def _stamp(self) -> _Stamp | None:
+        if not _may_record():
+            return None
+        stamp: _Stamp | None = _call_or_switch_off(self._timer.stamp, self._on_stream)
+        return stamp
 
 
-class _DeviceTimer:
+class DeviceTimer:
     """The intervals that one device has yet to finish, and the tie between its clock and ours."""
 
     def __init__(self, stream: ProcessStream, device: Any) -> None:
         self.stream = stream
         self.device = device
-        self.interval_count = 0
-        self.is_in_backward = False
+        self.flow_count = 0
         self.unawaited: dict[DeviceInterval, object] = {}  # collectives that the job has let go of
+        self._compute_stream: Any = None  # the one that the last phase began on
+        # Those of this step that ran on other streams, and that the compute stream may wait for.
+        self._side_collectives: deque[DeviceInterval] = deque(maxlen=_MAX_PENDING_INTERVALS)
         self._pending: dict[str, deque[DeviceInterval]] = {}  # by group: each completes in order
+        self._hidden: list[DeviceInterval] = []
+        self._callbacks: deque[tuple[Any, Callable[[], None]]] = deque(
+            maxlen=_MAX_PENDING_INTERVALS
+        )
         self._spare_events: list[Any] = []
         self._idle_stream = _cuda.Stream(device, priority=-1)
         self._anchor = self.stamp(self._idle_stream)
@@ -187,6 +186,11 @@ class _DeviceTimer:
         process.add_name(f"CUDA {device.index}", _PHASES_TID)
         process.add_name(f"CUDA {device.index} collectives", _COLLECTIVES_TID)
 
+    @property
+    def step(self) -> int:
+        """The step that the host is in."""
+        return self.stream.ring.header[layout.STEP]
+
     def stamp(self, cuda_stream: Any = None) -> _Stamp:
         """Record an event on a CUDA stream, by default the current one."""
         event = self._spare_events.pop() if self._spare_events else _cuda.Event(enable_timing=True)
@@ -195,18 +199,61 @@ class _DeviceTimer:
         event.record(cuda_stream)
         return event, tick
 
-    def end_unawaited(self) -> None:
-        """End the collectives that the job has let go of without a wait.
+    def when_passed(self, callback: Callable[[], None]) -> None:
+        """Call back at a later phase, once the current stream has come as far as it is now."""
+        event, _ = self.stamp()
+        self._callbacks.append((event, callback))
 
-        Those of a backward pass are DDP's, which computes until its last launch and then waits.
-        So only that last one holds up the stream.
+    def note_compute_stream(self) -> None:
+        """Take the current stream for the one that the job computes on."""
+        self._compute_stream = _cuda.current_stream(self.device)
+
+    def is_on_compute_stream(self) -> bool:
+        """Whether the current stream is the compute stream. Before any phase, every one is."""
+        if self._compute_stream is None:
+            return True
+        return bool(_cuda.current_stream(self.device) == self._compute_stream)
+
+    def note_side_collective(self, interval: DeviceInterval) -> None:
+        """Note a collective that has held up another stream than the compute stream."""
+        self._side_collectives.append(interval)
+
+    def take_side_collective(self, waiting_stream: Any) -> DeviceInterval | None:
+        """Return the collective that a stream is taken to wait for, if it is the compute stream.
+
+        That is the oldest that it has not waited for yet, or else the last of this step.
         """
-        intervals = list(self.unawaited)
-        for interval in intervals:
-            interval.is_overlapped = not (self.is_in_backward and interval is intervals[-1])
-            interval.end()
-            self.unawaited.pop(interval, None)
-        self.is_in_backward = False
+        collectives = self._side_collectives
+        while collectives and collectives[0].step != self.step:
+            collectives.popleft()
+        if not collectives or waiting_stream != self._compute_stream:
+            return None
+        return collectives.popleft() if len(collectives) > 1 else collectives[0]
+
+    def end_unawaited(self, group_that_was_awaited: str | None = None) -> None:
+        """End the collectives that the job has let go of without a wait, or those of one group.
+
+        A group's collectives complete in order, so a wait for a later one is a wait for these.
+        """
+        for interval in list(self.unawaited):
+            if group_that_was_awaited in (None, interval.group):
+                if not interval.end_stamp:
+                    interval.has_length = group_that_was_awaited is not None
+                    interval.end()
+                self.unawaited.pop(interval, None)
+
+    def hide_pending(self) -> None:
+        """Stop showing collectives as open, as the host waits for data and cannot see them end."""
+        self._hidden = [each for group, queue in self._pending.items() if group for each in queue]
+        for interval in self._hidden:
+            interval.span._cancel()
+
+    def show_pending(self) -> None:
+        """Undo `hide_pending`."""
+        hidden = self._hidden
+        self._hidden = []
+        for interval in hidden:
+            interval.span._range()
 
     def add_pending(self, interval: DeviceInterval, end_stamp: _Stamp) -> None:
         """Queue an interval, to be recorded once the device has passed its end."""
@@ -221,22 +268,26 @@ class _DeviceTimer:
             self.record_finished()
 
     def record_finished(self) -> None:
-        """Record the intervals that the device has finished."""
+        """Record the intervals that the device has finished, and make the calls that are due."""
+        while self._callbacks and self._callbacks[0][0].query():
+            event, callback = self._callbacks.popleft()
+            self._spare_events.append(event)
+            callback()
         anchor_event, _ = self._anchor
         if not anchor_event.query():
             return
         self._update_anchor()
         for group, queue in list(self._pending.items()):
-            finished = None
+            completed_seq = -1
             while queue and queue[0].end_stamp:
                 end_event, _ = queue[0].end_stamp
                 if not end_event.query():
                     break
-                finished = queue[0]
-                finished.span._cancel()  # First, so that an exception cannot leave it open.
+                completed_seq = max(queue[0].seq, completed_seq)
+                queue[0].span._cancel()  # First, so that an exception cannot leave it open.
                 self._record(queue.popleft())
-            if finished and group:
-                span(f"completed {group}", "device")._instant(layout.COUNTER, 0, finished.seq)
+            if completed_seq >= 0 and group:
+                span(f"completed {group}", "device")._instant(layout.COUNTER, 0, completed_seq)
 
     def _update_anchor(self) -> None:
         """Renew the tie between the clocks: an event on an idle stream passes at once."""
@@ -255,17 +306,19 @@ class _DeviceTimer:
             self._anchor_due_ns = now_ns + _ANCHOR_INTERVAL_NS
 
     def _record(self, interval: DeviceInterval) -> None:
+        assert interval.start_stamp
         assert interval.end_stamp
         start_event, launch_tick = interval.start_stamp
         end_event, _ = interval.end_stamp
         anchor_event, anchor_tick = self._anchor
         since_anchor_ms = anchor_event.elapsed_time(start_event)
-        duration_ms = 0 if interval.is_overlapped else max(start_event.elapsed_time(end_event), 0)
+        duration_ms = max(start_event.elapsed_time(end_event), 0) if interval.has_length else 0
         # The clocks drift, but the work cannot begin before its launch or end after now.
         start_tick = max(anchor_tick + round(since_anchor_ms * self._ticks_per_ms), launch_tick)
         end_tick = min(start_tick + round(duration_ms * self._ticks_per_ms), backend.now())
         start_tick = min(start_tick, end_tick)
-        tid = _COLLECTIVES_TID if interval.group else _PHASES_TID
+        tid = interval.tid
         interval.span._record(start_tick, end_tick, interval.step, tid)
-        interval.flow._record(start_tick, 0, interval.step, tid, layout.FLOW_END, _FLOW_SCOPE)
+        if interval.flow:
+            interval.flow._record(start_tick, 0, interval.step, tid, layout.FLOW_END, _FLOW_SCOPE)
         self._spare_events += (start_event, end_event)

@@ -8,7 +8,8 @@ from typing import Any
 from ticktrace._compiler import compiling
 from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._loop import loop
-from ticktrace.integrations._torch import cuda
+from ticktrace.integrations._torch import cuda, loss
+from ticktrace.integrations._torch.cuda_graphs import capturing
 
 # The names that PyTorch's own `Module.__call__` uses, if nothing else has replaced it.
 _STOCK_CALL_NAMES = ("_compiled_call_impl", "_call_impl")
@@ -31,8 +32,8 @@ def hook_forward(hook: Hook, torch: Any) -> None:
         if weight is None:
             return loop.loss(name)
         if weight.is_cuda:
-            cuda.use(weight.device)
-        return loop.forward(name, has_gradients(), module.training)
+            cuda.timer_for(weight.device)
+        return loop.forward(name, has_gradients(), module.training, id(weight))
 
     outermost = hook.wrap(original, begin)
     # A model makes thousands of inner calls, so those skip a frame where that changes nothing.
@@ -67,12 +68,33 @@ def _first_weight(module: Any) -> Any:
     return None
 
 
+def hook_sampling(hook: Hook, distributions: Any) -> None:
+    """Note when a policy's actions are drawn. Other distributions are built on these."""
+    hook.patch(distributions.Categorical, "sample", _note_sampling)
+    hook.patch(distributions.Normal, "sample", _note_sampling)
+
+
+def hook_generation(hook: Hook, generation: Any) -> None:
+    """Note when a model of Hugging Face's generates."""
+    hook.patch(generation.GenerationMixin, "generate", _note_sampling)
+
+
+def _note_sampling(*args: Any, **kwargs: Any) -> None:
+    loop.note_sampling()
+
+
 def hook_backward(hook: Hook, torch: Any) -> None:
     """Time `torch.autograd.backward`, which `Tensor.backward` calls too."""
     tracing_context = torch._guards.TracingContext.try_get
 
     def begin(*args: Any, **kwargs: Any) -> AfterCall | None:
-        return None if tracing_context() else loop.backward()
+        if tracing_context():
+            return None
+        loss_tensor = loss.given_to_backward(*args, **kwargs)
+        if capturing:
+            capturing[0].trains = True
+            capturing[0].loss = None if loss_tensor is None else loss_tensor.detach()
+        return loop.backward(loss_tensor)
 
     hook.patch(torch.autograd, "backward", begin)
     keep_scriptable(torch, torch.autograd.backward)
@@ -95,6 +117,10 @@ def hook_optimizers(hook: Hook, torch: Any) -> None:
     in_closure: set[int] = set()  # the id of the optimizer whose step is running a closure
 
     def begin(optimizer: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
+        if capturing:
+            capturing[0].trains = True
+            capturing[0].updates = True
+            return None
         if in_closure:
             return lambda result: loop.note_update(optimizer)
         closure = args[0] if args else kwargs.get("closure")

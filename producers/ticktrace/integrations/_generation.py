@@ -1,0 +1,41 @@
+"""Tells generation that feeds training from evaluation. Both are passes without gradients."""
+
+from __future__ import annotations
+
+from ticktrace.integrations._phases import EVALUATION, FORWARD, ROLLOUT
+
+MIN_GENERATING_PASSES = 3  # Fewer in a row are a teacher's, a critic's or a reference model's.
+
+
+class GradientFreePasses:
+    """The forward passes without gradients that come between a job's updates.
+
+    They feed training if the job samples from them, or if they come before every step.
+    A model's single pass before each of its own steps is the validation of a full batch.
+    """
+
+    def __init__(self) -> None:
+        self.has_sampled = False  # since the last step ended
+        self.trained_weights = 0  # the id of a weight of the model that last had gradients
+        self._count = 0  # since the last step ended
+        self._count_in_last_step = 0
+        self._sampled_last_time = False  # in the last step that had any such pass
+
+    def next_phase(self, weights: int) -> str:
+        """Count a pass of the model that has the weight with this id, and return its phase."""
+        self._count += 1
+        if self.has_sampled or self._sampled_last_time:
+            return ROLLOUT
+        if self._count_in_last_step >= MIN_GENERATING_PASSES:
+            return ROLLOUT
+        if self._count_in_last_step and weights != self.trained_weights:
+            return FORWARD
+        return EVALUATION
+
+    def end_step(self) -> None:
+        """Note that a step has ended."""
+        if self._count:
+            self._sampled_last_time = self.has_sampled
+        self._count_in_last_step = self._count
+        self._count = 0
+        self.has_sampled = False

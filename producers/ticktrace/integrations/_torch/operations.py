@@ -1,0 +1,178 @@
+"""A collective from its launch until it is done, and the time for which it blocks the job.
+
+A synchronous one blocks from its launch to its end. An asynchronous one runs beside the job, which
+blocks only in its own wait for it: `Work.wait`, `wait_tensor`, or the end of a backward pass.
+"""
+
+from __future__ import annotations
+
+import atexit
+import time
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Protocol
+
+from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace.integrations._groups import Group, wait_span
+from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
+from ticktrace.integrations._torch import nccl
+
+if TYPE_CHECKING:
+    from ticktrace._native import Span
+
+_MAX_EXIT_POLLS = 50
+_EXIT_POLL_SECONDS = 0.02
+
+
+class Operation(Protocol):
+    """A collective that has been launched. Each method may be called again."""
+
+    is_async: bool
+    # Native code for when the job lets go of it without a wait. Python code would swallow a signal
+    # handler's exception there.
+    on_dropped: Callable[[Any], object]
+
+    def end_launch(self, work: Any) -> None:
+        """Note that the call which launches it has returned this Work, or None."""
+
+    def begin_wait(self) -> None:
+        """Note that the job begins to block on it."""
+
+    def cancel_wait(self) -> None:
+        """Take back `begin_wait`."""
+
+    def end(self) -> None:
+        """End it, and any wait for it."""
+
+
+# By the id of what the job waits on: its operations, and the weak references that note its going.
+_awaited: dict[int, tuple[list[Operation], list[object]]] = {}
+_pending_callbacks: set[object] = set()  # weak references to those that a future still holds
+_has_added_callbacks = False
+
+
+class _HostOperation:
+    """An operation that the host's clock times."""
+
+    def __init__(self, collective_span: Span, is_async: bool, has_future: bool) -> None:
+        self.is_async = is_async
+        self.on_dropped: Callable[[Any], object] = collective_span.__exit__
+        self._span = collective_span
+        self._has_future = has_future
+        self._wait_span: Span | None = None
+        undo_if_interrupted(collective_span._cancel)
+        if is_async:
+            collective_span._range()
+        else:
+            collective_span.__enter__()
+
+    def end_launch(self, work: Any) -> None:
+        global _has_added_callbacks
+        future = _get_future(work) if self._has_future and work is not None else None
+        if future is None:
+            return
+        self.on_dropped = bool  # The future ends the span, whenever the job lets go.
+        # The callback has no Python frame, which is slow to set up on a thread of the back end's.
+        callback = partial(self._span.__exit__)
+        _has_added_callbacks = True
+        _pending_callbacks.add(weakref.ref(callback, _pending_callbacks.discard))
+        future.add_done_callback(callback)
+
+    def begin_wait(self) -> None:
+        if self.is_async and not self._wait_span:
+            self._wait_span = wait_span(self._span)
+            self._wait_span.__enter__()
+
+    def cancel_wait(self) -> None:
+        if self._wait_span:
+            self._wait_span._cancel()
+            self._wait_span = None
+
+    def end(self) -> None:
+        self._span.__exit__()
+        if self._wait_span:
+            self._wait_span.__exit__()
+
+
+def launch(
+    name: str, group: Group, has_nccl: bool, tensors: Any, is_async: bool
+) -> Operation | None:
+    """Begin to record a collective, unless it is not to be. `tensors` are this rank's part."""
+    seq = group.next_seq()
+    if seq is None:
+        return None
+    size_bytes, tensor = _measure(tensors)
+    is_nccl = has_nccl and (tensor is None or tensor.is_cuda)
+    if is_nccl and tensor is not None:
+        on_device = nccl.launch(tensor.device, name, group, seq, size_bytes, is_async)
+        if on_device:
+            return on_device
+    # Gloo's send has no future. NCCL's is done at the launch, and to use it holds back memory.
+    has_future = is_async and not is_nccl and name not in ("send", "recv")
+    collective_span = group.numbered_span(name, seq, size_bytes, is_async)
+    return _HostOperation(collective_span, is_async, has_future)
+
+
+def follow(handle: object, operation: Operation) -> None:
+    """End an operation after the job's wait on `handle`, or when the job lets go of that."""
+    key = id(handle)
+    if key not in _awaited:
+        _awaited[key] = ([], [weakref.ref(handle, partial(_awaited.pop, key))])
+    operations, references = _awaited[key]
+    operations.append(operation)
+    references.append(weakref.ref(handle, operation.on_dropped))
+
+
+def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None:
+    """Begin the job's wait on a handle, if any operation is followed by that."""
+    key = id(handle)
+    if key not in _awaited:
+        return None
+    operations, _ = _awaited[key]
+
+    def end_wait(result: object = None) -> None:
+        for operation in operations:
+            operation.end()
+        _awaited.pop(key, None)
+
+    undo_if_interrupted(end_wait)
+    for operation in operations:
+        operation.begin_wait()
+    return end_wait
+
+
+def _get_future(work: Any) -> Any:
+    try:
+        return work.get_future()
+    except RuntimeError as error:  # Not every back end has futures.
+        raise_if_from_handler(error)
+        return None
+
+
+@atexit.register
+def _let_callbacks_finish() -> None:
+    """Wait briefly at exit: a callback on a back end's thread aborts a Python that shuts down."""
+    if not _has_added_callbacks:
+        return
+    for _ in range(_MAX_EXIT_POLLS):
+        was_idle = not _pending_callbacks
+        time.sleep(_EXIT_POLL_SECONDS)
+        if was_idle:
+            return
+
+
+def _measure(items: Any) -> tuple[int, Any]:
+    """Return the bytes of the tensors among `items`, in lists or not, and one of those tensors."""
+    size_bytes = 0
+    tensor = None
+    for item in items:
+        if isinstance(item, (list, tuple)):
+            inner_bytes, inner_tensor = _measure(item)
+            size_bytes += inner_bytes
+            if tensor is None:
+                tensor = inner_tensor
+        elif hasattr(item, "element_size"):
+            values = item._values() if item.is_sparse else item
+            size_bytes += values.numel() * values.element_size()
+            tensor = item
+    return size_bytes, tensor

@@ -1,0 +1,111 @@
+"""What is known of PyTorch's process groups: their members, their names, and this rank."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+from ticktrace._shared import process_identity
+from ticktrace._stream import init
+from ticktrace._writer import backend
+from ticktrace.integrations._groups import Group
+from ticktrace.integrations._hooks import RAISED, AfterCall, Hook, undo_if_interrupted
+
+
+class KnownGroup(NamedTuple):
+    """A process group as it is recorded."""
+
+    group: Group
+    rank: int  # this process's, among the members
+    has_nccl: bool  # It may have another back end too, for tensors on the CPU.
+
+
+_c10d: Any = None  # `torch.distributed.distributed_c10d`
+_known: dict[int, KnownGroup | None] = {}  # by the process group's id
+_references: dict[int, object] = {}  # weak ones, which forget an id before it is used again
+_mesh_dims: dict[str, str] = {}  # by the process group's name
+
+
+def hook_creation(hook: Hook, c10d: Any) -> None:
+    """Learn this process's rank, and record the making of each group, which waits for ranks."""
+    global _c10d
+    _c10d = c10d
+    hook.patch(c10d, "_update_default_pg", _adopt_rank)
+    hook.patch(c10d, "_new_group_with_tag", _begin_new_group)
+
+
+def hook_meshes(hook: Hook, device_mesh: Any) -> None:
+    """Learn what each device mesh calls its groups."""
+
+    def begin(mesh: Any, /, *args: Any, **kwargs: Any) -> AfterCall:
+        return partial(_note_dims, mesh)
+
+    hook.patch(device_mesh.DeviceMesh, "__init__", begin)
+
+
+def describe(process_group: Any) -> KnownGroup | None:
+    """Describe a group, unless its members are unknown because `new_group` did not make it."""
+    key = id(process_group)
+    if key not in _known:
+        tables: list[dict[int, Any]] = [_known, backend.plain_groups, _references]
+        _references[key] = [weakref.ref(process_group, partial(each.pop, key)) for each in tables]
+        _known[key] = _read(process_group)
+    return _known[key]
+
+
+def describe_by_name(name_or_group: Any) -> KnownGroup | None:
+    """Describe the group that a functional collective names."""
+    if isinstance(name_or_group, str):
+        return describe(_c10d._resolve_process_group(name_or_group))
+    return describe(name_or_group)
+
+
+def _read(process_group: Any) -> KnownGroup | None:
+    if process_group not in _c10d._world.pg_group_ranks:
+        return None
+    name = "world" if process_group is _c10d._world.default_pg else str(process_group.group_name)
+    if process_group.group_desc not in ("undefined", "default_pg", ""):
+        name = f"{process_group.group_desc} {name}"
+    members = _c10d.get_process_group_ranks(process_group)
+    mesh_dim = _mesh_dims.get(process_group.group_name, "")
+    group = Group(name, members, _c10d.get_world_size(), mesh_dim)
+    # `get_backend` says "undefined" where `init_process_group` was given no back end.
+    has_nccl = "nccl" in _c10d.get_backend_config(process_group)
+    return KnownGroup(group, process_group.rank(), has_nccl)
+
+
+def _note_dims(mesh: Any, result: object) -> None:
+    if result is RAISED:
+        return
+    group_names = getattr(mesh, "_dim_group_names", ())  # A slice of a mesh has none yet.
+    _mesh_dims.update(zip(group_names, mesh.mesh_dim_names or ()))
+    # A mesh of one dimension takes the default group, which may be described already.
+    _known.clear()
+    backend.plain_groups.clear()
+
+
+def _adopt_rank(world: Any) -> None:
+    """Take the rank from the default group: `mp.spawn` gives it to nothing else."""
+    _mesh_dims.clear()  # Groups' names begin again.
+    if not isinstance(world, _c10d.ProcessGroup):
+        return
+    if process_identity.adopt_group_rank(world.rank(), world.size()):
+        init()
+
+
+def _begin_new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> AfterCall | None:
+    if not _c10d.is_initialized():
+        return None
+    world_size = _c10d.get_world_size()
+    callers = list(range(world_size))
+    if ranks is not None and kwargs.get("use_local_synchronization"):
+        callers = list(ranks)
+    if _c10d.get_rank() not in callers:
+        return None
+    making = Group("new_group", callers, world_size).span("new_group", 0, is_async=False)
+    if making is None:
+        return None
+    undo_if_interrupted(making._cancel)
+    making.__enter__()
+    return making.__exit__
