@@ -6,6 +6,7 @@ import numpy as np
 
 from ticktrace_analysis.findings import BlindSpot, RenderedFinding
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import PAUSES
 from ticktrace_analysis.wording import name_ranks, seconds
 
 KINDS = (
@@ -151,7 +152,7 @@ def _idle_at_end_ns(job: JobModel) -> dict[int, int]:
     idle_ns = {rank: state.idle_ns for rank, state in states.items() if not state.is_excused}
     if len(job.times):
         # Ranks wait in the next step for one that saves a checkpoint.
-        paused_ns = np.nan_to_num(job.times["pause"][-2:]).max(axis=1).sum()
+        paused_ns = np.nan_to_num(job.times.during(slice(-2, None)).total(PAUSES)).max(axis=1).sum()
         last_step_ns = np.nan_to_num(job.times["step"][-1]) - paused_ns
         for rank, step_ns in zip(job.times.ranks.tolist(), last_step_ns.tolist(), strict=True):
             idle_ns[rank] = max(int(step_ns), idle_ns.get(rank, 0))

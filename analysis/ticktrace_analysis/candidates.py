@@ -8,6 +8,7 @@ from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.episodes import Episode, Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_schemas.rows import Array
 
 _EXAMPLE_STEPS = 10
 
@@ -48,6 +49,7 @@ class Candidate(ABC):
     severity: str = "warning"
     ranks: list[int] = field(default_factory=list)  # at fault; empty if there is no single culprit
     hosts: list[str] = field(default_factory=list)  # by default those of the ranks
+    process: str = ""  # at fault, if that is no rank: its role and index
     steps: tuple[int, int] | None = None  # the first and the last
     since_ns: int | None = None
     phase: str | None = None
@@ -102,6 +104,11 @@ class LostTime(Candidate):
         self.since_ns = int(self.times.starts_ns[self.episode.steps[0]])
         self.holds = self.episode.holds
         self.example = self.example or (first, min(first + _EXAMPLE_STEPS - 1, last))
+
+    @property
+    def step_ns(self) -> Array:
+        """By step, the time of which its episode's share is a share."""
+        return self.times.step_ns
 
     def when(self) -> str:
         """Its steps as words for a summary, such as "since step 30" or "in steps 30-49"."""

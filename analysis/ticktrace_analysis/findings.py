@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 SEVERITIES = ("critical", "warning")
 
-Identity = tuple[str, str | None, tuple[int, ...]]  # a kind, a phase and the ranks
+Identity = tuple[str, str | None, tuple[int, ...], str]  # a kind, a phase, ranks and a process
 
 
 class Tier(IntEnum):
@@ -40,6 +40,7 @@ class RenderedFinding:
     ranks: list[int] = field(default_factory=list)  # empty where there is no single culprit
     hosts: list[str] = field(default_factory=list)
     culprits: list[tuple[int, str]] = field(default_factory=list)  # each rank, with its host
+    process: str = ""  # at fault, if that is no rank: its role and index
     steps: tuple[int, int] | None = None  # the first and the last
     since_ns: int | None = None
     phase: str | None = None
@@ -64,7 +65,7 @@ class RenderedFinding:
     @property
     def identity(self) -> Identity:
         """What stays the same while one fault goes on."""
-        return self.kind, self.phase, tuple(self.ranks)
+        return self.kind, self.phase, tuple(self.ranks), self.process
 
     @property
     def onset(self) -> Onset | None:

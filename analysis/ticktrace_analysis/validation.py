@@ -16,6 +16,7 @@ _FIELD_TYPES: dict[str, Any] = {
     "severity": Literal[SEVERITIES],
     "ranks": list[int],
     "hosts": list[str],
+    "process": str,
     "steps": tuple[int, int] | None,
     "since_ns": _UnixNs | None,
     "phase": str | None,

@@ -8,6 +8,7 @@ from ticktrace_analysis.model.rank_state import RankState
 NO_CULPRIT = "no single culprit"
 PART_NAMES = {
     "data": "data loader",
+    "rollout": "generation",
     "forward": "forward pass",
     "backward": "backward pass",
     "optimizer": "optimizer",

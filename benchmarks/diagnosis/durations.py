@@ -35,7 +35,7 @@ def draw_durations(plan, rng):
     durations["gc"] = np.where(_draw_rare_events(plan, rng, per_step=0.3), 0.02, 0)
     checkpoint_steps = slice(_CHECKPOINT_INTERVAL_STEPS - 1, None, _CHECKPOINT_INTERVAL_STEPS)
     durations["checkpoint"] = np.zeros(shape)
-    durations["checkpoint"][checkpoint_steps, 0] = rng.uniform(2, 20)
+    durations["checkpoint"][checkpoint_steps, 0] = rng.uniform(0.5, 2)  # under a tenth of the time
 
     _plant_fault(plan, rng, durations, compute_share)
     return durations

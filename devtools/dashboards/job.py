@@ -82,7 +82,7 @@ def _graphs() -> list[timeseries.Panel]:
         stacked(
             graph(
                 "Wait against transfer",
-                "Time in collectives. Wait is for a late rank; transfer is the network's.",
+                "Time blocked. Wait is for a late rank or a worker; transfer is the network's.",
                 "s",
                 {"{{part}}": _step_parts('part=~"wait|transfer"')},
             )

@@ -52,7 +52,9 @@ EVENTS = _declare(
 )
 DROPPED = _declare("events_dropped_total", _TOTAL, "Events that found no room on their host.")
 MISSING = _declare("events_missing", _JOB, "Events that were shipped and have not arrived.")
-STEP_DURATION = _declare("step_duration_seconds", _JOB, "Step time, all ranks.", histogram=True)
+STEP_DURATION = _declare(
+    "step_duration_seconds", _JOB, "Wall time of steps, all ranks.", histogram=True
+)
 SPAN_DURATION = _declare("span_duration_seconds", _NAME, "Span time, all ranks.", histogram=True)
 FLOW_LATENCY = _declare(
     "flow_latency_seconds", _NAME, "Time from a flow's start to its end.", histogram=True
@@ -71,6 +73,9 @@ RANK_LATENESS = _declare(
     "rank_lateness_ratio", _RANK, "Share of the recent steps that the rank was behind its peers."
 )
 STEP_PART = _declare("step_part_seconds", "training_job part", "The mean recent step, by part.")
+STEP_OVERLAPPED = _declare(
+    "step_overlapped_seconds", _JOB, "Communication beside the parts of the mean recent step."
+)
 INPUT_QUEUE = _declare(
     "input_queue_ratio",
     "training_job queue state",

@@ -67,15 +67,19 @@ class JobFindings:
             yield Sample(metrics.RANK_LATENESS, (self._job, str(rank)), share)
         for part, ns in recent.parts_ns().items():
             yield Sample(metrics.STEP_PART, (self._job, part), ns / 1e9)
+        yield Sample(metrics.STEP_OVERLAPPED, (self._job,), recent.overlapped_ns() / 1e9)
         for name, queue in recent.queues().items():
             for state, count in (("empty", queue.empty), ("full", queue.full)):
                 yield Sample(metrics.INPUT_QUEUE, (self._job, name, state), count / queue.total)
 
 
 def _labels(job: JobModel, finding: RenderedFinding) -> Iterator[tuple[str, ...]]:
-    """A finding's labels for each rank at fault. With none, or too many, it names none."""
+    """A finding's labels for each rank at fault. With none, or too many, it names none.
+
+    A process that is no rank is named by its host alone.
+    """
     culprits = [(str(rank), host) for rank, host in finding.culprits]
     if not 0 < len(culprits) <= _MAX_RANKS_NAMED:
-        culprits = [("", "")]
+        culprits = [("", finding.hosts[0] if finding.process else "")]
     for rank, host in culprits:
         yield job.attempt.name[:MAX_LABEL_CHARACTERS], finding.kind, finding.severity, rank, host

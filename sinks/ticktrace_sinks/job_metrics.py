@@ -1,12 +1,14 @@
 """One job's series. Their number follows its ranks and names, never its events."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ticktrace_analysis.model.parts import PHASES
+from ticktrace_analysis.model.cells import LastStep
+from ticktrace_analysis.model.parts import ASYNC_ARGUMENT, PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.columns import Columns
@@ -31,6 +33,22 @@ class _Histogram:
         bucket_indexes = np.searchsorted(_BOUNDS_NS, durations_ns)
         self.buckets += np.bincount(bucket_indexes, minlength=len(self.buckets))
         self.seconds += float(durations_ns.sum(dtype=np.float64)) / 1e9
+
+
+def _blocking_communication(spans: Columns, strings: Sequence[str]) -> Array:
+    """The positions of the synchronous collectives, and of the waits for the others."""
+    is_blocking = np.zeros(len(spans), bool)
+    for code, of_category in rows.positions_by_key(spans["category"]).items():
+        if strings[code] not in ("collective", "wait"):
+            continue
+        args_codes, indexes = np.unique(spans["args"][of_category], return_inverse=True)
+        args = [strings[args_code] for args_code in args_codes.tolist()]
+        if strings[code] == "wait":
+            blocks = ['"group"' in text for text in args]
+        else:
+            blocks = [not re.search(ASYNC_ARGUMENT, text) for text in args]
+        is_blocking[of_category] = np.array(blocks)[indexes]
+    return np.flatnonzero(is_blocking)
 
 
 class JobMetrics:
@@ -104,14 +122,28 @@ class JobMetrics:
             self._histogram(metrics.SPAN_DURATION, name, len(named)).observe(durations_ns[named])
             if name == "step":
                 steps = named[spans["step"][named] >= 0]
-                self._steps.observe(durations_ns[steps])
-                self._add_time(name, ranks[steps], durations_ns[steps])
+                wall_ns = self._wall_times_ns(spans.take(steps), ranks[steps])
+                self._steps.observe(wall_ns)
+                self._add_time(name, ranks[steps], wall_ns)
             elif name in PHASES and self._has_phases:
                 self._add_time(name, ranks[named], durations_ns[named])
         if self._has_phases:
-            for code, of_category in rows.positions_by_key(spans["category"]).items():
-                if strings[code] == "collective":
-                    self._add_time("collective", ranks[of_category], durations_ns[of_category])
+            blocking = _blocking_communication(spans, strings)
+            self._add_time("collective", ranks[blocking], durations_ns[blocking])
+
+    def _wall_times_ns(self, steps: Columns, ranks: Array) -> Array:
+        """Each step's time from the end of the one before it, if that is its rank's last."""
+        wall_ns = steps["duration_ns"].copy()
+        ends_ns = steps["start_ns"] + wall_ns
+        by_step = zip(ranks.tolist(), steps["step"].tolist(), ends_ns.tolist(), strict=True)
+        for position, (rank, step, end_ns) in enumerate(by_step):
+            totals = self.totals.ranks.get(rank)
+            if totals:
+                last = totals.last_step
+                if last.step == step - 1 and end_ns - last.end_ns > wall_ns[position]:
+                    wall_ns[position] = end_ns - last.end_ns
+                totals.last_step = LastStep(step, end_ns)
+        return wall_ns
 
     @property
     def _has_phases(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
+from ticktrace_analysis.model.cells import NO_LAST_STEP, LastStep
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
@@ -39,6 +40,7 @@ class RankTotals:
     seen_ms: int = 0
     heard_at: float = 0.0
     steps: int = 0
+    last_step: LastStep = NO_LAST_STEP
     seconds: dict[str, float] = field(default_factory=dict)  # "step", and each phase
 
 

@@ -248,7 +248,7 @@ def test_a_pass_that_raises_is_named_and_costs_only_what_it_gives(
     ("owner", "function", "counted_as"),
     [
         (Straggler, "summary", "straggler"),
-        (history, "divide_steps", "steps"),
+        (history, "Accounting", "steps"),
         (live_attempt, "diagnose", "review"),
     ],
 )

@@ -16,7 +16,7 @@ RANKS = range(4)
 USUAL_MS = {"data": 1, "gc": 0, "forward": 30, "backward": 60, "optimizer": 5}
 
 
-def import_steps(extra_ms, deployment, group_of=lambda rank: [*RANKS]):
+def import_steps(extra_ms, deployment, stage_of=None):
     """Imports 80 steps that end in an all-reduce. `extra_ms(step, rank)` lengthens their phases."""
     spans = {rank: [] for rank in RANKS}
 
@@ -34,7 +34,14 @@ def import_steps(extra_ms, deployment, group_of=lambda rank: [*RANKS]):
                 ready_ms[rank] += duration_ms
         end_ms = max(ready_ms.values()) + 4
         for rank in RANKS:
-            group = {"group": "data", "ranks": group_of(rank), "seq": step}
+            group = {
+                "group": "data",
+                "ranks": stage_of(rank) if stage_of else [*RANKS],
+                "seq": step,
+            }
+            if stage_of:
+                name = "send" if 0 in stage_of(rank) else "recv"
+                add_span(rank, name, ready_ms[rank], ready_ms[rank] + 1, "communication", step=step)
             add_span(rank, "all_reduce", ready_ms[rank], end_ms, "collective", step=step, **group)
             add_span(rank, "step", start_ms, end_ms, step=step)
         start_ms = end_ms
@@ -72,7 +79,7 @@ FAULTS = {
     "stage_imbalance": partial(
         import_steps,
         lambda step, rank: {"forward": 60} if rank >= 2 else {},
-        group_of=lambda rank: [2, 3] if rank >= 2 else [0, 1],
+        stage_of=lambda rank: [2, 3] if rank >= 2 else [0, 1],
     ),
     "sequence_imbalance": partial(import_steps, unequal_work),
     "gc_pauses": partial(import_steps, lambda step, rank: {"gc": 40} if rank == step % 4 else {}),

@@ -106,7 +106,7 @@ def test_the_hosts_samples_of_a_hang_do_not_crowd_the_last_steps_out_of_a_fitted
 def test_steps_has_each_ranks_times_to_the_nanosecond(job):
     rows = job.steps().to_pylist()
     assert [(row["step"], row["rank"]) for row in rows] == list(np.ndindex(40, 4))
-    usual = {f"{part}_ns": USUAL.get(part, 0) * MS for part in (*PARTS, "pause")}
+    usual = {f"{part}_ns": USUAL.get(part, 0) * MS for part in (*PARTS, "overlapped")}
     step_12 = usual | {"step": 12, "start_ns": 1300 * MS, "duration_ns": 150 * MS}
     step_12["transfer_ns"] = 4 * MS
     assert rows[4 * 12 + 1] == step_12 | {"rank": 1, "host": "h1", "wait_ns": 50 * MS}
@@ -156,7 +156,7 @@ def test_steps_has_all_steps_also_past_a_reports_limit_and_in_every_epoch(
         assert starts == [(70 * epoch + step) * 100 * MS for epoch in range(3)]
 
 
-def test_a_checkpoint_between_steps_is_the_next_steps_pause_however_that_is_chosen(local, traces):
+def test_a_checkpoint_between_steps_is_a_part_of_the_next_however_that_is_chosen(local, traces):
     timeline = Timeline(1)
     timeline.events[0] = [
         span("step", 0, 10, 0),
@@ -165,7 +165,11 @@ def test_a_checkpoint_between_steps_is_the_next_steps_pause_however_that_is_chos
     ]
     store(local, timeline, 100)
     (row,) = traces.job("job").steps(steps=1).to_pylist()
-    assert (row["start_ns"], row["duration_ns"], row["pause_ns"]) == (40 * MS, 10 * MS, 30 * MS)
+    assert (row["start_ns"], row["duration_ns"], row["checkpoint_ns"]) == (
+        40 * MS,
+        40 * MS,
+        30 * MS,
+    )
 
 
 def test_events_are_the_stores_rows_in_the_order_of_their_starts(local, job):

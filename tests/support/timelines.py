@@ -1,6 +1,7 @@
 """Small jobs with exact times, in ms, and what the rules make of them."""
 
 import json
+import struct
 from collections import defaultdict
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_schemas.rows import StreamRole, StreamState
+from ticktrace_schemas.rows import EventFlag, StreamRole, StreamState
 from ticktrace_schemas.status import OpenSpan, reports
 from ticktrace_store.table import to_table
 
@@ -23,8 +24,8 @@ def span(name, start, end, step=-1, **more):
     return event(name, round(start * MS), round(end * MS), step=step, **more)
 
 
-def arguments(seq, group="world", ranks=None):
-    return json.dumps({"group": group, "seq": seq, "ranks": ranks}, separators=(",", ":"))
+def arguments(seq, group="world", ranks=None, **more):
+    return json.dumps({"group": group, "seq": seq, **more, "ranks": ranks}, separators=(",", ":"))
 
 
 def collective(start, end, step, seq, name="all_reduce", group="world", ranks=None, **more):
@@ -32,14 +33,34 @@ def collective(start, end, step, seq, name="all_reduce", group="world", ranks=No
     return span(name, start, end, step, category="collective", args=args, **more)
 
 
-def opened(name, start, step=-1, args="", category="", tid=None):
+def started(start, end, step, seq, name="all_reduce", **more):
+    """An asynchronous collective."""
+    args = arguments(seq, **{"async": True})
+    flags = EventFlag.RANGE
+    return span(name, start, end, step, category="collective", args=args, flags=flags, **more)
+
+
+def wait(start, end, step, seq, name="all_reduce", **more):
+    return span(f"wait {name}", start, end, step, category="wait", args=arguments(seq), **more)
+
+
+def counter(timeline, rank, name, value, ms, step=-1, **more):
+    (bits,) = struct.unpack("<Q", struct.pack("<d", value))
+    made = event(name, round(ms * MS), kind="counter", payload=bits, step=step, **more)
+    timeline.events[rank].append(made)
+
+
+def opened(name, start, step=-1, args="", category="", tid=None, flags=0):
     category = category or ("collective" if "seq" in args else "user")
-    return OpenSpan(name, category, args, round(start * MS), step, tid, "", 0)
+    return OpenSpan(name, category, args, round(start * MS), step, tid, "", flags)
 
 
 class Timeline:
     def __init__(self, ranks=4):
-        self.ranks, self.events, self.now = ranks, defaultdict(list), 0
+        self.ranks = ranks
+        self.events = defaultdict(list)
+        self.now = 0
+        self.workers = []  # for each process that does not train: its events, and its open spans
 
     def train(self, steps, extra=lambda step, rank: {}, hidden=False):
         """Each step is 100 ms, with what `extra` adds to a rank's phases or between them."""
@@ -49,7 +70,9 @@ class Timeline:
                 now, more = start, extra(step, rank)
                 for name in {**more, **USUAL}:
                     now += (took := USUAL.get(name, 0) + more.get(name, 0))
-                    if name != "other":
+                    if name == "wait for worker":
+                        self.events[rank].append(span(name, now - took, now, step, category="wait"))
+                    elif name != "other":
                         self.events[rank].append(span(name, now - took, now, step))
                 ready.append(now)
             self.now = max(ready) + 4
@@ -69,6 +92,11 @@ class Timeline:
         }
         return converted(*(self.events[rank] if events is None else events), **who | about)
 
+    def worker_batch(self, index, **about):
+        """Each worker is on a host of its own too."""
+        who = {"stream": 1000 + index, "role": StreamRole.WORKER, "host": f"w{index}"}
+        return self.batch(0, self.workers[index][0], **about | who)
+
     def job(self, changes=None, silence=None, **about):
         """`changes` has, by rank, fields of its last heartbeat."""
         history, streams = History(1000), []
@@ -80,6 +108,12 @@ class Timeline:
             streams.append(replace(report, open_spans=spans))
             history.add(to_table(batch, np.arange(len(batch.events))), {report.stream})
         history.catch_up(streams)
+        for index, (_, open_spans) in enumerate(self.workers):
+            batch = self.worker_batch(index, **about)
+            (report,) = reports(batch)
+            like_trainer = {"state": streams[0].state, "seen_ns": streams[0].seen_ns}
+            streams.append(replace(report, open_spans=open_spans, **like_trainer))
+            history.add(to_table(batch, np.arange(len(batch.events))), set())
         history.settle(float("inf"))
         silence = {streams[rank].stream: seconds for rank, seconds in (silence or {}).items()}
         return JobModel(Attempt("1", streams), history, silence)

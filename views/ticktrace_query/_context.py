@@ -1,17 +1,21 @@
-"""What a report shows beside its findings: the input queues, the hosts' CPUs and MindData."""
+"""What a report shows beside its findings: groups, roles, input queues, CPUs and MindData."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
 from ticktrace_analysis.model.evidence.host_cpu import HostCpu
 from ticktrace_analysis.model.evidence.input_queues import InputQueues, slowest_stage
 from ticktrace_analysis.model.evidence.minddata import MindData
+from ticktrace_analysis.model.evidence.roles import Roles
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.wording import ms
 
 
 def context_of(model: JobModel) -> dict[str, Any]:
     """Those keys of `report --json`. One whose source of evidence raises is left empty."""
     context: dict[str, Any] = {"queues": {}, "cpu_busy_percent": {}, "input_pipelines": []}
+    context |= {"groups": [], "roles": []}
     guard = model.history.errors.guard_source
     with guard(InputQueues.__name__):
         context["queues"] = _queues(model)
@@ -21,7 +25,39 @@ def context_of(model: JobModel) -> dict[str, Any]:
     with guard(MindData.__name__):
         ranks = sorted(model.evidence(MindData).pipelines)
         context["input_pipelines"] = [_input_pipeline(model, rank) for rank in ranks]
+    with guard("groups"):
+        context["groups"] = _groups(model)
+    with guard(Roles.__name__):
+        context["roles"] = _roles(model)
     return context
+
+
+def _groups(model: JobModel) -> list[dict[str, Any]]:
+    """The groups that the steps use. Messages are listed together, under the group they are in."""
+    ranks: dict[tuple[str, str, str | None], set[int]] = defaultdict(set)
+    for group in model.layout.groups:
+        role = model.layout.role(group)
+        members = group.members if group.name == group.base_name else ""
+        if group.name:
+            ranks[group.base_name, members, role.value if role else None].update(group.finished)
+    rows = [(sorted(of_group), name, role) for (name, _, role), of_group in ranks.items()]
+    rows.sort(key=lambda row: row[:2])
+    return [{"name": name, "role": role, "ranks": of_group} for of_group, name, role in rows]
+
+
+def _roles(model: JobModel) -> list[dict[str, Any]]:
+    return [
+        {
+            "role": process.role,
+            "index": process.index,
+            "host": process.stream.host,
+            "pid": process.stream.pid,
+            "runs_model": process.runs_model,
+            "tasks": process.tasks.count,
+            "mean_task_ms": ms(process.tasks.total_ns / max(process.tasks.count, 1)),
+        }
+        for process in model.role_processes
+    ]
 
 
 def _queues(model: JobModel) -> dict[str, Any]:

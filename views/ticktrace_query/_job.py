@@ -86,9 +86,10 @@ class Job:
         """A row for each finished step of each rank, in the order of the steps and then the ranks.
 
         The columns are `rank`, `host`, `step`, `start_ns`, `duration_ns`, and the parts that add up
-        to that duration: `data_ns`, `forward_ns`, `backward_ns`, `optimizer_ns`, `graph_ns`,
-        `gc_ns`, `other_ns`, `wait_ns` and `transfer_ns`. A step's duration includes the time since
-        the step before it, but not `pause_ns`: its checkpoints, evaluation and compilation.
+        to that duration: `data_ns`, `rollout_ns`, `forward_ns`, `backward_ns`, `optimizer_ns`,
+        `graph_ns`, `gc_ns`, `other_ns`, `wait_ns`, `transfer_ns`, `checkpoint_ns`, `evaluation_ns`
+        and `compile_ns`. The duration is the wall time since the step before it ended.
+        `overlapped_ns` is no part: it is the communication that ran beside them.
 
         Example:
             >>> table = job.steps(steps=range(10, 20))

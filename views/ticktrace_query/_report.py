@@ -26,7 +26,7 @@ class LatenessMap(NamedTuple):
 
     steps: Array  # their numbers
     ranks: Array
-    step_ns: Array  # by step: the median of its ranks' times
+    step_ns: Array  # by step: the median of its ranks' wall times
     shares: Array  # by step and rank: the share of the step that it was behind its peers
 
 
@@ -99,7 +99,7 @@ class Report:
         if not len(times):
             return None
         shares = self._model.lateness.late_with_gc_ns / times.step_ns[:, None]
-        return LatenessMap(times.numbers, times.ranks, times.step_ns, shares)
+        return LatenessMap(times.numbers, times.ranks, times.wall_ns, shares)
 
     def _by_rank(self) -> list[dict[str, Any]]:
         """For each rank, its number of steps, and its mean step without the first."""

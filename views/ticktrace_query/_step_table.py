@@ -9,13 +9,13 @@ from ticktrace._shared.selectors import Ranges
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.cells import Cells
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.step_times import PARTS
+from ticktrace_analysis.model.step_times import FIGURES
 from ticktrace_query._reading import feed
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.rows import Array
 from ticktrace_store.reader import Query
 
-_TIMES = {"duration_ns": "step"} | {f"{part}_ns": part for part in (*PARTS, "pause")}
+_TIMES = {"duration_ns": "step"} | {f"{name}_ns": name for name in FIGURES}
 _SCHEMA = pa.schema(
     [("rank", pa.int32()), ("host", pa.string())]
     + [(name, pa.int64()) for name in ("step", "start_ns", *_TIMES)]

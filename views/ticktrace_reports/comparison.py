@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ticktrace_analysis.model.step_times import PARTS
+from ticktrace_analysis.model.step_times import FIGURES
 from ticktrace_reports.text import print_table, printable
 
 
@@ -22,7 +22,7 @@ def show(compared: dict[str, Any], file: TextIO) -> None:
 
 
 def _time_rows(a: dict[str, float], b: dict[str, float]) -> Iterator[list[str]]:
-    for part in ("step", *PARTS, "pause"):
+    for part in ("step", *FIGURES):
         a_ms = a.get(part, 0)
         b_ms = b.get(part, 0)
         if a_ms or b_ms:

@@ -1,15 +1,18 @@
 """The sentences of a report that the terminal, the page and `top` share."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ticktrace._shared import selectors
+from ticktrace_analysis.wording import name_ranks
 from ticktrace_query import Finding, Report
 from ticktrace_reports.text import some_of
 
 NOTHING_SEEN = "No findings in what could be seen, but there are blind spots:"
+ROLE_COLUMNS = ["", "host", "tasks", "task ms"]
 
 _MAX_RANGES_SPELLED = 4
 _MAX_PIPELINES = 4
@@ -49,8 +52,23 @@ def ranks_to_show(content: dict[str, Any], limit: int) -> list[dict[str, Any]]:
     return sorted(list(distinct.values())[:limit], key=lambda row: row["rank"])
 
 
-def input_lines(content: dict[str, Any]) -> Iterator[str]:
-    """Sentences about the input queues, MindData's pipelines and the hosts' CPUs."""
+def role_rows(content: dict[str, Any], limit: int) -> list[list[str]]:
+    """The cells under `ROLE_COLUMNS`. Of many processes, it has those with the longest tasks."""
+    slowest = sorted(content["roles"], key=lambda row: -row["mean_task_ms"])[:limit]
+    return [
+        [
+            f"{row['role']} {row['index']}",
+            row["host"],
+            f"{row['tasks']:,}",
+            f"{row['mean_task_ms']:.1f}",
+        ]
+        for row in sorted(slowest, key=lambda row: (row["role"], row["index"]))
+    ]
+
+
+def context_lines(content: dict[str, Any]) -> Iterator[str]:
+    """Sentences about the groups, the input queues, MindData's pipelines and the hosts' CPUs."""
+    yield from _group_lines(content["groups"])
     for name, queue in content["queues"].items():
         yield (
             f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"
@@ -92,6 +110,25 @@ def passes(evidence: dict[str, Any]) -> str:
     """A finding's passes, such as "3" or "2 to 4". Empty unless step numbers begin again."""
     ends = dict.fromkeys(str(evidence[key]) for key in ("pass", "last_pass") if key in evidence)
     return " to ".join(ends)
+
+
+def _group_lines(groups: list[dict[str, Any]]) -> Iterator[str]:
+    """Such as "Groups: data (2, of 4 ranks each), tensor (ranks 0-3).", if any has a role."""
+    by_role: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+    for group in groups:
+        if group["role"] and len(group["ranks"]) > 1:
+            by_role[group["role"]].add(tuple(group["ranks"]))
+    described = []
+    for role, members in sorted(by_role.items()):
+        sizes = " or ".join(map(str, sorted(set(map(len, members)))))
+        who = (
+            name_ranks(*members)
+            if len(members) == 1
+            else f"{len(members):,}, of {sizes} ranks each"
+        )
+        described.append(f"{role} ({who})")
+    if described:
+        yield f"Groups: {', '.join(described)}."
 
 
 def _pipeline_line(pipeline: dict[str, Any]) -> str:

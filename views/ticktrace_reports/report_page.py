@@ -9,6 +9,7 @@ import numpy as np
 
 from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, WARNING_SHARE
+from ticktrace_analysis.model.step_times import PARTS
 from ticktrace_query import Finding, Report
 from ticktrace_reports import page, report_lines
 from ticktrace_reports.page import text
@@ -49,7 +50,8 @@ def render(report: Report, top: Sequence[str] = (), link: Link | None = None) ->
     body += _verdict(report)
     body += _heat_map(report)
     body += _phase_bars(content)
-    body += [f'<p class="quiet">{text(line)}</p>' for line in report_lines.input_lines(content)]
+    body += [f'<p class="quiet">{text(line)}</p>' for line in report_lines.context_lines(content)]
+    body += _roles(content)
     return page.document(f"{content['job']}: ticktrace report", body)
 
 
@@ -127,9 +129,9 @@ def _phase_bars(content: dict[str, Any]) -> Iterator[str]:
     rows = report_lines.ranks_to_show(content, _MAX_BARS)
     if not rows:
         return
-    totals_ms = [row["mean_ms"]["step"] + row["mean_ms"].get("pause", 0) for row in rows]
+    totals_ms = [row["mean_ms"]["step"] for row in rows]
     longest_ms = max(*totals_ms, 1e-9)
-    parts = [part for part in rows[0]["mean_ms"] if part != "step"]
+    parts = [part for part in rows[0]["mean_ms"] if part in PARTS]
     which = f", on {len(rows)} of the ranks" if len(rows) < len(content["by_rank"]) else ""
     yield f'<h3>The mean step, by phase{which}</h3><div class="bars">'
     for row, total_ms in zip(rows, totals_ms, strict=True):
@@ -143,3 +145,18 @@ def _phase_bars(content: dict[str, Any]) -> Iterator[str]:
         yield f"<div>{''.join(bars)}</div><b>{total_ms:,.1f} ms</b>"
     keys = (f'<span><i class="{part}"></i>{part}</span>' for part in parts)
     yield f'</div><p class="legend">{"".join(keys)}</p>'
+    if "overlapped" in rows[0]["mean_ms"]:
+        overlapped_ms = np.mean([row["mean_ms"]["overlapped"] for row in content["by_rank"]])
+        yield f'<p class="quiet">Communication overlaps {overlapped_ms:,.1f} ms of the step.</p>'
+
+
+def _roles(content: dict[str, Any]) -> Iterator[str]:
+    rows = report_lines.role_rows(content, _MAX_BARS)
+    if not rows:
+        return
+    which = f", {len(rows)} of them" if len(rows) < len(content["roles"]) else ""
+    header = "".join(f"<th>{name}</th>" for name in report_lines.ROLE_COLUMNS)
+    yield f"<h3>Processes that do not train{which}</h3><table><tr>{header}</tr>"
+    for row in rows:
+        yield f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in row)}</tr>"
+    yield "</table>"

@@ -21,8 +21,10 @@ def show(report: Report, file: TextIO) -> None:
         skipped = " without the first" if report.skips_first_step else ""
         print(f"\nMean time in a step, of {report_lines.steps_read(report)}{skipped}:", file=file)
         _show_ranks(content, file)
-    for line in report_lines.input_lines(content):
+    for line in report_lines.context_lines(content):
         print(printable(line), file=file)
+    if content["roles"]:
+        _show_roles(content, file)
     for finding in report.findings:
         print("", *_finding_lines(finding), sep="\n", file=file)
     verdict = report_lines.verdict(report)
@@ -43,6 +45,15 @@ def _show_ranks(content: dict[str, Any], file: TextIO) -> None:
     hidden = len(content["by_rank"]) - len(rows)
     if hidden:
         print(f"and {hidden:,} more ranks", file=file)
+
+
+def _show_roles(content: dict[str, Any], file: TextIO) -> None:
+    rows = report_lines.role_rows(content, _MAX_RANKS)
+    print("\nProcesses that do not train:", file=file)
+    print_table(report_lines.ROLE_COLUMNS, rows, 2, file)
+    hidden = len(content["roles"]) - len(rows)
+    if hidden:
+        print(f"and {hidden:,} more processes", file=file)
 
 
 def _finding_lines(finding: Finding) -> Iterator[str]:

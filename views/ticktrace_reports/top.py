@@ -104,7 +104,7 @@ def _attempts_table(diagnoses: list[LiveDiagnosis]) -> Table:
         step = job.history.order.number(max(last_steps)) if last_steps else ""
         step_ms = ""
         if len(job.trend):
-            step_ms = f"{np.median(job.trend.step_ns[-_RECENT_STEPS:]) / 1e6:,.1f}"
+            step_ms = f"{np.median(job.trend.wall_ns[-_RECENT_STEPS:]) / 1e6:,.1f}"
         names = [attempt.job, attempt.name, attempt.state]
         _add_row(table, [*names, attempt.ranks, step, step_ms, len(findings)])
     return table

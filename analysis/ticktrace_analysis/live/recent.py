@@ -9,7 +9,7 @@ from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.evidence.input_queues import InputQueues, QueueStats
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
-from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.model.step_times import PARTS, StepTimes
 
 _SCRAPE_INTERVAL_NS = 15e9
 
@@ -24,7 +24,7 @@ class RecentSteps:
     @classmethod
     def of_last_scrape(cls, job: JobModel) -> Self:
         """The fewest steps that took a usual scrape interval, or all that are kept."""
-        count = np.searchsorted(np.cumsum(job.times.step_ns[::-1]), _SCRAPE_INTERVAL_NS) + 1
+        count = np.searchsorted(np.cumsum(job.times.wall_ns[::-1]), _SCRAPE_INTERVAL_NS) + 1
         return cls(job, job.times.during(slice(-count, None)))
 
     def lateness(self) -> dict[int, float]:
@@ -35,7 +35,12 @@ class RecentSteps:
 
     def parts_ns(self) -> dict[str, float]:
         """For each part that the job has, its mean over steps and ranks."""
-        return {part: float(mean(self.times[part].ravel())) for part in self.job.times.used}
+        parts = [part for part in self.job.times.used if part in PARTS]
+        return {part: float(mean(self.times[part].ravel())) for part in parts}
+
+    def overlapped_ns(self) -> float:
+        """The time in which communication ran beside the parts, as a mean over steps and ranks."""
+        return float(mean(self.times["overlapped"].ravel()))
 
     def queues(self) -> dict[str, QueueStats]:
         """How often the input queues were empty or full."""

@@ -4,14 +4,16 @@ The spans of a cell are laid over each other in layers, and a moment belongs to 
 that covers it.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
+from ticktrace_analysis.model.axis import LEFT_OUT, Axis
 from ticktrace_analysis.model.cells import Cells
-from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_analysis.model.spans import match_collectives
-from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.model.parts import Part, Trait, is_pause
+from ticktrace_analysis.model.step_times import PARTS, PAUSES
+from ticktrace_analysis.model.transfer import transfer_ns
 from ticktrace_schemas.rows import Array, concat_rows
 
 _COMPUTE = {
@@ -20,27 +22,194 @@ _COMPUTE = {
     "optimizer": Part.OPTIMIZER,
     "graph": Part.GRAPH,
 }
-_LEFT_OUT = -1.0  # the end of a span that is not to count
+_MIN_SHARE_IN_FORWARD = 0.25  # of a group's reductions: with so many, they are not of gradients
 
 
-def divide_steps(cells: Cells, spans: Array) -> dict[str, Array]:
-    """For "step", "pause" and each part of a step, its nanoseconds in each cell."""
-    spans = concat_rows([spans, cells.gaps(spans.dtype), _inferred_optimizer_spans(spans)])
-    cell = cells.index_of(spans)
-    inside = np.flatnonzero((cell >= 0) & cells.is_filled[cell])
-    return _Axis(cells, spans.take(inside), cell[inside]).divide()
+class _Layer(NamedTuple):
+    name: str
+    has_span: Array
+    ends: Array  # up to which each span counts
 
 
-def to_step_times(cells: Cells, ns_by_part: dict[str, Array]) -> StepTimes:
-    """The result of `divide_steps`, by step and rank. A step starts when its first rank's does."""
-    shape = len(cells.ranks), len(cells.steps)
-    by_step_and_rank = {
-        part: np.where(cells.is_filled, ns, np.nan).reshape(shape).T
-        for part, ns in ns_by_part.items()
-    }
-    first_rank = cells.is_filled.reshape(shape).argmax(axis=0)
-    starts_ns = cells.start.reshape(shape)[first_rank, np.arange(len(cells.steps))]
-    return StepTimes.of(cells.steps, starts_ns, cells.ranks, by_step_and_rank)
+class Accounting:
+    """The spans of some cells, and what each of them means for its step's time."""
+
+    def __init__(self, cells: Cells, spans: Array) -> None:
+        spans = _without_background_pauses(cells, spans)
+        added = [
+            cells.gaps(spans.dtype),
+            _inferred_optimizer_spans(spans),
+            _evaluation_fillers(cells, spans),
+            _rollout_fillers(cells, spans),
+        ]
+        axis = Axis(cells, concat_rows([spans, *added]))
+        self._axis = axis
+        self._is_on_device = axis.has(Trait.ON_DEVICE)
+        self._is_filler = axis.has(Trait.FILLER)
+        self._is_communication = axis.part >= Part.COLLECTIVE
+        self._is_kernel_communication = self._is_communication & self._is_on_device
+        self._is_compute = self._find_compute()
+        self._is_rollout = (axis.part == Part.ROLLOUT) & ~self._is_filler
+        is_forward = (self._is_compute & (axis.part == Part.FORWARD)) | self._is_rollout
+        self._is_in_forward = axis.start < axis.reach(is_forward)
+
+    def communication(self) -> Array:
+        """The collectives and messages, with `Trait.IN_FORWARD` where they start in that pass."""
+        is_chosen = self._is_communication & ~self._axis.has(Trait.WAIT)
+        spans = self._axis.spans.compress(is_chosen)
+        spans["traits"][self._is_in_forward[is_chosen]] |= Trait.IN_FORWARD
+        return spans
+
+    def divide(self) -> dict[str, Array]:
+        """For each key of a `StepTimes`, and for "paused", its nanoseconds in each cell."""
+        axis = self._axis
+        phase_ends = axis.reach(self._is_compute | self._is_rollout | (axis.part == Part.DATA))
+        is_beside = axis.has(Trait.ASYNC) | self._find_early_buckets(phase_ends)
+        is_blocking = self._is_communication & ~is_beside
+        transfer = self._transfer(is_blocking | (self._is_communication & axis.has(Trait.ASYNC)))
+
+        # Inside a pause, the wait for other ranks is no part of it, and the transfer is.
+        pause_ends = axis.reach(is_pause(axis.part))
+        blocks_pause = is_blocking & (axis.start < pause_ends)
+        layers = [
+            _Layer("wait", blocks_pause, np.minimum(axis.end - transfer, pause_ends)),
+            *self._pause_layers(),
+            *self._training_layers(is_blocking, phase_ends),
+        ]
+        whole = axis.covered(axis.ends_of(axis.part == Part.STEP))
+        ns = self._visible_time(layers, whole)
+
+        blocked = ns["blocked"]
+        ns["transfer"] = np.minimum(
+            axis.sum_by_cell(is_blocking & ~blocks_pause, transfer), blocked
+        )
+        ns["wait"] += blocked - ns["transfer"] + ns["worker_wait"] + ns["capture"]
+        ns["other"] = whole - sum(ns[part] for part in PARTS)
+        return {part: ns[part] for part in PARTS} | {
+            "step": whole,
+            "overlapped": np.minimum(self._overlapped(is_beside, blocks_pause, blocked), whole),
+            "worker_wait": ns["worker_wait"],
+            "paused": sum((ns[part] for part in PAUSES), ns["capture"]),
+        }
+
+    def _pause_layers(self) -> list[_Layer]:
+        """From top to bottom."""
+        axis = self._axis
+        is_evaluation = axis.part == Part.EVALUATION
+        fills_gap = is_evaluation & self._is_filler
+        gap_ends = axis.reach(fills_gap)
+        waits_in_gap = (axis.part == Part.WORKER_WAIT) & (axis.start < gap_ends)
+        return [
+            _Layer("capture", axis.part == Part.CAPTURE, axis.end),
+            _Layer("checkpoint", axis.part == Part.CHECKPOINT, axis.end),
+            _Layer("compile", axis.part == Part.COMPILE, axis.end),
+            _Layer("evaluation", is_evaluation & ~fills_gap, axis.end),
+            _Layer("worker_wait", waits_in_gap, axis.end),
+            _Layer("evaluation", fills_gap, axis.end),
+        ]
+
+    def _training_layers(self, is_blocking: Array, phase_ends: Array) -> list[_Layer]:
+        """From top to bottom. Work that begins beside a collective is on top of it."""
+        axis = self._axis
+        on_host = is_blocking & ~self._is_on_device
+        blocks_all = self._is_kernel_communication | (on_host & axis.has(Trait.WAIT))
+        blocks_phase = on_host & (axis.start < phase_ends)
+        return [
+            _Layer("gc", axis.part == Part.GC, axis.end),
+            _Layer("blocked", blocks_all, axis.end),
+            _Layer("blocked", blocks_phase, np.minimum(axis.end, phase_ends)),
+            _Layer("rollout", self._is_rollout, axis.end),
+            *(
+                _Layer(name, self._is_compute & (axis.part == part), axis.end)
+                for name, part in _COMPUTE.items()
+            ),
+            _Layer("data", axis.part == Part.DATA, axis.end),
+            _Layer("blocked", self._may_block_on_host(), axis.end),
+            _Layer("worker_wait", axis.part == Part.WORKER_WAIT, axis.end),
+            _Layer("rollout", (axis.part == Part.ROLLOUT) & self._is_filler, axis.end),
+        ]
+
+    def _may_block_on_host(self) -> Array:
+        return np.asarray(self._is_communication & ~self._axis.has(Trait.ASYNC | Trait.ON_DEVICE))
+
+    def _find_compute(self) -> Array:
+        """The spans that compute. In a cell whose device is timed, the host's only launch."""
+        axis = self._axis
+        is_compute = (axis.part >= Part.FORWARD) & (axis.part <= Part.GRAPH)
+        has_timed_device = axis.is_in_cell_with(is_compute & self._is_on_device)
+        return np.asarray(is_compute & (self._is_on_device == has_timed_device))
+
+    def _find_early_buckets(self, phase_ends: Array) -> Array:
+        """The reductions beside a backward pass but the last, which is all that it waits for.
+
+        This is for traces that do not say which collectives are asynchronous, such as a profiler's.
+        """
+        axis = self._axis
+        says_which = axis.is_in_cell_with(axis.has(Trait.ASYNC | Trait.WAIT))
+        is_reduction = axis.has(Trait.REDUCES) & ~self._is_on_device & ~says_which
+        buckets = np.flatnonzero(is_reduction & (axis.start < phase_ends))
+        groups = axis.spans["group"][buckets] + 1
+        in_forward = self._is_in_forward[buckets]
+        share_in_forward = np.bincount(groups, in_forward) / np.bincount(groups).clip(min=1)
+        is_of_gradients = ~in_forward & (share_in_forward[groups] < _MIN_SHARE_IN_FORWARD)
+        is_beside = axis.spans["tid"][buckets] != axis.cells.tid[axis.cell[buckets]]
+        is_beside |= axis.has(Trait.RANGE)[buckets]
+        buckets = buckets[is_of_gradients & is_beside]
+        buckets = buckets[np.lexsort((axis.spans["group"][buckets], phase_ends[buckets]))]
+
+        next_is_in_same_phase = np.diff(phase_ends[buckets]) == 0
+        next_is_in_same_group = np.diff(axis.spans["group"][buckets]) == 0
+        is_early = np.zeros(len(phase_ends), bool)
+        is_early[buckets[:-1][next_is_in_same_phase & next_is_in_same_group]] = True
+        return is_early
+
+    def _transfer(self, is_counted: Array) -> Array:
+        """For each span, the nanoseconds of it that are transfer."""
+        transfer = np.zeros(len(is_counted))
+        transfer[is_counted] = transfer_ns(self._axis.spans.compress(is_counted))
+        return transfer
+
+    def _visible_time(self, layers: list[_Layer], whole: Array) -> dict[str, Array]:
+        """By the layers' names, the time that no higher layer covers."""
+        visible: dict[str, Array] = defaultdict(lambda: np.zeros(len(whole)))
+        ends = np.full(len(self._axis.end), LEFT_OUT)
+        covered = np.zeros(len(whole))
+        for layer in layers:
+            if layer.has_span.any():
+                np.maximum(ends, layer.ends, out=ends, where=layer.has_span)
+                with_layer = np.minimum(self._exposed(ends), whole)
+                visible[layer.name] += with_layer - covered
+                covered = with_layer
+        return visible
+
+    def _exposed(self, ends: Array) -> Array:
+        """As `Axis.covered`, but a kernel that communicates counts only while no other runs."""
+        axis = self._axis
+        communicates = self._is_kernel_communication
+        if not communicates.any():
+            return axis.covered(ends)
+        with_kernels = np.where(axis.part == Part.KERNEL, axis.end, ends)
+        kernels_and_the_rest = np.where(communicates, LEFT_OUT, with_kernels)
+        communication_alone = axis.covered(with_kernels) - axis.covered(kernels_and_the_rest)
+        the_rest = axis.covered(np.where(communicates, LEFT_OUT, ends))
+        return np.asarray(the_rest + communication_alone)
+
+    def _overlapped(self, is_beside: Array, blocks_pause: Array, blocked: Array) -> Array:
+        """For each cell, the time in which it communicates and is not blocked by that."""
+        axis = self._axis
+        may_overlap = is_beside | self._is_kernel_communication
+        if not may_overlap.any():
+            return np.zeros(len(blocked))
+        communicating = axis.covered(axis.ends_of(self._is_communication))
+        overlapped = communicating - blocked - axis.covered(axis.ends_of(blocks_pause))
+        return np.asarray(overlapped.clip(0, axis.covered(axis.ends_of(may_overlap))))
+
+
+def _without_background_pauses(cells: Cells, spans: Array) -> Array:
+    """Leaves out other threads' checkpoints and evaluations, beside which training goes on."""
+    pauses = np.flatnonzero((spans["part"] == Part.CHECKPOINT) | (spans["part"] == Part.EVALUATION))
+    is_background = spans["tid"][pauses] != cells.tid[cells.index_of(spans[pauses])]
+    return np.delete(spans, pauses[is_background]) if is_background.any() else spans
 
 
 def _inferred_optimizer_spans(spans: Array) -> Array:
@@ -51,141 +220,25 @@ def _inferred_optimizer_spans(spans: Array) -> Array:
     return updates
 
 
-class _Layer(NamedTuple):
-    part: str
-    has_span: Array
-    ends: Array  # up to which each span counts
+def _evaluation_fillers(cells: Cells, spans: Array) -> Array:
+    """A span over each gap between steps that has an evaluation, whose passes are only a part."""
+    passes = spans.compress(spans["part"] == Part.EVALUATION)
+    cell = cells.index_of(passes)
+    in_gap = np.flatnonzero((cell >= 0) & (passes["end"] <= cells.start[cell]))
+    filled, firsts = np.unique(cell[in_gap], return_index=True)
+    fillers = passes[in_gap[firsts]]
+    fillers["start"] = cells.gap_start[filled]
+    fillers["end"] = cells.start[filled]
+    fillers["traits"] |= Trait.FILLER
+    return fillers
 
 
-class _Axis:
-    """All cells laid end to end on one time axis, so that one pass over arrays serves them all.
-
-    Its arrays have an item for each span, in the order of their starts on that axis.
-    """
-
-    def __init__(self, cells: Cells, spans: Array, cell: Array) -> None:
-        origins = cells.gap_start[cell]
-        start = np.maximum(spans["start"] - origins, 0).astype(np.float64)
-        end = np.maximum(spans["end"] - origins, 0).astype(np.float64)
-        cell_lengths = np.zeros(cells.count)
-        np.maximum.at(cell_lengths, cell, end + 1)
-        offsets = (np.cumsum(cell_lengths) - cell_lengths)[cell]
-        start += offsets
-        end += offsets
-
-        order = np.argsort(start, kind="stable")
-        self._cells = cells
-        self._spans = spans.take(order)
-        self._cell = cell[order]
-        self._start = start[order]
-        self._end = end[order]
-        self._part = self._spans["part"].copy()  # A contiguous copy is faster to compare.
-        self._traits = self._spans["traits"].copy()
-        self._is_on_device = self._traits & Trait.ON_DEVICE > 0
-        self._is_communication = self._part >= Part.COLLECTIVE
-
-    def divide(self) -> dict[str, Array]:
-        """For "step", "pause" and each part of a step, its nanoseconds in each cell."""
-        is_compute = self._find_compute()
-        is_phase = is_compute | (self._part == Part.DATA)
-        phase_ends = np.maximum.accumulate(np.where(is_phase, self._end, _LEFT_OUT))
-        on_host = self._is_communication & ~self._is_on_device
-        on_device = self._is_communication & self._is_on_device
-        inside_phase = on_host & (self._start < phase_ends)
-        is_overlapped = self._find_early_buckets(inside_phase, phase_ends)
-
-        top_to_bottom = [
-            _Layer("pause", self._part == Part.PAUSE, self._end),
-            _Layer("gc", self._part == Part.GC, self._end),
-            _Layer("blocked", on_device, self._end),
-            _Layer("blocked", inside_phase & ~is_overlapped, np.minimum(self._end, phase_ends)),
-            *(
-                _Layer(name, is_compute & (self._part == part), self._end)
-                for name, part in _COMPUTE.items()
-            ),
-            _Layer("data", self._part == Part.DATA, self._end),
-            _Layer("blocked", on_host, self._end),
-        ]
-        whole = self._covered(np.where(self._part == Part.STEP, self._end, _LEFT_OUT))
-        ns, covered = self._visible_time(top_to_bottom, whole, on_device)
-
-        blocked = ns.pop("blocked")
-        transfer = self._transfer(self._is_communication & ~is_overlapped)
-        ns["transfer"] = np.minimum(transfer, blocked)
-        ns["wait"] = blocked - ns["transfer"]
-        ns["other"] = whole - covered
-        ns["step"] = whole - ns["pause"]
-        return ns
-
-    def _find_compute(self) -> Array:
-        """The spans that compute. In a cell whose device is timed, the host's only launch."""
-        is_compute = np.isin(self._part, list(_COMPUTE.values()))
-        has_timed_device = self._sum_by_cell(is_compute & self._is_on_device, 1) > 0
-        return np.asarray(is_compute & (self._is_on_device == has_timed_device[self._cell]))
-
-    def _find_early_buckets(self, inside_phase: Array, phase_ends: Array) -> Array:
-        """The reductions beside a backward pass but the last, which is all that it waits for."""
-        is_asynchronous = self._traits & Trait.RANGE > 0
-        is_asynchronous |= self._spans["tid"] != self._cells.tid[self._cell]
-        is_reduction = self._traits & Trait.REDUCES > 0
-        buckets = np.flatnonzero(inside_phase & is_asynchronous & is_reduction)
-        buckets = buckets[np.lexsort((self._spans["group"][buckets], phase_ends[buckets]))]
-
-        next_is_in_same_phase = np.diff(phase_ends[buckets]) == 0
-        next_is_in_same_group = np.diff(self._spans["group"][buckets]) == 0
-        is_early = np.zeros(len(inside_phase), bool)
-        is_early[buckets[:-1][next_is_in_same_phase & next_is_in_same_group]] = True
-        return is_early
-
-    def _visible_time(
-        self, layers: list[_Layer], whole: Array, on_device: Array
-    ) -> tuple[dict[str, Array], Array]:
-        """By part, the time that no higher layer covers; and the time that any layer covers."""
-        visible = {layer.part: np.zeros(self._cells.count) for layer in layers}
-        ends = np.full(len(self._part), _LEFT_OUT)
-        covered = np.zeros(self._cells.count)
-        for layer in layers:
-            if layer.has_span.any():
-                ends[layer.has_span] = layer.ends[layer.has_span]
-                with_layer = np.minimum(self._exposed(ends, on_device), whole)
-                visible[layer.part] += with_layer - covered
-                covered = with_layer
-        return visible, covered
-
-    def _exposed(self, ends: Array, on_device: Array) -> Array:
-        """As `_covered`, but communication `on_device` counts only while no other kernel runs."""
-        if not on_device.any():
-            return self._covered(ends)
-        is_kernel = self._part == Part.KERNEL
-        if not is_kernel.any():
-            return self._covered(ends)
-        with_kernels = np.where(is_kernel, self._end, ends)
-        kernels_and_the_rest = np.where(on_device, _LEFT_OUT, with_kernels)
-        communication_alone = self._covered(with_kernels) - self._covered(kernels_and_the_rest)
-        the_rest = self._covered(np.where(on_device, _LEFT_OUT, ends))
-        return np.asarray(the_rest + communication_alone)
-
-    def _transfer(self, is_blocking: Array) -> Array:
-        """For each cell, the sum of its collectives' shortest durations on any rank.
-
-        A collective ends on all its ranks at once, so the last rank to come has not waited.
-        """
-        can_be_matched = (self._part == Part.COLLECTIVE) | (self._spans["seq"] >= 0)
-        is_counted = is_blocking & can_be_matched & (self._spans["group"] >= 0)
-        spans = self._spans.compress(is_counted)
-        collective = match_collectives(spans)
-        shortest = np.full(len(spans), np.inf)
-        np.minimum.at(shortest, collective, (spans["end"] - spans["start"]).astype(np.float64))
-        return self._sum_by_cell(is_counted, shortest[collective])
-
-    def _covered(self, ends: Array) -> Array:
-        """For each cell, the length of the union of its spans, if they ended at `ends`."""
-        counted = np.flatnonzero(ends >= 0)
-        reach = np.maximum.accumulate(ends[counted])
-        reach_before = np.r_[-1, reach[:-1]]
-        added = np.maximum(reach - np.maximum(self._start[counted], reach_before), 0)
-        return np.bincount(self._cell[counted], added, self._cells.count)
-
-    def _sum_by_cell(self, is_chosen: Array, values: Array | float) -> Array:
-        weights = np.broadcast_to(values, int(is_chosen.sum()))
-        return np.bincount(self._cell[is_chosen], weights, self._cells.count)
+def _rollout_fillers(cells: Cells, spans: Array) -> Array:
+    """A span from each cell's first generating pass to its last, between which it samples."""
+    passes = spans.compress(spans["part"] == Part.ROLLOUT)
+    _, firsts, filler = np.unique(cells.index_of(passes), return_index=True, return_inverse=True)
+    fillers = passes[firsts]
+    np.minimum.at(fillers["start"], filler, passes["start"])
+    np.maximum.at(fillers["end"], filler, passes["end"])
+    fillers["traits"] |= Trait.FILLER
+    return fillers

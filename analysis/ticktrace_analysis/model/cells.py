@@ -18,7 +18,7 @@ class LastStep(NamedTuple):
     end_ns: int
 
 
-_NO_LAST_STEP = LastStep(-2, 0)  # No step follows this one.
+NO_LAST_STEP = LastStep(-2, 0)  # No step follows this one.
 
 
 class Cells:
@@ -61,6 +61,10 @@ class Cells:
         is_known = (self.ranks[rank] == spans["rank"]) & (self.steps[step] == spans["step"])
         return np.where(is_known, rank * len(self.steps) + step, -1)
 
+    def by_step_and_rank(self, values: Array) -> Array:
+        """A value for each cell, with a row for each step. It is NaN where a rank lacks a step."""
+        return np.where(self.is_filled, values, np.nan).reshape(len(self.ranks), -1).T
+
     def last_steps(self) -> dict[int, LastStep]:
         """By rank, its newest step here."""
         is_last = np.diff(self.rank_of(self.filled), append=-1) != 0
@@ -76,13 +80,7 @@ class Cells:
         cell, is_later = self._next_cell(stepless)
         is_inside = ~is_later & (stepless["start"] >= self.gap_start[cell])
         adopted = stepless[is_inside]
-        cell = cell[is_inside]
-        adopted["step"] = self.step_of(cell)
-
-        # What lies between an evaluation's passes is a part of it.
-        fills_gap = (adopted["part"] == Part.PAUSE) & (adopted["end"] <= self.start[cell])
-        adopted["start"][fills_gap] = self.gap_start[cell[fills_gap]]
-        adopted["end"][fills_gap] = self.start[cell[fills_gap]]
+        adopted["step"] = self.step_of(cell[is_inside])
         return adopted, stepless[is_later]
 
     def gaps(self, dtype: np.dtype[np.void]) -> Array:
@@ -104,7 +102,7 @@ class Cells:
         previous_end = np.roll(self.end[filled], 1)
         firsts = np.flatnonzero(np.diff(ranks, prepend=-1))
         for first, rank in zip(firsts.tolist(), ranks[firsts].tolist(), strict=True):
-            previous_step[first], previous_end[first] = last_steps.get(rank, _NO_LAST_STEP)
+            previous_step[first], previous_end[first] = last_steps.get(rank, NO_LAST_STEP)
 
         follows = (previous_step == steps - 1) & (previous_end < self.start[filled])
         gap_start = self.start.copy()

@@ -15,11 +15,12 @@ from ticktrace_analysis.model import spans
 from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN, dictionary_codes, equals, numbers
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_schemas.rows import Array, EventFlag, positions_by_key
+from ticktrace_schemas.rows import Array, EventFlag, concat_rows, positions_by_key
 
 _SEGMENT_NS = 60e9
 _MIN_COLLECTIVES_IN_SEGMENT = 30
 _MIN_COLLECTIVES_FOR_DRIFT = 6
+_MIN_BLOCKED_NS = 50_000  # A shorter wait has found its collective complete.
 _MAX_DRIFT = 1e-3  # between two clocks, each of which NTP slews by at most 500 ppm
 
 
@@ -103,7 +104,31 @@ def _synchronising_collectives(rows: pa.Table) -> tuple[Array, Array]:
     synchronises = (every["part"] == Part.COLLECTIVE) & (every["traits"] & Trait.SYNCHRONISES > 0)
     can_be_matched = (every["group"] >= 0) & ((every["seq"] >= 0) | (every["step"] >= 0))
     is_useful = synchronises & can_be_matched
-    return every[is_useful], span_rows[is_useful]
+    is_wait = every["traits"] & Trait.WAIT > 0
+    collectives = every[is_useful & ~is_wait]
+    is_timely = _is_end_timely(collectives, every[is_useful & is_wait])
+    return collectives[is_timely], span_rows[is_useful & ~is_wait][is_timely]
+
+
+def _is_end_timely(collectives: Array, waits: Array) -> Array:
+    """Whether each is one whose end was seen when it came, on all its ranks.
+
+    An asynchronous one may be seen to end only when it is waited for, however late that is. So it
+    counts if each rank was blocked on it for a while. The bounds hold for late ends too, so all
+    count if a rank would be left with none.
+    """
+    is_async = collectives["traits"] & Trait.ASYNC > 0
+    if not is_async.any():
+        return ~is_async
+    both = concat_rows([collectives, waits])
+    ids = spans.match_collectives(both)
+    of_rank = spans.number_distinct(ids, both["rank"])
+    count = len(collectives)
+    blocked_ns = np.bincount(of_rank[count:], waits["end"] - waits["start"], len(both))
+    is_late = is_async & (blocked_ns[of_rank[:count]] < _MIN_BLOCKED_NS)
+    is_timely = ~np.isin(ids[:count], ids[:count][is_late])
+    has_every_rank = np.isin(collectives["rank"], collectives["rank"][is_timely]).all()
+    return is_timely if has_every_rank else np.ones(count, bool)
 
 
 def _aligned(ns: Array, rows: pa.Table, prefix: str, clocks: dict[str, Clock]) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median
-from ticktrace_analysis.model.episodes import Episode, Pattern
+from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE, Episode
 from ticktrace_analysis.model.evidence.input_queues import EMPTY_CRITICAL_SHARE, InputQueues
 from ticktrace_analysis.model.lateness import LateRanks
 from ticktrace_analysis.model.step_times import StepTimes
@@ -38,7 +38,7 @@ def is_last_of_the_starved(
 
 
 def measure_data_wait(
-    times: StepTimes, peers: list[Array], last_of_the_starved: list[LateRanks], is_short_run: bool
+    times: StepTimes, peers: list[Array], last_of_the_starved: list[LateRanks], is_complete: bool
 ) -> SharedDataWait:
     """Takes each stage's median, since one late rank is a straggler; and of those the longest.
 
@@ -50,11 +50,23 @@ def measure_data_wait(
     for late in last_of_the_starved:
         steps = late.episode.steps
         lost_ns[steps] = np.fmax(lost_ns[steps], data_ns[steps, late.latest])
-    episode = episodes.find(lost_ns, times.step_ns, is_short_run)
+    episode = find_data_episode(lost_ns, times.step_ns, is_complete)
     if not episode:
         return SharedDataWait(lost_ns, None, [])
-    if episode.pattern == Pattern.SHORT_RUN and len(episode.steps) < len(times) / 2:
-        return SharedDataWait(lost_ns, None, [])  # as when a loader starts its workers
     by_rank = mean(data_ns[episode.affected], axis=0)
     ranks = np.flatnonzero(by_rank >= usual_ns[episode.affected].mean() / 2)
     return SharedDataWait(lost_ns, episode, ranks.tolist())
+
+
+def find_data_episode(lost_ns: Array, step_ns: Array, is_complete: bool) -> Episode | None:
+    """The wait in any pattern, or else in none. A loader's start in the first step is not one."""
+    is_stall = episodes.lost_shares(lost_ns, step_ns) >= WARNING_SHARE
+    if len(lost_ns) > 1 and not is_stall[1:].any():
+        return None
+    is_short_run = is_complete and len(lost_ns) < MIN_STEPS
+    episode = episodes.find(lost_ns, step_ns, is_short_run)
+    if episode and (len(lost_ns) == 1 or episode.steps[-1] > 0):
+        return episode
+    stalls_ns = np.where(is_stall, lost_ns, 0)
+    stalls_ns[0] = 0
+    return episodes.find_overall(stalls_ns, step_ns, is_complete)

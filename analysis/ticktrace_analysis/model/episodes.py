@@ -27,6 +27,7 @@ class Pattern(StrEnum):
     STEADY = "steady"
     RECURRING = "recurring"
     SHORT_RUN = "capture"
+    OVERALL = "overall"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,31 @@ def find_steady(lost_ns: Array, step_ns: Array) -> Episode | None:
     steps = _trim_noise(lost_ns, steps, holds)
     share = float(np.median(shares[steps]))
     return _episode(lost_ns, step_ns, steps, share, holds, Pattern.STEADY)
+
+
+def find_overall(lost_ns: Array, step_ns: Array, is_complete: bool) -> Episode | None:
+    """The steps that lose any time, if that is `WARNING_SHARE` of all, however it is spread.
+
+    A job that goes on is judged by whole periods from one loss to the next, so that its share does
+    not leap with each loss and sink until the next.
+    """
+    losses = np.flatnonzero(lost_ns > 0)
+    if not len(losses) or lost_ns.sum() < _MIN_LOST_IN_SHORT_RUN_NS:
+        return None
+    longest_gap = int(np.diff(losses, prepend=-1).max())
+    holds = len(lost_ns) - losses[-1] <= max(2 * longest_gap, _MAX_STEPS_SINCE)
+    stretches = [slice(None)]
+    if not is_complete:
+        if len(losses) < 2 or len(lost_ns) < MIN_STEPS:
+            return None
+        if holds:
+            stop = losses[-1] + 1
+            stretches = [slice(0, stop), slice(losses[0] + 1, stop)]
+    share = min(float(lost_ns[each].sum() / step_ns[each].sum()) for each in stretches)
+    if share < WARNING_SHARE:
+        return None
+    steps = np.arange(losses[0], losses[-1] + 1)
+    return Episode(steps, losses, min(share, 1), float(lost_ns.sum()), bool(holds), Pattern.OVERALL)
 
 
 def _long_stretches(shares: Array, within: range) -> list[range]:

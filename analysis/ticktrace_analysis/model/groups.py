@@ -1,31 +1,33 @@
-"""The groups that ranks communicate in, and which ranks that makes peers."""
+"""The groups that ranks communicate in."""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_analysis.model.arrays import dictionary_codes, max_by_key
+from ticktrace_analysis.model.group_roles import GroupRole, GroupUse, role_in_name
 from ticktrace_analysis.model.parts import Part
 from ticktrace_schemas.rows import Array, positions_by_key
 
 _MAX_GROUPS = 100_000
-_MIN_TRAFFIC = 0.01  # of a rank's busiest group: less is a loss or a norm, which all ranks share
-_ACROSS_STAGES = re.compile(r"(?<![a-z])pp(?![a-z])|pipe|embed", re.IGNORECASE)
+_DIRECTION = re.compile(r" \d+>\d+$")  # Messages have a group for each sender and receiver.
 
 # A collective's arguments, as ticktrace and as PyTorch's profiler name them.
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NAME = rf'"(?:group|Process Group Name)":\s*(?P<value>{_STRING}|[^,}}]*)'
 _MEMBERS = rf'"(?:ranks|Process Group Ranks)":\s*(?P<value>\[[^\]]*\]|null|{_STRING})'
+_MESH_DIM = r'"mesh_dim":\s*"(?P<value>[^"]*)"'
 _SEQ = r'"seq":\s*(?P<value>\d{1,18})'
 _BYTES = r'"bytes":\s*(?P<value>\d{1,18})'
 
 
-@dataclass
+@dataclass(eq=False)
 class CommunicationGroup:
     """Ranks that take part in collectives together, and how much they have used the group."""
 
@@ -35,6 +37,18 @@ class CommunicationGroup:
     is_point_to_point: bool = False
     steps: int = 0  # that it was used in
     bytes_per_rank: float = 0
+    mesh_dim: str = ""  # its name in a device mesh
+    use: GroupUse = field(default_factory=GroupUse)
+
+    @cached_property
+    def base_name(self) -> str:
+        """Its name; or for the messages from one rank to another, that of the group they are in."""
+        return _DIRECTION.sub("", self.name)
+
+    @property
+    def named_role(self) -> GroupRole | None:
+        """The role that the device mesh or its name gives it."""
+        return role_in_name(self.mesh_dim) or role_in_name(self.name)
 
 
 class CommunicationGroups:
@@ -49,15 +63,19 @@ class CommunicationGroups:
         rows, texts = dictionary_codes(args)
         name_codes, names = dictionary_codes(_extract(texts, _NAME, ""))
         member_codes, members = dictionary_codes(_extract(texts, _MEMBERS, ""))
-        pairs = np.stack([name_codes, member_codes])
-        distinct, pair_index = np.unique(pairs, axis=1, return_inverse=True)
-        distinct_names = names.take(distinct[0]).to_pylist()
-        distinct_members = members.take(distinct[1]).to_pylist()
+        pairs = name_codes.astype(np.int64) * len(members) + member_codes
+        _, firsts, pair_index = np.unique(pairs, return_index=True, return_inverse=True)
+        distinct_names = names.take(name_codes[firsts]).to_pylist()
+        distinct_members = members.take(member_codes[firsts]).to_pylist()
         ids = np.array(list(map(self._id_of, distinct_names, distinct_members)), np.int32)
+        mesh_dims = _extract(texts.take(firsts), _MESH_DIM, "").to_pylist()
+        for group_id, mesh_dim in zip(ids.tolist(), mesh_dims, strict=True):
+            if mesh_dim and group_id >= 0:
+                self.all[group_id].mesh_dim = mesh_dim
 
         seqs = np.asarray(_extract(texts, _SEQ, "-1").cast(pa.int64()))
         sizes = np.asarray(_extract(texts, _BYTES, "-1").cast(pa.int64()))
-        return ids[pair_index.ravel()][rows], seqs[rows], sizes[rows]
+        return ids[pair_index][rows], seqs[rows], sizes[rows]
 
     def of_open_span(self, rank: int, args: str) -> tuple[int, int]:
         """The group id and the sequence number of a collective that a rank has open, or -1."""
@@ -83,28 +101,7 @@ class CommunicationGroups:
             group.steps += len(np.unique(of_group["step"]))
             group.bytes_per_rank += np.maximum(of_group["bytes"], 0).sum() / ranks
             group.is_point_to_point |= bool((of_group["part"] == Part.MESSAGE).all())
-
-    def peers(self, ranks: Array) -> list[Array]:
-        """The sets that do the same work, as indexes into `ranks`: all, or each stage."""
-        max_steps = max((group.steps for group in self.all), default=0)
-        regular = [group for group in self.all if group.steps and group.steps >= max_steps / 4]
-        max_bytes: dict[int, float] = {}  # by rank: those of its busiest group
-        for group in regular:
-            for rank in group.finished:
-                max_bytes[rank] = max(group.bytes_per_rank, max_bytes.get(rank, 0))
-
-        within_stage = [group for group in regular if _is_within_stage(group, max_bytes)]
-        if not any(max_bytes.values()):  # Without sizes, the whole world is taken for a loss's.
-            smaller = [group for group in within_stage if len(group.finished) < len(max_bytes)]
-            within_stage = smaller or within_stage
-
-        # Each rank that communicates begins as a set of its own, and each group merges sets.
-        set_ids = np.where(np.isin(ranks, list(max_bytes)), np.arange(len(ranks)), -1)
-        for group in within_stage:
-            merged = set_ids[np.isin(ranks, list(group.finished))]
-            if len(merged):
-                set_ids[np.isin(set_ids, merged)] = merged.min()
-        return list(positions_by_key(set_ids).values())
+            group.use.add(of_group)
 
     def _by_group(self, spans: Array) -> Iterator[tuple[CommunicationGroup, Array]]:
         for group_id, indexes in positions_by_key(spans["group"]).items():
@@ -116,12 +113,6 @@ class CommunicationGroups:
             self._ids[name, members] = len(self.all)
             self.all.append(CommunicationGroup(_unquoted(name), members))
         return self._ids.get((name, members), -1)
-
-
-def _is_within_stage(group: CommunicationGroup, max_bytes: dict[int, float]) -> bool:
-    if group.is_point_to_point or _ACROSS_STAGES.search(group.name):
-        return False
-    return group.bytes_per_rank >= _MIN_TRAFFIC * min(max_bytes[rank] for rank in group.finished)
 
 
 def _extract(texts: pa.Array, pattern: str, default: str) -> pa.Array:

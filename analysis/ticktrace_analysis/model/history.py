@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.model import spans
-from ticktrace_analysis.model.accounting import divide_steps, to_step_times
+from ticktrace_analysis.model.accounting import Accounting
 from ticktrace_analysis.model.arrays import equals, map_texts, max_by_key, numbers
 from ticktrace_analysis.model.cells import Cells, LastStep
 from ticktrace_analysis.model.evidence import Evidence
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait, classify
+from ticktrace_analysis.model.pauses import Pauses
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, concat_rows
@@ -42,7 +43,7 @@ def steps_that_fit(ranks: int, max_steps: int) -> int:
 
 
 class History:
-    """Each rank's last steps, the median rank's for longer, and the evidence beside them.
+    """Each rank's last steps, the typical rank's for longer, and the evidence beside them.
 
     Spans wait until their step is *settled*: complete on all ranks, and divided among its parts.
     Times are on each rank's own clock, and steps are known by their places in `order`.
@@ -66,7 +67,8 @@ class History:
         self.order = StepOrder(has_gaps)
         self.groups = CommunicationGroups()
         self.evidence = Evidence(max_steps, self.order, self.errors)
-        self.trend = StepTimes.join([])  # of the median rank
+        self.trend = StepTimes.join([])  # of the typical rank
+        self.pauses = Pauses()
         self.uses_device = False
         self.has_communication = False
         self.seen_from_start: set[int] = set()  # the ranks whose first event has been added
@@ -231,19 +233,20 @@ class History:
         cells = Cells(step_spans, self._last_settled)
         self._last_settled |= cells.last_steps()
         adopted, later = cells.adopt(stepless)
-        due = concat_rows([due, adopted])
-        self.groups.note_use(due.compress(due["part"] >= Part.COLLECTIVE))
+        accounting = Accounting(cells, concat_rows([due, adopted]))
+        self.groups.note_use(accounting.communication())
 
-        ns_by_part = divide_steps(cells, due)
+        ns_by_part = accounting.divide()
         if self._on_steps:
             self._on_steps(cells, ns_by_part)
-        block = to_step_times(cells, ns_by_part)
+        block = StepTimes.of(cells, ns_by_part, self.pauses.step_ns_without(cells, ns_by_part))
+        self.pauses.note_ranks(block)
         self._keep(replace(block, numbers=self.order.numbers(block.steps)))
         return later
 
     def _keep(self, block: StepTimes) -> None:
         """Adds newly settled steps, and lets go of the oldest."""
-        trend = StepTimes.join([self.trend, block.median_rank()])
+        trend = StepTimes.join([self.trend, block.typical_rank()])
         self.trend = trend.during(slice(-max(_TREND_STEPS, self._max_steps), None))
 
         self._blocks.append(block)

@@ -13,9 +13,11 @@ from ticktrace_analysis.model.data_wait import (
 )
 from ticktrace_analysis.model.episodes import MIN_STEPS
 from ticktrace_analysis.model.evidence.input_queues import InputQueues
+from ticktrace_analysis.model.evidence.roles import RoleProcess, Roles
 from ticktrace_analysis.model.evidence.source import SomeSource
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.lateness import Lateness, LateRanks
+from ticktrace_analysis.model.layout import Layout
 from ticktrace_analysis.model.pace import PaceChange, find_pace_change
 from ticktrace_analysis.model.rank_state import RankState
 from ticktrace_analysis.model.step_times import StepTimes
@@ -79,6 +81,11 @@ class JobModel:
         """Whether its trainers are a guess. A lone one without collectives is beyond doubt."""
         return self.attempt.is_guess and (len(self.trainers) > 1 or self.history.has_communication)
 
+    @cached_property
+    def role_processes(self) -> list[RoleProcess]:
+        """The processes that work for its trainers, by role and index."""
+        return self.evidence(Roles).processes(self.attempt.streams)
+
     # Where its ranks stand now.
 
     @property
@@ -116,20 +123,30 @@ class JobModel:
 
     @cached_property
     def trend(self) -> StepTimes:
-        """The steps of the median rank, which go further back than `times` in a running job."""
+        """The steps of the typical rank, which go further back than `times` in a running job."""
         return self._without_first_step(self.history.trend)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has been read from the first of its chosen steps, and will get no more."""
+        has_its_end = self.is_excerpt or self.attempt.state != "running"
+        has_its_start = not self.is_live or bool(self.history.seen_from_start)
+        return has_its_end and has_its_start
 
     @cached_property
     def is_short_run(self) -> bool:
         """Whether it has too few steps for a fault to last, and will get no more."""
-        is_complete = self.is_excerpt or self.attempt.state != "running"
-        has_its_start = not self.is_live or bool(self.history.seen_from_start)
-        return is_complete and has_its_start and len(self.times) < MIN_STEPS
+        return self.is_complete and len(self.times) < MIN_STEPS
+
+    @cached_property
+    def layout(self) -> Layout:
+        """How it is parallel."""
+        return Layout(self.history.groups.all)
 
     @cached_property
     def peers(self) -> list[Array]:
         """The sets of ranks that do the same work, as columns of `times`: all, or each stage."""
-        return self.history.groups.peers(self.times.ranks)
+        return self.layout.peers(self.times.ranks)
 
     # Where its time is lost. All but the last two need at least one step.
 
@@ -147,7 +164,7 @@ class JobModel:
     def data_wait(self) -> SharedDataWait:
         """The wait for data that most ranks have in common."""
         served_last = list(filter(self._is_last_of_the_starved, self._all_late_ranks))
-        return measure_data_wait(self.times, self.peers, served_last, self.is_short_run)
+        return measure_data_wait(self.times, self.peers, served_last, self.is_complete)
 
     @cached_property
     def unevenness(self) -> Unevenness | None:

@@ -15,7 +15,7 @@ import numpy as np
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median, noise, quantile
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, MIN_STEPS, WARNING_SHARE, Episode
-from ticktrace_analysis.model.step_times import WORK, StepTimes
+from ticktrace_analysis.model.step_times import PAUSES, WORK, StepTimes
 from ticktrace_schemas.rows import Array
 
 _OWN_PARTS = (*WORK, "other")
@@ -52,11 +52,13 @@ class Lateness:
         self.late_ns = self._beyond_peers(self._own_ns)
 
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
-        is_untraced = ~(times.total(("wait", "transfer")) > 0).any(axis=0)
+        is_untraced = ~(times.total(("wait", "transfer")) > times["worker_wait"]).any(axis=0)
         if is_untraced.any():
             elapsed_ns = np.cumsum([times[phase] for phase in WORK], axis=0)
             max_lag_ns = np.max([self._beyond_peers(ns) for ns in elapsed_ns], axis=0)
-            self.late_ns[:, is_untraced] = np.maximum(max_lag_ns, self.late_ns)[:, is_untraced]
+            late_ns = np.maximum(max_lag_ns, self.late_ns)
+            late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times))
+            self.late_ns[:, is_untraced] = late_ns[:, is_untraced]
 
     @property
     def late_with_gc_ns(self) -> Array:
@@ -150,6 +152,13 @@ class Lateness:
         """For each rank, the upper median of its peers' waits."""
         wait_ns = self._times["wait"]
         return np.asarray(wait_ns + self._beyond_peers(-wait_ns))
+
+
+def _held_up_ns(times: StepTimes) -> Array:
+    """For how long each rank may wait for the pauses of others, of this step and the last."""
+    paused_ns = np.nan_to_num(times.total((*PAUSES, "worker_wait")))
+    beyond_own_ns = paused_ns.max(axis=1, keepdims=True) - paused_ns
+    return np.asarray(beyond_own_ns + np.pad(beyond_own_ns[:-1], ((1, 0), (0, 0))))
 
 
 def _simultaneous(by_rank: dict[int, Episode]) -> list[list[int]]:

@@ -7,7 +7,7 @@ import numpy as np
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import noise
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE, Episode
-from ticktrace_analysis.model.step_times import PARTS, StepTimes
+from ticktrace_analysis.model.step_times import TRAINING, StepTimes
 
 _BASELINE_STEPS = 200
 
@@ -25,7 +25,7 @@ class PaceChange(NamedTuple):
 
 
 def find_pace_change(trend: StepTimes) -> PaceChange | None:
-    """Looks for a lasting slowdown in the times of the job's median rank."""
+    """Looks for a lasting slowdown in the times of the job's typical rank."""
     # Steps of an evaluation are quicker, and no measure for those of training.
     with_backward = np.flatnonzero(trend["backward"].ravel() > 0)
     if 0 < len(with_backward) < len(trend):
@@ -46,9 +46,9 @@ def find_pace_change(trend: StepTimes) -> PaceChange | None:
     if _was_as_slow_in_first_pass(trend, step_after_ns):
         return None
 
-    parts_before_ns = {part: np.median(trend[part][before]) for part in PARTS}
-    parts_after_ns = {part: np.median(trend[part][episode.steps]) for part in PARTS}
-    part = max(PARTS, key=lambda part: float(parts_after_ns[part] - parts_before_ns[part]))
+    parts_before_ns = {part: np.median(trend[part][before]) for part in TRAINING}
+    parts_after_ns = {part: np.median(trend[part][episode.steps]) for part in TRAINING}
+    part = max(TRAINING, key=lambda part: float(parts_after_ns[part] - parts_before_ns[part]))
     return PaceChange(
         trend,
         episode,

@@ -1,19 +1,21 @@
 """Where a rank stands: what it has open, and for how long it has made no progress."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.parts import PHASES, Part, classify
+from ticktrace_analysis.model.parts import ASYNC_ARGUMENT, PHASES, Part, classify, is_pause
 from ticktrace_schemas.rows import EventFlag
 from ticktrace_schemas.status import STACK_SAMPLE, OpenSpan, StreamStatus
 
 SILENT_SECONDS = 30.0  # A rank without a heartbeat for so long is silent, whatever the others do.
 _MAX_SECONDS_BEHIND = 5.0  # Heartbeats come every second.
 _MAX_SET_UP_COLLECTIVES = 20
+_MAX_EXCUSED_NS = 1800 * 10**9  # for a pause or a first step
 
 
 class Position(NamedTuple):
@@ -36,9 +38,28 @@ class RankState:
         return self.stream.rank
 
     @cached_property
-    def collectives(self) -> list[OpenSpan]:
-        """The collectives and messages that it has open, oldest first."""
+    def entered(self) -> list[OpenSpan]:
+        """The collectives, messages and waits for them that it has open, oldest first."""
         return [span for part, span in self._spans if part >= Part.COLLECTIVE]
+
+    @cached_property
+    def collectives(self) -> list[OpenSpan]:
+        """Those of `entered` that may be what it waits for."""
+        on_thread = [span for span in self.entered if not span.flags & EventFlag.RANGE]
+        waits_on_thread = [span for span in on_thread if span.category == "wait"]
+        if waits_on_thread:
+            return waits_on_thread
+        if self._is_in(Part.DATA) or self.waits_for_worker:
+            return on_thread
+        # A device, and DDP at the end of a backward pass, may wait without a span that says so.
+        if self._history.uses_device or self._is_in(Part.BACKWARD):
+            return self.entered
+        return [span for span in self.entered if not re.search(ASYNC_ARGUMENT, span.args)]
+
+    @property
+    def waits_for_worker(self) -> bool:
+        """Whether it is blocked on a process that does not train."""
+        return self._is_in(Part.WORKER_WAIT)
 
     @property
     def innermost_span(self) -> OpenSpan | None:
@@ -94,11 +115,15 @@ class RankState:
         """A quick test, which is true whenever `idle_ns` is greater than this."""
         return self.stream.seen_ns - self._history.progress_ns.get(self.rank, 0) > ns
 
+    def is_stuck_for(self, ns: float) -> bool:
+        """Whether it has been idle for longer than this, and than anything excuses."""
+        return self.idle_ns > ns and (not self.is_excused or self.idle_ns > _MAX_EXCUSED_NS)
+
     @cached_property
     def is_excused(self) -> bool:
         """Whether it is in a pause or its first step, in which it may make no progress for long."""
         history = self._history
-        if any(part == Part.PAUSE for part, _ in self._spans):
+        if any(is_pause(part) for part, _ in self._spans):
             return True
         if self.rank in history.last_step:
             return False
@@ -138,6 +163,14 @@ class RankState:
     def stack(self) -> list[str]:
         """Its Python frames, innermost first, if the shipper could read them."""
         return self.stack_sample.get("stack") or []
+
+    def _is_in(self, wanted: int) -> bool:
+        """Whether the thread that trains has a span of this `Part` open."""
+        tids = {self.stream.pid, *(span.tid for part, span in self._spans if part == Part.STEP)}
+        return any(
+            part == wanted and span.tid in tids and span.category != "device"
+            for part, span in self._spans
+        )
 
     @cached_property
     def _spans(self) -> list[tuple[int, OpenSpan]]:

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from ticktrace_analysis.model.arrays import dictionary_codes, map_texts, numbers
 from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.parts import HCCL_PREFIX, Part, Trait, classify
+from ticktrace_analysis.model.parts import ASYNC_ARGUMENT, HCCL_PREFIX, Part, Trait, classify
 from ticktrace_schemas.rows import STEP_NS_ARGUMENT, Array, EventFlag
 
 SPAN = np.dtype(
@@ -21,13 +21,14 @@ SPAN = np.dtype(
         ("rank", "i4"),
         ("group", "i4"),  # a collective's group id, or -1
         ("part", "u1"),
-        ("traits", "u1"),
+        ("traits", "u2"),
     ]
 )
 # The columns of the store that `read` needs.
 COLUMNS = ["rank", "tid", "category", "name", "start_ns", "duration_ns", "step", "args", "flags"]
 
 _HCCL_GROUP = r"^hcom_[A-Za-z]+_+(\d+)_\d+_\d+$"  # as in hcom_allReduce__GROUP_INDEX_ITERATION
+_ALL_TO_ALL = r'"Collective name":\s*"all_?to_?all'  # as PyTorch's profiler has it
 _STEP_LENGTH = rf'"{STEP_NS_ARGUMENT}":(?P<ns>\d{{1,18}})[,}}]'
 
 
@@ -50,6 +51,7 @@ def read(rows: pa.Table, groups: CommunicationGroups) -> Array:
         spans["group"][collectives] = group_ids
         spans["seq"][collectives] = seqs
         spans["bytes"][collectives] = sizes
+        spans["traits"][collectives] = _with_argument_traits(spans["traits"][collectives], args)
     return spans
 
 
@@ -62,8 +64,24 @@ def _classify_rows(rows: pa.Table) -> Array:
     pairs, pair_index = np.unique(pair_codes, return_inverse=True)
     pair_categories = categories.take(pairs // base).to_pylist()
     pair_names = names.take(pairs % base).to_pylist()
-    meanings = np.array(list(map(classify, pair_categories, pair_names)), np.uint8)
+    meanings = np.array(list(map(classify, pair_categories, pair_names)), np.uint16)
     return np.asarray(meanings.reshape(-1, 2)[pair_index])
+
+
+def _with_argument_traits(traits: Array, args: pa.ChunkedArray) -> Array:
+    """The traits of collectives, with what their arguments add to their names."""
+    codes, texts = dictionary_codes(args)
+
+    def have(pattern: str) -> Array:
+        return np.asarray(np.asarray(pc.match_substring_regex(texts, pattern))[codes])
+
+    traits[have(ASYNC_ARGUMENT) & (traits & Trait.WAIT == 0)] |= Trait.ASYNC
+    # NCCL has one kernel for sends, receives and all-to-alls.
+    directions = Trait.SENDS | Trait.RECEIVES
+    is_send_recv = traits & directions == directions
+    if is_send_recv.any():
+        traits[is_send_recv & have(_ALL_TO_ALL)] ^= directions | Trait.ALL_TO_ALL
+    return traits
 
 
 def _with_hccl_groups(names: pa.ChunkedArray, args: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -95,11 +113,18 @@ def match_collectives(spans: Array) -> Array:
     One without a sequence number is known by its step, and its position among its group's there.
     """
     has_seq = spans["seq"] >= 0
+    if has_seq.all():
+        return number_distinct(spans["group"], spans["seq"])
     index = np.where(has_seq, spans["seq"], _positions_in_step(spans))
     step = np.where(has_seq, -2, spans["step"])  # -2 is no step, and not -1 either
-    order = np.lexsort((index, step, spans["group"]))
-    is_new = _differs_from_previous(index[order], step[order], spans["group"][order])
-    ids = np.zeros(len(spans), np.int64)
+    return number_distinct(spans["group"], step, index)
+
+
+def number_distinct(*columns: Array) -> Array:
+    """Numbers rows from 0, in order, so that those with equal values have the same number."""
+    order = np.lexsort(columns[::-1])
+    is_new = _differs_from_previous(*(column[order] for column in columns))
+    ids = np.zeros(len(order), np.int64)
     ids[order] = np.cumsum(is_new) - 1
     return ids
 

@@ -8,12 +8,16 @@ from typing import Self
 import numpy as np
 
 from ticktrace_analysis.model.arrays import median
+from ticktrace_analysis.model.cells import Cells
 from ticktrace_schemas.rows import Array
 
 COMPUTE = ("forward", "backward", "optimizer", "graph")
-WORK = ("data", *COMPUTE)
-PARTS = (*WORK, "gc", "other", "wait", "transfer")  # They add up to the step.
-_LAYERS = ("step", *PARTS, "pause")
+WORK = ("data", "rollout", *COMPUTE)
+TRAINING = (*WORK, "gc", "other", "wait", "transfer")
+PAUSES = ("checkpoint", "evaluation", "compile")
+PARTS = (*TRAINING, *PAUSES)  # They add up to the step.
+FIGURES = (*PARTS, "overlapped")  # what views show of a step
+_LAYERS = ("step", *FIGURES, "worker_wait")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,20 +25,31 @@ class StepTimes:
     """The times of some steps on some ranks.
 
     `times["forward"]` is an array of nanoseconds with a row for each step and a column for each
-    rank, and NaN where a rank lacks a step. The key is one of `PARTS`, "step" or "pause".
+    rank, and NaN where a rank lacks a step. The key is one of `PARTS`, or one of these:
+
+    - "step", the wall time, which is the sum of the parts;
+    - "overlapped", in which communication runs beside the other parts;
+    - "worker_wait", the share of "wait" that is for processes that do not train.
     """
 
     steps: Array  # each row's place, which only rises: see `step_order`
     numbers: Array  # each row's step number, as the job gave it
     starts_ns: Array  # each row's start, in Unix time
+    step_ns: Array  # each row's time without pauses, and without the waits for them
     ranks: Array  # each column's rank
     ns: Array  # by layer, step and rank
 
     @classmethod
-    def of(cls, steps: Array, starts_ns: Array, ranks: Array, ns: dict[str, Array]) -> Self:
-        """From an array for each key. The steps' numbers are their places."""
-        layers = np.array([ns[name] for name in _LAYERS], np.float32)
-        return cls(steps, steps, starts_ns, ranks, layers)
+    def of(cls, cells: Cells, ns: dict[str, Array], step_ns: Array) -> Self:
+        """From each key's nanoseconds in each cell. The steps' numbers are their places."""
+        shape = len(cells.ranks), len(cells.steps)
+        layers = np.empty((len(_LAYERS), *shape[::-1]), np.float32)
+        for layer, name in zip(layers, _LAYERS, strict=True):
+            layer[:] = cells.by_step_and_rank(ns[name])
+        # A step starts when its first rank's does.
+        first_rank = cells.is_filled.reshape(shape).argmax(axis=0)
+        starts_ns = cells.start.reshape(shape)[first_rank, np.arange(len(cells.steps))]
+        return cls(cells.steps, cells.steps, starts_ns, step_ns, cells.ranks, layers)
 
     @classmethod
     def join(cls, blocks: Sequence["StepTimes"]) -> Self:
@@ -43,15 +58,19 @@ class StepTimes:
         steps = np.concatenate([block.steps for block in blocks] + empty)
         numbers = np.concatenate([block.numbers for block in blocks] + empty)
         starts_ns = np.concatenate([block.starts_ns for block in blocks] + empty)
+        step_ns = np.concatenate([block.step_ns for block in blocks] + [np.zeros(0)])
         ranks = np.unique(np.concatenate([block.ranks for block in blocks] + empty))
-        ns = np.full((len(_LAYERS), len(steps), len(ranks)), np.nan, np.float32)
+        ns = np.empty((len(_LAYERS), len(steps), len(ranks)), np.float32)
         row = 0
         for block in blocks:
-            has_all_ranks = len(block.ranks) == len(ranks)
-            columns = slice(None) if has_all_ranks else np.searchsorted(ranks, block.ranks)
-            ns[:, row : row + len(block), columns] = block.ns
+            rows = ns[:, row : row + len(block)]
+            if len(block.ranks) == len(ranks):
+                rows[:] = block.ns
+            else:
+                rows[:] = np.nan
+                rows[:, :, np.searchsorted(ranks, block.ranks)] = block.ns
             row += len(block)
-        return cls(steps, numbers, starts_ns, ranks, ns)
+        return cls(steps, numbers, starts_ns, step_ns, ranks, ns)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -63,22 +82,29 @@ class StepTimes:
         """The sum of these parts, by step and rank."""
         return np.asarray(sum(self[part] for part in parts))
 
+    def longest(self, part: str) -> Array:
+        """By step, the longest time that any rank has in this part."""
+        return np.asarray(np.fmax.reduce(self[part], axis=1, initial=0), np.float64)
+
     def during(self, rows: slice | Array) -> "StepTimes":
         """The times of these rows alone."""
-        return StepTimes(
-            self.steps[rows], self.numbers[rows], self.starts_ns[rows], self.ranks, self.ns[:, rows]
-        )
+        by_row = self.steps[rows], self.numbers[rows], self.starts_ns[rows], self.step_ns[rows]
+        return StepTimes(*by_row, self.ranks, self.ns[:, rows])
 
-    def median_rank(self) -> "StepTimes":
-        """The times of a job with one rank, which is the median of them all."""
-        return replace(self, ranks=np.zeros(1, int), ns=median(self.ns)[:, :, None])
+    def typical_rank(self) -> "StepTimes":
+        """The times of a job with one rank: the median of them all, but the longest pauses."""
+        ns = np.zeros((len(_LAYERS), len(self), 1), np.float32)
+        for name in ("step", *self.used):
+            by_step = self.longest(name) if name in PAUSES else median(self[name])
+            ns[_LAYERS.index(name), :, 0] = by_step
+        return replace(self, ranks=np.zeros(1, int), ns=ns)
 
     @cached_property
-    def step_ns(self) -> Array:
-        """The job's time for each step: the median of its ranks'."""
+    def wall_ns(self) -> Array:
+        """The job's wall time for each step: the median of its ranks'."""
         return np.maximum(median(self["step"]), 1).astype(np.float64)
 
     @cached_property
     def used(self) -> list[str]:
-        """The parts that took any time, and "pause" if there was one."""
-        return [part for part in _LAYERS[1:] if (self[part] > 0).any()]
+        """Those of `FIGURES` that took any time."""
+        return [name for name in FIGURES if (self[name] > 0).any()]

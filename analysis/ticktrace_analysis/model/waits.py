@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ticktrace_analysis.model.groups import CommunicationGroup, CommunicationGroups
+from ticktrace_analysis.model.parts import WAIT_PREFIX
 from ticktrace_analysis.model.rank_state import RankState
+from ticktrace_schemas.status import OpenSpan
 
 _MAX_WORLD_SIZE = 1 << 20
 
@@ -32,15 +34,14 @@ def open_collectives(groups: CommunicationGroups, states: dict[int, RankState]) 
     for rank, state in states.items():
         if state.stream.has_ended:
             continue
-        for span in state.collectives:
+        for span in state.entered:
             group_id, seq = groups.of_open_span(rank, span.args)
             if group_id < 0 or seq < 0:
                 continue
-            wait = waits.setdefault(
-                (group_id, seq), Wait(span.name, groups.all[group_id].name, seq)
-            )
-            wait.waiting.add(rank)
             newest_open[group_id][rank] = max(seq, newest_open[group_id].get(rank, -1))
+            if span in state.collectives:
+                wait = Wait(collective_name(span), groups.all[group_id].name, seq)
+                waits.setdefault((group_id, seq), wait).waiting.add(rank)
 
     world_size = min(max(state.stream.world_size for state in states.values()), _MAX_WORLD_SIZE)
     world = {*states, *range(world_size)}
@@ -51,6 +52,11 @@ def open_collectives(groups: CommunicationGroups, states: dict[int, RankState]) 
             if newest_entered < seq:
                 wait.absent.add(rank)
     return sorted(waits.values(), key=lambda wait: (-len(wait.waiting), wait.seq))
+
+
+def collective_name(span: OpenSpan) -> str:
+    """The name of the collective that this span is, or waits for."""
+    return span.name.removeprefix(WAIT_PREFIX)
 
 
 def _members(group: CommunicationGroup, world: set[int]) -> set[int]:

@@ -9,12 +9,11 @@ def add_cost(candidate: Candidate) -> None:
     if not isinstance(candidate, LostTime):
         return
     episode = candidate.episode
-    step_ns = candidate.times.step_ns
     candidate.cost = Cost(
         lost_ns=episode.lost_ns,
         share_of_step=episode.share,
-        share_of_job=min(episode.lost_ns / float(step_ns.sum()), 1),
+        share_of_job=min(episode.lost_ns / float(candidate.times.wall_ns.sum()), 1),
         steps_affected=len(episode.affected),
-        step_ns=float(step_ns[episode.affected].mean()),
+        step_ns=float(candidate.step_ns[episode.affected].mean()),
     )
     candidate.severity = "critical" if episode.share >= CRITICAL_SHARE else "warning"

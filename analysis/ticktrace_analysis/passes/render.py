@@ -29,6 +29,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         ranks=candidate.ranks,
         hosts=candidate.hosts or job.hosts_of(candidate.ranks),
         culprits=job.with_hosts(candidate.ranks),
+        process=candidate.process,
         steps=candidate.steps,
         since_ns=candidate.since_ns,
         phase=candidate.phase,
@@ -97,6 +98,7 @@ def _without_blame(finding: RenderedFinding, candidate: Candidate) -> RenderedFi
         ranks=[],
         hosts=[],
         culprits=[],
+        process="",
         witnesses=[],
         phase=None,
         evidence={},
@@ -144,7 +146,8 @@ def _earlier_onset(job: JobModel, candidate: Candidate) -> Onset | None:
     """When an earlier look saw this fault begin, if that is before the steps that are kept."""
     if not isinstance(candidate, LostTime) or job.is_ambiguous:
         return None
-    onset = job.onsets.get((candidate.kind, candidate.phase, tuple(candidate.ranks)))
+    identity = candidate.kind, candidate.phase, tuple(candidate.ranks), candidate.process
+    onset = job.onsets.get(identity)
     return onset if onset and onset.since_ns < (candidate.since_ns or 0) else None
 
 

@@ -13,17 +13,21 @@ from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules.busy_pipeline import BusyPipeline
 from ticktrace_analysis.rules.cpu_saturation import BusyHosts, SaturatedSlowdown
+from ticktrace_analysis.rules.data_workers import SlowDataWorkers
 from ticktrace_analysis.rules.dead import Death, EarlyExit
 from ticktrace_analysis.rules.hang import Hang, HangOfAll
 from ticktrace_analysis.rules.hang_before_death import HangBeforeDeath
 from ticktrace_analysis.rules.input_starvation import DataWait, EmptyQueue
 from ticktrace_analysis.rules.late_heartbeats import LateHeartbeats
 from ticktrace_analysis.rules.past_hang import PastHang
+from ticktrace_analysis.rules.pause_overhead import PauseOverhead
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.rules.sequence_imbalance import SequenceImbalance
+from ticktrace_analysis.rules.slow_worker import SlowWorker
 from ticktrace_analysis.rules.slowdown import Slowdown
 from ticktrace_analysis.rules.straggler import Stalls, Straggler
 from ticktrace_analysis.rules.taking_turns import TakingTurns
+from ticktrace_analysis.rules.worker_hang import HangOnWorker
 
 _SomeCandidate = TypeVar("_SomeCandidate", bound=Candidate)
 _Types = type[_SomeCandidate] | tuple[type[_SomeCandidate], ...]
@@ -36,10 +40,13 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
     """The candidates that no other explains. One that is explained in part loses those ranks."""
     for step in (
         _first_cause_explains_the_stop,
+        _a_stuck_rank_explains_idle_workers,
         _a_stop_explains_silence,
         _a_slow_loader_explains_its_ranks_wait,
         _empty_queues_explain_uneven_steps,
         _unequal_work_explains_uneven_steps,
+        _a_slow_worker_explains_the_wait_for_data,
+        _a_past_hang_explains_its_one_stall,
         _lost_time_explains_a_past_hang,
         _lost_time_explains_a_slowdown,
         _loaders_explain_a_busy_cpu,
@@ -58,11 +65,18 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
 
 def _first_cause_explains_the_stop(candidates: list[Candidate]) -> list[Candidate]:
     """A hang ends in deaths by timeout, and a death leaves the other ranks hanging."""
-    hangs = _of_type(candidates, (Hang, HangOfAll))
+    hangs = _of_type(candidates, (Hang, HangOfAll, HangOnWorker))
     deaths = _of_type(candidates, (Death, EarlyExit))
     if _of_type(candidates, HangBeforeDeath):
         return _without(candidates, [*hangs, *deaths])
     return _without(candidates, hangs) if deaths else candidates
+
+
+def _a_stuck_rank_explains_idle_workers(candidates: list[Candidate]) -> list[Candidate]:
+    if not _of_type(candidates, Hang):
+        return candidates
+    hangs = _of_type(candidates, HangOnWorker)
+    return _without(candidates, [hang for hang in hangs if not hang.worker])
 
 
 def _a_stop_explains_silence(candidates: list[Candidate]) -> list[Candidate]:
@@ -92,6 +106,24 @@ def _unequal_work_explains_uneven_steps(candidates: list[Candidate]) -> list[Can
     if not _of_type(candidates, SequenceImbalance):
         return candidates
     return _without(candidates, _of_type(candidates, (Stalls, TakingTurns)))
+
+
+def _a_slow_worker_explains_the_wait_for_data(candidates: list[Candidate]) -> list[Candidate]:
+    """Half of the wait has to be due to it."""
+    lost_ns = max((each.episode.lost_ns for each in _of_type(candidates, SlowWorker)), default=0)
+    waits = _of_type(candidates, SlowDataWorkers)
+    return _without(candidates, [wait for wait in waits if lost_ns >= wait.episode.lost_ns / 2])
+
+
+def _a_past_hang_explains_its_one_stall(candidates: list[Candidate]) -> list[Candidate]:
+    """In a short run, the step of a hang is by itself enough lost time to report."""
+    hangs = _of_type(candidates, PastHang)
+    explained = [
+        stall
+        for stall in _of_type(candidates, Straggler)
+        if any((hang.steps, hang.ranks) == (stall.steps, stall.ranks) for hang in hangs)
+    ]
+    return _without(candidates, explained)
 
 
 def _lost_time_explains_a_past_hang(candidates: list[Candidate]) -> list[Candidate]:
@@ -143,9 +175,9 @@ def _a_busy_pipeline_is_evidence_for_others(candidates: list[Candidate]) -> list
 
 
 def _timing_causes(candidates: list[Candidate]) -> list[Candidate]:
-    """The candidates that say where time is lost, and not only that it is."""
+    """The candidates that say why steps are long. No rule counts a pause in a step's length."""
     causes = _of_type(candidates, (LostTime, EmptyQueue))
-    return [cause for cause in causes if not isinstance(cause, _SLOWDOWNS)]
+    return [cause for cause in causes if not isinstance(cause, (*_SLOWDOWNS, PauseOverhead))]
 
 
 def _began_long_before(earlier: Candidate, later: Candidate) -> bool:

@@ -43,7 +43,7 @@ def detect(job: JobModel) -> Iterator[Divergence]:
     usual, *minorities = probes.diverged
     # Replicas differ anyway once one of them has had a value that is not finite.
     step = usual[0].step
-    if any(run.first_step <= step <= run.last_step + 1 for run in probes.non_finite_runs()):
+    if any(run.first_step <= step <= run.last_step + 1 for run in probes.non_finite.runs()):
         return
     odd = [probe for minority in minorities for probe in minority]
     has_majority = len(usual) > len(odd)

@@ -8,11 +8,16 @@ from typing import Any
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.parts import PHASES
 from ticktrace_analysis.model.rank_state import RankState
-from ticktrace_analysis.model.waits import Wait, awaited_by, open_collectives, waiting_in
+from ticktrace_analysis.model.waits import (
+    Wait,
+    awaited_by,
+    collective_name,
+    open_collectives,
+    waiting_in,
+)
 from ticktrace_analysis.rules._stopped import Standstill
 from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, seconds, subject_and_verb, where
 
-_MAX_EXCUSED_NS = 1800 * 10**9  # for a checkpoint, an evaluation or a first step
 _MAX_GROUPS_COUNTED = 64
 
 # By the culprit's state.
@@ -117,9 +122,7 @@ def detect(job: JobModel) -> Iterator[Standstill]:
     finished = states.keys() - heard - silent
     idle = [states[rank] for rank in heard if states[rank].idle_ns > job.hang_limit_ns]
     stopped = {state.rank for state in idle if state.is_stopped}
-    stuck = {
-        state.rank for state in idle if not state.is_excused or state.idle_ns > _MAX_EXCUSED_NS
-    }
+    stuck = {state.rank for state in idle if state.is_stuck_for(job.hang_limit_ns)}
     if not (stuck or stopped):
         return
 
@@ -127,7 +130,8 @@ def detect(job: JobModel) -> Iterator[Standstill]:
     # A rank may wait for a message from one that the trace does not name.
     waiting_for_unknown = {rank for rank in stuck if states[rank].collectives} - waiting_in(waits)
     waiting_for_known = waiting_in(wait for wait in waits if wait.absent)
-    stuck_by_itself = stuck - waiting_for_unknown - waiting_for_known
+    waiting_for_workers = {rank for rank in stuck if states[rank].waits_for_worker}
+    stuck_by_itself = stuck - waiting_for_unknown - waiting_for_known - waiting_for_workers
     overdue = awaited_by(stuck, waits)
     suspects_in_order = [
         ("stopped", stopped),
@@ -153,6 +157,9 @@ def detect(job: JobModel) -> Iterator[Standstill]:
             yield _blame(job, left_behind, "stuck", waits)
         return
 
+    if waiting_for_workers:
+        return  # The others wait for these ranks, and these for a process that is no rank.
+
     everyone = [states[rank] for rank in sorted(stuck)]
     outliers = _outliers(job, everyone)
     if outliers:
@@ -169,7 +176,7 @@ def _outliers(job: JobModel, stuck: list[RankState]) -> set[int]:
     ((usual, count),) = Counter(locations.values()).most_common(1)
     if count > len(stuck) / 2:
         return {rank for rank, location in locations.items() if location != usual}
-    if len({state.collectives[0].name for state in stuck if state.collectives}) > 1:
+    if len({collective_name(state.collectives[0]) for state in stuck if state.collectives}) > 1:
         return set()
     progress = {state.rank: _progress(job, state) for state in stuck}
     min_progress = min(progress.values())
@@ -183,7 +190,7 @@ def _location(job: JobModel, state: RankState) -> Hashable:
         return state.step, state.position
     oldest = state.collectives[0]
     group, seq = job.history.groups.of_open_span(state.rank, oldest.args)
-    return oldest.name, group, seq
+    return collective_name(oldest), group, seq
 
 
 def _progress(job: JobModel, state: RankState) -> tuple[int, int, int]:

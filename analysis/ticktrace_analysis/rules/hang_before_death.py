@@ -41,7 +41,8 @@ def detect(job: JobModel) -> Iterator[HangBeforeDeath]:
         return
     idle = [state for state in gone if state.idle_ns > job.hang_limit_ns and not state.is_excused]
     stopped = [state for state in idle if state.is_stopped]
-    culprits = stopped or [state for state in idle if not state.collectives]
+    by_themselves = [state for state in idle if not (state.collectives or state.waits_for_worker)]
+    culprits = stopped or by_themselves
     is_whole_job = len(culprits) > 1 and len(culprits) == len(job.rank_states)
     if not culprits or is_whole_job:
         return

@@ -62,9 +62,7 @@ def detect(job: JobModel) -> Iterator[PastHang]:
         yield hang
         return
 
-    paused_ns = np.nan_to_num(times["pause"]).max(axis=1)
-    paused_ns[1:] += paused_ns[:-1]  # The others wait for a pausing rank in the next step.
-    excess_ns = times.step_ns - paused_ns - usual_ns
+    excess_ns = times.step_ns - usual_ns
     if excess_ns.max() >= limit_ns:
         yield _hang_in(job, int(excess_ns.argmax()), float(excess_ns.max()))
 

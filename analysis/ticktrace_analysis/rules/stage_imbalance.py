@@ -52,7 +52,7 @@ class StageImbalance(LostTime):
 def detect(job: JobModel) -> Iterator[StageImbalance]:
     """Yields the heaviest stages, if they compute for long enough beyond the stages' mean."""
     times = job.times
-    if not len(times) or len(job.peers) < 2:
+    if not len(times) or not job.layout.has_pipeline:
         return
     stages = _stages_in_step(job)
     if len(stages) < 2:

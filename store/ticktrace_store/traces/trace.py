@@ -1,7 +1,9 @@
 """The input of every trace writer."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,6 +36,23 @@ class Trace:
             ends_ns = pc.add(starts_ns, self.rows["duration_ns"])
             times_ns.append(pc.min(pc.min_element_wise(starts_ns, ends_ns)).as_py())
         return min(times_ns, default=0)
+
+    @cached_property
+    def role_titles(self) -> dict[str, str]:
+        """By stream, a title such as "rollout 1" for each process whose tasks say its role."""
+        tasks = self.rows.select(["stream", "category", "args"]).filter(
+            pc.field("category") == "role"
+        )
+        titles = {}
+        for stream, args in zip(
+            tasks["stream"].to_pylist(), tasks["args"].to_pylist(), strict=True
+        ):
+            try:
+                arguments = json.loads(args)
+                titles[stream] = f"{arguments['role']} {arguments.get('index', '')}".rstrip()
+            except (ValueError, TypeError, KeyError, RecursionError):
+                continue  # It is a script's own span of that category.
+        return titles
 
     def lost_events(self, stream: str) -> dict[str, int]:
         """Counts a stream's `dropped` and `missing` events. It is empty if both are 0."""

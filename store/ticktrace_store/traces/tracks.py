@@ -63,7 +63,7 @@ class TrackTable:
 
     def __init__(self, trace: Trace, is_one_rank: bool) -> None:
         self.tracks: list[Track] = []
-        self._streams = trace.streams
+        self._trace = trace
         self._is_one_rank = is_one_rank
         self._pids = IdAllocator()
         # By stream and real pid: the process, and the allocator of its tids.
@@ -93,10 +93,12 @@ class TrackTable:
         return DrawnProcess(self._pids.allocate(info.pid), self._process_name(info), order)
 
     def _process_name(self, info: ThreadInfo) -> str:
-        status = self._streams.get(info.stream)
+        status = self._trace.streams.get(info.stream)
         if status and status.role == "host":
             return f"host {info.host}"
         if info.process or (status and status.imported):
             return f"rank {info.rank}: {info.process or info.pid}"
-        role = " worker" if status and status.role == "worker" else ""
-        return f"rank {info.rank}{role} ({info.host}, pid {info.pid})"
+        title = f"rank {info.rank}"
+        if status and status.role == "worker":
+            title = self._trace.role_titles.get(info.stream, f"{title} worker")
+        return f"{title} ({info.host}, pid {info.pid})"

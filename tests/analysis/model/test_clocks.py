@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
-from tests.support.timelines import MS, Timeline, collective
+from tests.support.timelines import MS, Timeline, collective, started, wait
 from ticktrace_analysis.model import clocks
 from ticktrace_store.table import to_table
 
@@ -48,3 +48,17 @@ def test_a_host_goes_by_a_neighbour_or_else_stays_as_it_is():
     assert [round(clock.offsets[0] / MS) for clock in found.values()] == [0, 5000, -3000, 0]
     first, second, third, alone = (clock.error_bound_ns for clock in found.values())
     assert (first, alone, 2 * MS <= second < third - MS) == (0, None, True)
+
+
+def test_an_end_that_is_seen_only_at_a_late_wait_moves_no_clock():
+    timeline = Timeline(2)
+    for seq in range(40):
+        for rank, offset in enumerate([0, 5000]):
+            start = 100 * seq + offset
+            is_late = rank == 1 and seq % 4 > 0
+            end = start + (60 if is_late else 10)
+            blocked = 0.005 if is_late else 5
+            timeline.events[rank] += [started(start, end, 0, seq), wait(end - blocked, end, 0, seq)]
+    batches = map(timeline.batch, range(2))
+    rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
+    assert clocks.estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2

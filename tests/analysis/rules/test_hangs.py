@@ -145,3 +145,37 @@ def test_a_job_without_steps_is_past_its_start_after_many_collectives():
         for rank in range(4):
             timeline.events[rank] += [collective(n, n + 1, -1, n) for n in range(count)]
         assert verdict(waits, waits, [], waits, timeline=timeline, step=-1) == expected
+
+
+def running_beside(seq, *group, name="all_reduce"):
+    return opened(name, 540, 5, arguments(seq, *group, **{"async": True}), flags=EventFlag.RANGE)
+
+
+def waiting_for(seq, *group):
+    return opened("wait all_reduce", 596, 5, arguments(seq, *group), "wait")
+
+
+@pytest.mark.parametrize(
+    "left_open",
+    [running_beside(5), opened("all_reduce", 499, 4, arguments(5), flags=EventFlag.RANGE)],
+)
+def test_ranks_that_are_all_stuck_in_data_are_not_told_to_check_the_network(left_open):
+    (hang,) = found(*[[*LOADS, left_open]] * 4)
+    assert (hang.ranks, hang.phase, "network" in hang.advice) == ([], "data", False)
+
+
+def test_an_open_wait_names_its_collective():
+    waits = [STEP, running_beside(5), waiting_for(5)]
+    (hang,) = found(waits, waits, LOADS, waits)
+    assert (hang.ranks, hang.evidence["collective"]) == ([2], "all_reduce")
+
+
+def test_in_a_mesh_the_stalled_rank_is_blamed_though_it_has_started_a_collective_ahead():
+    forward = [STEP, opened("forward", 501, 5)]
+    ranks = [
+        [*forward, waiting_for(0, "tp", [0, 1])],
+        [*forward, running_beside(1, "dp", [1, 3], name="all_gather")],
+        [*forward, waiting_for(0, "dp", [0, 2])],
+        [*forward, waiting_for(0, "tp", [2, 3])],
+    ]
+    assert verdict(*ranks) == [("hang", [1], "stuck")]

@@ -1,23 +1,14 @@
-import struct
-
 import pytest
 
 from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
-from tests.support.batches import event
-from tests.support.timelines import MS, Timeline, brief, collective, span
+from tests.support.timelines import MS, Timeline, brief, collective, counter, span
 
 
 def late(share, steps=range(1000), ranks=(2,), phase="forward"):
     """So that the lateness is this share of the step."""
     added = {phase: 100 * share / (1 - share)}
     return lambda step, rank: added if step in steps and rank in ranks else {}
-
-
-def counter(timeline, rank, name, value, ms, step=-1, **more):
-    (bits,) = struct.unpack("<Q", struct.pack("<d", value))
-    made = event(name, round(ms * MS), kind="counter", payload=bits, step=step, **more)
-    timeline.events[rank].append(made)
 
 
 @pytest.mark.parametrize("fault", [*plans.KINDS, plans.HEALTHY])
@@ -131,7 +122,8 @@ def test_a_long_stall_in_the_night_is_a_hang_that_has_passed():
 
 @pytest.mark.parametrize("name", ["checkpoint", "evaluation", "save_checkpoint", "Validation"])
 def test_a_checkpoint_or_an_evaluation_on_one_rank_is_no_lateness(name):
-    assert Timeline().train(60, late(0.998, range(5, 60, 5), phase=name)).findings() == []
+    (found,) = Timeline().train(60, late(0.998, range(5, 60, 5), phase=name)).findings()
+    assert (found.kind, found.ranks) == ("pause_overhead", [2])
 
 
 def test_ranks_that_take_turns_have_no_single_culprit_unless_they_are_few():
@@ -259,3 +251,19 @@ def test_two_ranks_that_take_turns_are_found(turn):
 def test_a_stall_of_all_ranks_is_a_hang_that_has_passed():
     (found,) = Timeline().train(60, late(0.998, [30], ranks=range(4))).findings()
     assert (found.kind, found.ranks, found.steps, found.holds) == ("hang", [], (30, 30), False)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stalls"), [(6, [4]), (6, [1, 5]), (12, [4, 8]), (24, [8, 16]), (90, [30, 60])]
+)
+def test_a_large_share_of_waiting_for_data_counts_however_few_steps_have_it(steps, stalls):
+    timeline = Timeline().train(steps, losing(dict.fromkeys(stalls, 1000), range(4), "data"))
+    assert brief(timeline.findings()) == [("input_starvation", [0, 1, 2, 3], "data")]
+
+
+@pytest.mark.parametrize("first", [0, 5], ids=["a job", "a profile"])
+def test_a_loaders_start_in_the_first_step_is_no_starvation(first):
+    timeline = Timeline().train(5, losing({0: 1000}, range(4), "data"))
+    for events in timeline.events.values():
+        events[:] = [each | {"step": each["step"] + first} for each in events]
+    assert timeline.findings(imported=bool(first)) == []

@@ -3,16 +3,19 @@ import math
 import struct
 
 from tests.support.batches import event
-from tests.support.timelines import Timeline
+from tests.support.timelines import Timeline, counter
 from ticktrace_analysis.comparison import compare_probes
 from ticktrace_analysis.model.evidence.probes import Probe
 
 
-def findings(steps, values):
-    """`values` gives a rank's probes in a step, in order."""
+def findings(steps, values, loss=None):
+    """`values` gives a rank's probes in a step, in order, and `loss` its training loss."""
     timeline = Timeline(3)
     for step in range(steps):
         for rank in range(3):
+            if loss:
+                value = loss(step, rank)
+                counter(timeline, rank, "training loss", value, step, step, category="loss")
             for at, (name, value) in enumerate(values(step, rank).items()):
                 about = dict.fromkeys(("max", "min", "mean", "norm"), value if value < 9 else "NaN")
                 args = json.dumps(about | {"replicated": name == "w"}, separators=(",", ":"))
@@ -60,3 +63,29 @@ def test_the_first_probe_that_differs_is_in_the_first_epoch_that_has_one():
 
     found = compare_probes(probes(()), probes(range(7, 20)), 0)
     assert (found.compared, found.differing, found.first[0].step) == (20, 13, 7)
+
+
+def no_probes(step, rank):
+    return {}
+
+
+def spreading(step, rank):
+    return math.nan if step > 25 or (step, rank) == (25, 2) else 1
+
+
+def test_the_first_loss_that_is_not_finite_is_found_without_a_probe():
+    found = findings(600, no_probes, spreading)
+    assert found == [("non_finite", "critical", [2], 25, "training loss")]
+
+
+def test_a_probe_is_reported_in_place_of_the_loss_unless_it_is_later():
+    def probing(delay):
+        return lambda step, rank: {"x": spreading(step - delay, rank)}
+
+    assert findings(40, probing(0), spreading) == [("non_finite", "critical", [2], 25, "x")]
+    assert [found[3:] for found in findings(40, probing(1), spreading)] == [(25, "training loss")]
+
+
+def test_a_loss_that_has_recovered_only_warns():
+    found = findings(60, no_probes, lambda step, rank: math.inf if (step, rank) == (25, 1) else 1)
+    assert found == [("non_finite", "warning", [1], 25, "training loss")]

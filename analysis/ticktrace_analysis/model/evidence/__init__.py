@@ -17,8 +17,10 @@ from ticktrace_schemas.rows import Array
 SOURCES = (
     "host_cpu:HostCpu",
     "input_queues:InputQueues",
+    "losses:Losses",
     "minddata:MindData",
     "probes:Probes",
+    "roles:Roles",
 )
 
 

@@ -48,7 +48,7 @@ class HostCpu(EvidenceSource):
         if len(times):
             first, last = (0, -1) if steps is None else steps[[0, -1]]
             since_ns = int(times.starts_ns[first])
-            until_ns = int(times.starts_ns[last]) + int(times.step_ns[last])
+            until_ns = int(times.starts_ns[last]) + int(times.wall_ns[last])
         means = {}
         for host, samples in self._samples.items():
             during = [percent for ns, percent in samples if since_ns <= ns <= until_ns]

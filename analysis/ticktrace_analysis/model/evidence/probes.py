@@ -93,6 +93,37 @@ class NonFiniteRun(NamedTuple):
         return self.first_probes[0].step
 
 
+class NonFiniteSteps:
+    """The steps that have values, and in each the first ones that are not finite."""
+
+    def __init__(self) -> None:
+        self.by_step: dict[int, list[Probe]] = {}  # empty where all are finite
+
+    def runs(self) -> list[NonFiniteRun]:
+        """Each run of steps that are not finite, oldest first."""
+        return [
+            NonFiniteRun(self.by_step[run[0]], run[-1])
+            for run in self._split(sorted(self.by_step))
+            if self.by_step[run[0]]
+        ]
+
+    def forget_inner_steps(self, complete_below: float) -> None:
+        """Once it has many, keeps of the complete steps the ends of the first and latest runs."""
+        if len(self.by_step) <= 4 * _MAX_RUNS:
+            return
+        runs = self._split(sorted(step for step in self.by_step if step < complete_below))
+        ends = {step for run in runs[:2] + runs[-_MAX_RUNS:] for step in (run[0], run[-1])}
+        self.by_step = {
+            step: probes
+            for step, probes in self.by_step.items()
+            if step in ends or step >= complete_below
+        }
+
+    def _split(self, steps: list[int]) -> list[list[int]]:
+        """The steps, in runs that are either all finite or all not."""
+        return [list(run) for _, run in groupby(steps, lambda step: bool(self.by_step[step]))]
+
+
 def read(rows: pa.Table) -> Iterator[Probe]:
     """The probes in these rows of the store's table."""
     return map(
@@ -136,7 +167,7 @@ class Probes(EvidenceSource):
         # The first replicated probe that differs, grouped by value, the most common value first.
         self.diverged: list[list[Probe]] = []
         self.last_diverged_step = -1
-        self._non_finite: dict[int, list[Probe]] = {}  # by step: the first ones, or none
+        self.non_finite = NonFiniteSteps()
         self._held: dict[int, list[Probe]] = defaultdict(list)  # by step
         self._held_count = 0
         self._changed_steps: set[int] = set()
@@ -155,37 +186,17 @@ class Probes(EvidenceSource):
             self._find_diverged(step, placed)
             self.last_step = max(self.last_step, step)
         self._changed_steps.clear()
-        if len(self._non_finite) > 4 * _MAX_RUNS:
-            self._forget_inner_steps()
+        self.non_finite.forget_inner_steps(complete_below)
         for step in [step for step in self._held if 0 <= step < complete_below]:
             self._held_count -= len(self._held.pop(step))
 
-    def non_finite_runs(self) -> list[NonFiniteRun]:
-        """Each run of steps that are not finite, oldest first."""
-        return [
-            NonFiniteRun(self._non_finite[run[0]], run[-1])
-            for run in self._runs()
-            if self._non_finite[run[0]]
-        ]
-
-    def _runs(self) -> list[list[int]]:
-        """The steps, in runs that are either all finite or all not."""
-        runs = groupby(sorted(self._non_finite), lambda step: bool(self._non_finite[step]))
-        return [list(run) for _, run in runs]
-
     def _is_first_non_finite(self, probe: Probe) -> bool:
-        return not probe.is_finite and not self._non_finite.get(probe.step)
+        return not probe.is_finite and not self.non_finite.by_step.get(probe.step)
 
     def _find_non_finite(self, step: int, placed: list[PlacedProbe]) -> None:
         wrong = [each for each in placed if not each.probe.is_finite]
         earliest = min((each.position for each in wrong), default=0)
-        self._non_finite[step] = [each.probe for each in wrong if each.position == earliest]
-
-    def _forget_inner_steps(self) -> None:
-        """Keeps only the ends of the first two runs, and of the latest."""
-        runs = self._runs()
-        kept = (step for run in runs[:2] + runs[-_MAX_RUNS:] for step in (run[0], run[-1]))
-        self._non_finite = {step: self._non_finite[step] for step in kept}
+        self.non_finite.by_step[step] = [each.probe for each in wrong if each.position == earliest]
 
     def _find_diverged(self, step: int, placed: list[PlacedProbe]) -> None:
         replicas: dict[tuple[str, int], list[Probe]] = defaultdict(list)

@@ -18,7 +18,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: '{{ $labels.training_job }} waits for {{ with $labels.rank }}rank {{ . }} ({{ $labels.host }}){{ else }}one rank after another{{ end }}'
+          summary: '{{ $labels.training_job }} waits for {{ with $labels.rank }}rank {{ . }} ({{ $labels.host }}){{ else }}{{ with $labels.host }}a worker on {{ . }}{{ else }}one rank after another{{ end }}{{ end }}'
           runbook_url: docs/alerts.md#trainingstraggler
       - alert: TrainingInputStarved
         expr: |

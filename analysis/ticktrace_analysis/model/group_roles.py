@@ -1,0 +1,93 @@
+"""What a communication group is for: from its name, or else from how it is used."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import lru_cache
+
+import numpy as np
+
+from ticktrace_analysis.model.parts import Trait
+from ticktrace_schemas.rows import Array
+
+_MIN_SHARE = 0.25  # of a group's traffic, that shows what it is for
+_MIN_SHARE_OF_MESSAGES = 0.9  # with less, it is a group for collectives
+
+
+class GroupRole(StrEnum):
+    """A kind of parallelism. The values are those of `groups` in `report --json`."""
+
+    DATA = "data"
+    TENSOR = "tensor"
+    PIPELINE = "pipeline"
+    EXPERT = "expert"
+    CONTEXT = "context"
+
+
+# The first role with a word in the name counts: `EXPERT_DATA_PARALLEL_GROUP` is data parallel.
+_WORDS = {
+    GroupRole.DATA: {"data", "dp", "ddp", "edp", "fsdp", "efsdp", "hsdp", "replicate", "shard"},
+    GroupRole.TENSOR: {"tensor", "tp", "etp"},
+    GroupRole.PIPELINE: {"pipeline", "pipe", "pp"},
+    GroupRole.CONTEXT: {"context", "cp"},
+    GroupRole.EXPERT: {"expert", "ep"},
+}
+_ACROSS_STAGES = re.compile(r"(?<![a-z])pp(?![a-z])|pipe|embed", re.IGNORECASE)
+
+
+@lru_cache(maxsize=16_384)
+def role_in_name(name: str) -> GroupRole | None:
+    """The role that a group's name, or that of a device mesh's dimension, says."""
+    words = set(re.findall("[a-z]+", name.lower()))
+    return next((role for role, of_role in _WORDS.items() if words & of_role), None)
+
+
+def is_named_across_stages(name: str) -> bool:
+    """Whether a group of this name has ranks of several stages, if there is a pipeline."""
+    return bool(_ACROSS_STAGES.search(name))
+
+
+@dataclass
+class GroupUse:
+    """A group's traffic, by its kind. Each span counts as its bytes, or without a size as one."""
+
+    total: float = 0
+    messages: float = 0
+    messages_in_forward: float = 0
+    all_to_alls: float = 0
+    reductions: float = 0
+    reductions_in_forward: float = 0
+    # The ranks that do so inside a forward pass.
+    senders: set[int] = field(default_factory=set)
+    receivers: set[int] = field(default_factory=set)
+
+    def add(self, spans: Array) -> None:
+        """Takes some of the group's collectives and messages."""
+        traits = spans["traits"]
+        sizes = np.maximum(spans["bytes"], 1).astype(np.float64)
+        in_forward = traits & Trait.IN_FORWARD > 0
+        is_reduction = traits & Trait.REDUCES > 0
+        self.total += sizes.sum()
+        self.all_to_alls += sizes @ (traits & Trait.ALL_TO_ALL > 0)
+        self.reductions += sizes @ is_reduction
+        self.reductions_in_forward += sizes @ (is_reduction & in_forward)
+
+        is_message = traits & (Trait.SENDS | Trait.RECEIVES) > 0
+        if is_message.any():
+            self.messages += sizes @ is_message
+            self.messages_in_forward += sizes @ (is_message & in_forward)
+            ranks = spans["rank"]
+            self.senders.update(ranks[in_forward & (traits & Trait.SENDS > 0)].tolist())
+            self.receivers.update(ranks[in_forward & (traits & Trait.RECEIVES > 0)].tolist())
+
+    def role(self, is_in_ring: bool) -> GroupRole | None:
+        """`is_in_ring`: each rank that sends inside a forward pass also receives there."""
+        if self.messages and self.messages >= _MIN_SHARE_OF_MESSAGES * self.total:
+            is_in_forward = self.messages_in_forward >= _MIN_SHARE * self.messages
+            return GroupRole.CONTEXT if is_in_forward and is_in_ring else GroupRole.PIPELINE
+        if self.all_to_alls and self.all_to_alls >= _MIN_SHARE * self.total:
+            return GroupRole.EXPERT
+        if not self.reductions:
+            return None
+        is_in_forward = self.reductions_in_forward >= _MIN_SHARE * self.reductions
+        return GroupRole.TENSOR if is_in_forward else GroupRole.DATA

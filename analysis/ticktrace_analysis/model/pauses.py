@@ -1,0 +1,57 @@
+"""Which ranks pause training, and how long steps take without their pauses."""
+
+import numpy as np
+
+from ticktrace_analysis.model.arrays import median
+from ticktrace_analysis.model.cells import Cells
+from ticktrace_analysis.model.step_times import PAUSES, StepTimes
+from ticktrace_schemas.rows import Array
+
+MIN_PAUSE_NS = 5e6  # A shorter one is no overhead, however short the steps are.
+_MIN_SHARE_OF_LONGEST = 0.5  # A rank that pauses for less than this mostly waits for the others.
+
+
+def pausing_ranks(times: StepTimes, part: str) -> list[int]:
+    """The ranks that spend about as much time in this pause as any does."""
+    by_rank = np.nansum(times[part], axis=0)
+    ranks: list[int] = times.ranks[_is_pausing(by_rank)].tolist()
+    return ranks
+
+
+def _is_pausing(paused_ns: Array) -> Array:
+    """Its last axis has the ranks."""
+    longest_ns = np.fmax.reduce(paused_ns, axis=-1, initial=0, keepdims=True)
+    return np.asarray((paused_ns > 0) & (paused_ns >= _MIN_SHARE_OF_LONGEST * longest_ns))
+
+
+class Pauses:
+    """Follows an attempt's pauses. It is given the steps in their order, some at a time."""
+
+    def __init__(self) -> None:
+        self.last_ranks: dict[str, list[int]] = {}  # by part: those that paused for it last
+        self._paused_in_last_step = np.zeros(0, np.int64)  # ranks
+
+    def step_ns_without(self, cells: Cells, ns_by_part: dict[str, Array]) -> Array:
+        """The job's time for each of these steps, without pauses and without the waits for them.
+
+        The other ranks wait for a pause in its step or in the next. So in those two steps, only
+        the ranks that paused show how long training took.
+        """
+        paused_ns = cells.by_step_and_rank(ns_by_part["paused"])
+        step_ns = cells.by_step_and_rank(ns_by_part["step"]) - paused_ns
+        pauses = _is_pausing(paused_ns)
+        paused_before = np.vstack([np.isin(cells.ranks, self._paused_in_last_step), pauses[:-1]])
+        self._paused_in_last_step = cells.ranks[pauses[-1]]
+
+        typical_ns = median(step_ns)
+        for has_paused in (pauses, paused_before):
+            rows = np.flatnonzero(has_paused.any(axis=1))
+            of_pausing_ns = median(np.where(has_paused[rows], step_ns[rows], np.nan))
+            typical_ns[rows] = np.fmin(typical_ns[rows], of_pausing_ns)
+        return np.asarray(np.maximum(typical_ns, 1))
+
+    def note_ranks(self, times: StepTimes) -> None:
+        """Remembers who pauses in these steps, for when they are no longer kept."""
+        for part in PAUSES:
+            if times.longest(part).max() >= MIN_PAUSE_NS:
+                self.last_ranks[part] = pausing_ranks(times, part)
