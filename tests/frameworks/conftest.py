@@ -11,6 +11,7 @@ from tests.conftest import require
 from tests.support.deployment import TICKTRACE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+JOBS = Path(__file__).parent / "jobs"
 PHASES = {"data", "forward", "backward", "optimizer"}
 TORCH = """
 import contextlib, copy, io, os, sys, time
@@ -84,6 +85,13 @@ class Framework:
 
 def inside(inner, outer):
     return outer["start_ns"] <= inner["start_ns"] and inner["end_ns"] <= outer["end_ns"]
+
+
+@pytest.fixture
+def isolated(unshare):
+    """What to put before a command so that it reaches only itself, and leaves no process behind."""
+    namespaces = ["--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    return [*unshare, *namespaces, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 import itertools
 import json
+import os
+from pathlib import Path
 
 import pytest
 
 import ticktrace
-from tests.frameworks.conftest import EXAMPLES, inside
+from tests.frameworks.conftest import EXAMPLES, JOBS, inside
+from tests.support.deployment import TICKTRACE
 from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace_settings.settings import HOOK_PATH
 
@@ -93,6 +96,48 @@ def test_the_callback_needs_no_launcher_resumes_the_count_and_captures(mindspore
         "SELECT name, step FROM events WHERE category = 'mstx' AND kind = 'mark'"
     )
     assert sorted((mark["step"], mark["name"]) for mark in marks) == [(4, "kept"), (5, "kept")]
+
+
+def test_two_ranks_have_each_collective_outside_a_graph_and_the_same_results(mindspore, isolated):
+    deployment = mindspore.deployment
+    programs = Path(mindspore.python).parent
+    deployment.environment["PATH"] = f"{programs}:{os.environ['PATH']}"
+    msrun = [programs / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True"]
+
+    def run(*launcher, **variables):
+        done = deployment.run(
+            [*isolated, *launcher, *msrun, JOBS / "with_mindspore.py"], **variables
+        )
+        assert "ticktrace: " not in done.stdout + done.stderr
+        paths = [deployment.folder / f"results.{rank}.json" for rank in range(2)]
+        return [path.replace(path.with_suffix(".read")).read_text() for path in paths]
+
+    untraced = run(PYTHONPATH=f"{HOOK_PATH}/../..", TICKTRACE_DISABLE="1")
+    assert run(*TICKTRACE, "run", "--job=launch", "--") == untraced
+    for rank, transfer in enumerate(["send", "recv"]):
+        spans = mindspore.spans("kinds", f"rank = {rank} AND category = 'collective'")
+        assert [(s["name"], s["group"], s["seq"], s["bytes"]) for s in spans] == [
+            ("all_reduce", "world", 0, 4),
+            ("all_gather", "world", 1, 8),
+            ("broadcast", "world", 2, 12),
+            ("all_reduce", "world", 3, 16),
+            ("all_reduce", "world", 4, 20),
+            ("broadcast", "world", 5, 20),
+            ("all_gather", "world", 6, 24),
+            ("barrier", "world", 7, 0),
+            ("all_reduce", "both", 0, 28),
+            (transfer, "world 0>1", 0, 32),
+        ]
+        assert not any(span["unfinished"] for span in spans)
+        assert spans[-1]["ranks"] == [0, 1]
+        (wait,) = mindspore.spans("kinds", f"rank = {rank} AND name = 'wait all_reduce'")
+        assert spans[4]["async"]
+        assert inside(wait, spans[4])
+
+        assert mindspore.steps(rank=rank) == dict.fromkeys(range(3), "dfbo") | {None: "O"}
+        reduced = mindspore.spans(where=f"rank = {rank} AND category = 'collective'")
+        assert [(s["step"], s["bytes"]) for s in reduced] == [(n, 4 * 72) for n in range(3)]
+    assert mindspore.spans("compiled", "category = 'collective'") == []
 
 
 def ask(mindspore, source, cases):

@@ -8,7 +8,7 @@ from typing import Any
 from ticktrace import _collector
 from ticktrace.integrations import _checkpoints
 from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._mindspore import phases
+from ticktrace.integrations._mindspore import collectives, phases
 
 
 def install() -> None:
@@ -21,6 +21,7 @@ def install() -> None:
     hook("forward").attach("mindspore", phases.hook_cells)
     hook("backward").attach("mindspore", phases.hook_backward)
     hook("optimizer").attach("mindspore", phases.hook_updates)
+    hook("collectives").attach("mindspore", collectives.hook_primitives)
     _collector.watch()
     hook("checkpoint").attach("mindspore", _hook_save)
     hook("mstx").attach("mindspore.profiler", _hook_mstx)

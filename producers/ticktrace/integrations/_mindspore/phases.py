@@ -63,7 +63,7 @@ def hook_cells(hook: Hook, mindspore: Any) -> None:
         return loop.forward(name, has_gradients, is_training_mode=has_gradients or cell.training)
 
     def begin_compiled(compiled: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
-        if loop.is_in_phase:
+        if loop.is_in_phase or isinstance(compiled.obj, mindspore.nn.DistributedGradReducer):
             return None
         function = getattr(compiled.fn, "__func__", compiled.fn)
         name = function.__qualname__
