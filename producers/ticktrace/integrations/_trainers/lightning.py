@@ -6,10 +6,10 @@ import weakref
 from typing import Any
 
 from ticktrace.integrations._checkpoints import begin_save
-from ticktrace.integrations._hooks import Hook
+from ticktrace.integrations._hooks import AfterCall, Hook
 from ticktrace.integrations._loop import loop
 
-# By epoch loop: the `global_step` that its last batch began with.
+# By epoch loop: the `global_step` that was last passed on.
 _last_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -20,16 +20,22 @@ def attach(hook: Hook) -> None:
 
 
 def _hook_trainer(hook: Hook, package: Any) -> None:
-    hook.patch(package.loops._TrainingEpochLoop, "advance", _number_next_step)
+    hook.patch(package.loops._TrainingEpochLoop, "advance", _begin_batch)
     # This loop runs the sanity check, validation and `Trainer.test`.
     hook.patch(package.loops._EvaluationLoop, "run", lambda *args, **kwargs: loop.evaluation())
     hook.patch(package.Trainer, "save_checkpoint", begin_save)
 
 
-def _number_next_step(epoch_loop: Any, *args: Any, **kwargs: Any) -> None:
+def _begin_batch(epoch_loop: Any, *args: Any, **kwargs: Any) -> AfterCall:
+    _follow_count(epoch_loop)
+    return lambda result: _follow_count(epoch_loop)
+
+
+def _follow_count(epoch_loop: Any) -> None:
     # The count stands still while gradients accumulate, and for good if the script steps an
     # optimizer behind Lightning's back. The hooks then count on by themselves.
     number = epoch_loop.global_step
     if _last_numbers.get(epoch_loop) != number:
         _last_numbers[epoch_loop] = number
+        loop.note_all_updates()
         loop.number_next_step(number)
