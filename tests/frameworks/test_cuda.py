@@ -7,61 +7,40 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import simulated_gpu
-
-GPU = Path(simulated_gpu.__file__).read_text()
-# NCCL is played by a process group that is written in Python, below the real ProcessGroup's hooks.
-NCCL = """
-    from ticktrace.integrations._hooks import Hook
-    from ticktrace.integrations._loop import loop
-    from ticktrace.integrations._torch import collectives, cuda
-
-    c10d = distributed(backend="undefined", config="cpu:gloo,cuda:nccl")
-    cuda.attach(Hook("PyTorch", "cuda"), gpu)
-    collectives.hook_groups(Hook("PyTorch", "collectives"), c10d)
-    world = c10d.new_world()
-    def phase(begin, *work):
-        Hook("PyTorch", "forward").wrap(lambda: [each() for each in work], begin)()
-    def forward(*work):
-        cuda.use(DEVICE)
-        phase(lambda: loop.forward("Model", True, True), *work)
-    def compute(seconds):
-        return lambda: gpu.compute.run(seconds)
-    """
+from tests.support.gpu_scripts import GPU, script
 
 
-def train(trainer, source):
+def train(trainer, source, ending="gpu.synchronize(DEVICE)"):
     """The device's spans of step 1, as (name, centiseconds). The job must not have been harmed."""
-    lines = [line.removeprefix("    ") for line in (NCCL + source).splitlines()]
-    done = trainer.run(trainer.script("\n".join([GPU, *lines, "print(gpu.harms)"])))
+    done = trainer.run(trainer.script(script(source + ending)))
     assert (done.stdout, "hook" in done.stderr) == ("[]\n", False), done.stderr
     trainer.command("serve", "--drain")
     rows = trainer.query("""
         SELECT name, round(duration_ns / 1e7) AS centiseconds FROM events
-        WHERE kind = 'span' AND thread LIKE 'CUDA 3%' AND step = 1 ORDER BY name, index""")
+        WHERE kind = 'span' AND thread LIKE 'CUDA 3%' AND step = 1 ORDER BY name, duration_ns""")
     return [tuple(row.values()) for row in rows]
 
 
-def test_ddps_buckets_hold_up_the_device_from_the_last_launch_to_the_end_of_backward(trainer):
+def test_ddps_buckets_hold_up_the_device_only_once_backward_has_nothing_left_to_compute(trainer):
     source = """
-    def reduce(seconds):
-        return lambda: world.allreduce([Tensor(seconds)]) and None  # The reducer lets go of it.
-    for seconds in [0.1, 0.1, 1000]:
+    for seconds in [0.2, 0.2, 1000]:
+        get_ahead()
         forward(compute(0.2))
-        phase(loop.backward, reduce(0.05), compute(0.1), reduce(seconds), world.wait_for_all)
-        time.sleep(0.5)
+        backward(bucket(0.05), compute(0.1), bucket(seconds, is_last=True), compute(0.05))
     """
-    assert train(trainer, source) == [
-        ("all_reduce", 0),
-        ("all_reduce", 10),
-        ("device backward", 20),
+    assert train(trainer, source, ending="") == [
+        ("all_reduce", 20),
+        ("all_reduce", 30),
+        ("device backward", 30),
         ("device forward", 20),
+        ("wait all_reduce", 15),
     ]
     assert trainer.count("kind = 'flow' AND step = 1 AND peer_thread = 'MainThread'") == 4
     counters = "SELECT name, max(value) AS last FROM events WHERE kind = 'counter' GROUP BY name"
     assert {row["name"]: row["last"] for row in trainer.query(counters)} == {
         "enqueued world": 5,
         "completed world": 3,
+        "training loss": 1,
     }
     stuck = trainer.query("SELECT args FROM events WHERE unfinished AND name = 'all_reduce'")
     assert sorted(json.loads(row["args"])["seq"] for row in stuck) == [4, 5]
@@ -70,6 +49,7 @@ def test_ddps_buckets_hold_up_the_device_from_the_last_launch_to_the_end_of_back
 def test_a_collective_is_timed_around_the_scripts_own_wait_and_not_at_all_without_one(trainer):
     source = """
     for step in range(3):
+        get_ahead()
         works = []
         forward(
             lambda: works.append(world.allreduce([Tensor(0.3)])),
@@ -77,17 +57,87 @@ def test_a_collective_is_timed_around_the_scripts_own_wait_and_not_at_all_withou
             lambda: works.pop().wait(),
             lambda: world.broadcast([Tensor(0.05)]) and None,
         )
-        phase(loop.backward, compute(0.1))
+        backward(compute(0.1))
         world.barrier().wait()
-        time.sleep(0.5)
     """
     assert train(trainer, source) == [
-        ("all_reduce", 20),
+        ("all_reduce", 30),
         ("broadcast", 0),
         ("device backward", 10),
         ("device forward", 30),
+        ("wait all_reduce", 20),
     ]
     assert trainer.count("unfinished AND category = 'collective'") == 0
+
+
+def test_a_synchronous_collective_blocks_unless_it_is_on_another_stream(trainer):
+    source = """
+    for step in range(3):
+        get_ahead()
+        forward(compute(0.1), all_reduce(0.02))
+        backward(on_side_stream(all_reduce(0.15)), compute(0.1), wait_for_side)
+    """
+    assert train(trainer, source) == [
+        ("all_reduce", 2),
+        ("all_reduce", 15),
+        ("device backward", 15),
+        ("device forward", 12),
+        ("wait all_reduce", 5),
+    ]
+    rows = trainer.query("SELECT args FROM events WHERE name = 'all_reduce' AND step = 1")
+    assert sorted("async" in row["args"] for row in rows) == [False, True]
+
+
+def test_a_batch_of_messages_lasts_until_the_wait_for_its_one_work(trainer):
+    source = """
+    for step in range(3):
+        get_ahead()
+        forward(compute(0.05))
+        world._start_coalescing(DEVICE)
+        assert [world.send([Tensor(0.1)], 1, 0), world.recv([Tensor(0.1)], 1, 0)] == [None, None]
+        world._end_coalescing(DEVICE).wait()
+        backward()
+    """
+    found = [each for each in train(trainer, source) if not each[0].startswith("device")]
+    assert found == [("recv", 20), ("send", 20), ("wait recv", 20), ("wait send", 20)]
+
+
+def test_each_replay_of_a_graph_is_a_span_and_a_step_and_its_capture_is_neither(trainer):
+    source = """
+    graph = gpu.CUDAGraph()
+    cuda.timer_for(DEVICE)
+    graph.capture_begin()
+    forward(compute(0.02))
+    backward(compute(0.03), loss=2.0)
+    graph.capture_end()
+    get_ahead()
+    for step in range(4): graph.replay()
+    """
+    assert train(trainer, source) == [("device graph", 5)]
+    assert [trainer.count(f"name = '{name}'") for name in ("step", "graph", "compile")] == [4, 4, 1]
+    assert trainer.count("name = 'training loss' AND value = 2") == 4
+
+
+def test_the_loss_is_read_once_the_device_has_it_and_keeps_its_step(trainer):
+    source = """
+    for step in range(3):
+        get_ahead()
+        forward(compute(0.1))
+        backward(loss=step / 2)
+    """
+    train(trainer, source)
+    losses = trainer.query("SELECT step, value FROM events WHERE name = 'training loss'")
+    assert sorted(tuple(row.values()) for row in losses) == [(0, 0), (1, 0.5), (2, 1)]
+
+
+def test_no_collective_shows_as_open_while_the_host_waits_for_data(trainer):
+    source = """
+    forward(compute(0.1), all_reduce(0.01))
+    backward()
+    phase(lambda: loop.data(1), lambda: print(gpu.harms, flush=True), lambda: os._exit(0))
+    """
+    train(trainer, source)
+    assert trainer.query("SELECT name FROM events WHERE unfinished") == [{"name": "data"}]
 
 
 def test_letting_go_of_a_collective_runs_no_python_that_could_swallow_an_alarm(trainer):
@@ -103,16 +153,16 @@ def test_letting_go_of_a_collective_runs_no_python_that_could_swallow_an_alarm(t
         del work
         sys.setprofile(None)
     for step in range(3):
+        get_ahead()
         forward(let_go)
-        phase(loop.backward, compute(0.1))
-        time.sleep(0.2)
+        backward(compute(0.1))
     """
     assert ("broadcast", 0) in train(trainer, source)
 
 
 def test_the_simulated_gpu_notices_a_future_and_another_device(local):
     source = """
-work = distributed("nccl", "cuda:nccl").new_world().allreduce([Tensor(0)])
+work = world.allreduce([Tensor(0)])
 work.get_future().wait()
 with gpu.stream(gpu.Stream(DEVICE)): pass
 gpu.synchronize()
