@@ -13,7 +13,7 @@ from _collections import deque  # type: ignore[import-not-found]  # `collections
 from ticktrace._shared import layout
 from ticktrace._writer import backend, span
 
-_pending = deque(maxlen=1024)  # of (start tick, end tick, the collector's `info`)
+pending = deque(maxlen=1024)  # of (start tick, end tick, the collector's `info`)
 _is_set_up = False
 
 
@@ -26,7 +26,7 @@ def watch() -> None:
     if hooks_off().isdisjoint({"gc", "all"}):
         from functools import partial
 
-        gc.callbacks.append(partial(backend.time_collection, _pending.append))
+        gc.callbacks.append(partial(backend.time_collection, pending.append))
 
 
 def hooks_off() -> set[str]:
@@ -36,9 +36,9 @@ def hooks_off() -> set[str]:
 
 def record_pending(step: int, since_tick: int = 0) -> None:
     """Record the queued collections in `step`, or in no step if they began before `since_tick`."""
-    while _pending:
+    while pending:
         try:
-            start_tick, end_tick, info = _pending.popleft()
+            start_tick, end_tick, info = pending.popleft()
         except IndexError:  # Another thread has taken it.
             return
         gc_span = span("gc", "gc", generation=info["generation"], collected=info["collected"])
@@ -47,7 +47,7 @@ def record_pending(step: int, since_tick: int = 0) -> None:
 
 def discard_pending() -> None:
     """Drop the queued collections, which belong to another stream."""
-    _pending.clear()
+    pending.clear()
 
 
 os.register_at_fork(after_in_child=discard_pending)

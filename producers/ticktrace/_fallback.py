@@ -10,8 +10,11 @@ import os
 import struct
 import sys
 from _thread import RLock, _local
+from itertools import compress
 from time import monotonic_ns
 
+from ticktrace._fallback_hooks import *  # noqa: F403
+from ticktrace._fallback_hooks import RAISED, undo_if_interrupted
 from ticktrace._shared import layout
 
 TYPE_CHECKING = False
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 _MIN_COLLECTION_NS = 200_000
 _SHIPPER_CHECK_INTERVAL_NS = 10**9
 _NO_SLOT = -1
+_SEARCHED_SLOTS = 24  # The lowest slots are used first.
+_NAME_REF_SIZE = 4
 
 _hooks: Any = None
 _ring: _MappedRing | None = None
@@ -79,6 +84,12 @@ class _MappedRing:
         self.lock = RLock()
         self.is_busy = False
         self.thread = _local()
+
+        # Strided views of one field in each slot, which `Phases` searches without a loop.
+        slots = memoryview(self.mapping)[layout.SLOTS_AT :][: _SEARCHED_SLOTS * layout.SLOT_SIZE]
+        self.slot_serials = slots.cast("Q")[:: layout.SLOT_SIZE // layout.WORD_SIZE]
+        first_name = (layout.SLOT_EVENT_AT + layout.EVENT_NAME_AT) // _NAME_REF_SIZE
+        self.slot_names = slots.cast("I")[first_name :: layout.SLOT_SIZE // _NAME_REF_SIZE]
 
     def tid(self) -> int:
         """Return the calling thread's id, registering the thread at its first event."""
@@ -263,25 +274,41 @@ def span(*positional: object, **args: object) -> object:
     return _hooks.span(*positional, **args)
 
 
-class GroupMethod:
-    """A process group's method, which is hooked for instances of its own class alone."""
+class Phases:
+    """The phase that a training loop is in, and those before it. `_native.pyi` describes it."""
 
-    def __init__(self, owner: type, original: Any, hooked: Any, *fast_path: object) -> None:
-        self._owner = owner
-        self._original = original
-        self._hooked = hooked
+    def __init__(self, on_held_raise: Callable[[], None]) -> None:
+        self._on_held_raise = on_held_raise
+        self.is_open = False
+        self.last_name: str | None = None
+        self.last_end_tick = 0
+        self.held: list[tuple[Span, int, int]] = []
 
-    def __get__(self, group: object, owner: type | None = None) -> Any:
-        method = self._hooked if type(group) is self._owner else self._original
-        return method.__get__(group, owner)
+    def begin(self, phase: Span, hold: bool) -> Callable[..., None]:
+        name_ref = _hooks.intern(phase._name)
+        is_shown = not (_ring and name_ref in compress(_ring.slot_names, _ring.slot_serials))
+        start_tick = now()
+        has_ended = False
+
+        def end(result: object = None) -> None:
+            nonlocal has_ended
+            self.is_open = False
+            phase._end(keep=not hold)
+            self.last_name = phase._name
+            self.last_end_tick = now()
+            if hold and is_shown and not has_ended:
+                has_ended = True
+                self.held.append((phase, start_tick, self.last_end_tick))
+            if hold and result is RAISED:
+                self._on_held_raise()
+
+        undo_if_interrupted(end)
+        if is_shown:
+            phase.__enter__()
+        self.is_open = True
+        return end
 
 
-def WaitMethod(original: object, hooked: object) -> object:  # noqa: N802
-    """Return the hooked `Work.wait`. Only the C extension has a fast path."""
-    return hooked
-
-
-plain_groups: dict[int, object] = {}
 make_span = Span
 now = monotonic_ns
 

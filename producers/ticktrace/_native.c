@@ -35,6 +35,8 @@
  *   _native_hooks.h  prepares an event, calling Python for what is slow
  *   _native_span.h   the Span type
  *   _native_pool.h   spans that are used again
+ *   _native_call.h   the call of a function that a framework's hook has wrapped
+ *   _native_phase.h  the phase that a training loop is in
  *   _native_group.h  synchronous collectives, recorded without any Python
  */
 #define Py_LIMITED_API 0x03090000
@@ -53,10 +55,12 @@
 /* The cast by way of void (*)(void) tells the compiler that the signatures differ on purpose. */
 #define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 
+#include "_native_call.h"
 #include "_native_clock.h"
 #include "_native_group.h"
 #include "_native_hooks.h"
 #include "_native_json.h"
+#include "_native_phase.h"
 #include "_native_pool.h"
 #include "_native_ring.h"
 #include "_native_span.h"
@@ -228,6 +232,8 @@ static PyMethodDef module_functions[] = {
     METHOD("anchor", module_anchor, METH_NOARGS, NULL),
     METHOD("now", module_now, METH_NOARGS, NULL),
     METHOD("time_collection", module_time_collection, METH_VARARGS, NULL),
+    METHOD("call_hooked", module_call_hooked, METH_FASTCALL, NULL),
+    METHOD("undo_if_interrupted", module_undo_if_interrupted, METH_O, NULL),
     METHOD("fence", module_fence, METH_NOARGS, NULL),
     {NULL},
 };
@@ -257,7 +263,7 @@ PyMODINIT_FUNC PyInit__native(void)
     if (!span_type) /* The file may be loaded again under another name, while spans are alive. */
         make_span_type();
     if (!span_type || PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0 ||
-        add_group_types(module) < 0) {
+        add_group_types(module) < 0 || add_phases_type(module) < 0 || add_raised(module) < 0) {
         Py_DECREF(module);
         return NULL;
     }

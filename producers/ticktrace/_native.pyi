@@ -99,3 +99,47 @@ def time_collection(keep: Callable[[Any], object], phase: str, info: object, /) 
 
 def fence() -> None:
     """Issue a full memory barrier."""
+
+class Phases:
+    """The phase that a training loop is in, and those before it."""
+
+    def __init__(self, on_held_raise: Callable[[], None], /) -> None:
+        """`on_held_raise` is called when a phase that is held ends with RAISED."""
+
+    @property
+    def is_open(self) -> bool: ...
+    @property
+    def last_name(self) -> str | None: ...
+    @property
+    def last_end_tick(self) -> int: ...
+    @property
+    def held(self) -> list[tuple[Span, int, int]]:
+        """The phases that have ended and are not recorded, each with its start and its end."""
+
+    def begin(self, phase: Span, hold: bool, /) -> Callable[..., None]:
+        """Open a phase, and return what ends it. With `hold`, it then goes to `held`.
+
+        Where the script has a span of this name open already, that one stands for the phase.
+        """
+
+RAISED: object  # in the place of the result of a call that has raised
+
+def call_hooked(
+    hook: object,
+    before: Callable[..., Any],
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    /,
+) -> Any:
+    """Call `before`, `original`, and what `before` has returned, which gets the result or RAISED.
+
+    An exception from the first or the last goes to `hook.recover`, with what is to be undone.
+    """
+
+def undo_if_interrupted(undo: Callable[[], object], /) -> None:
+    """Have `undo` called if the present hook's own code is cut short by an exception.
+
+    A signal handler can raise one at any line. So ask before making the change, and let `undo`
+    work however much of the change, or of its end, is done.
+    """

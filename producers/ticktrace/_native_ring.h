@@ -140,7 +140,7 @@ static int map_ring(int fd, size_t size)
     ring.cursor = 0;
     ring.flow_ends = 0;
     ring.text_head = 0;
-    /* The lowest slots are used first, and _ring.py looks for open spans in those alone. */
+    /* The lowest slots are used first, so `has_open_span` need not look far. */
     for (int i = 0; i < SLOT_COUNT; i++)
         ring.free_slots[i] = SLOT_COUNT - 1 - i;
     ring.free_count = SLOT_COUNT;
@@ -200,6 +200,17 @@ static inline int take_slot(const Event *event, PyObject *text)
     /* Release, and last of all: the shipper passes over a slot while its serial is 0. */
     __atomic_store_n(&slot->serial, ++ring.serial, __ATOMIC_RELEASE);
     return index;
+}
+
+static inline int has_open_span(uint32_t name)
+{
+    int unseen = ring.state == RING_ON ? SLOT_COUNT - ring.free_count : 0;
+    for (int i = 0; unseen && i < SLOT_COUNT; i++) {
+        if (ring.slots[i].serial && ring.slots[i].event.name == name)
+            return 1;
+        unseen -= ring.slots[i].serial != 0;
+    }
+    return 0;
 }
 
 static inline void free_slot(Slot *slot)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
-from itertools import compress
 
 from ticktrace import _writer
 from ticktrace._shared import layout, ring_folder, tick_source
@@ -24,8 +23,6 @@ _STAT_BLOCK_BYTES = 512
 
 # The last quarter of the names table is kept for threads, whose names cannot travel with an event.
 _EVENT_NAMES_CAPACITY = layout.NAMES_CAPACITY * 3 // 4
-_SEARCHED_SLOTS = 24  # The lowest slots are used first.
-_NAME_REF_SIZE = 4
 
 
 class ProcessRing:
@@ -84,12 +81,6 @@ class ProcessRing:
         self.first_anchor = tick_source.read_anchor(clock)
         layout.ANCHOR.pack_into(self._mapping, layout.ANCHORS_AT, 0, *self.first_anchor)
 
-        # Strided views of one field in each slot, which `has_open_span` searches without a loop.
-        slots = memoryview(self._mapping)[layout.SLOTS_AT :][: _SEARCHED_SLOTS * layout.SLOT_SIZE]
-        self._slot_serials = slots.cast("Q")[:: layout.SLOT_SIZE // layout.WORD_SIZE]
-        first_name = (layout.SLOT_EVENT_AT + layout.EVENT_NAME_AT) // _NAME_REF_SIZE
-        self._slot_names = slots.cast("I")[first_name :: layout.SLOT_SIZE // _NAME_REF_SIZE]
-
         self.add_name(encode({**identity, "boot": tick_source.boot_id()}))
         return size
 
@@ -107,10 +98,6 @@ class ProcessRing:
         self._mapping[layout.NAMES_AT + start : layout.NAMES_AT + end] = entry
         self.header[layout.NAMES_SIZE] = end
         return start
-
-    def has_open_span(self, name_ref: int) -> bool:
-        """Whether a span is open in the lowest slots whose name is at this offset in the table."""
-        return name_ref in compress(self._slot_names, self._slot_serials)
 
     def abandon(self) -> None:
         """Release the lock, which tells the shipper that nothing more will be written."""

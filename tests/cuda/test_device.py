@@ -5,6 +5,7 @@ import unittest
 
 from tests.cuda.harness import run
 
+UNTRACED = {"TICKTRACE_DISABLE": "1", "TICKTRACE_HOOKS_OFF": "all"}
 SLOW_MODEL = """
     class Slow(nn.Linear):
         def forward(self, x):
@@ -28,7 +29,7 @@ def setUpModule():
 def traced_like_untraced(source, **options):
     """The traced ranks, whose output is what it is without ticktrace."""
     traced = run(source, **options)
-    untraced = run(source, **options, TICKTRACE_DISABLE="1", TICKTRACE_HOOKS_OFF="all")
+    untraced = run(source, **options, **UNTRACED)
     assert [rank.output for rank in traced] == [rank.output for rank in untraced]
     return traced
 
@@ -81,6 +82,55 @@ class DeviceTime(unittest.TestCase):
         assert length_error < 0.02
         assert end_error_ms < 1
 
+    def test_a_phase_lasts_as_long_as_the_profiler_says_that_its_kernels_do(self):
+        (rank,) = run(
+            f"""{SLOW_MODEL}
+    model, batch = Slow(8, 1).cuda(), torch.ones(4, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(3): train(model, optimizer, batch)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for step in range(8): train(model, optimizer, batch)
+        torch.cuda.synchronize()
+    kernels = [each for each in profile.events() if each.device_type.name == "CUDA"]
+    print(json.dumps(sorted(each.time_range.elapsed_us() / 1e3 for each in kernels)[-8:]))
+    """
+        )
+        ours_ms = statistics.median(span.duration_ms for span in rank.named("device forward")[3:])
+        error = ours_ms / statistics.median(rank.output) - 1
+        print(f"a phase differs from the profiler's kernel by {error:.2%}")
+        assert abs(error) < 0.02
+
+    def test_nccl_at_one_rank_has_every_kind_of_collective_and_blocks_only_where_it_waits(self):
+        source = """
+    from torch.distributed import _functional_collectives as functional
+    join_nccl()
+    model, batch = nn.Linear(8, 1).cuda(), torch.ones(4, 8).cuda()
+    optimizer, side = torch.optim.SGD(model.parameters(), 0.01), torch.cuda.Stream()
+    for step in range(4):
+        train(model, optimizer, batch)
+        dist.all_reduce(batch)
+        work = dist.broadcast(batch, 0, async_op=True)
+        torch.cuda._sleep(100_000_000)
+        work.wait()
+        functional.all_to_all_single(batch, None, None, dist.group.WORLD).wait()
+        gathered = torch.empty_like(batch)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side): dist.all_gather_into_tensor(gathered, batch)
+        torch.cuda.current_stream().wait_stream(side)
+        messages = [dist.P2POp(dist.isend, batch, 0), dist.P2POp(dist.irecv, gathered, 0)]
+        for work in dist.batch_isend_irecv(messages): work.wait()
+        torch.cuda.synchronize()
+    print(json.dumps(model.weight.tolist()))
+    dist.destroy_process_group()
+    """
+        (rank,) = traced_like_untraced(source)
+        spans = rank.in_step(2)
+        assert "async" not in spans["all_reduce"].args, spans
+        for name in ("broadcast", "all_to_all", "all_gather", "send", "recv"):
+            assert spans[name].args["async"], spans
+            assert spans[f"wait {name}"].thread == "CUDA 0 collectives", spans
+        assert spans["wait broadcast"].duration_ms < spans["broadcast"].duration_ms / 10, spans
+
     def test_a_late_rank_lengthens_its_peers_collective_on_the_device(self):
         source = """
     join_nccl()
@@ -93,7 +143,8 @@ class DeviceTime(unittest.TestCase):
     print(json.dumps(model.module.weight.tolist()))
     dist.destroy_process_group()
     """
-        early, late = (rank.named("all_reduce") for rank in traced_like_untraced(source, ranks=2))
+        ranks = traced_like_untraced(source, ranks=2)
+        early, late = (rank.named("wait all_reduce") for rank in ranks)
         assert [span.args["seq"] for span in early] == [span.args["seq"] for span in late]
         assert len(early) == 12, early
         waits = [a.duration_ms - b.duration_ms for a, b in zip(early, late, strict=True)]
@@ -118,6 +169,36 @@ class DeviceTime(unittest.TestCase):
         assert rank.in_step(4)["all_reduce"].thread.endswith("collectives"), rank.spans
 
 
+class Transformer(unittest.TestCase):
+    SOURCE = """
+    import hashlib, statistics
+    torch.use_deterministic_algorithms(True)
+    join_nccl()
+    layer = nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True)
+    model, batch = DDP(nn.TransformerEncoder(layer, 6).cuda()), torch.randn(32, 256, 512).cuda()
+    optimizer, step_ms = torch.optim.AdamW(model.parameters()), []
+    for _ in range(12):
+        began = time.monotonic()
+        for step in range(10): train(model, optimizer, batch)
+        torch.cuda.synchronize()
+        step_ms.append((time.monotonic() - began) * 100)
+    weights = b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())
+    result = [hashlib.sha256(weights).hexdigest(), torch.cuda.max_memory_allocated()]
+    print(json.dumps([result, statistics.median(step_ms[2:])]))
+    dist.destroy_process_group()
+    """
+
+    def test_its_weights_and_peak_memory_are_the_same_traced_and_its_steps_barely_longer(self):
+        (traced,) = run(self.SOURCE, CUBLAS_WORKSPACE_CONFIG=":4096:8")
+        (untraced,) = run(self.SOURCE, CUBLAS_WORKSPACE_CONFIG=":4096:8", **UNTRACED)
+        traced_result, traced_ms = traced.output
+        untraced_result, untraced_ms = untraced.output
+        print(f"a step of {untraced_ms:.1f} ms takes {traced_ms / untraced_ms:.4f} times as long")
+        assert traced_result == untraced_result
+        assert len(traced.named("device backward")) == 120
+        assert traced_ms < 1.02 * untraced_ms
+
+
 class Graphs(unittest.TestCase):
     def test_a_step_that_is_captured_in_a_cuda_graph_replays_unchanged(self):
         (rank,) = traced_like_untraced(
@@ -137,6 +218,8 @@ class Graphs(unittest.TestCase):
     """
         )
         assert [span.step for span in rank.named("device forward")] == [0, 1, 2], rank.spans
+        assert [span.step for span in rank.named("device graph")] == [3, 4, 5, 6, 7], rank.spans
+        assert [span.step for span in rank.named("step")] == list(range(8)), rank.spans
 
     def test_a_model_that_is_compiled_to_cuda_graphs_trains_unchanged(self):
         (rank,) = traced_like_untraced(

@@ -82,3 +82,14 @@ def test_the_hooks_add_no_graph_and_no_break_and_still_find_the_steps(pytorch):
     assert pytorch.trace(WAYS_TO_COMPILE).stdout == plain.stdout
     for job in (line.rsplit(" ", 2)[0] for line in plain.stdout.splitlines()):
         assert pytorch.steps(job) == {0: "ddfbo", 1: "dfbo", 2: "dfbo", None: "O"}, job
+
+
+def test_each_compilation_is_a_span_also_after_a_reset(pytorch):
+    pytorch.trace("""
+        double = torch.compile(lambda x: x * 2, backend="eager", dynamic=False)
+        for size in (1, 2, 2): double(torch.ones(size))
+        torch._dynamo.reset()
+        double(torch.ones(1))
+        """)
+    spans = pytorch.spans(where="category = 'compile'")
+    assert [span["compile_id"] for span in spans] == ["0/0", "0/1", "0/0"]

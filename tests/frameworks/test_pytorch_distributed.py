@@ -137,6 +137,57 @@ def test_every_kind_of_collective_has_its_group_number_and_bytes(pytorch):
     assert others == {(group, 0) for group in groups}
 
 
+def test_a_functional_collective_is_recorded_once_however_it_is_dispatched(pytorch):
+    source = """
+        from torch.distributed import _functional_collectives as functional
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.utils.flop_counter import FlopCounterMode
+        dist.init_process_group("gloo")
+        mesh, x = init_device_mesh("cpu", (3,), mesh_dim_names=("tp",)), torch.ones(6)
+        reduce = lambda x: functional.all_reduce(x, "sum", mesh)
+        reduce(reduce(x)).view(2, 3) + 1
+        with torch.device("cpu"): reduce(x) + 1
+        with FlopCounterMode(display=False): reduce(x) + 1
+        torch.compile(lambda x: reduce(x) + 1, backend="aot_eager", fullgraph=True)(x)
+        [each + 1 for each in functional.all_reduce_coalesced([x, x], "sum", mesh)]
+        functional.all_to_all_single(x, None, None, mesh) + 1
+        dist.destroy_process_group()
+        """
+    pytorch.trace(source, ranks=3)
+    found = [spans[0] for spans in collectives(pytorch).values()]
+    expected = [*[("all_reduce", 24)] * 5, ("all_reduce", 48), ("all_to_all", 24)]
+    assert [(span["name"], span["bytes"]) for span in found] == expected
+    assert {(span["async"], span["mesh_dim"]) for span in found} == {(True, "tp")}
+    waits = pytorch.spans(where="category = 'wait' AND rank = 0")
+    assert {span["seq"] for span in waits} == set(range(7))
+
+
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_a_collective_blocks_from_its_call_or_else_only_in_the_wait_for_it(pytorch, writer):
+    source = """
+        dist.init_process_group("gloo")
+        x, late = torch.ones(6), lambda seconds: time.sleep(seconds * (dist.get_rank() == 1))
+        for _ in range(2):
+            late(0.3); dist.all_reduce(x)
+        late(0.6); work = dist.all_reduce(x, async_op=True)
+        if dist.get_rank() != 1: time.sleep(0.3)
+        work.wait()
+        work = dist.all_reduce(x, async_op=True); time.sleep(0.6); work.wait()
+        for _ in range(2): dist.all_reduce(x.to_sparse())
+        ticktrace.init("next"); dist.all_reduce(x); dist.all_reduce(x)
+        dist.destroy_process_group()
+        """
+    pytorch.trace(source, ranks=3, warnings=3 * (writer == "python"), TICKTRACE_WRITER=writer)
+
+    def thirds(category):
+        spans = pytorch.spans(where=f"category = '{category}' AND rank = 0")
+        return {span["seq"]: round(span["duration_ns"] / 0.3e9) for span in spans}
+
+    assert thirds("collective") == {0: 1, 1: 1, 2: 2, 3: 0, 4: 0, 5: 0}
+    assert thirds("wait") == {2: 1, 3: 0}
+    assert list(collectives(pytorch, "next")) == [("world", 0), ("world", 1)]
+
+
 def test_fully_sharded_training_has_the_right_steps_and_collectives(pytorch):
     source = """
         import torch.distributed.checkpoint as checkpoint

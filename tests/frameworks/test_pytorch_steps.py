@@ -1,4 +1,5 @@
-"""Steps are spelt by their phases: data, forward, backward, optimizer, evaluation, Other data."""
+"""Steps are spelt by their phases: data, forward, backward, optimizer, rollout, evaluation and
+Other data."""
 
 import json
 import textwrap
@@ -74,6 +75,76 @@ LOOPS = {
             train(model, optimizer, batch)
         """,
         {0: "ddffbo", 1: "dffbo", None: "O"},
+    ),
+    "a teacher without a loader": (
+        """
+        teacher = copy.deepcopy(model).eval()
+        for _ in range(3):
+            with torch.no_grad(): teacher(x)
+            train(model, optimizer, x)
+        """,
+        {0: "fbo", 1: "ffbo", 2: "ffbo", None: "e"},
+    ),
+    "a target network after the forward pass": (
+        """
+        target = copy.deepcopy(model).eval()
+        for _ in range(2):
+            loss = model(x).sum()
+            with torch.no_grad(): target(x)
+            loss.backward(); optimizer.step()
+        """,
+        {0: "ffbo", 1: "ffbo"},
+    ),
+    "generation from a loader's prompts": (
+        """
+        for batch in batches(2):
+            with torch.no_grad(): [model.eval()(batch) for token in range(3)]
+            train(model.train(), optimizer, batch)
+        """,
+        {0: "ddrrrfbo", 1: "drrrfbo", None: "O"},
+    ),
+    "generation before every step": (
+        """
+        for _ in range(3):
+            with torch.no_grad(): [model.eval()(x) for token in range(3)]
+            train(model.train(), optimizer, x)
+        """,
+        {0: "fbo", 1: "rrrfbo", 2: "rrrfbo", None: "eee"},
+    ),
+    "as many passes before every other step": (
+        """
+        for n in range(4):
+            with torch.no_grad(): [model.eval()(x) for _ in range(3 * (n % 2))]
+            train(model.train(), optimizer, x)
+        """,
+        {0: "fbo", 1: "fbo", 2: "fbo", 3: "fbo", None: "e" * 6},
+    ),
+    "sampled actions, and several updates on them": (
+        """
+        for _ in range(2):
+            with torch.no_grad():
+                for _ in range(2): torch.distributions.Normal(model.eval()(x), 1).sample()
+            for _ in range(2): train(model.train(), optimizer, x)
+        """,
+        {0: "rfbo", 1: "fbo", 2: "rrfbo", 3: "fbo", None: "e"},
+    ),
+    "sampling from one loader's batch, and training on another's": (
+        """
+        prompts = iter(batches(9))
+        for _ in range(2):
+            batch = next(prompts)
+            with torch.no_grad(): torch.distributions.Normal(model.eval()(batch), 1).sample()
+            for batch in batches(1): train(model.train(), optimizer, batch)
+        """,
+        {0: "ddrddfbo", 1: "drddfbo", None: "OO"},
+    ),
+    "an evaluation that samples": (
+        """
+        for batch in batches(1): train(model, optimizer, batch)
+        for batch in batches(2):
+            with torch.no_grad(): torch.distributions.Normal(model.eval()(batch), 1).sample()
+        """,
+        {0: "ddfbo", None: "OOOeOeO"},
     ),
     "two optimizers": (
         """
@@ -170,7 +241,7 @@ def test_each_kind_of_loop_has_the_right_steps(loops):
 def test_the_trainer_of_hugging_face_has_its_own_number_of_steps_with_every_phase(pytorch):
     assert "steps 24\n" in pytorch.trace(EXAMPLES / "huggingface_trainer.py").stdout
     steps = pytorch.steps()
-    assert steps.pop(None).count("e") == 5 * (1 + 3)  # each whole, and its three passes
+    assert steps.pop(None).count("e") == 5
     assert {n: phases.replace("d", "") for n, phases in steps.items()} == dict.fromkeys(
         range(24), "fbfbo"
     )
@@ -237,6 +308,22 @@ def test_checkpoints_and_collections_show_and_the_model_carries_no_trace_of_the_
     assert [span["path"] for span in pytorch.spans(where="name = 'checkpoint'")] == ["model.pt"]
     collections = [span for span in pytorch.spans(where="name = 'gc'") if span["generation"] == 2]
     assert {span["step"] for span in collections} >= {1000, 1001}
+
+
+def test_the_loss_of_each_backward_pass_is_recorded_and_no_stages_output_is(pytorch):
+    pytorch.trace("""
+        weight = torch.ones(1, requires_grad=True)
+        (weight * 2).sum().backward()
+        torch.autograd.backward([(weight * 3).bfloat16()], [None])
+        (weight * 4).backward(torch.ones(1))
+        (weight * torch.nan).sum().backward()
+        """)
+    losses = pytorch.deployment.query("SELECT step, value FROM events WHERE category = 'loss'")
+    assert sorted((row["step"], str(row["value"])) for row in losses) == [
+        (0, "2.0"),
+        (1, "3.0"),
+        (3, "nan"),
+    ]
 
 
 def test_an_error_in_the_job_is_its_own_and_a_kill_leaves_the_step_and_phase_open(pytorch):

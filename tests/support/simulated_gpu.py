@@ -200,9 +200,6 @@ class Tensor:
     def element_size(self):
         return 4
 
-    def is_floating_point(self):
-        return True
-
     def detach(self):
         return self
 
@@ -213,7 +210,7 @@ class Tensor:
         copy._copied = gpu.current_stream(DEVICE).add()
         return copy
 
-    def item(self):
+    def tolist(self):
         if not (self._copied and self._copied.has_passed()):
             gpu.harms.append("read a value that is still on the device")
         return self._value

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import Any, Callable, Optional
 
 from ticktrace._collector import hooks_off
 from ticktrace._compiler import compiling
 from ticktrace._imports import when_imported
 from ticktrace._shared.warn import report_fault, warn_once
+from ticktrace._writer import backend
 
 # The hooks that TICKTRACE_HOOKS_OFF can name.
 HOOK_NAMES = (
@@ -31,31 +31,14 @@ HOOK_NAMES = (
     "profiler",
     "mstx",
 )
-RAISED = object()  # in the place of the result of a call that has raised
+RAISED = backend.RAISED
+undo_if_interrupted = backend.undo_if_interrupted
+_call_hooked = backend.call_hooked
 
 # A `BeforeCall` is passed a wrapped call's arguments. It may return an `AfterCall`, which is then
 # passed the call's result, or RAISED.
 AfterCall = Callable[[Any], None]
 BeforeCall = Callable[..., Optional[AfterCall]]
-
-
-class _UndoStack(threading.local):
-    """What to undo for the wrapped calls that a thread is in, outermost first."""
-
-    def __init__(self) -> None:
-        self.calls: list[Callable[[], object]] = []
-
-
-_undo_stack = _UndoStack()
-
-
-def undo_if_interrupted(undo: Callable[[], object]) -> None:
-    """Have `undo` called if the present hook's own code is cut short by an exception.
-
-    A signal handler can raise one at any line. So ask before making the change, and let `undo`
-    work however much of the change, or of its end, is done.
-    """
-    _undo_stack.calls.append(undo)
 
 
 class Hook:
@@ -85,6 +68,17 @@ class Hook:
         report_fault(self._warning, error)
         self.is_off = True
 
+    def recover(self, error: BaseException, undos: list[Callable[[], object]]) -> None:
+        """Undo what an exception has cut short. The job's own exception is then raised again."""
+        for undo in reversed(undos):
+            try:
+                undo()
+            except Exception as undo_error:
+                report_fault("a hook could not clean up", undo_error)
+        if not isinstance(error, Exception):
+            raise error
+        self.fail(error)
+
     def guard(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
         """Return a function that calls this one while the hook is on, and keeps its faults."""
 
@@ -108,44 +102,9 @@ class Hook:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if compiling() or self.is_off:
                 return original(*args, **kwargs)
-            undos = _undo_stack.calls
-            outer_count = len(undos)  # These belong to the calls around this one.
-            is_settled = False  # Nothing that the hook has begun is half done.
-            try:
-                try:
-                    after = before(*args, **kwargs)
-                except Exception as error:
-                    self.fail(error)
-                    _undo_down_to(outer_count)
-                    after = None
-                if after is None:
-                    is_settled = True
-                    return original(*args, **kwargs)
-                result = RAISED
-                try:
-                    result = original(*args, **kwargs)
-                    return result
-                finally:
-                    try:
-                        after(result)
-                        is_settled = True
-                    except Exception as error:
-                        self.fail(error)
-            finally:
-                if not is_settled:
-                    _undo_down_to(outer_count)
-                del undos[outer_count:]
+            return _call_hooked(self, before, original, args, kwargs)
 
         return wrapper
-
-
-def _undo_down_to(outer_count: int) -> None:
-    while len(_undo_stack.calls) > outer_count:
-        try:
-            undo = _undo_stack.calls.pop()
-            undo()
-        except Exception as error:
-            report_fault("a hook could not clean up", error)
 
 
 def _switched_off() -> set[str]:

@@ -13,14 +13,14 @@ import threading
 import weakref
 from _thread import get_ident
 from functools import partial
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from ticktrace import _collector
 from ticktrace._shared import layout
 from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend
 from ticktrace.integrations._generation import MIN_GENERATING_PASSES, GradientFreePasses
-from ticktrace.integrations._hooks import RAISED, AfterCall, undo_if_interrupted
+from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
 from ticktrace.integrations._phases import (
     BACKWARD,
     COMPILE,
@@ -32,14 +32,19 @@ from ticktrace.integrations._phases import (
     OPTIMIZER,
     OTHER_DATA,
     ROLLOUT,
-    HeldPhase,
     phase_span,
+    renamed,
 )
+
+if TYPE_CHECKING:
+    from ticktrace._native import Span
 
 _MAX_HELD_PHASES = 4096
 _MAX_REMEMBERED_IDS = 1024  # of loaders, and of optimizers
 
 _now_tick = backend.now
+_DATA_SPAN = phase_span(DATA)
+_BACKWARD_SPAN = phase_span(BACKWARD)
 
 
 class _InferredStep:
@@ -75,7 +80,7 @@ class TrainingLoop:
         self._reset(None)
 
     def _reset(self, stream: ProcessStream | None) -> None:
-        self.is_in_phase = False  # Whatever a phase calls is a part of it.
+        self.phases = backend.Phases(self._note_loader_has_run_out)
         self._stream = stream
         self._training_thread = threading.main_thread().ident
         self._step: _InferredStep | None = None  # set only while the step is wholly open
@@ -83,13 +88,11 @@ class TrainingLoop:
         self._has_trained = False
         self._is_evaluating = False  # The framework has said so.
 
-        self._held: list[HeldPhase] = []
+        self._held = self.phases.held
         self._held_batch_is_spent = False  # If another batch comes, this one was not for training.
         self._held_passes = 0  # without gradients
         self._passes = GradientFreePasses()
 
-        self._last_phase = ""
-        self._last_end_tick = 0
         self._infers_forward = False
 
         self._loader_id = 0
@@ -104,6 +107,11 @@ class TrainingLoop:
         return bool(self._step and self._step.updated_by)
 
     @property
+    def is_in_phase(self) -> bool:
+        """Whether a phase is open. Whatever that calls is a part of it."""
+        return self.phases.is_open
+
+    @property
     def is_between_phases(self) -> bool:
         """Whether the caller is a trainer's training thread, outside its phases."""
         return self.is_trainer and not self.is_in_phase and self._training_thread == get_ident()
@@ -114,11 +122,13 @@ class TrainingLoop:
         if not stream:
             return None
         if self._is_evaluating:
-            return self._begin_phase(OTHER_DATA, {})
+            return self._begin_phase(stream, phase_span(OTHER_DATA))
         if stream.has_explicit_steps:
-            is_evaluating = self._last_phase in (EVALUATION, OTHER_DATA) and not stream.open_steps
-            return self._begin_phase(OTHER_DATA if is_evaluating else DATA, {})
-        if self.has_updated:
+            is_evaluating = (
+                self.phases.last_name in (EVALUATION, OTHER_DATA) and not stream.open_steps
+            )
+            return self._begin_phase(stream, phase_span(OTHER_DATA if is_evaluating else DATA))
+        if self._step and self._step.updated_by:
             # No other optimizer has followed the last one on its batch.
             last_id = self._last_optimizer_id
             if self._next_optimizer.get(last_id) != last_id:
@@ -127,15 +137,13 @@ class TrainingLoop:
         if self._held_batch_is_spent:
             # Prompts are followed by another loader's batches, and an evaluation's by its own.
             has_prompts = loader_id != self._loader_id or self._loader_trains.get(loader_id)
-            if has_prompts and self._passes.has_sampled:
-                self._confirm_training(stream)
-            else:
-                self._release_held()
+            self._decide_held(stream, bool(has_prompts) and self._passes.has_sampled)
         self._loader_id = loader_id
+        self._last_optimizer_id = 0
         # A loader that is new is taken to be for training only if nothing has trained yet.
         if not self._step and self._loader_trains.get(loader_id, not self._has_trained):
-            self._open_step(stream, self._held)
-        return self._begin_phase(DATA, {}, hold=True)
+            self._open_step(stream)
+        return self._begin_phase(stream, _DATA_SPAN, hold=True)
 
     def forward(
         self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
@@ -144,30 +152,32 @@ class TrainingLoop:
         stream = self._enter(claim_thread=not self._has_trained)
         if not stream:
             return None
-        args: dict[str, object] = {"module": module}
-        trains = has_gradients and is_training_mode
-        self._close_step_if_complete(_now_tick())
+        if self._step and self._step.updated_by:
+            self._close_step_if_complete(_now_tick())
         for capture in stream.current_captures():
             capture.before_forward()
-        if self._is_evaluating:
-            return self._begin_phase(EVALUATION, args)
-        if stream.has_explicit_steps:
-            return self._begin_phase(FORWARD if trains or stream.open_steps else EVALUATION, args)
+        trains = has_gradients and is_training_mode
         if has_gradients:
             self._passes.trained_weights = weights
-        elif not self.is_trainer and self.note_inference():
-            return self._begin_phase(INFERENCE, args)
-        if trains or self.has_updated:
+        name = FORWARD
+        hold = False
+        if self._is_evaluating:
+            name = EVALUATION
+        elif stream.has_explicit_steps:
+            name = FORWARD if trains or stream.open_steps else EVALUATION
+        elif trains or self.has_updated:
             self._confirm_training(stream)
-            return self._begin_phase(FORWARD, args)
-        may_train = has_gradients or self._held or (is_training_mode and self.optimizers)
-        if not may_train:
-            return self._begin_phase(self._place_gradient_free_pass(stream, weights), args)
-        if not self._step and not self._held:
-            self._open_step(stream, held=[])
-        self._held_batch_is_spent = True
-        self._held_passes += not has_gradients
-        return self._begin_phase(FORWARD, args, hold=True)
+        elif not (has_gradients or self.is_trainer) and self.note_inference():
+            name = INFERENCE
+        elif has_gradients or self._held or (is_training_mode and self.optimizers):  # It may train.
+            if not self._step and not self._held:
+                self._open_step(stream)
+            self._held_batch_is_spent = True
+            self._held_passes += not has_gradients
+            hold = True
+        else:
+            name = self._place_gradient_free_pass(stream, weights)
+        return self._begin_phase(stream, phase_span(name, "module", module), hold)
 
     def _place_gradient_free_pass(self, stream: ProcessStream, weights: int) -> str:
         """Return the phase of a pass that has no batch, and open a step if it is for training."""
@@ -190,7 +200,7 @@ class TrainingLoop:
         """Begin a whole evaluation, since the framework says that one is about to run."""
         if self._is_evaluating or not self._leave_finished_step():
             return None
-        whole_span = phase_span(EVALUATION, {})
+        whole_span = phase_span(EVALUATION)
 
         def end_evaluation(result: object = None) -> None:
             self._is_evaluating = False
@@ -203,24 +213,26 @@ class TrainingLoop:
 
     def graph_capture(self) -> AfterCall | None:
         """Begin to capture a graph. The phases in it do not run until it is replayed."""
-        if not self._leave_finished_step():
+        stream = self._leave_finished_step()
+        if not stream:
             return None
-        return self._begin_phase(COMPILE, {"trigger": "CUDA_GRAPH"})
+        return self._begin_phase(stream, phase_span(COMPILE, "trigger", "CUDA_GRAPH"))
 
-    def _leave_finished_step(self) -> bool:
-        """Close the open step unless it is at work. False if no phase may begin here and now."""
-        if not self._enter(claim_thread=not self._has_trained):
-            return False
+    def _leave_finished_step(self) -> ProcessStream | None:
+        """Close the open step unless it is at work, and return the stream as `_enter` does."""
+        stream = self._enter(claim_thread=not self._has_trained)
+        if not stream:
+            return None
         self._close_step_if_complete(_now_tick())
         if self._step and not self._step.trains:  # It opens again with the batch that it holds.
             self._close_step(end_tick=None)
         self._pause_captures()
-        return True
+        return stream
 
     def loss(self, module: str) -> AfterCall | None:
         """Begin the call of a module without weights, if it continues a forward pass."""
         step = self._step
-        if self._last_phase != FORWARD or self._held:
+        if self.phases.last_name != FORWARD or self._held:
             return None
         stream = self._enter(claim_thread=False)
         if not stream:
@@ -229,7 +241,9 @@ class TrainingLoop:
             is_in_step = bool(stream.open_steps)
         else:
             is_in_step = step is not None and step.trains
-        return self._begin_phase(FORWARD, {"module": module}) if is_in_step else None
+        if not is_in_step:
+            return None
+        return self._begin_phase(stream, phase_span(FORWARD, "module", module))
 
     def backward(self, loss: object = None) -> AfterCall | None:
         """Begin a backward pass, which proves that the step trains, and record its loss."""
@@ -239,13 +253,13 @@ class TrainingLoop:
         if not stream.has_explicit_steps:
             # The forward pass of a compiled function is out of sight, but it lies just before.
             # A backward pass that follows another is taken to be of the same kind.
-            if self._last_phase != BACKWARD:
-                self._infers_forward = self._last_phase not in ("", FORWARD, GRAPH)
+            if self.phases.last_name != BACKWARD:
+                self._infers_forward = self.phases.last_name not in (None, FORWARD, GRAPH)
             if self._infers_forward:
-                self._close_step_if_complete(self._last_end_tick)
-                forward = HeldPhase(FORWARD, {"inferred": True}, self._last_end_tick, _now_tick())
-                self._held.append(forward)
-            else:
+                self._close_step_if_complete(self.phases.last_end_tick)
+                forward = phase_span(FORWARD, "inferred", True)
+                self._held.append((forward, self.phases.last_end_tick, _now_tick()))
+            elif self._step and self._step.updated_by:
                 self._close_step_if_complete(_now_tick())
             self._confirm_training(stream)
             if not self.optimizers:  # The script updates the weights by hand.
@@ -253,7 +267,7 @@ class TrainingLoop:
         self.is_trainer = True
         if loss is not None and self.record_loss:
             self.record_loss(loss)
-        return self._begin_phase(BACKWARD, {})
+        return self._begin_phase(stream, _BACKWARD_SPAN)
 
     def optimizer(self, optimizer: object, since_last_phase: bool = False) -> AfterCall | None:
         """Begin an optimizer's update: now, or from the end of the last phase."""
@@ -276,9 +290,19 @@ class TrainingLoop:
             self._confirm_training(stream)
             self.note_update(optimizer)
             self._last_optimizer_id = optimizer_id
-        args: dict[str, object] = {"optimizer": type(optimizer).__name__}
-        start_tick = self._last_end_tick if since_last_phase else 0
-        return self._begin_phase(OPTIMIZER, args, start_tick=start_tick)
+        phase = phase_span(OPTIMIZER, "optimizer", type(optimizer).__name__)
+        if not since_last_phase:
+            return self._begin_phase(stream, phase)
+        start_tick = self.phases.last_end_tick or _now_tick()
+        end_phase = self._begin_phase(stream, phase, hold=True)
+
+        def record_from_start(result: object) -> None:
+            end_phase(None)
+            if self._held and self._held[-1][0] is phase:
+                _, _, end_tick = self._held.pop()
+                phase._record(start_tick, end_tick, stream.ring.header[layout.STEP])
+
+        return record_from_start
 
     def graph(self, name: str, updates: bool) -> AfterCall | None:
         """Begin a compiled graph that trains, and whose phases are out of sight."""
@@ -288,7 +312,7 @@ class TrainingLoop:
         self.expect_training()
         if updates and not stream.has_explicit_steps:
             self.note_all_updates()
-        return self._begin_phase(GRAPH, {"graph": name})
+        return self._begin_phase(stream, phase_span(GRAPH, "graph", name))
 
     def expect_training(self) -> None:
         """Open a training step, since the framework says that one is about to run."""
@@ -299,6 +323,9 @@ class TrainingLoop:
 
     def number_next_step(self, number: int) -> None:
         """Give the next step that trains this number, which is the framework's own."""
+        step = self._step
+        if step and step.updated_by and self._stream and self._stream.next_step == number:
+            return  # That is the usual case, at the end of each step.
         stream = self._enter(claim_thread=False)
         if not stream or stream.has_explicit_steps:
             return
@@ -332,7 +359,7 @@ class TrainingLoop:
         """
         step = self._step
         if step and step.updated_by and not (failed and self.is_in_phase):
-            self._close_step(self._last_end_tick)
+            self._close_step(self.phases.last_end_tick)
         elif step and not (failed and step.trains):
             self._close_step(end_tick=None)
         self._release_held()
@@ -344,9 +371,9 @@ class TrainingLoop:
         Only one thread's phases are recorded, and not those of one that prefetches, for example.
         `claim_thread` makes the calling thread that one.
         """
-        if self.is_in_phase or process.is_loader:
+        if self.phases.is_open or process.is_loader:
             return None
-        stream = process.current()
+        stream = process.stream or process.current()
         if not stream:
             return None
         if stream.loop is not self:
@@ -360,86 +387,67 @@ class TrainingLoop:
         return stream
 
     def _recover(self) -> None:
-        """Leave the phase, and a step that is half opened or half closed."""
-        self.is_in_phase = False
+        """Leave a step that is half opened or half closed."""
         stream = self._stream
         if stream and not (self._step or stream.has_explicit_steps):
             self._step_span._cancel()
             number = stream.open_steps[-1] if stream.open_steps else layout.NO_STEP
             stream.close_step(number, happened=True)
 
-    def _begin_phase(
-        self, name: str, args: dict[str, Any], hold: bool = False, start_tick: int = 0
-    ) -> AfterCall:
-        """Open a phase's span, and return what ends it. A `start_tick` of 0 is now.
+    def _begin_phase(self, stream: ProcessStream, phase: Span, hold: bool = False) -> AfterCall:
+        """Open a phase, and return what ends it.
 
         With `hold`, the phase is kept back until it is known whether it was for training.
-        Where the script has a span of this name open already, that one stands for the phase.
         """
-        stream = self._stream
-        assert stream
-        name_ref = stream.name_refs.get(name)
-        is_recorded_by_script = name_ref is not None and stream.ring.has_open_span(name_ref)
-        own_span = phase_span(name, args)
-        # The open span then only shows where the job stands: the event is written separately.
-        is_deferred = hold or start_tick != 0
-        if not is_recorded_by_script:
-            start_tick = start_tick or _now_tick()
-            undo_if_interrupted(own_span.__exit__)
-            own_span.__enter__()
+        if hold and len(self._held) >= _MAX_HELD_PHASES:
+            self._decide_held(stream, feeds_training=self._passes.has_sampled)
+        elif _collector.pending and not hold:
+            step_start_tick = self._step.start_tick if self._step else 0
+            _collector.record_pending(stream.ring.header[layout.STEP], step_start_tick)
+        end_span = self.phases.begin(phase, hold)
+        if not (self.begin_on_device or stream.captures):
+            return end_span
+
+        name, _, _ = phase._parts()
         end_on_device = None
         if self.begin_on_device and (name == DATA or (stream.open_steps and not hold)):
             end_on_device = self.begin_on_device(name)
-        step_number = stream.ring.header[layout.STEP]
-        self.is_in_phase = True
-        if name == DATA:
-            self._last_optimizer_id = 0
 
         def end_phase(result: object) -> None:
-            self.is_in_phase = False
+            end_span(result)
             if end_on_device:
                 end_on_device()
-            if is_deferred:
-                own_span._cancel()
-            else:
-                own_span.__exit__()
-            end_tick = _now_tick()
-            self._last_phase = name
-            self._last_end_tick = end_tick
-            if hold and not is_recorded_by_script:
-                self._held.append(HeldPhase(name, args, start_tick, end_tick))
-            elif is_deferred and not is_recorded_by_script:
-                own_span._record(start_tick, end_tick, step_number)
-            if hold and result is RAISED:  # The loader has run out.
-                self._held_batch_is_spent = True
-                if self._step and not self._step.trains:
-                    self._close_step(end_tick=None)
-            if len(self._held) >= _MAX_HELD_PHASES:
-                if self._passes.has_sampled:
-                    self._confirm_training(stream)
-                else:
-                    self._release_held()
-            if not hold:
-                _collector.record_pending(step_number, self._step.start_tick if self._step else 0)
             for capture in stream.captures:
                 capture.after_phase()
 
         return end_phase
 
+    def _note_loader_has_run_out(self) -> None:
+        self._held_batch_is_spent = True
+        if self._step and not self._step.trains:
+            self._close_step(end_tick=None)
+
+    def _decide_held(self, stream: ProcessStream, feeds_training: bool) -> None:
+        if feeds_training:
+            self._confirm_training(stream)
+        else:
+            self._release_held()
+
     def _confirm_training(self, stream: ProcessStream) -> None:
         """Make sure that a step is open and trains, and record the held phases in it."""
-        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self._passes.has_sampled
-        held = self._take_held()
-        step = self._step or self._open_step(stream, held)
+        step = self._step or self._open_step(stream)
         if not step.trains:
             step.trains = True
             self._has_trained = True
             self.is_trainer = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
-        for name, args, start_tick, end_tick in held:
-            own_name = ROLLOUT if has_generated and name == FORWARD else name
-            phase_span(own_name, args)._record(start_tick, end_tick, step.number)
-        if held:
+        if not self._held:
+            return
+        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self._passes.has_sampled
+        for phase, start_tick, end_tick in self._take_held():
+            own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
+            own_phase._record(start_tick, end_tick, step.number)
+        if not self._loader_trains.get(self._loader_id):
             self._remember_loader(trains=True)
 
     def _release_held(self) -> None:
@@ -448,17 +456,18 @@ class TrainingLoop:
             self._close_step(end_tick=None)
         self._passes.has_sampled = False
         held = self._take_held()
-        for name, args, start_tick, end_tick in held:
-            other_name = OTHER_DATA if name == DATA else EVALUATION
-            phase_span(other_name, args)._record(start_tick, end_tick, layout.NO_STEP)
-        if any(phase.name == FORWARD for phase in held):
-            if held[0].name == DATA:
+        for phase, start_tick, end_tick in held:
+            other_phase = renamed(phase, {DATA: OTHER_DATA, FORWARD: EVALUATION})
+            other_phase._record(start_tick, end_tick, layout.NO_STEP)
+        if any(phase is not _DATA_SPAN for phase, _, _ in held):
+            first_phase, _, _ = held[0]
+            if first_phase is _DATA_SPAN:
                 self._remember_loader(trains=False)
             self._pause_captures()
 
-    def _take_held(self) -> list[HeldPhase]:
-        held = self._held
-        self._held = []
+    def _take_held(self) -> list[tuple[Span, int, int]]:
+        held = self._held[:]
+        self._held.clear()
         self._held_batch_is_spent = False
         self._held_passes = 0
         return held
@@ -474,11 +483,14 @@ class TrainingLoop:
             for capture in self._stream.captures:
                 capture.pause()
 
-    def _open_step(self, stream: ProcessStream, held: list[HeldPhase]) -> _InferredStep:
+    def _open_step(self, stream: ProcessStream) -> _InferredStep:
         """Open the next step, which begins with the phases that were held for it."""
         number = stream.next_step
         stream.open_step(number)
-        step = _InferredStep(number, held[0].start_tick if held else _now_tick())
+        start_tick = _now_tick()
+        if self._held:
+            _, start_tick, _ = self._held[0]
+        step = _InferredStep(number, start_tick)
         self._step_span.__enter__()
         self._step = step
         return step
@@ -506,7 +518,8 @@ class TrainingLoop:
         assert step
         assert stream
         if end_tick is not None:
-            _collector.record_pending(step.number, step.start_tick)
+            if _collector.pending:
+                _collector.record_pending(step.number, step.start_tick)
             self._passes.end_step()
         self._step = None  # From here on, `_recover` completes what an exception cuts short.
         if end_tick is not None:

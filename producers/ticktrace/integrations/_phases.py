@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from ticktrace._writer import span
+from ticktrace._shared.text import encode_args
+from ticktrace._writer import backend
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
@@ -21,18 +23,15 @@ OTHER_DATA = "other data"  # the wait for a batch that is not for training
 INFERENCE = "inference"  # a forward pass in a process that works for a trainer
 COMPILE = "compile"
 
-_CATEGORIES = {DATA: "data", OTHER_DATA: "data", COMPILE: "compile"}
+
+@lru_cache(maxsize=256)
+def phase_span(name: str, argument: str = "", value: object = None) -> Span:
+    """Return the span of a phase, with one argument or none. Phases of one kind share it."""
+    category = {DATA: "data", OTHER_DATA: "data", COMPILE: "compile"}.get(name, "model")
+    return backend.make_span(name, category, encode_args({argument: value} if argument else {}))
 
 
-class HeldPhase(NamedTuple):
-    """A phase that has ended, but is not recorded until it shows whether it was for training."""
-
-    name: str
-    args: dict[str, object]
-    start_tick: int
-    end_tick: int
-
-
-def phase_span(name: str, args: dict[str, object]) -> Span:
-    """Return the span of a phase, which is not entered yet."""
-    return span(name, _CATEGORIES.get(name, "model"), **args)
+def renamed(phase: Span, new_names: dict[str, str]) -> Span:
+    """Return the span of a phase that has turned out to be of another kind."""
+    name, category, args = phase._parts()
+    return backend.make_span(new_names.get(name, name), category, args)

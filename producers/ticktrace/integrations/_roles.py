@@ -55,6 +55,8 @@ class _Tasks:
         multiprocessing = sys.modules.get("multiprocessing")
         if self.role or not multiprocessing or multiprocessing.parent_process() is None:
             return
+        # What a process does after its last result, or the request to stop, is no task.
+        multiprocessing.util.Finalize(None, self.end, args=(False,), exitpriority=0)
         this = multiprocessing.current_process()
         indexed = _INDEXED_NAME.fullmatch(this.name)
         name = indexed[1] if indexed else this.name

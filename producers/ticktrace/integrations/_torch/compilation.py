@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ticktrace._writer import span
 from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._phases import COMPILE, phase_span
+from ticktrace.integrations._phases import COMPILE
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
@@ -27,7 +28,7 @@ def hook_compiler(hook: Hook, callback: Any) -> None:
         args: dict[str, object] = {}
         if about:
             args = {"compile_id": about.compile_id, "trigger": about.callback_trigger.name}
-        open_spans.append(phase_span(COMPILE, args))
+        open_spans.append(span(COMPILE, "compile", **args))
         open_spans[-1].__enter__()
 
     hook.patch(callback.CompilationCallbackHandler, "run_start_callbacks", begin)

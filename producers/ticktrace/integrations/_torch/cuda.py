@@ -41,7 +41,6 @@ def attach(hook: Hook, cuda: Any) -> None:
     global _hook, _cuda
     _hook = hook
     _cuda = cuda
-    loop.begin_on_device = _begin_phase
     atexit.register(_finish)
 
 
@@ -69,6 +68,7 @@ def timer_for(device: Any) -> DeviceTimer | None:
         return None
     if not (_timer and _timer.stream is stream):
         _timer = _call_or_switch_off(DeviceTimer, stream, device)
+        loop.begin_on_device = _begin_phase
     return _timer if _timer and _timer.device == device else None
 
 

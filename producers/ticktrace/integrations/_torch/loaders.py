@@ -39,10 +39,10 @@ def hook_workers(hook: Hook, module: Any) -> None:
 
     def begin_worker(*args: Any, **kwargs: Any) -> None:
         process.is_loader = True
+        hook.patch(fetchers._MapDatasetFetcher, "fetch", begin_fetch)
+        hook.patch(fetchers._IterableDatasetFetcher, "fetch", begin_fetch)
 
-    def begin_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
-        if not process.is_loader:
-            return None
+    def begin_fetch(fetcher: Any, *args: Any, **kwargs: Any) -> AfterCall:
         number = vars(fetcher).get(_COUNT_ATTRIBUTE, 0) + 1
         vars(fetcher)[_COUNT_ATTRIBUTE] = number
         fetch_span = span("fetch", "data")
@@ -74,8 +74,6 @@ def hook_workers(hook: Hook, module: Any) -> None:
             flow_end(f"{iterator._workers[worker].pid}.{counts[worker]}", "batch", scope="rank")
 
     hook.patch(workers, "_worker_loop", begin_worker)
-    hook.patch(fetchers._MapDatasetFetcher, "fetch", begin_fetch)
-    hook.patch(fetchers._IterableDatasetFetcher, "fetch", begin_fetch)
     hook.patch(module._MultiProcessingDataLoaderIter, "_reset", begin_epoch)
     hook.patch(module._MultiProcessingDataLoaderIter, "_next_data", sample_queue)
     hook.patch(module._MultiProcessingDataLoaderIter, "_process_data", receive_batch)

@@ -23,10 +23,10 @@ def hook_loss(hook: Hook, torch: Any) -> None:
         if type(loss) is not plain_type:
             # A DTensor's own operators would be collectives, and other subclasses may have no data.
             loss = getattr(loss, "_local_tensor", None)
-        if type(loss) is not plain_type or loss.numel() != 1 or not loss.is_floating_point():
+        if type(loss) is not plain_type or loss.numel() != 1:
             return
         if loss.is_cpu:
-            _counter._instant(layout.COUNTER, 0, loss.item())
+            _counter._instant(layout.COUNTER, 0, _read(loss))
         elif loss.is_cuda:
             _record_when_copied(loss)
 
@@ -45,6 +45,13 @@ def given_to_backward(tensors: Any = None, grad_tensors: Any = None, *args: Any,
     return tensors if grad_tensors is None else None
 
 
+def _read(on_host: Any) -> Any:
+    value = on_host.tolist()  # `item` goes through the dispatcher, which takes longer.
+    while type(value) is list:
+        (value,) = value
+    return value.real
+
+
 def _record_when_copied(loss: Any) -> None:
     timer = cuda.timer_for(loss.device)
     if timer:
@@ -53,5 +60,5 @@ def _record_when_copied(loss: Any) -> None:
 
 
 def _record_copy(on_host: Any, step: int, tick: int) -> None:
-    (bits,) = struct.unpack("=Q", struct.pack("=d", on_host.item()))
+    (bits,) = struct.unpack("=Q", struct.pack("=d", _read(on_host)))
     _counter._record(tick, bits, step, 0, layout.COUNTER)

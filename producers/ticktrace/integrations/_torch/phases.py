@@ -41,7 +41,7 @@ def hook_forward(hook: Hook, torch: Any) -> None:
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not compiling() and not loop.is_in_phase:
+        if not compiling() and not loop.phases.is_open:
             return outermost(self, *args, **kwargs)
         if is_stock and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
