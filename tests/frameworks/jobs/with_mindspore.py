@@ -52,6 +52,16 @@ else:
     distributed.recv(tensor, 0)
 keep(tensor)
 
+ticktrace.init("train")
+network = nn.Dense(8, 8)
+optimizer = nn.SGD(network.trainable_params())
+reducer = nn.DistributedGradReducer(optimizer.parameters, mean=True, degree=2)
+gradients_of = mindspore.grad(lambda x: network(x).square().mean(), None, optimizer.parameters)
+rows = NumpySlicesDataset(np.full((12, 8), rank + 1, np.float32), shuffle=False).batch(4)
+for (batch,) in rows.create_tuple_iterator(num_epochs=1):
+    optimizer(reducer(gradients_of(batch)))
+keep(*optimizer.parameters)
+
 ticktrace.init("compiled")
 all_reduce = ops.AllReduce()
 
@@ -63,13 +73,16 @@ def doubled_sum(x):
 
 keep(doubled_sum(values(2)))
 
-ticktrace.init("train")
-network = nn.Dense(8, 8)
-optimizer = nn.SGD(network.trainable_params())
-reducer = nn.DistributedGradReducer(optimizer.parameters, mean=True, degree=2)
-gradients_of = mindspore.grad(lambda x: network(x).square().mean(), None, optimizer.parameters)
-rows = NumpySlicesDataset(np.full((12, 8), rank + 1, np.float32), shuffle=False).batch(4)
-for (batch,) in rows.create_tuple_iterator(num_epochs=1):
-    optimizer(reducer(gradients_of(batch)))
-keep(*optimizer.parameters)
+
+class Reducing(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.reducer = reducer
+
+    def construct(self, gradients):
+        return self.reducer(gradients)
+
+
+mindspore.set_context(mode=mindspore.GRAPH_MODE)
+keep(*Reducing()((values(2), values(3))))
 Path(f"results.{rank}.json").write_text(json.dumps(results))

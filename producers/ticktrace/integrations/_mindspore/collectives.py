@@ -70,7 +70,6 @@ _BATCH_PRIMITIVE = "DistCommBatchIsendIrecv"
 
 # By the id of a handle: the spans that a wait for it ends, and weak references that note its going.
 _awaited_handles: dict[int, tuple[list[Span], object]] = {}
-_make_group = lru_cache(maxsize=1024)(lambda name, ranks, size: Group(name, list(ranks), size))
 
 
 def hook_primitives(hook: Hook, mindspore: Any) -> None:
@@ -192,6 +191,11 @@ class _Recorder:
         return int(math.prod(shape) * self._mindspore.common.dtype.type_size_in_bytes(dtype))
 
 
+@lru_cache(maxsize=1024)
+def _make_group(name: str, members: tuple[int, ...], world_size: int) -> Group:
+    return Group(name, list(members), world_size)
+
+
 def _begin_synchronous(collective_span: Span | None) -> AfterCall | None:
     if collective_span is None:
         return None
@@ -216,8 +220,9 @@ def _begin_asynchronous(candidates: list[Span | None]) -> AfterCall | None:
             return
         key = id(handle)
         # These callbacks are native code: Python would swallow a signal handler's exception there.
-        callbacks = [partial(_awaited_handles.pop, key), *(each.__exit__ for each in spans)]
-        _awaited_handles[key] = (spans, [weakref.ref(handle, each) for each in callbacks])
+        references = [weakref.ref(handle, each.__exit__) for each in spans]
+        references.append(weakref.ref(handle, partial(_awaited_handles.pop, key)))
+        _awaited_handles[key] = (spans, references)
 
     return end_call
 
