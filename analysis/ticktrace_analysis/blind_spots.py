@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ticktrace_analysis.findings import BlindSpot, RenderedFinding
+from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import PAUSES
 from ticktrace_analysis.wording import name_ranks, seconds
@@ -16,6 +17,7 @@ KINDS = (
     "missing_attempts",
     "no_steps",
     "no_collectives",
+    "untraced_workers",
     "missing_events",
     "missing_files",
     "ended_while_stalled",
@@ -40,6 +42,7 @@ def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
         *_missing_attempts(job),
         *_no_steps(job),
         *_no_collectives(job),
+        *_untraced_workers(job),
         *_missing_events(job),
         *_ended_while_stalled(job, findings),
         *job.view_limits,
@@ -116,6 +119,18 @@ def _no_collectives(job: JobModel) -> Iterator[BlindSpot]:
             "no_collectives",
             "No collective was traced, so waiting for another rank looks like work. Put"
             " `ticktrace.collective` around the job's communication.",
+        )
+
+
+def _untraced_workers(job: JobModel) -> Iterator[BlindSpot]:
+    if not len(job.times):
+        return
+    share = job.times.longest("worker_wait").sum() / job.times.wall_ns.sum()
+    if share >= WARNING_SHARE and not job.role_processes:
+        yield BlindSpot(
+            "untraced_workers",
+            f"The trainers wait for other processes {min(share, 1):.0%} of the time, and no task of"
+            " those was traced. Start them under `ticktrace run` too.",
         )
 
 

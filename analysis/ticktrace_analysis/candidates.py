@@ -113,6 +113,8 @@ class LostTime(Candidate):
     def when(self) -> str:
         """Its steps as words for a summary, such as "since step 30" or "in steps 30-49"."""
         first, last = self.times.numbers[self.episode.steps[[0, -1]]]
+        if len(self.episode.steps) == 1:
+            return f"in step {first}"
         if self.episode.holds and self.episode.pattern != Pattern.SHORT_RUN:
             return f"since step {first if self.onset_number is None else self.onset_number}"
-        return f"in step {first}" if len(self.episode.steps) == 1 else f"in steps {first}-{last}"
+        return f"in steps {first}-{last}"

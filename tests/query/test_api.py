@@ -29,6 +29,7 @@ from ticktrace_store.table import SCHEMA
 
 GUIDE = Path(__file__).parents[2] / "docs" / "query.md"
 PARTS = ["data", "forward", "backward", "optimizer", "graph", "gc", "other", "wait", "transfer"]
+PARTS += ["rollout", "checkpoint", "evaluation", "compile"]
 
 
 def rank_2_is_late(step, rank):

@@ -5,11 +5,16 @@ from html import unescape
 
 import pytest
 
+from tests.analysis.rules.test_workers import job_with_workers, one_is_slow
 from tests.reports.test_report import import_timeline, report
+from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
+from tests.support.deployment import total
 from tests.support.timelines import MS, Timeline
+from tests.support.traces import load_trace
 from tests.web.test_web import Server
 from ticktrace_query import Traces, _step_window
+from ticktrace_schemas.rows import StreamState
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
 from ticktrace_store.chain import FileChain
@@ -91,3 +96,43 @@ def test_a_data_file_that_is_gone_is_a_blind_spot(local, number):
     assert (of_events["kind"], local.jobs()[0]["missing"]) == ("missing_events", 120)
     assert (spot["kind"], str(path) in spot["summary"]) == ("missing_files", True)
     assert spot["summary"].startswith("120 of its events")
+
+
+def test_every_view_has_the_wall_time_as_the_step_on_ranks_that_pause_and_that_wait(local):
+    timeline = Timeline(2).train(30, lambda step, rank: {"evaluation": 50 * (rank == 0)})
+    store(local, timeline, 1000)
+    job = Traces(local.settings).job("job")
+    assert set(job.steps()["duration_ns"].to_pylist()) == {150 * MS}
+    for row in report(local, "job")["by_rank"]:
+        step_ms = row["mean_ms"].pop("step")
+        assert (step_ms, sum(row["mean_ms"].values())) == (150, 150)
+    assert job.compare(job)["a"]["median_ms"]["step"] == 150
+    assert Server(local).ask("report", job="job").body.decode().count("<b>150.0 ms</b>") == 2
+
+    samples = Harness().feed(*(timeline.batch(n, state=StreamState.RUNNING) for n in range(2)))
+    assert total(samples, "ticktrace_step_part_seconds") == pytest.approx(0.15)
+    assert total(samples, "ticktrace_step_duration_seconds_sum") == pytest.approx(60 * 0.15)
+
+
+def test_every_view_has_the_roles_of_processes_and_groups(local):
+    timeline = job_with_workers(one_is_slow)
+    store(local, timeline, 1000)
+    files = StoreFiles(str(local.store))
+    batches = [timeline.worker_batch(index) for index in range(2)]
+    seen = FileChain(files, "job", 2).commit(batches, 0).seen
+    heartbeats.update(files, "job", 2, [each for batch in batches for each in reports(batch)], seen)
+
+    found = report(local, "job")
+    assert found["groups"] == [{"name": "world", "role": "data", "ranks": [0, 1]}]
+    roles = [
+        (row["index"], row["host"], row["tasks"], row["mean_task_ms"]) for row in found["roles"]
+    ]
+    assert roles == [(0, "w0", 40, 40), (1, "w1", 40, 240)]
+    text = local.command("report", "--job=job").stdout
+    page = Server(local).ask("report", job="job").body.decode()
+    for view in (text, re.sub("<.*?>", " ", page)):
+        assert "Groups: data (ranks 0-1)." in view
+        assert "rollout 1 w1 40 240.0" in " ".join(view.split())
+    local.command("export", "--job=job", "-o", "roles.json")
+    names = load_trace(local.folder / "roles.json").phase("M", "process_name")
+    assert "rollout 1 (w1, pid 1101)" in [each["args"]["name"] for each in names]

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.analysis.rules.test_workers import job_with_workers
 from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
 from tests.support.deployment import total
@@ -214,3 +215,28 @@ def test_the_values_of_a_run_that_has_ended_are_not_held_against_the_next():
     second = [(2, healthy.batch(rank, stream=rank + 11, **about)) for rank in range(4)]
     assert "non_finite" in dict(read_back(first))
     assert read_back(first + second) == []
+
+
+def test_each_slow_worker_is_a_series_with_its_host_and_no_rank():
+    timeline = job_with_workers(lambda step, index: 240 if index > 2 else 40, workers=5)
+    batches = [timeline.batch(rank, state=StreamState.RUNNING) for rank in range(2)]
+    batches += [timeline.worker_batch(index, state=StreamState.RUNNING) for index in range(5)]
+    found = [(each["kind"], each["rank"], each["host"]) for each in findings(Harness(), batches)]
+    assert found == [("straggler", "", "w3"), ("straggler", "", "w4")]
+
+
+def test_pauses_count_though_they_are_further_apart_than_a_ranks_steps_are_kept(monkeypatch):
+    monkeypatch.setattr(live_attempt, "MAX_STEPS", 20)
+    timeline = Timeline(2).train(
+        140, lambda step, rank: {"checkpoint": 3000 * (step % 50 == 49) * rank}
+    )
+    harness = Harness()
+    for first in range(0, 140, 10):
+        events = [timeline.events[rank][7 * first : 7 * first + 70] for rank in range(2)]
+        about = {"first": 7 * first, "state": StreamState.RUNNING, "step": first + 10}
+        batches = [
+            timeline.batch(rank, of_rank, seen_ns=of_rank[-1]["payload"], **about)
+            for rank, of_rank in enumerate(events)
+        ]
+        found = [(each["kind"], each["rank"]) for each in findings(harness, batches)]
+        assert found == ([("pause_overhead", "1")] if first >= 90 else [])

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.batches import converted, delivered, event
 from tests.support.deployment import eventually, scrape, total
+from tests.support.timelines import collective, span, started, wait
 from ticktrace_cli.workers import wiring
 from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_cli.workers.metrics_server import listening
@@ -198,3 +199,18 @@ def test_a_sink_that_is_cut_off_from_the_log_stops_serving(local, monkeypatch):
     monkeypatch.setattr(EmbeddedLog, "end_offsets", away)
     assert eventually(lambda: not is_active())
     crew.finish()
+
+
+def test_a_steps_time_includes_the_pause_before_it():
+    spans = span("step", 0, 10, 0), span("checkpoint", 10, 40), span("step", 40, 50, 1)
+    samples = Harness().feed(converted(*spans[:2]), converted(spans[2], first=2))
+    for name in ("ticktrace_rank_step_seconds_total", "ticktrace_step_duration_seconds_sum"):
+        assert total(samples, name) == pytest.approx(0.05)
+
+
+def test_a_ranks_time_in_collectives_is_the_time_that_they_block_it():
+    for_worker = span("wait for worker", 70, 90, 0, category="wait")
+    spans = started(0, 50, 0, 0), wait(47, 50, 0, 0), collective(60, 64, 0, 1), for_worker
+    samples = Harness().feed(converted(*spans))
+    blocked = total(samples, "ticktrace_rank_phase_seconds_total", phase="collective")
+    assert blocked == pytest.approx(0.007)

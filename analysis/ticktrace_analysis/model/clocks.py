@@ -119,7 +119,7 @@ def _is_end_timely(collectives: Array, waits: Array) -> Array:
     """
     is_async = collectives["traits"] & Trait.ASYNC > 0
     if not is_async.any():
-        return ~is_async
+        return np.ones(len(collectives), bool)
     both = concat_rows([collectives, waits])
     ids = spans.match_collectives(both)
     of_rank = spans.number_distinct(ids, both["rank"])

@@ -25,7 +25,7 @@ def _least_blocking_ns(spans: Array) -> Array:
     is_async = spans["traits"] & Trait.ASYNC > 0
     blocking_ns = np.where(is_async, 0, spans["end"] - spans["start"]).astype(np.float64)
     collective = match_collectives(spans)
-    of_rank_ns = blocking_ns
+    of_rank_ns: Array = blocking_ns
     if (spans["traits"] & (Trait.ASYNC | Trait.WAIT)).any():
         of_rank = number_distinct(collective, spans["rank"])
         of_rank_ns = np.bincount(of_rank, blocking_ns)[of_rank]

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tests.support.timelines import MS, Timeline, arguments, brief, opened, span
+from ticktrace_analysis import blind_spots
 
 
 def job_with_workers(task_ms, workers=2, steps=40, is_awaited=True, numbered=True, model=True):
@@ -104,3 +105,10 @@ def test_a_rank_that_waits_for_a_worker_is_never_the_culprit_of_a_hang(
     assert [(found.kind, found.ranks, found.hosts) for found in findings] == [
         ("hang", [], each) for each in hosts
     ]
+
+
+def test_a_long_wait_for_processes_that_are_not_traced_is_a_blind_spot():
+    timeline = job_with_workers(one_is_slow)
+    timeline.workers.clear()
+    assert timeline.findings() == []
+    assert [spot.kind for spot in blind_spots.find(timeline.job(), [])] == ["untraced_workers"]
