@@ -1,7 +1,6 @@
 """What the report says of three ranks on the simulated GPU, whose hosts run ahead."""
 
 import json
-import subprocess
 
 import pytest
 
@@ -26,27 +25,12 @@ FSDP = "on_side_stream(all_reduce(0.03)), compute(0.04), on_side_stream(all_redu
 USUAL = {"data": 0.001, "forward": 0.02, "backward": DDP, "loss": 1.0}
 
 
-@pytest.fixture
-def start(local):
-    """Starts the ranks of a script. They are killed when the test ends."""
-    processes = []
-
-    def start_ranks(source):
-        local.worker("serve")
-        local.worker("ship")
-        command = local.script(script(source))
-        for rank in range(3):
-            variables = {"RANK": str(rank), "WORLD_SIZE": "3", "TICKTRACE_JOB": "gpu"}
-            variables |= local.environment | {"TICKTRACE_SHIPPER": "external"}
-            processes.append(
-                subprocess.Popen(command, env=variables, cwd=local.folder, stdout=subprocess.PIPE)
-            )
-        return processes
-
-    yield start_ranks
-    for process in processes:
-        process.kill()
-        process.communicate()
+def start(local, source):
+    local.worker("serve")
+    local.worker("ship")
+    command = local.script(script(source))
+    variables = {"WORLD_SIZE": "3", "TICKTRACE_JOB": "gpu", "TICKTRACE_SHIPPER": "external"}
+    return [local.start(command, RANK=str(rank), **variables) for rank in range(3)]
 
 
 def report(local):
@@ -54,9 +38,9 @@ def report(local):
     return json.loads(local.command("report", "--job=gpu", "--json").stdout)
 
 
-def train(local, start, **changes):
-    for process in start(LOOP.format(**USUAL | changes)):
-        assert process.communicate(timeout=120)[0] == b"[]\n"
+def train(local, **changes):
+    for process in start(local, LOOP.format(**USUAL | changes)):
+        assert process.stdout.read() == "[]\n"
     eventually(lambda: [(job["state"], job["ranks"]) for job in local.jobs()] == [("finished", 3)])
     return report(local)
 
@@ -66,14 +50,14 @@ def brief(found):
 
 
 @pytest.mark.parametrize("backward", [DDP, FSDP], ids=["DDP", "FSDP"])
-def test_an_all_reduce_that_backward_hides_takes_nothing_from_that_pass(local, start, backward):
-    found = train(local, start, backward=backward)
+def test_an_all_reduce_that_backward_hides_takes_nothing_from_that_pass(local, backward):
+    found = train(local, backward=backward)
     assert brief(found) == []
     for row in found["by_rank"]:
         ms = row["mean_ms"]
         assert (ms["forward"], ms["backward"]) == pytest.approx((20, 40), rel=0.15), row
         assert ms["transfer"] == pytest.approx(5, abs=1.5), row
-        assert ms.get("overlapped", row.get("overlapped_ms")) > 25, row
+        assert ms["overlapped"] > 25, row
 
 
 @pytest.mark.parametrize("backward", [DDP, FSDP], ids=["DDP", "FSDP"])
@@ -86,35 +70,38 @@ def test_an_all_reduce_that_backward_hides_takes_nothing_from_that_pass(local, s
     ],
     ids=["a slow device", "a slow loader", "slow loaders"],
 )
-def test_a_fault_is_found_where_it_is(local, start, backward, changes, finding):
-    assert brief(train(local, start, backward=backward, **changes)) == [finding]
+def test_a_fault_is_found_where_it_is(local, backward, changes, finding):
+    assert brief(train(local, backward=backward, **changes)) == [finding]
 
 
-def test_a_wait_for_data_that_the_device_hides_is_no_finding(local, start):
-    assert brief(train(local, start, data=0.03)) == []
+def test_a_wait_for_data_that_the_device_hides_is_no_finding(local):
+    assert brief(train(local, data=0.03)) == []
 
 
-def test_the_first_loss_that_is_not_finite_has_its_rank_and_its_step(local, start):
+def test_the_first_loss_that_is_not_finite_has_its_rank_and_its_step(local):
     loss = "slow(float('nan'), slow(float('nan'), 1.0, (0, 2), since=26), since=25)"
-    (finding,) = train(local, start, loss=loss)["findings"]
+    (finding,) = train(local, loss=loss)["findings"]
     assert (finding["kind"], finding["ranks"], finding["steps"][0]) == ("non_finite", [1], 25)
 
 
 @pytest.mark.parametrize(("stuck", "ranks"), [((1,), [1]), ((0, 1, 2), [])], ids=["one", "all"])
-def test_ranks_that_are_stuck_in_data_are_no_fault_of_the_network(local, start, stuck, ranks):
-    start(LOOP.format(**USUAL | {"data": f"slow(1000, 0.001, {stuck}, since=30)"}))
+def test_ranks_that_are_stuck_in_data_are_no_fault_of_the_network(local, stuck, ranks):
+    start(local, LOOP.format(**USUAL | {"data": f"slow(1000, 0.001, {stuck}, since=30)"}))
     (hang,) = eventually(lambda: report(local)["findings"])
     assert (hang["kind"], hang["ranks"], "`data`" in hang["summary"]) == ("hang", ranks, True)
     assert "network" not in hang["advice"]
 
 
-def test_a_job_that_only_replays_a_graph_goes_on_stepping_and_is_no_hang(local, start):
-    start("""
+def test_a_job_that_only_replays_a_graph_goes_on_stepping_and_is_no_hang(local):
+    start(
+        local,
+        """
     forward(compute(0.02)); backward(compute(0.03))
     graph = gpu.CUDAGraph()
     graph.capture_begin(); forward(compute(0.02)); backward(compute(0.03)); graph.capture_end()
     while True: graph.replay()
-    """)
+    """,
+    )
     eventually(lambda: report(local)["steps"] > 15 / 0.05)
     found = report(local)
     assert (brief(found), found["state"]) == ([], "running")
