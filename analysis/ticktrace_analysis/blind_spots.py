@@ -114,11 +114,11 @@ def _no_steps(job: JobModel) -> Iterator[BlindSpot]:
 
 def _no_collectives(job: JobModel) -> Iterator[BlindSpot]:
     has_peers = len(job.trainers) > 1 or job.attempt.world_size > 1
-    if has_peers and len(job.history.times()) and not job.history.has_communication:
+    if has_peers and len(job.history.times()) and not job.history.has_waits:
         yield BlindSpot(
             "no_collectives",
-            "No collective was traced, so waiting for another rank looks like work. Put"
-            " `ticktrace.collective` around the job's communication.",
+            "No collective was seen to block, so waiting for another rank looks like work. Put"
+            " `ticktrace.collective` around the job's communication and the wait for its result.",
         )
 
 

@@ -71,6 +71,7 @@ class History:
         self.pauses = Pauses()
         self.uses_device = False
         self.has_communication = False
+        self.has_waits = False  # Some communication is seen to block.
         self.seen_from_start: set[int] = set()  # the ranks whose first event has been added
 
         # By rank.
@@ -180,6 +181,7 @@ class History:
         is_communication = part >= Part.COLLECTIVE
         self.groups.note_finished(new.compress(is_communication))
         self.has_communication |= bool(is_communication.any())
+        self.has_waits |= bool((is_communication & (new["traits"] & Trait.ASYNC == 0)).any())
         self.uses_device |= bool((new["traits"] & Trait.ON_DEVICE).any())
 
         is_numbered = new["step"] >= 0

@@ -54,7 +54,10 @@ class Lateness:
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
         is_untraced = ~(times.total(("wait", "transfer")) > times["worker_wait"]).any(axis=0)
         if is_untraced.any():
-            elapsed_ns = np.cumsum([times[phase] for phase in WORK], axis=0)
+            by_phase = {phase: times[phase] for phase in WORK}
+            # The optimizer needs the gradients, so it is where a job blocks that only queues them.
+            by_phase["optimizer"] = np.where(times["overlapped"] > 0, 0, times["optimizer"])
+            elapsed_ns = np.cumsum(list(by_phase.values()), axis=0)
             max_lag_ns = np.max([self._beyond_peers(ns) for ns in elapsed_ns], axis=0)
             late_ns = np.maximum(max_lag_ns, self.late_ns)
             late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times))

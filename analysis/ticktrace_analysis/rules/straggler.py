@@ -18,6 +18,13 @@ _TRACE_THE_REST = (
     "Look for logging, metrics or I/O that only it does. Put `ticktrace.span` around those, or take"
     " `ticktrace capture --with-stack`."
 )
+_CHECK_THE_LOADER = (
+    "Check the storage that it reads, the size of its samples, and its host for other load."
+)
+_TRACE_THE_BATCHES = (
+    "Check the storage that it reads its batches from, and look for logging or I/O that only it"
+    ' does. Put `ticktrace.span("data")` around the code that gets a batch, to tell these apart.'
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -42,17 +49,27 @@ class Straggler(LostTime):
         else:
             what = f"{subject_and_verb(self.ranks, 'was', 'were')} {share} late"
         whose = "their" if len(self.ranks) > 1 else "its"
+        part = PART_NAMES[self.phase]
+        if self._hides_data():
+            part += ", which includes getting its batches,"
         return (
-            f"{what} {self.when()}: {whose} {PART_NAMES[self.phase]} takes"
+            f"{what} {self.when()}: {whose} {part} takes"
             f" {self.stats.phase_ms:,.1f} ms against {self.stats.peers_phase_ms:,.1f} ms"
             " on the peers"
         )
 
     def advice(self, job: JobModel) -> str:
-        return _TRACE_THE_REST if self.phase == "other" else _CHECK_THE_HOST
+        if self._hides_data():
+            return _TRACE_THE_BATCHES
+        by_phase = {"other": _TRACE_THE_REST, "data": _CHECK_THE_LOADER}
+        return by_phase.get(self.phase, _CHECK_THE_HOST)
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return self.stats._asdict()
+
+    def _hides_data(self) -> bool:
+        """Whether it is late outside the phases, in a job that has no loader to time."""
+        return self.phase == "other" and not (self.times["data"] > 0).any()
 
 
 class Stalls(Straggler):

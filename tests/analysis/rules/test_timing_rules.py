@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
-from tests.support.timelines import MS, Timeline, brief, collective, counter, span
+from tests.support.timelines import MS, Timeline, brief, collective, counter, span, started
 
 
 def late(share, steps=range(1000), ranks=(2,), phase="forward"):
@@ -41,6 +41,32 @@ def test_it_has_to_hold_for_twenty_steps_and_the_finding_says_which():
     lost = 50 * 200 / 3
     assert going.evidence["share_of_job"] == round(lost / (7900 + lost), 3)
     assert [going.evidence[f"{n}_ms"] for n in ("wait", "peers_wait", "transfer")] == [0, 66.67, 4]
+
+
+def test_a_late_rank_without_a_loader_may_be_slow_to_get_its_batches():
+    timeline = Timeline().train(60, late(0.4, phase="other"))
+    assert "batches" not in timeline.findings()[0].summary
+    for events in timeline.events.values():
+        events[:] = [each for each in events if each["name"] != "data"]
+    (finding,) = timeline.findings()
+    assert (finding.ranks, "includes getting its batches" in finding.summary) == ([2], True)
+
+
+@pytest.mark.parametrize(("phase", "named"), [("forward", [[1]]), ("other", [])])
+def test_where_collectives_are_only_queued_the_rank_that_blocks_later_is_not_named(phase, named):
+    timeline = Timeline(2)
+    for step in range(60):
+        for rank in range(2):
+            start = 100 * step + 60 * (rank == 1 and phase == "other")
+            ready = 100 * step + (90 if rank == 1 else 30)
+            timeline.events[rank] += [
+                span("forward", start, ready, step),
+                started(ready, ready + 0.1, step, step),
+                span("optimizer", ready + 0.1, 100 * step + 100, step),
+                span("step", start, 100 * step + 100, step),
+            ]
+    timeline.now = 6000
+    assert [finding.ranks for finding in timeline.findings()] == named
 
 
 def losing(ms_by_step, ranks=(2,), phase="forward"):

@@ -1,7 +1,8 @@
 """Collectives in PyNative mode, at the calls of MindSpore's primitives.
 
 The functions that call the primitives stay as they are, since the graph compiler reads their
-source. MindSpore only queues an operator, so a synchronous collective's span is its launch.
+source. MindSpore only queues an operator, so every collective is asynchronous: the job blocks
+wherever it next needs the result. Without a handle to wait for, the span is just the launch.
 """
 
 from __future__ import annotations
@@ -112,7 +113,7 @@ class _Recorder:
             size_bytes = _size_of(args[:1])
         peer = primitive.rank if name in ("send", "recv") else None
         collective_span = self._span(name, primitive.group, size_bytes, peer=peer)
-        return _begin_synchronous(collective_span)
+        return _begin_launch(collective_span)
 
     def begin_generated(
         self, name: str, part: str, parameters: tuple[str, ...], /, *args: Any, **kwargs: Any
@@ -124,11 +125,10 @@ class _Recorder:
         else:
             size_bytes = _size_of(given.get(part))
         peer = given.get("dst" if name == "send" else "src")
-        is_async = given.get("async_op", True)
-        collective_span = self._span(name, given["group"], size_bytes, is_async, peer)
-        if is_async:
-            return _begin_asynchronous([collective_span])
-        return _begin_synchronous(collective_span)
+        collective_span = self._span(name, given["group"], size_bytes, peer)
+        if given.get("async_op", True):
+            return _begin_with_handle([collective_span])
+        return _begin_launch(collective_span)
 
     def begin_batch(
         self, primitive: Any, tensors: Any, group: str, kinds: list[int], peers: list[int]
@@ -136,16 +136,16 @@ class _Recorder:
         """Begin the sends and receives of `batch_isend_irecv`, which share one handle."""
         send_kind = self._mindspore.ops.function.comm_func.TYPE_ISEND
         spans = [
-            self._span("send" if kind == send_kind else "recv", group, _size_of(tensor), True, peer)
+            self._span("send" if kind == send_kind else "recv", group, _size_of(tensor), peer)
             for tensor, kind, peer in zip(tensors, kinds, peers)
         ]
-        return _begin_asynchronous(spans)
+        return _begin_with_handle(spans)
 
     def begin_reducer(self, reducer: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
         """Begin one all-reduce for all gradients, since a compiled graph hides the single ones."""
         primitive = reducer.op_list[0] if reducer.split_fusion else reducer.allreduce
         size_bytes = _size_of([*args, *kwargs.values()])
-        end_span = _begin_synchronous(self._span("all_reduce", primitive.group, size_bytes))
+        end_span = _begin_launch(self._span("all_reduce", primitive.group, size_bytes))
         if not end_span:
             return None
 
@@ -161,12 +161,7 @@ class _Recorder:
         return end_call
 
     def _span(
-        self,
-        name: str,
-        group_name: str,
-        size_bytes: int,
-        is_async: bool = False,
-        peer: int | None = None,
+        self, name: str, group_name: str, size_bytes: int, peer: int | None = None
     ) -> Span | None:
         """Return the span of a group's next collective. `peer` is a rank within the group."""
         communication = self._communication
@@ -185,7 +180,7 @@ class _Recorder:
             group = group.pair(communication.get_rank(group_name), peer)
         elif name == "recv" and peer is not None:
             group = group.pair(peer, communication.get_rank(group_name))
-        return group.span(name, size_bytes, is_async)
+        return group.span(name, size_bytes, is_async=True)
 
     def _size_of_shape(self, shape: Any, dtype: Any) -> int:
         return int(math.prod(shape) * self._mindspore.common.dtype.type_size_in_bytes(dtype))
@@ -196,7 +191,7 @@ def _make_group(name: str, members: tuple[int, ...], world_size: int) -> Group:
     return Group(name, list(members), world_size)
 
 
-def _begin_synchronous(collective_span: Span | None) -> AfterCall | None:
+def _begin_launch(collective_span: Span | None) -> AfterCall | None:
     if collective_span is None:
         return None
     undo_if_interrupted(collective_span._cancel)
@@ -204,7 +199,7 @@ def _begin_synchronous(collective_span: Span | None) -> AfterCall | None:
     return collective_span.__exit__
 
 
-def _begin_asynchronous(candidates: list[Span | None]) -> AfterCall | None:
+def _begin_with_handle(candidates: list[Span | None]) -> AfterCall | None:
     """Open spans that last until the job has waited for the call's handle, or let go of it."""
     spans = [each for each in candidates if each is not None]
     if not spans:
