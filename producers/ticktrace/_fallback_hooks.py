@@ -11,15 +11,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RAISED",
+    "FunctionalLaunch",
+    "FunctionalWait",
     "GroupMethod",
     "WaitMethod",
     "call_hooked",
+    "connect_torch",
     "plain_groups",
     "undo_if_interrupted",
 ]
 
 RAISED = object()
-plain_groups: dict[int, object] = {}  # Only the C extension has a fast path for them.
+plain_groups: dict[object, object] = {}  # Only the C extension has a fast path for them.
 
 
 class _UndoStack(_local):
@@ -67,7 +70,7 @@ def call_hooked(
 class GroupMethod:
     """A process group's method, which is hooked for instances of its own class alone."""
 
-    def __init__(self, owner: type, original: Any, hooked: Any, *fast_path: object) -> None:
+    def __init__(self, original: Any, hooked: Any, name: str, owner: type, index: int) -> None:
         self._owner = owner
         self._original = original
         self._hooked = hooked
@@ -77,6 +80,12 @@ class GroupMethod:
         return method.__get__(group, owner)
 
 
-def WaitMethod(original: object, hooked: object) -> object:  # noqa: N802
-    """Return the hooked `Work.wait`."""
+def _always_hooked(original: object, hooked: object, name: str = "") -> object:
     return hooked
+
+
+WaitMethod = FunctionalLaunch = FunctionalWait = _always_hooked
+
+
+def connect_torch(*needs: object) -> None:
+    """Do nothing, as there is no fast path."""

@@ -37,7 +37,8 @@
  *   _native_pool.h   spans that are used again
  *   _native_call.h   the call of a function that a framework's hook has wrapped
  *   _native_phase.h  the phase that a training loop is in
- *   _native_group.h  synchronous collectives, recorded without any Python
+ *   _native_group.h  the commonest collectives, recorded without any Python
+ *   _native_awaited.h  the waits for those
  */
 #define Py_LIMITED_API 0x03090000
 #include <Python.h>
@@ -55,6 +56,7 @@
 /* The cast by way of void (*)(void) tells the compiler that the signatures differ on purpose. */
 #define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 
+#include "_native_awaited.h"
 #include "_native_call.h"
 #include "_native_clock.h"
 #include "_native_group.h"
@@ -234,6 +236,7 @@ static PyMethodDef module_functions[] = {
     METHOD("time_collection", module_time_collection, METH_VARARGS, NULL),
     METHOD("call_hooked", module_call_hooked, METH_FASTCALL, NULL),
     METHOD("undo_if_interrupted", module_undo_if_interrupted, METH_O, NULL),
+    METHOD("connect_torch", module_connect_torch, METH_VARARGS, NULL),
     METHOD("fence", module_fence, METH_NOARGS, NULL),
     {NULL},
 };

@@ -35,33 +35,50 @@ class Span:
     ) -> None:
         """Record an event whose times are known already. A `tid` of 0 is the calling thread."""
 
+# These four take the place of one of PyTorch's functions. They record a collective of one plain
+# tensor in one of `plain_groups` by themselves, and pass every other call on to `hooked`.
+
 class GroupMethod:
-    """A process group's method, which is hooked for instances of its own class alone.
+    """A process group's method, which is hooked for instances of the class `owner` alone.
 
     Subclasses keep the original: C++ would take a wrapper for their override, and loop.
-    A synchronous call on one of `plain_groups` is recorded without `hooked`, as a span of this
-    name. Its argument at `tensors_index` has to be of `tensor_type`, or a list of such.
     """
 
     def __init__(
-        self,
-        owner: type,
-        original: object,
-        hooked: object,
-        name: str,
-        tensors_index: int,
-        tensor_type: type,
-        /,
+        self, original: object, hooked: object, name: str, owner: type, tensors_index: int, /
     ) -> None: ...
 
 class WaitMethod:
-    """`Work.wait`, which ends the span of a `GroupMethod`'s call, or else calls `hooked`."""
+    """`Work.wait`."""
 
     def __init__(self, original: object, hooked: object, /) -> None: ...
 
-# By a process group's id: the JSON before and after a collective's seq and bytes, the counter of
-# its seq, and the script's own open collectives. It is emptied when the ring is replaced.
-plain_groups: dict[int, tuple[bytes, bytes, Iterator[int], AbstractSet[object]]]
+class FunctionalLaunch:
+    """The operator of a functional collective."""
+
+    def __init__(self, original: object, hooked: object, name: str, /) -> None: ...
+    def __call__(self, *args: object, **kwargs: object) -> object: ...
+
+class FunctionalWait:
+    """The operator `wait_tensor`."""
+
+    def __init__(self, original: object, hooked: object, /) -> None: ...
+    def __call__(self, *args: object, **kwargs: object) -> object: ...
+
+# By a process group's id or its name: the JSON before and after a collective's seq and bytes, the
+# counter of its seq, and the script's own open collectives. A new ring empties it.
+plain_groups: dict[object, tuple[bytes, bytes, Iterator[int], AbstractSet[object]]]
+
+def connect_torch(
+    tensor_type: type,
+    count_dispatch_modes: Callable[[], int],
+    has_function_mode: Callable[[], bool],
+    current_pass: Callable[[], int],
+    queue_callback: Callable[[Callable[[], None]], None],
+    end_with_future: Callable[[Any, Span], bool | None],
+    /,
+) -> None:
+    """Give those four what they need of PyTorch, and of `operations.py`."""
 
 @overload
 def span(name: str, category: str = "user", **args: object) -> Span:

@@ -1,128 +1,109 @@
-/* The methods of PyTorch's ProcessGroup and Work, as descriptors that _native.pyi describes.
+/* PyTorch's functions that launch collectives and wait for them, as _native.pyi describes them.
  * Included by _native.c, after Python.h.
  *
- * A job may make thousands of collectives in a step. So the commonest kind, a synchronous one that
- * the host's clock times, is recorded here from its call to the end of its wait. Every other call
- * goes to the hook in Python, which also decides which groups may come this way.
+ * A job may make thousands of collectives in a step. So the commonest kind, that of one plain
+ * tensor which the host's clock times, is recorded without any Python. Every other call goes to
+ * the hook in Python, which also decides which groups may come this way.
  *
- * The original methods release the GIL, so nothing static is trusted across a call of one. */
+ * The original functions release the GIL, so nothing static is trusted across a call of one. */
 #ifndef TICKTRACE_GROUP_H
 #define TICKTRACE_GROUP_H
 
+#include "_native_awaited.h"
 #include "_native_json.h"
 #include "_native_span.h"
 
+/* A call of such a type's instance takes the place of binding it. Not in the limited headers. */
+#define METHOD_DESCRIPTOR_FLAG (1UL << 17)
+#define ASYNC_OPENING "{\"async\":true,"
+
 enum { ARGS_HEAD, ARGS_TAIL, SEQ_COUNTER, SCRIPTS_COLLECTIVES, PLAIN_GROUP_FIELDS };
-enum { MAX_AWAITED = 8 };
 
 typedef struct {
     PyObject_HEAD
-    PyObject *original; /* the descriptors of the two methods */
+    PyObject *original;
     PyObject *hooked;
-    /* A WaitMethod has none of the rest. */
-    PyObject *owner;
+    /* Of a launch. */
     PyObject *name;
-    PyObject *tensor_type;
+    PyObject *wait_name;
+    /* Of a group's method. */
+    PyObject *owner;
     Py_ssize_t tensors_index;
-} Method;
+} FastPath;
 
 static PyObject *plain_groups;
 static uint64_t plain_groups_generation;
-static PyObject *collective_category;
-static PyObject *async_attribute;
-static PyObject *nbytes_attribute;
-
-/* Collectives whose Work has not been waited for. An entry is free unless its span is open. */
+static PyObject *method_type;
 static struct {
-    PyObject *work;      /* only ever compared: its death closes the span */
-    PyObject *reference; /* the weak one that does so */
-    Span *span;
-} awaited[MAX_AWAITED];
+    PyObject *collective, *wait, *asyncOp, *nbytes, *is_cpu, *untyped_storage;
+} strings;
 
-static inline int is_awaited(int entry)
-{
-    return awaited[entry].span && is_open(awaited[entry].span);
-}
+/* ---- Whether a call comes this way. On "no", each of these may leave an exception. ---- */
 
-static inline PyObject *bind(PyObject *descriptor, PyObject *instance, PyObject *type)
-{
-    descrgetfunc get = (descrgetfunc)PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get);
-    if (get)
-        return get(descriptor, instance, type);
-    Py_INCREF(descriptor);
-    return descriptor;
-}
-
-static inline PyObject *call_method(PyObject *descriptor, PyObject *instance, PyObject *args,
-                                    PyObject *kwargs)
-{
-    PyObject *bound = bind(descriptor, instance, (PyObject *)Py_TYPE(instance));
-    if (!bound)
-        return NULL;
-    PyObject *result = PyObject_Call(bound, args, kwargs);
-    Py_DECREF(bound);
-    return result;
-}
-
-/* Returns a function whose `self` is the pair of a Method and an instance. */
-static inline PyObject *bind_pair(PyMethodDef *function, Method *method, PyObject *instance)
-{
-    PyObject *pair = PyTuple_Pack(2, method, instance);
-    if (!pair)
-        return NULL;
-    PyObject *bound = PyCFunction_NewEx(function, pair, NULL);
-    Py_DECREF(pair);
-    return bound;
-}
-
-/* ---- The launch ---- */
-
-/* Returns a new reference to the group's entry in `plain_groups`, or NULL with no exception. */
+/* Returns a new reference to the entry in `plain_groups` of a group or its name, or NULL. */
 static inline PyObject *find_plain_group(PyObject *group)
 {
     if (plain_groups_generation != ring.generation) { /* Their counters are another stream's. */
         plain_groups_generation = ring.generation;
         PyDict_Clear(plain_groups);
     }
-    PyObject *id = PyLong_FromVoidPtr(group);
-    PyObject *entry = id ? PyDict_GetItem(plain_groups, id) : NULL;
+    PyObject *id = PyUnicode_CheckExact(group) ? NULL : PyLong_FromVoidPtr(group);
+    PyObject *entry = PyDict_GetItem(plain_groups, id ? id : group);
     Py_XDECREF(id);
     if (!entry || !PyTuple_Check(entry) || PyTuple_Size(entry) != PLAIN_GROUP_FIELDS ||
-        PySet_Size(PyTuple_GetItem(entry, SCRIPTS_COLLECTIVES)) != 0) {
-        PyErr_Clear();
+        PySet_Size(PyTuple_GetItem(entry, SCRIPTS_COLLECTIVES)) != 0 || !torch.end_with_future)
         return NULL;
-    }
     Py_INCREF(entry);
     return entry;
 }
 
-/* Returns the bytes of a plain tensor or of a list of one, or else -1, perhaps with an exception. */
-static inline long long count_bytes(Method *method, PyObject *tensors)
+static inline int is_plain_tensor(PyObject *object)
+{
+    return object && (PyObject *)Py_TYPE(object) == torch.tensor_type;
+}
+
+/* Returns the bytes of a plain tensor or of a list of one, or else -1. */
+static inline long long count_bytes(PyObject *tensors)
 {
     if (PyList_CheckExact(tensors) && PyList_Size(tensors) == 1)
         tensors = PyList_GetItem(tensors, 0);
-    if ((PyObject *)Py_TYPE(tensors) != method->tensor_type)
-        return -1;
-    PyObject *size = PyObject_GetAttr(tensors, nbytes_attribute);
+    PyObject *size = is_plain_tensor(tensors) ? PyObject_GetAttr(tensors, strings.nbytes) : NULL;
     long long size_bytes = size ? PyLong_AsLongLong(size) : -1;
     Py_XDECREF(size);
     return size_bytes;
 }
 
-/* Returns the bytes of a synchronous call, or -1 for any other, perhaps with an exception. */
-static inline long long measure_call(Method *method, PyObject *args)
+/* Releases a value, which may be NULL, and returns 1 if it was true, 0 if false, or else -1. */
+static inline int take_truth(PyObject *value)
 {
-    Py_ssize_t last = PyTuple_Size(args) - 1;
-    if (last <= method->tensors_index)
-        return -1;
-    PyObject *is_async = PyObject_GetAttr(PyTuple_GetItem(args, last), async_attribute);
-    int is_synchronous = is_async == Py_False;
-    Py_XDECREF(is_async);
-    return is_synchronous ? count_bytes(method, PyTuple_GetItem(args, method->tensors_index)) : -1;
+    int truth = value ? PyObject_IsTrue(value) : -1;
+    Py_XDECREF(value);
+    return truth;
 }
 
+/* As `_reaches_backend` in functional.py. */
+static inline int reaches_backend(PyObject *tensor)
+{
+    return is_plain_tensor(tensor) && take_truth(PyObject_GetAttr(tensor, strings.is_cpu)) == 1 &&
+           take_truth(PyObject_CallObject(torch.count_dispatch_modes, NULL)) == 0 &&
+           take_truth(PyObject_CallObject(torch.has_function_mode, NULL)) == 0;
+}
+
+static inline PyObject *call_hook_instead(FastPath *self, PyObject *args, PyObject *kwargs)
+{
+    /* Options may lack an attribute, and a sparse tensor has no size. Others are the job's own. */
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_AttributeError) &&
+        !PyErr_ExceptionMatches(PyExc_RuntimeError))
+        return NULL;
+    PyErr_Clear();
+    return PyObject_Call(self->hooked, args, kwargs);
+}
+
+/* ---- The launch ---- */
+
 /* Returns the span of the group's next collective, or NULL with an exception. */
-static inline Span *number_collective(Method *method, PyObject *group, long long size_bytes)
+static inline Span *number_collective(FastPath *self, PyObject *group, long long size_bytes,
+                                      Span **wait)
 {
     PyObject *seq = PyIter_Next(PyTuple_GetItem(group, SEQ_COUNTER)); /* It never ends. */
     if (!seq)
@@ -139,170 +120,217 @@ static inline Span *number_collective(Method *method, PyObject *group, long long
     if (PyBytes_AsStringAndSize(PyTuple_GetItem(group, ARGS_HEAD), &head, &head_size) < 0 ||
         PyBytes_AsStringAndSize(PyTuple_GetItem(group, ARGS_TAIL), &tail, &tail_size) < 0)
         return NULL;
-    PyObject *args = PyBytes_FromStringAndSize(NULL, head_size + json.size + tail_size);
+    Py_ssize_t size = head_size + json.size + tail_size;
+    PyObject *args = PyBytes_FromStringAndSize(NULL, size);
     if (!args)
         return NULL;
     char *text = PyBytes_AsString(args);
     memcpy(text, head, head_size);
     memcpy(text + head_size, json.bytes, json.size);
     memcpy(text + head_size + json.size, tail, tail_size);
-    Span *span = new_span(method->name, collective_category, args);
+
+    if (wait) { /* The wait has these arguments, and the collective has one more before them. */
+        *wait = new_span(self->wait_name, strings.wait, args);
+        Py_DECREF(args);
+        Py_ssize_t opening_size = sizeof ASYNC_OPENING - 1;
+        args = *wait ? PyBytes_FromStringAndSize(NULL, opening_size + size - 1) : NULL;
+        if (!args)
+            return NULL;
+        memcpy(PyBytes_AsString(args), ASYNC_OPENING, opening_size);
+        memcpy(PyBytes_AsString(args) + opening_size, text + 1, size - 1);
+    }
+    Span *span = new_span(self->name, strings.collective, args);
     Py_DECREF(args);
     return span;
 }
 
-/* Keeps a span open until its Work is waited for or dropped. Returns 0 if it cannot. */
-static inline int await_work(PyObject *work, Span *span)
+/* Opens the span of an entry, and calls the original. The entry is ended if that gives nothing. */
+static inline PyObject *launch(FastPath *self, PyObject *args, PyObject *group,
+                               long long size_bytes, int is_async, Awaited *entry)
 {
-    PyObject *close = PyCFunction_NewEx(&span_methods[EXIT_METHOD], (PyObject *)span, NULL);
-    PyObject *reference = close ? PyWeakref_NewRef(work, close) : NULL;
-    Py_XDECREF(close);
-    if (!reference) {
-        PyErr_Clear();
-        return 0;
+    entry->span = number_collective(self, group, size_bytes, is_async ? &entry->wait : NULL);
+    if (!entry->span) {
+        release_awaited(entry);
+        return NULL;
     }
-    for (int entry = 0; entry < MAX_AWAITED; entry++) {
-        if (!is_awaited(entry)) { /* Releasing a span and its reference runs no Python. */
-            Py_XDECREF(awaited[entry].reference);
-            Py_XDECREF((PyObject *)awaited[entry].span);
-            Py_INCREF((PyObject *)span);
-            awaited[entry].work = work;
-            awaited[entry].reference = reference;
-            awaited[entry].span = span;
-            return 1;
-        }
-    }
-    Py_DECREF(reference);
-    return 0;
+    PyObject *entered = enter_span(entry->span, is_async ? FLAG_RANGE : 0);
+    PyObject *result = entered ? PyObject_Call(self->original, args, NULL) : NULL;
+    Py_XDECREF(entered);
+    if (!result || result == Py_None)
+        end_awaited(entry);
+    return result;
 }
 
-static PyObject *launch(PyObject *pair, PyObject *args, PyObject *kwargs)
+/* Returns -1 with an exception. */
+static inline int prepare_for_late_wait(Awaited *entry, PyObject *work)
 {
-    Method *method = (Method *)PyTuple_GetItem(pair, 0);
-    PyObject *instance = PyTuple_GetItem(pair, 1);
-    PyObject *group = kwargs ? NULL : find_plain_group(instance);
-    long long size_bytes = group ? measure_call(method, args) : -1;
-    if (size_bytes < 0) {
-        Py_XDECREF(group);
-        /* Options may lack the attribute, and a sparse tensor has no size. Others are the job's. */
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_AttributeError) &&
-            !PyErr_ExceptionMatches(PyExc_RuntimeError))
-            return NULL;
-        PyErr_Clear();
-        return call_method(method->hooked, instance, args, kwargs);
-    }
-    Span *span = number_collective(method, group, size_bytes);
+    int is_in_backward = watch_backward_pass();
+    int has_future = 0;
+    if (is_in_backward >= 0 && !expects_prompt_wait())
+        has_future = take_truth(
+            PyObject_CallFunctionObjArgs(torch.end_with_future, work, entry->span, NULL));
+    entry->is_in_backward = is_in_backward == 1;
+    entry->has_future = has_future == 1;
+    entry->launch_ns = clock_ns(CLOCK_MONOTONIC);
+    return is_in_backward < 0 || has_future < 0 ? -1 : 0;
+}
+
+/* The arguments are the group, then the method's own, of which the options are the last. */
+static PyObject *group_method_call(FastPath *self, PyObject *args, PyObject *kwargs)
+{
+    Py_ssize_t last = PyTuple_Size(args) - 1;
+    if (last < 0 || (PyObject *)Py_TYPE(PyTuple_GetItem(args, 0)) != self->owner)
+        return PyObject_Call(self->original, args, kwargs);
+    if (kwargs || last <= self->tensors_index + 1)
+        return call_hook_instead(self, args, kwargs);
+    int is_async = take_truth(PyObject_GetAttr(PyTuple_GetItem(args, last), strings.asyncOp));
+    PyObject *tensors = PyTuple_GetItem(args, self->tensors_index + 1);
+    long long size_bytes = is_async >= 0 ? count_bytes(tensors) : -1;
+    PyObject *group = size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, 0)) : NULL;
+    if (!group)
+        return call_hook_instead(self, args, kwargs);
+
+    Awaited entry = {NULL};
+    PyObject *work = launch(self, args, group, size_bytes, is_async, &entry);
     Py_DECREF(group);
-    PyObject *entered = span ? enter_span(span, 0) : NULL;
-    PyObject *work = NULL;
-    if (entered) {
-        Py_DECREF(entered);
-        work = call_method(method->original, instance, args, NULL);
-        if (!work || work == Py_None || !await_work(work, span))
-            close_entry(span, /* keep */ 1);
+    if (!work || work == Py_None)
+        return work;
+    if (is_async && prepare_for_late_wait(&entry, work) < 0) {
+        end_awaited(&entry);
+        Py_DECREF(work);
+        return NULL;
     }
-    Py_XDECREF((PyObject *)span);
+    follow(entry, work);
     return work;
 }
 
-static PyMethodDef launch_function = METHOD("launch", launch, METH_VARARGS | METH_KEYWORDS, NULL);
-
-static PyObject *group_method_get(Method *self, PyObject *instance, PyObject *type)
+/* PyTorch knows a functional collective's result by its storage. Returns NULL if it has none. */
+static inline PyObject *storage_of(PyObject *tensor)
 {
-    if (!instance || (PyObject *)Py_TYPE(instance) != self->owner)
-        return bind(self->original, instance, type);
-    return bind_pair(&launch_function, self, instance);
+    return PyObject_CallMethodObjArgs(tensor, strings.untyped_storage, NULL);
+}
+
+/* The first argument is this rank's part, and the last is the group or its name. */
+static PyObject *functional_call(FastPath *self, PyObject *args, PyObject *kwargs)
+{
+    Py_ssize_t last = PyTuple_Size(args) - 1;
+    int has_kwargs = kwargs && PyDict_Size(kwargs);
+    if (has_kwargs || last < 1 || !reaches_backend(PyTuple_GetItem(args, 0)))
+        return call_hook_instead(self, args, kwargs);
+    long long size_bytes = count_bytes(PyTuple_GetItem(args, 0));
+    PyObject *group = size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, last)) : NULL;
+    if (!group)
+        return call_hook_instead(self, args, kwargs);
+
+    Awaited entry = {NULL};
+    PyObject *result = launch(self, args, group, size_bytes, /* is_async */ 1, &entry);
+    Py_DECREF(group);
+    if (!result || result == Py_None)
+        return result;
+    PyObject *storage = storage_of(result);
+    if (!storage) {
+        end_awaited(&entry);
+        Py_DECREF(result);
+        return NULL;
+    }
+    follow(entry, storage);
+    Py_DECREF(storage);
+    return result;
 }
 
 /* ---- The wait ---- */
 
-static PyObject *wait_for(PyObject *pair, PyObject *args, PyObject *kwargs)
+static PyObject *wait_method_call(FastPath *self, PyObject *args, PyObject *kwargs)
 {
-    Method *method = (Method *)PyTuple_GetItem(pair, 0);
-    PyObject *work = PyTuple_GetItem(pair, 1);
-    for (int entry = 0; entry < MAX_AWAITED; entry++) {
-        if (awaited[entry].work == work && is_awaited(entry)) {
-            Span *span = awaited[entry].span;
-            Py_INCREF((PyObject *)span);
-            PyObject *result = call_method(method->original, work, args, kwargs);
-            close_entry(span, /* keep */ 1);
-            Py_DECREF((PyObject *)span);
-            return result;
-        }
-    }
-    return call_method(method->hooked, work, args, kwargs);
+    int index = PyTuple_Size(args) ? find_awaited(PyTuple_GetItem(args, 0)) : -1;
+    if (index < 0)
+        return call_hook_instead(self, args, kwargs);
+    return wait_for(index, self->original, args, kwargs);
 }
 
-static PyMethodDef wait_function = METHOD("wait", wait_for, METH_VARARGS | METH_KEYWORDS, NULL);
-
-static PyObject *wait_method_get(Method *self, PyObject *instance, PyObject *type)
+static PyObject *functional_wait_call(FastPath *self, PyObject *args, PyObject *kwargs)
 {
-    if (!instance)
-        return bind(self->hooked, NULL, type);
-    return bind_pair(&wait_function, self, instance);
+    PyObject *tensor = awaited_count && PyTuple_Size(args) ? PyTuple_GetItem(args, 0) : NULL;
+    PyObject *storage = is_plain_tensor(tensor) ? storage_of(tensor) : NULL;
+    int index = storage ? find_awaited(storage) : -1;
+    PyObject *result = index < 0 ? call_hook_instead(self, args, kwargs)
+                                 : wait_for(index, self->original, args, kwargs);
+    Py_XDECREF(storage);
+    return result;
 }
 
-/* ---- The types. Their instances replace methods for good, so they are never released. ---- */
+/* ---- The types. Their instances replace functions for good, so they are never released. ---- */
 
-static PyObject *new_method(PyTypeObject *type, Method fields)
+static PyObject *fast_path_get(FastPath *self, PyObject *instance, PyObject *type)
 {
-    Method *self = (Method *)PyType_GenericAlloc(type, 0);
+    if (self->owner && (!instance || (PyObject *)Py_TYPE(instance) != self->owner))
+        return PyObject_CallMethod(self->original, "__get__", "OO", instance ? instance : Py_None,
+                                   type ? type : Py_None);
+    if (instance)
+        return PyObject_CallFunctionObjArgs(method_type, self, instance, NULL);
+    Py_INCREF((PyObject *)self);
+    return (PyObject *)self;
+}
+
+static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+{
+    FastPath fields = {.name = strings.collective};
+    if (!PyArg_ParseTuple(args, "OO|UOn", &fields.original, &fields.hooked, &fields.name,
+                          &fields.owner, &fields.tensors_index))
+        return NULL;
+    if (fields.tensors_index < 0)
+        return PyErr_Format(PyExc_ValueError, "the index of the tensors is negative");
+    fields.wait_name = PyUnicode_FromFormat("wait %U", fields.name);
+    FastPath *self = fields.wait_name ? (FastPath *)PyType_GenericAlloc(type, 0) : NULL;
     if (!self)
         return NULL;
     fields.ob_base = self->ob_base;
     *self = fields;
-    Py_INCREF(self->original);
-    Py_INCREF(self->hooked);
-    Py_XINCREF(self->owner);
-    Py_XINCREF(self->name);
-    Py_XINCREF(self->tensor_type);
+    Py_INCREF(args); /* It holds the other fields. */
     return (PyObject *)self;
 }
 
-static PyObject *group_method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
+static int add_fast_path_type(PyObject *module, const char *name, void *call)
 {
-    Method fields = {.owner = NULL};
-    if (!PyArg_ParseTuple(args, "OOOUnO", &fields.owner, &fields.original, &fields.hooked,
-                          &fields.name, &fields.tensors_index, &fields.tensor_type))
-        return NULL;
-    if (fields.tensors_index < 0)
-        return PyErr_Format(PyExc_ValueError, "the index of the tensors is negative");
-    return new_method(type, fields);
-}
-
-static PyObject *wait_method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
-{
-    Method fields = {.owner = NULL};
-    if (!PyArg_ParseTuple(args, "OO", &fields.original, &fields.hooked))
-        return NULL;
-    return new_method(type, fields);
-}
-
-static int add_method_type(PyObject *module, const char *name, void *new, void *get)
-{
-    PyType_Slot slots[] = {{Py_tp_new, new}, {Py_tp_descr_get, get}, {0, NULL}};
-    PyType_Spec spec = {name, sizeof(Method), 0, Py_TPFLAGS_DEFAULT, slots};
+    PyType_Slot slots[] = {
+        {Py_tp_new, fast_path_new},
+        {Py_tp_descr_get, fast_path_get},
+        {Py_tp_call, call},
+        {0, NULL},
+    };
+    unsigned int flags = Py_TPFLAGS_DEFAULT | METHOD_DESCRIPTOR_FLAG;
+    PyType_Spec spec = {name, sizeof(FastPath), 0, flags, slots};
     PyObject *type = PyType_FromSpec(&spec);
     int status = type ? PyObject_SetAttrString(module, strrchr(name, '.') + 1, type) : -1;
     Py_XDECREF(type);
     return status;
 }
 
+/* Leaves `plain_groups` NULL on failure. */
+static void make_group_statics(void)
+{
+    PyObject *types = PyImport_ImportModule("types");
+    method_type = types ? PyObject_GetAttrString(types, "MethodType") : NULL;
+    Py_XDECREF(types);
+    if (method_type && (strings.collective = PyUnicode_InternFromString("collective")) &&
+        (strings.wait = PyUnicode_InternFromString("wait")) &&
+        (strings.asyncOp = PyUnicode_InternFromString("asyncOp")) &&
+        (strings.nbytes = PyUnicode_InternFromString("nbytes")) &&
+        (strings.is_cpu = PyUnicode_InternFromString("is_cpu")) &&
+        (strings.untyped_storage = PyUnicode_InternFromString("untyped_storage")))
+        plain_groups = PyDict_New();
+}
+
 static int add_group_types(PyObject *module)
 {
-    if (!plain_groups) {
-        collective_category = PyUnicode_InternFromString("collective");
-        async_attribute = PyUnicode_InternFromString("asyncOp");
-        nbytes_attribute = PyUnicode_InternFromString("nbytes");
-        if (collective_category && async_attribute && nbytes_attribute)
-            plain_groups = PyDict_New();
-    }
+    if (!plain_groups)
+        make_group_statics();
     if (!plain_groups || PyObject_SetAttrString(module, "plain_groups", plain_groups) < 0 ||
-        add_method_type(module, "ticktrace._native.GroupMethod", group_method_new,
-                        group_method_get) < 0)
+        add_fast_path_type(module, "ticktrace._native.GroupMethod", group_method_call) < 0 ||
+        add_fast_path_type(module, "ticktrace._native.WaitMethod", wait_method_call) < 0 ||
+        add_fast_path_type(module, "ticktrace._native.FunctionalLaunch", functional_call) < 0)
         return -1;
-    return add_method_type(module, "ticktrace._native.WaitMethod", wait_method_new,
-                           wait_method_get);
+    return add_fast_path_type(module, "ticktrace._native.FunctionalWait", functional_wait_call);
 }
 
 #endif

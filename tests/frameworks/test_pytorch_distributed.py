@@ -188,6 +188,49 @@ def test_a_collective_blocks_from_its_call_or_else_only_in_the_wait_for_it(pytor
     assert list(collectives(pytorch, "next")) == [("world", 0), ("world", 1)]
 
 
+def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pytorch):
+    source = """
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        x = torch.ones(6)
+        for seconds in ([0] * 100 + [0.2]) * 4:
+            work = dist.all_reduce(x, async_op=True)
+            if seconds: time.sleep(seconds)
+            work.wait()
+        for _ in range(600): dist.all_reduce(x, async_op=True)
+        dist.barrier()
+        """
+    pytorch.trace(source)
+    spans = pytorch.spans(where="name = 'all_reduce'")
+    assert [(span["seq"], span["unfinished"]) for span in spans] == [
+        (n, False) for n in range(1004)
+    ]
+    assert len(pytorch.spans(where="name = 'wait all_reduce'")) == 404
+    assert {span["seq"] for span in spans if span["duration_ns"] > 0.15e9} <= {100}
+
+
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_a_backward_pass_waits_only_for_what_is_left_of_its_buckets(pytorch, writer):
+    source = """
+        dist.init_process_group("gloo")
+        model, optimizer = make()
+        # Rank 1 launches the second layer's bucket on time, and the first layer's late.
+        late = lambda gradient: time.sleep(0.2 + 0.2 * dist.get_rank())
+        model[0].register_forward_hook(lambda _, __, output: output.register_hook(late) and None)
+        model = DDP(model, bucket_cap_mb=1e-4)
+        for batch in batches(4): train(model, optimizer, batch)
+        dist.destroy_process_group()
+        """
+    pytorch.trace(source, ranks=2, warnings=2 * (writer == "python"), TICKTRACE_WRITER=writer)
+
+    def fifths(category):
+        spans = pytorch.spans(where=f"category = '{category}' AND rank = 0 AND step = 3")
+        return [(span["seq"], round(span["duration_ns"] / 0.2e9)) for span in spans]
+
+    first, *_, last = fifths("collective")
+    assert (first[1], last[1]) == (0, 1)
+    assert fifths("wait") == [last]
+
+
 def test_fully_sharded_training_has_the_right_steps_and_collectives(pytorch):
     source = """
         import torch.distributed.checkpoint as checkpoint

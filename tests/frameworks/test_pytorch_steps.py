@@ -247,7 +247,7 @@ def test_the_trainer_of_hugging_face_has_its_own_number_of_steps_with_every_phas
     )
     assert all(phases.startswith("dd") for phases in steps.values())
     saved = [span["path"] for span in pytorch.spans(where="name = 'checkpoint'")]
-    assert sum(path.endswith("model.safetensors") for path in saved) == 3
+    assert [path.rpartition("/")[2] for path in saved] == [f"checkpoint-{n}" for n in (8, 16, 24)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Random use and misuse of the C writer. test_native.py runs this under the sanitizers."""
 
+import contextlib
 import copy
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -20,6 +22,59 @@ class Reentering:
 
     def __del__(self):
         ticktrace.mark("inside a finalizer", n=1)
+
+
+class Handle:
+    """Stands for a tensor, its storage, a Work and a call's options."""
+
+    nbytes = 8
+    is_cpu = True
+
+    def __init__(self, chance):
+        self.asyncOp = chance.random() < 0.7
+
+    def untyped_storage(self):
+        return self
+
+
+class Collectives:
+    """Drives the fast path of PyTorch's collectives, with functions that do anything."""
+
+    def __init__(self, chance):
+        self.chance = chance
+        self.handles = []
+        self.callbacks = []
+        current_pass = lambda: chance.choice([-1, 1, 1, 1, 2])  # noqa: E731
+        has_future = lambda work, span: self.misbehave() is None  # noqa: E731
+        _native.connect_torch(Handle, int, bool, current_pass, self.callbacks.append, has_future)
+        self.method = _native.GroupMethod(self.misbehave, self.misbehave, "m", Collectives, 0)
+        self.functional = _native.FunctionalLaunch(self.misbehave, self.misbehave, "f")
+        types = _native.WaitMethod, _native.FunctionalWait
+        self.waits = [each(self.misbehave, self.misbehave) for each in types]
+
+    def misbehave(self, *arguments):
+        if self.chance.random() < 0.1:
+            self.act()
+        if self.chance.random() < 0.05:
+            raise LookupError
+        return self.chance.choice([None, 1, *self.handles[-1:], *[Handle(self.chance)] * 9])
+
+    def act(self):
+        chance = self.chance
+        group = b'{"group":"g","seq":', b"}", itertools.count(), set()
+        _native.plain_groups.update(dict.fromkeys([id(self), "g"], group))
+        with contextlib.suppress(LookupError, AttributeError):
+            match chance.randrange(6):
+                case 0 | 1:
+                    self.handles.append(self.method(self, [Handle(chance)], Handle(chance)))
+                case 2:
+                    self.handles.append(self.functional(Handle(chance), "g"))
+                case 3:
+                    chance.choice(self.waits)(chance.choice(self.handles))
+                case 4:
+                    self.handles.pop(chance.randrange(len(self.handles) + 1))
+                case 5:
+                    self.callbacks.pop(0)()
 
 
 def text(chance):
@@ -75,8 +130,11 @@ def act(chance, spans):
 
 def work(chance):
     spans = []
+    collectives = Collectives(chance)
     for _ in range(300):
         act(chance, spans)
+        for _ in range(chance.choice([0, 3, 30])):
+            collectives.act()
     if chance.random() < 0.3:
         if not (child := os.fork()):
             for _ in range(30):

@@ -312,7 +312,11 @@ def _meet(number, arrival):
 world = ProcessGroup()
 simulated_torch = types.SimpleNamespace(
     Tensor=Tensor,
-    _C=types.SimpleNamespace(_current_graph_task_id=lambda: engine.task),
+    _C=types.SimpleNamespace(
+        _current_graph_task_id=lambda: engine.task,
+        _len_torch_dispatch_stack=lambda: 0,
+        _is_torch_function_mode_enabled=lambda: False,
+    ),
     _guards=types.SimpleNamespace(TracingContext=types.SimpleNamespace(try_get=lambda: None)),
     autograd=types.SimpleNamespace(
         Variable=types.SimpleNamespace(_execution_engine=engine),

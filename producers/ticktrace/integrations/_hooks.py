@@ -79,15 +79,15 @@ class Hook:
             raise error
         self.fail(error)
 
-    def guard(self, function: Callable[[Any], None]) -> Callable[[Any], None]:
+    def guard(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function that calls this one while the hook is on, and keeps its faults."""
 
-        def guarded(argument: Any) -> None:
+        def guarded(*args: Any) -> Any:
             try:
-                if not self.is_off:
-                    function(argument)
+                return None if self.is_off else function(*args)
             except Exception as error:
                 self.fail(error)
+                return None
 
         return guarded
 

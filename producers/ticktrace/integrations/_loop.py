@@ -10,16 +10,14 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from _thread import get_ident
-from functools import partial
 from typing import TYPE_CHECKING, Any, Callable
 
 from ticktrace import _collector
 from ticktrace._shared import layout
 from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend
-from ticktrace.integrations._generation import MIN_GENERATING_PASSES, GradientFreePasses
+from ticktrace.integrations._generation import MIN_GENERATING_PASSES
 from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
 from ticktrace.integrations._phases import (
     BACKWARD,
@@ -35,26 +33,17 @@ from ticktrace.integrations._phases import (
     phase_span,
     renamed,
 )
+from ticktrace.integrations._steps import InferredStep, Steps
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
 
 _MAX_HELD_PHASES = 4096
-_MAX_REMEMBERED_IDS = 1024  # of loaders, and of optimizers
+_MAX_REMEMBERED_LOADERS = 1024
 
 _now_tick = backend.now
 _DATA_SPAN = phase_span(DATA)
 _BACKWARD_SPAN = phase_span(BACKWARD)
-
-
-class _InferredStep:
-    """A step that the hooks have opened."""
-
-    def __init__(self, number: int, start_tick: int) -> None:
-        self.number = number
-        self.start_tick = start_tick
-        self.trains = False  # Until it does, it may turn out not to be a step.
-        self.updated_by: set[int] = set()  # the ids of the optimizers that have run
 
 
 class TrainingLoop:
@@ -65,7 +54,7 @@ class TrainingLoop:
     """
 
     def __init__(self) -> None:
-        self.optimizers: dict[int, object] = {}  # weak references, by id
+        self.steps = Steps()
         # Begins to time the named phase on a device, and returns what ends that.
         self.begin_on_device: Callable[[str], Callable[[], None] | None] | None = None
         # Records the loss that a backward pass was given.
@@ -81,30 +70,25 @@ class TrainingLoop:
 
     def _reset(self, stream: ProcessStream | None) -> None:
         self.phases = backend.Phases(self._note_loader_has_run_out)
-        self._stream = stream
+        self.steps.reset(stream)
         self._training_thread = threading.main_thread().ident
-        self._step: _InferredStep | None = None  # set only while the step is wholly open
-        self._step_span = backend.make_span("step", "step", b"")  # shows the step while it is open
         self._has_trained = False
         self._is_evaluating = False  # The framework has said so.
 
         self._held = self.phases.held
         self._held_batch_is_spent = False  # If another batch comes, this one was not for training.
         self._held_passes = 0  # without gradients
-        self._passes = GradientFreePasses()
 
         self._infers_forward = False
 
         self._loader_id = 0
         self._loader_trains: dict[int, bool] = {}  # by id: whether its last batch was for training
-        self._last_optimizer_id = 0  # 0 until one has run on this batch
-        self._next_optimizer: dict[int, int] = {}  # by id: which comes next on the same batch
         _collector.discard_pending()
 
     @property
     def has_updated(self) -> bool:
         """Whether the open step has done its work, and waits only for the next one to begin."""
-        return bool(self._step and self._step.updated_by)
+        return self.steps.has_updated
 
     @property
     def is_in_phase(self) -> bool:
@@ -128,20 +112,14 @@ class TrainingLoop:
                 self.phases.last_name in (EVALUATION, OTHER_DATA) and not stream.open_steps
             )
             return self._begin_phase(stream, phase_span(OTHER_DATA if is_evaluating else DATA))
-        if self._step and self._step.updated_by:
-            # No other optimizer has followed the last one on its batch.
-            last_id = self._last_optimizer_id
-            if self._next_optimizer.get(last_id) != last_id:
-                self._next_optimizer.pop(last_id, None)
-            self._close_step(_now_tick())
+        self.steps.before_batch()
         if self._held_batch_is_spent:
             # Prompts are followed by another loader's batches, and an evaluation's by its own.
             has_prompts = loader_id != self._loader_id or self._loader_trains.get(loader_id)
-            self._decide_held(stream, bool(has_prompts) and self._passes.has_sampled)
+            self._decide_held(stream, bool(has_prompts) and self.steps.passes.has_sampled)
         self._loader_id = loader_id
-        self._last_optimizer_id = 0
         # A loader that is new is taken to be for training only if nothing has trained yet.
-        if not self._step and self._loader_trains.get(loader_id, not self._has_trained):
+        if not self.steps.current and self._loader_trains.get(loader_id, not self._has_trained):
             self._open_step(stream)
         return self._begin_phase(stream, _DATA_SPAN, hold=True)
 
@@ -152,25 +130,25 @@ class TrainingLoop:
         stream = self._enter(claim_thread=not self._has_trained)
         if not stream:
             return None
-        if self._step and self._step.updated_by:
-            self._close_step_if_complete(_now_tick())
+        self.steps.close_if_complete(_now_tick())
         for capture in stream.current_captures():
             capture.before_forward()
         trains = has_gradients and is_training_mode
         if has_gradients:
-            self._passes.trained_weights = weights
+            self.steps.passes.trained_weights = weights
         name = FORWARD
         hold = False
         if self._is_evaluating:
             name = EVALUATION
         elif stream.has_explicit_steps:
             name = FORWARD if trains or stream.open_steps else EVALUATION
-        elif trains or self.has_updated:
+        elif trains or self.steps.has_updated:
             self._confirm_training(stream)
         elif not (has_gradients or self.is_trainer) and self.note_inference():
             name = INFERENCE
-        elif has_gradients or self._held or (is_training_mode and self.optimizers):  # It may train.
-            if not self._step and not self._held:
+        elif has_gradients or self._held or (is_training_mode and self.steps.optimizers):
+            # It may train.
+            if not self.steps.current and not self._held:
                 self._open_step(stream)
             self._held_batch_is_spent = True
             self._held_passes += not has_gradients
@@ -181,10 +159,10 @@ class TrainingLoop:
 
     def _place_gradient_free_pass(self, stream: ProcessStream, weights: int) -> str:
         """Return the phase of a pass that has no batch, and open a step if it is for training."""
-        name = self._passes.next_phase(weights) if self.is_trainer else EVALUATION
+        name = self.steps.passes.next_phase(weights) if self.is_trainer else EVALUATION
         if name != EVALUATION:
             self._confirm_training(stream)
-        elif self._step and self._step.trains:
+        elif self.steps.current and self.steps.current.trains:
             name = FORWARD
         else:
             self._pause_captures()
@@ -193,8 +171,8 @@ class TrainingLoop:
     def note_sampling(self) -> None:
         """Note that the job samples from a model, as it does to generate."""
         if self.is_between_phases and not self._is_evaluating:
-            self._close_step_if_complete(_now_tick())
-            self._passes.has_sampled = True
+            self.steps.close_if_complete(_now_tick())
+            self.steps.passes.has_sampled = True
 
     def evaluation(self) -> AfterCall | None:
         """Begin a whole evaluation, since the framework says that one is about to run."""
@@ -223,15 +201,14 @@ class TrainingLoop:
         stream = self._enter(claim_thread=not self._has_trained)
         if not stream:
             return None
-        self._close_step_if_complete(_now_tick())
-        if self._step and not self._step.trains:  # It opens again with the batch that it holds.
-            self._close_step(end_tick=None)
+        self.steps.close_if_complete(_now_tick())
+        self.steps.discard_unless_training()
         self._pause_captures()
         return stream
 
     def loss(self, module: str) -> AfterCall | None:
         """Begin the call of a module without weights, if it continues a forward pass."""
-        step = self._step
+        step = self.steps.current
         if self.phases.last_name != FORWARD or self._held:
             return None
         stream = self._enter(claim_thread=False)
@@ -256,14 +233,14 @@ class TrainingLoop:
             if self.phases.last_name != BACKWARD:
                 self._infers_forward = self.phases.last_name not in (None, FORWARD, GRAPH)
             if self._infers_forward:
-                self._close_step_if_complete(self.phases.last_end_tick)
+                self.steps.close_if_complete(self.phases.last_end_tick)
                 forward = phase_span(FORWARD, "inferred", True)
                 self._held.append((forward, self.phases.last_end_tick, _now_tick()))
-            elif self._step and self._step.updated_by:
-                self._close_step_if_complete(_now_tick())
+            else:
+                self.steps.close_if_complete(_now_tick())
             self._confirm_training(stream)
-            if not self.optimizers:  # The script updates the weights by hand.
-                self.note_update(None)
+            if not self.steps.optimizers:  # The script updates the weights by hand.
+                self.steps.note_update(None)
         self.is_trainer = True
         if loss is not None and self.record_loss:
             self.record_loss(loss)
@@ -273,23 +250,12 @@ class TrainingLoop:
         """Begin an optimizer's update: now, or from the end of the last phase."""
         stream = self._enter(claim_thread=True)
         if not stream:
-            self.note_update(optimizer)  # It is wrapped in another, or runs during backward.
+            self.steps.note_update(optimizer)  # It is wrapped in another, or runs during backward.
             return None
         if not stream.has_explicit_steps:
-            optimizer_id = id(optimizer)
-            previous_id = self._last_optimizer_id
-            if optimizer_id not in self.optimizers:  # It is older than the hooks.
-                self.add_optimizer(optimizer)
-            if len(self._next_optimizer) > _MAX_REMEMBERED_IDS:
-                self._next_optimizer.clear()
-            # That an optimizer follows itself, once seen, is not forgotten.
-            if previous_id and self._next_optimizer.get(previous_id) != previous_id:
-                self._next_optimizer[previous_id] = optimizer_id
-            if self._step and optimizer_id in self._step.updated_by:
-                self._close_step(_now_tick())
+            self.steps.before_update(optimizer)
             self._confirm_training(stream)
-            self.note_update(optimizer)
-            self._last_optimizer_id = optimizer_id
+            self.steps.note_update(optimizer)
         phase = phase_span(OPTIMIZER, "optimizer", type(optimizer).__name__)
         if not since_last_phase:
             return self._begin_phase(stream, phase)
@@ -311,57 +277,47 @@ class TrainingLoop:
             return None
         self.expect_training()
         if updates and not stream.has_explicit_steps:
-            self.note_all_updates()
+            self.steps.note_all_updates()
         return self._begin_phase(stream, phase_span(GRAPH, "graph", name))
 
     def expect_training(self) -> None:
         """Open a training step, since the framework says that one is about to run."""
         stream = self._enter(claim_thread=True)
         if stream and not stream.has_explicit_steps:
-            self._close_step_if_complete(_now_tick())
+            self.steps.close_if_complete(_now_tick())
             self._confirm_training(stream)
 
     def number_next_step(self, number: int) -> None:
         """Give the next step that trains this number, which is the framework's own."""
-        step = self._step
-        if step and step.updated_by and self._stream and self._stream.next_step == number:
+        step = self.steps.current
+        stream = self.steps.stream
+        if step and step.updated_by and stream and stream.next_step == number:
             return  # That is the usual case, at the end of each step.
         stream = self._enter(claim_thread=False)
         if not stream or stream.has_explicit_steps:
             return
-        step = self._step
+        step = self.steps.current
         if step and not step.updated_by:
             if step.trains or step.number == number:
                 return
-            self._close_step(end_tick=None)  # It opens again with the batch that it holds.
+            self.steps.close(end_tick=None)  # It opens again with the batch that it holds.
         stream.next_step = number
 
     def add_optimizer(self, optimizer: object) -> None:
         """Expect this optimizer in each step, for as long as it lives."""
         self.is_trainer = True
-        key = id(optimizer)
-        self.optimizers[key] = weakref.ref(optimizer, partial(self.optimizers.pop, key))
-
-    def note_update(self, optimizer: object) -> None:
-        """Note that an optimizer has run in the open step. None stands for an update by hand."""
-        if self._step and self._step.trains:
-            self._step.updated_by.add(id(optimizer))
-
-    def note_all_updates(self) -> None:
-        """Note that the open step has made all its updates, since the framework says so."""
-        if self._step and self._step.trains:
-            self._step.updated_by.update(self.optimizers, [id(None)])
+        self.steps.add_optimizer(optimizer)
 
     def finish(self, failed: bool) -> None:
         """End the open step, since no other follows.
 
         After a failure, a step that was at work stays open, to show as unfinished.
         """
-        step = self._step
+        step = self.steps.current
         if step and step.updated_by and not (failed and self.is_in_phase):
-            self._close_step(self.phases.last_end_tick)
+            self.steps.close(self.phases.last_end_tick)
         elif step and not (failed and step.trains):
-            self._close_step(end_tick=None)
+            self.steps.close(end_tick=None)
         self._release_held()
         _collector.record_pending(layout.NO_STEP)
 
@@ -383,16 +339,8 @@ class TrainingLoop:
             self._training_thread = get_ident()
         if self._training_thread != get_ident():
             return None
-        undo_if_interrupted(self._recover)
+        undo_if_interrupted(self.steps.recover)
         return stream
-
-    def _recover(self) -> None:
-        """Leave a step that is half opened or half closed."""
-        stream = self._stream
-        if stream and not (self._step or stream.has_explicit_steps):
-            self._step_span._cancel()
-            number = stream.open_steps[-1] if stream.open_steps else layout.NO_STEP
-            stream.close_step(number, happened=True)
 
     def _begin_phase(self, stream: ProcessStream, phase: Span, hold: bool = False) -> AfterCall:
         """Open a phase, and return what ends it.
@@ -400,9 +348,9 @@ class TrainingLoop:
         With `hold`, the phase is kept back until it is known whether it was for training.
         """
         if hold and len(self._held) >= _MAX_HELD_PHASES:
-            self._decide_held(stream, feeds_training=self._passes.has_sampled)
+            self._decide_held(stream, feeds_training=self.steps.passes.has_sampled)
         elif _collector.pending and not hold:
-            step_start_tick = self._step.start_tick if self._step else 0
+            step_start_tick = self.steps.current.start_tick if self.steps.current else 0
             _collector.record_pending(stream.ring.header[layout.STEP], step_start_tick)
         end_span = self.phases.begin(phase, hold)
         if not (self.begin_on_device or stream.captures):
@@ -424,8 +372,7 @@ class TrainingLoop:
 
     def _note_loader_has_run_out(self) -> None:
         self._held_batch_is_spent = True
-        if self._step and not self._step.trains:
-            self._close_step(end_tick=None)
+        self.steps.discard_unless_training()
 
     def _decide_held(self, stream: ProcessStream, feeds_training: bool) -> None:
         if feeds_training:
@@ -435,7 +382,7 @@ class TrainingLoop:
 
     def _confirm_training(self, stream: ProcessStream) -> None:
         """Make sure that a step is open and trains, and record the held phases in it."""
-        step = self._step or self._open_step(stream)
+        step = self.steps.current or self._open_step(stream)
         if not step.trains:
             step.trains = True
             self._has_trained = True
@@ -443,7 +390,7 @@ class TrainingLoop:
             stream.ring.header[layout.ROLE] = layout.TRAINER
         if not self._held:
             return
-        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self._passes.has_sampled
+        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self.steps.passes.has_sampled
         for phase, start_tick, end_tick in self._take_held():
             own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
             own_phase._record(start_tick, end_tick, step.number)
@@ -452,9 +399,8 @@ class TrainingLoop:
 
     def _release_held(self) -> None:
         """Record the held phases outside any step, since they were not for training."""
-        if self._step and not self._step.trains:
-            self._close_step(end_tick=None)
-        self._passes.has_sampled = False
+        self.steps.discard_unless_training()
+        self.steps.passes.has_sampled = False
         held = self._take_held()
         for phase, start_tick, end_tick in held:
             other_phase = renamed(phase, {DATA: OTHER_DATA, FORWARD: EVALUATION})
@@ -473,59 +419,21 @@ class TrainingLoop:
         return held
 
     def _remember_loader(self, trains: bool) -> None:
-        if len(self._loader_trains) > _MAX_REMEMBERED_IDS:
+        if len(self._loader_trains) > _MAX_REMEMBERED_LOADERS:
             self._loader_trains.clear()
         self._loader_trains[self._loader_id] = trains
 
     def _pause_captures(self) -> None:
         """Tell the captures that the job is evaluating, unless that is inside a step."""
-        if self._stream and not self._step:
-            for capture in self._stream.captures:
+        if self.steps.stream and not self.steps.current:
+            for capture in self.steps.stream.captures:
                 capture.pause()
 
-    def _open_step(self, stream: ProcessStream) -> _InferredStep:
-        """Open the next step, which begins with the phases that were held for it."""
-        number = stream.next_step
-        stream.open_step(number)
-        start_tick = _now_tick()
+    def _open_step(self, stream: ProcessStream) -> InferredStep:
+        held_since_tick = 0
         if self._held:
-            _, start_tick, _ = self._held[0]
-        step = _InferredStep(number, start_tick)
-        self._step_span.__enter__()
-        self._step = step
-        return step
-
-    def _close_step_if_complete(self, end_tick: int) -> None:
-        """Close the open step if all its optimizers have run.
-
-        With several optimizers, that is so when the next one to run has run in it already.
-        """
-        step = self._step
-        if not (step and step.updated_by):
-            return
-        next_id = self._next_optimizer.get(self._last_optimizer_id)
-        if next_id:
-            is_complete = next_id in step.updated_by
-        else:
-            is_complete = step.updated_by.issuperset(self.optimizers)
-        if is_complete:
-            self._close_step(end_tick)
-
-    def _close_step(self, end_tick: int | None) -> None:
-        """Record the open step, or discard it as not having happened if `end_tick` is None."""
-        step = self._step
-        stream = self._stream
-        assert step
-        assert stream
-        if end_tick is not None:
-            if _collector.pending:
-                _collector.record_pending(step.number, step.start_tick)
-            self._passes.end_step()
-        self._step = None  # From here on, `_recover` completes what an exception cuts short.
-        if end_tick is not None:
-            self._step_span._record(step.start_tick, end_tick, step.number)
-        self._step_span._cancel()
-        stream.close_step(step.number, happened=end_tick is not None)
+            _, held_since_tick, _ = self._held[0]
+        return self.steps.open(stream, held_since_tick)
 
 
 loop = TrainingLoop()

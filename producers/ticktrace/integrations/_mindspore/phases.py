@@ -95,7 +95,7 @@ def hook_updates(hook: Hook, mindspore: Any) -> None:
     # `Model.train` says where its steps are, whatever its network does inside.
     callbacks = mindspore.train.callback._callback.CallbackManager
     hook.patch(callbacks, "on_train_step_begin", lambda *args: loop.expect_training())
-    hook.patch(callbacks, "on_train_step_end", lambda *args: loop.note_all_updates())
+    hook.patch(callbacks, "on_train_step_end", lambda *args: loop.steps.note_all_updates())
 
 
 def _optimizer_types(mindspore: Any) -> tuple[type, ...]:

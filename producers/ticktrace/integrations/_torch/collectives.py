@@ -9,7 +9,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ticktrace._stream import process
 from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook
@@ -49,23 +48,30 @@ _METHODS = {
 
 def hook_methods(hook: Hook, c10d: Any) -> None:
     """Record each collective from its call until it is done, and each wait for one."""
-    calls = _Calls(GradientReductions(hook, c10d.torch))
+    torch = c10d.torch
+    backend.connect_torch(
+        torch.Tensor,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._current_graph_task_id,
+        torch.autograd.Variable._execution_engine.queue_callback,
+        hook.guard(operations.end_with_future),
+    )
+    calls = _Calls(GradientReductions(hook, torch))
     group_type = c10d.ProcessGroup
     for method, (name, tensors_index) in _METHODS.items():
         if hasattr(group_type, method):
             original = vars(group_type)[method]
             begin = partial(calls.begin, method, name, tensors_index)
             hooked = hook.wrap(getattr(group_type, method), begin)
-            fast_path = (name, tensors_index, c10d.torch.Tensor)
-            setattr(
-                group_type, method, backend.GroupMethod(group_type, original, hooked, *fast_path)
-            )
+            fast_path = backend.GroupMethod(original, hooked, name, group_type, tensors_index)
+            setattr(group_type, method, fast_path)
 
     hooked_wait = hook.wrap(c10d.Work.wait, operations.begin_wait)
-    c10d.Work.wait = backend.WaitMethod(vars(c10d.Work)["wait"], hooked_wait)
+    c10d.Work.wait = backend.WaitMethod(c10d.Work.wait, hooked_wait)
     hook.patch(group_type, "_start_coalescing", calls.begin_batch)
     hook.patch(group_type, "_end_coalescing", calls.end_batch)
-    hook.patch(c10d.torch.distributed, "_broadcast_coalesced", calls.begin_buffer_broadcast)
+    hook.patch(torch.distributed, "_broadcast_coalesced", calls.begin_buffer_broadcast)
 
 
 class _Calls:
@@ -83,6 +89,7 @@ class _Calls:
         known = process_groups.describe(process_group)
         if known is None:
             return None
+        known.allow_fast_path(id(process_group))
         group = known.group
         if method == "send":
             group = group.pair(sender=known.rank, receiver=args[1])
@@ -93,8 +100,6 @@ class _Calls:
             group = Group(f"{group.name} any>{receiver}", [receiver], world_size=0)
         options = kwargs.get("opts") or (args[-1] if args else None)
         is_async = getattr(options, "asyncOp", method != "monitored_barrier")
-        if not is_async and not known.has_nccl:
-            _allow_fast_path(process_group, group)
         tensors = args[index : index + 1]  # A barrier may have no arguments.
         operation = operations.launch(name, group, known.has_nccl, tensors, is_async)
         return partial(self._end, id(process_group), operation) if operation else None
@@ -135,11 +140,3 @@ class _Calls:
             operations.follow(work, operation)
             if operation.is_async:
                 self._reductions.note_launch(operation, work)
-
-
-def _allow_fast_path(process_group: Any, group: Group) -> None:
-    """Let the writer record this group's synchronous collectives by itself from now on."""
-    stream = process.current()
-    if stream:
-        plain_group = (group.args_head, group.args_tail, group.counter(stream))
-        backend.plain_groups[id(process_group)] = (*plain_group, stream.open_collectives)

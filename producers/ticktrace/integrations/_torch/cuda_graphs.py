@@ -62,7 +62,7 @@ def _end_capture(result: object = None) -> None:
 
 def _begin_training_replay(content: GraphContent) -> AfterCall | None:
     # Without an optimizer, the script updates the weights by hand.
-    end_phase = loop.graph(_NAME, updates=content.updates or not loop.optimizers)
+    end_phase = loop.graph(_NAME, updates=content.updates or not loop.steps.optimizers)
     if end_phase is None:
         return None
 

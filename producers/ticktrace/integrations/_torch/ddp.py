@@ -26,12 +26,8 @@ def hook_reducers(hook: Hook, module: Any) -> None:
         def __init__(self, group: Any) -> None:
             super().__init__(group.rank(), group.size())
             self._group = group
-
-        def allreduce(self, *args: Any) -> Any:
-            return self._group.allreduce(*args)
-
-        def broadcast(self, *args: Any) -> Any:
-            return self._group.broadcast(*args)
+            self.allreduce = group.allreduce
+            self.broadcast = group.broadcast
 
         def getBackendName(self) -> Any:  # noqa: N802
             return self._group.name()

@@ -6,11 +6,11 @@ A Python kernel in the dispatcher would hold the GIL while it waits, and so dead
 
 from __future__ import annotations
 
-import threading
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
-from ticktrace.integrations._hooks import RAISED, AfterCall, Hook, undo_if_interrupted
+from ticktrace._writer import backend
+from ticktrace.integrations._hooks import RAISED, AfterCall, Hook
 from ticktrace.integrations._torch import operations, process_groups
 from ticktrace.integrations._torch.operations import Operation
 from ticktrace.integrations._torch.phases import keep_scriptable
@@ -39,33 +39,40 @@ def hook_operators(hook: Hook, module: Any) -> None:
     torch = module.torch
     calls = _Calls(torch)
 
-    def patch(namespace: Any, operator: str, before: Any) -> None:
+    def patch(
+        namespace: Any, operator: str, before: Any, fast_path: Any = None, *args: str
+    ) -> None:
         packet = getattr(namespace, operator, None)
-        if packet is not None:  # Which operators there are depends on PyTorch's version.
-            hook.patch(packet.default, "_op", before)
-            hook.patch(packet, "_op", before)
-            keep_scriptable(torch, packet._op)
+        if packet is None:  # Which operators there are depends on PyTorch's version.
+            return
+        for owner in (packet.default, packet):
+            original = owner._op
+            hooked = hook.wrap(original, before)
+            if fast_path:  # A `partial` can take the original's attributes.
+                hooked = update_wrapper(partial(fast_path(original, hooked, *args)), original)
+            owner._op = hooked
+        keep_scriptable(torch, packet._op)
 
     functional = torch.ops._c10d_functional
     for operator, name in _COLLECTIVES.items():
         begin = partial(calls.begin_collective, name, True)
-        patch(functional, operator, begin)
-        patch(torch.ops._c10d_functional_autograd, operator, begin)
+        for namespace in (functional, torch.ops._c10d_functional_autograd):
+            patch(namespace, operator, begin, backend.FunctionalLaunch, name)
     reshard = partial(calls.begin_collective, "all_to_all", False)
     patch(torch.ops._dtensor, "shard_dim_alltoall", reshard)
     patch(functional, "isend", partial(calls.begin_message, "isend"))
     patch(functional, "irecv", partial(calls.begin_message, "irecv"))
     patch(functional, "batch_p2p_ops", calls.begin_messages)
-    patch(functional, "wait_tensor", calls.begin_wait)
+    patch(functional, "wait_tensor", calls.begin_wait, backend.FunctionalWait)
 
 
-class _Calls(threading.local):
-    """Turns one thread's calls of functional collectives into operations."""
+class _Calls:
+    """Turns the calls of functional collectives into operations."""
 
     def __init__(self, torch: Any) -> None:
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self._count_dispatch_modes = torch._C._len_torch_dispatch_stack
-        self._is_launching = False  # A `TorchFunctionMode` makes each call again, inside it.
+        self._has_function_mode = torch._C._is_torch_function_mode_enabled
 
     def begin_collective(
         self, name: str, is_async: bool, /, *args: Any, **kwargs: Any
@@ -73,11 +80,13 @@ class _Calls(threading.local):
         """Begin a collective of one tensor, or of a list of them."""
         if not args or not self._reaches_backend(args[0]):
             return None
-        known = process_groups.describe_by_name(kwargs.get("group_name") or args[-1])
+        group = kwargs.get("group_name") or args[-1]
+        known = process_groups.describe_by_name(group)
         if known is None:
             return None
+        known.allow_fast_path(group if isinstance(group, str) else id(group))
         operation = operations.launch(name, known.group, known.has_nccl, args[:1], is_async)
-        return self._launching([operation]) if operation else None
+        return partial(_end_launch, [operation]) if operation else None
 
     def begin_message(
         self, kind: str, tensor: Any, peer: int, tag: int, group_name: str
@@ -102,7 +111,7 @@ class _Calls(threading.local):
             operation = operations.launch(name, pair, known.has_nccl, [tensor], is_async=True)
             if operation:
                 launched.append(operation)
-        return self._launching(launched) if launched else None
+        return partial(_end_launch, launched) if launched else None
 
     def begin_wait(self, tensor: Any) -> AfterCall | None:
         """Begin the wait for a result. PyTorch knows that by its storage, which views share."""
@@ -113,27 +122,22 @@ class _Calls(threading.local):
     def _reaches_backend(self, tensors: Any) -> bool:
         """Whether a call with these runs as it is.
 
-        A subclass or a dispatch mode makes the call again with plain tensors, or only traces it.
+        A subclass or a mode makes the call again with plain tensors, or only traces it.
         """
-        if self._is_launching or self._count_dispatch_modes():
+        if self._count_dispatch_modes() or self._has_function_mode():
             return False
         if isinstance(tensors, (list, tuple)):
             return bool(tensors) and all(map(self._reaches_backend, tensors))
         return type(tensors) in self._plain_types and not tensors.is_meta
 
-    def _launching(self, launched: list[Operation]) -> AfterCall:
-        undo_if_interrupted(partial(setattr, self, "_is_launching", False))
-        self._is_launching = True
-        return partial(self._end_launch, launched)
 
-    def _end_launch(self, launched: list[Operation], result: Any) -> None:
-        self._is_launching = False
-        outputs = result if isinstance(result, (list, tuple)) else [result]
-        for index, operation in enumerate(launched):
-            operation.end_launch(None)
-            if result is RAISED or not operation.is_async:
-                operation.end()
-                continue
-            # A coalesced collective has several outputs, and a batch has one for each message.
-            for output in outputs if len(launched) == 1 else outputs[index : index + 1]:
-                operations.follow(output.untyped_storage(), operation)
+def _end_launch(launched: list[Operation], result: Any) -> None:
+    outputs = result if isinstance(result, (list, tuple)) else [result]
+    for index, operation in enumerate(launched):
+        operation.end_launch(None)
+        if result is RAISED or not operation.is_async:
+            operation.end()
+            continue
+        # A coalesced collective has several outputs, and a batch has one for each message.
+        for output in outputs if len(launched) == 1 else outputs[index : index + 1]:
+            operations.follow(output.untyped_storage(), operation)

@@ -67,16 +67,8 @@ class _HostOperation:
             collective_span.__enter__()
 
     def end_launch(self, work: Any) -> None:
-        global _has_added_callbacks
-        future = _get_future(work) if self._has_future and work is not None else None
-        if future is None:
-            return
-        self.on_dropped = bool  # The future ends the span, whenever the job lets go.
-        # The callback has no Python frame, which is slow to set up on a thread of the back end's.
-        callback = partial(self._span.__exit__)
-        _has_added_callbacks = True
-        _pending_callbacks.add(weakref.ref(callback, _pending_callbacks.discard))
-        future.add_done_callback(callback)
+        if self._has_future and work is not None and end_with_future(work, self._span):
+            self.on_dropped = bool  # The future ends the span, whenever the job lets go.
 
     def begin_wait(self) -> None:
         if self.is_async and not self._wait_span:
@@ -141,12 +133,20 @@ def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None
     return end_wait
 
 
-def _get_future(work: Any) -> Any:
+def end_with_future(work: Any, collective_span: Span) -> bool:
+    """Have a Work's future end its span, and return whether it has one."""
+    global _has_added_callbacks
     try:
-        return work.get_future()
+        future = work.get_future()
     except RuntimeError as error:  # Not every back end has futures.
         raise_if_from_handler(error)
-        return None
+        return False
+    # The callback has no Python frame, which is slow to set up on a thread of the back end's.
+    callback = partial(collective_span.__exit__)
+    _has_added_callbacks = True
+    _pending_callbacks.add(weakref.ref(callback, _pending_callbacks.discard))
+    future.add_done_callback(callback)
+    return True
 
 
 @atexit.register

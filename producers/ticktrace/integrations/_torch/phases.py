@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import weakref
+from typing import Any, Callable
 
 from ticktrace._compiler import compiling
 from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
@@ -23,12 +24,13 @@ def hook_forward(hook: Hook, torch: Any) -> None:
     original = torch.nn.Module.__call__
     has_gradients = torch.is_grad_enabled
     tracing_context = torch._guards.TracingContext.try_get
+    weights = _WeightFinder()
 
     def begin(module: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
         if tracing_context():  # The compiler is trying the module on tensors that are not real.
             return None
         name = type(module).__name__
-        weight = _first_weight(module)
+        weight = weights.find(module)
         if weight is None:
             return loop.loss(name)
         if weight.is_cuda:
@@ -50,22 +52,31 @@ def hook_forward(hook: Hook, torch: Any) -> None:
     torch.nn.Module.__call__ = call
 
 
-def _first_weight(module: Any) -> Any:
-    """Return any one weight of a module, or None. `parameters()` takes ten times as long."""
-    to_visit = [module]
-    seen_ids = set()
-    while to_visit:
-        module = to_visit.pop()
-        if module is None or id(module) in seen_ids:
-            continue
-        seen_ids.add(id(module))
-        if hasattr(module, "_parameters"):
-            for weight in module._parameters.values():
+class _WeightFinder:
+    """Finds any one weight of a module. `parameters()` takes ten times as long."""
+
+    def __init__(self) -> None:
+        # The last model, and its part with the weight. PyTorch cannot move a weight that has a
+        # weak reference of its own.
+        self._model: Callable[[], Any] = lambda: None
+        self._holder: Callable[[], Any] = lambda: None
+
+    def find(self, model: Any) -> Any:
+        """Return a weight, or None."""
+        is_known = self._model() is model
+        to_visit = [model, self._holder()] if is_known else [model]
+        seen_ids = set()
+        while to_visit:
+            module = to_visit.pop()
+            for weight in getattr(module, "_parameters", {}).values():
                 if weight is not None:
+                    self._model = weakref.ref(model)
+                    self._holder = weakref.ref(module)
                     return weight
-        if hasattr(module, "_modules"):
-            to_visit += module._modules.values()
-    return None
+            if id(module) not in seen_ids:
+                seen_ids.add(id(module))
+                to_visit += getattr(module, "_modules", {}).values()
+        return None
 
 
 def hook_sampling(hook: Hook, distributions: Any) -> None:
@@ -122,7 +133,7 @@ def hook_optimizers(hook: Hook, torch: Any) -> None:
             capturing[0].updates = True
             return None
         if in_closure:
-            return lambda result: loop.note_update(optimizer)
+            return lambda result: loop.steps.note_update(optimizer)
         closure = args[0] if args else kwargs.get("closure")
         if not callable(closure):
             return loop.optimizer(optimizer)

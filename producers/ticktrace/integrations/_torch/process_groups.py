@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ticktrace._shared import process_identity
-from ticktrace._stream import init
+from ticktrace._stream import init, process
 from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook, undo_if_interrupted
@@ -19,6 +19,14 @@ class KnownGroup(NamedTuple):
     group: Group
     rank: int  # this process's, among the members
     has_nccl: bool  # It may have another back end too, for tensors on the CPU.
+
+    def allow_fast_path(self, key: object) -> None:
+        """Let the writer record its collectives by itself, where a call has this id or name."""
+        stream = None if self.has_nccl else process.current()
+        if stream:
+            group = self.group
+            plain_group = (group.args_head, group.args_tail, group.counter(stream))
+            backend.plain_groups[key] = (*plain_group, stream.open_collectives)
 
 
 _c10d: Any = None  # `torch.distributed.distributed_c10d`
@@ -48,7 +56,7 @@ def describe(process_group: Any) -> KnownGroup | None:
     """Describe a group, unless its members are unknown because `new_group` did not make it."""
     key = id(process_group)
     if key not in _known:
-        tables: list[dict[int, Any]] = [_known, backend.plain_groups, _references]
+        tables: list[dict[Any, Any]] = [_known, backend.plain_groups, _references]
         _references[key] = [weakref.ref(process_group, partial(each.pop, key)) for each in tables]
         _known[key] = _read(process_group)
     return _known[key]
@@ -88,6 +96,7 @@ def _note_dims(mesh: Any, result: object) -> None:
 def _adopt_rank(world: Any) -> None:
     """Take the rank from the default group: `mp.spawn` gives it to nothing else."""
     _mesh_dims.clear()  # Groups' names begin again.
+    backend.plain_groups.clear()
     if not isinstance(world, _c10d.ProcessGroup):
         return
     if process_identity.adopt_group_rank(world.rank(), world.size()):

@@ -23,7 +23,7 @@ def _hook_trainer(hook: Hook, module: Any) -> None:
 
 
 def _number_next_step(handler: Any, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
-    loop.note_all_updates()
+    loop.steps.note_all_updates()
     loop.number_next_step(state.global_step)
 
 

@@ -37,5 +37,5 @@ def _follow_count(epoch_loop: Any) -> None:
     number = epoch_loop.global_step
     if _last_numbers.get(epoch_loop) != number:
         _last_numbers[epoch_loop] = number
-        loop.note_all_updates()
+        loop.steps.note_all_updates()
         loop.number_next_step(number)

@@ -36,7 +36,7 @@ def _hook_optimizers(hook: Hook, module: Any) -> None:
 
 def _begin_update(optimizer: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
     end_phase = loop.optimizer(optimizer)
-    loop.note_all_updates()  # An overflow skips the inner optimizers, and still ends the step.
+    loop.steps.note_all_updates()  # An overflow skips the inner ones, and still ends the step.
     return end_phase
 
 
