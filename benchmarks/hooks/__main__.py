@@ -11,10 +11,11 @@ from benchmarks import processes
 from benchmarks.hooks import turns
 from benchmarks.report import Row, ratios, spread
 
-_LAUNCHES = 5  # A process keeps the speed that its memory's layout gives it.
-_ROUNDS = 100
+_LAUNCHES = 9  # A process keeps the speed that its memory's layout gives it.
+_ROUNDS = 60
 _STEPS_PER_ROUND = 5
 _WARM_UP_STEPS = 50
+_WARM_UP_ROUNDS = 1100  # of collectives: until every page of the ring has been used
 _MIN_EVENTS_PER_STEP = 6
 _COLLECTIVE_KINDS = ("synchronous", "asynchronous", "functional")
 _PYTHON = Path(processes.python_of("pytorch"))
@@ -32,8 +33,9 @@ def _compare(commands, warm_up, requests):
         variables = processes.environment(folder, files="none", hooks_off="")
         variables |= processes.PYTORCH_VARIABLES | {"HF_HUB_OFFLINE": "1"}
         jobs = [running.enter_context(turns.started(command, variables)) for command in commands]
-        for run_round in jobs:
-            run_round(warm_up)
+        for request in warm_up:
+            for run_round in jobs:
+                run_round(request)
         results = []
         for request in requests:
             rounds = [[run_round(request) for run_round in jobs] for _ in range(_ROUNDS)]
@@ -58,14 +60,15 @@ def _measure_step():
     traceml = [_PYTHON.with_name("traceml"), "run", f"--aggregator-port={_free_port()}"]
     launchers = torchrun, [*_TRACED, *torchrun], traceml
     commands = [[*launcher, *rendezvous(), script] for launcher in launchers]
-    (result,), traceml_log = _compare(commands, _WARM_UP_STEPS, [_STEPS_PER_ROUND])
+    (result,), traceml_log = _compare(commands, [_WARM_UP_STEPS], [_STEPS_PER_ROUND])
     assert "Backward" in traceml_log, traceml_log  # It has timed the phases.
     return result
 
 
 def _measure_collectives():
     job = [_PYTHON, Path(__file__).with_name("collectives_job.py")]
-    results, _ = _compare([job, [*_TRACED, *job]], _COLLECTIVE_KINDS[0], _COLLECTIVE_KINDS)
+    warm_up = [_COLLECTIVE_KINDS[0]] * _WARM_UP_ROUNDS
+    results, _ = _compare([job, [*_TRACED, *job]], warm_up, _COLLECTIVE_KINDS)
     return results
 
 

@@ -8,7 +8,7 @@
 
 #include "_native_span.h"
 
-enum { MAX_AWAITED = SLOT_COUNT, OUTSIDE_BACKWARD = -1, PROMPT_NS = 1000000 };
+enum { MAX_AWAITED = SLOT_COUNT, OUTSIDE_BACKWARD = -1 };
 
 /* What `connect_torch` is given. */
 static struct {
@@ -24,8 +24,9 @@ typedef struct {
     PyObject *handle;    /* what the job waits on, or NULL once that is gone. Only ever compared. */
     PyObject *reference; /* the weak one that notes its going */
     Span *span;
-    Span *wait;         /* not entered yet; NULL for a synchronous collective */
-    uint64_t launch_ns; /* 0 unless it could have a future */
+    Span *wait;          /* not entered yet; NULL for a synchronous collective */
+    struct Habit *habit; /* NULL unless it could have a future */
+    uint64_t launch_ns;
     char has_future;
     char is_in_backward;
 } Awaited;
@@ -40,27 +41,36 @@ static PyObject *after_gradient_wait;
 /* ---- Whether a future is worth its cost ----
  *
  * A future's callback tells when a collective ends, and costs more than all the rest of the hook.
- * Where the job waits promptly, the end of its wait tells that too. */
+ * Where the job waits promptly, the end of its wait tells that too. A job repeats itself, so this
+ * is learnt for each number of collectives that are in flight at the launch. */
 
-static uint64_t prompt_waits; /* in a row */
-static uint64_t prompt_waits_needed = 8;
+enum { PROMPT_NS = 5000000 }; /* A callback costs about 0.5% of this. */
+enum { MIN_PROMPT_WAITS = 8 };
 
-static inline int expects_prompt_wait(void)
+struct Habit {
+    uint64_t prompt_waits; /* in a row */
+    uint64_t needed;       /* beyond MIN_PROMPT_WAITS */
+};
+
+static struct Habit habits[MAX_AWAITED + 1];
+
+static inline int expects_prompt_wait(const struct Habit *habit)
 {
-    return prompt_waits >= prompt_waits_needed;
+    return habit->prompt_waits >= MIN_PROMPT_WAITS + habit->needed;
 }
 
 static inline void note_wait(const Awaited *entry, int has_waited)
 {
-    if (!entry->launch_ns)
+    struct Habit *habit = entry->habit;
+    if (!habit)
         return;
     if (has_waited && clock_ns(CLOCK_MONOTONIC) - entry->launch_ns < PROMPT_NS) {
-        prompt_waits++;
+        habit->prompt_waits++;
         return;
     }
-    if (expects_prompt_wait()) /* A job that mixes both kinds soon keeps its futures for good. */
-        prompt_waits_needed = 2 * prompt_waits;
-    prompt_waits = 0;
+    if (expects_prompt_wait(habit)) /* A job that mixes both kinds soon keeps its futures. */
+        habit->needed = 2 * habit->prompt_waits;
+    habit->prompt_waits = 0;
 }
 
 /* ---- The table ---- */

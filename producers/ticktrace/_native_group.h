@@ -166,7 +166,8 @@ static inline int prepare_for_late_wait(Awaited *entry, PyObject *work)
 {
     int is_in_backward = watch_backward_pass();
     int has_future = 0;
-    if (is_in_backward >= 0 && !expects_prompt_wait())
+    entry->habit = &habits[awaited_count];
+    if (is_in_backward >= 0 && !expects_prompt_wait(entry->habit))
         has_future = take_truth(
             PyObject_CallFunctionObjArgs(torch.end_with_future, work, entry->span, NULL));
     entry->is_in_backward = is_in_backward == 1;

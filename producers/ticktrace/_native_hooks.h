@@ -17,12 +17,15 @@ enum { CACHED_NAMES = 256, EVENTS_PER_CLOCK_READING = 16 };
 
 static PyObject *hooks; /* `process` in _stream.py */
 
-/* Each line holds its name, so that no other object can take its address. */
-static struct {
+/* It holds its name, so that no other object can take that address. */
+typedef struct {
     PyObject *name;
     uint64_t generation;
     uint32_t ref;
-} name_cache[CACHED_NAMES];
+} CachedName;
+
+/* Each line has two, the newer first: names that shared a place would evict each other in turn. */
+static CachedName name_cache[CACHED_NAMES][2];
 
 static __thread struct {
     uint64_t generation; /* of the ring whose table has this thread's name */
@@ -51,12 +54,14 @@ static int append_text(PyObject **text, PyObject *more)
 /* Sets *ref to a name's offset in the table. If that is full, appends the name to *text. */
 static inline int look_up_name(PyObject *name, uint32_t *ref, PyObject **text)
 {
-    size_t line = cache_line(name, CACHED_NAMES);
+    CachedName *line = name_cache[cache_line(name, CACHED_NAMES)];
     /* Read before the hook: if that replaces the ring, its answer is cached as already stale. */
     uint64_t generation = ring.generation;
-    if (name_cache[line].name == name && name_cache[line].generation == generation) {
-        *ref = name_cache[line].ref;
-        return 0;
+    for (int way = 0; way < 2; way++) {
+        if (line[way].name == name && line[way].generation == generation) {
+            *ref = line[way].ref;
+            return 0;
+        }
     }
     PyObject *offset_or_bytes = PyObject_CallMethod(hooks, "intern", "(O)", name);
     if (!offset_or_bytes)
@@ -68,10 +73,9 @@ static inline int look_up_name(PyObject *name, uint32_t *ref, PyObject **text)
     *ref = PyLong_AsUnsignedLongMask(offset_or_bytes);
     Py_DECREF(offset_or_bytes);
     Py_INCREF(name);
-    Py_XDECREF(name_cache[line].name);
-    name_cache[line].name = name;
-    name_cache[line].generation = generation;
-    name_cache[line].ref = *ref;
+    Py_XDECREF(line[1].name);
+    line[1] = line[0];
+    line[0] = (CachedName){name, generation, *ref};
     return 0;
 }
 

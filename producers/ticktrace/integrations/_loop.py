@@ -257,8 +257,11 @@ class TrainingLoop:
             self._confirm_training(stream)
             self.steps.note_update(optimizer)
         phase = phase_span(OPTIMIZER, "optimizer", type(optimizer).__name__)
-        if not since_last_phase:
-            return self._begin_phase(stream, phase)
+        if since_last_phase:
+            return self._begin_phase_at_last_end(stream, phase)
+        return self._begin_phase(stream, phase)
+
+    def _begin_phase_at_last_end(self, stream: ProcessStream, phase: Span) -> AfterCall:
         start_tick = self.phases.last_end_tick or _now_tick()
         end_phase = self._begin_phase(stream, phase, hold=True)
 
@@ -353,9 +356,13 @@ class TrainingLoop:
             step_start_tick = self.steps.current.start_tick if self.steps.current else 0
             _collector.record_pending(stream.ring.header[layout.STEP], step_start_tick)
         end_span = self.phases.begin(phase, hold)
-        if not (self.begin_on_device or stream.captures):
-            return end_span
+        if self.begin_on_device or stream.captures:
+            return self._tell_device_and_captures(stream, phase, hold, end_span)
+        return end_span
 
+    def _tell_device_and_captures(
+        self, stream: ProcessStream, phase: Span, hold: bool, end_span: AfterCall
+    ) -> AfterCall:
         name, _, _ = phase._parts()
         end_on_device = None
         if self.begin_on_device and (name == DATA or (stream.open_steps and not hold)):
