@@ -17,6 +17,7 @@ __all__ = [
     "WaitMethod",
     "call_hooked",
     "connect_torch",
+    "expire_collectives",
     "plain_groups",
     "undo_if_interrupted",
 ]
@@ -88,4 +89,8 @@ WaitMethod = FunctionalLaunch = FunctionalWait = _always_hooked
 
 
 def connect_torch(*needs: object) -> None:
+    """Do nothing, as there is no fast path."""
+
+
+def expire_collectives() -> None:
     """Do nothing, as there is no fast path."""

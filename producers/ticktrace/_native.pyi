@@ -80,6 +80,9 @@ def connect_torch(
 ) -> None:
     """Give those four what they need of PyTorch, and of `operations.py`."""
 
+def expire_collectives() -> None:
+    """End the spans of their asynchronous collectives that were open at the last call too."""
+
 @overload
 def span(name: str, category: str = "user", **args: object) -> Span:
     """Time a block (`with`) or every call of a function (as a decorator).

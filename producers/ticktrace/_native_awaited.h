@@ -29,6 +29,7 @@ typedef struct {
     uint64_t launch_ns;
     char has_future;
     char is_in_backward;
+    char is_old; /* A step has begun since its launch. */
 } Awaited;
 
 static Awaited awaited[MAX_AWAITED]; /* in the order of their launches */
@@ -137,6 +138,17 @@ static inline PyObject *wait_for(int index, PyObject *function, PyObject *args, 
     Py_XDECREF(entered);
     end_awaited(&entry);
     return result;
+}
+
+static PyObject *module_expire_collectives(PyObject *module, PyObject *unused)
+{
+    for (int index = 0; index < awaited_count; index++) {
+        Awaited *entry = &awaited[index];
+        if (entry->is_old && entry->wait && !entry->has_future)
+            close_entry(entry->span, /* keep */ 1);
+        entry->is_old = 1;
+    }
+    Py_RETURN_NONE;
 }
 
 static PyObject *note_dropped(PyObject *unused, PyObject *reference)

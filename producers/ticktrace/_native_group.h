@@ -89,11 +89,17 @@ static inline int reaches_backend(PyObject *tensor)
            take_truth(PyObject_CallObject(torch.has_function_mode, NULL)) == 0;
 }
 
+/* Options may lack an attribute, a sparse tensor has no size, and one of `torch.func` no storage.
+ * Any other exception is the job's. */
+static inline int is_own_error(void)
+{
+    return PyErr_ExceptionMatches(PyExc_AttributeError) ||
+           PyErr_ExceptionMatches(PyExc_RuntimeError);
+}
+
 static inline PyObject *call_hook_instead(FastPath *self, PyObject *args, PyObject *kwargs)
 {
-    /* Options may lack an attribute, and a sparse tensor has no size. Others are the job's own. */
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_AttributeError) &&
-        !PyErr_ExceptionMatches(PyExc_RuntimeError))
+    if (PyErr_Occurred() && !is_own_error())
         return NULL;
     PyErr_Clear();
     return PyObject_Call(self->hooked, args, kwargs);
@@ -231,6 +237,10 @@ static PyObject *functional_call(FastPath *self, PyObject *args, PyObject *kwarg
     PyObject *storage = storage_of(result);
     if (!storage) {
         end_awaited(&entry);
+        if (is_own_error()) {
+            PyErr_Clear();
+            return result;
+        }
         Py_DECREF(result);
         return NULL;
     }
@@ -273,6 +283,15 @@ static PyObject *fast_path_get(FastPath *self, PyObject *instance, PyObject *typ
     return (PyObject *)self;
 }
 
+static PyObject *fast_path_getattr(FastPath *self, PyObject *name)
+{
+    PyObject *own = PyObject_GenericGetAttr((PyObject *)self, name);
+    if (own || !PyErr_ExceptionMatches(PyExc_AttributeError))
+        return own;
+    PyErr_Clear();
+    return PyObject_GetAttr(self->original, name);
+}
+
 static PyObject *fast_path_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 {
     FastPath fields = {.name = strings.collective};
@@ -296,6 +315,7 @@ static int add_fast_path_type(PyObject *module, const char *name, void *call)
     PyType_Slot slots[] = {
         {Py_tp_new, fast_path_new},
         {Py_tp_descr_get, fast_path_get},
+        {Py_tp_getattro, fast_path_getattr},
         {Py_tp_call, call},
         {0, NULL},
     };

@@ -72,6 +72,8 @@ class ProcessStream:
             if block.is_abandoned:
                 block.end(keep=True)
         if not self.open_steps:
+            if process.expire_collectives:
+                process.expire_collectives()
             for capture in self.current_captures():
                 capture.before_step(number)
         self.next_step = number + 1
@@ -159,6 +161,7 @@ class _ProcessState:
 
     def __init__(self) -> None:
         self.has_framework_hooks = False  # A forked child has them too, so this is not reset.
+        self.expire_collectives: Callable[[], None] | None = None  # the hooks', before each step
         self._reset()
 
     def _reset(self) -> None:

@@ -45,6 +45,15 @@ def test_a_whole_graph_compiles_with_our_calls_inside_and_no_hooks(pytorch):
     assert (done.stdout, "ticktrace: " in done.stderr) == ("1\n", False)
 
 
+def test_a_distribution_that_is_made_and_sampled_in_a_graph_breaks_none(pytorch):
+    source = """
+        from torch.distributions import Categorical, Normal
+        act = lambda x: Normal(x, 1, validate_args=False).sample() + Categorical(x, validate_args=False).sample()
+        print(torch.compile(act, fullgraph=True, backend="eager")(torch.ones(3)).shape)
+        """  # noqa: E501
+    assert pytorch.trace(source + "ticktrace.mark('done')").stdout == "torch.Size([3])\n"
+
+
 WAYS_TO_COMPILE = """
     from torch._dynamo.utils import counters
     dist.init_process_group("gloo", f"file://{os.getcwd()}/{os.getpid()}", rank=0, world_size=1)

@@ -231,6 +231,25 @@ def test_a_backward_pass_waits_only_for_what_is_left_of_its_buckets(pytorch, wri
     assert fifths("wait") == [last]
 
 
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_functional_collectives_that_are_never_used_or_have_no_storage_still_end(pytorch, writer):
+    source = """
+        from torch.distributed import _functional_collectives as functional
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model, optimizer = make()
+        reduce = lambda x: functional.all_reduce(x, "sum", dist.group.WORLD)
+        for batch in batches(6):
+            train(model, optimizer, batch)
+            reduce(batch)
+        torch.func.grad(lambda x: (reduce(x.detach()) * x).sum())(torch.ones(2))
+        assert dist.group.WORLD.allreduce.__name__ + dist.Work.wait.__name__ == "allreducewait"
+        """
+    pytorch.trace(source, warnings=writer == "python", TICKTRACE_WRITER=writer)
+    spans = pytorch.spans(where="category = 'collective'")
+    assert [span["seq"] for span in spans] == list(range(7))
+    assert {span["seq"] for span in spans if span["unfinished"]} <= {4, 5}
+
+
 def test_fully_sharded_training_has_the_right_steps_and_collectives(pytorch):
     source = """
         import torch.distributed.checkpoint as checkpoint

@@ -138,6 +138,33 @@ LOOPS = {
         """,
         {0: "ddrddfbo", 1: "drddfbo", None: "OO"},
     ),
+    "greedy generation from one loader's batch, and training on another's": (
+        """
+        for batch in batches(2):
+            with torch.no_grad(): [model.eval()(batch) for token in range(3)]
+            for batch in batches(1): train(model.train(), optimizer, batch)
+        """,
+        {0: "ddrrrddfbo", 1: "drrrddfbo", None: "OOO"},
+    ),
+    "tokens from multinomial, and several updates on them": (
+        """
+        def generate():
+            for _ in range(2): torch.multinomial(model.eval()(x).softmax(0).T, 1)
+        for _ in range(2):
+            with torch.no_grad(): generate()
+            for _ in range(2): train(model.train(), optimizer, x)
+        """,
+        {0: "rrfbo", 1: "fbo", 2: "rrfbo", 3: "fbo"},
+    ),
+    "samples to look at, in a job that trains without them": (
+        """
+        for n, batch in enumerate(batches(4)):
+            train(model.train(), optimizer, batch)
+            with torch.no_grad():
+                for _ in range(3 * (n % 2)): torch.distributions.Normal(model.eval()(x), 1).sample()
+        """,
+        {0: "ddfbo", 1: "dfbo", 2: "dfbo", 3: "dfbo", None: "eeeeeeO"},
+    ),
     "an evaluation that samples": (
         """
         for batch in batches(1): train(model, optimizer, batch)

@@ -61,3 +61,40 @@ def test_each_child_has_its_role_and_its_tasks_and_none_is_an_evaluation(pytorch
     assert count("name = 'wait for worker'") == 1 + 4 * 3
     assert count("unfinished") == 0
     assert len({span["pid"] for span in pytorch.spans()}) == 4  # A pool's worker has no stream.
+
+
+@pytest.mark.parametrize(
+    "wait", ["[each.result() for each in jobs]", "list(futures.as_completed(jobs))"]
+)
+def test_a_trainer_waits_for_an_executors_processes_but_not_for_its_own_threads(pytorch, wait):
+    source = f"""
+        from concurrent import futures
+        model, optimizer = make()
+        for executor in (futures.ProcessPoolExecutor(2), futures.ThreadPoolExecutor(2)):
+            with executor:
+                train(model, optimizer, torch.ones(4, 8))
+                jobs = [executor.submit(time.sleep, 0.5) for _ in range(2)]
+                {wait}
+        """
+    pytorch.trace(source)
+    waits = pytorch.spans(where="name = 'wait for worker'")
+    assert {span["step"] for span in waits} == {0}
+    assert sum(span["duration_ns"] for span in waits) > 0.3e9
+
+
+def test_an_actor_that_trains_on_one_thread_runs_on_when_another_thread_answers(pytorch):
+    source = """
+        import threading
+        from ticktrace._shared import layout
+        from ticktrace._stream import process
+        from ticktrace.integrations._hooks import Hook
+        from ticktrace.integrations._roles import _begin_actor_method
+        method = Hook("Ray", "roles").wrap(lambda actor, work: work(), _begin_actor_method)
+        state = lambda: print(process.stream.ring.header[layout.STATE] == layout.RUNNING)
+        def work():
+            train(*make(), torch.ones(4, 8))
+            ping = threading.Thread(target=method, args=(object(), int)); ping.start(); ping.join()
+            state()
+        method(object(), work); state()
+        """
+    assert pytorch.trace(source).stdout == "True\nFalse\n"

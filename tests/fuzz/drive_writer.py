@@ -64,7 +64,7 @@ class Collectives:
         group = b'{"group":"g","seq":', b"}", itertools.count(), set()
         _native.plain_groups.update(dict.fromkeys([id(self), "g"], group))
         with contextlib.suppress(LookupError, AttributeError):
-            match chance.randrange(6):
+            match chance.randrange(7):
                 case 0 | 1:
                     self.handles.append(self.method(self, [Handle(chance)], Handle(chance)))
                 case 2:
@@ -75,6 +75,8 @@ class Collectives:
                     self.handles.pop(chance.randrange(len(self.handles) + 1))
                 case 5:
                     self.callbacks.pop(0)()
+                case 6:
+                    _native.expire_collectives()
 
 
 def text(chance):

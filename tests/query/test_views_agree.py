@@ -132,7 +132,7 @@ def test_every_view_has_the_roles_of_processes_and_groups(local):
     page = Server(local).ask("report", job="job").body.decode()
     for view in (text, re.sub("<.*?>", " ", page)):
         assert "Groups: data (ranks 0-1)." in view
-        assert "rollout 1 w1 40 240.0" in " ".join(view.split())
+        assert "rollout 1 w1 1101 40 240.0" in " ".join(view.split())
     local.command("export", "--job=job", "-o", "roles.json")
     names = load_trace(local.folder / "roles.json").phase("M", "process_name")
     assert "rollout 1 (w1, pid 1101)" in [each["args"]["name"] for each in names]

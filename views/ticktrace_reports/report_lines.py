@@ -12,7 +12,7 @@ from ticktrace_query import Finding, Report
 from ticktrace_reports.text import some_of
 
 NOTHING_SEEN = "No findings in what could be seen, but there are blind spots:"
-ROLE_COLUMNS = ["", "host", "tasks", "task ms"]
+ROLE_COLUMNS = ["", "host", "pid", "tasks", "task ms"]
 
 _MAX_RANGES_SPELLED = 4
 _MAX_PIPELINES = 4
@@ -59,6 +59,7 @@ def role_rows(content: dict[str, Any], limit: int) -> list[list[str]]:
         [
             f"{row['role']} {row['index']}",
             row["host"],
+            str(row["pid"]),
             f"{row['tasks']:,}",
             f"{row['mean_task_ms']:.1f}",
         ]

@@ -239,6 +239,7 @@ class History:
         self.groups.note_use(accounting.communication())
 
         ns_by_part = accounting.divide()
+        self.pauses.take_lone_rollouts(cells, ns_by_part)
         if self._on_steps:
             self._on_steps(cells, ns_by_part)
         block = StepTimes.of(cells, ns_by_part, self.pauses.step_ns_without(cells, ns_by_part))

@@ -15,6 +15,7 @@ import numpy as np
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median, noise, quantile
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, MIN_STEPS, WARNING_SHARE, Episode
+from ticktrace_analysis.model.pauses import few_generate
 from ticktrace_analysis.model.step_times import PAUSES, WORK, StepTimes
 from ticktrace_schemas.rows import Array
 
@@ -47,20 +48,24 @@ class Lateness:
 
     def __init__(self, times: StepTimes, peers: list[Array]) -> None:
         self._times = times
-        self._own_ns = times.total(_OWN_PARTS)
+        self._own_parts = {part: times[part] for part in _OWN_PARTS}
+        # A rank that generates for the others has more work than they have, and is not late.
+        lone_rollout_ns = np.nan_to_num(times["rollout"]) * few_generate(times["rollout"])[:, None]
+        self._own_parts["rollout"] = times["rollout"] - lone_rollout_ns
+        self._own_ns: Array = np.asarray(sum(self._own_parts.values()))
         self._baselines = [(ranks, self._baseline_ranks(ranks)) for ranks in peers]
         self.late_ns = self._beyond_peers(self._own_ns)
 
         # Where no collective is traced, the wait hides in a later phase of the ranks that wait.
         is_untraced = ~(times.total(("wait", "transfer")) > times["worker_wait"]).any(axis=0)
         if is_untraced.any():
-            by_phase = {phase: times[phase] for phase in WORK}
+            by_phase = {phase: self._own_parts[phase] for phase in WORK}
             # The optimizer needs the gradients, so it is where a job blocks that only queues them.
             by_phase["optimizer"] = np.where(times["overlapped"] > 0, 0, times["optimizer"])
             elapsed_ns = np.cumsum(list(by_phase.values()), axis=0)
             max_lag_ns = np.max([self._beyond_peers(ns) for ns in elapsed_ns], axis=0)
             late_ns = np.maximum(max_lag_ns, self.late_ns)
-            late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times))
+            late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times, lone_rollout_ns))
             self.late_ns[:, is_untraced] = late_ns[:, is_untraced]
 
     @property
@@ -148,7 +153,7 @@ class Lateness:
 
     @cached_property
     def _by_phase(self) -> dict[str, Array]:
-        return {part: self._beyond_peers(self._times[part]) for part in _OWN_PARTS}
+        return {part: self._beyond_peers(ns) for part, ns in self._own_parts.items()}
 
     @cached_property
     def _peers_wait_ns(self) -> Array:
@@ -157,9 +162,9 @@ class Lateness:
         return np.asarray(wait_ns + self._beyond_peers(-wait_ns))
 
 
-def _held_up_ns(times: StepTimes) -> Array:
+def _held_up_ns(times: StepTimes, lone_rollout_ns: Array) -> Array:
     """For how long each rank may wait for the pauses of others, of this step and the last."""
-    paused_ns = np.nan_to_num(times.total((*PAUSES, "worker_wait")))
+    paused_ns = np.nan_to_num(times.total((*PAUSES, "worker_wait"))) + lone_rollout_ns
     beyond_own_ns = paused_ns.max(axis=1, keepdims=True) - paused_ns
     return np.asarray(beyond_own_ns + np.pad(beyond_own_ns[:-1], ((1, 0), (0, 0))))
 

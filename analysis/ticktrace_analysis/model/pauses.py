@@ -18,6 +18,11 @@ def pausing_ranks(times: StepTimes, part: str) -> list[int]:
     return ranks
 
 
+def few_generate(rollout_ns: Array) -> Array:
+    """By step, whether at most half of its ranks have a rollout."""
+    return np.asarray((rollout_ns > 0).sum(axis=1) <= (rollout_ns == 0).sum(axis=1))
+
+
 def _is_pausing(paused_ns: Array) -> Array:
     """Its last axis has the ranks."""
     longest_ns = np.fmax.reduce(paused_ns, axis=-1, initial=0, keepdims=True)
@@ -30,6 +35,19 @@ class Pauses:
     def __init__(self) -> None:
         self.last_ranks: dict[str, list[int]] = {}  # by part: those that paused for it last
         self._paused_in_last_step = np.zeros(0, np.int64)  # ranks
+        self._generated_in_last_step = True  # Nothing is known of the time before the first.
+
+    def take_lone_rollouts(self, cells: Cells, ns_by_part: dict[str, Array]) -> None:
+        """Counts as evaluation what few ranks generate now and then, such as samples to look at."""
+        rollout_ns = cells.by_step_and_rank(ns_by_part["rollout"])
+        generates = np.asarray((rollout_ns > 0).any(axis=1))
+        generated_before = np.append(self._generated_in_last_step, generates[:-1])
+        self._generated_in_last_step = bool(generates[-1])
+        is_evaluation = generates & ~generated_before & few_generate(rollout_ns)
+        moved_ns = np.where(np.tile(is_evaluation, len(cells.ranks)), ns_by_part["rollout"], 0)
+        ns_by_part["rollout"] = ns_by_part["rollout"] - moved_ns
+        for part in ("evaluation", "paused"):
+            ns_by_part[part] = ns_by_part[part] + moved_ns
 
     def step_ns_without(self, cells: Cells, ns_by_part: dict[str, Array]) -> Array:
         """The job's time for each of these steps, without pauses and without the waits for them.

@@ -10,7 +10,8 @@ MIN_GENERATING_PASSES = 3  # Fewer in a row are a teacher's, a critic's or a ref
 class GradientFreePasses:
     """The forward passes without gradients that come between a job's updates.
 
-    They feed training if the job samples from them, or if they come before every step.
+    They feed training if they come before every step. So do those that the job samples from, if it
+    did that before its first update: a job that can train without samples only looks at them.
     A model's single pass before each of its own steps is the validation of a full batch.
     """
 
@@ -20,11 +21,14 @@ class GradientFreePasses:
         self._count = 0  # since the last step ended
         self._count_in_last_step = 0
         self._sampled_last_time = False  # in the last step that had any such pass
+        self._trains_on_samples = True  # until its first step has ended without any
+        self._is_first_step = True
 
     def next_phase(self, weights: int) -> str:
         """Count a pass of the model that has the weight with this id, and return its phase."""
         self._count += 1
-        if self.has_sampled or self._sampled_last_time:
+        samples = self.has_sampled or self._sampled_last_time
+        if samples and (self._trains_on_samples or self._count_in_last_step):
             return ROLLOUT
         if self._count_in_last_step >= MIN_GENERATING_PASSES:
             return ROLLOUT
@@ -34,6 +38,9 @@ class GradientFreePasses:
 
     def end_step(self) -> None:
         """Note that a step has ended."""
+        if self._is_first_step:
+            self._is_first_step = False
+            self._trains_on_samples = self.has_sampled
         if self._count:
             self._sampled_last_time = self.has_sampled
         self._count_in_last_step = self._count

@@ -67,6 +67,7 @@ class Hook:
         """Warn and switch off. An error from a signal handler is raised again instead."""
         report_fault(self._warning, error)
         self.is_off = True
+        backend.plain_groups.clear()  # The hooks that are still on allow the fast path again.
 
     def recover(self, error: BaseException, undos: list[Callable[[], object]]) -> None:
         """Undo what an exception has cut short. The job's own exception is then raised again."""
@@ -98,11 +99,15 @@ class Hook:
     def wrap(self, original: Any, before: BeforeCall) -> Any:
         """Return a function that calls `before`, `original`, and what `before` has returned."""
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or self.is_off:
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if self.is_off:
                 return original(*args, **kwargs)
             return _call_hooked(self, before, original, args, kwargs)
+
+        # `torch.compile` takes this apart, and can take only functions from its closure.
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return original(*args, **kwargs) if compiling() else call(args, kwargs)
 
         return wrapper
 

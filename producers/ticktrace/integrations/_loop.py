@@ -61,6 +61,7 @@ class TrainingLoop:
         self.record_loss: Callable[[Any], None] | None = None
         # Is told of a forward pass in a process that does not train. True if that has a role.
         self.note_inference: Callable[[], bool] = lambda: False
+        self.note_optimizer: Callable[[], None] = lambda: None  # is told of each new one
         self.reset_in_new_process()
 
     def reset_in_new_process(self) -> None:
@@ -114,14 +115,19 @@ class TrainingLoop:
             return self._begin_phase(stream, phase_span(OTHER_DATA if is_evaluating else DATA))
         self.steps.before_batch()
         if self._held_batch_is_spent:
-            # Prompts are followed by another loader's batches, and an evaluation's by its own.
-            has_prompts = loader_id != self._loader_id or self._loader_trains.get(loader_id)
-            self._decide_held(stream, bool(has_prompts) and self.steps.passes.has_sampled)
+            self._decide_held(stream, self._has_held_prompts(loader_id))
         self._loader_id = loader_id
         # A loader that is new is taken to be for training only if nothing has trained yet.
         if not self.steps.current and self._loader_trains.get(loader_id, not self._has_trained):
             self._open_step(stream)
         return self._begin_phase(stream, _DATA_SPAN, hold=True)
+
+    def _has_held_prompts(self, next_loader_id: int) -> bool:
+        """Prompts are followed by another loader's batches, and an evaluation's by its own."""
+        has_sampled = self.steps.passes.has_sampled
+        if next_loader_id != self._loader_id:
+            return has_sampled or self._held_passes >= MIN_GENERATING_PASSES
+        return has_sampled and self._loader_trains.get(next_loader_id, False)
 
     def forward(
         self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
@@ -170,7 +176,7 @@ class TrainingLoop:
 
     def note_sampling(self) -> None:
         """Note that the job samples from a model, as it does to generate."""
-        if self.is_between_phases and not self._is_evaluating:
+        if self.is_trainer and self._enter(claim_thread=False) and not self._is_evaluating:
             self.steps.close_if_complete(_now_tick())
             self.steps.passes.has_sampled = True
 
@@ -310,6 +316,7 @@ class TrainingLoop:
         """Expect this optimizer in each step, for as long as it lives."""
         self.is_trainer = True
         self.steps.add_optimizer(optimizer)
+        self.note_optimizer()
 
     def finish(self, failed: bool) -> None:
         """End the open step, since no other follows.

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import threading
+import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 
 _INDEXED_NAME = re.compile(r"(.*?)[-_ :#]*([0-9]{1,9})")
 _DEFAULT_NAME = re.compile(r"(Fork|Spawn|ForkServer)?Process")
+# Such methods return before their work is done.
+_DEFERRED_KINDS = (
+    inspect.iscoroutinefunction,
+    inspect.isgeneratorfunction,
+    inspect.isasyncgenfunction,
+)
 
 
 class _Tasks:
@@ -41,6 +48,7 @@ class _Tasks:
         self._span: Span | None = None
         self._ran_model_in_task = False
         self.is_in_actor = False
+        self.actor_threads: set[int] = set()  # those that are in one of its methods
 
     def note_inference(self) -> bool:
         """Note a forward pass without gradients, and return whether it is work for a trainer."""
@@ -64,7 +72,7 @@ class _Tasks:
             # The number in such a name counts all children, so it is no index among their kind.
             function = getattr(this, "_target", None)
             function = getattr(function, "func", function)  # inside a `partial`
-            self.role = {"role": getattr(function, "__name__", type(this).__name__)}
+            self.role = {"role": getattr(function, "__name__", type(this).__name__).lstrip("_")}
         elif indexed:
             self.role = {"role": name, "index": int(indexed[2])}
         else:
@@ -100,9 +108,11 @@ def install_for_multiprocessing() -> None:
     hook = Hook("Python", "roles")
     if not hook.is_off:
         loop.note_inference = _tasks.note_inference
+        loop.note_optimizer = partial(_tasks.end, has_result=False)
     hook.attach("multiprocessing.queues", _hook_queues)
     hook.attach("multiprocessing.connection", _hook_pipes)
     hook.attach("multiprocessing.pool", _hook_pools)
+    hook.attach("concurrent.futures.process", _hook_executors)
 
 
 def install_for_ray() -> None:
@@ -134,6 +144,28 @@ def _hook_pools(hook: Hook, pool: Any) -> None:
     hook.patch(pool.ApplyResult, "wait", _begin_trainers_wait)
 
 
+def _hook_executors(hook: Hook, module: Any) -> None:
+    """A future of a thread is no worker's: that thread is the rank's own."""
+    of_processes: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def begin_submit(*args: Any, **kwargs: Any) -> AfterCall:
+        return lambda future: None if future is RAISED else of_processes.add(future)
+
+    def begin_result(future: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
+        return _begin_trainers_wait() if future in of_processes else None
+
+    def hook_waiter(waiter: Any) -> None:
+        if waiter is not RAISED:
+            hook.patch(waiter.event, "wait", _begin_trainers_wait)
+
+    def begin_waiter(futures: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
+        return hook_waiter if any(future in of_processes for future in futures) else None
+
+    hook.patch(module.ProcessPoolExecutor, "submit", begin_submit)
+    hook.patch(module._base.Future, "result", begin_result)
+    hook.patch(module._base, "_create_and_install_waiters", begin_waiter)  # `wait`, `as_completed`
+
+
 def _may_have_tasks() -> bool:
     if process.is_loader or loop.is_trainer or loop.is_in_phase or _tasks.is_in_actor:
         return False
@@ -157,7 +189,6 @@ def _begin_sending(*args: Any, **kwargs: Any) -> AfterCall | None:
 def _begin_trainers_wait(*args: Any, **kwargs: Any) -> AfterCall | None:
     if not loop.is_between_phases:
         return None
-    _tasks.end(has_result=False)  # It may have sent something before it began to train.
     waiting = span("wait for worker", "wait")
     undo_if_interrupted(waiting.__exit__)
     waiting.__enter__()
@@ -173,11 +204,11 @@ def _hook_actors(hook: Hook, function_manager: Any) -> None:
     manager_type = function_manager.FunctionActorManager
     make_executor = manager_type._make_actor_method_executor
 
-    def make_traced_executor(manager: Any, name: str, method: Any, *args: Any) -> Any:
-        executor = make_executor(manager, name, method, *args)
-        # These return before their work is done.
-        is_deferred = inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method)
-        if is_deferred or name.startswith("__"):
+    def make_traced_executor(
+        manager: Any, name: str, method: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        executor = make_executor(manager, name, method, *args, **kwargs)
+        if any(is_deferred(method) for is_deferred in _DEFERRED_KINDS) or name.startswith("__"):
             return executor
         return hook.wrap(executor, _begin_actor_method)
 
@@ -189,6 +220,7 @@ def _begin_actor_method(actor: object, /, *args: Any, **kwargs: Any) -> AfterCal
     if actor_type.__module__.partition(".")[0] == "ray":  # one of Ray's own services
         return None
     _tasks.is_in_actor = True
+    _tasks.actor_threads.add(threading.get_ident())
     is_first = not _tasks.role
     _tasks.role = {"role": actor_type.__name__}
     if process.stream:
@@ -208,6 +240,9 @@ def _end_actor_method(task_span: Span | None, result: object) -> None:
         task_span._cancel()
     elif task_span:
         task_span.__exit__()
+    _tasks.actor_threads.discard(threading.get_ident())
+    if _tasks.actor_threads:
+        return
     if loop.has_updated:
         loop.finish(failed=False)
     if process.stream:

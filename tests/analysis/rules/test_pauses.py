@@ -44,6 +44,16 @@ def test_the_ranks_that_wait_for_a_pause_are_in_no_finding(steps, pauses, hidden
     assert brief(timeline.findings()) == [("pause_overhead", [0], "checkpoint")]
 
 
+@pytest.mark.parametrize("hidden", [False, True], ids=["collectives", "none traced"])
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    ("every", "expected"), [(10, [("pause_overhead", [0], "evaluation")]), (1, [])]
+)
+def test_a_rank_that_generates_alone_is_no_straggler(every, expected, ranks, hidden):
+    timeline = Timeline(ranks).train(90, pausing(900, range(0, 90, every), name="rollout"), hidden)
+    assert brief(timeline.findings()) == expected
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_pause_that_the_others_wait_for_in_the_next_step_is_no_hang(ranks):
     timeline = Timeline(ranks)

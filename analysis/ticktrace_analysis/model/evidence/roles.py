@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,9 +46,11 @@ class RoleProcess:
     runs_model: bool
     tasks: Tasks
     stream: StreamStatus
+    has_namesake: bool = False  # as where each rank starts a worker of its own
 
     def __str__(self) -> str:
-        return f"{self.role} {self.index}"
+        name = f"{self.role} {self.index}"
+        return f"{name} (pid {self.stream.pid})" if self.has_namesake else name
 
     @property
     def is_in_task(self) -> bool:
@@ -109,6 +111,8 @@ class Roles(EvidenceSource):
                 unnumbered[role.name] += 1
             tasks = self._tasks.get(stream.stream) or Tasks()
             processes.append(RoleProcess(role.name, index, role.runs_model, tasks, stream))
+        counts = Counter(map(str, processes))
+        processes = [replace(each, has_namesake=counts[str(each)] > 1) for each in processes]
         return sorted(processes, key=lambda process: (process.role, process.index))
 
     def _add_tasks(self, stream: str, ends_ns: Array, durations_ns: Array) -> None:

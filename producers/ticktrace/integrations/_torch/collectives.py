@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ticktrace._stream import process
 from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook
@@ -57,6 +58,7 @@ def hook_methods(hook: Hook, c10d: Any) -> None:
         torch.autograd.Variable._execution_engine.queue_callback,
         hook.guard(operations.end_with_future),
     )
+    process.expire_collectives = operations.expire
     calls = _Calls(GradientReductions(hook, torch))
     group_type = c10d.ProcessGroup
     for method, (name, tensors_index) in _METHODS.items():

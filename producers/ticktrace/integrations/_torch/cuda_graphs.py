@@ -44,8 +44,9 @@ def hook_graphs(hook: Hook, torch_cuda: Any) -> None:
             return replay_span.__exit__
         content = contents.get(graph)
         if content is None or not content.trains:
-            # It is held, in case a backward pass follows.
-            return loop.forward(_NAME, has_gradients=False, is_training_mode=True)
+            # It is held, in case a backward pass follows. A compiled function may be many graphs,
+            # so in a trainer their number does not make them a rollout.
+            return loop.forward(_NAME, has_gradients=loop.is_trainer, is_training_mode=True)
         return _begin_training_replay(content)
 
     hook.patch(torch_cuda.CUDAGraph, "capture_begin", begin_capture)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import partial, update_wrapper
 from typing import Any
 
+from ticktrace._shared.interrupts import raise_if_from_handler
 from ticktrace._writer import backend
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook
 from ticktrace.integrations._torch import operations, process_groups
@@ -37,7 +38,7 @@ _COLLECTIVES = {
 def hook_operators(hook: Hook, module: Any) -> None:
     """Record each functional collective from its call until `wait_tensor` has returned."""
     torch = module.torch
-    calls = _Calls(torch)
+    calls = _FunctionalCalls(torch)
 
     def patch(
         namespace: Any, operator: str, before: Any, fast_path: Any = None, *args: str
@@ -66,7 +67,7 @@ def hook_operators(hook: Hook, module: Any) -> None:
     patch(functional, "wait_tensor", calls.begin_wait, backend.FunctionalWait)
 
 
-class _Calls:
+class _FunctionalCalls:
     """Turns the calls of functional collectives into operations."""
 
     def __init__(self, torch: Any) -> None:
@@ -117,7 +118,7 @@ class _Calls:
         """Begin the wait for a result. PyTorch knows that by its storage, which views share."""
         if not self._reaches_backend(tensor):
             return None
-        return operations.begin_wait(tensor.untyped_storage())
+        return operations.begin_wait(_storage_of(tensor))
 
     def _reaches_backend(self, tensors: Any) -> bool:
         """Whether a call with these runs as it is.
@@ -140,4 +141,17 @@ def _end_launch(launched: list[Operation], result: Any) -> None:
             continue
         # A coalesced collective has several outputs, and a batch has one for each message.
         for output in outputs if len(launched) == 1 else outputs[index : index + 1]:
-            operations.follow(output.untyped_storage(), operation)
+            storage = _storage_of(output)
+            if storage is None:
+                operation.end()
+            else:
+                operations.follow(storage, operation)
+
+
+def _storage_of(tensor: Any) -> object | None:
+    try:
+        storage: object = tensor.untyped_storage()
+    except RuntimeError as error:  # A tensor of `torch.func` has none.
+        raise_if_from_handler(error)
+        return None
+    return storage

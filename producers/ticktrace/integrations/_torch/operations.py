@@ -13,9 +13,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from ticktrace._shared.interrupts import raise_if_from_handler
+from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group, wait_span
 from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
 from ticktrace.integrations._torch import nccl
+from ticktrace.integrations._torch.cuda_graphs import capturing
 
 if TYPE_CHECKING:
     from ticktrace._native import Span
@@ -47,6 +49,8 @@ class Operation(Protocol):
 
 # By the id of what the job waits on: its operations, and the weak references that note its going.
 _awaited: dict[int, tuple[list[Operation], list[object]]] = {}
+_new_keys: set[int] = set()  # those that were added in this step
+_old_keys: set[int] = set()  # and in the step before
 _pending_callbacks: set[object] = set()  # weak references to those that a future still holds
 _has_added_callbacks = False
 
@@ -90,7 +94,7 @@ def launch(
     name: str, group: Group, has_nccl: bool, tensors: Any, is_async: bool
 ) -> Operation | None:
     """Begin to record a collective, unless it is not to be. `tensors` are this rank's part."""
-    seq = group.next_seq()
+    seq = None if has_nccl and capturing else group.next_seq()
     if seq is None:
         return None
     size_bytes, tensor = _measure(tensors)
@@ -108,6 +112,7 @@ def launch(
 def follow(handle: object, operation: Operation) -> None:
     """End an operation after the job's wait on `handle`, or when the job lets go of that."""
     key = id(handle)
+    _new_keys.add(key)
     if key not in _awaited:
         _awaited[key] = ([], [weakref.ref(handle, partial(_awaited.pop, key))])
     operations, references = _awaited[key]
@@ -131,6 +136,23 @@ def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None
     for operation in operations:
         operation.begin_wait()
     return end_wait
+
+
+def expire() -> None:
+    """As a step begins, let go of what has outlasted a whole one. A wait for it is still seen.
+
+    PyTorch keeps the result of a functional collective for good if the job never uses it.
+    """
+    global _old_keys, _new_keys
+    backend.expire_collectives()
+    if not (_old_keys or _new_keys):
+        return
+    for key in _old_keys - _new_keys:
+        operations, _ = _awaited.get(key, ([], []))
+        for operation in operations:
+            operation.on_dropped(None)
+    _old_keys = _new_keys
+    _new_keys = set()
 
 
 def end_with_future(work: Any, collective_span: Span) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from typing import Any, Callable
 
@@ -35,6 +36,8 @@ def hook_forward(hook: Hook, torch: Any) -> None:
             return loop.loss(name)
         if weight.is_cuda:
             cuda.timer_for(weight.device)
+        if not has_gradients() and _is_called_to_sample():
+            loop.note_sampling()
         return loop.forward(name, has_gradients(), module.training, id(weight))
 
     outermost = hook.wrap(original, begin)
@@ -50,6 +53,17 @@ def hook_forward(hook: Hook, torch: Any) -> None:
         return original(self, *args, **kwargs)
 
     torch.nn.Module.__call__ = call
+
+
+def _is_called_to_sample() -> bool:
+    """Whether the job's function that calls a model also calls `multinomial`.
+
+    That cannot be wrapped, since tensors' subclasses and the compiler know it by identity.
+    """
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ticktrace."):
+        frame = frame.f_back
+    return "multinomial" in frame.f_code.co_names
 
 
 class _WeightFinder:

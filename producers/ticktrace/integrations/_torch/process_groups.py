@@ -72,11 +72,13 @@ def describe_by_name(name_or_group: Any) -> KnownGroup | None:
 def _read(process_group: Any) -> KnownGroup | None:
     if process_group not in _c10d._world.pg_group_ranks:
         return None
-    name = "world" if process_group is _c10d._world.default_pg else str(process_group.group_name)
-    if process_group.group_desc not in ("undefined", "default_pg", ""):
-        name = f"{process_group.group_desc} {name}"
+    own_name = str(getattr(process_group, "group_name", ""))
+    name = "world" if process_group is _c10d._world.default_pg else own_name
+    description = getattr(process_group, "group_desc", "")  # Older versions have none.
+    if description not in ("undefined", "default_pg", ""):
+        name = f"{description} {name}"
     members = _c10d.get_process_group_ranks(process_group)
-    mesh_dim = _mesh_dims.get(process_group.group_name, "")
+    mesh_dim = _mesh_dims.get(own_name, "")
     group = Group(name, members, _c10d.get_world_size(), mesh_dim)
     # `get_backend` says "undefined" where `init_process_group` was given no back end.
     has_nccl = "nccl" in _c10d.get_backend_config(process_group)
