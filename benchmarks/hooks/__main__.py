@@ -27,11 +27,11 @@ def _free_port():
         return server.getsockname()[1]
 
 
-def _compare(commands, warm_up, requests):
+def _compare(commands, warm_up, requests, **job_variables):
     """For each request: the first job's median us, and what each of the others adds to that."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         variables = processes.environment(folder, files="none", hooks_off="")
-        variables |= processes.PYTORCH_VARIABLES | {"HF_HUB_OFFLINE": "1"}
+        variables |= processes.PYTORCH_VARIABLES | {"HF_HUB_OFFLINE": "1"} | job_variables
         jobs = [running.enter_context(turns.started(command, variables)) for command in commands]
         for request in warm_up:
             for run_round in jobs:
@@ -49,7 +49,7 @@ def _compare(commands, warm_up, requests):
     return results, jobs[-1].log
 
 
-def _measure_step():
+def _measure_step(with_ddp):
     script = Path(__file__).with_name("trainer_job.py")
 
     def rendezvous():
@@ -60,7 +60,9 @@ def _measure_step():
     traceml = [_PYTHON.with_name("traceml"), "run", f"--aggregator-port={_free_port()}"]
     launchers = torchrun, [*_TRACED, *torchrun], traceml
     commands = [[*launcher, *rendezvous(), script] for launcher in launchers]
-    (result,), traceml_log = _compare(commands, [_WARM_UP_STEPS], [_STEPS_PER_ROUND])
+    (result,), traceml_log = _compare(
+        commands, [_WARM_UP_STEPS], [_STEPS_PER_ROUND], WITH_DDP="1" if with_ddp else ""
+    )
     assert "Backward" in traceml_log, traceml_log  # It has timed the phases.
     return result
 
@@ -73,12 +75,13 @@ def _measure_collectives():
 
 
 def main():
-    """Prints a row for the step, and one for each kind of collective."""
-    steps = [_measure_step() for _ in range(_LAUNCHES)]
-    untraced_us, ours_us, traceml_us = zip(*steps, strict=True)
-    costs = f"{spread(ours_us, 0)} us; {spread(traceml_us, 0)} us"
-    title = f"A step of {statistics.median(untraced_us):,.0f} us; TraceML"
-    print(Row(title, costs, ratios(ours_us, traceml_us), "of it", at_most=0.5), flush=True)
+    """Prints a row for a step without DDP and with it, and one for each kind of collective."""
+    for job, with_ddp in (("Alone", False), ("Under DDP", True)):
+        steps = [_measure_step(with_ddp) for _ in range(_LAUNCHES)]
+        untraced_us, ours_us, traceml_us = zip(*steps, strict=True)
+        costs = f"{spread(ours_us, 0)} us; {spread(traceml_us, 0)} us"
+        title = f"{job}, a step of {statistics.median(untraced_us):,.0f} us; TraceML"
+        print(Row(title, costs, ratios(ours_us, traceml_us), "of it", at_most=0.5), flush=True)
 
     launches = [_measure_collectives() for _ in range(_LAUNCHES)]
     for kind, results in zip(_COLLECTIVE_KINDS, zip(*launches, strict=True), strict=True):

@@ -33,6 +33,10 @@ class TakingTurns(TrainerCallback):
 def main():
     """Trains until the requests end."""
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Cores may differ in speed.
+    with_ddp = bool(os.environ["WITH_DDP"])
+    if not with_ddp:  # The Trainer takes these as the order to use DDP, even at one rank.
+        for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE"):
+            del os.environ[name]
     torch.manual_seed(0)
     sizes = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 64, "n_positions": 16}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
@@ -41,7 +45,9 @@ def main():
     arguments = TrainingArguments(
         "out", use_cpu=True, per_device_train_batch_size=2, max_steps=10**6, **quiet
     )
-    Trainer(model, arguments, train_dataset=rows, callbacks=[TakingTurns()]).train()
+    trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[TakingTurns()])
+    trainer.train()
+    assert (trainer.model_wrapped is not model) == with_ddp
 
 
 main()
