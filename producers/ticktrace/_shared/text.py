@@ -80,15 +80,25 @@ def encode(value: Any, room: int = MAX_ARGS_CHARACTERS, depth: int = 0) -> str:
     elif depth >= _MAX_DEPTH:
         text = '"<too deep>"'
     elif isinstance(value, dict):
-        pairs = ((_quote(as_name(key)) + ":", item) for key, item in value.items())
+        # Not a generator: one that an exception leaves behind swallows the next as it is closed.
+        pairs = map(_with_key, value.items())
         text = "{" + _encode_members(pairs, room, depth) + "}"
     elif isinstance(value, (list, tuple, set, frozenset, range)):
-        text = "[" + _encode_members((("", item) for item in value), room, depth) + "]"
+        text = "[" + _encode_members(map(_without_key, value), room, depth) + "]"
     else:
         text = encode(_stand_in(value), room, depth + 1)
     if len(text) > room:
         raise _TooLargeError
     return text
+
+
+def _with_key(member: tuple[object, object]) -> tuple[str, object]:
+    key, item = member
+    return _quote(as_name(key)) + ":", item
+
+
+def _without_key(item: object) -> tuple[str, object]:
+    return "", item
 
 
 def _stand_in(value: Any) -> object:
