@@ -80,9 +80,14 @@ class GroupUse:
             self.senders.update(ranks[in_forward & (traits & Trait.SENDS > 0)].tolist())
             self.receivers.update(ranks[in_forward & (traits & Trait.RECEIVES > 0)].tolist())
 
-    def role(self, is_in_ring: bool) -> GroupRole | None:
-        """`is_in_ring`: each rank that sends inside a forward pass also receives there."""
-        if self.messages and self.messages >= _MIN_SHARE_OF_MESSAGES * self.total:
+    def role(self, is_in_ring: bool, is_one_group: bool) -> GroupRole | None:
+        """What this traffic is for.
+
+        `is_in_ring`: each rank that sends inside a forward pass also receives there.
+        Without `is_one_group`, it is all the traffic whose groups the trace does not name.
+        """
+        min_share = _MIN_SHARE_OF_MESSAGES if is_one_group else _MIN_SHARE
+        if self.messages and self.messages >= min_share * self.total:
             is_in_forward = self.messages_in_forward >= _MIN_SHARE * self.messages
             return GroupRole.CONTEXT if is_in_forward and is_in_ring else GroupRole.PIPELINE
         if self.all_to_alls and self.all_to_alls >= _MIN_SHARE * self.total:

@@ -64,7 +64,10 @@ class Layout:
             senders[group.base_name] |= group.use.senders
             receivers[group.base_name] |= group.use.receivers
         rings = {name for name, ranks in senders.items() if ranks and ranks == receivers[name]}
-        return {group: group.use.role(group.base_name in rings) for group in self._regular}
+        return {
+            group: group.use.role(group.base_name in rings, is_one_group=bool(group.name))
+            for group in self._regular
+        }
 
     @cached_property
     def _max_bytes(self) -> dict[int, float]:

@@ -101,3 +101,15 @@ def test_a_slow_pair_of_ranks_is_a_stage_only_in_a_pipeline():
     assert brief(job(with_a_loss, slow_pair).findings()) == [("straggler", [2, 3], "forward")]
     assert brief(job(with_a_pipeline, slow_pair).findings())[0][:2] == ("stage_imbalance", [2, 3])
     assert job(in_pairs, slow_pair).findings() == []
+
+
+def test_messages_among_other_traffic_of_no_named_group_make_a_pipeline():
+    timeline = job(in_pairs, forward_ms=lambda rank: 150 if rank > 1 else 60)
+    for step in range(30):
+        for events in timeline.events.values():
+            start = 200 * step + 195
+            for name in ("forward-send", "clip"):
+                events.append(span(name, start, start + 1, step, category="communication"))
+    assert [(each.kind, each.ranks) for each in timeline.findings()] == [
+        ("stage_imbalance", [2, 3])
+    ]
