@@ -46,18 +46,18 @@ static PyObject *after_gradient_wait;
  * is learnt for each number of collectives that are in flight at the launch. */
 
 enum { PROMPT_NS = 5000000 }; /* A callback costs about 0.5% of this. */
-enum { MIN_PROMPT_WAITS = 8 };
+enum { MIN_PROMPT_WAITS = 8, MAX_MISTAKES = 7 };
 
 struct Habit {
     uint64_t prompt_waits; /* in a row */
-    uint64_t needed;       /* beyond MIN_PROMPT_WAITS */
+    int mistakes;          /* Each doubles the prompt waits that it takes to go without. */
 };
 
 static struct Habit habits[MAX_AWAITED + 1];
 
 static inline int expects_prompt_wait(const struct Habit *habit)
 {
-    return habit->prompt_waits >= MIN_PROMPT_WAITS + habit->needed;
+    return habit->prompt_waits >= (uint64_t)MIN_PROMPT_WAITS << habit->mistakes;
 }
 
 static inline void note_wait(const Awaited *entry, int has_waited)
@@ -69,8 +69,8 @@ static inline void note_wait(const Awaited *entry, int has_waited)
         habit->prompt_waits++;
         return;
     }
-    if (expects_prompt_wait(habit)) /* A job that mixes both kinds soon keeps its futures. */
-        habit->needed = 2 * habit->prompt_waits;
+    if (expects_prompt_wait(habit) && habit->mistakes < MAX_MISTAKES)
+        habit->mistakes++;
     habit->prompt_waits = 0;
 }
 

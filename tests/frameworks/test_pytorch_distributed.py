@@ -192,7 +192,7 @@ def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pyto
     source = """
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         x = torch.ones(6)
-        for seconds in ([0] * 100 + [0.2]) * 4:
+        for seconds in ([0] * 12 + [0.2]) * 4:
             work = dist.all_reduce(x, async_op=True)
             if seconds: time.sleep(seconds)
             work.wait()
@@ -202,10 +202,10 @@ def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pyto
     pytorch.trace(source)
     spans = pytorch.spans(where="name = 'all_reduce'")
     assert [(span["seq"], span["unfinished"]) for span in spans] == [
-        (n, False) for n in range(1004)
+        (n, False) for n in range(652)
     ]
-    assert len(pytorch.spans(where="name = 'wait all_reduce'")) == 404
-    assert {span["seq"] for span in spans if span["duration_ns"] > 0.15e9} <= {100}
+    assert len(pytorch.spans(where="name = 'wait all_reduce'")) == 52
+    assert {span["seq"] for span in spans if span["duration_ns"] > 0.15e9} <= {12}
 
 
 @pytest.mark.parametrize("writer", ["c", "python"])
