@@ -201,9 +201,7 @@ def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pyto
         """
     pytorch.trace(source)
     spans = pytorch.spans(where="name = 'all_reduce'")
-    assert [(span["seq"], span["unfinished"]) for span in spans] == [
-        (n, False) for n in range(652)
-    ]
+    assert [(span["seq"], span["unfinished"]) for span in spans] == [(n, False) for n in range(652)]
     assert len(pytorch.spans(where="name = 'wait all_reduce'")) == 52
     assert {span["seq"] for span in spans if span["duration_ns"] > 0.15e9} <= {12}
 
