@@ -124,10 +124,13 @@ class TrainingLoop:
 
     def _has_held_prompts(self, next_loader_id: int) -> bool:
         """Prompts are followed by another loader's batches, and an evaluation's by its own."""
-        has_sampled = self.steps.passes.has_sampled
         if next_loader_id != self._loader_id:
-            return has_sampled or self._held_passes >= MIN_GENERATING_PASSES
-        return has_sampled and self._loader_trains.get(next_loader_id, False)
+            return self._has_generated()
+        return self.steps.passes.has_sampled and self._loader_trains.get(next_loader_id, False)
+
+    def _has_generated(self) -> bool:
+        """Whether the held passes are a rollout, should the job train on them."""
+        return self._held_passes >= MIN_GENERATING_PASSES or self.steps.passes.has_sampled
 
     def forward(
         self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
@@ -404,7 +407,7 @@ class TrainingLoop:
             stream.ring.header[layout.ROLE] = layout.TRAINER
         if not self._held:
             return
-        has_generated = self._held_passes >= MIN_GENERATING_PASSES or self.steps.passes.has_sampled
+        has_generated = self._has_generated()
         for phase, start_tick, end_tick in self._take_held():
             own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
             own_phase._record(start_tick, end_tick, step.number)

@@ -23,7 +23,7 @@ def hook_forward(hook: Hook, torch: Any) -> None:
     PyTorch's own global hooks would slow every module down, and break `torch.compile`.
     """
     original = torch.nn.Module.__call__
-    has_gradients = torch.is_grad_enabled
+    is_grad_enabled = torch.is_grad_enabled
     tracing_context = torch._guards.TracingContext.try_get
     weights = _WeightFinder()
 
@@ -36,9 +36,10 @@ def hook_forward(hook: Hook, torch: Any) -> None:
             return loop.loss(name)
         if weight.is_cuda:
             cuda.timer_for(weight.device)
-        if not has_gradients() and _is_called_to_sample():
+        has_gradients = is_grad_enabled()
+        if not has_gradients and _is_called_to_sample():
             loop.note_sampling()
-        return loop.forward(name, has_gradients(), module.training, id(weight))
+        return loop.forward(name, has_gradients, module.training, id(weight))
 
     outermost = hook.wrap(original, begin)
     # A model makes thousands of inner calls, so those skip a frame where that changes nothing.
