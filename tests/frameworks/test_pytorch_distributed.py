@@ -1,5 +1,6 @@
 import json
 from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 
@@ -22,6 +23,14 @@ def collectives(framework, job="train"):
         assert len({(span["step"], span["bytes"]) for span in spans.values()}) == 1, spans
         assert len({span["name"] for span in spans.values()}) == 1 + (">" in one["group"])
     return found
+
+
+def waits(framework, where="true"):
+    """By seq: rank 0's waits, of which no collective has two."""
+    spans = framework.spans(where=f"category = 'wait' AND rank = 0 AND {where}")
+    by_seq = {span["seq"]: span for span in spans}
+    assert len(by_seq) == len(spans)
+    return by_seq
 
 
 def test_the_example_has_every_phase_in_every_step_and_its_collectives_match(pytorch, perfetto):
@@ -158,8 +167,8 @@ def test_a_functional_collective_is_recorded_once_however_it_is_dispatched(pytor
     expected = [*[("all_reduce", 24)] * 5, ("all_reduce", 48), ("all_to_all", 24)]
     assert [(span["name"], span["bytes"]) for span in found] == expected
     assert {(span["async"], span["mesh_dim"]) for span in found} == {(True, "tp")}
-    waits = pytorch.spans(where="category = 'wait' AND rank = 0")
-    assert {span["seq"] for span in waits} == set(range(7))
+    waited = pytorch.spans(where="category = 'wait' AND rank = 0")
+    assert {span["seq"] for span in waited} == set(range(7))
 
 
 @pytest.mark.parametrize("writer", ["c", "python"])
@@ -172,19 +181,22 @@ def test_a_collective_blocks_from_its_call_or_else_only_in_the_wait_for_it(pytor
         late(0.6); work = dist.all_reduce(x, async_op=True)
         if dist.get_rank() != 1: time.sleep(0.3)
         work.wait()
-        work = dist.all_reduce(x, async_op=True); time.sleep(0.6); work.wait()
+        work = dist.all_reduce(x, async_op=True)
+        while not work.is_completed(): time.sleep(0.01)
+        time.sleep(0.3); work.wait()
         for _ in range(2): dist.all_reduce(x.to_sparse())
         ticktrace.init("next"); dist.all_reduce(x); dist.all_reduce(x)
         dist.destroy_process_group()
         """
     pytorch.trace(source, ranks=3, warnings=3 * (writer == "python"), TICKTRACE_WRITER=writer)
-
-    def thirds(category):
-        spans = pytorch.spans(where=f"category = '{category}' AND rank = 0")
-        return {span["seq"]: round(span["duration_ns"] / 0.3e9) for span in spans}
-
-    assert thirds("collective") == {0: 1, 1: 1, 2: 2, 3: 0, 4: 0, 5: 0}
-    assert thirds("wait") == {2: 1, 3: 0}
+    found, waited = collectives(pytorch), waits(pytorch)
+    own = [found["world", seq][0] for seq in range(6)]
+    assert [span["seq"] for span in own if span.get("async")] == list(waited) == [2, 3]
+    for blocked in (own[0], own[1], own[2], waited[2]):
+        assert blocked["end_ns"] > found["world", blocked["seq"]][1]["start_ns"]
+    assert waited[2]["start_ns"] - own[2]["start_ns"] > 0.29e9
+    assert own[3]["end_ns"] < waited[3]["start_ns"]
+    assert all(before["end_ns"] < after["start_ns"] for before, after in pairwise(own))
     assert list(collectives(pytorch, "next")) == [("world", 0), ("world", 1)]
 
 
@@ -194,6 +206,7 @@ def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pyto
         x = torch.ones(6)
         for seconds in ([0] * 12 + [0.2]) * 4:
             work = dist.all_reduce(x, async_op=True)
+            while seconds and not work.is_completed(): time.sleep(0.01)
             if seconds: time.sleep(seconds)
             work.wait()
         for _ in range(600): dist.all_reduce(x, async_op=True)
@@ -202,8 +215,10 @@ def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pyto
     pytorch.trace(source)
     spans = pytorch.spans(where="name = 'all_reduce'")
     assert [(span["seq"], span["unfinished"]) for span in spans] == [(n, False) for n in range(652)]
-    assert len(pytorch.spans(where="name = 'wait all_reduce'")) == 52
-    assert {span["seq"] for span in spans if span["duration_ns"] > 0.15e9} <= {12}
+    waited = waits(pytorch)
+    assert list(waited) == list(range(52))
+    for seq in (25, 38, 51):  # The first late wait, for 12, comes as a surprise.
+        assert spans[seq]["end_ns"] < waited[seq]["start_ns"]
 
 
 @pytest.mark.parametrize("writer", ["c", "python"])
@@ -212,21 +227,18 @@ def test_a_backward_pass_waits_only_for_what_is_left_of_its_buckets(pytorch, wri
         dist.init_process_group("gloo")
         model, optimizer = make()
         # Rank 1 launches the second layer's bucket on time, and the first layer's late.
-        late = lambda gradient: time.sleep(0.2 + 0.2 * dist.get_rank())
+        late = lambda gradient: time.sleep(0.2 + 0.2 * (dist.get_rank() == 1))
         model[0].register_forward_hook(lambda _, __, output: output.register_hook(late) and None)
         model = DDP(model, bucket_cap_mb=1e-4)
         for batch in batches(4): train(model, optimizer, batch)
         dist.destroy_process_group()
         """
-    pytorch.trace(source, ranks=2, warnings=2 * (writer == "python"), TICKTRACE_WRITER=writer)
-
-    def fifths(category):
-        spans = pytorch.spans(where=f"category = '{category}' AND rank = 0 AND step = 3")
-        return [(span["seq"], round(span["duration_ns"] / 0.2e9)) for span in spans]
-
-    first, *_, last = fifths("collective")
-    assert (first[1], last[1]) == (0, 1)
-    assert fifths("wait") == [last]
+    pytorch.trace(source, ranks=3, warnings=3 * (writer == "python"), TICKTRACE_WRITER=writer)
+    first, *_, last = (spans for spans in collectives(pytorch).values() if spans[0]["step"] == 3)
+    (wait,) = waits(pytorch, "step = 3").values()
+    assert wait["seq"] == last[0]["seq"]
+    assert first[0]["end_ns"] < last[1]["start_ns"] < min(last[0]["end_ns"], wait["end_ns"])
+    assert last[0]["start_ns"] < wait["start_ns"]
 
 
 @pytest.mark.parametrize("writer", ["c", "python"])
