@@ -80,9 +80,9 @@ class Accounting:
         ns = self._visible_time(layers, whole)
 
         blocked = ns["blocked"]
-        ns["transfer"] = np.minimum(
-            axis.sum_by_cell(is_blocking & ~blocks_pause, transfer), blocked
-        )
+        # One wait may be for several collectives at once, whose transfers then overlap too.
+        transfer_ends = np.where(is_blocking & ~blocks_pause, axis.start + transfer, LEFT_OUT)
+        ns["transfer"] = np.minimum(axis.covered(transfer_ends), blocked)
         ns["wait"] += blocked - ns["transfer"] + ns["worker_wait"] + ns["capture"]
         ns["other"] = whole - sum(ns[part] for part in PARTS)
         return {part: ns[part] for part in PARTS} | {

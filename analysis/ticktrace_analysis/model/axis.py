@@ -67,10 +67,6 @@ class Axis:
         added = np.maximum(reach - np.maximum(self.start[counted], reach_before), 0)
         return np.bincount(self.cell[counted], added, self.cells.count)
 
-    def sum_by_cell(self, is_chosen: Array, values: Array) -> Array:
-        """For each cell, the sum of the values of its chosen spans. Each span has a value."""
-        return np.bincount(self.cell[is_chosen], values[is_chosen], self.cells.count)
-
     def is_in_cell_with(self, is_chosen: Array) -> Array:
         """Whether each span's cell has one of the chosen spans."""
         has_one = np.zeros(self.cells.count, bool)

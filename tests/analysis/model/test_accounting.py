@@ -196,6 +196,17 @@ def test_transfer_is_the_least_time_that_a_ranks_waits_add_up_to():
     assert parts([*common, wait(60, 90, 0, 0)], common)[0]["wait"] == 30
 
 
+def test_one_wait_for_several_collectives_has_their_transfer_once():
+    def rank(ready):
+        both = [each for n in (0, 1) for each in (started(ready, 50, 0, n), wait(ready, 50, 0, n))]
+        return [span("step", 0, 50, 0), span("backward", 0, 50, 0), *both]
+
+    assert parts(rank(10), rank(45)) == [
+        {"backward": 10, "wait": 35, "transfer": 5},
+        {"backward": 45, "transfer": 5},
+    ]
+
+
 def test_a_devices_wait_counts_inside_its_phases_and_outside_them():
     host = [span("step", 0, 100, 0), span("backward", 0, 5, 0), span("data", 70, 100, 0)]
     device = [span("device backward", 0, 60, 0, category="device", tid=9)]
