@@ -19,6 +19,7 @@ __all__ = [
     "connect_torch",
     "expire_collectives",
     "plain_groups",
+    "take_collective",
     "undo_if_interrupted",
 ]
 
@@ -89,6 +90,10 @@ WaitMethod = FunctionalLaunch = FunctionalWait = _always_hooked
 
 
 def connect_torch(*needs: object) -> None:
+    """Do nothing, as there is no fast path."""
+
+
+def take_collective(handle: object, /) -> None:
     """Do nothing, as there is no fast path."""
 
 

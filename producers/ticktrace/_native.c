@@ -237,6 +237,7 @@ static PyMethodDef module_functions[] = {
     METHOD("call_hooked", module_call_hooked, METH_FASTCALL, NULL),
     METHOD("undo_if_interrupted", module_undo_if_interrupted, METH_O, NULL),
     METHOD("connect_torch", module_connect_torch, METH_VARARGS, NULL),
+    METHOD("take_collective", module_take_collective, METH_O, NULL),
     METHOD("expire_collectives", module_expire_collectives, METH_NOARGS, NULL),
     METHOD("fence", module_fence, METH_NOARGS, NULL),
     {NULL},

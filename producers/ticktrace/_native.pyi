@@ -80,6 +80,9 @@ def connect_torch(
 ) -> None:
     """Give those four what they need of PyTorch, and of `operations.py`."""
 
+def take_collective(handle: object, /) -> Span | None:
+    """Forget their asynchronous collective that has this Work, and return its span."""
+
 def expire_collectives() -> None:
     """End the spans of their asynchronous collectives that were open at the last call too."""
 

@@ -140,6 +140,17 @@ static inline PyObject *wait_for(int index, PyObject *function, PyObject *args, 
     return result;
 }
 
+static PyObject *module_take_collective(PyObject *module, PyObject *handle)
+{
+    int index = find_awaited(handle);
+    if (index < 0 || !awaited[index].wait)
+        Py_RETURN_NONE;
+    Awaited entry = take_awaited(index);
+    Py_INCREF((PyObject *)entry.span);
+    release_awaited(&entry);
+    return (PyObject *)entry.span;
+}
+
 static PyObject *module_expire_collectives(PyObject *module, PyObject *unused)
 {
     for (int index = 0; index < awaited_count; index++) {

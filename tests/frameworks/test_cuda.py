@@ -70,6 +70,27 @@ def test_a_collective_is_timed_around_the_scripts_own_wait_and_not_at_all_withou
     assert trainer.count("unfinished AND category = 'collective'") == 0
 
 
+def test_the_scripts_own_wait_for_a_future_is_timed_though_it_has_let_go_of_the_work(trainer):
+    source = """
+    for step in range(3):
+        get_ahead()
+        futures = []
+        forward(compute(0.05))
+        backward(
+            lambda: futures.append(world.allreduce([Tensor(0.3)]).get_future().then(print)),
+            compute(0.1),
+        )
+        futures.pop().wait()
+        for own in ("asked for a future", "waited on a future"): gpu.harms.remove(own)
+    """
+    assert train(trainer, source) == [
+        ("all_reduce", 30),
+        ("device backward", 10),
+        ("device forward", 5),
+        ("wait all_reduce", 20),
+    ]
+
+
 def test_a_synchronous_collective_blocks_unless_it_is_on_another_stream(trainer):
     source = """
     for step in range(3):

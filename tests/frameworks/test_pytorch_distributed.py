@@ -200,6 +200,41 @@ def test_a_collective_blocks_from_its_call_or_else_only_in_the_wait_for_it(pytor
     assert list(collectives(pytorch, "next")) == [("world", 0), ("world", 1)]
 
 
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_a_collective_blocks_in_the_training_threads_wait_for_its_future(pytorch, writer):
+    source = """
+        import threading, weakref
+        from torch.futures import collect_all, wait_all
+        dist.init_process_group("gloo")
+        def launch():
+            time.sleep(0.2 * (dist.get_rank() == 1))
+            work = dist.all_reduce(torch.ones(6), async_op=True)
+            future, reference = work.get_future(), weakref.ref(work)
+            del work
+            assert reference() is None
+            return future
+        def in_backward():
+            x, futures = torch.ones(1, requires_grad=True), []
+            x.register_hook(lambda gradient: futures.append(launch()))
+            x.sum().backward()
+            return futures.pop()
+        assert launch().wait()[0].sum() == 18
+        assert launch().then(lambda future: 7).wait() == 7
+        collect_all([launch(), launch()]).wait()
+        wait_all([launch()])
+        in_backward().wait()
+        thread = threading.Thread(target=launch().wait); thread.start(); thread.join()
+        dist.destroy_process_group()
+        """
+    pytorch.trace(source, ranks=3, warnings=3 * (writer == "python"), TICKTRACE_WRITER=writer)
+    found, waited = collectives(pytorch), waits(pytorch)
+    assert (len(found), sorted(waited)) == (7, list(range(6)))
+    for seq, wait in waited.items():
+        assert wait["end_ns"] > found["world", seq][1]["start_ns"]
+    (backward,) = pytorch.spans(where="name = 'backward' AND rank = 0")
+    assert waited[5]["start_ns"] > backward["end_ns"]
+
+
 def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pytorch):
     source = """
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

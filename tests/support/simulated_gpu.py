@@ -247,7 +247,19 @@ class Work:
 
     def get_future(self):
         gpu.harms.append("asked for a future")
-        return types.SimpleNamespace(wait=lambda: gpu.harms.append("waited on a future"))
+        return Future(self.end)
+
+
+class Future:
+    def __init__(self, end):
+        self.end = end
+
+    def then(self, callback):
+        return Future(self.end)
+
+    def wait(self):
+        gpu.harms.append("waited on a future")
+        gpu.current_stream(DEVICE).follow(self.end)
 
 
 class Options:
@@ -313,6 +325,8 @@ world = ProcessGroup()
 simulated_torch = types.SimpleNamespace(
     Tensor=Tensor,
     _C=types.SimpleNamespace(
+        Future=Future,
+        _collect_all=print,
         _current_graph_task_id=lambda: engine.task,
         _len_torch_dispatch_stack=lambda: 0,
         _is_torch_function_mode_enabled=lambda: False,

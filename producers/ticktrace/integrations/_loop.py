@@ -97,9 +97,14 @@ class TrainingLoop:
         return self.phases.is_open
 
     @property
+    def is_on_training_thread(self) -> bool:
+        """Whether the caller is the thread whose phases are recorded."""
+        return self._training_thread == get_ident()
+
+    @property
     def is_between_phases(self) -> bool:
         """Whether the caller is a trainer's training thread, outside its phases."""
-        return self.is_trainer and not self.is_in_phase and self._training_thread == get_ident()
+        return self.is_trainer and not self.is_in_phase and self.is_on_training_thread
 
     def data(self, loader_id: int) -> AfterCall | None:
         """Begin the wait for a batch. `loader_id` tells the loaders apart."""

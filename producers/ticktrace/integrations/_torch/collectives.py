@@ -13,7 +13,7 @@ from ticktrace._stream import process
 from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook
-from ticktrace.integrations._torch import operations, process_groups
+from ticktrace.integrations._torch import futures, operations, process_groups
 from ticktrace.integrations._torch.gradients import GradientReductions
 from ticktrace.integrations._torch.operations import Operation
 
@@ -71,6 +71,7 @@ def hook_methods(hook: Hook, c10d: Any) -> None:
 
     hooked_wait = hook.wrap(c10d.Work.wait, operations.begin_wait)
     c10d.Work.wait = backend.WaitMethod(c10d.Work.wait, hooked_wait)
+    futures.hook_futures(hook, c10d, calls.take_from_fast_path)
     hook.patch(group_type, "_start_coalescing", calls.begin_batch)
     hook.patch(group_type, "_end_coalescing", calls.end_batch)
     hook.patch(torch.distributed, "_broadcast_coalesced", calls.begin_buffer_broadcast)
@@ -123,6 +124,12 @@ class _Calls:
         """Launch the gathered operations."""
         return partial(self._hand_over, self._batches.pop(id(process_group), []))
 
+    def take_from_fast_path(self, work: Any) -> None:
+        """Follow a Work from here on, if C has launched its collective."""
+        operation = operations.take_from_fast_path(work)
+        if operation:
+            self._hand_over([operation], work)
+
     def _end(self, group_id: int, operation: Operation, work: Any) -> None:
         batch = self._batches.get(group_id)
         if batch is None or work is RAISED:
@@ -139,6 +146,6 @@ class _Calls:
                 operation.end()
                 continue
             operation.end_launch(work)
-            operations.follow(work, operation)
+            claim = operations.follow(work, operation)
             if operation.is_async:
-                self._reductions.note_launch(operation, work)
+                self._reductions.note_launch(claim)

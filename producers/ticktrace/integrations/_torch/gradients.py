@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from ticktrace.integrations._hooks import Hook
-from ticktrace.integrations._torch.operations import Operation
+from ticktrace.integrations._torch.operations import Claim, Operation
 
 _OUTSIDE_BACKWARD = -1
 
@@ -24,10 +24,10 @@ class GradientReductions:
         self._before_wait = hook.wrap(lambda: None, self._begin_wait)
         self._after_wait = hook.wrap(lambda: None, self._end_wait)
         self._pass = _OUTSIDE_BACKWARD  # the one that has our callback
-        self._launched: list[tuple[Operation, weakref.ref[Any]]] = []  # each with its Work
+        self._launched: list[tuple[Operation, weakref.ref[Claim]]] = []
         self._awaited: list[Operation] = []
 
-    def note_launch(self, operation: Operation, work: Any) -> None:
+    def note_launch(self, claim: Claim) -> None:
         """Take an asynchronous collective, which counts if a backward pass is running."""
         current_pass = self._current_pass()
         if current_pass == _OUTSIDE_BACKWARD:
@@ -36,11 +36,11 @@ class GradientReductions:
             self._pass = current_pass
             self._forget_wait()
             self._variable_type._execution_engine.queue_callback(self._before_wait)
-        self._launched.append((operation, weakref.ref(work)))
+        self._launched.append((claim.operation, weakref.ref(claim)))
 
     def _begin_wait(self) -> None:
-        # A Work that Python still holds is waited for in plain sight.
-        self._awaited = [operation for operation, work in self._launched if work() is None]
+        # One whose Work or future Python still holds is waited for in plain sight.
+        self._awaited = [operation for operation, claim in self._launched if claim() is None]
         self._launched = []
         if self._awaited:
             self._awaited[-1].begin_wait()

@@ -1,7 +1,8 @@
 """A collective from its launch until it is done, and the time for which it blocks the job.
 
 A synchronous one blocks from its launch to its end. An asynchronous one runs beside the job, which
-blocks only in its own wait for it: `Work.wait`, `wait_tensor`, or the end of a backward pass.
+blocks only in its own wait for it: `Work.wait`, `Future.wait`, `wait_tensor`, or the end of a
+backward pass.
 """
 
 from __future__ import annotations
@@ -47,8 +48,18 @@ class Operation(Protocol):
         """End it, and any wait for it."""
 
 
-# By the id of what the job waits on: its operations, and the weak references that note its going.
-_awaited: dict[int, tuple[list[Operation], list[object]]] = {}
+class Claim:
+    """Lives for as long as the job holds anything by which it could wait for an operation."""
+
+    __slots__ = ("__weakref__", "_reference", "operation")
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self._reference = weakref.ref(self, operation.on_dropped)
+
+
+# By the id of what the job waits on: its claims, and the weak reference that notes its going.
+_awaited: dict[int, tuple[list[Claim], object]] = {}
 _new_keys: set[int] = set()  # those that were added in this step
 _old_keys: set[int] = set()  # and in the step before
 _pending_callbacks: set[object] = set()  # weak references to those that a future still holds
@@ -56,7 +67,7 @@ _has_added_callbacks = False
 
 
 class _HostOperation:
-    """An operation that the host's clock times."""
+    """An operation that the host's clock times. Its span is open already."""
 
     def __init__(self, collective_span: Span, is_async: bool, has_future: bool) -> None:
         self.is_async = is_async
@@ -64,11 +75,6 @@ class _HostOperation:
         self._span = collective_span
         self._has_future = has_future
         self._wait_span: Span | None = None
-        undo_if_interrupted(collective_span._cancel)
-        if is_async:
-            collective_span._range()
-        else:
-            collective_span.__enter__()
 
     def end_launch(self, work: Any) -> None:
         if self._has_future and work is not None and end_with_future(work, self._span):
@@ -106,18 +112,44 @@ def launch(
     # Gloo's send has no future. NCCL's is done at the launch, and to use it holds back memory.
     has_future = is_async and not is_nccl and name not in ("send", "recv")
     collective_span = group.numbered_span(name, seq, size_bytes, is_async)
+    undo_if_interrupted(collective_span._cancel)
+    if is_async:
+        collective_span._range()
+    else:
+        collective_span.__enter__()
     return _HostOperation(collective_span, is_async, has_future)
 
 
-def follow(handle: object, operation: Operation) -> None:
+def take_from_fast_path(work: Any) -> Operation | None:
+    """Return a Work's asynchronous operation if C has launched it. C then forgets it."""
+    collective_span = backend.take_collective(work)
+    if collective_span is None:
+        return None
+    undo_if_interrupted(collective_span.__exit__)
+    return _HostOperation(collective_span, is_async=True, has_future=True)
+
+
+def follow(handle: object, operation: Operation) -> Claim:
     """End an operation after the job's wait on `handle`, or when the job lets go of that."""
+    claim = Claim(operation)
+    _claims_of(handle).append(claim)
+    return claim
+
+
+def share(handle: object, other_handle: object) -> None:
+    """Let the job wait on another handle too, for any operations that this one is followed by."""
+    if id(handle) in _awaited:
+        claims, _ = _awaited[id(handle)]
+        _claims_of(other_handle).extend(claims)
+
+
+def _claims_of(handle: object) -> list[Claim]:
     key = id(handle)
     _new_keys.add(key)
     if key not in _awaited:
-        _awaited[key] = ([], [weakref.ref(handle, partial(_awaited.pop, key))])
-    operations, references = _awaited[key]
-    operations.append(operation)
-    references.append(weakref.ref(handle, operation.on_dropped))
+        _awaited[key] = ([], weakref.ref(handle, partial(_awaited.pop, key)))
+    claims, _ = _awaited[key]
+    return claims
 
 
 def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None:
@@ -125,16 +157,16 @@ def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None
     key = id(handle)
     if key not in _awaited:
         return None
-    operations, _ = _awaited[key]
+    claims, _ = _awaited[key]
 
     def end_wait(result: object = None) -> None:
-        for operation in operations:
-            operation.end()
+        for claim in claims:
+            claim.operation.end()
         _awaited.pop(key, None)
 
     undo_if_interrupted(end_wait)
-    for operation in operations:
-        operation.begin_wait()
+    for claim in claims:
+        claim.operation.begin_wait()
     return end_wait
 
 
@@ -148,9 +180,9 @@ def expire() -> None:
     if not (_old_keys or _new_keys):
         return
     for key in _old_keys - _new_keys:
-        operations, _ = _awaited.get(key, ([], []))
-        for operation in operations:
-            operation.on_dropped(None)
+        claims, _ = _awaited.get(key, ([], None))
+        for claim in claims:
+            claim.operation.on_dropped(None)
     _old_keys = _new_keys
     _new_keys = set()
 
