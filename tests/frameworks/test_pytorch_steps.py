@@ -156,6 +156,26 @@ LOOPS = {
         """,
         {0: "rrfbo", 1: "fbo", 2: "rrfbo", 3: "fbo"},
     ),
+    "greedy generation that is handed on to several updates, and an evaluation that is not": (
+        """
+        def passes(count):
+            with torch.no_grad(): return [model.eval()(x).sign() * x for _ in range(count)]
+        for _ in range(2):
+            print(passes(1))
+            samples = passes(2)
+            for batch in samples: train(model.train(), optimizer, batch)
+        """,
+        {0: "fbo", 1: "fbo", 2: "rrfbo", 3: "fbo", None: "eeee"},
+    ),
+    "a validation whose result steers a job that could train without it": (
+        """
+        scale = 1
+        for _ in range(2):
+            for _ in range(2): train(model.train(), optimizer, x * scale)
+            with torch.no_grad(): scale = sum(model.eval()(x) for _ in range(3)).mean()
+        """,
+        {0: "fbo", 1: "fbo", 2: "fbo", 3: "fbo", None: "e" * 6},
+    ),
     "samples to look at, in a job that trains without them": (
         """
         for n, batch in enumerate(batches(4)):

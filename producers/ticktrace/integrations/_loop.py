@@ -406,6 +406,8 @@ class TrainingLoop:
         """Make sure that a step is open and trains, and record the held phases in it."""
         step = self.steps.current or self._open_step(stream)
         if not step.trains:
+            if not self._has_trained:
+                self.steps.passes.note_first_training()
             step.trains = True
             self._has_trained = True
             self.is_trainer = True
