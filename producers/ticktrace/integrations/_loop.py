@@ -17,7 +17,7 @@ from ticktrace import _collector
 from ticktrace._shared import layout
 from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend
-from ticktrace.integrations._generation import MIN_GENERATING_PASSES
+from ticktrace.integrations._held import DATA_SPAN, HeldPhases
 from ticktrace.integrations._hooks import AfterCall, undo_if_interrupted
 from ticktrace.integrations._phases import (
     BACKWARD,
@@ -29,9 +29,7 @@ from ticktrace.integrations._phases import (
     INFERENCE,
     OPTIMIZER,
     OTHER_DATA,
-    ROLLOUT,
     phase_span,
-    renamed,
 )
 from ticktrace.integrations._steps import InferredStep, Steps
 
@@ -39,10 +37,8 @@ if TYPE_CHECKING:
     from ticktrace._native import Span
 
 _MAX_HELD_PHASES = 4096
-_MAX_REMEMBERED_LOADERS = 1024
 
 _now_tick = backend.now
-_DATA_SPAN = phase_span(DATA)
 _BACKWARD_SPAN = phase_span(BACKWARD)
 
 
@@ -75,15 +71,8 @@ class TrainingLoop:
         self._training_thread = threading.main_thread().ident
         self._has_trained = False
         self._is_evaluating = False  # The framework has said so.
-
-        self._held = self.phases.held
-        self._held_batch_is_spent = False  # If another batch comes, this one was not for training.
-        self._held_passes = 0  # without gradients
-
+        self._held = HeldPhases(self.phases.held, self.steps.passes)
         self._infers_forward = False
-
-        self._loader_id = 0
-        self._loader_trains: dict[int, bool] = {}  # by id: whether its last batch was for training
         _collector.discard_pending()
 
     @property
@@ -119,23 +108,14 @@ class TrainingLoop:
             )
             return self._begin_phase(stream, phase_span(OTHER_DATA if is_evaluating else DATA))
         self.steps.before_batch()
-        if self._held_batch_is_spent:
-            self._decide_held(stream, self._has_held_prompts(loader_id))
-        self._loader_id = loader_id
+        held = self._held
+        if held.is_spent:
+            self._decide_held(stream, held.are_prompts(loader_id))
+        held.loader_id = loader_id
         # A loader that is new is taken to be for training only if nothing has trained yet.
-        if not self.steps.current and self._loader_trains.get(loader_id, not self._has_trained):
+        if not self.steps.current and held.loader_trains.get(loader_id, not self._has_trained):
             self._open_step(stream)
-        return self._begin_phase(stream, _DATA_SPAN, hold=True)
-
-    def _has_held_prompts(self, next_loader_id: int) -> bool:
-        """Prompts are followed by another loader's batches, and an evaluation's by its own."""
-        if next_loader_id != self._loader_id:
-            return self._has_generated()
-        return self.steps.passes.has_sampled and self._loader_trains.get(next_loader_id, False)
-
-    def _has_generated(self) -> bool:
-        """Whether the held passes are a rollout, should the job train on them."""
-        return self._held_passes >= MIN_GENERATING_PASSES or self.steps.passes.has_sampled
+        return self._begin_phase(stream, DATA_SPAN, hold=True)
 
     def forward(
         self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
@@ -160,12 +140,12 @@ class TrainingLoop:
             self._confirm_training(stream)
         elif not (has_gradients or self.is_trainer) and self.note_inference():
             name = INFERENCE
-        elif has_gradients or self._held or (is_training_mode and self.steps.optimizers):
+        elif has_gradients or self._held.phases or (is_training_mode and self.steps.optimizers):
             # It may train.
-            if not self.steps.current and not self._held:
+            if not self.steps.current and not self._held.phases:
                 self._open_step(stream)
-            self._held_batch_is_spent = True
-            self._held_passes += not has_gradients
+            self._held.is_spent = True
+            self._held.gradient_free_count += not has_gradients
             hold = True
         else:
             name = self._place_gradient_free_pass(stream, weights)
@@ -223,7 +203,7 @@ class TrainingLoop:
     def loss(self, module: str) -> AfterCall | None:
         """Begin the call of a module without weights, if it continues a forward pass."""
         step = self.steps.current
-        if self.phases.last_name != FORWARD or self._held:
+        if self.phases.last_name != FORWARD or self._held.phases:
             return None
         stream = self._enter(claim_thread=False)
         if not stream:
@@ -249,7 +229,7 @@ class TrainingLoop:
             if self._infers_forward:
                 self.steps.close_if_complete(self.phases.last_end_tick)
                 forward = phase_span(FORWARD, "inferred", True)
-                self._held.append((forward, self.phases.last_end_tick, _now_tick()))
+                self._held.phases.append((forward, self.phases.last_end_tick, _now_tick()))
             else:
                 self.steps.close_if_complete(_now_tick())
             self._confirm_training(stream)
@@ -281,8 +261,8 @@ class TrainingLoop:
 
         def record_from_start(result: object) -> None:
             end_phase(None)
-            if self._held and self._held[-1][0] is phase:
-                _, _, end_tick = self._held.pop()
+            if self._held.phases and self._held.phases[-1][0] is phase:
+                _, _, end_tick = self._held.phases.pop()
                 phase._record(start_tick, end_tick, stream.ring.header[layout.STEP])
 
         return record_from_start
@@ -365,7 +345,7 @@ class TrainingLoop:
 
         With `hold`, the phase is kept back until it is known whether it was for training.
         """
-        if hold and len(self._held) >= _MAX_HELD_PHASES:
+        if hold and len(self._held.phases) >= _MAX_HELD_PHASES:
             self._decide_held(stream, feeds_training=self.steps.passes.has_sampled)
         elif _collector.pending and not hold:
             step_start_tick = self.steps.current.start_tick if self.steps.current else 0
@@ -393,7 +373,7 @@ class TrainingLoop:
         return end_phase
 
     def _note_loader_has_run_out(self) -> None:
-        self._held_batch_is_spent = True
+        self._held.is_spent = True
         self.steps.discard_unless_training()
 
     def _decide_held(self, stream: ProcessStream, feeds_training: bool) -> None:
@@ -412,40 +392,14 @@ class TrainingLoop:
             self._has_trained = True
             self.is_trainer = True
             stream.ring.header[layout.ROLE] = layout.TRAINER
-        if not self._held:
-            return
-        has_generated = self._has_generated()
-        for phase, start_tick, end_tick in self._take_held():
-            own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
-            own_phase._record(start_tick, end_tick, step.number)
-        if not self._loader_trains.get(self._loader_id):
-            self._remember_loader(trains=True)
+        if self._held.phases:
+            self._held.record_in_step(step.number)
 
     def _release_held(self) -> None:
         """Record the held phases outside any step, since they were not for training."""
         self.steps.discard_unless_training()
-        self.steps.passes.has_sampled = False
-        held = self._take_held()
-        for phase, start_tick, end_tick in held:
-            other_phase = renamed(phase, {DATA: OTHER_DATA, FORWARD: EVALUATION})
-            other_phase._record(start_tick, end_tick, layout.NO_STEP)
-        if any(phase is not _DATA_SPAN for phase, _, _ in held):
-            first_phase, _, _ = held[0]
-            if first_phase is _DATA_SPAN:
-                self._remember_loader(trains=False)
+        if self._held.record_outside_steps():
             self._pause_captures()
-
-    def _take_held(self) -> list[tuple[Span, int, int]]:
-        held = self._held[:]
-        self._held.clear()
-        self._held_batch_is_spent = False
-        self._held_passes = 0
-        return held
-
-    def _remember_loader(self, trains: bool) -> None:
-        if len(self._loader_trains) > _MAX_REMEMBERED_LOADERS:
-            self._loader_trains.clear()
-        self._loader_trains[self._loader_id] = trains
 
     def _pause_captures(self) -> None:
         """Tell the captures that the job is evaluating, unless that is inside a step."""
@@ -454,10 +408,7 @@ class TrainingLoop:
                 capture.pause()
 
     def _open_step(self, stream: ProcessStream) -> InferredStep:
-        held_since_tick = 0
-        if self._held:
-            _, held_since_tick, _ = self._held[0]
-        return self.steps.open(stream, held_since_tick)
+        return self.steps.open(stream, self._held.start_tick)
 
 
 loop = TrainingLoop()
