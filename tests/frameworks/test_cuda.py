@@ -139,6 +139,22 @@ def test_each_replay_of_a_graph_is_a_span_and_a_step_and_its_capture_is_neither(
     assert trainer.count("name = 'training loss' AND value = 2") == 4
 
 
+def test_a_forward_pass_that_is_compiled_to_many_graphs_is_no_rollout(trainer):
+    source = """
+    graphs = [gpu.CUDAGraph() for _ in range(4)]
+    for graph in graphs:
+        graph.capture_begin(); compute(0.001)(); graph.capture_end()
+    loop.add_optimizer(gpu)
+    for step in range(3):
+        data(0)
+        for graph in graphs: graph.replay()
+        backward()
+        phase(lambda: loop.optimizer(gpu))
+    """
+    train(trainer, source)
+    assert [trainer.count(f"name = '{name}'") for name in ("forward", "rollout")] == [12, 0]
+
+
 def test_the_loss_is_read_once_the_device_has_it_and_keeps_its_step(trainer):
     source = """
     for step in range(3):

@@ -295,6 +295,20 @@ def test_functional_collectives_that_are_never_used_or_have_no_storage_still_end
     assert {span["seq"] for span in spans if span["unfinished"]} <= {4, 5}
 
 
+def test_after_a_fault_in_their_hook_no_collective_is_recorded_in_c_either(pytorch):
+    source = """
+        from ticktrace.integrations._torch import operations
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        x = torch.ones(6)
+        for _ in range(2): dist.all_reduce(x)
+        operations.launch = None
+        dist.barrier()
+        for _ in range(2): dist.all_reduce(x, async_op=True).get_future().wait()
+        """
+    pytorch.trace(source, warnings=1)
+    assert [span["seq"] for span in pytorch.spans(where="category = 'collective'")] == [0, 1]
+
+
 def test_fully_sharded_training_has_the_right_steps_and_collectives(pytorch):
     source = """
         import torch.distributed.checkpoint as checkpoint

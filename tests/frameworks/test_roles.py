@@ -63,6 +63,24 @@ def test_each_child_has_its_role_and_its_tasks_and_none_is_an_evaluation(pytorch
     assert len({span["pid"] for span in pytorch.spans()}) == 4  # A pool's worker has no stream.
 
 
+def test_a_child_that_reports_to_a_queue_before_it_trains_has_no_task(pytorch):
+    source = """
+        import multiprocessing
+        def main(messages):
+            messages.put("ready")
+            model, optimizer = make()
+            for batch in batches(2): train(model, optimizer, batch)
+            os._exit(0)
+        child = multiprocessing.get_context("fork").Process(
+            target=main, args=(multiprocessing.Queue(),)
+        )
+        child.start(); child.join()
+        """
+    pytorch.trace(source)
+    assert pytorch.deployment.count("name = 'backward'") == 2
+    assert pytorch.spans(where="category = 'role'") == []
+
+
 @pytest.mark.parametrize(
     "wait", ["[each.result() for each in jobs]", "list(futures.as_completed(jobs))"]
 )

@@ -44,6 +44,15 @@ def test_a_slow_worker_is_named_and_the_rank_that_waits_for_it_is_not(numbered, 
     )
 
 
+def test_workers_with_one_name_are_told_apart_by_their_pids():
+    timeline = job_with_workers(one_is_slow)
+    for tasks, _ in timeline.workers:
+        for task in tasks:
+            task["args"] = json.dumps({"role": "rollout", "model": True, "index": 0})
+    (found,) = timeline.findings()
+    assert (found.hosts, found.process) == (["w1"], f"rollout 0 (pid {found.evidence['pid']})")
+
+
 def test_a_slow_worker_is_found_where_one_task_feeds_several_steps():
     timeline = job_with_workers(lambda step, index: (step % 4 == 0) * one_is_slow(step, index))
     assert [found.process for found in timeline.findings()] == ["rollout 1"]
