@@ -35,8 +35,30 @@ HANDED_ON = {
             )
         main()
         """,
+    "down through a method and a decorator": """
+        def decorate(function):
+            def wrapper(*args):
+                return function(*args)
+            return wrapper
+        @decorate
+        def update(rate, batch):
+            train(batch)
+        class Learner:
+            def learn(self, rate, batches):
+                for batch in batches: update(rate, batch)
+        samples = [generate()]
+        Learner().learn(0.1, samples)
+        """,
 }
 KEPT_APART = {
+    "a history that the training only adds to": """
+        def epoch(batch, history):
+            loss = train(batch)
+            history.append(loss)
+        history = []
+        history.append(generate())
+        epoch(1, history)
+        """,
     "a loss that is only logged": """
         batch = 1
         loss = generate()
@@ -70,7 +92,7 @@ def stacks(path, source):
     found = {}
 
     def note(name):
-        found[name] = current_stack()
+        found[name] = current_stack()[:-2]
         return 1
 
     path.write_text(textwrap.dedent(source))
@@ -88,7 +110,11 @@ def test_a_result_is_followed_to_the_arguments_of_a_later_call(tmp_path, case):
     assert hands_on(*stacks(tmp_path / "job.py", source)) == (case in HANDED_ON)
 
 
-@pytest.mark.parametrize("content", [None, b"def (", b"\0", b"\xff\xfe"])
+@pytest.mark.parametrize(
+    "content",
+    [None, b"def (", b"\0", b"\xff\xfe", b"x = f(1" + b"+1" * 9999 + b").y"],
+    ids=range(5),
+)
 def test_a_script_that_is_gone_or_spoilt_hands_nothing_on(tmp_path, content):
     path = tmp_path / "job.py"
     found = stacks(path, HANDED_ON["by name"])
