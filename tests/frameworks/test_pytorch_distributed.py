@@ -222,17 +222,55 @@ def test_a_collective_blocks_in_the_training_threads_wait_for_its_future(pytorch
         assert launch().then(lambda future: 7).wait() == 7
         collect_all([launch(), launch()]).wait()
         wait_all([launch()])
+        torch.jit.wait(launch())
         in_backward().wait()
         thread = threading.Thread(target=launch().wait); thread.start(); thread.join()
         dist.destroy_process_group()
         """
     pytorch.trace(source, ranks=3, warnings=3 * (writer == "python"), TICKTRACE_WRITER=writer)
     found, waited = collectives(pytorch), waits(pytorch)
-    assert (len(found), sorted(waited)) == (7, list(range(6)))
+    assert (len(found), sorted(waited)) == (8, list(range(7)))
     for seq, wait in waited.items():
         assert wait["end_ns"] > found["world", seq][1]["start_ns"]
     (backward,) = pytorch.spans(where="name = 'backward' AND rank = 0")
-    assert waited[5]["start_ns"] > backward["end_ns"]
+    assert waited[6]["start_ns"] > backward["end_ns"]
+
+
+def test_ddp_is_seen_to_wait_for_a_comm_hooks_future_though_the_hook_keeps_it(pytorch):
+    source = """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        model, optimizer = make()
+        model, kept = DDP(model), []
+        def keep(state, bucket):
+            kept.append(allreduce_hook(None, bucket))
+            return kept[-1]
+        model.register_comm_hook(None, keep)
+        for batch in batches(3): train(model, optimizer, batch)
+        """
+    pytorch.trace(source)
+    assert [span["step"] for span in pytorch.spans(where="name = 'wait all_reduce'")] == [0, 1, 2]
+
+
+def test_futures_that_are_joined_without_end_keep_few_collectives(pytorch):
+    source = """
+        from torch.futures import collect_all
+        from ticktrace.integrations._torch.operations import _awaited
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        launch = lambda: dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        kept = lambda: print(max(len(claims) for claims, _ in _awaited.values()))
+        join = lambda *futures: collect_all(futures).then(bool)
+        tail = launch()
+        for _ in range(12): tail = join(tail.then(bool), tail.then(bool))
+        kept()
+        for _ in range(12):
+            future = launch(); tail = join(tail, future); future.wait()
+        kept()
+        for _ in range(600): tail = join(tail, launch())
+        kept()
+        tail.wait()
+        """
+    assert pytorch.trace(source).stdout.split() == ["1", "2", "512"]
 
 
 def test_a_job_that_waits_promptly_and_then_late_has_the_true_lengths_again(pytorch):

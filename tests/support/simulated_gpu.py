@@ -327,6 +327,7 @@ simulated_torch = types.SimpleNamespace(
     _C=types.SimpleNamespace(
         Future=Future,
         _collect_all=print,
+        wait=print,
         _current_graph_task_id=lambda: engine.task,
         _len_torch_dispatch_stack=lambda: 0,
         _is_torch_function_mode_enabled=lambda: False,
@@ -336,7 +337,7 @@ simulated_torch = types.SimpleNamespace(
         Variable=types.SimpleNamespace(_execution_engine=engine),
         backward=lambda loss, work: engine.run(work),
     ),
-    distributed=types.SimpleNamespace(_broadcast_coalesced=print),
+    distributed=types.SimpleNamespace(_broadcast_coalesced=print, _register_comm_hook=print),
     jit=types.SimpleNamespace(_builtins=types.SimpleNamespace(_find_builtin=lambda _: None)),
 )
 # What the hooks use of `torch.distributed.distributed_c10d`, given no back end by name.

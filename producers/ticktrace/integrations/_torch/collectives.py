@@ -148,4 +148,4 @@ class _Calls:
             operation.end_launch(work)
             claim = operations.follow(work, operation)
             if operation.is_async:
-                self._reductions.note_launch(claim)
+                self._reductions.note_launch(claim, work)

@@ -22,6 +22,7 @@ def hook_futures(hook: Hook, c10d: Any, take_from_fast_path: Callable[[Any], Non
     hook.patch(native.Future, "then", lambda future, *args: _begin_deriving([future]))
     hook.patch(native, "_collect_all", _begin_deriving)  # `collect_all` and `wait_all` call it.
     hook.patch(native.Future, "wait", _begin_wait)
+    hook.patch(native, "wait", _begin_wait)  # `torch.jit.wait` calls it.
 
 
 def _begin_deriving(handles: Any) -> AfterCall | None:
@@ -32,10 +33,9 @@ def _begin_deriving(handles: Any) -> AfterCall | None:
 
 def _end_deriving(handles: list[Any], future: Any) -> None:
     if future is not RAISED:
-        for handle in handles:
-            operations.share(handle, future)
+        operations.share(handles, future)
 
 
-def _begin_wait(future: Any) -> AfterCall | None:
+def _begin_wait(future: Any = None, /, *args: Any, **kwargs: Any) -> AfterCall | None:
     # A callback that waits on one of the back end's threads, as PowerSGD's do, blocks no training.
     return operations.begin_wait(future) if loop.is_on_training_thread else None

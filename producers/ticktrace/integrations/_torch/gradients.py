@@ -24,10 +24,15 @@ class GradientReductions:
         self._before_wait = hook.wrap(lambda: None, self._begin_wait)
         self._after_wait = hook.wrap(lambda: None, self._end_wait)
         self._pass = _OUTSIDE_BACKWARD  # the one that has our callback
-        self._launched: list[tuple[Operation, weakref.ref[Claim]]] = []
+        self._launched: list[tuple[Operation, weakref.ref[Any]]] = []  # each with its holder
         self._awaited: list[Operation] = []
+        self._has_comm_hook = False
+        hook.patch(torch.distributed, "_register_comm_hook", self._note_comm_hook)
 
-    def note_launch(self, claim: Claim) -> None:
+    def _note_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        self._has_comm_hook = True
+
+    def note_launch(self, claim: Claim, work: Any) -> None:
         """Take an asynchronous collective, which counts if a backward pass is running."""
         current_pass = self._current_pass()
         if current_pass == _OUTSIDE_BACKWARD:
@@ -36,11 +41,13 @@ class GradientReductions:
             self._pass = current_pass
             self._forget_wait()
             self._variable_type._execution_engine.queue_callback(self._before_wait)
-        self._launched.append((claim.operation, weakref.ref(claim)))
+        # DDP waits for a comm hook's future, whether or not the hook keeps that too.
+        holder = work if self._has_comm_hook else claim
+        self._launched.append((claim.operation, weakref.ref(holder)))
 
     def _begin_wait(self) -> None:
-        # One whose Work or future Python still holds is waited for in plain sight.
-        self._awaited = [operation for operation, claim in self._launched if claim() is None]
+        # What Python still holds is waited for in plain sight.
+        self._awaited = [operation for operation, holder in self._launched if holder() is None]
         self._launched = []
         if self._awaited:
             self._awaited[-1].begin_wait()

@@ -23,6 +23,7 @@ from ticktrace.integrations._torch.cuda_graphs import capturing
 if TYPE_CHECKING:
     from ticktrace._native import Span
 
+_MAX_SHARED_CLAIMS = 512
 _MAX_EXIT_POLLS = 50
 _EXIT_POLL_SECONDS = 0.02
 
@@ -51,10 +52,11 @@ class Operation(Protocol):
 class Claim:
     """Lives for as long as the job holds anything by which it could wait for an operation."""
 
-    __slots__ = ("__weakref__", "_reference", "operation")
+    __slots__ = ("__weakref__", "_reference", "is_settled", "operation")
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
+        self.is_settled = False  # The job has waited.
         self._reference = weakref.ref(self, operation.on_dropped)
 
 
@@ -136,11 +138,13 @@ def follow(handle: object, operation: Operation) -> Claim:
     return claim
 
 
-def share(handle: object, other_handle: object) -> None:
-    """Let the job wait on another handle too, for any operations that this one is followed by."""
-    if id(handle) in _awaited:
-        claims, _ = _awaited[id(handle)]
-        _claims_of(other_handle).extend(claims)
+def share(handles: list[object], new_handle: object) -> None:
+    """Let the job wait on a new handle too, for the operations that these are followed by."""
+    entries = [_awaited.get(id(handle), ([], None)) for handle in handles]
+    # A job may join futures without end, and one of them by many ways.
+    unsettled = {claim: None for claims, _ in entries for claim in claims if not claim.is_settled}
+    if unsettled:
+        _claims_of(new_handle).extend(list(unsettled)[-_MAX_SHARED_CLAIMS:])
 
 
 def _claims_of(handle: object) -> list[Claim]:
@@ -162,6 +166,7 @@ def begin_wait(handle: object, /, *args: Any, **kwargs: Any) -> AfterCall | None
     def end_wait(result: object = None) -> None:
         for claim in claims:
             claim.operation.end()
+            claim.is_settled = True
         _awaited.pop(key, None)
 
     undo_if_interrupted(end_wait)
