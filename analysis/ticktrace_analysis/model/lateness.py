@@ -64,6 +64,8 @@ class Lateness:
             by_phase["optimizer"] = np.where(times["overlapped"] > 0, 0, times["optimizer"])
             elapsed_ns = np.cumsum(list(by_phase.values()), axis=0)
             max_lag_ns = np.max([self._beyond_peers(ns) for ns in elapsed_ns], axis=0)
+            # A rank whose collectives stay open longer than its peers' may be waiting for them.
+            max_lag_ns -= self._beyond_peers(times["overlapped"]).clip(min=0)
             late_ns = np.maximum(max_lag_ns, self.late_ns)
             late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times, lone_rollout_ns))
             self.late_ns[:, is_untraced] = late_ns[:, is_untraced]

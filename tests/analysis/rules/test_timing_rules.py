@@ -69,6 +69,23 @@ def test_where_collectives_are_only_queued_the_rank_that_blocks_later_is_not_nam
     assert [finding.ranks for finding in timeline.findings()] == named
 
 
+@pytest.mark.parametrize(("phase", "named"), [("forward", [[1]]), ("other", [])])
+def test_a_rank_that_polls_for_a_collective_in_its_backward_pass_is_not_named(phase, named):
+    timeline = Timeline(2)
+    for step in range(60):
+        for rank in range(2):
+            start = 100 * step + 60 * (rank == 1 and phase == "other")
+            ready = 100 * step + (90 if rank == 1 else 30)
+            timeline.events[rank] += [
+                span("forward", start, ready, step),
+                started(ready, 100 * step + 99, step, step),
+                span("backward", ready, 100 * step + 100, step),
+                span("step", start, 100 * step + 100, step),
+            ]
+    timeline.now = 6000
+    assert [finding.ranks for finding in timeline.findings()] == named
+
+
 def losing(ms_by_step, ranks=(2,), phase="forward"):
     return lambda step, rank: {phase: ms_by_step.get(step, 0)} if rank in ranks else {}
 
