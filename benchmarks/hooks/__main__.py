@@ -17,7 +17,9 @@ _STEPS_PER_ROUND = 5
 _WARM_UP_STEPS = 50
 _WARM_UP_ROUNDS = 1100  # of collectives: until every page of the ring has been used
 _MIN_EVENTS_PER_STEP = 6
-_COLLECTIVE_KINDS = ("synchronous", "asynchronous", "functional")
+_CALLS_PER_ROUND = 100
+# For each kind of all-reduce: its span, and that of its wait.
+_EVENTS_PER_CALL = {"synchronous": 1, "asynchronous": 2, "functional": 2}
 _PYTHON = Path(processes.python_of("pytorch"))
 _TRACED = [*processes.TICKTRACE, "run", "--"]
 
@@ -27,7 +29,7 @@ def _free_port():
         return server.getsockname()[1]
 
 
-def _compare(commands, warm_up, requests, **job_variables):
+def _compare(commands, warm_up, requests, min_events, **job_variables):
     """For each request: the first job's median us, and what each of the others adds to that."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         variables = processes.environment(folder, files="none", hooks_off="")
@@ -44,7 +46,7 @@ def _compare(commands, warm_up, requests, **job_variables):
             results.append([untraced_us, *map(statistics.median, zip(*added, strict=True))])
         running.close()
         (traced,) = json.loads(processes.output(variables, "jobs", "--json"))
-    assert traced["events"] > _ROUNDS * _STEPS_PER_ROUND * _MIN_EVENTS_PER_STEP, traced
+    assert traced["events"] >= min_events, traced
     assert not traced["dropped"], traced
     return results, jobs[-1].log
 
@@ -60,17 +62,20 @@ def _measure_step(with_ddp):
     traceml = [_PYTHON.with_name("traceml"), "run", f"--aggregator-port={_free_port()}"]
     launchers = torchrun, [*_TRACED, *torchrun], traceml
     commands = [[*launcher, *rendezvous(), script] for launcher in launchers]
+    min_events = _ROUNDS * _STEPS_PER_ROUND * _MIN_EVENTS_PER_STEP
     (result,), traceml_log = _compare(
-        commands, [_WARM_UP_STEPS], [_STEPS_PER_ROUND], WITH_DDP="1" if with_ddp else ""
+        commands, [_WARM_UP_STEPS], [_STEPS_PER_ROUND], min_events, WITH_DDP="1" if with_ddp else ""
     )
     assert "Backward" in traceml_log, traceml_log  # It has timed the phases.
     return result
 
 
 def _measure_collectives():
-    job = [_PYTHON, Path(__file__).with_name("collectives_job.py")]
-    warm_up = [_COLLECTIVE_KINDS[0]] * _WARM_UP_ROUNDS
-    results, _ = _compare([job, [*_TRACED, *job]], warm_up, _COLLECTIVE_KINDS)
+    job = [_PYTHON, Path(__file__).with_name("collectives_job.py"), str(_CALLS_PER_ROUND)]
+    kinds = list(_EVENTS_PER_CALL)
+    warm_up = kinds[:1] * _WARM_UP_ROUNDS
+    events = _CALLS_PER_ROUND * sum(_EVENTS_PER_CALL[kind] for kind in warm_up + kinds * _ROUNDS)
+    results, _ = _compare([job, [*_TRACED, *job]], warm_up, kinds, events)
     return results
 
 
@@ -84,7 +89,7 @@ def main():
         print(Row(title, costs, ratios(ours_us, traceml_us), "of it", at_most=0.5), flush=True)
 
     launches = [_measure_collectives() for _ in range(_LAUNCHES)]
-    for kind, results in zip(_COLLECTIVE_KINDS, zip(*launches, strict=True), strict=True):
+    for kind, results in zip(_EVENTS_PER_CALL, zip(*launches, strict=True), strict=True):
         untraced_us, added_us = zip(*results, strict=True)
         costs = f"{spread(untraced_us, 1)} us untraced"
         print(Row(f"An all-reduce, {kind}", costs, list(added_us), "us more", at_most=3))
