@@ -52,37 +52,38 @@ def test_a_late_rank_without_a_loader_may_be_slow_to_get_its_batches():
     assert (finding.ranks, "includes getting its batches" in finding.summary) == ([2], True)
 
 
-@pytest.mark.parametrize(("phase", "named"), [("forward", [[1]]), ("other", [])])
-def test_where_collectives_are_only_queued_the_rank_that_blocks_later_is_not_named(phase, named):
+def job_with_unseen_waits(late_in, after_forward):
+    """Rank 1 is late in one phase. `after_forward` gives the spans up to a step's end."""
     timeline = Timeline(2)
     for step in range(60):
         for rank in range(2):
-            start = 100 * step + 60 * (rank == 1 and phase == "other")
+            start = 100 * step + 60 * (rank == 1 and late_in == "other")
             ready = 100 * step + (90 if rank == 1 else 30)
+            end = 100 * step + 100
             timeline.events[rank] += [
                 span("forward", start, ready, step),
-                started(ready, ready + 0.1, step, step),
-                span("optimizer", ready + 0.1, 100 * step + 100, step),
-                span("step", start, 100 * step + 100, step),
+                *after_forward(ready, end, step),
+                span("step", start, end, step),
             ]
     timeline.now = 6000
+    return timeline
+
+
+@pytest.mark.parametrize(("phase", "named"), [("forward", [[1]]), ("other", [])])
+def test_where_collectives_are_only_queued_the_rank_that_blocks_later_is_not_named(phase, named):
+    def queue(ready, end, step):
+        return started(ready, ready + 0.1, step, step), span("optimizer", ready + 0.1, end, step)
+
+    timeline = job_with_unseen_waits(phase, queue)
     assert [finding.ranks for finding in timeline.findings()] == named
 
 
 @pytest.mark.parametrize(("phase", "named"), [("forward", [[1]]), ("other", [])])
 def test_a_rank_that_polls_for_a_collective_in_its_backward_pass_is_not_named(phase, named):
-    timeline = Timeline(2)
-    for step in range(60):
-        for rank in range(2):
-            start = 100 * step + 60 * (rank == 1 and phase == "other")
-            ready = 100 * step + (90 if rank == 1 else 30)
-            timeline.events[rank] += [
-                span("forward", start, ready, step),
-                started(ready, 100 * step + 99, step, step),
-                span("backward", ready, 100 * step + 100, step),
-                span("step", start, 100 * step + 100, step),
-            ]
-    timeline.now = 6000
+    def poll(ready, end, step):
+        return started(ready, end - 1, step, step), span("backward", ready, end, step)
+
+    timeline = job_with_unseen_waits(phase, poll)
     assert [finding.ranks for finding in timeline.findings()] == named
 
 
