@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from ticktrace_importers import (
     archives,
     calibration,
     chrome,
     files,
+    flight_dump,
+    flight_recorder,
     folders,
     minddata,
     msprobe,
@@ -27,7 +28,8 @@ from ticktrace_schemas.errors import BadInput
 
 _HEAD_BYTES = 1 << 16
 _KNOWN_FORMATS = (
-    "a Chrome trace, MindSpore's operator ranges, a MindData profile or an msprobe dump"
+    "a Chrome trace, MindSpore's operator ranges, a MindData profile, an msprobe dump"
+    " or a Flight Recorder dump"
 )
 # The protobuf XSpace: the length of its first plane, perhaps that plane's id, and then its name.
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
@@ -37,7 +39,8 @@ _XPLANE_START = re.compile(
 )
 _TOP_LEVEL_KEYS = {
     key.lower()
-    for key in (*chrome.TOP_LEVEL_KEYS, *msprobe.TOP_LEVEL_KEYS, *minddata.TOP_LEVEL_KEYS)
+    for reader in (chrome, msprobe, minddata, flight_dump)
+    for key in reader.TOP_LEVEL_KEYS
 }
 
 
@@ -77,7 +80,7 @@ def import_file(
     )
     with closing(recording):
         with errors_at(path):
-            _read(path, recording, progress)
+            _read(source, recording, progress)
         if source.rank_override is not None:
             recording.rank = source.rank_override
         for batch in recording.batches(job, attempt):
@@ -94,10 +97,15 @@ def import_file(
     )
 
 
-def _read(path: Path, recording: ParsedFile, progress: Callable[[int], None]) -> None:
+def _read(source: SourceFile, recording: ParsedFile, progress: Callable[[int], None]) -> None:
+    path = source.path
     head = files.read_head(path, _HEAD_BYTES)
     if op_range.has_magic(head):
         op_range.read(path, recording, progress)
+        return
+    if flight_dump.is_pickle(head):
+        flight_recorder.read_pickle(source, recording)
+        progress(path.stat().st_size)
         return
     if archives.has_magic(head):
         raise BadInput(f"{path}: it is an archive inside an archive; unpack the outer one first")
@@ -114,20 +122,24 @@ def _read(path: Path, recording: ParsedFile, progress: Callable[[int], None]) ->
         calibration.read_anchor(path)  # If it is faulty, its own error is the more useful one.
         raise BadInput(f"{path}: it is a calibration; import the folder with its operator ranges")
     if text[0] in "[{":
-        _read_json(path, recording, progress)
+        _read_json(source, recording, progress)
     elif not minddata.read_text(path, text, recording):
         raise BadInput(
             f"{path}: its format is unknown: it begins {text[:20]!r}, expected {_KNOWN_FORMATS}"
         )
 
 
-def _read_json(path: Path, recording: ParsedFile, progress: Callable[[int], None]) -> None:
+def _read_json(source: SourceFile, recording: ParsedFile, progress: Callable[[int], None]) -> None:
+    path = source.path
     with files.open_file(path) as file:
         reader = JsonReader(file, str(path), progress, wanted_keys=_TOP_LEVEL_KEYS)
         is_trace = chrome.read(path, reader, recording)
     recording.fingerprint = reader.digest.digest()
     recording.warning = reader.warning
     if is_trace:
+        return
+    if flight_dump.has_dump_keys(reader.fields):
+        flight_recorder.read(source, reader.fields, recording)
         return
     if msprobe.read(path, reader.fields, recording):
         return

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ticktrace_importers import calibration, folders, msprobe
+from ticktrace_importers import calibration, flight_dump, folders, msprobe
 from ticktrace_importers.archives import UnpackedArchive
 from ticktrace_importers.recording import ImportPosition
 
@@ -32,6 +32,7 @@ _SUPERSEDED_BY = (
     (re.compile(r"minddata_pipeline_raw_(\d+)\.csv"), "pipeline_profiling_{}.json"),
     (re.compile(r"(.+)\.xplane\.pb"), "{}.trace.json"),
 )
+_PICKLE_SUFFIXES = ("", ".pkl", ".pickle")
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,11 @@ def _overlapping_pairs(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
             whole = paths_by_name.get(template.format(*match.groups()))
             if whole:
                 yield whole, part
+        if name.endswith(".json"):  # Of a Flight Recorder dump, only the pickle has the frames.
+            for suffix in _PICKLE_SUFFIXES:
+                whole = paths_by_name.get(name.removesuffix(".json") + suffix)
+                if whole and flight_dump.are_pickle_and_json(whole, part):
+                    yield whole, part
 
 
 def _walk(folder: Path) -> Iterator[Path]:

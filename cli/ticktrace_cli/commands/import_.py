@@ -35,10 +35,10 @@ def import_(
     ] = None,
     files: flags.TraceFiles = wiring.RollingFormat.CHROME,
 ) -> None:
-    """Publish what profilers wrote: Chrome traces, and the files of MindSpore, msprof and msprobe.
+    """Publish what profilers wrote: Chrome traces, Flight Recorder dumps, and MindSpore's files.
 
-    A faulty file is named, and the rest are imported. Importing a file again adds nothing. Without
-    brokers this returns when everything is stored.
+    Those of msprof and msprobe are read too. A faulty file is named, and the rest are imported.
+    Importing a file again adds nothing. Without brokers this returns when everything is stored.
     """
     from ticktrace_cli.publishing.importing import ImportOptions, import_paths
 
