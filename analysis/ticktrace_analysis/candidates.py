@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.episodes import Episode, Pattern
 from ticktrace_analysis.model.job import JobModel
@@ -13,7 +14,7 @@ from ticktrace_schemas.rows import Array
 _EXAMPLE_STEPS = 10
 
 
-class Cause(Protocol):
+class Explanation(Protocol):
     """Why a fault arose, as the explain pass has read it from the evidence."""
 
     def advice(self) -> str:
@@ -47,6 +48,7 @@ class Candidate(ABC):
     summary_without_blame: ClassVar[str | None] = None
 
     severity: str = "warning"
+    cause: Cause = Cause.UNKNOWN
     ranks: list[int] = field(default_factory=list)  # at fault; empty if there is no single culprit
     hosts: list[str] = field(default_factory=list)  # by default those of the ranks
     process: str = ""  # at fault, if that is no rank: its role and index
@@ -54,11 +56,12 @@ class Candidate(ABC):
     since_ns: int | None = None
     phase: str | None = None
     holds: bool = True  # as of the newest step or heartbeat
+    has_ended_job: bool = False  # It is a hang that the job never came out of.
     witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own
     example: tuple[int, int] | None = None  # steps that show it
 
     rule: str = ""  # set by the detect pass
-    cause: Cause | None = None  # set by the explain pass
+    explanation: Explanation | None = None  # set by the explain pass
     cost: Cost | None = None  # set by the cost pass
 
     @abstractmethod

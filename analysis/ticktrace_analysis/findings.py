@@ -37,6 +37,7 @@ class RenderedFinding:
     severity: str
     summary: str
     advice: str = ""
+    cause: str = "unknown"  # a `Cause`
     ranks: list[int] = field(default_factory=list)  # empty where there is no single culprit
     hosts: list[str] = field(default_factory=list)
     culprits: list[tuple[int, str]] = field(default_factory=list)  # each rank, with its host
@@ -49,7 +50,7 @@ class RenderedFinding:
     tier: Tier = Tier.STOPPED
     share: float = 0.0  # of the time of its steps, that it costs
     pass_ordinal: int | None = None  # of its first step, where numbers begin again and it is known
-    has_ended_job: bool = False  # It is a hang in the last step of a job that is over.
+    has_ended_job: bool = False  # It is a hang that the job never came out of.
 
     # The part of the trace that shows it.
     witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own

@@ -6,11 +6,10 @@ from typing import NamedTuple
 from ticktrace_analysis.findings import Failure, RenderedFinding
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import SILENT_SECONDS
-from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, where
+from ticktrace_analysis.model.stops.rank_state import SILENT_SECONDS
+from ticktrace_analysis.wording import NO_CULPRIT, where
 
 MAX_FAILURES = 8  # Only the latest are looked into.
-_CLEARLY_EARLIER_NS = 5 * 10**9  # Heartbeats come every second.
 _CLOCK_SKEW_NS = 10**9
 
 
@@ -54,7 +53,8 @@ def failure(job: JobModel, findings: list[RenderedFinding], has_failed: bool) ->
     # A hang that a signal's handler has ended leaves no dead process.
     cause = next((stop for stop in stops if stop.has_ended_job), None)
     if has_failed:
-        cause = _lost_host(job) or critical or cause or _unexplained(job)
+        preemption = next((stop for stop in stops if stop.kind == "dead"), None)
+        cause = _fell_silent(job) or critical or cause or preemption or _unexplained(job)
     if not cause:
         return None
     names_some_ranks = len(cause.ranks) < max(job.attempt.ranks, 2)
@@ -62,26 +62,14 @@ def failure(job: JobModel, findings: list[RenderedFinding], has_failed: bool) ->
     return Failure(job.attempt.name, cause, culprits)
 
 
-def _lost_host(job: JobModel) -> RenderedFinding | None:
-    """Ranks that fell silent before the others died are the cause: the others only waited."""
-    silent = [
-        state
-        for state in job.rank_states.values()
-        if not state.stream.has_ended and state.silence_seconds > _CLEARLY_EARLIER_NS / 1e9
-    ]
-    if job.dead_ranks:
-        before_ns = min(state.stream.seen_ns for state in job.dead_ranks) - _CLEARLY_EARLIER_NS
-        silent = [state for state in silent if state.stream.seen_ns < before_ns]
-    if not silent:
+def _fell_silent(job: JobModel) -> RenderedFinding | None:
+    """With no death to compare it with, nothing says which host was lost first."""
+    states = job.rank_states.values()
+    silent = next((state for state in states if state.is_silent(min_silence_seconds=0)), None)
+    if not silent or job.stoppage.failed:
         return None
-    if job.dead_ranks and not job.is_ambiguous:
-        ranks = [state.rank for state in silent]
-        summary = f"{name_ranks(ranks)} went silent {where(silent[0])}"
-    else:
-        ranks = []
-        summary = f"{NO_CULPRIT}: its heartbeats stopped {where(silent[0])}"
-    since_ns = silent[0].stream.seen_ns
-    return RenderedFinding("dead", "critical", summary, ranks=ranks, since_ns=since_ns)
+    summary = f"{NO_CULPRIT}: its heartbeats stopped {where(silent)}"
+    return RenderedFinding("dead", "critical", summary, since_ns=silent.stream.seen_ns)
 
 
 def _unexplained(job: JobModel) -> RenderedFinding:

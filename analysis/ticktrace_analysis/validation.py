@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import SEVERITIES, Tier
 from ticktrace_analysis.model.arrays import INT64_MAX
 
@@ -14,6 +15,7 @@ _FIELD_TYPES: dict[str, Any] = {
     "kind": str,
     "tier": Tier,
     "severity": Literal[SEVERITIES],
+    "cause": Cause,
     "ranks": list[int],
     "hosts": list[str],
     "process": str,

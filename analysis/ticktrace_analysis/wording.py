@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ticktrace_analysis.model.rank_state import RankState
+from ticktrace_analysis.model.stops.rank_state import RankState
 
 NO_CULPRIT = "no single culprit"
 PART_NAMES = {
@@ -59,7 +59,14 @@ def where(state: RankState) -> str:
     """Where a rank is in its work, such as "in `backward` of step 50"."""
     span, step = state.position
     if span is None:
-        return f"after step {step}" if step >= 0 else "outside any span"
+        return f"after step {step}" if step >= 0 else "before its first step"
     if span == "step":
         return f"in step {step}, outside its phases"
-    return f"in `{span}` of step {step}" if step >= 0 else f"in `{span}`"
+    if step >= 0:
+        return f"in `{span}` of step {step}"
+    return f"in `{span}` after step {state.step_number}" if state.step >= 0 else f"in `{span}`"
+
+
+def at_call_site(state: RankState) -> str:
+    """Such as ", at forward (model.py:12)"; or nothing, if its stack is not known."""
+    return f", at {state.call_site}" if state.stack else ""

@@ -2,7 +2,8 @@
 
 This module and `ticktrace.integrations` are the library's whole public API, and `ticktrace_query`
 reads what it has traced. Other submodules and ``ticktrace_*`` packages are internal.
-The library starts no thread, opens no socket and imports nothing outside the standard library.
+The library opens no socket and imports nothing outside the standard library. In a trainer it
+starts one thread, which runs no Python unless a step stands still.
 
 Example:
     import ticktrace

@@ -15,6 +15,7 @@ from time import monotonic_ns
 
 from ticktrace._fallback_hooks import *  # noqa: F403
 from ticktrace._fallback_hooks import RAISED, undo_if_interrupted
+from ticktrace._fallback_watch import *  # noqa: F403
 from ticktrace._shared import layout
 
 TYPE_CHECKING = False

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+# By a module's name: what begins its import, and may return what ends that.
+_observers: dict[str, Callable[[], Callable[[], None] | None]] = {}
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}  # by the name of the awaited module
 
 
@@ -21,6 +23,11 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     _callbacks.setdefault(name, []).append(callback)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+
+
+def observe_import(name: str, begin: Callable[[], Callable[[], None] | None]) -> None:
+    """Call `begin` as an awaited module starts to run, and then its result. Neither may raise."""
+    _observers[name] = begin
 
 
 class _NotifyingFinder:
@@ -65,7 +72,12 @@ class _NotifyingLoader:
         name = module.__spec__.name
         module.__loader__ = self._loader
         module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        end = _observers.pop(name, lambda: None)()
+        try:
+            self._loader.exec_module(module)
+        finally:
+            if end:
+                end()
         for callback in _callbacks.pop(name, ()):
             callback(module)
 

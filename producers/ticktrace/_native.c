@@ -39,6 +39,7 @@
  *   _native_phase.h  the phase that a training loop is in
  *   _native_group.h  the commonest collectives, recorded without any Python
  *   _native_awaited.h  the waits for those
+ *   _native_watch.h  notes signals, the exit code, and the stack of a process that stalls
  */
 #define Py_LIMITED_API 0x03090000
 #include <Python.h>
@@ -66,6 +67,7 @@
 #include "_native_pool.h"
 #include "_native_ring.h"
 #include "_native_span.h"
+#include "_native_watch.h"
 
 enum { MIN_COLLECTION_NS = 200000 };
 
@@ -174,12 +176,15 @@ static PyObject *module_attach(PyObject *module, PyObject *args)
         return NULL;
     if (map_ring(fd, size) < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
+    watch_header(fd);
     Py_RETURN_NONE;
 }
 
 static PyObject *module_detach(PyObject *module, PyObject *for_good)
 {
     release_ring(for_good == Py_True ? RING_OFF : RING_NOT_STARTED);
+    if (watch.header)
+        watch_header(-1);
     Py_RETURN_NONE;
 }
 
@@ -239,6 +244,11 @@ static PyMethodDef module_functions[] = {
     METHOD("connect_torch", module_connect_torch, METH_VARARGS, NULL),
     METHOD("take_collective", module_take_collective, METH_O, NULL),
     METHOD("expire_collectives", module_expire_collectives, METH_NOARGS, NULL),
+    METHOD("watch_signal", module_watch_signal, METH_VARARGS, NULL),
+    METHOD("watch_exit", module_watch_exit, METH_NOARGS, NULL),
+    METHOD("watch_stalls", module_watch_stalls, METH_O, NULL),
+    METHOD("borrow_dumper", module_borrow_dumper, METH_VARARGS, NULL),
+    METHOD("stop_watching", module_stop_watching, METH_NOARGS, NULL),
     METHOD("fence", module_fence, METH_NOARGS, NULL),
     {NULL},
 };
@@ -273,5 +283,6 @@ PyMODINIT_FUNC PyInit__native(void)
         return NULL;
     }
     pthread_atfork(NULL, NULL, release_ring_after_fork);
+    pthread_atfork(NULL, NULL, stop_watching_after_fork);
     return module;
 }

@@ -1,6 +1,7 @@
 """The writer's interface, which `_native.c` and `_fallback.py` both implement.
 
-Only the C extension has `anchor` and `fence`. Times are ticks of the ring's clock.
+Only the C extension has `anchor`, `fence` and `borrow_dumper`.
+Times are ticks of the ring's clock.
 """
 
 from collections.abc import Callable, Iterator
@@ -76,6 +77,7 @@ def connect_torch(
     current_pass: Callable[[], int],
     queue_callback: Callable[[Callable[[], None]], None],
     end_with_future: Callable[[Any, Span], bool | None],
+    dtype_argument: Callable[[Any, bool], bytes],
     /,
 ) -> None:
     """Give those four what they need of PyTorch, and of `operations.py`."""
@@ -122,6 +124,27 @@ def time_collection(keep: Callable[[Any], object], phase: str, info: object, /) 
 
 def fence() -> None:
     """Issue a full memory barrier."""
+
+def watch_signal(number: int, is_handled_too: bool, /) -> None:
+    """Note this signal in the ring's header, before it has its effect. Only C can.
+
+    One that is ignored is left alone, and so is one with a handler, unless `is_handled_too`.
+    """
+
+def watch_exit() -> None:
+    """Note the exit code in the ring's header. Only C can, and only with glibc."""
+
+def watch_stalls(take_sample: Callable[[], None], /) -> None:
+    """Call `take_sample` on another thread, every 3 s for as long as the step stays the same."""
+
+def borrow_dumper(number: int, notes_fd: int, /) -> None:
+    """Take faulthandler's handler off this signal, to call it in a crash or while the GIL is held.
+
+    It must be registered to write to `notes_fd`.
+    """
+
+def stop_watching() -> None:
+    """Take no more samples or dumps, since Python is about to shut down."""
 
 class Phases:
     """The phase that a training loop is in, and those before it."""

@@ -18,6 +18,7 @@ static struct {
     PyObject *current_pass;
     PyObject *queue_callback;
     PyObject *end_with_future;
+    PyObject *dtype_argument;
 } torch;
 
 typedef struct {
@@ -266,9 +267,9 @@ static PyObject *module_connect_torch(PyObject *module, PyObject *args)
     before_gradient_wait = PyCFunction_NewEx(&awaited_callbacks[1], NULL, NULL);
     after_gradient_wait = PyCFunction_NewEx(&awaited_callbacks[2], NULL, NULL);
     if (!on_dropped || !before_gradient_wait || !after_gradient_wait ||
-        !PyArg_ParseTuple(args, "OOOOOO", &torch.tensor_type, &torch.count_dispatch_modes,
+        !PyArg_ParseTuple(args, "OOOOOOO", &torch.tensor_type, &torch.count_dispatch_modes,
                           &torch.has_function_mode, &torch.current_pass, &torch.queue_callback,
-                          &torch.end_with_future))
+                          &torch.end_with_future, &torch.dtype_argument))
         return NULL;
     Py_INCREF(args); /* They are kept for good: one of them may be running. */
     Py_RETURN_NONE;

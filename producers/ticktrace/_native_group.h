@@ -33,9 +33,10 @@ typedef struct {
 
 static PyObject *plain_groups;
 static uint64_t plain_groups_generation;
+static PyObject *dtype_arguments; /* by dtype. None is ever taken out. */
 static PyObject *method_type;
 static struct {
-    PyObject *collective, *wait, *asyncOp, *nbytes, *is_cpu, *untyped_storage;
+    PyObject *collective, *wait, *asyncOp, *nbytes, *dtype, *is_cpu, *untyped_storage;
 } strings;
 
 /* ---- Whether a call comes this way. On "no", each of these may leave an exception. ---- */
@@ -62,15 +63,36 @@ static inline int is_plain_tensor(PyObject *object)
     return object && (PyObject *)Py_TYPE(object) == torch.tensor_type;
 }
 
-/* Returns the bytes of a plain tensor or of a list of one, or else -1. */
-static inline long long count_bytes(PyObject *tensors)
+typedef struct {
+    long long size_bytes; /* -1 if it is not one plain tensor */
+    PyObject *dtype;      /* borrowed from `dtype_arguments` */
+} Payload;
+
+/* Returns a borrowed reference to what `dtype_argument` in operations.py does, or NULL. */
+static inline PyObject *dtype_argument(PyObject *tensor)
+{
+    PyObject *dtype = torch.dtype_argument ? PyObject_GetAttr(tensor, strings.dtype) : NULL;
+    PyObject *argument = dtype ? PyDict_GetItem(dtype_arguments, dtype) : NULL;
+    if (dtype && !argument) {
+        PyObject *made = PyObject_CallFunctionObjArgs(torch.dtype_argument, dtype, Py_False, NULL);
+        if (made && PyBytes_Check(made) && PyDict_SetItem(dtype_arguments, dtype, made) == 0)
+            argument = made;
+        Py_XDECREF(made);
+    }
+    Py_XDECREF(dtype);
+    return argument;
+}
+
+/* Takes a plain tensor, or a list of one. */
+static inline Payload measure(PyObject *tensors)
 {
     if (PyList_CheckExact(tensors) && PyList_Size(tensors) == 1)
         tensors = PyList_GetItem(tensors, 0);
     PyObject *size = is_plain_tensor(tensors) ? PyObject_GetAttr(tensors, strings.nbytes) : NULL;
-    long long size_bytes = size ? PyLong_AsLongLong(size) : -1;
+    PyObject *dtype = size ? dtype_argument(tensors) : NULL;
+    Payload payload = {dtype ? PyLong_AsLongLong(size) : -1, dtype};
     Py_XDECREF(size);
-    return size_bytes;
+    return payload;
 }
 
 /* Releases a value, which may be NULL, and returns 1 if it was true, 0 if false, or else -1. */
@@ -108,8 +130,7 @@ static inline PyObject *call_hook_instead(FastPath *self, PyObject *args, PyObje
 /* ---- The launch ---- */
 
 /* Returns the span of the group's next collective, or NULL with an exception. */
-static inline Span *number_collective(FastPath *self, PyObject *group, long long size_bytes,
-                                      Span **wait)
+static inline Span *number_collective(FastPath *self, PyObject *group, Payload payload, Span **wait)
 {
     PyObject *seq = PyIter_Next(PyTuple_GetItem(group, SEQ_COUNTER)); /* It never ends. */
     if (!seq)
@@ -118,7 +139,8 @@ static inline Span *number_collective(FastPath *self, PyObject *group, long long
     json.size = 0;
     json_put_integer(&json, seq);
     json_put(&json, ",\"bytes\":", sizeof ",\"bytes\":" - 1);
-    json_put_number(&json, size_bytes);
+    json_put_number(&json, payload.size_bytes);
+    json_put(&json, PyBytes_AsString(payload.dtype), PyBytes_Size(payload.dtype));
     Py_DECREF(seq);
 
     char *head, *tail;
@@ -151,10 +173,10 @@ static inline Span *number_collective(FastPath *self, PyObject *group, long long
 }
 
 /* Opens the span of an entry, and calls the original. The entry is ended if that gives nothing. */
-static inline PyObject *launch(FastPath *self, PyObject *args, PyObject *group,
-                               long long size_bytes, int is_async, Awaited *entry)
+static inline PyObject *launch(FastPath *self, PyObject *args, PyObject *group, Payload payload,
+                               int is_async, Awaited *entry)
 {
-    entry->span = number_collective(self, group, size_bytes, is_async ? &entry->wait : NULL);
+    entry->span = number_collective(self, group, payload, is_async ? &entry->wait : NULL);
     if (!entry->span) {
         release_awaited(entry);
         return NULL;
@@ -192,13 +214,13 @@ static PyObject *group_method_call(FastPath *self, PyObject *args, PyObject *kwa
         return call_hook_instead(self, args, kwargs);
     int is_async = take_truth(PyObject_GetAttr(PyTuple_GetItem(args, last), strings.asyncOp));
     PyObject *tensors = PyTuple_GetItem(args, self->tensors_index + 1);
-    long long size_bytes = is_async >= 0 ? count_bytes(tensors) : -1;
-    PyObject *group = size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, 0)) : NULL;
+    Payload payload = is_async >= 0 ? measure(tensors) : (Payload){-1};
+    PyObject *group = payload.size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, 0)) : NULL;
     if (!group)
         return call_hook_instead(self, args, kwargs);
 
     Awaited entry = {NULL};
-    PyObject *work = launch(self, args, group, size_bytes, is_async, &entry);
+    PyObject *work = launch(self, args, group, payload, is_async, &entry);
     Py_DECREF(group);
     if (!work || work == Py_None)
         return work;
@@ -224,13 +246,14 @@ static PyObject *functional_call(FastPath *self, PyObject *args, PyObject *kwarg
     int has_kwargs = kwargs && PyDict_Size(kwargs);
     if (has_kwargs || last < 1 || !reaches_backend(PyTuple_GetItem(args, 0)))
         return call_hook_instead(self, args, kwargs);
-    long long size_bytes = count_bytes(PyTuple_GetItem(args, 0));
-    PyObject *group = size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, last)) : NULL;
+    Payload payload = measure(PyTuple_GetItem(args, 0));
+    PyObject *group =
+        payload.size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, last)) : NULL;
     if (!group)
         return call_hook_instead(self, args, kwargs);
 
     Awaited entry = {NULL};
-    PyObject *result = launch(self, args, group, size_bytes, /* is_async */ 1, &entry);
+    PyObject *result = launch(self, args, group, payload, /* is_async */ 1, &entry);
     Py_DECREF(group);
     if (!result || result == Py_None)
         return result;
@@ -337,6 +360,7 @@ static void make_group_statics(void)
         (strings.wait = PyUnicode_InternFromString("wait")) &&
         (strings.asyncOp = PyUnicode_InternFromString("asyncOp")) &&
         (strings.nbytes = PyUnicode_InternFromString("nbytes")) &&
+        (strings.dtype = PyUnicode_InternFromString("dtype")) && (dtype_arguments = PyDict_New()) &&
         (strings.is_cpu = PyUnicode_InternFromString("is_cpu")) &&
         (strings.untyped_storage = PyUnicode_InternFromString("untyped_storage")))
         plain_groups = PyDict_New();

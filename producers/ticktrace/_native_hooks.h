@@ -79,7 +79,7 @@ static inline int look_up_name(PyObject *name, uint32_t *ref, PyObject **text)
     return 0;
 }
 
-/* The library has no thread, so events lend it a moment each second to look after the shipper. */
+/* No thread runs Python in a healthy job, so events lend a moment each second to look after the shipper. */
 static int check_shipper_if_due(void)
 {
     static uint64_t due_ns;

@@ -39,6 +39,17 @@ typedef struct {
     uint64_t alive_tick;
     uint64_t requests; /* changes when the shipper has rewritten this stream's capture requests */
     uint64_t detail;   /* the writer's: which host samples its captures want more often */
+    uint64_t reserved_too[2];
+
+    /* The writer's, about its start and its end. _shared/layout.py describes them. */
+    int64_t provisional;
+    uint64_t pulse;
+    uint64_t sees_signals;
+    uint64_t fatal_signal;
+    uint64_t exit_code;
+    uint64_t end_tick;
+    uint64_t caught_signal;
+    uint64_t caught_tick;
 } Header;
 
 typedef struct {

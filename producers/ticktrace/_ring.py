@@ -99,14 +99,26 @@ class ProcessRing:
         self.header[layout.NAMES_SIZE] = end
         return start
 
-    def abandon(self) -> None:
-        """Release the lock, which tells the shipper that nothing more will be written."""
+    @property
+    def lock_fd(self) -> int | None:
+        """The lock file's descriptor, or None if the program has closed it or used it again."""
         try:
-            # The program may have closed the descriptor, and opened a file of its own there.
-            if os.path.samestat(os.fstat(self._lock_fd), self._lock_status):
-                os.close(self._lock_fd)
+            is_ours = os.path.samestat(os.fstat(self._lock_fd), self._lock_status)
         except OSError:
-            pass
+            return None
+        return self._lock_fd if is_ours else None
+
+    def abandon(self) -> None:
+        """Release the lock, which tells the shipper that nothing more will be written.
+
+        A ring that has only start-up is retracted: it was made under a name that did not last.
+        """
+        if self.header[layout.PROVISIONAL] > self.header[layout.HEAD]:
+            self.header[layout.ROLE] = layout.WORKER
+            self.header[layout.PROVISIONAL] = layout.RETRACTED
+        fd = self.lock_fd
+        if fd is not None:
+            os.close(fd)
 
 
 def _configured_events(default: int) -> int:

@@ -10,11 +10,13 @@ from _thread import RLock, get_native_id
 
 from ticktrace import _writer
 from ticktrace._decorate import decorate, is_function
+from ticktrace._notes import Notes
 from ticktrace._ring import ProcessRing
 from ticktrace._shared import layout, process_identity, ring_folder, tick_source
 from ticktrace._shared.interrupts import raise_if_from_handler
 from ticktrace._shared.text import as_name, encode_args
 from ticktrace._shared.warn import warn_once
+from ticktrace._watch import watch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class ProcessStream:
         self.open_blocks: dict[OpenBlock, None] = {}  # the script's steps and collectives, in order
         self.open_collectives: set[OpenBlock] = set()  # the collectives among those
         self.loop: StepFinder | None = None
+        self.is_starting = True  # No step has begun.
+        self.end_start_up: Callable[[], None] = lambda: None  # ends the stage that is open
 
         # It is replaced and never changed, so a capture may leave during a loop over it.
         self.captures: tuple[StepFollower, ...] = ()
@@ -62,12 +66,29 @@ class ProcessStream:
 
         self._shipper_environment = ring_folder.shipper_environment()
         self.ring = ProcessRing(ring_folder.path_from_environment(), self.description, is_small)
+        self.notes = Notes(self.ring)
+        self._is_watched = False
         self._shipper_alive_tick = 0
         self._silent_since_seconds = time.monotonic()
         self._restart_delay_seconds = _MIN_RESTART_DELAY_SECONDS
 
+    def become_trainer(self) -> None:
+        """Mark the process as one that trains."""
+        self.ring.header[layout.ROLE] = layout.TRAINER
+        if not self._is_watched:
+            self.begin_watch()
+
+    def begin_watch(self) -> None:
+        """Have the process's stalls and its end noted from now on."""
+        self._is_watched = True
+        watch.begin(self.ring, self.notes)
+
     def open_step(self, number: int) -> None:
         """Begin a step, whose number events carry from now on."""
+        if self.is_starting:
+            self.is_starting = False
+            self.end_start_up()
+        self.notes.note_step()
         for block in list(self.open_blocks):
             if block.is_abandoned:
                 block.end(keep=True)
@@ -104,6 +125,8 @@ class ProcessStream:
 
     def finish_steps_and_captures(self, failed: bool) -> None:
         """End the step that the hooks have open, and save and stop every capture."""
+        if not failed:
+            self.end_start_up()
         if self.loop:
             self.loop.finish(failed)
         for capture in self.captures:
@@ -191,9 +214,12 @@ class _ProcessState:
         stream = self.stream
         if stream is None or self._pid != os.getpid():
             return
-        failed = _is_exiting_with_error()
-        stream.finish_steps_and_captures(failed)
-        stream.mark_ended(failed)
+        _writer.backend.stop_watching()
+        error = _error_at_exit()
+        if error is not None:
+            stream.notes.note_error(error)
+        stream.finish_steps_and_captures(error is not None or stream.notes.exit_code > 0)
+        stream.mark_ended(failed=error is not None)
         if os.path.exists(stream.ring.path):
             stream.ensure_shipper()  # The first one may be gone by now.
         else:
@@ -246,6 +272,8 @@ class _ProcessState:
         if multiprocessing_util:
             multiprocessing_util.Finalize(None, self.finish, exitpriority=_LAST_FINALIZER_PRIORITY)
         stream.ensure_shipper()
+        if self.has_framework_hooks:  # It may be a loader, a worker, or a rank that is starting.
+            stream.begin_watch()
         return True
 
     def add_name(self, name: str, tid: int = 0) -> int | None:
@@ -318,12 +346,12 @@ class _ProcessState:
         return decorate(span._copy, function)
 
 
-def _is_exiting_with_error() -> bool:
+def _error_at_exit() -> BaseException | None:
     # multiprocessing catches a child's exception, but runs its finalizers while that unwinds.
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
     is_interactive = hasattr(sys, "ps1")
-    return not is_clean and not is_interactive
+    return None if is_clean or is_interactive else error
 
 
 process = _ProcessState()

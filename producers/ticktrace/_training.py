@@ -113,7 +113,7 @@ class _Step:
             _collector.watch()
             _collector.record_pending(stream.ring.header[layout.STEP])
             stream.has_explicit_steps = True
-            stream.ring.header[layout.ROLE] = layout.TRAINER
+            stream.become_trainer()
             number = stream.next_step if self._number is None else self._number
             # The entry comes first, so that a step that is only half opened can still be ended.
             self._entries.append(_BlockEntry(self, stream, step_span, number))
@@ -209,7 +209,7 @@ def _yield_in_steps(items: Iterable[_T]) -> Iterator[_T]:
 
 def seq_counter(stream: ProcessStream, group: str, ranks: object) -> Iterator[int]:
     """Return what numbers a group's collectives, and mark the process as a trainer."""
-    stream.ring.header[layout.ROLE] = layout.TRAINER
+    stream.become_trainer()
     counters = stream.seq_counters
     key = (group, ranks)
     if key not in counters and len(counters) >= _MAX_GROUPS:

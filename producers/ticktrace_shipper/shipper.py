@@ -21,6 +21,7 @@ from ticktrace_shipper.cleanup import max_bytes_of_ended_rings, remove_leftovers
 from ticktrace_shipper.folder import capture_names, ring_names
 from ticktrace_shipper.host import HostSampler
 from ticktrace_shipper.lock import ShipperLock, describe_shipper
+from ticktrace_shipper.oom_kills import OomKills
 from ticktrace_shipper.outage import note_outage, outage_cause
 from ticktrace_shipper.outbox import Outbox
 from ticktrace_shipper.redaction import without_credentials
@@ -74,6 +75,7 @@ class Shipper:
         self._host_sampler = HostSampler(host_seconds)
         self._capture_shipper = CaptureShipper(folder, self.stats)
         self._counter_for_clock = cache(TickCounter)
+        self._oom_kills = OomKills()
 
         self._streams: dict[str, RingStream] = {}  # by the ring's file name
         self._unreadable_rings: set[str] = set()
@@ -135,6 +137,7 @@ class Shipper:
             if not was_elected:
                 outbox.adopt_spool()
             self._open_new_rings()
+            self._read_oom_kills()
             self._clean_up_if_due()
             self._ship_rings(force_heartbeat)
             self._ship_captures()
@@ -156,7 +159,7 @@ class Shipper:
             try:
                 ring = RingFile(self._folder / name)
                 counter = self._counter_for_clock(ring.header[layout.CLOCK])
-                self._streams[name] = RingStream(ring, counter)
+                self._streams[name] = RingStream(ring, counter, self._oom_kills)
             except (OSError, *_UNREADABLE_RING_ERRORS) as error:
                 self._give_up_ring(name, error)
 
@@ -167,6 +170,11 @@ class Shipper:
         self.stats.counts[metrics.BAD_RECORDS] += 1
         self._unreadable_rings.add(name)
         self._streams.pop(name, None)
+
+    def _read_oom_kills(self) -> None:
+        if self._streams:
+            files = (stream.observer.cgroup_file for stream in self._streams.values())
+            self._oom_kills.update(set(filter(None, files)))
 
     def _clean_up_if_due(self) -> None:
         now = time.monotonic()
@@ -187,6 +195,11 @@ class Shipper:
         size = 0
         for name, stream in list(self._streams.items()):
             try:
+                if stream.is_provisional and not force_heartbeat:
+                    continue
+                if stream.is_retracted:
+                    self._streams.pop(name).ring.remove()
+                    continue
                 with self.stats.timing("read"):
                     stream.confirm_flushes(outbox.delivered_sequence)
                     # `is_urgent` comes first, because it also notes that the process is alive.
@@ -209,7 +222,8 @@ class Shipper:
         ending_rings = [
             self._streams[name].ring for name, shipment in shipments.items() if shipment.is_last
         ]
-        self._host_sampler.update([ring for ring in self._rings() if ring not in ending_rings])
+        rings = [stream.ring for stream in self._streams.values() if not stream.is_provisional]
+        self._host_sampler.update([ring for ring in rings if ring not in ending_rings])
         samples = [] if self._outbox.has_just_refused else self._host_sampler.batches(is_heartbeat)
         is_sent = self._send(shipments, samples)
         if is_sent and samples:

@@ -1,10 +1,12 @@
 """Turns one ring's contents into a raw batch."""
 
 import json
+import time
 from collections import deque
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ticktrace._shared import layout, tick_source
@@ -12,13 +14,14 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch, StringTable
 from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import Array, EventFlag, EventKind, StreamRole, StreamState
-from ticktrace_schemas.status import STACK_SAMPLE
+from ticktrace_schemas.status import OBSERVATION
 from ticktrace_shipper.anchors import Anchors, TickCounter
+from ticktrace_shipper.observer import Observation, ProcessObserver
+from ticktrace_shipper.oom_kills import OomKills
 from ticktrace_shipper.ring_file import RING_EVENT, RingFile, RingSnapshot
-from ticktrace_shipper.stacks import StackSampler
 
 _URGENT_SHARE = 0.25  # A ring that is this full does not wait for the next heartbeat.
-_STATES_AFTER_EXIT = {layout.FINISHED: StreamState.FINISHED, layout.FAILED: StreamState.FAILED}
+_PROVISIONAL_NS = 5 * 10**9  # For so long, a process that is starting may still rename itself.
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,36 @@ class _PendingFlush(NamedTuple):
 class RingStream:
     """Reads one ring into shipments, and frees the ring's space as they are acknowledged."""
 
-    def __init__(self, ring: RingFile, counter: TickCounter) -> None:
+    def __init__(self, ring: RingFile, counter: TickCounter, kills: OomKills | None = None) -> None:
         self.ring = ring
+        self.observer = ProcessObserver(ring, kills or OomKills())
         self._counter = counter
         self._anchors = Anchors(ring.anchors, counter)
-        self._stack_sampler = StackSampler(ring)
         self._is_from_other_boot = ring.identity.get("boot") != tick_source.boot_id()
         self._unsigned_header = np.frombuffer(ring.header, np.uint64)  # A tick needs all 64 bits.
         self._pending_flushes: deque[_PendingFlush] = deque()
+        self._has_shipped = False
 
     @property
     def dropped(self) -> int:
         """How many events have found no room in the ring."""
         return self.ring.header[layout.DROPPED]
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it is too early to ship a ring that has only start-up: it may be retracted."""
+        header = self.ring.header
+        if header[layout.PROVISIONAL] <= header[layout.HEAD]:
+            return False
+        is_young = 0 <= time.time_ns() - self._anchors.started_ns < _PROVISIONAL_NS
+        return is_young and not header[layout.FLUSH_REQUESTED] and self._check_alive()
+
+    @property
+    def is_retracted(self) -> bool:
+        """Whether its process has given it up for another name, before any of it was shipped."""
+        header = self.ring.header
+        is_unshipped = not (self._has_shipped or header[layout.TAIL])
+        return header[layout.PROVISIONAL] == layout.RETRACTED and is_unshipped
 
     def is_urgent(self) -> bool:
         """Returns whether the ring should not wait for the next heartbeat."""
@@ -70,7 +90,11 @@ class RingStream:
         """
         flush_token = self.ring.header[layout.FLUSH_REQUESTED]
         is_alive = self._check_alive()
-        snapshot = self._with_stack_sample(self.ring.snapshot(is_alive), is_alive)
+        snapshot = self.ring.snapshot(is_alive)
+        own_count = len(snapshot.events) + len(snapshot.open_spans)
+        alive_tick = self._alive_tick() or int(self.ring.anchors["tick"][0])
+        observations = self.observer.observe(snapshot, is_alive, alive_tick)
+        snapshot = self._with_observations(snapshot, observations)
         self._anchors.extend(rebooted=self._is_from_other_boot and not is_alive)
         seen_tick, seen_ns = self._last_sign_of_life(snapshot, is_alive)
 
@@ -79,16 +103,14 @@ class RingStream:
         for column in ("start", "payload", "step", "kind", "flags"):
             events[column] = ring_events[column]
         events["index"] = snapshot.first_index + np.arange(len(events))
-        open_spans = events[len(snapshot.events) :]
-        if is_alive:
-            open_spans["kind"] = EventKind.OPEN
-            open_spans["index"] = 0
-            event_count = snapshot.first_index + len(snapshot.events)
-        else:
-            # They become events. The ring no longer changes, so every reading numbers them alike.
-            open_spans["payload"] = seen_tick
-            open_spans["flags"] |= EventFlag.UNFINISHED
-            event_count = snapshot.first_index + len(events)
+        # An ended process's open spans become events. Every reading of its ring numbers them alike.
+        new_count = len(snapshot.events) if is_alive else own_count
+        unfinished = events[len(snapshot.events) : new_count]
+        unfinished["payload"] = seen_tick
+        unfinished["flags"] |= EventFlag.UNFINISHED
+        events["kind"][new_count:] = EventKind.OPEN
+        events["index"][new_count:] = 0
+        event_count = snapshot.first_index + new_count
 
         strings = StringTable()
         self._fill_text(events, ring_events, snapshot, strings)
@@ -106,6 +128,7 @@ class RingStream:
         if shipment.is_last:
             self.ring.remove()
             return
+        self._has_shipped = True
         self.ring.free(shipment.snapshot)
         if shipment.flush_token > self._last_flush_token():
             self._pending_flushes.append(_PendingFlush(sequence, shipment.flush_token))
@@ -142,34 +165,31 @@ class RingStream:
             ticks.append(self.ring.last_tick())
         return self._anchors.latest([tick for tick in ticks if tick])
 
-    def _with_stack_sample(self, snapshot: RingSnapshot, is_alive: bool) -> RingSnapshot:
-        """Adds a quiet trainer's stack sample, if there is one, to the snapshot's open spans.
+    def _with_observations(
+        self, snapshot: RingSnapshot, observations: list[Observation]
+    ) -> RingSnapshot:
+        """Adds these to the snapshot's open spans.
 
-        It goes last, so that the others' indexes are the same with or without it.
+        They go last, so that the others' indexes are the same with or without them.
         """
-        header = self.ring.header
-        if is_alive:
-            self._stack_sampler.sample_if_quiet(self._alive_tick())
-        sample = self._stack_sampler.sample
-        has_finished = not is_alive and header[layout.STATE] == layout.FINISHED
-        if not sample or has_finished:
+        if not observations:
             return snapshot
-        fields = {
-            "start": sample.tick,
-            "step": header[layout.STEP],
-            "tid": self.ring.identity["pid"],
-            "kind": EventKind.SPAN,
-            "flags": EventFlag.RANGE,
-            "name": layout.INLINE_NAME,
-            "category": layout.INLINE_NAME,
-        }
-        span = rows.single_row(RING_EVENT, fields)
-        text = layout.INLINE_END.join([STACK_SAMPLE.encode(), b"ticktrace", sample.args])
+        spans = np.zeros(len(observations), RING_EVENT)
+        spans["start"] = np.array([each.tick for each in observations], np.uint64)
+        spans["step"] = self.ring.header[layout.STEP]
+        spans["tid"] = self.ring.identity["pid"]
+        spans["flags"] = EventFlag.RANGE
+        spans["name"] = layout.INLINE_NAME
+        spans["category"] = layout.INLINE_NAME
+        texts = [
+            layout.INLINE_END.join([name.encode(), OBSERVATION.encode(), msgspec.json.encode(args)])
+            for name, _, args in observations
+        ]
         return replace(
             snapshot,
-            open_spans=rows.concat_rows([snapshot.open_spans, span]),
-            open_texts=[*snapshot.open_texts, text],
-            held_starts=np.r_[snapshot.held_starts, span["start"]],
+            open_spans=rows.concat_rows([snapshot.open_spans, spans]),
+            open_texts=[*snapshot.open_texts, *texts],
+            held_starts=np.r_[snapshot.held_starts, spans["start"]],
         )
 
     def _fill_text(
@@ -226,9 +246,7 @@ class RingStream:
         """Returns the stream's row for the batch, which is its heartbeat."""
         header = self.ring.header
         # A process can record more after its exit handler, so only the lock says that it has ended.
-        state = StreamState.RUNNING
-        if not is_alive:
-            state = _STATES_AFTER_EXIT.get(header[layout.STATE], StreamState.DEAD)
+        state = StreamState.RUNNING if is_alive else self.observer.final_state
         values = {
             "id": self.ring.stream_id,
             "events": event_count,

@@ -83,7 +83,7 @@ INPUT_QUEUE = _declare(
 )
 FINDING = _declare(
     "finding",
-    "training_job attempt kind severity rank host",
+    "training_job attempt kind cause severity rank host",
     "1 while a finding holds for the rank.",
 )
 UNWATCHED = _declare("attempts_unwatched", _JOB, "Running attempts that are past the cap.")

@@ -11,7 +11,11 @@ from ticktrace_schemas import rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
 
-STACK_SAMPLE = "stack sample"  # the name of an open span that the shipper adds to a quiet trainer's
+# The category and the names of the open spans that the shipper adds to a process's own.
+OBSERVATION = "ticktrace"
+STACK_SAMPLE = "stack sample"
+PROCESS_END = "process end"
+CAUGHT_SIGNAL = "caught signal"
 
 
 @dataclass(slots=True)

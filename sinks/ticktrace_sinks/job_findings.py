@@ -81,5 +81,6 @@ def _labels(job: JobModel, finding: RenderedFinding) -> Iterator[tuple[str, ...]
     culprits = [(str(rank), host) for rank, host in finding.culprits]
     if not 0 < len(culprits) <= _MAX_RANKS_NAMED:
         culprits = [("", finding.hosts[0] if finding.process else "")]
+    attempt = job.attempt.name[:MAX_LABEL_CHARACTERS]
     for rank, host in culprits:
-        yield job.attempt.name[:MAX_LABEL_CHARACTERS], finding.kind, finding.severity, rank, host
+        yield attempt, finding.kind, finding.cause, finding.severity, rank, host

@@ -251,7 +251,7 @@ def _ends_ns(rows: pa.Table) -> Array:
 def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:
     """Makes rows of the spans that were open at each stream's last report.
 
-    A stream that ends has its open spans stored as events, so only a running one has any.
+    A stream that ends has its open spans stored as events, and keeps only the shipper's.
     """
     rows = [
         {

@@ -19,6 +19,7 @@ class Finding:
 
     Attributes:
         kind: Such as "straggler" or "hang".
+        cause: Why it arose, such as "exception" or "deadlock"; or "unknown".
         severity: "warning" or "critical".
         summary: What is wrong, in one sentence. It is for people, and its words may change.
         ranks: The ranks at fault, never those that only waited. Empty with no single culprit.
@@ -48,6 +49,7 @@ class Finding:
     advice: str
     since: str | None
     export: str
+    cause: str = "unknown"
 
 
 def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
@@ -71,6 +73,7 @@ def to_public(finding: RenderedFinding, example: dict[str, str], flags: list[str
     since_ns = finding.since_ns or 0
     return Finding(
         kind=finding.kind,
+        cause=finding.cause,
         severity=finding.severity,
         summary=finding.summary,
         ranks=finding.ranks,

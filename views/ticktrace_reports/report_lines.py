@@ -1,12 +1,13 @@
 """The sentences of a report that the terminal, the page and `top` share."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ticktrace._shared import selectors
+from ticktrace._shared import frames, selectors
 from ticktrace_analysis.wording import name_ranks
 from ticktrace_query import Finding, Report
 from ticktrace_reports.text import some_of
@@ -18,7 +19,24 @@ _MAX_RANGES_SPELLED = 4
 _MAX_PIPELINES = 4
 _MAX_HOSTS = 8
 _MAX_FRAMES = 6
-_SHOWN_ELSEWHERE = ("pattern", "state", "stack", "pass", "last_pass", "failed_attempts")
+_MAX_LIBRARY_FRAMES = 2
+_PACKAGES_FOLDER = re.compile(r"\(/.*/(?:site|dist)-packages/")
+_SHOWN_ELSEWHERE = (
+    "pattern",
+    "state",
+    "pass",
+    "last_pass",
+    "failed_attempts",
+    "message",
+    "call_site",
+    "stack",
+    "stacks",
+    "worker_stack",
+    "sides",
+    "cycle",
+    "group_hosts",
+    "untraced_ranks",
+)
 
 
 def steps_read(report: Report) -> str:
@@ -94,17 +112,40 @@ def details(finding: Finding) -> dict[str, str]:
         if name not in _SHOWN_ELSEWHERE
     ]
     which_passes = passes(evidence)
-    stack = evidence.get("stack") or []
-    frames = stack[:_MAX_FRAMES] if isinstance(stack, list) else [stack]
+    message = str(evidence.get("message", ""))
     lines = {
+        "Cause": "" if finding.cause == "unknown" else finding.cause,
         "Hosts": some_of(finding.hosts, _MAX_HOSTS),
         "Since": finding.since or "",
         "Pass": f"{which_passes}. Step numbers begin again in each pass." if which_passes else "",
         "Evidence": " ".join(numbers),
-        "Stack": " < ".join(map(str, frames)),
+        "Message": message if message not in finding.summary else "",
+        **_stack_lines(evidence),
         "Advice": finding.advice,
     }
     return {label: line for label, line in lines.items() if line}
+
+
+def _stack_lines(evidence: dict[str, Any]) -> dict[str, str]:
+    """By label: a worker's stack, and those of the ranks, the odd one first."""
+    lines = {"Worker": _frames(evidence.get("worker_stack"))}
+    groups = evidence.get("stacks")
+    if not groups:
+        return lines | {"Stack": _frames(evidence.get("stack"))}
+    for number, group in enumerate(groups, 1):
+        label = f"Stack {number}" if len(groups) > 1 else "Stack"
+        lines[label] = f"{name_ranks(group['ranks'])}: {_frames(group['stack'])}"
+    return lines
+
+
+def _frames(stack: object) -> str:
+    """A stack on one line. Of the frames inside the user's own, it has only the innermost."""
+    if not isinstance(stack, list):
+        return str(stack or "")
+    texts = list(map(str, stack))
+    users_from = texts.index(frames.call_site(texts)) if texts else 0
+    shown = texts[: min(users_from, _MAX_LIBRARY_FRAMES)] + texts[users_from:]
+    return " < ".join(_PACKAGES_FOLDER.sub("(", text) for text in shown[:_MAX_FRAMES])
 
 
 def passes(evidence: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from ticktrace_analysis.live.live_job import MAX_ATTEMPTS
 from ticktrace_analysis.live.recent import RecentSteps
 from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import RankState
+from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_query._monitor import Monitor
 from ticktrace_reports.report_lines import NOTHING_SEEN, passes
 from ticktrace_reports.text import printable

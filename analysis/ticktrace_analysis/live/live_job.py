@@ -22,6 +22,7 @@ _DROP_REPORTED_SECONDS = 300
 _FORGET_AFTER_SECONDS = 600
 _FORGET_EVERY_SECONDS = 30
 _MAX_UNREAD_BYTES = 32 << 20
+_LASTING_KINDS = ("dead", "hang", "restart")
 
 # Gives the events at some positions of a batch as rows of the store's table.
 ToTable = Callable[[Batch, Array], pa.Table]
@@ -100,7 +101,7 @@ class LiveJob:
                 yield live.diagnose(attempt, now, self._recent_drops(attempt, now), earlier)
             elif attempt.name not in reported_as_restart and _is_lasting_death(attempt, now):
                 job, findings = live.diagnose(attempt, now, {}, earlier)
-                lasting = [finding for finding in findings if finding.kind in ("dead", "restart")]
+                lasting = [finding for finding in findings if finding.kind in _LASTING_KINDS]
                 yield LiveDiagnosis(job, lasting)
 
     def _is_current(self, attempt: Attempt, launch: list[Attempt]) -> bool:

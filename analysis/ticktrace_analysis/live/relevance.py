@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model.parts import Part, classify
+from ticktrace_analysis.model.parts import START_UP, Part, classify
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import Array, EventFlag, EventKind
 
@@ -21,18 +21,19 @@ def relevant_events(batch: Batch, new: Array) -> Array:
     is_finished = (events["kind"] == EventKind.SPAN) & (events["flags"] & EventFlag.UNFINISHED == 0)
     is_streams_first = events["index"] == 0
     spans = np.flatnonzero(is_kept & is_finished & ~is_streams_first)
-    progress_only = spans[_parts(batch, spans) == Part.NONE]
+    progress_only = spans[_shows_only_progress(batch, spans)]
     next_is_on_same_thread = np.diff(events["thread"][progress_only]) == 0
     is_kept[progress_only[:-1][next_is_on_same_thread]] = False
     return np.flatnonzero(is_kept)
 
 
-def _parts(batch: Batch, spans: Array) -> Array:
-    """The `Part` of each of these spans. Each distinct category and name is classified once."""
+def _shows_only_progress(batch: Batch, spans: Array) -> Array:
+    """Whether each span is no part of a step or of start-up. Each kind is looked at once."""
     categories = batch.events["category"][spans].astype(np.int64)
     pairs = pa.array(categories << 32 | batch.events["name"][spans]).dictionary_encode()
-    parts = [
-        classify(batch.strings[pair >> 32], batch.strings[pair & 0xFFFFFFFF])[0]
-        for pair in pairs.dictionary.to_pylist()
-    ]
-    return np.array(parts, np.uint8).take(np.asarray(pairs.indices))
+    answers = []
+    for pair in pairs.dictionary.to_pylist():
+        category = batch.strings[pair >> 32]
+        part, _ = classify(category, batch.strings[pair & 0xFFFFFFFF])
+        answers.append(part == Part.NONE and category != START_UP)
+    return np.array(answers, bool).take(np.asarray(pairs.indices))

@@ -1,7 +1,7 @@
 """What is known of one attempt's past. The store and the live log both feed it, in pieces."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
@@ -15,7 +15,9 @@ from ticktrace_analysis.model.arrays import equals, map_texts, max_by_key, numbe
 from ticktrace_analysis.model.cells import Cells, LastStep
 from ticktrace_analysis.model.evidence import Evidence
 from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.parts import Part, Trait, classify
+from ticktrace_analysis.model.last_spans import LastSpans
+from ticktrace_analysis.model.parting import Partings
+from ticktrace_analysis.model.parts import START_UP, Part, Trait, classify
 from ticktrace_analysis.model.pauses import Pauses
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes
@@ -69,6 +71,8 @@ class History:
         self.evidence = Evidence(max_steps, self.order, self.errors)
         self.trend = StepTimes.join([])  # of the typical rank
         self.pauses = Pauses()
+        self.last_spans = LastSpans()
+        self.partings = Partings()
         self.uses_device = False
         self.has_communication = False
         self.has_waits = False  # Some communication is seen to block.
@@ -78,7 +82,6 @@ class History:
         self.last_step: dict[int, int] = {}  # that it has finished
         self.progress_ns: dict[int, int] = {}  # when its last span ended
         self.first_heard_ns: dict[int, int] = {}  # where its past is not known
-        self._unfinished: dict[int, list[OpenSpan]] = defaultdict(list)
         self._last_settled: dict[int, LastStep] = {}
 
         self._max_steps = max_steps
@@ -142,8 +145,10 @@ class History:
         return self._blocks[0]
 
     def open_spans(self, stream: StreamStatus) -> list[OpenSpan]:
-        """The spans of a stream's last heartbeat, or those that it left unfinished at its end."""
-        return self._unfinished.get(stream.rank, []) if stream.has_ended else stream.open_spans
+        """The spans of a stream's last heartbeat, and those that it left unfinished at its end."""
+        if not stream.has_ended:
+            return stream.open_spans
+        return [*self.last_spans.unfinished(stream), *stream.open_spans]
 
     def finished_below(self, last_steps: Iterable[int]) -> int:
         """A place below which ranks with these last steps have finished, also on their devices."""
@@ -161,15 +166,21 @@ class History:
         is_first_event = is_of_trainer & (numbers(rows["index"]) == 0)
         self.seen_from_start.update(numbers(rows["rank"])[is_first_event].tolist())
 
-        is_span = equals(rows["kind"], "span") & is_of_trainer
+        is_span = equals(rows["kind"], "span")
         is_unfinished = is_span & (numbers(rows["flags"]) & EventFlag.UNFINISHED > 0)
-        is_finished = is_span & ~is_unfinished
-        if is_finished.any():
-            self._add_finished(rows.filter(is_finished))
         if is_unfinished.any():
-            self._add_unfinished(rows.filter(is_unfinished))
+            self.last_spans.add_unfinished(rows.filter(is_unfinished))
+        is_finished = is_span & ~is_unfinished
+        if (is_finished & is_of_trainer).any():
+            self._add_finished(rows.filter(is_finished & is_of_trainer))
+        # A rank becomes a trainer only when it joins the others.
+        if (is_finished & ~is_of_trainer).any():
+            is_start_up = is_finished & ~is_of_trainer & equals(rows["category"], START_UP)
+            if is_start_up.any():
+                self.last_spans.add(rows.filter(is_start_up))
 
     def _add_finished(self, rows: pa.Table) -> None:
+        self.last_spans.add(rows)
         new = spans.read(rows, self.groups)
         part = new["part"]
 
@@ -194,20 +205,6 @@ class History:
         if len(self._undecided):
             counted = concat_rows([self._undecided, counted])
         self._place_spans(counted, is_final=False)
-
-    def _add_unfinished(self, rows: pa.Table) -> None:
-        for row in rows.to_pylist():
-            span = OpenSpan(
-                name=row["name"],
-                category=row["category"],
-                args=row["args"],
-                start_ns=row["start_ns"],
-                step=NO_STEP if row["step"] is None else row["step"],
-                tid=row["tid"],
-                thread="",
-                flags=row["flags"],
-            )
-            self._unfinished[row["rank"]].append(span)
 
     def _place_spans(self, new: Array, is_final: bool) -> None:
         """Replaces the spans' step numbers by places, and lets them wait to be settled."""
@@ -236,6 +233,7 @@ class History:
         self._last_settled |= cells.last_steps()
         adopted, later = cells.adopt(stepless)
         accounting = Accounting(cells, concat_rows([due, adopted]))
+        self.partings.add(cells, due)
         self.groups.note_use(accounting.communication())
 
         ns_by_part = accounting.divide()

@@ -19,8 +19,9 @@ from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.lateness import Lateness, LateRanks
 from ticktrace_analysis.model.layout import Layout
 from ticktrace_analysis.model.pace import PaceChange, find_pace_change
-from ticktrace_analysis.model.rank_state import RankState
 from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.model.stops.rank_state import RankState
+from ticktrace_analysis.model.stops.stoppage import Stoppage
 from ticktrace_analysis.model.unevenness import MIN_UNEVEN_STEPS, Unevenness
 from ticktrace_schemas.rows import Array
 from ticktrace_schemas.status import StreamStatus
@@ -94,20 +95,14 @@ class JobModel:
         return self.silence_seconds is not None
 
     @cached_property
-    def rank_states(self) -> dict[int, RankState]:
-        """By rank, in order. Imported files have none: they end where their profiler stopped."""
-        if self.silence_seconds is None:
-            return {}
-        return {
-            rank: RankState(stream, self.history, self.silence_seconds)
-            for rank, stream in sorted(self.trainers.items())
-            if not stream.imported
-        }
+    def stoppage(self) -> Stoppage:
+        """Which ranks have failed or stand still, and who waits for whom."""
+        return Stoppage(self.attempt, self.history, self.silence_seconds, self.hang_limit_ns)
 
-    @cached_property
-    def dead_ranks(self) -> list[RankState]:
-        """The ranks that were killed, or that ended with an exception."""
-        return [state for state in self.rank_states.values() if state.stream.has_died]
+    @property
+    def rank_states(self) -> dict[int, RankState]:
+        """By rank, in order. A profile has none, and nor have steps that are not the newest."""
+        return self.stoppage.states
 
     @cached_property
     def hang_limit_ns(self) -> float:

@@ -7,6 +7,8 @@ from typing import Any, Final
 PHASES = ("data", "forward", "backward", "optimizer")
 HCCL_PREFIX = "hcom_"
 WAIT_PREFIX = "wait "  # before the name of the collective that is waited for
+START_UP = "start-up"  # the category of the spans before a first step
+JOINING = "init_process_group"  # the stage of start-up in which all ranks meet
 ASYNC_ARGUMENT = r'"async":\s*true'  # a pattern
 
 

@@ -68,10 +68,10 @@ class SlowInput:
 
 
 def add_cause(job: JobModel, candidate: Candidate) -> None:
-    """Sets the candidate's `cause`, if the evidence has one."""
+    """Sets the candidate's `explanation`, if the evidence has one."""
     if candidate.ranks_waiting_for_data:
         steps = candidate.episode.steps if isinstance(candidate, LostTime) else None
-        candidate.cause = _slow_input(job, candidate.ranks_waiting_for_data, steps)
+        candidate.explanation = _slow_input(job, candidate.ranks_waiting_for_data, steps)
 
 
 def _slow_input(job: JobModel, ranks: list[int], steps: Array | None) -> SlowInput:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ticktrace_analysis.candidates import Candidate, LostTime
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Onset, RenderedFinding
 from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_order import StepOrder
-from ticktrace_analysis.rules.past_hang import PastHang
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.validation import as_type, from_numpy
 from ticktrace_analysis.wording import NO_CULPRIT, ms
@@ -20,12 +20,14 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
     onset = _earlier_onset(job, candidate)
     if onset and isinstance(candidate, LostTime):
         candidate.onset_number = onset.step
-    advice = candidate.cause.advice() if candidate.cause else candidate.advice(job)
+    explanation = candidate.explanation
+    advice = explanation.advice() if explanation else candidate.advice(job)
     finding = RenderedFinding(
         kind=candidate.kind,
         severity=candidate.severity,
         summary=_summary(job, candidate),
         advice=as_type("advice", advice, str),
+        cause=candidate.cause.value,
         ranks=candidate.ranks,
         hosts=candidate.hosts or job.hosts_of(candidate.ranks),
         culprits=job.with_hosts(candidate.ranks),
@@ -37,7 +39,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         holds=candidate.holds,
         tier=candidate.tier,
         share=candidate.cost.share_of_step if candidate.cost else 0.0,
-        has_ended_job=isinstance(candidate, PastHang) and candidate.has_ended_job,
+        has_ended_job=candidate.has_ended_job,
         witnesses=candidate.witnesses,
         example=candidate.example,
     )
@@ -72,8 +74,8 @@ def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
             "step_ms": ms(candidate.cost.step_ns),
         }
     evidence |= candidate.evidence(job)
-    if candidate.cause:
-        evidence |= candidate.cause.evidence()
+    if candidate.explanation:
+        evidence |= candidate.explanation.evidence()
     # JSON has no place for NumPy's numbers. It has none for NaN either, which becomes text.
     return dict(json.loads(json.dumps(evidence, default=from_numpy), parse_constant=str))
 
@@ -95,6 +97,7 @@ def _without_blame(finding: RenderedFinding, candidate: Candidate) -> RenderedFi
         finding,
         summary=f"{NO_CULPRIT}: {candidate.summary_without_blame}",
         advice="No rank is named, as the trainers cannot be told from those of another training.",
+        cause=Cause.UNKNOWN.value,
         ranks=[],
         hosts=[],
         culprits=[],

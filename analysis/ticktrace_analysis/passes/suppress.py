@@ -11,14 +11,18 @@ from ticktrace_analysis.candidates import Candidate, LostTime
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.rules._stopped import Stop
 from ticktrace_analysis.rules.busy_pipeline import BusyPipeline
 from ticktrace_analysis.rules.cpu_saturation import BusyHosts, SaturatedSlowdown
 from ticktrace_analysis.rules.data_workers import SlowDataWorkers
-from ticktrace_analysis.rules.dead import Death, EarlyExit
-from ticktrace_analysis.rules.hang import Hang, HangOfAll
-from ticktrace_analysis.rules.hang_before_death import HangBeforeDeath
+from ticktrace_analysis.rules.dead import Death
+from ticktrace_analysis.rules.deadlock import Deadlock
+from ticktrace_analysis.rules.early_exit import EarlyExit
+from ticktrace_analysis.rules.hang import Hang
 from ticktrace_analysis.rules.input_starvation import DataWait, EmptyQueue
 from ticktrace_analysis.rules.late_heartbeats import LateHeartbeats
+from ticktrace_analysis.rules.lost_host import LostHost
+from ticktrace_analysis.rules.mismatch import Mismatch
 from ticktrace_analysis.rules.past_hang import PastHang
 from ticktrace_analysis.rules.pause_overhead import PauseOverhead
 from ticktrace_analysis.rules.restart import Restart
@@ -40,7 +44,7 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
     """The candidates that no other explains. One that is explained in part loses those ranks."""
     for step in (
         _first_cause_explains_the_stop,
-        _a_stuck_rank_explains_idle_workers,
+        _a_stop_explains_its_last_steps,
         _a_stop_explains_silence,
         _a_slow_loader_explains_its_ranks_wait,
         _empty_queues_explain_uneven_steps,
@@ -65,18 +69,40 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
 
 def _first_cause_explains_the_stop(candidates: list[Candidate]) -> list[Candidate]:
     """A hang ends in deaths by timeout, and a death leaves the other ranks hanging."""
-    hangs = _of_type(candidates, (Hang, HangOfAll, HangOnWorker))
-    deaths = _of_type(candidates, (Death, EarlyExit))
-    if _of_type(candidates, HangBeforeDeath):
-        return _without(candidates, [*hangs, *deaths])
-    return _without(candidates, hangs) if deaths else candidates
+    stops = _of_type(candidates, Stop)
+    first = min(stops, key=_distance_from_first_cause, default=None)
+    return _without(candidates, [stop for stop in stops if stop is not first])
 
 
-def _a_stuck_rank_explains_idle_workers(candidates: list[Candidate]) -> list[Candidate]:
-    if not _of_type(candidates, Hang):
+def _distance_from_first_cause(stop: Stop) -> int:
+    """The lowest explains all others. Those further down are what each of them leaves behind."""
+    is_death = isinstance(stop, Death)
+    in_order = (
+        # A clean-up after an exception may enter any collective, but Gloo aborts on a mismatch.
+        isinstance(stop, Death) and stop.is_own_fault and not stop.culprit.ending.has_crashed,
+        isinstance(stop, Mismatch),
+        isinstance(stop, Death) and (stop.is_own_fault or (stop.is_first and stop.is_explained)),
+        isinstance(stop, HangOnWorker) and stop.worker is not None,
+        isinstance(stop, Hang),
+        isinstance(stop, LostHost),
+        isinstance(stop, EarlyExit),
+        isinstance(stop, Death) and stop.is_first,
+        isinstance(stop, Deadlock),
+        not is_death,
+        is_death,
+    )
+    return in_order.index(True)
+
+
+def _a_stop_explains_its_last_steps(candidates: list[Candidate]) -> list[Candidate]:
+    """A timeout or a signal's handler ends the step that hung, which then looks like a long one."""
+    stops = _of_type(candidates, Stop)
+    if not stops or not stops[0].steps:
         return candidates
-    hangs = _of_type(candidates, HangOnWorker)
-    return _without(candidates, [hang for hang in hangs if not hang.worker])
+    since_step = stops[0].steps[0]
+    long_steps = _of_type(candidates, (PastHang, LostTime))
+    explained = [each for each in long_steps if each.steps and each.steps[0] >= since_step]
+    return _without(candidates, explained)
 
 
 def _a_stop_explains_silence(candidates: list[Candidate]) -> list[Candidate]:

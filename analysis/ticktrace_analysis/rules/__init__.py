@@ -18,8 +18,12 @@ Rule = Callable[[JobModel], Iterable[Candidate]]
 # A new rule can go anywhere. The order only breaks ties between findings that are equally bad.
 RULES = (
     "dead",
-    "hang_before_death",
+    "lost_host",
+    "early_exit",
+    "mismatch",
+    "deadlock",
     "hang",
+    "hang_of_all",
     "worker_hang",
     "past_hang",
     "non_finite",

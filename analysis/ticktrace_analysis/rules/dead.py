@@ -1,150 +1,210 @@
-"""Ranks that were killed or have crashed. The first to go takes the others with it."""
+"""Ranks that have failed or were killed. The first to go takes the others with it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import RankState
-from ticktrace_analysis.rules._stopped import Stop
-from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, subject_and_verb, where
+from ticktrace_analysis.model.stops import loaders
+from ticktrace_analysis.model.stops.loaders import LoaderWorker
+from ticktrace_analysis.model.stops.rank_state import RankState
+from ticktrace_analysis.rules import _endings
+from ticktrace_analysis.rules._stopped import Demise
+from ticktrace_analysis.wording import NO_CULPRIT, at_call_site, subject_and_verb, where
 
 # The shipper looks at its rings in rounds that are further apart than this.
 _SAME_MOMENT_NS = 20_000_000
+# A scheduler takes this long to reach all hosts, and a large process to die.
+_SAME_ACTION_NS = 5 * 10**9
+
+_ADVICE = {
+    Cause.EXCEPTION: "Its standard error has the whole traceback.",
+    Cause.EXITED: "Look for why it exits there. Its standard error may say.",
+    Cause.OUT_OF_MEMORY: "Give it more memory, or let it take less: a smaller batch, fewer loader"
+    " workers, or recomputed activations.",
+    Cause.DEVICE_ERRORS: "Its device has failed. Look for an Xid in `dmesg`, and drain the host.",
+    Cause.LOADER_DIED: "Run the loader with `num_workers=0` to see its fault in the trainer, and"
+    " check the memory and the shared memory that its workers take.",
+    Cause.PREEMPTED: "It was preempted, cancelled or out of time. The scheduler's log says which.",
+    Cause.NETWORK: "No rank was seen to be at fault. Check the network between the group's hosts.",
+    Cause.COLLECTIVE_MISMATCH: "It left out a collective that its peers made. Under DDP, every"
+    " rank has to use every parameter, unless `find_unused_parameters` is set.",
+    Cause.UNKNOWN: "Its standard error, and the logs of its host and its scheduler, may say why.",
+}
+_AFTER_CRASH = "Native code has failed. Its standard error or a core dump says which."
+_AFTER_SIGNAL = "Something outside it has sent the signal: a scheduler, a watchdog or a person."
 
 
 @dataclass(kw_only=True, eq=False)
-class Death(Stop):
-    """The first ranks that were killed, or that ended with an exception."""
+class Death(Demise):
+    """The first ranks to go."""
 
-    kind = "dead"
-    summary_without_blame = "a trainer was killed or has crashed"
-
-    ranks_gone: int
-    is_whole_job: bool  # All ranks went at the same moment.
+    gone: list[int]  # They are `ranks` too, unless nothing tells them from the rest.
+    is_own_fault: bool  # It is known to have raised, crashed, exited or run out of memory.
+    is_first: bool  # No rank had been stuck for long before.
+    worker: LoaderWorker | None = None  # that has died
 
     @property
-    def was_killed(self) -> bool:
-        return self.culprit.stream.state == "dead"
+    def is_explained(self) -> bool:
+        """Whether it was seen to be killed, and is not just the first of which little is known."""
+        return self.culprit.stream.state == "dead" or self.culprit.termination is not None
 
     def summary(self, job: JobModel) -> str:
-        place = where(self.culprit)
-        if self.was_killed:
-            summary = f"{subject_and_verb(self.ranks, 'was killed', 'were killed')} {place}"
-        elif self.culprit.innermost_span or self.culprit.step < 0:
-            summary = f"{name_ranks(self.ranks)} crashed {place}"
-        else:  # An exception closes every span on its way out.
-            summary = f"{name_ranks(self.ranks)} crashed in or {place}"
-        if self.is_whole_job:
-            return f"{NO_CULPRIT}: {summary}, all at once"
-        followers = self.ranks_gone - len(self.ranks)
-        return f"{summary}, and {followers} more followed" if followers else summary
+        culprit = self.culprit
+        place = where(culprit)
+        if not culprit.innermost_span and culprit.step >= 0 and culprit.stream.state == "failed":
+            place = f"in or {place}"  # An exception closes every span on its way out.
+        if self.cause == Cause.LOADER_DIED:
+            summary = (
+                f"{subject_and_verb(self.gone, 'failed', 'failed')} {place}{self._worker_death()}"
+            )
+        else:
+            summary = f"{subject_and_verb(self.gone, *_endings.verbs(culprit))} {place}"
+            summary += at_call_site(culprit) + _endings.quoted_message(culprit)
+        if not self.ranks:
+            return f"{NO_CULPRIT}: {summary}"
+        followers = len(job.stoppage.failed) - len(self.gone)
+        if followers > 0:
+            summary += f", and {followers} more followed"
+        return summary + self.parting(job) if self.cause == Cause.COLLECTIVE_MISMATCH else summary
 
     def advice(self, job: JobModel) -> str:
-        if not self.was_killed:
-            return "Its standard error has the traceback."
-        if self.is_whole_job:
-            return "The job was cancelled, or lost its host."
-        return (
-            "Look for the out-of-memory killer (`dmesg`, or OOMKilled on the pod), an eviction,"
-            " or a crash in native code."
-        )
+        if self.cause == Cause.SIGNAL:
+            return _AFTER_CRASH if self.culprit.ending.has_crashed else _AFTER_SIGNAL
+        return _ADVICE[self.cause]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
-        span = self.culprit.innermost_span
-        return {
-            "state": self.culprit.stream.state,
-            "open_span": span.name if span else None,
-            "pid": self.culprit.stream.pid,
-            "ranks_gone": self.ranks_gone,
-        }
+        evidence = super().evidence(job)
+        if self.cause == Cause.COLLECTIVE_MISMATCH:
+            evidence |= self.parted_in_step(job)
+        if self.worker:
+            evidence |= {"worker_pid": self.worker.pid, "worker_span": "fetch"}
+            kills = self.worker.ending.oom_kills
+            evidence |= {f"{place}_oom_kills": count for place, count in kills.items()}
+        return evidence
+
+    def _worker_death(self) -> str:
+        exception = self.culprit.ending.exception
+        details = exception.details if exception else {}
+        how = "died"
+        if self.worker and self.worker.ending.oom_kills:
+            how = "was killed by the kernel, out of memory,"
+        elif details.get("worker_signal") == "Killed":
+            how = "was killed by SIGKILL"
+        elif "worker_signal" in details:
+            how = f"died of a signal ({details['worker_signal']})"
+        pid = f" (pid {details['worker_pid']})" if "worker_pid" in details else ""
+        return f", because its loader's worker{pid} {how}{' in `fetch`' if self.worker else ''}"
 
 
-@dataclass(kw_only=True, eq=False)
-class EarlyExit(Stop):
-    """Ranks that exited while the others went on, and then died waiting for them."""
-
-    kind = "dead"
-    summary_without_blame = Death.summary_without_blame
-
-    ranks_gone: int
-
-    def summary(self, job: JobModel) -> str:
-        has_stepped = self.culprit.step >= 0
-        place = f"in or {where(self.culprit)}" if has_stepped else "before the first step"
-        return (
-            f"{name_ranks(self.ranks)} exited {place} while the job went on, and"
-            f" {self.ranks_gone} more followed"
-        )
-
-    def advice(self, job: JobModel) -> str:
-        return "Look for a `sys.exit` that only it reaches, and give every rank as many batches."
-
-    def evidence(self, job: JobModel) -> dict[str, Any]:
-        return {"state": "finished", "pid": self.culprit.stream.pid, "ranks_gone": self.ranks_gone}
-
-
-def detect(job: JobModel) -> Iterator[Stop]:
-    """Yields the ranks that went first, if any rank has died."""
-    gone = job.dead_ranks
-    if not gone:
+def detect(job: JobModel) -> Iterator[Death]:
+    """Yields the ranks that went first, if any rank has failed."""
+    failed = job.stoppage.failed
+    if not failed:
         return
-    earliest_ns = min(state.stream.seen_ns for state in gone)
-    until_ns = earliest_ns + _SAME_MOMENT_NS
-    first = [state for state in gone if state.stream.seen_ns <= until_ns]
-    # A peer of a dead rank is waiting for it, or has had an exception from its collective.
-    first = [state for state in first if state.stream.state == "dead"] or first
+    not_waiting = [state for state in failed if not state.has_waited] or failed
+    own_faults = list(filter(_is_own_fault, not_waiting))
+    if own_faults:  # The launcher ends the rest, and may be quicker than a rank is to fail.
+        not_waiting = [state for state in not_waiting if not _is_ended_by_launcher(state)]
+    earliest_ns = min(map(_end_ns, not_waiting))
+    first = [state for state in not_waiting if _end_ns(state) <= earliest_ns + _SAME_MOMENT_NS]
+    # Where nothing else is known, a peer of a dead rank has had an exception from its collective.
+    first = list(filter(_is_own_fault, first)) or _killed(first) or first
     first = [state for state in first if not state.collectives] or first
+    culprit = min(first, key=_end_ns)
+    gone = _with_its_like(job, culprit, first)
 
-    leavers = _left_before(job, first[0], until_ns)
-    if leavers:
-        yield _early_exit(leavers, gone)
-        return
-    ranks = [state.rank for state in first]
+    is_whole_job = len(gone) == len(job.rank_states) > 1
+    is_blameless = is_whole_job or culprit.has_waited
+    ranks = [state.rank for state in gone]
     survivors = sorted(job.rank_states.keys() - set(ranks))
-    yield Death(
-        culprit=first[0],
-        ranks=ranks,
-        since_ns=earliest_ns,
-        phase=first[0].phase,
-        witnesses=survivors[:1],
-        ranks_gone=len(gone),
-        is_whole_job=len(ranks) > 1 and not survivors,
+    death = Death(
+        culprit=gone[0],
+        ranks=[] if is_blameless else ranks,
+        gone=ranks,
+        witnesses=survivors[:1] or ranks[:1],
+        cause=_cause(job, gone),
+        is_own_fault=_is_own_fault(culprit),
+        is_first=_is_first(job, culprit),
     )
+    if death.cause == Cause.LOADER_DIED:
+        death.worker = _dead_worker(job, death.culprit)
+    if death.cause == Cause.PREEMPTED and job.attempt.state == "finished":
+        death.severity = "warning"  # Every rank has handled the signal, and has ended well.
+    yield death
 
 
-def _early_exit(leavers: list[RankState], gone: list[RankState]) -> EarlyExit:
-    earliest_step = min(state.step for state in leavers)
-    first = [state for state in leavers if state.step == earliest_step]
-    return EarlyExit(
-        culprit=first[0],
-        ranks=[state.rank for state in first],
-        since_ns=first[0].stream.seen_ns,
-        witnesses=[gone[0].rank],
-        ranks_gone=len(gone),
+def _end_ns(state: RankState) -> int:
+    return state.termination.at_ns if state.termination else state.end_ns
+
+
+def _is_own_fault(state: RankState) -> bool:
+    ending = state.ending
+    has_evidence = ending.exception or ending.has_crashed or ending.oom_kills or ending.exit_code
+    return bool(has_evidence) and not state.termination and not state.has_waited
+
+
+def _is_ended_by_launcher(state: RankState) -> bool:
+    return state.termination is not None and state.termination.from_parent
+
+
+def _killed(states: list[RankState]) -> list[RankState]:
+    return [state for state in states if state.stream.state == "dead" or state.termination]
+
+
+def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) -> list[RankState]:
+    """The ranks that one fault or one action has ended together with the culprit."""
+    if not (culprit.ending.at_ns or culprit.termination):
+        return first
+
+    def manner(state: RankState) -> tuple[object, ...]:
+        if state.termination:
+            return state.termination.signal, state.termination.from_parent
+        return _endings.verbs(state), state.call_site if state.ending.exception else ""
+
+    until_ns = _end_ns(culprit) + _SAME_ACTION_NS
+    alike = [state for state in job.stoppage.failed if manner(state) == manner(culprit)]
+    alike = [state for state in alike if _end_ns(state) <= until_ns]
+    if culprit.termination or len(alike) == len(job.rank_states):
+        return alike
+    # One that was killed after a peer had noticed may be the launcher's or the scheduler's work.
+    others = [state for state in job.stoppage.failed if state not in alike]
+    noticed_ns = min(map(_end_ns, others), default=until_ns)
+    is_together = (
+        state in first or _is_own_fault(state) or _end_ns(state) <= noticed_ns for state in alike
     )
+    return [state for state, together in zip(alike, is_together, strict=True) if together]
 
 
-def _left_before(job: JobModel, victim: RankState, until_ns: int) -> list[RankState]:
-    """The ranks that had exited by then, while the victim went on to wait for them.
-
-    `sys.exit` looks like the script's end, whatever its code.
-    """
-    return [
-        state
-        for state in job.rank_states.values()
-        if state.stream.state == "finished" and state.stream.seen_ns <= until_ns
-        if _is_behind(job, state, victim)
-    ]
-
-
-def _is_behind(job: JobModel, leaver: RankState, victim: RankState) -> bool:
-    """Whether the victim has come to a collective that the leaver never entered."""
-    leads = [
-        group.finished[victim.rank] - group.finished[leaver.rank]
-        for group in job.history.groups.all
-        if victim.rank in group.finished and leaver.rank in group.finished
-    ]
-    if not leads or min(leads) < 0:  # It may have left because its own collective failed.
+def _is_first(job: JobModel, culprit: RankState) -> bool:
+    """Whether it went before any rank had timed out, or had stood still for long."""
+    end_ns = _end_ns(culprit)
+    timeout_ns = job.stoppage.first_timeout_ns
+    if culprit.has_waited or (timeout_ns is not None and timeout_ns < end_ns):
         return False
-    return max(leads) > 0 or bool(victim.collectives)
+    return all(end_ns - state.progress_ns <= job.hang_limit_ns for state in job.stoppage.idle)
+
+
+def _cause(job: JobModel, gone: list[RankState]) -> Cause:
+    culprit = gone[0]
+    ranks = {state.rank for state in gone}
+    if culprit.termination and culprit.termination.signal == "SIGTERM":
+        hosts = job.hosts_of(ranks)
+        is_whole_hosts = ranks >= job.rank_states.keys() & set(job.ranks_on(hosts))
+        return Cause.PREEMPTED if is_whole_hosts else Cause.SIGNAL
+    cause = _endings.cause(culprit)
+    if cause == Cause.EXCEPTION:
+        # It has gone on to a later step than that of the collective which it never entered.
+        lacking = (wait for wait in job.stoppage.waits.all if wait.absent & ranks)
+        steps = [job.rank_states[rank].step for wait in lacking for rank in wait.waiting]
+        if steps and max(steps) < culprit.step:
+            return Cause.COLLECTIVE_MISMATCH
+    return cause
+
+
+def _dead_worker(job: JobModel, trainer: RankState) -> LoaderWorker | None:
+    exception = trainer.ending.exception
+    pid = exception.details.get("worker_pid") if exception else None
+    workers = loaders.fetching(trainer.stream, job.attempt.streams, job.history)
+    return next((worker for worker in workers if str(worker.pid) == pid), None)

@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.rank_state import SILENT_SECONDS, RankState
+from ticktrace_analysis.model.stops.rank_state import SILENT_SECONDS, RankState
 from ticktrace_analysis.wording import subject_and_verb
 
 

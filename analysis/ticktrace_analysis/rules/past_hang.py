@@ -22,7 +22,6 @@ class PastHang(Candidate):
 
     step_number: int
     idle_ns: float
-    has_ended_job: bool  # It is the last step of a job that is over.
     holds: bool = False
 
     def summary(self, job: JobModel) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Failure, Tier
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.restarts import MAX_FAILURES
@@ -54,6 +55,7 @@ def detect(job: JobModel) -> Iterator[Restart]:
     yield Restart(
         failures=failures,
         culprits=culprits,
+        cause=Cause(latest.cause),
         ranks=sorted({rank for rank, _ in culprits}),
         hosts=sorted({host for _, host in culprits if host}),
         steps=latest.steps,

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ticktrace._shared import frames
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model.evidence.roles import RoleProcess
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.stops import observations
+from ticktrace_analysis.model.stops.observations import StackSample
 from ticktrace_analysis.rules._stopped import Standstill
 from ticktrace_analysis.wording import NO_CULPRIT, seconds, subject_and_verb
 
@@ -14,31 +18,37 @@ from ticktrace_analysis.wording import NO_CULPRIT, seconds, subject_and_verb
 class HangOnWorker(Standstill):
     """Ranks that stand in a wait for a worker. None of them is at fault."""
 
-    waiting: list[int]
+    trainers: list[int]  # that wait
     worker: RoleProcess | None  # that is stuck in a task
+
+    @property
+    def _stack(self) -> list[str]:
+        spans = self.worker.stream.open_spans if self.worker else []
+        return observations.find(StackSample, spans).stack
 
     def summary(self, job: JobModel) -> str:
         if self.worker:
+            site = f", at {frames.call_site(self._stack)}" if self._stack else ""
             return (
-                f"{self.worker} has been stuck in a task for {seconds(self.worker.idle_ns)};"
-                f" {subject_and_verb(self.waiting, 'waits', 'wait')} for it"
+                f"{self.worker} has been stuck in a task for {seconds(self.worker.idle_ns)}{site};"
+                f" {subject_and_verb(self.trainers, 'waits', 'wait')} for it"
             )
         return (
-            f"{NO_CULPRIT}: {subject_and_verb(self.waiting, 'has', 'have')} waited for a worker"
+            f"{NO_CULPRIT}: {subject_and_verb(self.trainers, 'has', 'have')} waited for a worker"
             f" for {seconds(self.timed.idle_ns)}, and no traced worker is in a task"
         )
 
     def advice(self, job: JobModel) -> str:
         if self.worker:
-            pid = self.worker.stream.pid
-            return f"For its Python stack, run `py-spy dump --pid {pid}` on its host."
+            return "Look at what that task does there that the others do not."
         return "Check that the workers are alive, and that each has been given its task."
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
-        evidence = super().evidence(job) | {"state": "stuck"}
+        evidence = super().evidence(job)
         if self.worker:
             worker = self.worker
             evidence |= {"role": worker.role, "index": worker.index, "pid": worker.stream.pid}
+            evidence |= {"call_site": frames.call_site(self._stack), "worker_stack": self._stack}
         return evidence
 
 
@@ -67,6 +77,7 @@ def detect(job: JobModel) -> Iterator[HangOnWorker]:
         hosts=[worker.stream.host] if worker else [],
         process=str(worker or ""),
         witnesses=sorted({first.rank, worker.stream.rank}) if worker else waiting[:1],
-        waiting=waiting,
+        trainers=waiting,
+        cause=Cause.STUCK_IN_CODE if worker else Cause.UNKNOWN,
         worker=worker,
     )

@@ -27,6 +27,15 @@ STATE = 13
 NAMES_SIZE = 14  # bytes used in the names table
 FLUSH_REQUESTED = 15  # the token of the latest `flush()`
 DETAIL = 21  # a bit for each of HOST_SAMPLES that a capture wants more often
+# While this is above HEAD, the ring has only start-up, and `init` may yet rename the process.
+PROVISIONAL = 24  # RETRACTED once it has
+PULSE = 25  # rises twice a second while the watcher thread runs
+SEES_SIGNALS = 26  # 1 if any end but SIGKILL's would be noted
+FATAL_SIGNAL = 27  # its number, plus FROM_PARENT if the parent process has sent it
+EXIT_CODE = 28  # plus EXITED
+END_TICK = 29  # of either, if C has noted it
+CAUGHT_SIGNAL = 30  # the last SIGTERM that the program has handled, written as FATAL_SIGNAL is
+CAUGHT_TICK = 31
 
 # The shipper writes these.
 TAIL = 16  # events whose space may be used again
@@ -66,6 +75,9 @@ UINT32_MASK = 0xFFFFFFFF  # Text offsets and thread ids are stored in 32 bits.
 INLINE_NAME = 0xFFFFFFFF  # in the place of a name's offset: the name is in the event's text
 INLINE_END = b"\xff"  # ends such a name
 NO_STEP = -1
+RETRACTED = -1
+EXITED = 256
+FROM_PARENT = 256
 
 CLOCK_MONOTONIC = 0
 CLOCK_TSC = 1

@@ -58,12 +58,15 @@ class Group:
             return None
         return next(self.counter(stream))
 
-    def numbered_span(self, name: str, seq: int, size_bytes: int, is_async: bool) -> Span:
+    def numbered_span(
+        self, name: str, seq: int, size_bytes: int, is_async: bool, more_args: bytes = b""
+    ) -> Span:
         """Return the span of a collective, which is not entered yet.
 
         One that `is_async` runs beside the job, and blocks it only during its `wait_span`.
+        `more_args` are members of a JSON object, each after a comma.
         """
-        args = b'%s%d,"bytes":%d%s' % (self.args_head, seq, size_bytes, self.args_tail)
+        args = b'%s%d,"bytes":%d%s%s' % (self.args_head, seq, size_bytes, more_args, self.args_tail)
         if is_async:
             args = b"{" + _ASYNC_MEMBER + args[1:]
         return backend.make_span(name, "collective", args)

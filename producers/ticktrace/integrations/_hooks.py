@@ -30,6 +30,9 @@ HOOK_NAMES = (
     "graphs",
     "profiler",
     "mstx",
+    "startup",
+    "stacks",
+    "exit",
 )
 RAISED = backend.RAISED
 undo_if_interrupted = backend.undo_if_interrupted

@@ -391,7 +391,7 @@ class TrainingLoop:
             step.trains = True
             self._has_trained = True
             self.is_trainer = True
-            stream.ring.header[layout.ROLE] = layout.TRAINER
+            stream.become_trainer()
         if self._held.phases:
             self._held.record_in_step(step.number)
 

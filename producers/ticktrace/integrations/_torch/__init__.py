@@ -14,12 +14,14 @@ from ticktrace.integrations._torch import (
     cuda,
     cuda_graphs,
     ddp,
+    flight_recorder,
     functional,
     loaders,
     loss,
     nccl,
     phases,
     process_groups,
+    start_up,
 )
 
 
@@ -52,6 +54,13 @@ def install() -> None:
             "torch.distributed._functional_collectives", functional.hook_operators
         )
         hook("ddp").attach("torch.nn.parallel.distributed", ddp.hook_reducers)
+        hook("cuda").attach("torch.distributed.distributed_c10d", flight_recorder.hook_status)
+        hook("startup").attach("torch.nn.parallel.distributed", start_up.hook_wrapping)
+    hook("startup").attach("torch.distributed.distributed_c10d", start_up.hook_joining)
+    hook("startup").attach("torch", start_up.hook_building)
+    hook("startup").attach("torch", start_up.hook_load)
+    hook("startup").attach("torch.distributed.checkpoint", start_up.hook_sharded_load)
+    hook("startup").attach("safetensors.torch", start_up.hook_safetensors_load)
     checkpoint_hook = hook("checkpoint")
     checkpoint_hook.attach("torch", _hook_save)
     checkpoint_hook.attach("torch.distributed.checkpoint", _hook_sharded_save)

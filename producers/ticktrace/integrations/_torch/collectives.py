@@ -57,6 +57,7 @@ def hook_methods(hook: Hook, c10d: Any) -> None:
         torch._C._current_graph_task_id,
         torch.autograd.Variable._execution_engine.queue_callback,
         hook.guard(operations.end_with_future),
+        operations.dtype_argument,
     )
     process.expire_collectives = operations.expire
     calls = _Calls(GradientReductions(hook, torch))

@@ -18,6 +18,8 @@ from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._torch import cuda
 from ticktrace.integrations._torch.cuda import DeviceInterval, DeviceTimer
 
+last_enqueued: dict[str, int] = {}  # by group
+
 
 class _DeviceOperation:
     """An operation, as `operations.Operation` describes it, that the device's clock times."""
@@ -54,15 +56,16 @@ class _DeviceOperation:
 
 
 def launch(
-    device: Any, name: str, group: Group, seq: int, size_bytes: int, is_async: bool
+    device: Any, name: str, group: Group, seq: int, size_bytes: int, dtype: bytes, is_async: bool
 ) -> _DeviceOperation | None:
     """Begin to time a collective on its device, or return None if that cannot be done."""
+    last_enqueued[group.name] = seq
     timer = cuda.timer_for(device)
     if timer is None:
         return None
     is_async = is_async or not timer.is_on_compute_stream()
     span(f"enqueued {group.name}", "device")._instant(layout.COUNTER, 0, seq)
-    collective_span = group.numbered_span(name, seq, size_bytes, is_async)
+    collective_span = group.numbered_span(name, seq, size_bytes, is_async, dtype)
     undo_if_interrupted(collective_span._cancel)
     interval = DeviceInterval(timer, collective_span, group.name, seq)
     return _DeviceOperation(timer, name, interval, is_async)

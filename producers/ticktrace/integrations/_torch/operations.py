@@ -10,7 +10,7 @@ from __future__ import annotations
 import atexit
 import time
 import weakref
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from ticktrace._shared.interrupts import raise_if_from_handler
@@ -107,13 +107,14 @@ def launch(
         return None
     size_bytes, tensor = _measure(tensors)
     is_nccl = has_nccl and (tensor is None or tensor.is_cuda)
+    dtype = b"" if tensor is None else dtype_argument(tensor.dtype, tensor.is_sparse)
     if is_nccl and tensor is not None:
-        on_device = nccl.launch(tensor.device, name, group, seq, size_bytes, is_async)
+        on_device = nccl.launch(tensor.device, name, group, seq, size_bytes, dtype, is_async)
         if on_device:
             return on_device
     # Gloo's send has no future. NCCL's is done at the launch, and to use it holds back memory.
     has_future = is_async and not is_nccl and name not in ("send", "recv")
-    collective_span = group.numbered_span(name, seq, size_bytes, is_async)
+    collective_span = group.numbered_span(name, seq, size_bytes, is_async, dtype)
     undo_if_interrupted(collective_span._cancel)
     if is_async:
         collective_span._range()
@@ -218,6 +219,13 @@ def _let_callbacks_finish() -> None:
         time.sleep(_EXIT_POLL_SECONDS)
         if was_idle:
             return
+
+
+@cache
+def dtype_argument(dtype: object, is_sparse: bool) -> bytes:
+    """Return a collective's argument `dtype`, as a member of a JSON object after its comma."""
+    name = str(dtype).removeprefix("torch.")
+    return f',"dtype":"{"sparse " if is_sparse else ""}{name}"'.encode()
 
 
 def _measure(items: Any) -> tuple[int, Any]:

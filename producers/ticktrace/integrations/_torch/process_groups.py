@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import weakref
+import zlib
 from functools import partial
 from typing import Any, NamedTuple
 
-from ticktrace._shared import process_identity
+from ticktrace._shared import process_identity, selectors
 from ticktrace._stream import init, process
 from ticktrace._writer import backend
 from ticktrace.integrations._groups import Group
 from ticktrace.integrations._hooks import RAISED, AfterCall, Hook, undo_if_interrupted
+
+_MAX_MEMBERS_CHARACTERS = 48
 
 
 class KnownGroup(NamedTuple):
@@ -69,6 +72,12 @@ def describe_by_name(name_or_group: Any) -> KnownGroup | None:
     return describe(name_or_group)
 
 
+def with_nccl() -> list[tuple[Any, str]]:
+    """Return each NCCL group that has been used, with the name that it is recorded under."""
+    groups = ((group, _known.get(id(group))) for group in list(_c10d._world.pg_group_ranks))
+    return [(group, known.group.name) for group, known in groups if known and known.has_nccl]
+
+
 def _read(process_group: Any) -> KnownGroup | None:
     if process_group not in _c10d._world.pg_group_ranks:
         return None
@@ -114,9 +123,22 @@ def _begin_new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> AfterCall 
         callers = list(ranks)
     if _c10d.get_rank() not in callers:
         return None
-    making = Group("new_group", callers, world_size).span("new_group", 0, is_async=False)
-    if making is None:
+    group = Group("new_group", callers, world_size)
+    seq = group.next_seq()
+    if seq is None:
         return None
+    making = group.numbered_span("new_group", seq, 0, False, _members_argument(ranks, world_size))
     undo_if_interrupted(making._cancel)
     making.__enter__()
     return making.__exit__
+
+
+def _members_argument(ranks: Any, world_size: int) -> bytes:
+    """Return the new group's members as a JSON member that fits in an open span."""
+    members = range(world_size) if ranks is None else ranks
+    if not isinstance(members, (list, tuple, range)):  # To read an iterator would use it up.
+        return b""
+    text = selectors.format_ranges([(int(rank), int(rank)) for rank in members])
+    if len(text) > _MAX_MEMBERS_CHARACTERS:
+        text = f"{text[:_MAX_MEMBERS_CHARACTERS]}... #{zlib.crc32(text.encode()):08x}"
+    return f',"members":"{text}"'.encode()

@@ -1,0 +1,1 @@
+"""Where ranks stand when training stops, how they have ended, and who waits for whom."""

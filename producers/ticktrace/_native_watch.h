@@ -1,0 +1,240 @@
+/* Sees how this process stalls and how it ends, as _native.pyi describes it. Included by _native.c,
+ * after Python.h.
+ *
+ * Signal handlers and the watcher thread run without the GIL, so they never touch `ring`, which
+ * may be unmapped under them. They have a mapping of the header that always stays at one address. */
+#ifndef TICKTRACE_WATCH_H
+#define TICKTRACE_WATCH_H
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "_native_ring.h"
+
+enum {
+    WATCH_NS = 500000000,   /* between the watcher's looks */
+    LOOKS_PER_SAMPLE = 6,   /* that find the same step */
+    LOOKS_FOR_THE_GIL = 4,  /* after which a thread is taken to hold it for good */
+    EXITED = 256,           /* is added to an exit code, so that 0 is no code */
+    FROM_PARENT = 256,      /* is added to a signal that the parent process has sent */
+};
+
+static struct {
+    Header *volatile header; /* NULL until the first ring */
+    PyObject *take_sample;
+    void (*volatile dump_stacks)(int); /* faulthandler's, for `dump_signal` */
+    int dump_signal;
+    int notes_fd;
+    struct stat notes;
+    volatile int is_over; /* Python may be shutting down. */
+    volatile int is_sampling;
+    int has_thread;
+    struct sigaction replaced[NSIG];
+} watch;
+
+/* Puts a ring's header in the place of the last one; with -1, memory that is nobody else's. */
+static void watch_header(int fd)
+{
+    int flags = fd < 0 ? MAP_PRIVATE | MAP_ANON : MAP_SHARED;
+    void *old = watch.header;
+    if (old)
+        flags |= MAP_FIXED;
+    void *page = mmap(old, HEADER_SIZE, PROT_READ | PROT_WRITE, flags, fd, 0);
+    if (page != MAP_FAILED)
+        watch.header = page;
+}
+
+/* A child has neither the thread nor the right to write its parent's files. */
+static void stop_watching_after_fork(void)
+{
+    if (watch.header)
+        watch_header(-1);
+    watch.notes.st_ino = 0;
+    watch.has_thread = 0;
+    watch.is_sampling = 0;
+    watch.is_over = 0;
+}
+
+/* Appends every thread's stack to the notes. It reads frames without the GIL, so it is only for
+ * when they cannot change, or when the process is lost anyway. */
+static void dump_stacks(void)
+{
+    struct stat now;
+    /* The program may have closed the descriptor, and opened a file of its own there. */
+    int is_ours = fstat(watch.notes_fd, &now) == 0 && now.st_ino == watch.notes.st_ino &&
+                  now.st_dev == watch.notes.st_dev;
+    if (is_ours && watch.dump_stacks && !watch.is_over)
+        watch.dump_stacks(watch.dump_signal);
+}
+
+/* ---- Signals ---- */
+
+static int is_crash(int number)
+{
+    return number == SIGSEGV || number == SIGABRT || number == SIGBUS || number == SIGFPE ||
+           number == SIGILL;
+}
+
+/* Notes a signal, and lets it do what it would have done. Python's saved handlers are put back
+ * without SA_SIGINFO, so `info` is read only while the kernel is known to fill it. */
+static void note_signal(int number, siginfo_t *info, void *context)
+{
+    int saved_errno = errno;
+    struct sigaction *replaced = &watch.replaced[number];
+    struct sigaction current;
+    sigaction(number, NULL, &current);
+    int has_info = current.sa_sigaction == note_signal && current.sa_flags & SA_SIGINFO;
+    int is_from_parent = has_info && !is_crash(number) && info->si_pid == getppid();
+    uint64_t noted = is_from_parent ? number + FROM_PARENT : number;
+
+    Header *header = watch.header;
+    if (is_crash(number) || replaced->sa_handler == SIG_DFL) {
+        header->fatal_signal = noted;
+        header->end_tick = read_tick();
+        if (is_crash(number))
+            dump_stacks();
+        sigaction(number, replaced, NULL);
+        raise(number);
+    } else {
+        header->caught_signal = noted;
+        header->caught_tick = read_tick();
+        if (replaced->sa_flags & SA_SIGINFO)
+            replaced->sa_sigaction(number, info, context);
+        else
+            replaced->sa_handler(number);
+    }
+    errno = saved_errno;
+}
+
+static PyObject *module_watch_signal(PyObject *module, PyObject *args)
+{
+    int number;
+    int is_handled_too;
+    if (!PyArg_ParseTuple(args, "ip", &number, &is_handled_too))
+        return NULL;
+    struct sigaction action;
+    if (!watch.header || number >= NSIG || sigaction(number, NULL, &action) < 0 ||
+        action.sa_sigaction == note_signal || action.sa_handler == SIG_IGN)
+        Py_RETURN_NONE;
+    int is_default = action.sa_handler == SIG_DFL;
+    /* The first process of a container ignores what it does not handle. */
+    if (is_default ? getpid() == 1 && !is_crash(number) : !is_handled_too)
+        Py_RETURN_NONE;
+    watch.replaced[number] = action;
+    action.sa_sigaction = note_signal;
+    action.sa_flags |= SA_SIGINFO | SA_ONSTACK;
+    sigaction(number, &action, NULL);
+    Py_RETURN_NONE;
+}
+
+/* ---- The exit code ---- */
+
+#ifdef __GLIBC__
+static void note_exit(int status, void *unused)
+{
+    watch.header->exit_code = (status & 0xFF) + EXITED;
+    if (!watch.header->end_tick)
+        watch.header->end_tick = read_tick();
+}
+#endif
+
+static PyObject *module_watch_exit(PyObject *module, PyObject *unused)
+{
+#ifdef __GLIBC__
+    static int is_registered;
+    if (watch.header && !is_registered)
+        is_registered = on_exit(note_exit, NULL) == 0;
+#endif
+    Py_RETURN_NONE;
+}
+
+/* ---- Stalls ---- */
+
+static int start_thread(void *(*function)(void *))
+{
+    /* The job's signals go to the job's threads. */
+    sigset_t all, callers;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, function, NULL);
+    if (!error)
+        pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    return !error;
+}
+
+enum { NOT_SAMPLING, WANTS_THE_GIL, HAS_THE_GIL };
+
+static void *take_sample(void *unused)
+{
+    if (!watch.is_over) {
+        PyGILState_STATE state = PyGILState_Ensure();
+        watch.is_sampling = HAS_THE_GIL;
+        if (!watch.is_over) {
+            Py_XDECREF(PyObject_CallObject(watch.take_sample, NULL));
+            PyErr_Clear();
+        }
+        PyGILState_Release(state);
+    }
+    watch.is_sampling = NOT_SAMPLING;
+    return NULL;
+}
+
+/* Looks are counted and not timed: a process that was stopped has not held the GIL meanwhile. */
+static void *watch_steps(void *unused)
+{
+    int64_t last_step = watch.header->step;
+    uint64_t same_step_looks = 0;
+    uint64_t looks_without_gil = 0;
+    while (!watch.is_over) {
+        nanosleep(&(struct timespec){.tv_nsec = WATCH_NS}, NULL);
+        Header *header = watch.header;
+        header->pulse++;
+        same_step_looks = header->step == last_step ? same_step_looks + 1 : 0;
+        last_step = header->step;
+        looks_without_gil = watch.is_sampling == WANTS_THE_GIL ? looks_without_gil + 1 : 0;
+        /* A thread that ran any Python would have handed the GIL over by now. */
+        if (looks_without_gil == LOOKS_FOR_THE_GIL)
+            dump_stacks();
+        if (same_step_looks && same_step_looks % LOOKS_PER_SAMPLE == 0 && !watch.is_sampling) {
+            watch.is_sampling = WANTS_THE_GIL;
+            if (!start_thread(take_sample))
+                watch.is_sampling = NOT_SAMPLING;
+        }
+    }
+    return NULL;
+}
+
+static PyObject *module_watch_stalls(PyObject *module, PyObject *take)
+{
+    Py_INCREF(take); /* Any earlier one is kept for good: it may be running. */
+    watch.take_sample = take;
+    if (watch.header && !watch.has_thread)
+        watch.has_thread = start_thread(watch_steps);
+    Py_RETURN_NONE;
+}
+
+static PyObject *module_borrow_dumper(PyObject *module, PyObject *args)
+{
+    if (!PyArg_ParseTuple(args, "ii", &watch.dump_signal, &watch.notes_fd))
+        return NULL;
+    fstat(watch.notes_fd, &watch.notes);
+    if (!watch.dump_stacks) {
+        void (*handler)(int) = signal(watch.dump_signal, SIG_DFL);
+        watch.dump_stacks = handler == SIG_DFL || handler == SIG_ERR ? NULL : handler;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *module_stop_watching(PyObject *module, PyObject *unused)
+{
+    watch.is_over = 1;
+    Py_RETURN_NONE;
+}
+
+#endif
