@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # The tests start thousands of Pythons, each of which would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-frameworks test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-import bench-scale bench-outage bench-sizing dashboards kafka clean
+.PHONY: demo test test-slow test-frameworks test-hangs test-cuda check-image drill lint bench bench-hooks bench-diagnosis bench-import bench-scale bench-outage bench-sizing dashboards kafka clean
 
 demo: .venv/installed ## Train a small job, traced, and explain it
 	$(BIN)/ticktrace demo
@@ -22,6 +22,10 @@ test-slow: .venv/dev-installed ## Drills, S3, security, packaging, real traces; 
 test-frameworks: .venv/dev-installed ## The hooks and captures, on real PyTorch and MindSpore
 	devtools/install kafka node pytorch mindspore
 	$(BIN)/pytest -n 2 --dist worksteal -m frameworks
+
+test-hangs: .venv/dev-installed ## Every kind of hang, with each ending and on each rank
+	devtools/install pytorch
+	TICKTRACE_TEST_EVERY_HANG=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist worksteal tests/frameworks/test_stops.py
 
 test-cuda: ## On a GPU. It needs PyTorch and a C compiler, and installs nothing
 	$(or $(TICKTRACE_TEST_PYTORCH),$(PYTHON)) -m unittest discover -v -s tests/cuda -t .

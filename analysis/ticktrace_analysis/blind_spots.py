@@ -8,7 +8,7 @@ from ticktrace_analysis.findings import BlindSpot, RenderedFinding
 from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import PAUSES
-from ticktrace_analysis.wording import name_ranks, seconds
+from ticktrace_analysis.wording import at_call_site, name_ranks, seconds, subject_and_verb, where
 
 KINDS = (
     "diagnosis_error",
@@ -20,6 +20,7 @@ KINDS = (
     "untraced_workers",
     "missing_events",
     "missing_files",
+    "long_wait",
     "ended_while_stalled",
     "narrowed",
     "truncated",
@@ -44,6 +45,7 @@ def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
         *_no_collectives(job),
         *_untraced_workers(job),
         *_missing_events(job),
+        *_long_wait(job, findings),
         *_ended_while_stalled(job, findings),
         *job.view_limits,
     ]
@@ -75,7 +77,7 @@ def _ambiguous_trainers(job: JobModel) -> Iterator[BlindSpot]:
 
 
 def _missing_ranks(job: JobModel) -> Iterator[BlindSpot]:
-    present = {stream.rank for stream in job.attempt.processes}
+    present = {stream.rank for stream in job.attempt.processes} | job.rank_states.keys()
     size = min(max(job.attempt.world_size, max(present) + 1), _MAX_RANKS)
     if len(present) < size:
         absent = [rank for rank in range(size) if rank not in present]
@@ -97,8 +99,13 @@ def _missing_attempts(job: JobModel) -> Iterator[BlindSpot]:
 
 
 def _no_steps(job: JobModel) -> Iterator[BlindSpot]:
+    if job.stoppage.is_from_dumps:
+        yield BlindSpot("no_steps", "Flight Recorder has no steps, so no time was compared.")
+        return
     if not len(job.history.times()):
         way_out = "Choose other steps." if job.is_excerpt else "Mark steps with `ticktrace.step`."
+        if any(state.is_starting for state in job.rank_states.values()):
+            way_out = "If the job trains, mark its steps with `ticktrace.step`."
         yield BlindSpot(
             "no_steps", f"No finished step was seen, so no time was compared. {way_out}"
         )
@@ -140,6 +147,30 @@ def _missing_events(job: JobModel) -> Iterator[BlindSpot]:
         yield BlindSpot(
             "missing_events", f"Events were dropped or have not arrived: {count:,} of them."
         )
+
+
+def _long_wait(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:
+    """A pause or a start-up that hangs looks like a healthy one until its allowance is over."""
+    if job.attempt.state != "running" or any(each.kind in ("hang", "dead") for each in findings):
+        return
+    idle = {state.rank for state in job.stoppage.idle}
+    if not idle:
+        return
+    waits = job.stoppage.waits
+    awaited = {rank for rank in waits.awaited_by(idle) if not waits.waits_for_others(rank)}
+    wait = waits.for_ranks(awaited)
+    if not (awaited and wait and wait.waiting & idle):
+        return
+    waiting = sorted(wait.waiting & idle)
+    first = job.rank_states.get(min(awaited))
+    place = f", which is {where(first)}{at_call_site(first)}" if first else ""
+    yield BlindSpot(
+        "long_wait",
+        f"For {seconds(job.rank_states[waiting[0]].idle_ns)},"
+        f" {subject_and_verb(waiting, 'has', 'have')} waited in `{wait.name}` for"
+        f" {name_ranks(awaited)}{place if len(awaited) == 1 else ''}. A start-up, a pause or other"
+        " work may take that long, so it is no hang yet.",
+    )
 
 
 def _ended_while_stalled(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:

@@ -62,7 +62,7 @@ def board() -> dashboard.Dashboard:
         table_panel(
             "Findings",
             "A row with no rank has no single culprit. The report has the evidence and advice.",
-            {"": "max by (training_job, kind, severity, rank, host) (ticktrace_finding)"},
+            {"": "max by (training_job, kind, cause, severity, rank, host) (ticktrace_finding)"},
         )
         .no_value("none")
         .data_links([*row_links]),

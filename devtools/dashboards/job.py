@@ -130,7 +130,7 @@ def board() -> dashboard.Dashboard:
         table_panel(
             "Findings",
             "A row with no rank has no single culprit. The report has the evidence and advice.",
-            {"": f"max by (kind, severity, rank, host) (ticktrace_finding{_selector()})"},
+            {"": f"max by (kind, cause, severity, rank, host) (ticktrace_finding{_selector()})"},
         )
         .height(5)
         .no_value("none")

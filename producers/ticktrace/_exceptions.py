@@ -16,7 +16,10 @@ _LAST_CHARACTERS = 200  # A loader's worker ends its message with the original e
 _MAX_CHAIN = 16
 _HOOK_FILE = "/ticktrace/integrations/_hooks.py:"
 
-_FROM_BACK_END = r"Dist\w*Error|gloo/|Gloo connect|NCCL|monitoredBarrier|BrokenBarrierError"
+_FROM_BACK_END = (
+    r"Dist\w*Error|gloo/|Gloo connect|pair closure|NCCL|monitoredBarrier|BrokenBarrierError"
+    r"|Operation timed out!"
+)
 # Each is matched against "Type: message", and the first that fits counts.
 _KINDS = {
     notes_file.LOADER: r"\w+: DataLoader worker \(pid",

@@ -236,6 +236,50 @@ class Graphs(unittest.TestCase):
         assert {"device forward", "device backward"} <= rank.in_step(6).keys(), rank.spans
 
 
+class Notes(unittest.TestCase):
+    """What a process notes of itself is the first line of its ring's lock file."""
+
+    READER = """
+    import pathlib, subprocess
+    def read_notes():
+        (path,) = pathlib.Path(os.environ["TICKTRACE_RING_DIR"]).glob("*.lock")
+        return json.loads(subprocess.check_output(["head", "-1", path]))
+    """
+
+    def test_a_stall_has_the_last_collective_that_the_device_has_completed(self):
+        source = """
+    join_nccl()
+    model, batch = nn.Linear(8, 1).cuda(), torch.ones(4, 8).cuda()
+    train(model, torch.optim.SGD(model.parameters(), 0.01), batch)
+    for _ in range(3): dist.all_reduce(batch)
+    torch.cuda.synchronize()
+    time.sleep(5)
+    before = read_notes()["sample"]["completed"]
+    torch.cuda._sleep(30_000_000_000)
+    dist.all_reduce(batch)
+    time.sleep(5)
+    print(json.dumps([before, read_notes()["sample"]["completed"]]))
+    dist.destroy_process_group()
+    """
+        (rank,) = run(self.READER + source)
+        assert rank.output == [{"world": 2}, {"world": 2}], rank.output
+
+    def test_running_out_of_memory_has_its_figures(self):
+        source = """
+    model, batch = nn.Linear(8, 1).cuda(), torch.ones(4, 8).cuda()
+    train(model, torch.optim.SGD(model.parameters(), 0.01), batch)
+    try:
+        torch.empty(1 << 40, device="cuda")
+    except torch.OutOfMemoryError:
+        sys.excepthook(*sys.exc_info())
+    print(json.dumps(read_notes()["exception"]))
+    """
+        (rank,) = run(self.READER + source)
+        assert rank.output["kind"] == "out_of_memory", rank.output
+        figures = {"requested", "capacity", "free", "allocated", "peak_allocated"}
+        assert figures <= rank.output["details"].keys(), rank.output
+
+
 class Captures(unittest.TestCase):
     def test_a_capture_has_the_kernels_of_its_steps(self):
         (rank,) = run(

@@ -26,8 +26,9 @@ WELL = STAGES | {
 }
 
 
-def finding(kind, severity="critical", who='rank="3",host="h3"'):
-    return f'finding{{training_job="llama",kind="{kind}",severity="{severity}",{who}}}'
+def finding(kind, severity="critical", who='rank="3",host="h3"', cause="unknown"):
+    what = f'kind="{kind}",cause="{cause}",severity="{severity}"'
+    return f'finding{{training_job="llama",{what},{who}}}'
 
 
 def passed_over(expired, bad):
@@ -48,8 +49,24 @@ def lag(*values):
 
 DOWN = "The stage {} is not running, or cannot reach Kafka or the store"
 FIRING = [
-    ("TrainingJobHung", {finding("hang"): ALWAYS}, RANK, "llama hangs on rank 3 (h3)"),
-    ("TrainingJobHung", {finding("hang", who=""): ALWAYS}, JOB, "llama hangs"),
+    (
+        "TrainingJobHung",
+        {finding("hang", cause="deadlock"): ALWAYS},
+        RANK | {"cause": "deadlock"},
+        "llama hangs on rank 3 (h3); cause: deadlock",
+    ),
+    (
+        "TrainingJobHung",
+        {finding("hang", who=""): ALWAYS},
+        JOB | {"cause": "unknown"},
+        "llama hangs; cause: unknown",
+    ),
+    (
+        "TrainingJobDied",
+        {finding("dead", cause="out_of_memory"): ALWAYS},
+        RANK | {"cause": "out_of_memory"},
+        "llama has failed on rank 3 (h3); cause: out_of_memory",
+    ),
     (
         "TrainingStraggler",
         {finding("straggler", "warning"): ALWAYS, RUNNING: ALWAYS},
@@ -115,6 +132,7 @@ LASTING = [
 ]
 SILENT = [
     ("TrainingJobHung", {finding("hang"): "_x119 1 1", finding("straggler"): ALWAYS}),
+    ("TrainingJobDied", {finding("dead", cause="preempted"): ALWAYS, finding("restart"): ALWAYS}),
     ("TrainingStraggler", {finding("straggler"): "_x100 1x20", RUNNING: ALWAYS}),
     ("TrainingStraggler", {finding("straggler"): ALWAYS, RUNNING: NEVER}),
     ("TrainingInputStarved", {finding("input_starvation"): ALWAYS, RUNNING: NEVER}),

@@ -1,6 +1,7 @@
 """What the report says of three ranks on the simulated GPU, whose hosts run ahead."""
 
 import json
+import socket
 
 import pytest
 
@@ -90,6 +91,23 @@ def test_ranks_that_are_stuck_in_data_are_no_fault_of_the_network(local, stuck, 
     (hang,) = eventually(lambda: report(local)["findings"])
     assert (hang["kind"], hang["ranks"], "`data`" in hang["summary"]) == ("hang", ranks, True)
     assert "network" not in hang["advice"]
+
+
+def first_finding(local, **changes):
+    start(local, LOOP.format(**USUAL | changes))
+    return eventually(lambda: report(local)["findings"])[0]
+
+
+def test_a_rank_whose_device_alone_has_not_completed_a_collective_is_named(local):
+    hang = first_finding(local, backward="all_reduce(slow(1000, 0.005, since=30)), compute(0.04)")
+    assert (hang["kind"], hang["cause"], hang["ranks"]) == ("hang", "device_errors", [1])
+
+
+def test_where_all_hosts_have_enqueued_and_no_device_completes_only_the_group_is_named(local):
+    hang = first_finding(local, forward="slow(1000, 0.02, since=30)")
+    assert (hang["kind"], hang["cause"], hang["ranks"]) == ("hang", "unknown", [])
+    assert "of the group `world` (ranks 0-2 on " in hang["summary"]
+    assert hang["evidence"]["group_hosts"] == [socket.gethostname()]
 
 
 def test_a_job_that_only_replays_a_graph_goes_on_stepping_and_is_no_hang(local):

@@ -84,3 +84,24 @@ def test_the_exception_reaches_the_script_and_tracing_is_whole_again_by_the_next
         WHERE kind = 'span' AND marks % 2 = 1 GROUP BY marks ORDER BY marks""")
     assert [row["names"] for row in calm_steps] == [WHOLE_STEP] * alarms
     assert trainer.count("unfinished") == 0
+
+
+def test_a_collective_is_kept_though_a_handler_raises_just_as_it_returns(trainer):
+    source = """
+        import ctypes, signal, sys
+        from ticktrace.integrations._groups import Group
+        from ticktrace.integrations._hooks import Hook
+        from ticktrace.integrations._torch import operations
+
+        def begin(number):
+            operation = operations.launch("barrier", Group("world", [0, 1], 2), False, [], False)
+            return lambda result: operation.end()
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        blocks_until_signalled = getattr(ctypes.CDLL(None), "raise")
+        Hook("PyTorch", "collectives").wrap(blocks_until_signalled, begin)(signal.SIGTERM)
+        sys.exit(1)
+        """
+    trainer.run(trainer.script(source))
+    trainer.command("serve", "--drain", "--files=none")
+    assert trainer.count("name = 'barrier'") == 1

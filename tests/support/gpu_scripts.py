@@ -10,12 +10,13 @@ _HOOKED = """
 from ticktrace.integrations._hooks import Hook
 from ticktrace.integrations._loop import loop
 from ticktrace.integrations._torch import (
-    collectives, cuda, cuda_graphs, loss, nccl, phases, process_groups
+    collectives, cuda, cuda_graphs, flight_recorder, loss, nccl, phases, process_groups
 )
 
 hook = Hook("PyTorch", "cuda")
 for attach in (cuda.attach, nccl.hook_stream_waits, cuda_graphs.hook_graphs): attach(hook, gpu)
 for attach in (process_groups.hook_creation, collectives.hook_methods): attach(hook, simulated_c10d)
+flight_recorder.hook_status(hook, simulated_c10d)
 for attach in (phases.hook_backward, loss.hook_loss): attach(hook, simulated_torch)
 
 def phase(begin, *work):

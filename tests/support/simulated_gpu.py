@@ -13,6 +13,7 @@ Tests put this text before their script.
 
 import collections
 import contextlib
+import json
 import os
 import pathlib
 import queue
@@ -187,6 +188,7 @@ class Tensor:
     is_cuda = True
     is_cpu = False
     is_sparse = False
+    dtype = "torch.float32"
     device = DEVICE
 
     def __init__(self, seconds=0, value=0.0):
@@ -270,10 +272,25 @@ class Options:
 class ProcessGroup:
     group_name = "0"
     group_desc = "default_pg"
+    uid = 0
 
     def __init__(self):
-        self._numbers = iter(range(10**9))
+        self._ends = []
         self._batch = None
+
+    def _get_backend(self, device):
+        return self
+
+    def dump_status(self, include_collectives, only_active):
+        """Flight Recorder's JSON, whose numbers are text and begin at 1."""
+        if include_collectives:
+            gpu.harms.append("had Flight Recorder query its events")
+        completed = next((n for n, end in enumerate(self._ends) if not end.has_passed()), None)
+        status = {
+            "last_enqueued_collective": str(len(self._ends)),
+            "last_completed_collective": str(len(self._ends) if completed is None else completed),
+        }
+        return json.dumps({"pg_status": {str(self.uid): status}}).encode()
 
     def rank(self):
         return RANK
@@ -282,12 +299,13 @@ class ProcessGroup:
         seconds = sum(tensor.seconds for tensor in tensors)
         if self._batch is not None:
             return self._batch.extend(tensors)
-        number = next(self._numbers)
+        number = len(self._ends)
         stream = gpu.current_stream(DEVICE)
         if is_async:
             gpu.network.follow(stream.add())
-            return Work(gpu.network.add(lambda start: _meet(number, start) + seconds))
-        stream.add(lambda start: _meet(number, start) + seconds)
+            stream = gpu.network
+        self._ends.append(stream.add(lambda start: _meet(number, start) + seconds))
+        return Work(self._ends[-1]) if is_async else None
 
     def allreduce(self, tensors, options=None):
         return self._launch(tensors, not options or options.asyncOp)
@@ -324,7 +342,9 @@ def _meet(number, arrival):
 world = ProcessGroup()
 simulated_torch = types.SimpleNamespace(
     Tensor=Tensor,
+    device=str,
     _C=types.SimpleNamespace(
+        _distributed_c10d=types.SimpleNamespace(_dump_nccl_trace_json=world.dump_status),
         Future=Future,
         _collect_all=print,
         wait=print,

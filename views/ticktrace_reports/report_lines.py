@@ -109,7 +109,7 @@ def details(finding: Finding) -> dict[str, str]:
     numbers = [
         f"{name}={_plain(value)}"
         for name, value in evidence.items()
-        if name not in _SHOWN_ELSEWHERE
+        if name not in _SHOWN_ELSEWHERE and value is not None
     ]
     which_passes = passes(evidence)
     message = str(evidence.get("message", ""))

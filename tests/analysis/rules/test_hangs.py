@@ -71,12 +71,21 @@ def test_a_rank_that_is_stopped_inside_the_collective_is_found_too():
     )
 
 
-def test_on_a_device_the_rank_that_has_not_completed_is_behind_though_all_have_enqueued():
-    timeline, sixth = Timeline().train(5), opened("all_reduce", 597, 5, arguments(6))
-    for rank in range(3):
-        timeline.events[rank].append(collective(596, 597, 5, 5))
-    others = [[STEP, sixth]] * 3
-    assert verdict(*others, [*WAITS, sixth], timeline=timeline) == [("hang", [3], "stuck")]
+def test_on_a_device_only_flight_recorders_status_says_who_has_not_completed():
+    def status(completed):
+        return opened(STACK_SAMPLE, 7000, 5, f'{{"completed":{{"world":{completed}}}}}')
+
+    def timeline():
+        made = Timeline().train(5)
+        for rank in range(3):
+            made.events[rank].append(collective(596, 597, 5, 5))
+        return made
+
+    sixth = opened("all_reduce", 597, 5, arguments(6))
+    ahead, behind = [STEP, sixth], [*WAITS, sixth]
+    assert verdict(*[ahead] * 3, behind, timeline=timeline()) == [("hang", [], "stuck")]
+    (hang,) = found(*[[*ahead, status(5)]] * 3, [*behind, status(4)], timeline=timeline())
+    assert (hang.ranks, hang.cause) == ([3], "device_errors")
 
 
 def test_waits_are_followed_through_groups_and_messages_to_their_root():
@@ -125,7 +134,10 @@ def test_a_job_that_was_killed_in_a_hang_still_tells_of_it():
         last = span("data", 500, 60_000, 5) if rank == 1 else collective(596, 60_000, 5, 5)
         timeline.events[rank].append(last | {"flags": EventFlag.UNFINISHED})
     (hang,) = timeline.findings(state=StreamState.DEAD)
-    assert hang.summary == "rank 1 was stuck in `data` of step 5 for 60 s, until the job ended"
+    assert hang.summary == (
+        "rank 1 was stuck in `data` of step 5 for 60 s, until the job ended;"
+        " ranks 0, 2-3 waited in `all_reduce`"
+    )
 
 
 def test_ranks_that_an_imported_set_lacks_are_not_hung():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -151,11 +151,16 @@ class RankState:
         """Its last spans that show progress, by their starts. Open ones last to its heartbeat."""
         last_spans = self._history.last_spans
         still_open = [
-            PastSpan(**asdict(span) | {"end_ns": self.stream.seen_ns})
+            replace(PastSpan(**asdict(span)), end_ns=self.stream.seen_ns)
             for span in self._history.open_spans(self.stream)
         ]
         spans = filter(self._shows_progress, [*last_spans.finished(self.stream), *still_open])
         return sorted(spans, key=lambda span: span.start_ns)
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether its last spans still have some of start-up."""
+        return any(span.category == START_UP for span in self.last_spans)
 
     @cached_property
     def last_calls(self) -> list[Call]:
@@ -168,7 +173,8 @@ class RankState:
         """When one of its spans last began or ended, on its own clock."""
         if self.moment:
             return self.moment.start_ns
-        known_since_ns = self._history.first_heard_ns.get(self.rank, self.stream.started_ns)
+        started_ns = min(self.stream.started_ns, self.stream.seen_ns)  # An import starts later.
+        known_since_ns = self._history.first_heard_ns.get(self.rank, started_ns)
         last_end_ns = self._history.progress_ns.get(self.rank, known_since_ns)
         return max([last_end_ns, *(span.start_ns for _, span in self._spans)])
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from ticktrace._shared import notes_file
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.parts import START_UP
 from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_analysis.model.stops.rewinding import rewind
 from ticktrace_analysis.model.stops.waits import WaitGraph
@@ -37,7 +36,7 @@ class Stoppage:
 
         traced = [stream for stream in attempt.trainers if not stream.imported]
         states = [
-            *filter(_is_starting, map(state_of, _not_joined(attempt, history))),
+            *(each for each in map(state_of, _not_joined(attempt, history)) if each.is_starting),
             *map(state_of, traced),
         ]
         if not states:  # Any other imported file ends where its profiler stopped.
@@ -143,7 +142,3 @@ def _not_joined(attempt: Attempt, history: History) -> list[StreamStatus]:
         if stream.role == "worker" and not stream.imported and stream.rank not in trainers
         if stream.world_size == attempt.world_size and stream.seen_ns >= since_ns
     ]
-
-
-def _is_starting(state: RankState) -> bool:
-    return any(span.category == START_UP for span in state.last_spans)

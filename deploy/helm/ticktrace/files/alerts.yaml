@@ -3,13 +3,22 @@ groups:
   - name: ticktrace-jobs
     rules:
       - alert: TrainingJobHung
-        expr: max by (training_job, rank, host) (ticktrace_finding{kind="hang"})
+        expr: max by (training_job, rank, host, cause) (ticktrace_finding{kind="hang"})
         for: 30s
         labels:
           severity: critical
         annotations:
-          summary: '{{ $labels.training_job }} hangs{{ with $labels.rank }} on rank {{ . }} ({{ $labels.host }}){{ end }}'
+          summary: '{{ $labels.training_job }} hangs{{ with $labels.rank }} on rank {{ . }} ({{ $labels.host }}){{ end }}; cause: {{ $labels.cause }}'
           runbook_url: docs/alerts.md#trainingjobhung
+      - alert: TrainingJobDied
+        # Whoever cancels or preempts a job knows of it.
+        expr: max by (training_job, rank, host, cause) (ticktrace_finding{kind="dead",cause!="preempted"})
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.training_job }} has failed{{ with $labels.rank }} on rank {{ . }} ({{ $labels.host }}){{ end }}; cause: {{ $labels.cause }}'
+          runbook_url: docs/alerts.md#trainingjobdied
       - alert: TrainingStraggler
         expr: |
           max by (training_job, rank, host) (ticktrace_finding{kind="straggler"})

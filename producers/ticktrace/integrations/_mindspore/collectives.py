@@ -194,7 +194,7 @@ def _make_group(name: str, members: tuple[int, ...], world_size: int) -> Group:
 def _begin_launch(collective_span: Span | None) -> AfterCall | None:
     if collective_span is None:
         return None
-    undo_if_interrupted(collective_span._cancel)
+    undo_if_interrupted(collective_span.__exit__)
     collective_span.__enter__()
     return collective_span.__exit__
 
@@ -228,7 +228,7 @@ def _begin_wait(handle: Any, *args: Any, **kwargs: Any) -> AfterCall | None:
         return None
     spans, _ = awaited
     blocked_span = wait_span(spans[0])
-    undo_if_interrupted(blocked_span._cancel)
+    undo_if_interrupted(blocked_span.__exit__)
     blocked_span.__enter__()
 
     def end_wait(result: object) -> None:

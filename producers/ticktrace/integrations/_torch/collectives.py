@@ -113,7 +113,9 @@ class _Calls:
         known = process_groups.describe(group)
         if known is None:
             return None
-        operation = operations.launch("broadcast", known.group, known.has_nccl, tensors, False)
+        operation = operations.launch(
+            "broadcast", known.group, known.has_nccl, tensors, is_async=False, is_mixed=True
+        )
         return partial(self._end, id(group), operation) if operation else None
 
     def begin_batch(self, process_group: Any, *args: Any, **kwargs: Any) -> None:

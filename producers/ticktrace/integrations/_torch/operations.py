@@ -99,15 +99,18 @@ class _HostOperation:
 
 
 def launch(
-    name: str, group: Group, has_nccl: bool, tensors: Any, is_async: bool
+    name: str, group: Group, has_nccl: bool, tensors: Any, is_async: bool, is_mixed: bool = False
 ) -> Operation | None:
-    """Begin to record a collective, unless it is not to be. `tensors` are this rank's part."""
+    """Begin to record a collective, unless it is not to be.
+
+    `tensors` are this rank's part. If it `is_mixed`, they need not have one dtype.
+    """
     seq = None if has_nccl and capturing else group.next_seq()
     if seq is None:
         return None
     size_bytes, tensor = _measure(tensors)
     is_nccl = has_nccl and (tensor is None or tensor.is_cuda)
-    dtype = b"" if tensor is None else dtype_argument(tensor.dtype, tensor.is_sparse)
+    dtype = b"" if tensor is None or is_mixed else dtype_argument(tensor.dtype, tensor.is_sparse)
     if is_nccl and tensor is not None:
         on_device = nccl.launch(tensor.device, name, group, seq, size_bytes, dtype, is_async)
         if on_device:
@@ -115,7 +118,8 @@ def launch(
     # Gloo's send has no future. NCCL's is done at the launch, and to use it holds back memory.
     has_future = is_async and not is_nccl and name not in ("send", "recv")
     collective_span = group.numbered_span(name, seq, size_bytes, is_async, dtype)
-    undo_if_interrupted(collective_span._cancel)
+    # A signal that comes during a long wait has its handler run just as the call returns.
+    undo_if_interrupted(collective_span.__exit__)
     if is_async:
         collective_span._range()
     else:

@@ -128,7 +128,7 @@ def _begin_new_group(ranks: Any = None, *args: Any, **kwargs: Any) -> AfterCall 
     if seq is None:
         return None
     making = group.numbered_span("new_group", seq, 0, False, _members_argument(ranks, world_size))
-    undo_if_interrupted(making._cancel)
+    undo_if_interrupted(making.__exit__)
     making.__enter__()
     return making.__exit__
 

@@ -119,7 +119,7 @@ def _begin_meeting(name: str, group: str, ranks: Encoded | None) -> AfterCall:
 
 def _begin_stage(name: str, args: dict[str, object]) -> Callable[..., None]:
     stage = process.make_span(name, _start_up.CATEGORY, args)
-    undo_if_interrupted(stage._cancel)
+    undo_if_interrupted(stage.__exit__)
     return _start_up.begin(stage)
 
 
