@@ -110,6 +110,8 @@ def _message(text: str) -> str:
         return ""
     # Redaction comes first, since a cut could part a credential from its name.
     message = " ".join(credentials.redact_text(text).split())
+    if len(text) == _MAX_READ_CHARACTERS:  # It was cut, perhaps inside its last word.
+        return f"{message.rpartition(' ')[0][:_FIRST_CHARACTERS]} ..."
     if len(message) <= _FIRST_CHARACTERS + _LAST_CHARACTERS:
         return message
     return f"{message[:_FIRST_CHARACTERS]} ... {message[-_LAST_CHARACTERS:]}"

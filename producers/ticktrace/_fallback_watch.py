@@ -8,7 +8,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` is slow to load
 import os
 import time
-from _thread import start_new_thread
+from _thread import get_native_id, start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def watch_stalls(take_sample: Callable[[], None]) -> None:
     has_thread = os.getpid() in _samplers
     _samplers[os.getpid()] = take_sample
     if not has_thread:
-        start_new_thread(_take_samples, ())
+        start_new_thread(_take_samples, (get_native_id(),))
 
 
 def stop_watching() -> None:
@@ -42,7 +42,9 @@ def stop_watching() -> None:
     _samplers.clear()
 
 
-def _take_samples() -> None:
+def _take_samples(starting_thread: int) -> None:
+    if get_native_id() == starting_thread:  # gevent has made a greenlet of it.
+        return
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     while True:
         time.sleep(_SAMPLE_SECONDS)

@@ -214,7 +214,7 @@ static PyObject *group_method_call(FastPath *self, PyObject *args, PyObject *kwa
         return call_hook_instead(self, args, kwargs);
     int is_async = take_truth(PyObject_GetAttr(PyTuple_GetItem(args, last), strings.asyncOp));
     PyObject *tensors = PyTuple_GetItem(args, self->tensors_index + 1);
-    Payload payload = is_async >= 0 ? measure(tensors) : (Payload){-1};
+    Payload payload = is_async >= 0 ? measure(tensors) : (Payload){-1, NULL};
     PyObject *group = payload.size_bytes >= 0 ? find_plain_group(PyTuple_GetItem(args, 0)) : NULL;
     if (!group)
         return call_hook_instead(self, args, kwargs);

@@ -8,9 +8,11 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "_native_ring.h"
@@ -25,6 +27,7 @@ enum {
 
 static struct {
     Header *volatile header; /* NULL until the first ring */
+    pid_t owner;             /* of that ring */
     PyObject *take_sample;
     void (*volatile dump_stacks)(int); /* faulthandler's, for `dump_signal` */
     int dump_signal;
@@ -46,6 +49,7 @@ static void watch_header(int fd)
     void *page = mmap(old, HEADER_SIZE, PROT_READ | PROT_WRITE, flags, fd, 0);
     if (page != MAP_FAILED)
         watch.header = page;
+    watch.owner = getpid();
 }
 
 /* A child has neither the thread nor the right to write its parent's files. */
@@ -59,8 +63,8 @@ static void stop_watching_after_fork(void)
     watch.is_over = 0;
 }
 
-/* Appends every thread's stack to the notes. It reads frames without the GIL, so it is only for
- * when they cannot change, or when the process is lost anyway. */
+/* Appends every thread's stack to the notes. It reads frames without the GIL, which crashes if
+ * they change meanwhile. */
 static void dump_stacks(void)
 {
     struct stat now;
@@ -71,6 +75,33 @@ static void dump_stacks(void)
         watch.dump_stacks(watch.dump_signal);
 }
 
+#ifdef __linux__
+static int dump_and_exit(void *unused)
+{
+    sigset_t crashes;
+    sigemptyset(&crashes);
+    sigaddset(&crashes, SIGSEGV);
+    sigaddset(&crashes, SIGBUS);
+    signal(SIGSEGV, _exit);
+    signal(SIGBUS, _exit);
+    sigprocmask(SIG_UNBLOCK, &crashes, NULL);
+    dump_stacks();
+    return 0;
+}
+#endif
+
+/* Dumps from a process that shares only this one's memory, so that a crash ends it alone. Nothing
+ * is copied, no SIGCHLD is sent, and no `wait` of the job's sees it. */
+static void dump_stacks_of_running_job(void)
+{
+#ifdef __linux__
+    static _Alignas(16) char stack[128 << 10];
+    pid_t child = clone(dump_and_exit, stack + sizeof stack, CLONE_VM | CLONE_VFORK, NULL);
+    if (child > 0)
+        waitpid(child, NULL, __WCLONE);
+#endif
+}
+
 /* ---- Signals ---- */
 
 static int is_crash(int number)
@@ -79,35 +110,83 @@ static int is_crash(int number)
            number == SIGILL;
 }
 
-/* Notes a signal, and lets it do what it would have done. Python's saved handlers are put back
- * without SA_SIGINFO, so `info` is read only while the kernel is known to fill it. */
+static void record_signal(int number, const siginfo_t *info, int is_fatal)
+{
+    /* A child may get a signal before it has let go of its parent's header. */
+    if (getpid() != watch.owner)
+        return;
+    int is_from_parent = info && !is_crash(number) && info->si_pid == getppid();
+    uint64_t noted = is_from_parent ? number + FROM_PARENT : number;
+    Header *header = watch.header;
+    if (is_fatal) {
+        header->fatal_signal = noted;
+        header->end_tick = read_tick();
+    } else {
+        header->caught_signal = noted;
+        header->caught_tick = read_tick();
+    }
+    if (is_crash(number))
+        dump_stacks();
+}
+
+/* Notes a signal, and lets it do what it would have done. */
 static void note_signal(int number, siginfo_t *info, void *context)
 {
     int saved_errno = errno;
     struct sigaction *replaced = &watch.replaced[number];
     struct sigaction current;
     sigaction(number, NULL, &current);
-    int has_info = current.sa_sigaction == note_signal && current.sa_flags & SA_SIGINFO;
-    int is_from_parent = has_info && !is_crash(number) && info->si_pid == getppid();
-    uint64_t noted = is_from_parent ? number + FROM_PARENT : number;
+    /* A later handler may call this one as its predecessor, where it would skip the default. */
+    int is_from_kernel = current.sa_sigaction == note_signal;
+    int is_default = replaced->sa_handler == SIG_DFL;
+    int is_fatal = is_crash(number) || (is_default && is_from_kernel);
+    /* Python puts a saved handler back without SA_SIGINFO. */
+    int has_info = is_from_kernel && current.sa_flags & SA_SIGINFO;
+    record_signal(number, has_info ? info : NULL, is_fatal);
 
-    Header *header = watch.header;
-    if (is_crash(number) || replaced->sa_handler == SIG_DFL) {
-        header->fatal_signal = noted;
-        header->end_tick = read_tick();
-        if (is_crash(number))
-            dump_stacks();
+    if (is_fatal) {
         sigaction(number, replaced, NULL);
         raise(number);
-    } else {
-        header->caught_signal = noted;
-        header->caught_tick = read_tick();
-        if (replaced->sa_flags & SA_SIGINFO)
-            replaced->sa_sigaction(number, info, context);
-        else
-            replaced->sa_handler(number);
+    } else if (!is_default && replaced->sa_flags & SA_SIGINFO) {
+        replaced->sa_sigaction(number, info, context);
+    } else if (!is_default) {
+        replaced->sa_handler(number);
     }
     errno = saved_errno;
+}
+
+static int main_thread_accepts(int number)
+{
+    unsigned long long blocked = ~0ULL;
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "re");
+    while (status && fgets(line, sizeof line, status))
+        sscanf(line, "SigBlk: %llx", &blocked);
+    if (status)
+        fclose(status);
+    return !(blocked >> (number - 1) & 1);
+}
+
+/* A thread that waits for a dead file server runs no handler, though the signal's default action
+ * would end it. So the caller takes a signal that such a thread has left pending. */
+static void take_pending_signals(void)
+{
+    sigset_t pending;
+    sigpending(&pending);
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction current;
+        if (sigismember(&pending, number) != 1 || sigaction(number, NULL, &current) < 0)
+            continue;
+        int is_fatal =
+            current.sa_sigaction == note_signal && watch.replaced[number].sa_handler == SIG_DFL;
+        if (is_fatal && main_thread_accepts(number)) {
+            sigset_t only;
+            sigemptyset(&only);
+            sigaddset(&only, number);
+            pthread_sigmask(SIG_UNBLOCK, &only, NULL);
+            pthread_sigmask(SIG_BLOCK, &only, NULL);
+        }
+    }
 }
 
 static PyObject *module_watch_signal(PyObject *module, PyObject *args)
@@ -123,6 +202,10 @@ static PyObject *module_watch_signal(PyObject *module, PyObject *args)
     int is_default = action.sa_handler == SIG_DFL;
     /* The first process of a container ignores what it does not handle. */
     if (is_default ? getpid() == 1 && !is_crash(number) : !is_handled_too)
+        Py_RETURN_NONE;
+    /* Any crash handler but faulthandler's, such as a JVM's, may recover. */
+    int is_faulthandlers = (action.sa_flags & (SA_NODEFER | SA_SIGINFO)) == SA_NODEFER;
+    if (is_crash(number) && !is_default && !is_faulthandlers)
         Py_RETURN_NONE;
     watch.replaced[number] = action;
     action.sa_sigaction = note_signal;
@@ -195,12 +278,12 @@ static void *watch_steps(void *unused)
         nanosleep(&(struct timespec){.tv_nsec = WATCH_NS}, NULL);
         Header *header = watch.header;
         header->pulse++;
+        take_pending_signals();
         same_step_looks = header->step == last_step ? same_step_looks + 1 : 0;
         last_step = header->step;
         looks_without_gil = watch.is_sampling == WANTS_THE_GIL ? looks_without_gil + 1 : 0;
-        /* A thread that ran any Python would have handed the GIL over by now. */
         if (looks_without_gil == LOOKS_FOR_THE_GIL)
-            dump_stacks();
+            dump_stacks_of_running_job();
         if (same_step_looks && same_step_looks % LOOKS_PER_SAMPLE == 0 && !watch.is_sampling) {
             watch.is_sampling = WANTS_THE_GIL;
             if (!start_thread(take_sample))

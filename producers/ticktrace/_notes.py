@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from _thread import get_ident
@@ -31,13 +32,13 @@ class Notes:
 
     def note_sample(self, completed: dict[str, int]) -> None:
         """Note where the thread that trains stands now."""
-        stack = _stack_from(sys._current_frames().get(self.thread))
+        stack = _stack_from(_current_frame(self.thread))
         self._notes["sample"] = {"tick": backend.now(), "stack": stack, "completed": completed}
         self.write()
 
-    def note_error(self, error: BaseException) -> None:
-        """Note the exception that ends the process, unless one is noted already."""
-        if isinstance(error, SystemExit) or "exception" in self._notes:
+    def note_error(self, error: BaseException, is_uncaught: bool = False) -> None:
+        """Note the exception that ends the process. Only an uncaught one replaces an earlier."""
+        if isinstance(error, SystemExit) or ("exception" in self._notes and not is_uncaught):
             return
         try:
             from ticktrace import _exceptions
@@ -80,6 +81,17 @@ class Notes:
             os.lseek(fd, size, os.SEEK_SET)
         except OSError:  # The folder is full.
             pass
+
+
+def _current_frame(thread: int) -> FrameType | None:
+    # Early releases of Python 3.11 can deadlock if they collect garbage during this call.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _stack_from(frame: FrameType | None) -> list[str]:

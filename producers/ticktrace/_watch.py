@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` is slow to load
 import faulthandler
 import os
 import sys
+from _thread import get_native_id
 
 from ticktrace._collector import hooks_off
 from ticktrace._shared import layout, tick_source
@@ -21,7 +22,31 @@ if TYPE_CHECKING:
     from ticktrace._ring import ProcessRing
 
 _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL")
-_ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_ENDING_SIGNALS = (
+    *("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT"),
+    *("SIGUSR1", "SIGUSR2", "SIGALRM", "SIGPIPE", "SIGXCPU"),
+)
+
+
+class _NotedExit:
+    """Stands in for `sys.exit` or `os._exit`. Like those, it does not bind as a method."""
+
+    def __init__(self, original: Callable[..., NoReturn], module: str, note: Callable[[int], None]):
+        self._original = original
+        self._note = note
+        self.__module__ = module
+        self.__name__ = original.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        try:
+            self._note(_exit_code(*args, *kwargs.values()))
+        except Exception as error:
+            report_fault("this process's exit may lack its details", error)
+        finally:
+            self._original(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.__name__
 
 
 class _Watch:
@@ -59,7 +84,9 @@ class _Watch:
 
         It lends that only as a signal's handler. The signal is never sent, and is given back.
         """
-        if not self._dump_signal and tick_source.uses_extension and hasattr(_signal, "SIGRTMAX"):
+        # Its first caller gets its one spare stack, which is for the main thread's overflows.
+        can_borrow = tick_source.uses_extension and get_native_id() == os.getpid()
+        if not self._dump_signal and can_borrow and hasattr(_signal, "SIGRTMAX"):
             numbers = range(_signal.SIGRTMAX - 2, _signal.SIGRTMIN, -1)
             self._dump_signal = next(filter(_has_no_handler, numbers), 0)
         fd = ring.lock_fd
@@ -84,14 +111,13 @@ class _Watch:
         self._watches_exits = True
         backend.watch_exit()
         for name in _CRASH_SIGNALS:
-            # A handler that is not faulthandler's, such as a JVM's, may recover from these.
             backend.watch_signal(getattr(_signal, name), faulthandler.is_enabled())
         for name in _ENDING_SIGNALS:
             _watch_ending_signal(getattr(_signal, name))
         _signal.signal = _and_watch_again(_signal.signal)
         sys.excepthook = self._noting_exception(sys.excepthook)
-        sys.exit = self._noting_exit(sys.exit, "sys", is_final=False)
-        os._exit = self._noting_exit(os._exit, "os", is_final=True)
+        sys.exit = _NotedExit(sys.exit, "sys", lambda code: self._note_exit(code, is_final=False))
+        os._exit = _NotedExit(os._exit, "os", lambda code: self._note_exit(code, is_final=True))
 
     def _noting_exception(self, original: Callable[..., object]) -> Callable[..., object]:
         """Exit handlers come late: after other threads, and often after the launcher's signal."""
@@ -99,24 +125,10 @@ class _Watch:
         def excepthook(error_type: type, error: BaseException, traceback: object) -> object:
             current = self._current()
             if current and not hasattr(sys, "ps1"):
-                current[1].note_error(error)
+                current[1].note_error(error, is_uncaught=True)
             return original(error_type, error, traceback)
 
         return excepthook
-
-    def _noting_exit(self, original: Callable[..., NoReturn], module: str, is_final: bool) -> Any:
-        def exit(*args: Any, **kwargs: Any) -> NoReturn:
-            try:
-                self._note_exit(_exit_code(*args, *kwargs.values()), is_final)
-            except Exception as error:
-                report_fault("this process's exit may lack its details", error)
-            original(*args, **kwargs)
-
-        # Pickles know a function by these.
-        exit.__module__ = module
-        exit.__name__ = original.__name__
-        exit.__qualname__ = original.__name__
-        return exit
 
     def _note_exit(self, code: int, is_final: bool) -> None:
         current = self._current()

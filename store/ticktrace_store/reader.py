@@ -251,7 +251,8 @@ def _ends_ns(rows: pa.Table) -> Array:
 def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:
     """Makes rows of the spans that were open at each stream's last report.
 
-    A stream that ends has its open spans stored as events, and keeps only the shipper's.
+    A stream that ends has its open spans stored as events, and keeps only the shipper's
+    observations. Of those, a stack sample is drawn; how it has ended is for findings to say.
     """
     rows = [
         {
@@ -279,5 +280,6 @@ def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:
         }
         for stream in streams
         for span in stream.open_spans
+        if span.category != status.OBSERVATION or span.name == status.STACK_SAMPLE
     ]
     return pa.Table.from_pylist(rows, SCHEMA)

@@ -43,7 +43,7 @@ def test_a_framework_that_no_hook_fits_still_runs_with_one_warning_for_each(loca
     done = local.run(script, PYTHONPATH=HOOK_PATH)
     assert done.stdout == "42 SourceFileLoader\n"
     assert [line.split()[2] for line in done.stderr.splitlines()] == [
-        *("forward", "backward", "optimizer", "loss", "checkpoint")
+        *("forward", "backward", "optimizer", "loss", "startup", "checkpoint")
     ]
     assert local.run(script, PYTHONPATH=HOOK_PATH, TICKTRACE_DISABLE="1").stderr == ""
 

@@ -109,8 +109,9 @@ def test_open_spans_are_visible_and_become_unfinished_after_a_kill(trainer):
     first_reading = ship(stream, acknowledge=False)
     ((last, events),) = ship_all(trainer.rings)  # as after a shipper that died too
     assert (last, events) == first_reading
-    assert (last.state, last.events, last.open_spans) == ("dead", 3, [])
-    assert [(e["name"], e["index"], e["flags"], e["start_ns"]) for e in events] == [
+    assert (last.state, last.events) == ("dead", 3)
+    assert [span for span in last.open_spans if span.name != "process end"] == []
+    assert [(e["name"], e["index"], e["flags"], e["start_ns"]) for e in events[:2]] == [
         (span.name, index, EventFlag.UNFINISHED, span.start_ns)
         for index, span in enumerate(report.open_spans, 1)
     ]

@@ -48,9 +48,9 @@ def test_an_exception_has_its_type_its_message_and_its_frames(trainer):
 
 
 def test_a_message_is_cut_and_cleared_of_credentials_or_else_left_out(native):
-    fault = "raise OSError('api_key=abc123 ' + 'x' * 10**6 + ' the end')"
+    fault = "raise OSError('api_key=abc123 ' + 'x ' * 10**6)"
     message = ending(native, fault, 1)[1]["exception"]["message"]
-    assert (message[:22], len(message) < 700) == ("api_key=<redacted> xxx", True)
+    assert (message[:22], len(message) < 700) == ("api_key=<redacted> x x", True)
     for path in native.rings.iterdir():
         path.unlink()
     _, end = ending(native, fault, 1, TICKTRACE_EXCEPTION_MESSAGES="0")

@@ -128,7 +128,7 @@ def test_two_tries_in_one_allocation_are_not_compared_also_in_a_store_without_hi
         ]
         found = report(local, "train")
         assert (kinds(found, "restart"), len(found["by_rank"])) == ([("restart", [3])], 2)
-        if "launch" in next(local.store.glob("streams/*/*.json")).read_text():
+        if '"launch"' in next(local.store.glob("streams/*/*.json")).read_text():
             without_hints(local)
 
 

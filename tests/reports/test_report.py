@@ -180,7 +180,15 @@ def test_the_table_says_when_its_means_leave_the_first_step_out(slow_job):
 def test_numbers_inside_evidence_are_rounded_as_the_others_are():
     statistics = {"max": 0.35286855697631836, "shape": [64, 8]}
     evidence = statistics | {"replicas": statistics}
-    finding = SimpleNamespace(evidence=evidence, hosts=[], since=None, advice="")
+    blank = {
+        "kind": "",
+        "summary": "",
+        "cause": "unknown",
+        "hosts": [],
+        "since": None,
+        "advice": "",
+    }
+    finding = SimpleNamespace(evidence=evidence, **blank)
     assert details(finding) == {
         "Evidence": "max=0.352869 shape=[64,8] replicas=(max=0.352869,shape=[64,8])"
     }

@@ -36,7 +36,10 @@ def test_a_finding_is_a_series_while_it_holds_whatever_is_sent_twice():
     harness, timeline = Harness(), Timeline().train(100, slow(range(30, 60)))
     labels = {"training_job": "job", "attempt": "#1", "kind": "straggler", "severity": "critical"}
     seen = [findings(harness, [*pieces(timeline, n, n + 10)] * 2) for n in range(0, 80, 10)]
-    assert seen == [[]] * 4 + [[labels | {"rank": "2", "host": "h2"}]] * 2 + [[]] * 2
+    assert (
+        seen
+        == [[]] * 4 + [[labels | {"cause": "unknown", "rank": "2", "host": "h2"}]] * 2 + [[]] * 2
+    )
 
 
 def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():

@@ -20,7 +20,7 @@ _MAX_PIPELINES = 4
 _MAX_HOSTS = 8
 _MAX_FRAMES = 6
 _MAX_LIBRARY_FRAMES = 2
-_PACKAGES_FOLDER = re.compile(r"\(/.*/(?:site|dist)-packages/")
+_PACKAGES_FOLDER = re.compile(r"\(/.*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*)/")
 _SHOWN_ELSEWHERE = (
     "pattern",
     "state",
@@ -112,7 +112,8 @@ def details(finding: Finding) -> dict[str, str]:
         if name not in _SHOWN_ELSEWHERE and value is not None
     ]
     which_passes = passes(evidence)
-    message = str(evidence.get("message", ""))
+    # In a hang, an exception says only that a wait has timed out.
+    message = str(evidence.get("message", "")) if finding.kind != "hang" else ""
     lines = {
         "Cause": "" if finding.cause == "unknown" else finding.cause,
         "Hosts": some_of(finding.hosts, _MAX_HOSTS),
@@ -139,12 +140,12 @@ def _stack_lines(evidence: dict[str, Any]) -> dict[str, str]:
 
 
 def _frames(stack: object) -> str:
-    """A stack on one line. Of the frames inside the user's own, it has only the innermost."""
+    """A stack on one line: the innermost frames of libraries, and then the user's own."""
     if not isinstance(stack, list):
         return str(stack or "")
     texts = list(map(str, stack))
     users_from = texts.index(frames.call_site(texts)) if texts else 0
-    shown = texts[: min(users_from, _MAX_LIBRARY_FRAMES)] + texts[users_from:]
+    shown = texts[: min(users_from, _MAX_LIBRARY_FRAMES)] + frames.of_user(texts)
     return " < ".join(_PACKAGES_FOLDER.sub("(", text) for text in shown[:_MAX_FRAMES])
 
 

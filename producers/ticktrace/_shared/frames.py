@@ -28,12 +28,14 @@ def shorten(stack: Iterable[str]) -> list[str]:
     return (frames[:_INNERMOST_FRAMES] + users)[:_MAX_FRAMES]
 
 
+def of_user(stack: list[str]) -> list[str]:
+    """Return the frames of the user's code, or else the nearest thing to those."""
+    return list(filter(_is_users, stack)) or list(filter(_is_callers, stack)) or stack
+
+
 def call_site(stack: list[str]) -> str:
-    """Return the innermost frame of the user's code, or the nearest thing to it; "" for none."""
-    for frames in (filter(_is_users, stack), filter(_is_callers, stack), stack):
-        for frame in frames:
-            return frame
-    return ""
+    """Return the innermost frame of the user's code; "" for none."""
+    return next(iter(of_user(stack)), "")
 
 
 def _is_users(frame: str) -> bool:

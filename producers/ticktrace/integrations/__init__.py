@@ -9,7 +9,6 @@ from ticktrace._compiler import skip_loaded_code
 from ticktrace._imports import observe_import, when_imported
 from ticktrace._shared.warn import report_fault
 from ticktrace._stream import is_disabled, process
-from ticktrace.integrations import _start_up
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,8 +34,14 @@ def install() -> None:
     when_imported("torch", lambda _: _install_or_warn("PyTorch", _install_pytorch))
     when_imported("mindspore", lambda _: _install_or_warn("MindSpore", _install_mindspore))
     when_imported("ray", lambda _: _install_or_warn("Ray", _install_ray))
-    observe_import("torch", lambda: _start_up.begin_import("torch"))
-    observe_import("mindspore", lambda: _start_up.begin_import("mindspore"))
+    observe_import("torch", lambda: _begin_import("torch"))
+    observe_import("mindspore", lambda: _begin_import("mindspore"))
+
+
+def _begin_import(framework: str) -> Callable[[], None] | None:
+    from ticktrace.integrations import _start_up
+
+    return _start_up.begin_import(framework)
 
 
 def _install_or_warn(framework: str, install_hooks: Callable[[], None]) -> None:

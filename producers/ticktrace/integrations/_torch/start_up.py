@@ -103,7 +103,7 @@ def hook_safetensors_load(hook: Hook, module: Any) -> None:
 def _begin_load(*args: Any, **kwargs: Any) -> AfterCall | None:
     if not _start_up.is_traced():
         return None
-    sources = (*args[:1], *kwargs.values())
+    sources = (*args[:1], *map(kwargs.get, ("f", "filename", "checkpoint_id")))
     paths = [os.fspath(value) for value in sources if isinstance(value, (str, os.PathLike))]
     if args and hasattr(args[0], "getbuffer"):  # PyTorch also unpickles a tensor with `load`.
         return None
