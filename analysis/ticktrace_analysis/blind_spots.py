@@ -177,7 +177,7 @@ def _ended_while_stalled(job: JobModel, findings: list[RenderedFinding]) -> Iter
     """A job that handles the signal which ends its hang exits like one that has finished."""
     if job.attempt.state == "running" or not job.rank_states:
         return
-    if any(finding.kind == "hang" and finding.severity == "critical" for finding in findings):
+    if any(each.kind in ("hang", "dead") and each.severity == "critical" for each in findings):
         return
     stalled_ns = {rank: ns for rank, ns in _idle_at_end_ns(job).items() if ns > job.hang_limit_ns}
     if stalled_ns:

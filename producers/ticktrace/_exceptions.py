@@ -12,9 +12,14 @@ from ticktrace._shared.interrupts import raise_if_from_handler
 
 _MAX_READ_CHARACTERS = 20_000
 _FIRST_CHARACTERS = 400
-_LAST_CHARACTERS = 200  # A loader's worker ends its message with the original error.
+_LAST_CHARACTERS = 200
 _MAX_CHAIN = 16
 _HOOK_FILE = "/ticktrace/integrations/_hooks.py:"
+_FROM_WORKER = re.compile(
+    r"(?P<heading>Caught \w+ in .*)\nOriginal Traceback .*\n"
+    r"(?P<frames>(?:  .*\n)+)(?P<error>(?s:.*))"
+)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
 _FROM_BACK_END = (
     r"Dist\w*Error|gloo/|Gloo connect|pair closure|NCCL|monitoredBarrier|BrokenBarrierError"
@@ -56,6 +61,7 @@ def describe(last: BaseException) -> dict[str, object]:
     error = _choose(last)
     kind = _kind(error)
     text = _text(error)
+    is_cut = len(text) == _MAX_READ_CHARACTERS
     matches = {name: re.search(pattern, text) for name, pattern in _DETAILS.get(kind, {}).items()}
     details = {name: match[1] for name, match in matches.items() if match}
     if kind == notes_file.OUT_OF_MEMORY:
@@ -64,9 +70,15 @@ def describe(last: BaseException) -> dict[str, object]:
         frames.describe(frame.f_code.co_name, frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
+    # PyTorch raises a worker's exception again, with the whole traceback as its message.
+    from_worker = _FROM_WORKER.fullmatch(text)
+    if from_worker:
+        found = _FRAME.findall(from_worker["frames"])
+        stack += [frames.describe(function, file, line) for file, line, function in found]
+        text = f"{from_worker['heading']} {from_worker['error']}"
     return {
         "type": type(error).__name__,
-        "message": _message(text),
+        "message": _message(text, is_cut),
         "stack": frames.shorten(reversed(stack)),
         "kind": kind,
         "left_span": any(_HOOK_FILE in frame for frame in stack),
@@ -105,12 +117,12 @@ def _text(error: BaseException) -> str:
     return text[:_MAX_READ_CHARACTERS]
 
 
-def _message(text: str) -> str:
+def _message(text: str, is_cut: bool) -> str:
     if os.environ.get("TICKTRACE_EXCEPTION_MESSAGES", "").lower() in ("0", "false", "no"):
         return ""
     # Redaction comes first, since a cut could part a credential from its name.
     message = " ".join(credentials.redact_text(text).split())
-    if len(text) == _MAX_READ_CHARACTERS:  # It was cut, perhaps inside its last word.
+    if is_cut:  # perhaps inside its last word
         return f"{message.rpartition(' ')[0][:_FIRST_CHARACTERS]} ..."
     if len(message) <= _FIRST_CHARACTERS + _LAST_CHARACTERS:
         return message

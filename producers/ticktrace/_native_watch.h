@@ -36,6 +36,7 @@ static struct {
     volatile int is_over; /* Python may be shutting down. */
     volatile int is_sampling;
     int has_thread;
+    int64_t step_of_caught_signal;
     struct sigaction replaced[NSIG];
 } watch;
 
@@ -121,7 +122,9 @@ static void record_signal(int number, const siginfo_t *info, int is_fatal)
     if (is_fatal) {
         header->fatal_signal = noted;
         header->end_tick = read_tick();
-    } else {
+    } else if (!header->caught_tick || header->step != watch.step_of_caught_signal) {
+        /* While a rank saves after the scheduler's signal, its launcher sends another. */
+        watch.step_of_caught_signal = header->step;
         header->caught_signal = noted;
         header->caught_tick = read_tick();
     }

@@ -52,6 +52,10 @@ HANGS = {
 ALLOWED_LONGER = ("slow_checkpoint", "never_joins")
 DEATHS = {
     "exception": ("exception", rf"R raised ValueError in `forward` of step 6.*{SITE}: \"no shard"),
+    "slow_clean_up": ("exception", "R raised ValueError in `forward` of step 6"),
+    "swallowed": ("uneven_steps", "R finished after step .; ranks .* failed in `all_reduce`"),
+    "loader_raises": ("exception", rf"R raised FileNot.* __getitem__ {SITE}: .* shard-7.tar"),
+    "skipped_collective": ("collective_mismatch", "R called .*step 6, where R had fewer collec"),
     "exit_3": ("exited", rf"R exited with code 3 .* fail_in_forward {SITE}"),
     "leaves": ("exited", rf"R exited with code 0 after step 6.*{SITE}; .* in `barrier`"),
     "segfault": ("signal", rf"R crashed with SIGSEGV in `forward` of step 6.*{SITE}"),

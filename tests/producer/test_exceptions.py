@@ -49,3 +49,9 @@ def test_the_memory_figures_outlast_a_message_that_is_left_out(monkeypatch):
     monkeypatch.setenv("TICKTRACE_EXCEPTION_MESSAGES", "0")
     found = describe(error("OutOfMemoryError", "CUDA out of memory. Tried to allocate 20.00 MiB."))
     assert (found["message"], found["details"]) == ("", {"requested": "20.00 MiB"})
+
+
+def test_a_credential_where_a_long_message_is_cut_is_not_kept_in_part():
+    for spaces in range(19_960, 19_990):
+        found = describe(ValueError(" " * spaces + "postgres://me:hunter2hunter2hunter2@db"))
+        assert "hunter" not in found["message"]

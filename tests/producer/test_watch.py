@@ -189,3 +189,77 @@ def test_notes_that_cannot_be_read_cost_only_their_details(native, notes):
     report, _ = ship(stream)
     assert (report.state, report.events) == ("failed", 3)
     assert observations(report)["process end"] == {"exit_code": 1}
+
+
+NATIVE_LIBRARY = """
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+static struct sigaction previous;
+static char *page;
+static void pass_on(int number, siginfo_t *info, void *context) {
+    if (previous.sa_handler != SIG_DFL) previous.sa_sigaction(number, info, context);
+}
+static void allow_page(int number, siginfo_t *info, void *context) {
+    if (info->si_addr != page) _exit(9);
+    mprotect(page, 1, PROT_READ | PROT_WRITE);
+}
+static void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
+    struct sigaction action = {.sa_sigaction = handler, .sa_flags = SA_SIGINFO};
+    sigaction(number, &action, &previous);
+}
+void handle_sigterm(void) { handle(SIGTERM, pass_on); }
+void guard_page(void) {
+    page = mmap(0, 1, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    handle(SIGSEGV, allow_page);
+}
+void touch_page(void) { *page = 1; }
+/* As for a dead file server: only a signal that kills ends this wait. */
+void wait_killably(void) {
+    pid_t parent = getpid();
+    if (vfork()) return;
+    kill(parent, SIGTERM);
+    while (getppid() == parent) usleep(1000);
+    _exit(0);
+}
+"""
+STEP = "ticktrace.step().__enter__()"
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        (f"{STEP}; library.handle_sigterm(); signal.raise_signal(signal.SIGTERM)", 0),
+        (f"faulthandler.enable(); library.guard_page(); {STEP}; library.touch_page()", 0),
+        (f"{STEP}; library.wait_killably()", -signal.SIGTERM),
+        (f"{STEP}; type('Job', (), {{'quit': sys.exit}})().quit()", 0),
+        (f"{STEP}; pickle.loads(pickle.dumps(sys.exit))(3)", 3),
+    ],
+    ids=["a handler that chains", "a crash that is mended", "a killable wait", "exit", "pickled"],
+)
+def test_the_job_ends_as_it_does_untraced(native, source, code):
+    (native.folder / "library.c").write_text(NATIVE_LIBRARY)
+    native.run(["cc", "-shared", "-fPIC", "library.c", "-o", "library.so"])
+    imports = "import ctypes, faulthandler, pickle, signal, sys"
+    command = native.script(f"{imports}\nlibrary = ctypes.CDLL('./library.so')\n{source}")
+    native.run(command, code, TICKTRACE_DISABLE="1")
+    native.run(command, code)
+
+
+def test_the_first_of_two_signals_in_one_step_is_the_one_that_counts(native):
+    fault = """signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.raise_signal(signal.SIGTERM); ticktrace.mark("saved"); signal.raise_signal(15)"""
+    native.run(native.script(BEGIN.format(fault)))
+    ((report, events),) = ship_all(native.rings)
+    starts_ns = {event["name"]: event["start_ns"] for event in events}
+    assert observations(report)["caught signal"]["signal"] == "SIGTERM"
+    assert starts_ns["caught signal"] < starts_ns["saved"]
+
+
+@pytest.mark.slow
+def test_a_dump_of_threads_that_run_does_not_crash_the_job(native):
+    fault = """sys.setswitchinterval(100); sys.setrecursionlimit(2000)
+    def descend(depth): return depth and descend(depth - 1)
+    deadline = time.monotonic() + 6
+    while time.monotonic() < deadline: descend(900)"""
+    assert ending(native, fault, 0) == ("finished", {})

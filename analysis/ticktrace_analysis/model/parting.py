@@ -15,7 +15,7 @@ from ticktrace_schemas.rows import Array
 _COUNTED = {
     Part.BACKWARD: "backward passes",
     Part.FORWARD: "forward passes",
-    Part.DATA: "batches",
+    Part.DATA: "batches in one step",
     Part.COLLECTIVE: "collectives",
 }
 _WARM_UP_STEPS = 2

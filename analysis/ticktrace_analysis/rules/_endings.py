@@ -47,6 +47,8 @@ def verbs(state: RankState) -> tuple[str, str]:
         return _passive(f"killed by {ending.signal}")
     if ending.exit_code is not None:
         return _active(f"exited with code {ending.exit_code}")
+    if state.has_left_a_wait_open:
+        return _active("caught a collective's error and left")
     return _active("crashed") if state.stream.state == "failed" else _passive("killed")
 
 
@@ -57,7 +59,8 @@ def verbs_for_waiting(states: list[RankState]) -> tuple[str, str]:
     kinds = {state.ending.exception.kind for state in states if state.ending.exception}
     if notes_file.TIMEOUT in kinds:
         return _active("timed out")
-    return _active("failed" if kinds else "waited")
+    has_raised = kinds or any(state.has_left_a_wait_open for state in states)
+    return _active("failed" if has_raised else "waited")
 
 
 def quoted_message(state: RankState) -> str:

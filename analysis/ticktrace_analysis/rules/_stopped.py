@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ticktrace_analysis.candidates import Candidate
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.parting import Parting
@@ -26,6 +27,7 @@ class Stop(Candidate):
 
     culprit: RankState  # the first of the ranks at fault, or else of those that stand still
     wait: Wait | None = None  # the collective in which others wait
+    peers_step: int = -1  # the place of the step in which others wait, if their calls differ
     severity: str = "critical"
 
     def __post_init__(self) -> None:
@@ -64,6 +66,8 @@ class Stop(Candidate):
         """The evidence for `parting`. Without an earlier difference, it is the culprit's step."""
         parting = self._earlier_parting(job)
         place = parting.step if parting else self.culprit.step
+        if not parting and self.cause == Cause.UNEVEN_STEPS:
+            place = max(place, self.peers_step)
         return {"parted_in_step": job.history.order.number(place)} if place >= 0 else {}
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
@@ -88,8 +92,13 @@ class Stop(Candidate):
 
     def _earlier_parting(self, job: JobModel) -> Parting | None:
         """The counts of the last step are cut short by the stop itself."""
-        parting = job.history.partings.of(self.culprit.rank) if self.ranks else None
-        return parting if parting and parting.step < self.culprit.step else None
+        if not self.ranks:
+            return None
+        parting = job.history.partings.of(self.culprit.rank)
+        if parting and parting.step < self.culprit.step:
+            return parting
+        has_skipped = 0 <= self.peers_step < self.culprit.step and self.cause != Cause.UNEVEN_STEPS
+        return Parting(self.peers_step, "fewer collectives") if has_skipped else None
 
     def _stacks(self, job: JobModel) -> list[dict[str, Any]]:
         """Ranks with equal stacks together: those at fault first, and then the fewest."""

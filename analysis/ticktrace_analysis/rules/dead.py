@@ -125,13 +125,16 @@ def detect(job: JobModel) -> Iterator[Death]:
         gone=ranks,
         witnesses=survivors[:1] or ranks[:1],
         cause=_cause(job, gone),
+        peers_step=_step_of_waiting_peers(job, set(ranks)),
         is_own_fault=_is_own_fault(culprit),
         is_first=_is_first(job, culprit),
     )
     if death.cause == Cause.LOADER_DIED:
         death.worker = _dead_worker(job, death.culprit)
-    if death.cause == Cause.PREEMPTED and job.attempt.state == "finished":
-        death.severity = "warning"  # Every rank has handled the signal, and has ended well.
+    has_ended_well = death.cause == Cause.PREEMPTED and job.attempt.state == "finished"
+    is_ctrl_c = is_whole_job and culprit.termination and culprit.termination.signal == "SIGINT"
+    if has_ended_well or is_ctrl_c:
+        death.severity = "warning"
     yield death
 
 
@@ -141,6 +144,8 @@ def _end_ns(state: RankState) -> int:
 
 def _is_own_fault(state: RankState) -> bool:
     ending = state.ending
+    if ending.exception and ending.exception.is_from_peer:
+        return False
     has_evidence = ending.exception or ending.has_crashed or ending.oom_kills or ending.exit_code
     return bool(has_evidence) and not state.termination and not state.has_waited
 
@@ -194,13 +199,18 @@ def _cause(job: JobModel, gone: list[RankState]) -> Cause:
         is_whole_hosts = ranks >= job.rank_states.keys() & set(job.ranks_on(hosts))
         return Cause.PREEMPTED if is_whole_hosts else Cause.SIGNAL
     cause = _endings.cause(culprit)
-    if cause == Cause.EXCEPTION:
-        # It has gone on to a later step than that of the collective which it never entered.
-        lacking = (wait for wait in job.stoppage.waits.all if wait.absent & ranks)
-        steps = [job.rank_states[rank].step for wait in lacking for rank in wait.waiting]
-        if steps and max(steps) < culprit.step:
-            return Cause.COLLECTIVE_MISMATCH
+    # It has gone on to a later step than that of the collective which it never entered.
+    if cause == Cause.EXCEPTION and 0 <= _step_of_waiting_peers(job, ranks) < culprit.step:
+        return Cause.COLLECTIVE_MISMATCH
     return cause
+
+
+def _step_of_waiting_peers(job: JobModel, ranks: set[int]) -> int:
+    """The last step in which any rank waits for these, or -1."""
+    lacking = (wait for wait in job.stoppage.waits.all if wait.absent & ranks)
+    return max(
+        (job.rank_states[rank].step for wait in lacking for rank in wait.waiting), default=-1
+    )
 
 
 def _dead_worker(job: JobModel, trainer: RankState) -> LoaderWorker | None:

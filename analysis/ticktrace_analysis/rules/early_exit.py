@@ -97,6 +97,7 @@ def detect(job: JobModel) -> Iterator[EarlyExit]:
         "ranks": [state.rank for state in culprits],
         "leavers": leavers,
         "wait": wait,
+        "peers_step": waiter.step,
         "cause": cause,
     }
     yield DeathAfterExit(**fields) if job.stoppage.failed else HangAfterExit(timed=waiter, **fields)

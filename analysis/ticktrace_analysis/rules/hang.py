@@ -85,11 +85,9 @@ class Hang(Standstill):
                 return f"{they('never joined, and was', 'never joined, and were')} {stood}"
             return f"{they('has not joined, and is', 'have not joined, and are')} {stood}"
         if self.timed is not culprit:
-            place = (
-                f"in {self.pause} after step {culprit.step_number}"
-                if self.pause
-                else where(culprit)
-            )
+            place = where(culprit) if culprit.innermost_span else f"at work {where(culprit)}"
+            if self.pause:
+                place = f"in {self.pause} after step {culprit.step_number}"
             return f"{they('was', 'were')} still {place}{site}"
         how = "stopped" if self.cause == Cause.STOPPED else "stuck"
         lasted = f"{how} {where(culprit)} for {seconds(culprit.idle_ns)}"

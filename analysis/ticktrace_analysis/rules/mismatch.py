@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from ticktrace._shared import frames
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.parts import Part
 from ticktrace_analysis.model.stops.calls import Call
 from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_analysis.rules._stopped import Demise, Standstill, Stop
-from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, subject_and_verb
+from ticktrace_analysis.wording import NO_CULPRIT, name_ranks
 
 _NEW_GROUP = "new_group"
 # Each rank gives these a tensor of the same size and type.
@@ -20,6 +19,7 @@ _SAME_SIZE = ("all_reduce", "broadcast", "reduce", "reduce_scatter")
 # No script pairs one of these with a call of another name.
 _OPERATIONS = (*_SAME_SIZE, "all_gather", "all_to_all", "barrier", "gather", "scatter")
 _MAX_SIDES_TOLD = 3
+_HABIT_CALLS = 3  # among a rank's last spans, which are those of a dozen steps
 
 
 class Signature(NamedTuple):
@@ -42,6 +42,10 @@ class Side:
     @property
     def ranks(self) -> list[int]:
         return [state.rank for state in self.states]
+
+    @property
+    def step(self) -> int:
+        return self.states[0].step
 
     @property
     def call_site(self) -> str:
@@ -102,16 +106,22 @@ class Mismatch(Stop):
         )
         what = f"{name_ranks(odd.ranks)} called {odd.describe()}, while {rest}"
         if self.cause == Cause.UNEVEN_STEPS:
-            short = min(self.sides, key=lambda side: side.states[0].step)
-            ran_out = subject_and_verb(short.ranks, "ran", "ran")
-            what = f"{ran_out} out of steps first, after step {short.states[0].step_number}: {what}"
+            short = min(self.sides, key=lambda side: side.step)
+            last = f"after step {short.states[0].step_number}"
+            if self.culprit in short.states:
+                what = f"{name_ranks(short.ranks)} ran out of steps first, {last}: {what}"
+            else:
+                went_on = f"{name_ranks(self.ranks)} went on when the rest ran out of steps"
+                what = f"{went_on}, {last}: {what}"
         elif odd.signature.members:
             what = f"groups are made in different orders: {what}"
         return what + self.parting(job) if self.ranks else f"{NO_CULPRIT}: {what}"
 
     def advice(self, job: JobModel) -> str:
         if self.cause == Cause.UNEVEN_STEPS:
-            return "Give every rank the same number of batches, or use DDP's `join`."
+            return (
+                "Give every rank the same number of batches, skip none alone, or use DDP's `join`."
+            )
         if self.sides[0].signature.members:
             return "Every rank has to make every group, member or not, and in the same order."
         return (
@@ -225,17 +235,17 @@ def _to_candidate(job: JobModel, sides: list[Side], blocked: list[RankState]) ->
     *minorities, majority = sides
     has_majority = len(majority.states) > len(minorities[-1].states)
     culprits = [state for side in minorities for state in side.states] if has_majority else []
-    short = min(sides, key=lambda side: side.states[0].step).states[0]
-    is_uneven = _has_left_its_loop(short) and any(
-        side.states[0].step > short.step for side in sides
-    )
+    short = min(sides, key=lambda side: side.step)
+    is_uneven = _has_left_its_loop(short) and any(side.step > short.step for side in sides)
     if is_uneven and not culprits:
-        culprits = min(sides, key=lambda side: side.states[0].step).states
+        culprits = short.states
+    peers = [side for side in sides if side.states[0] not in culprits]
     call = majority.calls[0]
     fields: dict[str, Any] = {
         "culprit": (culprits or sides[0].states)[0],
         "ranks": sorted(state.rank for state in culprits),
-        "witnesses": [side.ranks[0] for side in sides if side.states[0] not in culprits][:4],
+        "witnesses": [side.ranks[0] for side in peers][:4],
+        "peers_step": peers[-1].step,
         "cause": Cause.UNEVEN_STEPS if is_uneven else Cause.COLLECTIVE_MISMATCH,
         "group": job.stoppage.waits.progress.group_name(call),
         "seq": call.seq,
@@ -250,6 +260,17 @@ def _to_candidate(job: JobModel, sides: list[Side], blocked: list[RankState]) ->
     return HangOnMismatch(timed=timed, **fields) if has_hung else DeathByMismatch(**fields)
 
 
-def _has_left_its_loop(state: RankState) -> bool:
-    """Under the hooks a step lasts until the next begins, or until the loader has run out."""
-    return state.step >= 0 and not state.is_in(Part.STEP) and not state.pause
+def _has_left_its_loop(side: Side) -> bool:
+    """Whether its call is in no step, and is none that it makes after every step.
+
+    Under the hooks a step lasts until the next begins, or until the loader has run out.
+    """
+    state = side.states[0]
+    call = side.calls[0]
+    alike = [
+        each
+        for each in state.last_calls
+        if each.span.step < 0 and each.span.start_ns < call.span.start_ns
+        if (each.name, each.arguments.bytes) == (call.name, call.arguments.bytes)
+    ]
+    return side.step >= 0 and call.span.step < 0 and not state.pause and len(alike) < _HABIT_CALLS

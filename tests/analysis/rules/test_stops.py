@@ -141,6 +141,21 @@ def test_a_checkpoint_is_excused_only_while_the_job_lives():
     assert ended("timeout", *saving).verdict() == ("hang", "stuck_in_code", [3])
 
 
+@pytest.mark.parametrize("timeout_ms", [4000, 60_000])
+def test_a_rank_that_comes_when_the_others_have_timed_out_is_still_the_cause(timeout_ms):
+    job = Stopped().raises([0, 1, 2], call(), timeout_ms, TIMEOUT)
+    came_ms = timeout_ms + 3000
+    job.timeline.events[3].append(span("forward", 501, came_ms, 5))
+    job.raises([3], collective(came_ms, came_ms, 5, 5), came_ms + 1, LOST_PEER)
+    assert job.verdict() == ("hang", "stuck_in_code", [3])
+
+
+def test_ranks_that_time_out_on_the_store_are_not_said_to_be_in_their_last_collective():
+    job = Stopped().raises([0, 1, 2], within("optimizer"), 60_000, TIMEOUT)
+    found = job.is_signalled([3], within("forward"), 60_500, "SIGTERM", from_parent=True).finding()
+    assert (found.ranks, "all_reduce" in found.summary) == ([3], False)
+
+
 def test_equal_stacks_are_one_group_and_the_odd_one_is_first():
     job = Stopped()
     job.stays([0, 1, 3], call(), 60_000, observed("stack sample", 5000, stack=["sync (a.py:1)"]))

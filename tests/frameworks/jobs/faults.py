@@ -61,7 +61,9 @@ def fail_in_forward():
         re.match("(a*)*b", "a" * 99)
     if plants("stopped"):
         os.kill(os.getpid(), signal.SIGSTOP)
-    if plants("exception"):
+    if plants("swallowed"):
+        raise RuntimeError("a bad batch")
+    if plants("exception") or plants("slow_clean_up"):
         raise ValueError("no shard 7 at https://reader:hunter2@data.example/shards")
     if plants("exit_3"):
         sys.exit(3)
@@ -104,6 +106,8 @@ class Samples(Dataset):
         if index == BATCH * STEP:
             if plants("loader_stuck"):
                 wait_for_lock()
+            if plants("loader_raises"):
+                raise FileNotFoundError("shard-7.tar")
             if plants("loader_killed"):
                 os.kill(os.getpid(), signal.SIGKILL)
         return torch.randn(8)
@@ -167,10 +171,32 @@ def after_the_step():
     if FAULT == "other_dtype":
         dtype = torch.float64 if plants("other_dtype") else torch.float32
         dist.all_reduce(torch.ones(32, dtype=dtype))
+    if plants("skipped_collective"):
+        return
+    if FAULT == "skipped_collective":
+        dist.all_reduce(torch.ones(1))
     if FAULT == "group_order":
         use_new_groups()
     if FAULT not in ("skipped_backward", "unused_parameter"):
         dist.barrier()
+
+
+def train():
+    for step, batch in enumerate(loader):
+        loss = model(batch, step).square().mean()
+        if FAULT == "send_cycle":
+            pass_round(step)
+        if FAULT == "stuck_stage":
+            pass_along(step)
+        if not (step == STEP and plants("skipped_backward")):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == STEP:
+            after_the_step()
+        if FAULT == "short_dataset" and step == STEP:
+            break
+    dist.barrier()
 
 
 if "handles-sigterm" in sys.argv:
@@ -188,18 +214,13 @@ dist.init_process_group("gloo", timeout=timeout)
 model = DistributedDataParallel(Model())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = DataLoader(Samples(), BATCH, num_workers=int(FAULT.startswith("loader")))
-for step, batch in enumerate(loader):
-    loss = model(batch, step).square().mean()
-    if FAULT == "send_cycle":
-        pass_round(step)
-    if FAULT == "stuck_stage":
-        pass_along(step)
-    if not (step == STEP and plants("skipped_backward")):
-        loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    if step == STEP:
-        after_the_step()
-    if FAULT == "short_dataset" and step == STEP:
-        break
-dist.barrier()
+try:
+    train()
+except RuntimeError:
+    if FAULT != "swallowed":
+        raise
+finally:
+    if FAULT == "slow_clean_up":
+        dist.destroy_process_group()
+        if RANK == CULPRIT:
+            wait_for_lock()

@@ -43,6 +43,10 @@ class Moment(NamedTuple):
     start_ns: int
     end_ns: int
 
+    @property
+    def ns(self) -> int:
+        return self.end_ns - self.start_ns
+
 
 @dataclass(frozen=True, eq=False)
 class RankState:
@@ -248,9 +252,17 @@ class RankState:
         return None
 
     @property
+    def has_left_a_wait_open(self) -> bool:
+        """Whether its script has caught the exception of DDP's wait, and has ended with code 0."""
+        return self.stream.state == "finished" and any(
+            span.category == "wait" and span.tid == self.stream.pid and calls.is_call(span)
+            for span in self._history.open_spans(self.stream)
+        )
+
+    @property
     def has_failed(self) -> bool:
-        """Whether it has ended in any other way than by finishing its script or with code 0."""
-        if self.termination or self.ending.exception:
+        """Whether it has ended in any other way than by finishing its work or with code 0."""
+        if self.termination or self.ending.exception or self.has_left_a_wait_open:
             return True
         return self.stream.has_died and self.ending.exit_code != 0
 
@@ -268,14 +280,16 @@ class RankState:
     @cached_property
     def stack(self) -> list[str]:
         """Its Python frames, innermost first, if they are known."""
-        ending = self.ending
-        at_end = ending.exception.stack if ending.exception else ending.stack
-        sampled = self.stack_sample.stack
         if self.stack_sample.dump:
             return frames.shorten(self.entered[0].arguments.stack or []) if self.entered else []
-        # A handler's frames, or those of a later failure, are not where it stood.
-        has_moved_on = self.termination or (self.moment and not self.has_waited)
-        return (sampled or at_end) if has_moved_on else (at_end or sampled)
+        # The frames of a handler, a watchdog or a later failure are not where it stood.
+        sampled = self.stack_sample.stack
+        exception = self.ending.exception
+        if self.termination:
+            return sampled or (exception.stack if exception else [])
+        if exception:
+            return sampled if exception.is_from_peer and not self.has_waited else exception.stack
+        return (sampled or self.ending.stack) if self.moment else (self.ending.stack or sampled)
 
     @property
     def call_site(self) -> str:

@@ -7,6 +7,7 @@ in those, the same rules give the same verdict as they did while the job hung.
 from dataclasses import replace
 from itertools import pairwise
 
+from ticktrace._shared import notes_file
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait, classify
 from ticktrace_analysis.model.stops import calls
@@ -29,20 +30,29 @@ def rewind(
     progress = Progress(groups, states)
     given_up = {state.rank for state in failed if _has_given_up(state, states, progress)}
     cut_short = {state.rank for state in failed if _was_cut_short(state, stalls[state.rank])}
+    cut_short -= given_up
     has_hung = any(stalls[rank] for rank in given_up | cut_short)
+    last_waits = {rank: _last_wait(states[rank], stalls[rank]) for rank in given_up}
+    long_waits = (wait for wait in last_waits.values() if wait and wait.ns > _MAX_OWN_FAULT_NS)
+    first_gave_up_ns = min((wait.end_ns for wait in long_waits), default=None)
 
     rewound = {}
     for rank, state in states.items():
         moment = stalls[rank] if has_hung else None
+        may_have_waited = rank in cut_short
         if rank in given_up:
-            moment = _in_a_call(state, moment) or _last_entry(state, is_call=True)
+            moment = last_waits[rank]
+            if moment and first_gave_up_ns and moment.start_ns > first_gave_up_ns:
+                # It has come at last, and has found the others gone.
+                moment = _gap_around(state, first_gave_up_ns)
+                may_have_waited = True
         elif _has_raised(state):
             has_left_span = state.ending.exception and state.ending.exception.left_span
             moment = _last_entry(state, is_call=False) if has_left_span else None
         elif state.termination and not moment:
             moment = Moment(_until_ns(state), _until_ns(state))
         state = replace(state, moment=moment)
-        has_waited = rank in given_up or (rank in cut_short and bool(state.collectives))
+        has_waited = bool(state.collectives) if may_have_waited else rank in given_up
         rewound[rank] = replace(state, has_waited=has_waited)
     return rewound
 
@@ -61,17 +71,24 @@ def _last_step_start_ns(state: RankState) -> int:
 def _last_stall(state: RankState, hang_limit_ns: float) -> Moment | None:
     """The last time without progress that is as long as a hang, unless a step has begun since."""
     spans = state.last_spans
-    until_ns = _until_ns(state)
     # Before the first end that is kept, there were spans which are not.
     first_end_ns = min((span.end_ns for span in spans), default=0)
     earlier_starts_ns = [span.start_ns for span in spans if span.start_ns < first_end_ns]
     since_ns = max([*earlier_starts_ns, _last_step_start_ns(state)])
-    edges_ns = {edge for span in spans for edge in (span.start_ns, span.end_ns)}
-    if not spans:
-        edges_ns = {state.progress_ns}
-    edges_ns = {edge for edge in edges_ns if since_ns <= edge < until_ns} | {until_ns}
-    gaps = [Moment(*edges) for edges in pairwise(sorted(edges_ns))]
-    return next((gap for gap in reversed(gaps) if gap.end_ns - gap.start_ns > hang_limit_ns), None)
+    gaps = (gap for gap in reversed(_gaps(state)) if gap.start_ns >= since_ns)
+    return next((gap for gap in gaps if gap.ns > hang_limit_ns), None)
+
+
+def _gaps(state: RankState) -> list[Moment]:
+    """The times between the starts and ends of its last spans, until its end began."""
+    until_ns = _until_ns(state)
+    edges_ns = {edge for span in state.last_spans for edge in (span.start_ns, span.end_ns)}
+    earlier_ns = sorted(edge for edge in edges_ns or {state.progress_ns} if edge < until_ns)
+    return [Moment(*edges) for edges in pairwise([*earlier_ns, until_ns])]
+
+
+def _gap_around(state: RankState, time_ns: int) -> Moment | None:
+    return next((gap for gap in _gaps(state) if gap.end_ns >= time_ns), None)
 
 
 def _has_raised(state: RankState) -> bool:
@@ -92,6 +109,8 @@ def _has_given_up(state: RankState, states: dict[int, RankState], progress: Prog
     """Whether its last collective has failed: its exception says so, or a member never came."""
     if state.termination:
         return False
+    if state.has_left_a_wait_open:
+        return True
     exception = state.ending.exception
     if exception and exception.kind:
         return exception.is_from_peer
@@ -111,8 +130,18 @@ def _has_given_up(state: RankState, states: dict[int, RankState], progress: Prog
     )
 
 
-def _in_a_call(state: RankState, moment: Moment | None) -> Moment | None:
-    return moment if moment and replace(state, moment=moment).entered else None
+def _last_wait(state: RankState, stall: Moment | None) -> Moment | None:
+    """The time for which a rank that has given up had waited."""
+    if stall and replace(state, moment=stall).entered:
+        return stall
+    last_call = _last_entry(state, is_call=True)
+    exception = state.ending.exception
+    has_timed_out = exception and exception.kind == notes_file.TIMEOUT
+    if has_timed_out and last_call and last_call.ns < _MAX_OWN_FAULT_NS:
+        # It may have waited for the store, or for a collective that is not traced.
+        last_gap = _gap_around(state, state.end_ns)
+        return last_gap if last_gap and last_gap.ns > _MAX_OWN_FAULT_NS else last_call
+    return last_call
 
 
 def _last_entry(state: RankState, is_call: bool) -> Moment | None:

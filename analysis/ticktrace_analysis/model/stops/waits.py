@@ -66,6 +66,8 @@ class WaitGraph:
     def _add(self, state: RankState) -> None:
         """Adds a rank's oldest call of each group, and its first there that lacks a member."""
         progress = self.progress
+        if state.has_waited and not state.collectives:
+            self.for_unknown.add(state.rank)
         waits = []
         lacks_members: dict[int, bool] = {}  # by group, for the last call that was added
         for call in state.collectives:

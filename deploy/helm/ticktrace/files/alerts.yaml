@@ -12,7 +12,7 @@ groups:
           runbook_url: docs/alerts.md#trainingjobhung
       - alert: TrainingJobDied
         # Whoever cancels or preempts a job knows of it.
-        expr: max by (training_job, rank, host, cause) (ticktrace_finding{kind="dead",cause!="preempted"})
+        expr: max by (training_job, rank, host, cause) (ticktrace_finding{kind="dead",severity="critical",cause!="preempted"})
         for: 30s
         labels:
           severity: critical

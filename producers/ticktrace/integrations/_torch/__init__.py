@@ -57,6 +57,7 @@ def install() -> None:
         hook("cuda").attach("torch.distributed.distributed_c10d", flight_recorder.hook_status)
         hook("startup").attach("torch.nn.parallel.distributed", start_up.hook_wrapping)
     hook("startup").attach("torch.distributed.distributed_c10d", start_up.hook_joining)
+    hook("exit").attach("torch.distributed.distributed_c10d", process_groups.hook_destruction)
     hook("startup").attach("torch", start_up.hook_building)
     hook("startup").attach("torch", start_up.hook_load)
     hook("startup").attach("torch.distributed.checkpoint", start_up.hook_sharded_load)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 import zlib
 from functools import partial
@@ -36,6 +37,18 @@ _c10d: Any = None  # `torch.distributed.distributed_c10d`
 _known: dict[int, KnownGroup | None] = {}  # by the process group's id
 _references: dict[int, object] = {}  # weak ones, which forget an id before it is used again
 _mesh_dims: dict[str, str] = {}  # by the process group's name
+
+
+def hook_destruction(hook: Hook, c10d: Any) -> None:
+    """Note an exception that is on its way out. The launcher may cut the clean-up short."""
+
+    def note_error(*args: Any, **kwargs: Any) -> None:
+        error = sys.exc_info()[1]
+        if error is not None and process.stream:
+            process.stream.notes.note_error(error)
+
+    hook.patch(c10d, "destroy_process_group", note_error)
+    c10d.torch.distributed.destroy_process_group = c10d.destroy_process_group
 
 
 def hook_creation(hook: Hook, c10d: Any) -> None:
