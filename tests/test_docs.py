@@ -9,6 +9,7 @@ import ticktrace
 from ticktrace._shared.capture_settings import CaptureSettings
 from ticktrace.integrations._hooks import HOOK_NAMES as HOOKS
 from ticktrace_analysis import blind_spots, rules
+from ticktrace_analysis.causes import Cause
 from ticktrace_cli.main import app
 from ticktrace_schemas.metrics import CATALOGUE
 from ticktrace_store.table import SCHEMA
@@ -64,6 +65,12 @@ def test_every_alert_has_its_runbook_section():
 def test_every_kind_of_finding_has_an_example():
     text = page("findings")
     assert set(re.findall(r"^(?:WARNING|CRITICAL) (\w+): ", text, re.MULTILINE)) == rules.kinds()
+
+
+def test_every_cause_has_its_section_and_an_example():
+    assert set(re.findall(r"^## (\w+)$", page("stops"), re.MULTILINE)) == set(Cause)
+    shown = re.findall(r"^  Cause: +(\w+)$", page("stops") + page("findings"), re.MULTILINE)
+    assert set(shown) == set(Cause) - {Cause.UNKNOWN}
 
 
 def anchors(path):

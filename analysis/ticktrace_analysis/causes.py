@@ -1,4 +1,4 @@
-"""Why a fault arose. A finding has one of these, and docs/findings.md explains each."""
+"""Why a fault arose. A finding has one of these, and docs/stops.md explains each."""
 
 from enum import StrEnum
 
@@ -14,6 +14,7 @@ class Cause(StrEnum):
     STOPPED = "stopped"
     NEVER_JOINED = "never_joined"
     DEADLOCK = "deadlock"
+    NETWORK = "network"
 
     # Of a death.
     EXCEPTION = "exception"
@@ -21,11 +22,10 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     PREEMPTED = "preempted"
     LOADER_DIED = "loader_died"
+    EXITED = "exited"
+    HOST_LOST = "host_lost"
 
     # Of either.
-    EXITED = "exited"
     COLLECTIVE_MISMATCH = "collective_mismatch"
     UNEVEN_STEPS = "uneven_steps"
     DEVICE_ERRORS = "device_errors"
-    NETWORK = "network"
-    HOST_LOST = "host_lost"

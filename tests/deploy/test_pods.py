@@ -113,9 +113,10 @@ def check_panels(queries, ask):
     def found(*panel):
         return {tuple(labels.values()): value for labels, value in ask(queries[panel])}
 
-    late, not_finite = (NODE, "straggler", "1", "critical"), (NODE, "non_finite", "2", "critical")
+    late = "unknown", NODE, "straggler", "1", "critical"
+    not_finite = "unknown", NODE, "non_finite", "2", "critical"
     eventually(lambda: {late, not_finite} <= found("job", "Findings", "").keys(), 120)
-    slow = NODE, "straggler", "2", "critical", "example"
+    slow = "unknown", NODE, "straggler", "2", "critical", "example"
     eventually(lambda: slow in found("fleet", "Findings", ""), 120)
     for panel in queries:
         eventually(lambda: any(value == value for value in found(*panel).values()), 30)  # noqa: B023

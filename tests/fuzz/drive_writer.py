@@ -32,6 +32,7 @@ class Handle:
 
     def __init__(self, chance):
         self.asyncOp = chance.random() < 0.7
+        self.dtype = chance.randrange(4)
 
     def untyped_storage(self):
         return self
@@ -46,7 +47,10 @@ class Collectives:
         self.callbacks = []
         current_pass = lambda: chance.choice([-1, 1, 1, 1, 2])  # noqa: E731
         has_future = lambda work, span: self.misbehave() is None  # noqa: E731
-        _native.connect_torch(Handle, int, bool, current_pass, self.callbacks.append, has_future)
+        dtype = lambda dtype, is_sparse: self.misbehave() or b',"dtype":"int8"'  # noqa: E731
+        _native.connect_torch(
+            Handle, int, bool, current_pass, self.callbacks.append, has_future, dtype
+        )
         self.method = _native.GroupMethod(self.misbehave, self.misbehave, "m", Collectives, 0)
         self.functional = _native.FunctionalLaunch(self.misbehave, self.misbehave, "f")
         types = _native.WaitMethod, _native.FunctionalWait

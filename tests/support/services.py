@@ -74,10 +74,11 @@ def certificate(folder, name, authority=None, password=None):
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
-def start_prometheus(deployment, program, workers):
+def start_prometheus(deployment, program, workers, rule_files=()):
     targets = [worker.url.removeprefix("http://") for worker in workers]
     scraping = {"job_name": "ticktrace", "static_configs": [{"targets": targets}]}
-    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scraping]}
+    intervals = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+    config = {"global": intervals, "scrape_configs": [scraping], "rule_files": [*rule_files]}
     (deployment.folder / "prometheus.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from tests.support.charts import CHART
 from tests.support.deployment import eventually
 from tests.support.services import start_prometheus
 
@@ -38,7 +39,8 @@ JOB = """
 @pytest.mark.slow
 def test_a_stopped_rank_and_one_that_holds_the_gil_are_named(on_kafka, prometheus_program):
     on_kafka.command("topics", "create", "--partitions=2")
-    query = start_prometheus(on_kafka, prometheus_program, [on_kafka.worker("serve")])
+    alerts = [str(CHART / "files" / "alerts.yaml")]
+    query = start_prometheus(on_kafka, prometheus_program, [on_kafka.worker("serve")], alerts)
     script, variables = (
         on_kafka.script(JOB),
         {"TICKTRACE_SHIPPER": "external", "TICKTRACE_HOST": "h"},
@@ -48,6 +50,9 @@ def test_a_stopped_rank_and_one_that_holds_the_gil_are_named(on_kafka, prometheu
     def named(job, kind="hang"):
         series = f'ticktrace_finding{{training_job="{job}",kind="{kind}"'
         return query(f'{series},rank="1",host="h"}}') == query(f"sum({series}}})") == [1]
+
+    def alerted(alert, job, cause):
+        return query(f'ALERTS{{alertname="{alert}",training_job="{job}",cause="{cause}",host="h"}}')
 
     def hang(job):
         findings = json.loads(on_kafka.command("report", "--json", "--job", job).stdout)["findings"]
@@ -64,6 +69,8 @@ def test_a_stopped_rank_and_one_that_holds_the_gil_are_named(on_kafka, prometheu
             eventually(lambda: named(job))  # noqa: B023
             print(f"{job}: named after {time.monotonic() - began:.1f} s")
 
+        eventually(lambda: alerted("TrainingJobHung", "stops", "stopped"))
+        eventually(lambda: alerted("TrainingJobHung", "spins", "stuck_in_code"))
         assert hang("stops")["state"] == "stopped"
         spinning = hang("spins")
         assert (spinning["open_span"], spinning["collective"]) == ("forward", "all_reduce")
@@ -77,6 +84,7 @@ def test_a_stopped_rank_and_one_that_holds_the_gil_are_named(on_kafka, prometheu
         eventually(lambda: not query('ticktrace_finding{training_job="stops",kind="hang"}'))
         os.kill(pids["stops"], signal.SIGKILL)
         eventually(lambda: named("stops", "dead"))
+        eventually(lambda: alerted("TrainingJobDied", "stops", "signal"))
     finally:
         for job in jobs.values():
             os.killpg(job.pid, signal.SIGKILL)

@@ -10,8 +10,6 @@ _CAUSES_BY_EXCEPTION_KIND = {
     notes_file.LOADER: Cause.LOADER_DIED,
     notes_file.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
     notes_file.DEVICE: Cause.DEVICE_ERRORS,
-    notes_file.TIMEOUT: Cause.NETWORK,
-    notes_file.CONNECTION: Cause.NETWORK,
 }
 _MAX_QUOTED_CHARACTERS = 160  # of a message in a summary; the evidence has all of it
 

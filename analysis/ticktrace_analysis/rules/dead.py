@@ -27,11 +27,11 @@ _ADVICE = {
     Cause.LOADER_DIED: "Run the loader with `num_workers=0` to see its fault in the trainer, and"
     " check the memory and the shared memory that its workers take.",
     Cause.PREEMPTED: "It was preempted, cancelled or out of time. The scheduler's log says which.",
-    Cause.NETWORK: "No rank was seen to be at fault. Check the network between the group's hosts.",
     Cause.COLLECTIVE_MISMATCH: "It left out a collective that its peers made. Under DDP, every"
     " rank has to use every parameter, unless `find_unused_parameters` is set.",
     Cause.UNKNOWN: "Its standard error, and the logs of its host and its scheduler, may say why.",
 }
+_AFTER_WAIT = "No rank was seen to be at fault. Check the network between the group's hosts."
 _AFTER_CRASH = "Native code has failed. Its standard error or a core dump says which."
 _AFTER_SIGNAL = "Something outside it has sent the signal: a scheduler, a watchdog or a person."
 
@@ -70,6 +70,8 @@ class Death(Demise):
         return summary + self.parting(job) if self.cause == Cause.COLLECTIVE_MISMATCH else summary
 
     def advice(self, job: JobModel) -> str:
+        if self.cause == Cause.EXCEPTION and self.culprit.has_waited:
+            return _AFTER_WAIT
         if self.cause == Cause.SIGNAL:
             return _AFTER_CRASH if self.culprit.ending.has_crashed else _AFTER_SIGNAL
         return _ADVICE[self.cause]
@@ -200,9 +202,8 @@ def _cause(job: JobModel, gone: list[RankState]) -> Cause:
         return Cause.PREEMPTED if is_whole_hosts else Cause.SIGNAL
     cause = _endings.cause(culprit)
     # It has gone on to a later step than that of the collective which it never entered.
-    if cause == Cause.EXCEPTION and 0 <= _step_of_waiting_peers(job, ranks) < culprit.step:
-        return Cause.COLLECTIVE_MISMATCH
-    return cause
+    has_skipped = 0 <= _step_of_waiting_peers(job, ranks) < culprit.step and _is_own_fault(culprit)
+    return Cause.COLLECTIVE_MISMATCH if cause == Cause.EXCEPTION and has_skipped else cause
 
 
 def _step_of_waiting_peers(job: JobModel, ranks: set[int]) -> int:

@@ -58,7 +58,7 @@ class HangAfterExit(EarlyExit, Standstill):
 
 @dataclass(kw_only=True, eq=False)
 class DeathAfterExit(EarlyExit, Demise):
-    """The others have failed for it."""
+    """A rank has called `exit`, or the others have failed for want of it."""
 
 
 def detect(job: JobModel) -> Iterator[EarlyExit]:
@@ -100,7 +100,8 @@ def detect(job: JobModel) -> Iterator[EarlyExit]:
         "peers_step": waiter.step,
         "cause": cause,
     }
-    yield DeathAfterExit(**fields) if job.stoppage.failed else HangAfterExit(timed=waiter, **fields)
+    is_death = job.stoppage.failed or cause == Cause.EXITED
+    yield DeathAfterExit(**fields) if is_death else HangAfterExit(timed=waiter, **fields)
 
 
 def _cut_short(job: JobModel) -> Iterator[EarlyExit]:

@@ -18,7 +18,6 @@ _MAX_GROUPS_COUNTED = 64
 
 _ADVICE = {
     Cause.STOPPED: "It has had SIGSTOP, or a debugger holds it. `kill -CONT {pid}` resumes it.",
-    Cause.HOST_LOST: "Its host is lost or cut off, or its shipper has stopped too. Check the host.",
     Cause.DEVICE_ERRORS: "Look for an Xid in its host's `dmesg`, and check its device and link.",
     Cause.NEVER_JOINED: "Look at what it does before `init_process_group`, and at its host's file"
     " systems. If it is only slow, give that call a longer timeout.",
@@ -53,9 +52,7 @@ class Hang(Standstill):
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         evidence = super().evidence(job)
-        if self.cause == Cause.HOST_LOST:
-            evidence["state"] = "silent"
-        elif self.cause == Cause.STOPPED and not self.culprit.has_failed:
+        if self.cause == Cause.STOPPED and not self.culprit.has_failed:
             evidence["state"] = "stopped"
         if self.pause:
             evidence["pause"] = self.pause
@@ -74,8 +71,6 @@ class Hang(Standstill):
         if self.cause == Cause.DEVICE_ERRORS:
             name = job.stoppage.waits.behind_on_device[culprit.rank].name
             return f"{they('has', 'have')} not completed `{name}` on the device, though peers have"
-        if self.cause == Cause.HOST_LOST:
-            return f"{they('has', 'have')} gone silent {where(culprit)}"
         if self.is_from_dump:
             return f"{they('has', 'have')} stopped launching collectives"
         if self.cause == Cause.NEVER_JOINED:
@@ -117,7 +112,6 @@ def detect(job: JobModel) -> Iterator[Hang]:
         (stuck & awaited, None),
         (stuck - waits.by_rank.keys() if waits.for_unknown & held_up else set(), None),
         (by_themselves & overdue & awaited, None),
-        (set() if job.stoppage.failed else awaited & job.stoppage.silent, Cause.HOST_LOST),
         (set() if awaited else _out_of_line(job, stuck), None),
     ]
     for suspects, cause in suspects_in_order:
@@ -208,7 +202,7 @@ def _blame(job: JobModel, culprits: set[int], cause: Cause | None) -> Hang:
         else:
             cause = Cause.STUCK_IN_CODE
 
-    # A rank that is at work or silent has no time of its own to give.
+    # A rank that is at work has no time of its own to give.
     waiting = sorted(wait.waiting - culprits) if wait else []
     has_own_clock = culprit.idle_ns > job.hang_limit_ns and cause != Cause.NEVER_JOINED
     timed = job.rank_states[waiting[0]] if waiting and not has_own_clock else culprit

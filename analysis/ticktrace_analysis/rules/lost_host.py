@@ -1,4 +1,4 @@
-"""Ranks whose heartbeats had stopped before the others died. Those only waited for them."""
+"""Ranks whose heartbeats have stopped, and that the others wait for, or have died waiting for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,24 +22,22 @@ class LostHost(Demise):
         return f"{name_ranks(self.ranks)} went silent {where(self.culprit)}{self.who_waits(job)}"
 
     def advice(self, job: JobModel) -> str:
-        return "Its host has failed, was taken away or is cut off. Check the host."
+        return "Its host has failed, was taken away or is cut off, or its shipper has stopped too."
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return super().evidence(job) | {"state": "silent"}
 
 
 def detect(job: JobModel) -> Iterator[LostHost]:
-    """Yields the ranks that were last heard from clearly before the first death."""
-    if not job.stoppage.failed:
+    """Yields the silent ranks that others hang on, or that fell silent before the first death."""
+    stoppage = job.stoppage
+    if stoppage.failed:
+        before_ns = min(state.stream.seen_ns for state in stoppage.failed) - _CLEARLY_EARLIER_NS
+        lost = {rank for rank in stoppage.silent if job.rank_states[rank].end_ns < before_ns}
+    elif stoppage.held_up:
+        lost = stoppage.silent & stoppage.waits.awaited_by(stoppage.held_up)
+    else:
         return
-    before_ns = min(state.stream.seen_ns for state in job.stoppage.failed) - _CLEARLY_EARLIER_NS
-    silent = [
-        state
-        for state in job.rank_states.values()
-        if state.is_silent(min_silence_seconds=0) and state.stream.seen_ns < before_ns
-    ]
-    if silent:
-        ranks = [state.rank for state in silent]
-        yield LostHost(
-            culprit=silent[0], ranks=ranks, wait=job.stoppage.waits.for_ranks(set(ranks))
-        )
+    if lost:
+        first = job.rank_states[min(lost)]
+        yield LostHost(culprit=first, ranks=sorted(lost), wait=stoppage.waits.for_ranks(lost))

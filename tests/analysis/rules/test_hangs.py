@@ -110,7 +110,7 @@ def test_stuck_dead_finished_and_late_news_are_kept_apart():
     old = {"seen_ns": 600 * MS}
     assert verdict(WAITS, WAITS, WAITS, old | {"state": "finished"}) == [("hang", [3], "finished")]
     assert verdict(WAITS, WAITS, WAITS, old | {"state": "dead"}) == [("dead", [3], "dead")]
-    assert verdict(WAITS, WAITS, WAITS, old, silence={3: 11}) == [("hang", [3], "silent")]
+    assert verdict(WAITS, WAITS, WAITS, old, silence={3: 11}) == [("dead", [3], "silent")]
     assert verdict(*[old | {"state": "finished"}] * 4) == []
     assert verdict(*[old] * 4, silence={3: 29}) == []
     assert verdict(*[old] * 4, silence={3: 31}) == [("data_loss", [3], "telemetry late")]
