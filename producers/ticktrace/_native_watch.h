@@ -37,6 +37,8 @@ static struct {
     volatile int is_sampling;
     int has_thread;
     int64_t step_of_caught_signal;
+    volatile int has_stalled;
+    volatile int keeps_sample; /* A signal has ended the stall, and its handler is not the cause. */
     struct sigaction replaced[NSIG];
 } watch;
 
@@ -125,6 +127,7 @@ static void record_signal(int number, const siginfo_t *info, int is_fatal)
     } else if (!header->caught_tick || header->step != watch.step_of_caught_signal) {
         /* While a rank saves after the scheduler's signal, its launcher sends another. */
         watch.step_of_caught_signal = header->step;
+        watch.keeps_sample = watch.has_stalled;
         header->caught_signal = noted;
         header->caught_tick = read_tick();
     }
@@ -261,7 +264,7 @@ static void *take_sample(void *unused)
     if (!watch.is_over) {
         PyGILState_STATE state = PyGILState_Ensure();
         watch.is_sampling = HAS_THE_GIL;
-        if (!watch.is_over) {
+        if (!watch.is_over && !watch.keeps_sample) {
             Py_XDECREF(PyObject_CallObject(watch.take_sample, NULL));
             PyErr_Clear();
         }
@@ -284,10 +287,13 @@ static void *watch_steps(void *unused)
         take_pending_signals();
         same_step_looks = header->step == last_step ? same_step_looks + 1 : 0;
         last_step = header->step;
+        watch.has_stalled = same_step_looks >= LOOKS_PER_SAMPLE;
+        if (!watch.has_stalled)
+            watch.keeps_sample = 0;
         looks_without_gil = watch.is_sampling == WANTS_THE_GIL ? looks_without_gil + 1 : 0;
         if (looks_without_gil == LOOKS_FOR_THE_GIL)
             dump_stacks_of_running_job();
-        if (same_step_looks && same_step_looks % LOOKS_PER_SAMPLE == 0 && !watch.is_sampling) {
+        if (watch.has_stalled && same_step_looks % LOOKS_PER_SAMPLE == 0 && !watch.is_sampling) {
             watch.is_sampling = WANTS_THE_GIL;
             if (!start_thread(take_sample))
                 watch.is_sampling = NOT_SAMPLING;

@@ -65,7 +65,7 @@ class ProcessObserver:
         """Returns what there is to say of the process, given its newest events."""
         if is_alive and not self._is_quiet(snapshot):
             return self._caught_signal()
-        self._notes = notes.read(self._lock_path) or self._notes
+        self._read_notes()
         found = self._caught_signal()
         tick, args = ending.describe(
             self._header, self._notes, is_alive, lambda: self._kills.recent(self.cgroup_file)
@@ -79,6 +79,16 @@ class ProcessObserver:
         if found or self.final_state != StreamState.FINISHED:
             found += self._sample(alive_tick, self._last_view)
         return found
+
+    def _read_notes(self) -> None:
+        newer = notes.read(self._lock_path)
+        if not newer:
+            return
+        # The exit of a signal's handler replaces the dump of the stall that the signal has ended.
+        has_same_sample = newer.sample == self._notes.sample
+        if self._header[layout.CAUGHT_TICK] and has_same_sample and not newer.dumped_stack:
+            newer.dumped_stack = self._notes.dumped_stack
+        self._notes = newer
 
     def _was_starting(self) -> bool:
         return self._ring.header[layout.PROVISIONAL] > 0
@@ -95,7 +105,8 @@ class ProcessObserver:
         if has_events or step != self._step:
             self._step = step
             self._progress_at = now
-            self._last_view = {}
+            if not self._header[layout.CAUGHT_TICK]:  # Else this is only its handler at work.
+                self._last_view = {}
         return now - self._progress_at >= QUIET_SECONDS
 
     def _caught_signal(self) -> list[Observation]:

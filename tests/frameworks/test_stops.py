@@ -134,7 +134,9 @@ def test_a_hang_has_one_verdict_however_it_ends(pytorch, fault, ending, culprit)
             if fault == "stopped":  # Until then it does not see the signal.
                 send_to_ranks(pytorch, signal.SIGCONT)
     job.wait()
-    check(report(pytorch)["findings"], "hang", HANGS[fault], culprit)
+    hang = check(report(pytorch)["findings"], "hang", HANGS[fault], culprit)
+    from_the_log = pytorch.deployment.command("top", "--job=train").stdout
+    assert " ".join(hang["summary"].split()[:5]) in from_the_log
 
 
 def test_an_evaluation_that_outlasts_a_timeout_is_named_though_it_makes_progress(pytorch):

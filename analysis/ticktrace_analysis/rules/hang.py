@@ -15,6 +15,7 @@ from ticktrace_analysis.rules._stopped import Standstill
 from ticktrace_analysis.wording import at_call_site, seconds, subject_and_verb, where
 
 _MAX_GROUPS_COUNTED = 64
+_OTHER_DATA = "other data"
 
 _ADVICE = {
     Cause.STOPPED: "It has had SIGSTOP, or a debugger holds it. `kill -CONT {pid}` resumes it.",
@@ -197,7 +198,7 @@ def _blame(job: JobModel, culprits: set[int], cause: Cause | None) -> Hang:
     if not cause:
         if culprit.stream.role != "trainer" or (wait and wait.name == JOINING):
             cause = Cause.NEVER_JOINED
-        elif culprit.is_in(Part.DATA) and culprit.idle_ns >= _longest_wait_ns(job) / 2:
+        elif _waits_for_batch(culprit) and culprit.idle_ns >= _longest_wait_ns(job) / 2:
             cause = Cause.LOADER_STUCK
         else:
             cause = Cause.STUCK_IN_CODE
@@ -210,9 +211,15 @@ def _blame(job: JobModel, culprits: set[int], cause: Cause | None) -> Hang:
         culprit=culprit, timed=timed, ranks=sorted(culprits), wait=wait, cause=cause, pause=pause
     )
     if cause == Cause.LOADER_STUCK:
+        hang.pause = None
         workers = loaders.fetching(culprit.stream, job.attempt.streams, job.history)
         hang.worker = max(workers, key=lambda worker: worker.fetch_ns, default=None)
     return hang
+
+
+def _waits_for_batch(state: RankState) -> bool:
+    """A batch that a handler's exit has kept from being trained on is `other data`."""
+    return state.is_in(Part.DATA) or state.position.span == _OTHER_DATA
 
 
 def _longest_wait_ns(job: JobModel) -> int:
@@ -227,7 +234,7 @@ def _last_pause(state: RankState) -> str | None:
     last = next(ended, None)
     is_evaluation = (
         last
-        and last.name != "other data"
+        and last.name != _OTHER_DATA
         and classify(last.category, last.name)[0] == Part.EVALUATION
     )
     return "evaluation" if is_evaluation else None

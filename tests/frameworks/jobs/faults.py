@@ -147,8 +147,7 @@ def pass_along(step):
 
 
 def use_new_groups():
-    others = [rank for rank in range(RANKS) if rank != CULPRIT]
-    pairs = [sorted([CULPRIT, other]) for other in others]
+    pairs = [sorted([first % RANKS, (first + 1) % RANKS]) for first in (CULPRIT, CULPRIT + 1)]
     for pair in pairs[::-1] if plants("group_order") else pairs:
         group = dist.new_group(pair, timeout=timeout)
         if RANK in pair:
