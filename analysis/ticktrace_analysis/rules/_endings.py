@@ -4,6 +4,7 @@ from typing import Any
 
 from ticktrace._shared import notes_file
 from ticktrace_analysis.causes import Cause
+from ticktrace_analysis.model.stops.observations import Ending
 from ticktrace_analysis.model.stops.rank_state import RankState
 
 _CAUSES_BY_EXCEPTION_KIND = {
@@ -84,7 +85,12 @@ def evidence(state: RankState) -> dict[str, Any]:
         facts["signal"] = signal
     if ending.exit_code is not None:
         facts["exit_code"] = ending.exit_code
-    return facts | {f"{place}_oom_kills": count for place, count in ending.oom_kills.items()}
+    return facts | oom_evidence(ending)
+
+
+def oom_evidence(ending: Ending) -> dict[str, int]:
+    """The kills that the kernel has counted around a process's end."""
+    return {f"{place}_oom_kills": count for place, count in ending.oom_kills.items()}
 
 
 def _active(words: str) -> tuple[str, str]:

@@ -48,7 +48,7 @@ class Death(Demise):
     @property
     def is_explained(self) -> bool:
         """Whether it was seen to be killed, and is not just the first of which little is known."""
-        return self.culprit.stream.state == "dead" or self.culprit.termination is not None
+        return _was_killed(self.culprit)
 
     def summary(self, job: JobModel) -> str:
         culprit = self.culprit
@@ -82,8 +82,7 @@ class Death(Demise):
             evidence |= self.parted_in_step(job)
         if self.worker:
             evidence |= {"worker_pid": self.worker.pid, "worker_span": "fetch"}
-            kills = self.worker.ending.oom_kills
-            evidence |= {f"{place}_oom_kills": count for place, count in kills.items()}
+            evidence |= _endings.oom_evidence(self.worker.ending)
         return evidence
 
     def _worker_death(self) -> str:
@@ -112,7 +111,7 @@ def detect(job: JobModel) -> Iterator[Death]:
     earliest_ns = min(map(_end_ns, not_waiting))
     first = [state for state in not_waiting if _end_ns(state) <= earliest_ns + _SAME_MOMENT_NS]
     # Where nothing else is known, a peer of a dead rank has had an exception from its collective.
-    first = list(filter(_is_own_fault, first)) or _killed(first) or first
+    first = list(filter(_is_own_fault, first)) or list(filter(_was_killed, first)) or first
     first = [state for state in first if not state.collectives] or first
     culprit = min(first, key=_end_ns)
     gone = _with_its_like(job, culprit, first)
@@ -121,13 +120,14 @@ def detect(job: JobModel) -> Iterator[Death]:
     is_blameless = is_whole_job or culprit.has_waited
     ranks = [state.rank for state in gone]
     survivors = sorted(job.rank_states.keys() - set(ranks))
+    peers_step = _step_of_waiting_peers(job, set(ranks))
     death = Death(
         culprit=gone[0],
         ranks=[] if is_blameless else ranks,
         gone=ranks,
         witnesses=survivors[:1] or ranks[:1],
-        cause=_cause(job, gone),
-        peers_step=_step_of_waiting_peers(job, set(ranks)),
+        cause=_cause(job, gone, peers_step),
+        peers_step=peers_step,
         is_own_fault=_is_own_fault(culprit),
         is_first=_is_first(job, culprit),
     )
@@ -156,8 +156,8 @@ def _is_ended_by_launcher(state: RankState) -> bool:
     return state.termination is not None and state.termination.from_parent
 
 
-def _killed(states: list[RankState]) -> list[RankState]:
-    return [state for state in states if state.stream.state == "dead" or state.termination]
+def _was_killed(state: RankState) -> bool:
+    return state.stream.state == "dead" or state.termination is not None
 
 
 def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) -> list[RankState]:
@@ -171,7 +171,8 @@ def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) ->
         return _endings.verbs(state), state.call_site if state.ending.exception else ""
 
     until_ns = _end_ns(culprit) + _SAME_ACTION_NS
-    alike = [state for state in job.stoppage.failed if manner(state) == manner(culprit)]
+    its_manner = manner(culprit)
+    alike = [state for state in job.stoppage.failed if manner(state) == its_manner]
     alike = [state for state in alike if _end_ns(state) <= until_ns]
     if culprit.termination or len(alike) == len(job.rank_states):
         return alike
@@ -193,7 +194,7 @@ def _is_first(job: JobModel, culprit: RankState) -> bool:
     return all(end_ns - state.progress_ns <= job.hang_limit_ns for state in job.stoppage.idle)
 
 
-def _cause(job: JobModel, gone: list[RankState]) -> Cause:
+def _cause(job: JobModel, gone: list[RankState], peers_step: int) -> Cause:
     culprit = gone[0]
     ranks = {state.rank for state in gone}
     if culprit.termination and culprit.termination.signal == "SIGTERM":
@@ -202,7 +203,7 @@ def _cause(job: JobModel, gone: list[RankState]) -> Cause:
         return Cause.PREEMPTED if is_whole_hosts else Cause.SIGNAL
     cause = _endings.cause(culprit)
     # It has gone on to a later step than that of the collective which it never entered.
-    has_skipped = 0 <= _step_of_waiting_peers(job, ranks) < culprit.step and _is_own_fault(culprit)
+    has_skipped = 0 <= peers_step < culprit.step and _is_own_fault(culprit)
     return Cause.COLLECTIVE_MISMATCH if cause == Cause.EXCEPTION and has_skipped else cause
 
 

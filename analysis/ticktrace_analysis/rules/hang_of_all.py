@@ -109,12 +109,7 @@ def detect(job: JobModel) -> Iterator[Standstill]:
     whole = [wait for wait in complete if wait.waiting == wait.members] or complete
     wait = min(whole, key=lambda wait: wait.waiting.isdisjoint(awaited), default=None)
     first = states[min(wait.waiting & held_up if wait else held_up)]
-    has_hung = (
-        first.idle_ns > job.hang_limit_ns
-        or job.stoppage.has_timed_out
-        or job.stoppage.is_from_dumps
-    )
-    if has_hung:
+    if job.stoppage.has_hung(first):
         # A device that hangs in a kernel looks the same as a link that has failed.
         is_on_host = wait and not (job.history.uses_device or job.stoppage.is_from_dumps)
         yield HangOfAll(

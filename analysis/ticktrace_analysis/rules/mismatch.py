@@ -252,11 +252,7 @@ def _to_candidate(job: JobModel, sides: list[Side], blocked: list[RankState]) ->
         "sides": sides,
     }
     timed = max(blocked, key=lambda state: state.idle_ns)
-    has_hung = (
-        timed.idle_ns > job.hang_limit_ns
-        or job.stoppage.is_from_dumps
-        or job.stoppage.has_timed_out
-    )
+    has_hung = job.stoppage.has_hung(timed)
     return HangOnMismatch(timed=timed, **fields) if has_hung else DeathByMismatch(**fields)
 
 

@@ -118,6 +118,10 @@ class Stoppage:
         last_step = max(state.step for state in finished)
         return all(self.states[rank].step >= last_step for rank in self.held_up)
 
+    def has_hung(self, state: RankState) -> bool:
+        """Whether a rank's wait counts as a hang: by its length, by a timeout, or in a dump."""
+        return state.idle_ns > self._hang_limit_ns or self.has_timed_out or self.is_from_dumps
+
     def _has_timed_out(self, state: RankState) -> bool:
         exception = state.ending.exception
         if not state.has_waited or state.termination:
