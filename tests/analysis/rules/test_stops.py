@@ -200,6 +200,12 @@ def test_a_host_that_is_sent_sigterm_is_preempted_and_so_is_a_whole_job():
     assert (everyone.cause, everyone.ranks, everyone.severity) == ("preempted", [], "warning")
 
 
+def test_a_rank_that_a_signal_ends_is_in_the_span_that_it_has_left_open():
+    job = Stopped().raises([0, 1, 3], call(), 800, LOST_PEER)
+    found = job.is_signalled([2], within("forward"), 700, "SIGTERM").finding()
+    assert "rank 2 was ended by SIGTERM in `forward` of step 5" in found.summary
+
+
 def test_a_host_whose_heartbeats_stopped_before_the_others_timed_out_is_lost():
     job = Stopped().raises([0, 1, 3], call(), 60_000, TIMEOUT).stays([2], within("forward"), 600)
     assert job.verdict(silence={2: 70}) == ("dead", "host_lost", [2])

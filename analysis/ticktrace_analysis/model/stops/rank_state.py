@@ -152,10 +152,12 @@ class RankState:
 
     @cached_property
     def last_spans(self) -> list[PastSpan]:
-        """Its last spans that show progress, by their starts. Open ones last to its heartbeat."""
+        """Its last spans that show progress, by their starts. Open ones last to its end."""
         last_spans = self._history.last_spans
+        # Its end and its last heartbeat may be one tick, and still be rounded differently.
+        until_ns = max(self.stream.seen_ns, self.end_ns)
         still_open = [
-            replace(PastSpan(**asdict(span)), end_ns=self.stream.seen_ns)
+            replace(PastSpan(**asdict(span)), end_ns=until_ns)
             for span in self._history.open_spans(self.stream)
         ]
         spans = filter(self._shows_progress, [*last_spans.finished(self.stream), *still_open])

@@ -16,7 +16,6 @@ from ticktrace_analysis.model.stops.rank_state import Moment, RankState
 from ticktrace_schemas.rows import EventFlag
 
 _MAX_OWN_FAULT_NS = 10**9  # A call that is wrong in itself raises sooner than this.
-_ROUNDING_NS = 1000  # A span's end and a heartbeat's time come from one tick by different ways.
 
 
 def rewind(
@@ -97,7 +96,7 @@ def _has_raised(state: RankState) -> bool:
 
 def _was_cut_short(state: RankState, stall: Moment | None) -> bool:
     """Whether it was still in its stall when a signal or a watchdog's `os._exit` came."""
-    if not stall or stall.end_ns < _until_ns(state) - _ROUNDING_NS or _has_raised(state):
+    if not stall or stall.end_ns < _until_ns(state) or _has_raised(state):
         return False
     if state.ending.oom_kills:
         return False
