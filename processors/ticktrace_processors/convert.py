@@ -7,7 +7,7 @@ import numpy as np
 
 from ticktrace_processors import routing
 from ticktrace_processors.clock import to_ns
-from ticktrace_schemas import rows
+from ticktrace_schemas import collectives, rows
 from ticktrace_schemas.batch import Batch, in_chunks, look_up
 from ticktrace_schemas.codec import MAX_BATCH_BYTES
 from ticktrace_schemas.columns import row_count
@@ -130,4 +130,4 @@ def convert(raw: Batch) -> Batch:
         link=links,
         peer_thread=raw_events["thread"],
     )
-    return Batch(raw.strings, raw.streams, raw.threads, events)
+    return collectives.with_columns(Batch(raw.strings, raw.streams, raw.threads, events))

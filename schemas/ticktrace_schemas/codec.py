@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
-from ticktrace_schemas import rows
+from ticktrace_schemas import collectives, columns, rows
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import (
@@ -35,12 +35,14 @@ _HEADER_SIZE = 10  # the marker and the fingerprint
 
 # The messages that each topic may carry, each with the name of its file in `avro/`.
 SCHEMA_FILES: dict[Topic, dict[type, str]] = {
-    Topic.RAW: {PackedBatch: "raw.v1", Flush: "flush.v1", Sweep: "sweep.v1"},
-    Topic.HALVES: {PackedBatch: "events.v1", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
-    Topic.TIMELINE: {PackedBatch: "events.v1", Flush: "flush.v1"},
+    Topic.RAW: {PackedBatch: "raw.v2", Flush: "flush.v1", Sweep: "sweep.v1"},
+    Topic.HALVES: {PackedBatch: "events.v2", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
+    Topic.TIMELINE: {PackedBatch: "events.v2", Flush: "flush.v1"},
     Topic.CONTROL: {Flushed: "flushed.v1", CaptureRequest: "capture.v1"},
     Topic.DEAD_LETTERS: {DeadLetter: "dead-letter.v1"},
 }
+# The batches of earlier releases, which are read and no longer written.
+OLD_SCHEMA_FILES = {Topic.RAW: "raw.v1", Topic.HALVES: "events.v1", Topic.TIMELINE: "events.v1"}
 
 
 class AvroSchema(NamedTuple):
@@ -105,7 +107,8 @@ def decode(topic: Topic, value: bytes) -> Message:
         jobs = {batch.strings[job] for job in batch.streams["job"].tolist()}
         if len(jobs) > 1:
             raise BadRecord(f"a batch on {topic} has several jobs")
-        return batch
+        is_old = value.startswith(schema("events.v1").header)
+        return collectives.with_columns(batch) if is_old else batch
     return message
 
 
@@ -119,8 +122,6 @@ def _truncate(letter: DeadLetter, max_bytes: int) -> DeadLetter:
 def _write(topic: Topic, message: Any) -> bytes:
     header, parsed = schema(SCHEMA_FILES[topic][type(message)])
     fields = message._asdict() if isinstance(message, PackedBatch) else dataclasses.asdict(message)
-    if fields.get("hints"):
-        fields["extensions"] = {_HINTS_EXTENSION: fields["hints"]}
     buffer = io.BytesIO()
     buffer.write(header)
     fastavro.schemaless_writer(buffer, parsed, fields)
@@ -149,17 +150,27 @@ def _read(topic: Topic, value: bytes) -> Message:
         raise BadRecord(f"{len(value) - buffer.tell()} bytes follow the end of the record")
 
     extensions = fields.pop("extensions")
-    if message_class is PackedBatch:
-        fields["hints"] = extensions.get(_HINTS_EXTENSION, b"")
+    if message_class is PackedBatch and "hints" not in fields:
+        fields |= _upgraded_fields(topic, fields["events"], extensions)
     message: Message = message_class(**fields)
     return message
+
+
+def _upgraded_fields(topic: Topic, events: bytes, extensions: dict[str, bytes]) -> dict[str, bytes]:
+    """The fields in which a batch of version 1 differs, as version 2 has them."""
+    layout = rows.RAW_EVENT if topic == Topic.RAW else rows.EVENT
+    return {
+        "events": columns.with_zero_columns(events, layout, len(rows.COLLECTIVE_COLUMNS)),
+        "hints": extensions.get(_HINTS_EXTENSION, b""),
+    }
 
 
 @cache
 def _readers_by_header(topic: Topic) -> dict[bytes, tuple[type, Any]]:
     """Returns the class and the parsed schema of each message that a topic may carry."""
     readers = {}
-    for message_class, name in SCHEMA_FILES[topic].items():
+    old = [(PackedBatch, OLD_SCHEMA_FILES[topic])] if topic in OLD_SCHEMA_FILES else []
+    for message_class, name in [*SCHEMA_FILES[topic].items(), *old]:
         header, parsed = schema(name)
         readers[header] = (message_class, parsed)
     return readers

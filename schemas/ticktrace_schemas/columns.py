@@ -96,6 +96,13 @@ def row_count(packed: bytes) -> int:
     return int.from_bytes(packed[: _ROW_COUNT.size], "little")
 
 
+def with_zero_columns(packed: bytes, dtype: Layout, count: int) -> bytes:
+    """Takes a packed table that lacks a layout's last `count` columns, and adds them as zeros."""
+    added = bytes(count * _MINIMUM_AND_WIDTH.size)
+    header_size = _header_layout(dtype).itemsize - len(added)
+    return b"".join([packed[:header_size], added, packed[header_size:]])
+
+
 def unpack(records: Sequence[bytes], dtype: Layout) -> tuple[Columns, Array]:
     """Unpacks several records' tables into one, and also returns how many rows each had.
 

@@ -47,6 +47,7 @@ class EventFlag:
     STREAM_SCOPE: Final = 8  # The flow's key holds within one process.
     RELAY: Final = 16  # The half belongs to an end and a start at the same instant.
     SKEWED: Final = 32  # The flow ends before it starts.
+    SHORT_ARGS: Final = 64  # `args` leaves out what a collective's own columns say.
 
 
 class StreamRole(IntEnum):
@@ -82,21 +83,30 @@ REPORT = _layout(
     u4="job attempt host pod rank world_size pid",
     u1="role state imported",
 )
-# What suggests which streams train together. In a record it is the extension `hints.v1`.
+# What suggests which streams train together.
 HINTS = _layout(u4="launch run scheduler_step rendezvous parent_pid failures")
 STREAM = np.dtype(REPORT.descr + HINTS.descr)
 THREAD = _layout(i8="pid tid", i4="process_order order", u4="stream process_name name")
 # A straight line from counter ticks to time.
 ANCHOR = _layout(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
+# The last columns of an event, which `collectives` describes. Records of version 1 lack them.
+_COLLECTIVE = _layout(u4="group", i8="seq bytes")
+COLLECTIVE_COLUMNS = _COLLECTIVE.names or ()
+
+
+def _event_layout(**names_by_type: str) -> np.dtype[np.void]:
+    return np.dtype(_layout(**names_by_type).descr + _COLLECTIVE.descr)
+
+
 # An event before `convert`, in ticks.
-RAW_EVENT = _layout(
+RAW_EVENT = _event_layout(
     u8="index start payload",
     i8="step",
     u4="thread name category args key start_anchor end_anchor",
     u1="kind flags",
 )
 # An event after `convert`, in Unix nanoseconds.
-EVENT = _layout(
+EVENT = _event_layout(
     u8="index link",
     i8="start_ns duration_ns step",
     f8="value",
@@ -116,6 +126,7 @@ REFERENCES: dict[str, dict[str, str]] = {
         "category": "strings",
         "args": "strings",
         "key": "strings",
+        "group": "strings",
     },
     "threads": {"stream": "streams", "process_name": "strings", "name": "strings"},
     "streams": dict.fromkeys(

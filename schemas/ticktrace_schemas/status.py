@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ticktrace_schemas import rows
+from ticktrace_schemas import collectives, rows
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Array, EventKind, StreamRole, StreamState
+from ticktrace_schemas.rows import Array, EventFlag, EventKind, StreamRole, StreamState
 
 # The category and the names of the open spans that the shipper adds to a process's own.
 OBSERVATION = "ticktrace"
 STACK_SAMPLE = "stack sample"
 PROCESS_END = "process end"
 CAUGHT_SIGNAL = "caught signal"
+_MAX_GROUP_CHARACTERS = 256
 
 
 @dataclass(slots=True)
@@ -36,7 +37,7 @@ class OpenSpan:
 class StreamStatus:
     """One report of a stream: who it is, how far it has come, and which spans it has open.
 
-    `avro/events.v1.avsc` describes the fields that have no comment here. Never change one. It is
+    `avro/events.v2.avsc` describes the fields that have no comment here. Never change one. It is
     not frozen only because that would take most of the time of making it.
     """
 
@@ -201,14 +202,29 @@ def _open_spans(batch: Batch, stream_rows: Array) -> dict[int, list[OpenSpan]]:
         OpenSpan,
         map(text, events["name"][positions].tolist()),
         map(text, events["category"][positions].tolist()),
-        map(text, events["args"][positions].tolist()),
+        _open_arguments(batch, positions),
         events["start_ns"][positions].tolist(),
         events["step"][positions].tolist(),
         threads["tid"].tolist(),
         map(text, threads["name"].tolist()),
-        events["flags"][positions].tolist(),
+        (events["flags"][positions] & ~np.uint8(EventFlag.SHORT_ARGS)).tolist(),
     )
     spans_by_row: dict[int, list[OpenSpan]] = {}
     for row, span in zip(threads["stream"].tolist(), spans, strict=True):
         spans_by_row.setdefault(row, []).append(span)
     return spans_by_row
+
+
+def _open_arguments(batch: Batch, positions: Array) -> list[str]:
+    """The arguments of these open spans. A large group's members are left out."""
+    events = batch.events
+    arguments = list(map(batch.strings.__getitem__, events["args"][positions].tolist()))
+    short = np.flatnonzero(events["flags"][positions] & EventFlag.SHORT_ARGS)
+    columns = (events[name][positions[short]].tolist() for name in ("group", "seq", "bytes"))
+    for index, group_number, seq, size in zip(short.tolist(), *columns, strict=True):
+        group = batch.strings[group_number]
+        if len(group) > _MAX_GROUP_CHARACTERS:
+            group = collectives.without_members(group)
+        collective = collectives.Collective(group, seq, size)
+        arguments[index] = collectives.whole_arguments(arguments[index], collective)
+    return arguments

@@ -18,7 +18,7 @@ from ticktrace_store import datafile, layout
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
-from ticktrace_store.table import SCHEMA, to_table
+from ticktrace_store.table import SCHEMA, to_table, with_all_columns
 
 _ROW_GROUP_EVENTS = 100_000
 
@@ -83,7 +83,7 @@ class FileChain:
     def read(self, number: int) -> pa.Table:
         """Reads all the rows of a file."""
         with self.open(number) as (parquet, _):
-            return parquet.read(SCHEMA.names)
+            return with_all_columns(parquet.read(SCHEMA.names), SCHEMA.names)
 
     @contextmanager
     def skip_if_unreadable(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ticktrace_schemas.rows import COLLECTIVE_COLUMNS
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store import extent, layout
 from ticktrace_store.extent import Cover, Extent
@@ -116,10 +117,15 @@ def open_file(files: StoreFiles, path: str) -> Iterator[tuple[pq.ParquetFile, Fo
     """Opens a data file and checks its footer. Raises DamagedFile, also for the block's reads."""
     with files.open(path) as file:
         try:
+            parquet_metadata = pq.read_metadata(file)
+            texts = [name for name in parquet_metadata.schema.names if name in TEXT_COLUMNS]
             parquet = pq.ParquetFile(
-                file, read_dictionary=TEXT_COLUMNS, page_checksum_verification=True
+                file,
+                metadata=parquet_metadata,
+                read_dictionary=texts,
+                page_checksum_verification=True,
             )
-            metadata = parquet.metadata.metadata or {}
+            metadata = parquet_metadata.metadata or {}
             stored_checksum = metadata.get(_CHECKSUM_KEY)
             if stored_checksum:
                 _check_checksum(file, stored_checksum)
@@ -142,7 +148,8 @@ def _check_checksum(file: IO[bytes], stored_checksum: bytes) -> None:
 
 def _check_columns(schema: pa.Schema) -> None:
     """Checks that a file whose footer has no checksum has the columns that readers count on."""
-    if any(schema.field(field.name).type != field.type for field in SCHEMA):
+    fields = (field for field in SCHEMA if field.name not in COLLECTIVE_COLUMNS)
+    if any(schema.field(field.name).type != field.type for field in fields):
         raise ValueError("a column has another type")
 
 

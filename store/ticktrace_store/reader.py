@@ -19,7 +19,7 @@ from ticktrace_store.extent import Cover, Extent, row_group_extents
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.layout import DataFileId
-from ticktrace_store.table import SCHEMA, to_table, with_plain_args
+from ticktrace_store.table import SCHEMA, to_table, with_all_columns, with_plain_args
 
 _MIN_INT64 = -(1 << 63)
 _MAX_INT64 = (1 << 63) - 1
@@ -209,7 +209,8 @@ class JobReader:
         with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
             for row_group in row_groups:
                 if row_group < parquet.num_row_groups:  # Expiry may have emptied the file.
-                    yield parquet.read_row_group(row_group, columns=query.columns_to_read)
+                    rows = parquet.read_row_group(row_group, columns=query.columns_to_read)
+                    yield with_all_columns(rows, query.columns)
 
     def _matching_row_groups(self, query: Query) -> dict[DataFileId, dict[int, Extent]]:
         """Finds the row groups that may have matching rows, by file in the order of writing."""

@@ -1,8 +1,12 @@
 """The schema of the store's one table, and the conversion of batches to its rows."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 
+from ticktrace_schemas import collectives
 from ticktrace_schemas.batch import Batch, distinct_strings, look_up, mark_used
 from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, EventFlag, EventKind
 
@@ -42,6 +46,10 @@ SCHEMA = pa.schema(
         pa.field("peer_index", pa.int64()),
         pa.field("peer_pid", pa.int64()),
         pa.field("peer_tid", pa.int64()),
+        # Only a collective has these, which its `args` has too. Older files lack the columns.
+        pa.field("group", TEXT),
+        pa.field("seq", pa.int64()),
+        pa.field("bytes", pa.int64()),
     ]
 )
 TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
@@ -49,7 +57,8 @@ TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
 
 def to_table(batch: Batch, positions: Array) -> pa.Table:
     """Converts the batch's events at these positions to rows of SCHEMA."""
-    events = batch.events.take(positions)
+    batch = collectives.with_whole_arguments(replace(batch, events=batch.events.take(positions)))
+    events = batch.events
     kinds = events["kind"]
     flags = events["flags"].astype(np.int32)
     links = events["link"].view(np.int64)
@@ -70,6 +79,7 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
         "category": _text_column(batch.strings, events["category"]),
         "name": _text_column(batch.strings, events["name"]),
         "args": _text_column(batch.strings, events["args"], if_empty="{}"),
+        **_collective_columns(batch),
     }
 
     threads = pa.array(events["thread"])
@@ -96,6 +106,30 @@ def with_plain_args(rows: pa.Table) -> pa.Table:
         return rows
     index = rows.column_names.index("args")
     return rows.set_column(index, "args", rows["args"].cast(pa.large_string()))
+
+
+def _collective_columns(batch: Batch) -> dict[str, pa.Array]:
+    events = batch.events
+    has_none = events["group"] == 0
+    groups = _text_column(batch.strings, events["group"])
+    names = pa.array(map(collectives.group_name, groups.dictionary.to_pylist()), pa.string())
+    names = names.dictionary_encode()  # Groups of the same name may have different members.
+    codes = pa.array(np.asarray(names.indices)[np.asarray(groups.indices)], mask=has_none)
+    return {
+        "group": pa.DictionaryArray.from_arrays(codes, names.dictionary, safe=False),
+        "seq": pa.array(events["seq"], mask=has_none | (events["seq"] < 0)),
+        "bytes": pa.array(events["bytes"], mask=has_none | (events["bytes"] < 0)),
+    }
+
+
+def with_all_columns(rows: pa.Table, names: Iterable[str]) -> pa.Table:
+    """Adds, as nulls, those of these columns that the file of an earlier release lacks."""
+    for name in names:
+        if name not in rows.column_names:
+            rows = rows.append_column(
+                SCHEMA.field(name), pa.nulls(len(rows), SCHEMA.field(name).type)
+            )
+    return rows
 
 
 def _thread_columns(batch: Batch) -> dict[str, pa.Array]:

@@ -28,6 +28,7 @@ from ticktrace_transport import embedded
 ROWS = "SELECT * FROM events ORDER BY rank, kind = 'flow', index"
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/rows.json"))
 TOPICS = {name: topic for topic in Topic for name in codec.SCHEMA_FILES[topic].values()}
+OLD_TOPICS = {name: topic for topic, name in codec.OLD_SCHEMA_FILES.items()}
 SMALL = {
     "flush.v1": Flush("id", "golden", 1, 2),
     "sweep.v1": Sweep(0, 7, 1, 2),
@@ -89,7 +90,8 @@ class TestEachFormatOpensWhole:
         values = {path.name: path.read_bytes() for path in (release / "records").iterdir()}
         if later:
             values = {name: with_extension(name, value) for name, value in values.items()}
-        messages = {name: codec.decode(TOPICS[name], value) for name, value in values.items()}
+        topics = TOPICS | OLD_TOPICS
+        messages = {name: codec.decode(topics[name], value) for name, value in values.items()}
         assert {name: messages[name] for name in SMALL} == SMALL
         assert isinstance(halves := messages["events.v1"], Batch)
         assert [row["kind"] for row in plain(halves)] == ["flow_start", "flow_end"] * 4

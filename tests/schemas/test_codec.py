@@ -20,6 +20,8 @@ from ticktrace_schemas.topics import Topic
 # Stored records name their schema by these. A new version gets a new file; these never change.
 FINGERPRINTS = {
     "raw.v1": "fb5bf9edc2908b37",
+    "raw.v2": "4b059e73919e27d8",
+    "events.v2": "f5d1426fe6193591",
     "flush.v1": "1dd5fcbcdfd1c28c",
     "events.v1": "3e21d8fd303c608a",
     "sweep.v1": "9d2ab4fa6139ad7f",
@@ -36,17 +38,18 @@ def declared(name):
 
 def test_every_topic_has_schemas_and_their_fingerprints_are_fixed():
     names = {name for topic in Topic for name in codec.SCHEMA_FILES[topic].values()}
+    names |= set(codec.OLD_SCHEMA_FILES.values())
     assert {name: codec.schema(name).header.hex()[4:] for name in names} == FINGERPRINTS
     assert all(field["doc"] for name in names for field in declared(name)["fields"])
 
 
 @pytest.mark.parametrize(
-    ("name", "events"), [("raw.v1", rows.RAW_EVENT), ("events.v1", rows.EVENT)]
+    ("name", "events"), [("raw.v2", rows.RAW_EVENT), ("events.v2", rows.EVENT)]
 )
 def test_the_schemas_describe_the_columns_as_they_are(name, events):
     layouts = {"streams": rows.REPORT, "threads": rows.THREAD, "anchors": rows.ANCHOR}
     for field in declared(name)["fields"]:
-        if layout := (layouts | {"events": events}).get(field["name"]):
+        if layout := (layouts | {"events": events, "hints": rows.HINTS}).get(field["name"]):
             actual = [f"{c} {layout[c].kind}{8 * layout[c].itemsize}" for c in layout.names]
             assert [column.split(":")[0] for column in field["columns"]] == actual
 

@@ -9,7 +9,7 @@ from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import KIND_NAMES, StreamState
 from ticktrace_schemas.stage import Delivery
 
-_TEXT = ("name", "category", "args", "key")
+_TEXT = ("name", "category", "args", "key", "group")
 
 
 def event(name="work", start=0, end=None, kind="span", **more):
