@@ -54,7 +54,7 @@ class Columns:
         return self._arrays[name]
 
     def __len__(self) -> int:
-        return len(self._arrays["index"])
+        return len(next(iter(self._arrays.values())))
 
     @property
     def nbytes(self) -> int:
