@@ -1,158 +1,148 @@
 """The pairing rule, on one partition's halves. Time here is the log's, in milliseconds."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Callable
+from typing import NamedTuple
 
-from ticktrace_schemas.batch import Batch
+import numpy as np
 
-_by_order = attrgetter("order")
-_ABOVE_ANY_ID = 1 << 64  # It sorts after every stream id and every index.
+from ticktrace_processors.halves import HALF, NOT_FOUND, HalfTable, in_order, is_same_half, pick
+from ticktrace_schemas.rows import Array, concat_rows
 
-
-@dataclass(slots=True, eq=False)
-class Half:
-    """The start or the end of a flow, which is one row of a batch."""
-
-    key: tuple[str, ...]  # job, attempt, scope, category, name and key
-    is_end: bool
-    # (ns, is_relay, stream, index): a total order, so that the order of arrival never decides.
-    # A relay is an end and a start at the same instant, with consecutive indexes.
-    order: tuple[int, bool, int, int]
-    batch: Batch
-    row: int
-    is_repeat: bool = False  # An earlier worker has had it too.
-    is_settled: bool = False  # a start that has been used, or an end that has had its verdict
-
-    @property
-    def job(self) -> str:
-        """The job that the flow belongs to."""
-        return self.key[0]
-
-    @property
-    def is_relay(self) -> bool:
-        """Whether it belongs to an end and a start at the same instant."""
-        return self.order[1]
+# As values of a probe, these sort it after the halves that are like it in the columns before.
+_AFTER_ANY_OFFSET = (1 << 64) - 1
+_AFTER_RELAYS = 2
 
 
-@dataclass(slots=True)
-class _HalvesOfKey:
-    """The halves of one key that are held."""
+class Pairs(NamedTuple):
+    """Rows of HALF: some ends, and the start of each."""
 
-    starts: list[Half] = field(default_factory=list)  # sorted by their order
-    ends: dict[Half, None] = field(default_factory=dict)  # an ordered set of those with no verdict
+    starts: Array
+    ends: Array
+
+
+class _Grace(NamedTuple):
+    """Ends that have a start, and when they get their verdict."""
+
+    due_ms: int
+    ends: Array
 
 
 class Matcher:
-    """Pairs ends with starts.
+    """Pairs ends with starts, which are rows of HALF.
 
     An end gets its verdict one grace period after both it and a start of its key are here. Halves
     that are released without a partner are counted in `unpaired`, under "start" or "end".
     """
 
     def __init__(self, grace_ms: int, unpaired: Counter[str]) -> None:
-        self.pairs: list[tuple[Half, Half]] = []  # (start, end), for the caller to take
         self._grace_ms = grace_ms
         self._unpaired = unpaired
-        self._by_key: dict[tuple[str, ...], _HalvesOfKey] = {}
-        self._due: deque[tuple[int, Half]] = deque()  # ends, each after the time of its verdict
+        self._starts = HalfTable()
+        self._waiting_ends = HalfTable()  # Those that have no start. A settled one has moved on.
+        self._graces: deque[_Grace] = deque()  # the earliest first
 
     def next_due_ms(self) -> int | None:
         """Returns when the next verdict is due, or None if no end is in its grace period."""
-        while self._due:
-            due_ms, end = self._due[0]
-            if not end.is_settled:
-                return due_ms
-            self._due.popleft()
-        return None
+        return self._graces[0].due_ms if self._graces else None
 
-    def add(self, half: Half, now_ms: int) -> None:
-        """Holds a half until it is released, and begins the grace of ends that can now pair."""
-        held = self._by_key.get(half.key)
-        if held is None:
-            held = self._by_key[half.key] = _HalvesOfKey()
-        starts = held.starts
-        if half.is_end:
-            held.ends[half] = None
-            if starts:
-                self._due.append((now_ms + self._grace_ms, half))
-            return
+    def add(self, starts: Array, ends: Array, now_ms: int) -> None:
+        """Holds halves until they are released, and begins the grace of ends that can now pair."""
+        ready = []
+        if len(starts):
+            self._add_starts(in_order(starts))
+            ready.append(self._stop_waiting_for(starts))
+        if len(ends):
+            ends = in_order(ends)  # They are then found more quickly.
+            has_start = self._best_starts(ends) != NOT_FOUND
+            self._waiting_ends.add(pick(ends, ~has_start))
+            ready.append(pick(ends, has_start))
+        if any(map(len, ready)):
+            self._graces.append(_Grace(now_ms + self._grace_ms, concat_rows(ready)))
 
-        position = bisect_left(starts, half.order, key=_by_order)
-        if position < len(starts) and starts[position].order == half.order:
-            # It was delivered twice. The new copy takes over, and the old one no longer counts.
-            earlier_copy = starts[position]
-            half.is_settled = earlier_copy.is_settled
-            earlier_copy.is_settled = True
-            starts[position] = half
-            return
-        starts.insert(position, half)
-        # Ends were waiting if there was no start, or only a relay's own.
-        if len(starts) <= 2:
-            for end in held.ends:
-                if len(starts) == 1 or end.is_relay:
-                    self._due.append((now_ms + self._grace_ms, end))
-
-    def advance(self, now_ms: int) -> None:
+    def advance(self, now_ms: int) -> Pairs | None:
         """Gives a verdict to each end whose grace period is over."""
-        while self._due and self._due[0][0] <= now_ms:
-            _, end = self._due.popleft()
-            self._decide(end)
+        due = []
+        while self._graces and self._graces[0].due_ms <= now_ms:
+            due.append(self._graces.popleft().ends)
+        return self._decide(concat_rows(due)) if due else None
 
-    def skip_grace(self, is_wanted: Callable[[Half], bool]) -> None:
-        """Gives a verdict at once to the wanted ends that are in their grace period."""
-        for _, end in self._due:
-            if is_wanted(end):
-                self._decide(end)
+    def skip_grace(self, is_wanted: Callable[[Array], Array]) -> Pairs | None:
+        """Gives a verdict at once to those in their grace period that a function's mask selects."""
+        if not self._graces:
+            return None
+        ends = concat_rows([grace.ends for grace in self._graces])
+        is_chosen = is_wanted(ends)
+        if not is_chosen.any():
+            return None
+        graces = self._graces
+        masks = np.split(is_chosen, np.cumsum([len(grace.ends) for grace in graces]))
+        self._graces = deque(
+            _Grace(grace.due_ms, pick(grace.ends, ~mask))
+            for grace, mask in zip(graces, masks, strict=False)
+            if not mask.all()
+        )
+        return self._decide(pick(ends, is_chosen))
 
-    def release(self, halves: Iterable[Half]) -> None:
-        """Lets go of halves, after giving a verdict to each end that depends on one of them."""
-        for half in halves:
-            held = self._by_key.get(half.key)
-            if half.is_end:
-                self._decide(half)
-            elif held:
-                position = bisect_left(held.starts, half.order, key=_by_order)
-                if position < len(held.starts) and held.starts[position] is half:
-                    dependents = [end for end in held.ends if _best_start(held.starts, end) is half]
-                    for end in dependents:
-                        self._decide(end)
-                    del held.starts[position]
+    def release(self, offset: int) -> Pairs | None:
+        """Lets go of the halves below an offset, after a verdict for each end that needs one."""
 
+        def is_affected(ends: Array) -> Array:
+            start_offsets = self._starts.rows["offset"][self._best_starts(ends)]
+            return np.asarray((ends["offset"] < offset) | (start_offsets < offset))
+
+        pairs = self.skip_grace(is_affected)
+        for side, table in (("start", self._starts), ("end", self._waiting_ends)):
+            released = table.remove(table.rows["offset"] < offset)
             # What became of a half that is read again is not known: its partner may be gone.
-            if not half.is_settled and not half.is_repeat:
-                self._unpaired["end" if half.is_end else "start"] += 1
-            half.is_settled = True
-            if held:
-                held.ends.pop(half, None)
-                if not held.starts and not held.ends:
-                    del self._by_key[half.key]
+            is_unpaired = ~(released["is_settled"] | released["is_repeat"])
+            self._unpaired[side] += int(is_unpaired.sum())
+        return pairs
 
-    def _decide(self, end: Half) -> None:
-        """Pairs an end with its best start. Without one, the end goes on waiting."""
-        if end.is_settled:
-            return
-        held = self._by_key[end.key]
-        start = _best_start(held.starts, end)
-        if start:
-            start.is_settled = True
-            end.is_settled = True
-            del held.ends[end]
-            self.pairs.append((start, end))
+    def _add_starts(self, starts: Array) -> None:
+        """Adds sorted starts. Where one was delivered before, the new copy takes its place."""
+        starts = pick(starts, np.append(~is_same_half(starts[:-1], starts[1:]), True))
+        held = self._starts.rows
+        positions = self._starts.last_before(starts)  # An earlier copy has a lower offset.
+        is_copy = positions != NOT_FOUND
+        if is_copy.any():
+            is_copy &= is_same_half(pick(held, positions), starts)
+            for column in ("offset", "place", "is_repeat"):
+                held[column][positions[is_copy]] = starts[column][is_copy]
+            starts = pick(starts, ~is_copy)
+        self._starts.add(starts)
 
+    def _stop_waiting_for(self, starts: Array) -> Array:
+        """Returns the waiting ends that can pair, now that these starts have been added."""
+        waiting = self._waiting_ends.rows
+        if not len(waiting):
+            return np.zeros(0, HALF)
+        positions = self._waiting_ends.with_keys_of(starts)
+        positions = positions[~waiting["is_settled"][positions]]
+        ends = pick(waiting, positions)
+        has_start = self._best_starts(ends) != NOT_FOUND
+        waiting["is_settled"][positions[has_start]] = True
+        return pick(ends, has_start)
 
-def _best_start(starts: list[Half], end: Half) -> Half | None:
-    """Returns the latest start at or before the end; failing that, the earliest after it.
+    def _decide(self, ends: Array) -> Pairs:
+        """Pairs ends that are in their grace period, each with its best start."""
+        positions = self._best_starts(ends)
+        self._starts.rows["is_settled"][positions] = True
+        return Pairs(pick(self._starts.rows, positions), ends)
 
-    A relay's end never pairs with the same relay's start.
-    """
-    ns, is_relay, stream, index = end.order
-    # An ordinary end comes after every start of the same nanosecond.
-    upper_bound = end.order if is_relay else (ns, True, _ABOVE_ANY_ID, _ABOVE_ANY_ID)
-    position = bisect_right(starts, upper_bound, key=_by_order)
-    if position:
-        return starts[position - 1]
-    own_start_order = (ns, True, stream, index + 1) if is_relay else None
-    return next((start for start in starts[:2] if start.order != own_start_order), None)
+    def _best_starts(self, ends: Array) -> Array:
+        """Finds the latest start at or before each end; failing that, the earliest after it.
+
+        A relay's end never pairs with the same relay's start.
+        """
+        is_relay = ends["is_relay"] > 0
+        probes = concat_rows([ends])  # a copy
+        probes["offset"] = _AFTER_ANY_OFFSET
+        # An ordinary end comes after every start of the same nanosecond.
+        probes["is_relay"][~is_relay] = _AFTER_RELAYS
+        positions = self._starts.last_before(probes)
+        is_early = positions == NOT_FOUND
+        if is_early.any():
+            probes["index"] += is_relay  # past its own start
+            positions[is_early] = self._starts.first_after(pick(probes, is_early))
+        return positions

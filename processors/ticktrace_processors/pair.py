@@ -9,23 +9,27 @@ through `raw`, which shows that `convert` has passed on all that was there.
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ticktrace_processors import routing
-from ticktrace_processors.matcher import Half, Matcher
+from ticktrace_processors.halves import halves_in, pick
+from ticktrace_processors.held import FlowBuilder, HeldRecord, KnownThreads, WaitingEnds
+from ticktrace_processors.matcher import Matcher, Pairs
 from ticktrace_schemas import metrics
-from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.messages import EVERY_JOB, BarrierTracker, Flush, Sweep, Tick
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import Array, EventFlag, EventKind
+from ticktrace_schemas.rows import EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
-_BYTES_PER_HALF = 256  # Long keys count as several halves against the cap.
+# Letting go passes over all that is held, so at the cap it makes room for more than one record.
+_EVICTED_SHARE_OF_CAP = 1 / 32
+_KNOWN_THREADS_SHARE_OF_CAP = 1 / 4
 _MIN_TICK_SECONDS = 0.1
 _MAX_TICK_SECONDS = 10.0
 _MAX_SILENCE_MS = 15_000  # While anything is held, ticks keep a working log less silent than this.
@@ -45,22 +49,13 @@ class PairLimits:
     always_on: bool = True
 
 
-@dataclass(slots=True)
-class _HeldRecord:
-    """The halves of one record, which are let go together."""
-
-    offset: int
-    expires_ms: int
-    weight: int  # what it counts as against `max_halves`
-    halves: list[Half]
-
-
 @dataclass
 class _PartitionState:
     """What is held of one partition of `halves`, and that partition's time."""
 
     matcher: Matcher
-    held: deque[_HeldRecord] = field(default_factory=deque)  # oldest first
+    flows: FlowBuilder  # which all partitions share
+    held: OrderedDict[int, HeldRecord] = field(default_factory=OrderedDict)  # by rising offset
     barriers: BarrierTracker = field(default_factory=BarrierTracker)
     weight: int = 0  # of all that is held
     last_append_ms: int = 0  # the last record's append time
@@ -72,7 +67,7 @@ class _PartitionState:
     @property
     def sweep_due_ms(self) -> int:
         """When the next sweep is due. Only for a partition that holds something."""
-        return max(self.held[0].expires_ms, self.earliest_sweep_ms)
+        return max(next(iter(self.held.values())).expires_ms, self.earliest_sweep_ms)
 
     def tick_interval_seconds(self) -> float:
         """Returns how long the partition may be idle before a verdict or a sweep needs the time."""
@@ -83,15 +78,42 @@ class _PartitionState:
         seconds = (due_ms - self.now_ms) / 1000
         return min(max(seconds, _MIN_TICK_SECONDS), _MAX_TICK_SECONDS)
 
-    def release_oldest(self) -> None:
-        """Lets go of the oldest record's halves."""
-        oldest = self.held.popleft()
-        self.weight -= oldest.weight
-        self.matcher.release(oldest.halves)
+    def keep_flows(self, pairs: Pairs | None) -> None:
+        """Keeps the matcher's verdicts, if it has given any, for the next outputs."""
+        if pairs:
+            self.weight -= self.flows.add(pairs, self.held)
+
+    def release_below(self, offset: int) -> None:
+        """Lets go of the halves of the records below an offset."""
+        self.keep_flows(self.matcher.release(offset))
+        while self.held and next(iter(self.held)) < offset:
+            _, oldest = self.held.popitem(last=False)
+            self.weight -= oldest.weight
+
+    def evict(self, max_weight: int) -> int:
+        """Lets go of the oldest records, down to this weight. Returns how many halves they held."""
+        weight = self.weight
+        half_count = 0
+        first_kept = 0
+        for offset, record in self.held.items():
+            if weight <= max_weight:
+                break
+            weight -= record.weight
+            half_count += record.start_count + (record.ends.count if record.ends else 0)
+            first_kept = offset + 1
+        self.release_below(first_kept)
+        return half_count
 
     def skip_grace(self, job: str) -> None:
         """Gives a verdict at once to the waiting ends of one job, or of EVERY_JOB."""
-        self.matcher.skip_grace(lambda end: job == EVERY_JOB or job == end.job)
+        offsets = [
+            offset
+            for offset, record in self.held.items()
+            if record.ends and job in (EVERY_JOB, record.ends.job)
+        ]
+        self.keep_flows(
+            self.matcher.skip_grace(lambda ends: np.isin(ends["offset"].astype(int), offsets))
+        )
 
 
 class Pair(Stage):
@@ -113,6 +135,8 @@ class Pair(Stage):
         self._limits = limits
         self._window_ms = round(limits.window_seconds * 1000)
         self._states: dict[int, _PartitionState] = {}
+        self._threads = KnownThreads()
+        self._flows = FlowBuilder()
         self._unpaired: Counter[str] = Counter()
         self._evicted = 0
 
@@ -126,8 +150,7 @@ class Pair(Stage):
             if isinstance(message, Batch):
                 self._hold(state, delivery, message)
             elif isinstance(message, Sweep) and state.barriers.completes(message):
-                while state.held and state.held[0].offset < message.offset:
-                    state.release_oldest()
+                state.release_below(message.offset)
             elif isinstance(message, Flush) and state.barriers.completes(message):
                 state.skip_grace(message.job)
                 if not delivery.is_repeat:
@@ -155,7 +178,7 @@ class Pair(Stage):
     def oldest_held_offset(self, partition: int) -> int | None:
         """Returns the offset of the oldest record whose halves are held."""
         state = self._states.get(partition)
-        return state.held[0].offset if state and state.held else None
+        return next(iter(state.held), None) if state else None
 
     def revoke(self, partition: int) -> None:
         """Forgets a partition's halves, which its next owner reads again."""
@@ -172,7 +195,8 @@ class Pair(Stage):
     def _state_of(self, partition: int) -> _PartitionState:
         if partition not in self._states:
             grace_ms = round(self._limits.grace_seconds * 1000)
-            self._states[partition] = _PartitionState(Matcher(grace_ms, self._unpaired))
+            matcher = Matcher(grace_ms, self._unpaired)
+            self._states[partition] = _PartitionState(matcher, self._flows)
         return self._states[partition]
 
     def _advance_time(self, state: _PartitionState, delivery: Delivery) -> None:
@@ -185,21 +209,34 @@ class Pair(Stage):
         state.last_append_ms = delivery.time_ms
         state.is_replaying = delivery.is_repeat
         state.last_active_at = time.monotonic()
-        state.matcher.advance(state.now_ms)
+        state.keep_flows(state.matcher.advance(state.now_ms))
 
     def _hold(self, state: _PartitionState, delivery: Delivery, batch: Batch) -> None:
         """Holds a batch's halves, and evicts the oldest records if that exceeds the cap."""
-        halves = _halves_in(batch, is_repeat=delivery.is_repeat)
-        for half in halves:
-            state.matcher.add(half, state.now_ms)
-        weight = max(len(halves), batch.size_bytes() // _BYTES_PER_HALF, 1)
-        expires_ms = state.now_ms + self._window_ms
-        state.held.append(_HeldRecord(delivery.offset, expires_ms, weight, halves))
-        state.weight += weight
-        while state.weight > self._limits.max_halves:
+        max_halves = self._limits.max_halves
+        if self._threads.weight > max_halves * _KNOWN_THREADS_SHARE_OF_CAP:
+            self._threads = KnownThreads()  # The old ones go with the last record that needs them.
+        halves = halves_in(batch, delivery.offset, delivery.is_repeat)
+        start_positions = np.flatnonzero(batch.events["kind"] == EventKind.FLOW_START)
+        end_positions = np.flatnonzero(batch.events["kind"] == EventKind.FLOW_END)
+        starts = pick(halves, start_positions)
+        known_weight = self._threads.weight
+        starts["place"] = self._threads.number(batch, start_positions)
+        state.matcher.add(starts, pick(halves, end_positions), state.now_ms)
+
+        record = HeldRecord(
+            expires_ms=state.now_ms + self._window_ms,
+            start_count=len(starts),
+            start_weight=len(starts) + self._threads.weight - known_weight,
+            threads=self._threads,
+            ends=WaitingEnds(batch, end_positions) if len(end_positions) else None,
+        )
+        state.held[delivery.offset] = record
+        state.weight += record.weight
+        if state.weight > max_halves:
+            evicted = state.evict(max_halves - int(max_halves * _EVICTED_SHARE_OF_CAP))
             if not delivery.is_repeat:
-                self._evicted += len(state.held[0].halves)
-            state.release_oldest()
+                self._evicted += evicted
 
     def _forward_flush(self, flush: Flush, from_partition: int) -> list[Output]:
         flush = replace(flush, part=from_partition, parts=self._halves_partitions)
@@ -210,71 +247,16 @@ class Pair(Stage):
         """Sends a sweep through `raw`, for the records whose window is over."""
         interval_ms = max(self._window_ms // _SWEEPS_PER_WINDOW, _MIN_SWEEP_INTERVAL_MS)
         state.earliest_sweep_ms = state.now_ms + interval_ms
-        unexpired = (record.offset for record in state.held if record.expires_ms > state.now_ms)
+        unexpired = (
+            offset for offset, record in state.held.items() if record.expires_ms > state.now_ms
+        )
         sweep = Sweep(delivery.partition, offset=next(unexpired, delivery.offset + 1))
         return [Output(Topic.RAW, partition, sweep) for partition in range(self._raw_partitions)]
 
     def _take_flows(self) -> list[Output]:
         """Turns the pairs that the matchers have made since the last call into outputs."""
-        pairs = []
-        for state in self._states.values():
-            pairs += state.matcher.pairs
-            state.matcher.pairs.clear()
-        if not pairs:
-            return []
-        return list(routing.to_timeline(_flow_batch(pairs), self._timeline_partitions))
-
-
-def _halves_in(batch: Batch, is_repeat: bool) -> list[Half]:
-    events = batch.events
-    is_relay = (events["flags"] & EventFlag.RELAY) > 0
-    orders = zip(
-        events["start_ns"].tolist(),
-        is_relay.tolist(),
-        batch.per_event(batch.streams["id"]).tolist(),
-        events["index"].tolist(),
-        strict=True,
-    )
-    by_row = zip(routing.flow_keys(batch), events["kind"].tolist(), orders, strict=True)
-    return [
-        Half(key, kind == EventKind.FLOW_END, order, batch, row, is_repeat)
-        for row, (key, kind, order) in enumerate(by_row)
-        if kind in (EventKind.FLOW_START, EventKind.FLOW_END)
-    ]
-
-
-def _flow_batch(pairs: list[tuple[Half, Half]]) -> Batch:
-    """Makes a batch with a flow for each pair, in the order of the flows' identities."""
-    pairs.sort(key=_stream_and_index_of_end)
-    batch, positions = _gather([half for pair in pairs for half in pair])
-    starts = batch.events.take(positions[0::2])
-    ends = batch.events.take(positions[1::2])
-    latencies_ns = ends["start_ns"] - starts["start_ns"]
-    flows = ends.replace(
-        kind=np.full(len(ends), EventKind.FLOW),
-        index=ends["link"],
-        link=starts["index"],
-        start_ns=starts["start_ns"],
-        duration_ns=latencies_ns,
-        peer_thread=starts["thread"],
-        flags=np.where(latencies_ns < 0, EventFlag.SKEWED, 0),
-    )
-    return replace(batch, events=flows)
-
-
-def _stream_and_index_of_end(pair: tuple[Half, Half]) -> tuple[int, int]:
-    _, end = pair
-    return end.order[2:]
-
-
-def _gather(halves: list[Half]) -> tuple[Batch, Array]:
-    """Copies halves out of their batches into one, and also returns the position of each in it."""
-    numbers_by_batch: dict[Batch, list[int]] = {}
-    for number, half in enumerate(halves):
-        numbers_by_batch.setdefault(half.batch, []).append(number)
-    parts = [
-        batch.select(np.array([halves[number].row for number in numbers]))
-        for batch, numbers in numbers_by_batch.items()
-    ]
-    numbers_as_gathered = np.concatenate(list(numbers_by_batch.values()))
-    return concat(parts), np.argsort(numbers_as_gathered)
+        return [
+            output
+            for batch in self._flows.take_batches()
+            for output in routing.to_timeline(batch, self._timeline_partitions)
+        ]

@@ -56,30 +56,20 @@ def to_halves(batch: Batch, positions: Array, partitions: int) -> Iterator[Outpu
 
 def flow_keys(batch: Batch) -> list[tuple[str, ...]]:
     """Returns the full key of each half: its job, attempt, scope, category, name and key."""
-    strings = batch.strings
-    # For each stream, the first three parts of a key, by the half's scope flags.
-    prefixes = [
-        {
-            0: (strings[job], strings[attempt], "job"),
-            EventFlag.RANK_SCOPE: (strings[job], strings[attempt], f"rank {rank}"),
-            EventFlag.STREAM_SCOPE: (strings[job], strings[attempt], f"stream {stream}"),
-            _SCOPE_FLAGS: (strings[job], strings[attempt], f"stream {stream}"),
-        }
-        for job, attempt, rank, stream in batch.streams[["job", "attempt", "rank", "id"]].tolist()
-    ]
     events = batch.events
-    halves = zip(
-        batch.stream_rows().tolist(),
-        (events["flags"] & _SCOPE_FLAGS).tolist(),
-        events["category"].tolist(),
-        events["name"].tolist(),
-        events["key"].tolist(),
-        strict=True,
-    )
-    return [
-        (*prefixes[stream_row][scope], strings[category], strings[name], strings[key])
-        for stream_row, scope, category, name, key in halves
+    streams = batch.streams.take(batch.stream_rows())
+    scopes = [
+        f"stream {stream}" if flags & EventFlag.STREAM_SCOPE else f"rank {rank}" if flags else "job"
+        for flags, rank, stream in zip(
+            (events["flags"] & _SCOPE_FLAGS).tolist(),
+            streams["rank"].tolist(),
+            streams["id"].tolist(),
+            strict=True,
+        )
     ]
+    jobs_and_attempts = (batch.texts(streams[column]) for column in ("job", "attempt"))
+    labels = (batch.texts(events[column]) for column in ("category", "name", "key"))
+    return list(zip(*jobs_and_attempts, scopes, *labels, strict=True))
 
 
 def _job_numbers(batch: Batch) -> Array:

@@ -59,6 +59,12 @@ class Batch:
         """The job of the first stream. After `convert`, a batch has no other."""
         return self.strings[int(self.streams["job"][0])]
 
+    def texts(self, numbers: Array) -> list[str]:
+        """Returns the strings that have these numbers."""
+        if _is_long_and_constant(numbers):
+            return [self.strings[numbers[0]]] * len(numbers)
+        return list(map(self.strings.__getitem__, numbers.tolist()))
+
     def stream_rows(self) -> Array:
         """Returns, for each event, its row in `streams`."""
         return self.per_event(np.arange(len(self.streams)))

@@ -1,3 +1,4 @@
+import random
 from itertools import count
 
 import pytest
@@ -194,5 +195,68 @@ def test_a_sweep_lets_go_only_when_it_is_back_from_every_partition_of_raw():
 def test_a_flood_of_starts_stays_under_the_cap_and_is_counted():
     run = Run(max_halves=10).at(0, half("start", 1), half("end", 2))
     run.at(1, *(half("start", 1, str(n)) for n in range(50)))
-    assert (run.count(metrics.HALVES_HELD), run.count(metrics.HALVES_EVICTED)) == (10, 42)
+    # The end has its verdict as its start goes, so only starts are let go early.
+    assert (run.count(metrics.HALVES_HELD), run.count(metrics.HALVES_EVICTED)) == (10, 41)
     assert run.flows == [(1, 2)]
+
+
+def many(kind, keys, ns=1, **stream):
+    """One batch, with a half for each of these keys."""
+    numbers = [next(_numbers) for _ in keys]
+    events = [
+        event("flow", ns, kind=f"flow_{kind}", key=str(key), payload=number)
+        for key, number in zip(keys, numbers, strict=True)
+    ]
+    return converted(*events, first=numbers[0], **stream)
+
+
+@pytest.mark.parametrize("key_count", [2, 40, 400])
+def test_each_end_takes_the_best_start_that_came_before_its_grace_was_over(key_count):
+    chance = random.Random(key_count)
+    run = Run(max_halves=10_000)
+    sent = {"start": [], "end": []}
+    for now in range(0, 100_000, 1000):
+        batches = []
+        for _ in range(chance.choice([1, 3, 30])):
+            kind = chance.choice(["start", "end"])
+            key = str(chance.randrange(key_count))
+            ns = chance.randrange(-500, 500)
+            sent[kind].append((key, ns, now))
+            batches.append(half(kind, 0, key, origin_ns=ns))
+        run.at(now, concat(batches))
+
+    expected = []
+    for key, ns, came in sent["end"]:
+        starts = [(at, its_came) for its_key, at, its_came in sent["start"] if its_key == key]
+        if starts:
+            due = max(came, starts[0][1]) + GRACE
+            times = [at for at, its_came in starts if its_came < due]
+            expected.append((max((at for at in times if at <= ns), default=min(times)), ns))
+    assert run.at(3 * WINDOW).flows == sorted(expected)
+    assert run.count(metrics.HALVES_UNPAIRED, "end") == len(sent["end"]) - len(expected)
+
+
+def test_a_relays_grace_begins_with_the_first_start_that_is_not_its_own():
+    relay = concat([half(kind, 50, flags=EventFlag.RELAY) for kind in ("end", "start")])
+    run = Run().at(0, relay).at(GRACE - 1, half("start", 10)).at(GRACE + 1, half("start", 40))
+    assert run.at(2 * GRACE).flows == [(40, 50)]
+
+
+def test_an_end_that_has_had_its_verdict_no_longer_counts_against_the_cap():
+    run = Run(max_halves=650)
+    for turn in range(5):
+        keys = range(100 * turn, 100 * turn + 100)
+        run.at(turn * GRACE, many("start", keys), many("end", [*keys, "alone"], ns=2))
+    assert len(run.at(6 * GRACE).flows) == 500
+    assert (run.count(metrics.HALVES_HELD), run.count(metrics.HALVES_EVICTED)) == (505, 0)
+    assert len(run.at(6 * GRACE, half("start", 1, "alone")).at(7 * GRACE).flows) == 505
+
+
+def test_flows_name_their_starts_threads_however_many_threads_come_and_go():
+    run = Run(max_halves=280)
+    for first in range(0, 100, 20):
+        ranks = range(first, first + 20)
+        run.at(0, concat([half("start", 1, str(n), stream=n, rank=n) for n in ranks]))
+    run.at(0, many("end", range(100), ns=2, stream=1000)).at(GRACE)
+    peers = {int(row["key"]): (row["peer_stream"], row["peer_rank"]) for row in run.rows}
+    assert peers == {n: (n, n) for n in range(100)}

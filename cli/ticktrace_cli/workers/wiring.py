@@ -16,7 +16,7 @@ from ticktrace_transport.worker import Worker
 
 GRACE_SECONDS = 5.0
 WINDOW_SECONDS = 300.0
-MAX_HALVES = 250_000
+MAX_HALVES = 1_000_000
 ROLL_SECONDS = 300.0
 ROLL_BYTES = 128_000_000
 

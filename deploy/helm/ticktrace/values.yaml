@@ -75,8 +75,8 @@ pair:
   # How long a flow's end waits for a better start, and a lone half for the other.
   graceSeconds: 5
   windowSeconds: 300
-  # For each partition. At this cap one takes about 300 MB.
-  maxHalves: 250000
+  # For each partition. At this cap one takes 70 MB of starts, or up to 300 MB of lone ends.
+  maxHalves: 1000000
   resources:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 3Gi}
