@@ -16,12 +16,11 @@ import msgspec
 import numpy as np
 
 from ticktrace_schemas.batch import Batch, StringTable
-from ticktrace_schemas.rows import Array, EventFlag, EventKind
+from ticktrace_schemas.rows import Array, EventKind
 
 UNKNOWN = -1  # as a `seq` or a size
 _CATEGORIES = frozenset(("collective", "communication", "wait"))
 _PROFILER_KEY = '"Process Group Name"'
-_SHORT_COLUMNS = ("args", "group", "seq", "bytes")
 _ABSENT = msgspec.Raw()
 _MAX_NUMBER = (1 << 63) - 1
 
@@ -97,26 +96,6 @@ def whole_arguments(short_args: str, collective: Collective) -> str:
         short_args[1:-1],
     )
     return f"{{{','.join(filter(None, members))}}}"
-
-
-def with_whole_arguments(batch: Batch) -> Batch:
-    """Returns the batch without `EventFlag.SHORT_ARGS`: each event has all of its `args`."""
-    events = batch.events
-    short = np.flatnonzero(events["flags"] & EventFlag.SHORT_ARGS)
-    if not len(short):
-        return batch
-    strings = batch.strings
-    keys = list(zip(*(events[name][short].tolist() for name in _SHORT_COLUMNS), strict=True))
-    numbers = {key: len(strings) + number for number, key in enumerate(dict.fromkeys(keys))}
-    texts = [
-        whole_arguments(strings[args], Collective(strings[group], seq, size))
-        for args, group, seq, size in numbers
-    ]
-    args_column = events["args"].copy()
-    args_column[short] = list(map(numbers.__getitem__, keys))
-    flags = events["flags"] & ~np.uint8(EventFlag.SHORT_ARGS)
-    events = events.replace(args=args_column, flags=flags)
-    return replace(batch, strings=strings + texts, events=events)
 
 
 def with_columns(batch: Batch) -> Batch:

@@ -8,7 +8,9 @@ import pyarrow as pa
 
 from ticktrace_schemas import collectives
 from ticktrace_schemas.batch import Batch, distinct_strings, look_up, mark_used
+from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, EventFlag, EventKind
+from ticktrace_store import whole_arguments
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
@@ -57,10 +59,12 @@ TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == TEXT]
 
 def to_table(batch: Batch, positions: Array) -> pa.Table:
     """Converts the batch's events at these positions to rows of SCHEMA."""
-    batch = collectives.with_whole_arguments(replace(batch, events=batch.events.take(positions)))
+    batch = replace(batch, events=batch.events.take(positions))
     events = batch.events
     kinds = events["kind"]
-    flags = events["flags"].astype(np.int32)
+    flags = (events["flags"] & ~np.uint8(EventFlag.SHORT_ARGS)).astype(np.int32)
+    args = _text_column(batch.strings, events["args"], if_empty="{}")
+    groups = _text_column(batch.strings, events["group"])
     links = events["link"].view(np.int64)
     is_not_flow = kinds != EventKind.FLOW
     columns = {
@@ -78,8 +82,8 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
         "peer_index": pa.array(links, mask=is_not_flow),
         "category": _text_column(batch.strings, events["category"]),
         "name": _text_column(batch.strings, events["name"]),
-        "args": _text_column(batch.strings, events["args"], if_empty="{}"),
-        **_collective_columns(batch),
+        "args": whole_arguments.restore(events, args, groups),
+        **_collective_columns(events, groups),
     }
 
     threads = pa.array(events["thread"])
@@ -108,10 +112,8 @@ def with_plain_args(rows: pa.Table) -> pa.Table:
     return rows.set_column(index, "args", rows["args"].cast(pa.large_string()))
 
 
-def _collective_columns(batch: Batch) -> dict[str, pa.Array]:
-    events = batch.events
+def _collective_columns(events: Columns, groups: pa.Array) -> dict[str, pa.Array]:
     has_none = events["group"] == 0
-    groups = _text_column(batch.strings, events["group"])
     names = pa.array(map(collectives.group_name, groups.dictionary.to_pylist()), pa.string())
     names = names.dictionary_encode()  # Groups of the same name may have different members.
     codes = pa.array(np.asarray(names.indices)[np.asarray(groups.indices)], mask=has_none)
