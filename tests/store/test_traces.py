@@ -3,6 +3,7 @@ import json
 import random
 import re
 import struct
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -63,6 +64,40 @@ def test_any_spans_are_kept_and_nest_on_their_tracks(spans):
     assert_nested(trace)
     found = sorted((trace.ns(e), e["dur"] * 1000) for e in trace.phase("X"))
     assert found == sorted(span[:2] for span in spans)
+
+
+SPANS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8), st.booleans()), max_size=12)
+
+
+@given(st.lists(SPANS, min_size=2, max_size=3), st.sampled_from([30, 2**61]))
+def test_a_threads_lanes_do_not_depend_on_other_threads_or_on_spans_long_before(threads, later):
+    def lanes(*events):
+        trace = chrome(*events)
+        names = {e["tid"]: e["args"]["name"] for e in trace.phase("M", "thread_name")}
+        return sorted((e["name"], names[e["tid"]]) for e in trace.phase("X"))
+
+    runs = [
+        [
+            event(f"{n}", base + at, base + at + ns, tid=tid, flags=EventFlag.RANGE * aside)
+            for n, (at, ns, aside) in enumerate(spans)
+        ]
+        for tid, spans in enumerate(threads, 1)
+        for base in (0, later)
+    ]
+    assert lanes(*chain(*runs)) == sorted(chain(*(lanes(*run) for run in runs)))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['{"a":1} {"b":2}'],
+        ['{"a":1}\n{"b":2}', '{"a":[{"b":2}', '{"c":3}]}'],
+        ['{"a":1}\n{"b":2}', '{"a":"}', '{"}'],
+    ],
+)
+def test_arguments_that_are_json_only_in_pieces_or_together_are_shown_as_text(texts):
+    trace = chrome(*(event("a", at, args=text) for at, text in enumerate(texts)))
+    assert [e["args"] for e in trace.phase("X")] == [{"text": text} for text in texts]
 
 
 def test_spans_that_nest_stay_on_their_thread_and_a_range_does_not_push_them_off():

@@ -64,8 +64,25 @@ def join(*columns: pa.Array | bytes) -> pa.Array:
     return pc.binary_join_element_wise(*parts, separator)
 
 
+def has_byte(column: pa.Array, byte: bytes) -> Array:
+    """Returns whether each fragment has this byte. It is quick for a byte that few have."""
+    offsets, data = _offsets_and_data(column)
+    positions = offsets[0] + np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte))
+    return np.diff(np.searchsorted(positions, offsets)) > 0
+
+
+def to_buffer(column: pa.Array) -> pa.Buffer:
+    """Returns all the fragments, one after another, without copying them."""
+    _, data = _offsets_and_data(column)
+    return data
+
+
 def write(file: BinaryIO, records: pa.Array) -> None:
-    """Writes records straight from their buffer. They must come from `join`, and not be sliced."""
-    _, offsets, data = records.buffers()
-    size = np.frombuffer(offsets, np.int64)[len(records)]
-    file.write(data[:size])
+    """Writes records straight from their buffer."""
+    file.write(to_buffer(records))
+
+
+def _offsets_and_data(column: pa.Array) -> tuple[Array, pa.Buffer]:
+    _, offsets_buffer, data = column.buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int64)[column.offset :][: len(column) + 1]
+    return offsets, data[offsets[0] : offsets[-1]]

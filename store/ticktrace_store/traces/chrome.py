@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import NO_STEP, Array
 from ticktrace_store.traces import byte_columns
@@ -57,6 +58,17 @@ def _escape_final_backslashes(json_text: str) -> str:
     return _BACKSLASH_BEFORE_QUOTE.sub(r"\1\\u005c", json_text)
 
 
+def _escape_in_column(texts: pa.Array) -> pa.Array:
+    """Applies `_escape_final_backslashes` to a column of bytes."""
+    has_backslash = byte_columns.has_byte(texts, b"\\")
+    if not has_backslash.any():
+        return texts
+    escaped = byte_columns.from_fragments(
+        _escape_final_backslashes(text.decode()) for text in texts.filter(has_backslash).to_pylist()
+    )
+    return pc.replace_with_mask(texts, pa.array(has_backslash), escaped)
+
+
 def _id_fields(track: Track) -> str:
     return f'"pid":{track.process.pid},"tid":{track.tid}'
 
@@ -88,9 +100,7 @@ class _LineEncoder:
             f",{_id_fields(track)}" for track in drawing.tracks
         )
         # Without their closing brace, so that the built-in arguments can follow.
-        self._open_args = byte_columns.from_fragments(
-            _escape_final_backslashes(text)[:-1] for text in drawing.args
-        )
+        self._open_args = pc.binary_slice(_escape_in_column(drawing.args), 0, -1)
         self._has_user_args = byte_columns.lengths(self._open_args) > len("{")
         decimals = [f".{ns:03d}" for ns in range(_NS_PER_US)]
         self._decimals = byte_columns.from_fragments([*decimals, ""])

@@ -7,10 +7,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, EventKind
-from ticktrace_store.traces import arguments, lanes
-from ticktrace_store.traces.events import SortedEvents, ThreadRows
+from ticktrace_store.traces import arguments, byte_columns, lanes
+from ticktrace_store.traces.events import SortedEvents
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import ThreadInfo, TrackTable
 
@@ -60,7 +61,7 @@ class Drawing:
     """A trace, laid out so that a writer only has to encode it.
 
     - `slices` are spans and marks, with `duration`, `step`, `unfinished` and `args`, which is a
-      position in the list `args`. On each track they nest, and are in order of start.
+      position in `args`, a column of bytes. On each track they nest, and are in order of start.
     - `counters` have a finite `value`.
     - `flow_points` have `is_end`, and their flow's number as `value`. Each is inside a span or on a
       mark, since a viewer attaches a flow to a slice.
@@ -69,21 +70,23 @@ class Drawing:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         events = SortedEvents(trace)
-        threads = list(events.threads())
+        threads = events.threads()
         self.ranks = _training_ranks(trace, threads)
         self._track_table = TrackTable(trace, is_one_rank=len(self.ranks) == 1)
         self.tracks = self._track_table.tracks
         name_codes, self.names = events.text_column("name")
         category_codes, self.categories = events.text_column("category")
-        args_codes, self.args = events.text_column("args")
+        args_codes, self._stored_args = events.arguments()
+        self._added_args: list[str] = []
 
         is_span = events.kind == EventKind.SPAN
         is_point = events.kind >= EventKind.FLOW_START
         is_counter = (events.kind == EventKind.COUNTER) & np.isfinite(events.value)
         self._lost_event_places: dict[str, _MarkPlace] = {}  # by stream
-        tracks, is_outside_spans = self._assign_tracks(events, threads, is_span, is_point)
+        tracks, points_outside_spans = self._assign_tracks(events, threads, is_span, is_point)
         # A flow point that is in no span is also drawn as a mark, to which it can attach.
-        is_slice = ~(is_point | is_counter) | is_outside_spans
+        is_slice = ~(is_point | is_counter)
+        is_slice[points_outside_spans] = True
         is_slice[_redundant_marks(is_slice, is_span, is_point, tracks, events.ns)] = False
 
         common = {"track": tracks, "ns": events.ns, "name": name_codes, "category": category_codes}
@@ -101,10 +104,13 @@ class Drawing:
         columns |= self._argument_columns(events, slices, args_codes[slices])
         columns["duration"] = np.where(is_span, events.duration, MARK_DURATION)[slices]
         self.slices = DrawnItems(self._with_lost_event_marks(columns))
+        added_args = byte_columns.from_fragments(self._added_args)
+        self.args = pa.concat_arrays([self._stored_args, added_args])
+        del self._stored_args  # It may be large.
 
     def slice_chunks(self) -> Iterator[DrawnItems]:
         """Splits the slices into chunks, and reports the trace's progress after each."""
-        args_lengths = np.fromiter(map(len, self.args), int, len(self.args))
+        args_lengths = byte_columns.lengths(self.args)
         done = 0
         for chunk in self.slices.chunks(args_bytes=args_lengths[self.slices["args"]]):
             yield chunk
@@ -112,31 +118,30 @@ class Drawing:
             self._trace.progress(done, len(self.slices))
 
     def _assign_tracks(
-        self, events: SortedEvents, threads: list[ThreadRows], is_span: Array, is_point: Array
+        self, events: SortedEvents, threads: list[ThreadInfo], is_span: Array, is_point: Array
     ) -> tuple[Array, Array]:
         """Adds each thread's tracks, and notes where to mark a stream's lost events.
 
-        Returns each event's track, and which events are flow points that are in no span.
+        Returns each event's track, and the positions of the flow points that are in no span.
         """
         is_range = (events.flags & EventFlag.RANGE) > 0
-        tracks = np.zeros(len(events.ns), np.int64)
-        is_outside_spans = np.zeros(len(events.ns), bool)
-        for rows, thread in threads:
-            ns = events.ns[rows]
-            lane, is_outside_spans[rows] = lanes.assign(
-                ns, events.duration[rows], is_span[rows], is_range[rows], is_point[rows]
-            )
-            first_track = self._track_table.add_thread(thread, lane_count=int(lane.max()) + 1)
-            tracks[rows] = first_track + lane
-            self._lost_event_places.setdefault(thread.stream, _MarkPlace(first_track, int(ns[-1])))
-        return tracks, is_outside_spans
+        event_lanes, points_outside_spans = lanes.assign(
+            events.thread, events.ns, events.duration, is_span, is_range, is_point
+        )
+        bounds = events.thread_bounds()
+        lane_counts = np.maximum.reduceat(event_lanes, bounds[:-1]) + 1
+        first_tracks = list(map(self._track_table.add_thread, threads, lane_counts.tolist()))
+        last_times_ns = events.ns[bounds[1:] - 1].tolist()
+        for thread, track, ns in zip(threads, first_tracks, last_times_ns, strict=True):
+            self._lost_event_places.setdefault(thread.stream, _MarkPlace(track, ns))
+        return np.array(first_tracks, np.int64)[events.thread] + event_lanes, points_outside_spans
 
     def _argument_columns(
         self, events: SortedEvents, slices: Array, args_codes: Array
     ) -> dict[str, Array]:
         """Returns the slices' `args`, `step` and `unfinished`, which a writer can simply append.
 
-        Where that would clash with the user's arguments, the merged JSON is added to `self.args`,
+        Where that would clash with the user's arguments, the merged JSON is added to `args`,
         and the other two are cleared.
         """
         kinds = events.kind[slices]
@@ -145,27 +150,26 @@ class Drawing:
             kinds == EventKind.SPAN
         )
         is_point = kinds >= EventKind.FLOW_START
+        needs_merge = arguments.need_reencoding(self._stored_args)[args_codes] & ~is_point
+        needs_merge |= kinds == EventKind.COUNTER
         args_codes[is_point] = self._add_args("{}")
         steps[is_point] = NO_STEP
 
-        text_needs_reencoding = np.array(list(map(arguments.needs_reencoding, self.args)))
-        needs_merge = text_needs_reencoding[args_codes] | (kinds == EventKind.COUNTER)
         for i in np.flatnonzero(needs_merge).tolist():
-            if (
-                kinds[i] == EventKind.COUNTER
-            ):  # A graph cannot show NaN or infinity, nor JSON hold it.
+            if kinds[i] == EventKind.COUNTER:
+                # A graph cannot show NaN or infinity, nor JSON hold it.
                 text = f'{{"value":"{json.dumps(events.value[slices[i]])}"}}'
             else:
-                text = self.args[args_codes[i]]
-            args_codes[i] = len(self.args)
-            self.args.append(arguments.merge(text, int(steps[i]), bool(is_unfinished[i])))
+                text = self._stored_args[args_codes[i]].as_py().decode()
+            merged = arguments.merge(text, int(steps[i]), bool(is_unfinished[i]))
+            args_codes[i] = self._add_args(merged)
         steps[needs_merge] = NO_STEP
         is_unfinished[needs_merge] = False
         return {"args": args_codes, "step": steps, "unfinished": is_unfinished}
 
     def _add_args(self, text: str) -> int:
-        self.args.append(text)
-        return len(self.args) - 1
+        self._added_args.append(text)
+        return len(self._stored_args) + len(self._added_args) - 1
 
     def _with_lost_event_marks(self, slices: dict[str, Array]) -> dict[str, Array]:
         """Appends an "events lost" mark for each stream that has lost some."""
@@ -208,10 +212,10 @@ class Drawing:
         }
 
 
-def _training_ranks(trace: Trace, threads: list[ThreadRows]) -> list[int]:
+def _training_ranks(trace: Trace, threads: list[ThreadInfo]) -> list[int]:
     """Returns the ranks of these threads in order, leaving out the samples of hosts."""
     host_streams = {stream for stream, status in trace.streams.items() if status.role == "host"}
-    return sorted({thread.rank for _, thread in threads if thread.stream not in host_streams})
+    return sorted({thread.rank for thread in threads if thread.stream not in host_streams})
 
 
 def _redundant_marks(

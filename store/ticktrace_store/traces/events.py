@@ -1,8 +1,5 @@
 """Turns a trace's rows into NumPy columns that are sorted by thread and time."""
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,23 +9,20 @@ from ticktrace_schemas.rows import KIND_NAMES, Array, EventKind
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import ThreadInfo
 
-ThreadRows = tuple[slice, ThreadInfo]
-"""One thread, after the range of `SortedEvents` that has its events."""
-
 _NULL = -1
 # The columns that a flow's row also has for its start, with "peer_" before the name.
 _PEER_COLUMNS = ("stream", "rank", "host", "pid", "tid", "thread")
 
 
 class SortedEvents:
-    """A trace's events, as the columns `kind`, `ns`, `duration`, `value`, `step` and `flags`.
+    """A trace's events, as columns: `thread`, `kind`, `ns`, `duration`, `value`, `step`, `flags`.
 
     The rows of flow halves are left out. Instead, the row of each paired flow becomes two points,
     of kind FLOW_START and FLOW_END, whose `value` is the flow's number. A null is -1.
     """
 
     def __init__(self, trace: Trace) -> None:
-        self._rows = trace.rows.unify_dictionaries()
+        self._rows = trace.rows
         self._capture_owners = _capture_owners(trace)
         kind_codes, kind_names = self._dictionary_column("kind")
         row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8)[kind_codes]
@@ -55,7 +49,7 @@ class SortedEvents:
         threads = self._number_threads(source_rows, flow_starts)
         order = _sort_order(threads, ns, duration)
         self._source_rows = source_rows[order]
-        self._threads = threads[order]
+        self.thread = threads[order]
         self.kind = kind[order]
         self.ns = ns[order]
         self.duration = duration[order]
@@ -68,28 +62,51 @@ class SortedEvents:
         codes, texts = self._dictionary_column(name)
         return codes[self._source_rows], texts
 
-    def threads(self) -> Iterator[ThreadRows]:
-        """Yields each thread, with the range of its events."""
-        event_count = len(self._threads)
-        if not event_count:
-            return
-        starts = np.flatnonzero(np.diff(self._threads, prepend=-1))
-        stops = np.r_[starts[1:], event_count]
+    def arguments(self) -> tuple[Array, pa.Array]:
+        """Returns a code for each event, and the column of bytes with the `args` of each code."""
+        column = self._rows["args"]
+        chunks = column.chunks
+        if not (chunks and pa.types.is_dictionary(column.type)):
+            chunks = [column.cast(pa.large_string()).combine_chunks().dictionary_encode()]
+        # Most texts are in one chunk only, so merging the dictionaries would not be worth its time.
+        codes = []
+        first_code = 0
+        for chunk in chunks:
+            codes.append(np.asarray(chunk.indices) + first_code)
+            first_code += len(chunk.dictionary)
+        texts = pa.concat_arrays([chunk.dictionary.cast(pa.large_binary()) for chunk in chunks])
+        return np.concatenate(codes)[self._source_rows], texts
+
+    def thread_bounds(self) -> Array:
+        """Returns where each thread's events begin, and where the last one's end."""
+        thread_count = self.thread[-1] + 1 if len(self.thread) else 0
+        return np.searchsorted(self.thread, np.arange(thread_count + 1))
+
+    def threads(self) -> list[ThreadInfo]:
+        """Describes each thread, in the order of their numbers."""
+        bounds = self.thread_bounds()
+        starts = bounds[:-1]
         # One event describes each thread: its first that is not a flow's start, if it has one. A
         # flow's start knows less about its thread than the thread's own events do.
-        candidates = np.r_[np.flatnonzero(self.kind != EventKind.FLOW_START), event_count]
+        candidates = np.r_[np.flatnonzero(self.kind != EventKind.FLOW_START), len(self.kind)]
         first_candidates = candidates[np.searchsorted(candidates, starts)]
-        samples = np.where(first_candidates < stops, first_candidates, starts)
+        samples = np.where(first_candidates < bounds[1:], first_candidates, starts)
+        is_flow_start = self.kind[samples] == EventKind.FLOW_START
+        sample_rows = self._source_rows[samples]
 
-        columns = [*ThreadInfo._fields, *(f"peer_{name}" for name in _PEER_COLUMNS)]
-        rows = self._rows.select(columns).take(self._source_rows[samples]).to_pylist()
-        ranges = pairwise([*starts.tolist(), event_count])
-        for (start, stop), row, kind in zip(ranges, rows, self.kind[samples], strict=True):
-            if kind == EventKind.FLOW_START:
-                for name in _PEER_COLUMNS:
-                    row[name] = row[f"peer_{name}"]
-            row["stream"] = self._drawn_stream(row["stream"])
-            yield slice(start, stop), ThreadInfo._make(row[name] for name in ThreadInfo._fields)
+        columns = {}
+        for name in ThreadInfo._fields:
+            values = self._values_at(name, sample_rows)
+            if name in _PEER_COLUMNS and is_flow_start.any():
+                peer_values = self._values_at(f"peer_{name}", sample_rows)
+                values = pc.if_else(is_flow_start, peer_values, values)
+            columns[name] = values.to_pylist()
+        columns["stream"] = map(self._drawn_stream, columns["stream"])
+        return list(map(ThreadInfo, *columns.values()))
+
+    def _values_at(self, name: str, rows: Array) -> pa.ChunkedArray:
+        values = self._rows[name].take(rows)
+        return values.cast(pa.string()) if pa.types.is_dictionary(values.type) else values
 
     def _drawn_stream(self, stream: str) -> str:
         """Returns the stream on whose threads this stream's events are drawn."""
@@ -132,7 +149,7 @@ class SortedEvents:
         column = self._rows[name]
         if not pa.types.is_dictionary(column.type):
             column = column.dictionary_encode()
-        column = column.combine_chunks()
+        column = column.unify_dictionaries().combine_chunks()
         return np.asarray(pc.fill_null(column.indices, _NULL)), column.dictionary.to_pylist()
 
 

@@ -1,69 +1,125 @@
-"""Spreads a thread's spans over lanes in which they nest. Perfetto drops a slice that does not.
+"""Spreads each thread's spans over lanes in which they nest. Perfetto drops a slice that does not.
 
 Lane 0 is the thread's own track. The others are overlap lanes, which take the ranges, and the
 spans that do not fit in lane 0.
 """
 
 import heapq
+from itertools import starmap
 
 import numpy as np
+import pyarrow as pa
 
 from ticktrace_schemas.rows import Array
 
 _MAX_LANES_TRIED = 8
-_MIN_NS = np.iinfo(np.int64).min
+_MAX_AXIS_NS = 2.0**62
+_SHAPE_ROW = np.dtype([("start", "i4"), ("end", "i4"), ("is_range", "?")])
 
 
 def assign(
-    ns: Array, durations: Array, is_span: Array, is_range: Array, is_point: Array
+    threads: Array, ns: Array, durations: Array, is_span: Array, is_range: Array, is_point: Array
 ) -> tuple[Array, Array]:
-    """Gives a lane to each event of one thread. They are in order of start, the longer first.
+    """Gives a lane to each event. They are in order of thread and start, the longer first.
 
-    Returns the lanes, and which events are flow points that are inside no span.
+    Threads are numbered from 0. Returns the lanes, and the flow points that are inside no span.
     """
-    ends = ns + durations
-    is_plain_span = is_span & ~is_range
-    if _all_nest(ns[is_plain_span], ends[is_plain_span]):  # the usual case, which needs no loop
-        to_place = np.flatnonzero(is_span & is_range)
-    else:
-        to_place = np.flatnonzero(is_span)
     lanes = np.zeros(len(ns), np.int64)
-    columns = [column[to_place].tolist() for column in (ns, ends, is_range)]
-    lanes[to_place] = list(map(_LaneAllocator().place, *columns))
+    if not len(ns):
+        return lanes, np.zeros(0, int)
+    starts, ends = _on_one_axis(threads, ns, ns + np.maximum(durations, 0))
+
+    # Plain spans usually nest, and then stay in lane 0.
+    plain_spans = np.flatnonzero(is_span & ~is_range & (durations > 0))
+    misfits = plain_spans[_outlasting_parents(starts[plain_spans], ends[plain_spans])]
+    is_tangled = np.zeros(threads[-1] + 1, bool)
+    is_tangled[threads[misfits]] = True
+    to_place = np.flatnonzero(is_span & (is_range | is_tangled[threads]))
+    if len(to_place):
+        lanes[to_place] = _place(starts[to_place], ends[to_place], is_range[to_place])
 
     # A flow point goes to the lane of a span around it, and lane 0 is preferred.
-    is_outside_spans = is_point.copy()
-    if is_point.any():
-        for is_candidate in (is_span & (lanes == 0), is_span & (lanes > 0)):
-            # For each event: the latest end of a candidate so far, and which candidate has it.
-            latest_end = np.maximum.accumulate(np.where(is_candidate, ends, _MIN_NS))
-            ends_latest = is_candidate & (ends == latest_end)
-            enclosing = np.maximum.accumulate(np.where(ends_latest, np.arange(len(ns)), 0))
-            is_inside = is_outside_spans & (latest_end > ns)
-            lanes[is_inside] = lanes[enclosing[is_inside]]
-            is_outside_spans &= ~is_inside
-    return lanes, is_outside_spans
+    points = np.flatnonzero(is_point)
+    for is_candidate in (is_span & (lanes == 0), is_span & (lanes > 0)):
+        candidates = np.flatnonzero(is_candidate)
+        if len(points) and len(candidates):
+            spans = _ending_last(candidates, ends[candidates], before=points)
+            is_inside = (spans < points) & (ends[spans] > starts[points])
+            lanes[points[is_inside]] = lanes[spans[is_inside]]
+            points = points[~is_inside]
+    return lanes, points
 
 
-def _all_nest(starts: Array, ends: Array) -> bool:
-    """Whether each of these sorted spans ends no later than its parent.
+def _on_one_axis(threads: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
+    """Moves each thread's times behind those of the one before, so that all can be one."""
+    firsts = np.searchsorted(threads, np.arange(threads[-1] + 1))
+    earliest = starts[firsts]
+    latest = np.maximum.reduceat(ends, firsts)
+    if (latest.astype(float) - earliest).sum() >= _MAX_AXIS_NS:
+        return _on_one_axis(threads, *_as_ranks(starts, ends))
+    lengths = latest - earliest + 1
+    shifts = (np.cumsum(lengths) - lengths - earliest)[threads]
+    return starts + shifts, ends + shifts
+
+
+def _as_ranks(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """Replaces each time by how many distinct times are earlier. Only their order decides lanes."""
+    _, ranks = np.unique(np.r_[starts, ends], return_inverse=True)
+    return ranks[: len(starts)], ranks[len(starts) :]
+
+
+def _outlasting_parents(starts: Array, ends: Array) -> Array:
+    """Returns the positions of those of these sorted spans that end later than their parent.
 
     A span's parent is the last span before it that is one level further out.
     """
-    has_length = ends > starts
-    starts = starts[has_length]
-    ends = ends[has_length]
     if (starts[1:] >= ends[:-1]).all():
-        return True
+        return np.zeros(0, int)
     count = len(starts)
     # A span's depth is how many spans have begun before it, less how many have ended.
     depths = np.arange(count) - np.searchsorted(np.sort(ends), starts, side="right")
     by_depth = np.argsort(depths.astype(np.min_scalar_type(depths.max())), kind="stable")
     sorted_keys = depths[by_depth] * count + by_depth  # by depth, and then by position
-    children = by_depth[depths[by_depth] > 0]
-    keys_one_level_out = (depths[children] - 1) * count + children
+    first_child = np.searchsorted(sorted_keys, count)
+    children = by_depth[first_child:]
+    keys_one_level_out = sorted_keys[first_child:] - count
     parents = by_depth[np.searchsorted(sorted_keys, keys_one_level_out) - 1]
-    return bool((ends[children] <= ends[parents]).all())
+    return np.asarray(children[ends[children] > ends[parents]])
+
+
+def _ending_last(spans: Array, ends: Array, before: Array) -> Array:
+    """For each position in `before`: of the spans before it, the one that ends last.
+
+    Where there is none, it is the first span.
+    """
+    ends_last_so_far = spans[ends == np.maximum.accumulate(ends)]
+    return np.asarray(ends_last_so_far.take(ends_last_so_far.searchsorted(before) - 1, mode="clip"))
+
+
+def _place(starts: Array, ends: Array, is_range: Array) -> Array:
+    """Returns a lane for each of these sorted spans.
+
+    A *cluster* is a run of spans between two moments at which none is open. Its lanes depend only
+    on its *shape*, the order of its starts and ends. Steps and ranks repeat a few shapes, and each
+    is placed once.
+    """
+    begins_cluster = np.r_[True, starts[1:] >= np.maximum.accumulate(ends)[:-1]]
+    bounds = np.r_[np.flatnonzero(begins_cluster), len(starts)]
+    starts, ends = _as_ranks(starts, ends)
+    origins = np.repeat(starts[bounds[:-1]], np.diff(bounds))
+    spans = np.empty(len(starts), _SHAPE_ROW)
+    spans["start"] = starts - origins
+    spans["end"] = ends - origins
+    spans["is_range"] = is_range
+
+    buffers = [None, pa.py_buffer(bounds * spans.itemsize), pa.py_buffer(spans.view(np.uint8))]
+    shapes = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers).dictionary_encode()
+    lanes_by_shape = pa.array(map(_lanes_of, shapes.dictionary.to_pylist()))
+    return np.asarray(lanes_by_shape.take(shapes.indices).flatten())
+
+
+def _lanes_of(shape: bytes) -> list[int]:
+    return list(starmap(_LaneAllocator().place, np.frombuffer(shape, _SHAPE_ROW).tolist()))
 
 
 class _LaneAllocator:

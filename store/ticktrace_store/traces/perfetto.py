@@ -72,7 +72,8 @@ class _PacketEncoder:
         self._spare_uuids = count(len(drawing.tracks) + 1)
         self._process_uuids: dict[int, int] = {}  # by the drawing's pid
         self._counter_uuids: dict[tuple[int, str], int] = {}  # by process uuid and name
-        self._user_annotations = byte_columns.from_fragments(map(_user_annotations, drawing.args))
+        texts = map(bytes.decode, drawing.args.to_pylist())
+        self._user_annotations = byte_columns.from_fragments(map(_user_annotations, texts))
 
     def preamble(self) -> Iterator[bytes]:
         """Yields the packets that declare the names, the categories and the tracks."""
