@@ -69,7 +69,7 @@ class StreamState(IntEnum):
     DEAD = 4  # It ended without running its exit handler.
 
 
-def _layout(**names_by_type: str) -> np.dtype[np.void]:
+def layout(**names_by_type: str) -> np.dtype[np.void]:
     """Makes a packed little-endian layout. Each keyword is a NumPy type: `u8` has eight bytes."""
     return np.dtype(
         [(name, "<" + code) for code, names in names_by_type.items() for name in names.split()]
@@ -77,25 +77,25 @@ def _layout(**names_by_type: str) -> np.dtype[np.void]:
 
 
 # Who a stream is, and its heartbeat.
-REPORT = _layout(
+REPORT = layout(
     u8="id events dropped hidden",
     i8="started_ns seen_ns origin_ns step",
     u4="job attempt host pod rank world_size pid",
     u1="role state imported",
 )
 # What suggests which streams train together.
-HINTS = _layout(u4="launch run scheduler_step rendezvous parent_pid failures")
+HINTS = layout(u4="launch run scheduler_step rendezvous parent_pid failures")
 STREAM = np.dtype(REPORT.descr + HINTS.descr)
-THREAD = _layout(i8="pid tid", i4="process_order order", u4="stream process_name name")
+THREAD = layout(i8="pid tid", i4="process_order order", u4="stream process_name name")
 # A straight line from counter ticks to time.
-ANCHOR = _layout(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
+ANCHOR = layout(u8="tick rate_ns rate_ticks", i8="monotonic_ns wall_ns")
 # The last columns of an event, which `collectives` describes. Records of version 1 lack them.
-_COLLECTIVE = _layout(u4="group", i8="seq bytes")
+_COLLECTIVE = layout(u4="group", i8="seq bytes")
 COLLECTIVE_COLUMNS = _COLLECTIVE.names or ()
 
 
 def _event_layout(**names_by_type: str) -> np.dtype[np.void]:
-    return np.dtype(_layout(**names_by_type).descr + _COLLECTIVE.descr)
+    return np.dtype(layout(**names_by_type).descr + _COLLECTIVE.descr)
 
 
 # An event before `convert`, in ticks.

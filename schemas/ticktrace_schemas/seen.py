@@ -1,12 +1,12 @@
 """Drops repeated events, by remembering which indexes of each stream have been seen."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.rows import Array, EventKind
+from ticktrace_schemas.rows import Array, EventKind, positions_by_key
 
 
 class SeenEvents:
@@ -62,6 +62,27 @@ class SeenEvents:
                 is_new[low + shift : high + shift] = True
         return np.flatnonzero(is_new)
 
+    def add(self, key: str, low: int, high: int) -> bool:
+        """Marks a half-open range as seen, and returns whether all of it is new."""
+        bounds = self.bounds.get(key)
+        if bounds and bounds[-1] == low:
+            bounds[-1] = high
+            return True
+        return sum(stop - start for start, stop in self._add(key, low, high)) == high - low
+
+    def has(self, key: str, indexes: Array) -> Array:
+        """Returns whether each of these indexes has been seen."""
+        return np.asarray(np.searchsorted(self.bounds.get(key, []), indexes, "right") % 2 == 1)
+
+    def absent(self, key: str, low: int, high: int) -> list[tuple[int, int]]:
+        """Returns the parts of a half-open range that have not been seen."""
+        bounds = self.bounds.get(key, [])
+        left = bisect_left(bounds, low)
+        edges = [low, *bounds[left : bisect_right(bounds, high)], high]
+        # An even position in `bounds` is outside every range, and an odd one is inside one.
+        gaps = ((edges[i], edges[i + 1]) for i in range(left % 2, len(edges) - 1, 2))
+        return [(start, stop) for start, stop in gaps if start < stop]
+
     def streams(self) -> set[str]:
         """Returns the ids of the streams that events have been seen of."""
         return {key for key in self.bounds if "/" not in key}
@@ -75,6 +96,31 @@ class SeenEvents:
         """Returns how many events of a stream have been seen."""
         bounds = self.bounds.get(stream, [])
         return sum(bounds[1::2]) - sum(bounds[::2])
+
+    def total(self) -> int:
+        """Returns how many indexes have been seen, under all keys."""
+        return sum(map(self.count, self.bounds))
+
+    def ranges(self, key: str) -> list[tuple[int, int]]:
+        """Returns the half-open ranges that have been seen, in order."""
+        bounds = self.bounds.get(key, [])
+        return list(zip(bounds[::2], bounds[1::2], strict=True))
+
+    def count_among(self, other: "SeenEvents") -> int:
+        """Returns how many of the other's indexes have been seen."""
+        count = 0
+        for key in self.bounds.keys() & other.bounds.keys():
+            for low, high in other.ranges(key):
+                count += high - low - sum(end - start for start, end in self.absent(key, low, high))
+        return count
+
+    def has_each(self, keys: Sequence[str], key_numbers: Array, indexes: Array) -> Array:
+        """Returns whether each index has been seen, under the key that its number stands for."""
+        is_seen = np.zeros(len(indexes), bool)
+        for number, positions in positions_by_key(key_numbers).items():
+            if keys[number] in self.bounds:
+                is_seen[positions] = self.has(keys[number], indexes[positions])
+        return is_seen
 
     def count_missing(self, stream: str, reported: int = 0) -> int:
         """Returns how many events are absent, below the stream's highest or its reported count."""
@@ -92,13 +138,10 @@ class SeenEvents:
 
     def _add(self, key: str, low: int, high: int) -> list[tuple[int, int]]:
         """Adds a half-open range, and returns the parts of it that were absent."""
+        gaps = self.absent(key, low, high)
         bounds = self.bounds.setdefault(key, [])
-        # An even position in `bounds` is outside every range, and an odd one is inside one.
         left = bisect_left(bounds, low)
         right = bisect_right(bounds, high)
-        edges = [low, *bounds[left:right], high]
-        gaps = [(edges[i], edges[i + 1]) for i in range(left % 2, len(edges) - 1, 2)]
-
         new_bounds = []
         if left % 2 == 0:
             new_bounds.append(low)

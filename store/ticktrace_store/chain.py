@@ -1,7 +1,7 @@
 """The numbered data files of one job and partition. Creating the next one is the commit."""
 
 import uuid
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -14,13 +14,17 @@ from ticktrace_schemas.batch import Batch, concat, in_chunks
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.rows import Array, EventKind
 from ticktrace_schemas.seen import SeenEvents
-from ticktrace_store import datafile, layout
+from ticktrace_store import datafile, layout, step_table
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent
 from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
+from ticktrace_store.layout import Table
 from ticktrace_store.table import SCHEMA, to_table, with_all_columns
 
 _ROW_GROUP_EVENTS = 100_000
+
+# Yields the row groups of what is not among the stored ranges, and adds to those.
+NewRows = Callable[[SeenEvents], Iterable[pa.Table]]
 
 
 class Commit(NamedTuple):
@@ -32,7 +36,7 @@ class Commit(NamedTuple):
 
 
 class FileChain:
-    """Writes, opens and expires the data files of one job and partition.
+    """Writes, opens and expires the data files of one table, job and partition.
 
     It is safe with any number of writers, however long one of them has been stopped. A writer reads
     the newest footer, leaves out what that lists, and creates the next file only if it is absent.
@@ -51,7 +55,10 @@ class FileChain:
         job: str,
         partition: int,
         on_damage: OnDamage = ignore_damage,
+        table: Table = Table.EVENTS,
     ) -> None:
+        self._table = table
+        self._schema = step_table.SCHEMA if table == Table.STEPS else SCHEMA
         self._files = files
         self._job = job
         self._partition = partition
@@ -59,9 +66,8 @@ class FileChain:
 
     def numbers(self) -> list[int]:
         """Lists the numbers of the files, in order. They count from 1."""
-        data_files = layout.parse_data_files(
-            self._files.list_names(layout.events_folder(self._job))
-        )
+        names = self._files.list_names(layout.data_folder(self._job, self._table))
+        data_files = layout.parse_data_files(names)
         return [file.number for file in data_files if file.partition == self._partition]
 
     def newest(self) -> int:
@@ -70,7 +76,7 @@ class FileChain:
 
     def path(self, number: int) -> str:
         """Returns a file's path within the store."""
-        return layout.data_file(self._job, self._partition, number)
+        return layout.data_file(self._job, self._partition, number, self._table)
 
     def describe(self, number: int) -> str:
         """Returns a file's full path or URL, for a message."""
@@ -124,12 +130,17 @@ class FileChain:
 
     def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
         """Stores the events that are new. `offset` is the log's first one that is not read yet."""
+        return self.append(lambda seen: new_row_groups(batches, seen), offset)
+
+    def append(self, new_rows: NewRows, offset: int) -> Commit:
+        """Makes the next file, unless `new_rows` has neither rows nor ranges to add."""
         while True:
             newest, seen = self.seen()
+            size_before = seen.total()
             number = newest + 1
-            row_groups = _new_row_groups(batches, seen)
-            data, row_count = datafile.encode(row_groups, seen, offset, self._cover_before(number))
-            if not row_count:
+            cover = self._cover_before(number)
+            data, row_count = datafile.encode(new_rows(seen), seen, offset, cover, self._schema)
+            if not row_count and seen.total() == size_before:
                 return Commit(0, newest, seen)
             if self._try_append(number, data):
                 return Commit(row_count, number, seen)
@@ -147,7 +158,7 @@ class FileChain:
         numbers = self.numbers()
         expiring = list(takewhile(can_expire, numbers))
         with_rows = [number for number in expiring if not self._is_empty(number)]
-        if not with_rows:
+        if not with_rows and len(expiring) < 2:
             return 0
         last = expiring[-1]
         if last in with_rows and last == numbers[-1]:
@@ -158,7 +169,7 @@ class FileChain:
             self._drop_rows(expiring.pop())
         claims = self._files.list_names(layout.claims_folder(self._job))
         for number in reversed(expiring):  # so that an empty file follows the gap at every moment
-            prefix = layout.claim_prefix(self._partition, number)
+            prefix = layout.claim_prefix(self._partition, number, self._table)
             if any(claim.startswith(prefix) for claim in claims):
                 self._drop_rows(number)
             else:
@@ -184,7 +195,7 @@ class FileChain:
 
     def _try_append(self, number: int, data: bytes) -> bool:
         """Claims a number and creates its file. Returns False if another writer has come first."""
-        claim_name = layout.claim_prefix(self._partition, number) + uuid.uuid4().hex
+        claim_name = layout.claim_prefix(self._partition, number, self._table) + uuid.uuid4().hex
         claim = f"{layout.claims_folder(self._job)}/{claim_name}"
         self._files.create(claim, b"")
         try:
@@ -206,13 +217,13 @@ class FileChain:
     def _encode_without_rows(self, number: int) -> bytes:
         """Makes an empty file with this file's footer, or the last good one's if it is damaged."""
         with suppress(DamagedFile), self.open(number) as (parquet, _):
-            return datafile.encode_without_rows(parquet)
+            return datafile.encode_without_rows(parquet, self._schema)
         seen = self.newest_seen([earlier for earlier in self.numbers() if earlier < number])
-        data, _ = datafile.encode([], seen, offset=0, earlier=Cover(number, Extent.union([])))
+        data, _ = datafile.encode([], seen, 0, Cover(number, Extent.union([])), self._schema)
         return data
 
 
-def _new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
+def new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
     """Yields the events that `seen` lacks, and adds them to it.
 
     A row group is a stretch of time, so readers can skip by step or by time.

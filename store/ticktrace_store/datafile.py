@@ -4,7 +4,7 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
@@ -23,9 +23,9 @@ _MARKS_EXPIRY_KEY = b"ticktrace.marks_expiry"
 # Parquet checks its pages, and not its footer. Arrow aborts the process on some faults in that.
 _CHECKSUM_KEY = b"ticktrace.footer_checksum"
 _CHECKSUM_PLACEHOLDER = b"crc32:--------"  # in the footer while its checksum is computed
+_MAX_DICTIONARY_BYTES = 64 << 20  # Past it, every row would repeat its group's members.
 _LENGTH_BYTES = 4
 _TRAILER_BYTES = 8  # A file ends with its footer's length and Parquet's magic number.
-_INTEGER_COLUMNS = [field.name for field in SCHEMA if pa.types.is_integer(field.type)]
 
 
 class Footer(NamedTuple):
@@ -38,7 +38,11 @@ class Footer(NamedTuple):
 
 
 def encode(
-    row_groups: Iterable[pa.Table], seen: SeenEvents, offset: int, earlier: Cover
+    row_groups: Iterable[pa.Table],
+    seen: SeenEvents,
+    offset: int,
+    earlier: Cover,
+    schema: pa.Schema = SCHEMA,
 ) -> tuple[bytes, int]:
     """Encodes a data file, and returns it with its number of rows.
 
@@ -48,13 +52,16 @@ def encode(
     buffer = pa.BufferOutputStream()
     row_count = 0
     extents = [earlier.extent]
+    integers = _column_paths(schema, pa.types.is_integer)
     with pq.ParquetWriter(
         buffer,
-        SCHEMA,
+        schema,
         compression="zstd",
-        use_dictionary=TEXT_COLUMNS,
-        column_encoding=dict.fromkeys(_INTEGER_COLUMNS, "DELTA_BINARY_PACKED"),
-        write_statistics=extent.COLUMNS,
+        use_dictionary=_column_paths(schema, pa.types.is_dictionary),
+        dictionary_pagesize_limit=_MAX_DICTIONARY_BYTES,
+        column_encoding=dict.fromkeys(integers, "DELTA_BINARY_PACKED"),
+        # Many columns of the steps are all zeros, which a reader can then skip.
+        write_statistics=extent.COLUMNS if schema is SCHEMA else integers,
         write_batch_size=8192,
         write_page_checksum=True,
         store_schema=False,  # Other readers get plain strings, not dictionaries.
@@ -68,10 +75,22 @@ def encode(
     return _with_checksum(buffer.getvalue().to_pybytes()), row_count
 
 
-def encode_without_rows(parquet: pq.ParquetFile) -> bytes:
+def _column_paths(schema: pa.Schema, has_type: Callable[[pa.DataType], bool]) -> list[str]:
+    """Parquet's names for the columns of some types, also inside a list of structs."""
+    paths = []
+    for field in schema:
+        if pa.types.is_list(field.type):
+            items = (item for item in field.type.value_type if has_type(item.type))
+            paths += [f"{field.name}.list.element.{item.name}" for item in items]
+        elif has_type(field.type):
+            paths.append(field.name)
+    return paths
+
+
+def encode_without_rows(parquet: pq.ParquetFile, schema: pa.Schema) -> bytes:
     """Encodes a data file that has the same footer as this one, and no rows."""
     buffer = pa.BufferOutputStream()
-    with pq.ParquetWriter(buffer, SCHEMA, store_schema=False) as writer:
+    with pq.ParquetWriter(buffer, schema, store_schema=False) as writer:
         writer.add_key_value_metadata(_metadata(parquet.metadata.metadata[_FOOTER_KEY]))
     return _with_checksum(bytes(buffer.getvalue()))
 
@@ -118,7 +137,7 @@ def open_file(files: StoreFiles, path: str) -> Iterator[tuple[pq.ParquetFile, Fo
     with files.open(path) as file:
         try:
             parquet_metadata = pq.read_metadata(file)
-            texts = [name for name in parquet_metadata.schema.names if name in TEXT_COLUMNS]
+            texts = [each.path for each in parquet_metadata.schema if each.name in TEXT_COLUMNS]
             parquet = pq.ParquetFile(
                 file,
                 metadata=parquet_metadata,

@@ -34,9 +34,7 @@ class Inventory:
 
         # These three are by partition.
         self.file_numbers: dict[int, list[int]] = defaultdict(list)
-        for partition, number in layout.parse_data_files(
-            files.list_names(layout.events_folder(job))
-        ):
+        for partition, number in layout.parse_data_files(files.list_names(layout.data_folder(job))):
             self.file_numbers[partition].append(number)
         self.chains = {
             partition: FileChain(files, job, partition, self._note_damage)

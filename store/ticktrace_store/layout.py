@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from enum import StrEnum
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -12,6 +13,14 @@ _MAX_FOLDER_CHARACTERS = 200
 _HASH_CHARACTERS = 16
 _DATA_FILE = re.compile(r"([0-9]+)-([0-9]+)\.parquet")
 _TRACE_FILE = re.compile(r"[0-9]+-[0-9]+\.(json|pftrace)\.gz")
+
+
+class Table(StrEnum):
+    """The tables that are chains of data files, by the names of their folders."""
+
+    EVENTS = "events"
+    STEPS = "steps"  # a row for each step of each trainer
+    EVIDENCE = "evidence"  # a copy of the few events that diagnosis reads beside those rows
 
 
 class JobFolder(str):
@@ -39,14 +48,14 @@ def job_folder(job: str) -> str:
     return folder[: _MAX_FOLDER_CHARACTERS - len(suffix)] + suffix
 
 
-def events_folder(job: str) -> str:
+def data_folder(job: str, table: Table = Table.EVENTS) -> str:
     """Returns the folder of a job's data files."""
-    return f"events/{job_folder(job)}"
+    return f"{table}/{job_folder(job)}"
 
 
-def data_file(job: str, partition: int, number: int) -> str:
-    """Returns the path of one Parquet file of events."""
-    return f"{events_folder(job)}/{partition:04d}-{number:08d}.parquet"
+def data_file(job: str, partition: int, number: int, table: Table = Table.EVENTS) -> str:
+    """Returns the path of one Parquet file."""
+    return f"{data_folder(job, table)}/{partition:04d}-{number:08d}.parquet"
 
 
 def parse_data_files(names: list[str]) -> list[DataFileId]:
@@ -60,9 +69,10 @@ def claims_folder(job: str) -> str:
     return f"claims/{job_folder(job)}"
 
 
-def claim_prefix(partition: int, number: int) -> str:
+def claim_prefix(partition: int, number: int, table: Table = Table.EVENTS) -> str:
     """Returns how the name of every claim on this data file begins."""
-    return f"{partition:04d}-{number:08d}-"
+    prefix = f"{partition:04d}-{number:08d}-"
+    return prefix if table == Table.EVENTS else f"{table}-{prefix}"
 
 
 def traces_folder(job: str) -> str:

@@ -56,7 +56,7 @@ class Retention:
 
     def _expire_job(self, job: JobFolder) -> None:
         old_numbers: dict[int, set[int]] = {}  # by partition
-        for file in layout.parse_data_files(self._old_names(layout.events_folder(job))):
+        for file in layout.parse_data_files(self._old_names(layout.data_folder(job))):
             old_numbers.setdefault(file.partition, set()).add(file.number)
         for partition, numbers in old_numbers.items():
             self.expired_files += FileChain(self._files, job, partition).expire(numbers)
