@@ -1,6 +1,6 @@
 /* The hot path: an event is a few stores into a memory-mapped ring file.
  *
- * Ring file, version 1, in the machine's byte order. _native_ring.h has its structures, and
+ * Ring file, version 2, in the machine's byte order. _native_ring.h has its structures, and
  * _shared/layout.py has the same numbers for Python.
  *
  *   header   4 KiB        Header
@@ -13,6 +13,12 @@
  *   events   capacity x Event, circular: event number n is at n % capacity
  *   text     text_capacity bytes (a power of two), circular: each event's arguments as JSON. When
  *            the names table is full, the name and category go first, each closed by byte 0xFF.
+ *            A collective's arguments are byte 0xFE, u32 group offset, i64 seq and i64 bytes (or
+ *            -1), and then the other JSON members, each after a comma.
+ *   groups   to the end of the file, which grows: append-only entries of u32 size and a JSON object
+ *            with a group's name and members. An entry is written before any event refers to it.
+ *            A process's later rings, and its children's, begin with a copy, so an offset holds in
+ *            all of them. Version 1 has no groups, and all its arguments are JSON.
  *
  * Ordering. The writer fills the text and the event, then publishes `head` with a release store,
  * so a kill at any instruction leaves no hole. The shipper frees space by raising `tail`, then

@@ -66,9 +66,9 @@ class FunctionalWait:
     def __init__(self, original: object, hooked: object, /) -> None: ...
     def __call__(self, *args: object, **kwargs: object) -> object: ...
 
-# By a process group's id or its name: the JSON before and after a collective's seq and bytes, the
-# counter of its seq, and the script's own open collectives. A new ring empties it.
-plain_groups: dict[object, tuple[bytes, bytes, Iterator[int], AbstractSet[object]]]
+# By a process group's id or its name: its offset in the ring's table of groups, the counter of its
+# seq, and the script's own open collectives. A new ring empties it.
+plain_groups: dict[object, tuple[int, Iterator[int], AbstractSet[object]]]
 
 def connect_torch(
     tensor_type: type,

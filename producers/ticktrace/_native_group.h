@@ -10,14 +10,13 @@
 #define TICKTRACE_GROUP_H
 
 #include "_native_awaited.h"
-#include "_native_json.h"
 #include "_native_span.h"
 
 /* A call of such a type's instance takes the place of binding it. Not in the limited headers. */
 #define METHOD_DESCRIPTOR_FLAG (1UL << 17)
-#define ASYNC_OPENING "{\"async\":true,"
+#define ASYNC_MEMBER ",\"async\":true"
 
-enum { ARGS_HEAD, ARGS_TAIL, SEQ_COUNTER, SCRIPTS_COLLECTIVES, PLAIN_GROUP_FIELDS };
+enum { GROUP_OFFSET, SEQ_COUNTER, SCRIPTS_COLLECTIVES, PLAIN_GROUP_FIELDS };
 
 typedef struct {
     PyObject_HEAD
@@ -129,46 +128,47 @@ static inline PyObject *call_hook_instead(FastPath *self, PyObject *args, PyObje
 
 /* ---- The launch ---- */
 
+/* Returns a collective's text, or NULL with an exception. `dtype` is a JSON member, as bytes. */
+static inline PyObject *collective_text(const Collective *numbers, PyObject *dtype, int is_async)
+{
+    Py_ssize_t dtype_size = PyBytes_Size(dtype);
+    Py_ssize_t async_size = is_async ? sizeof ASYNC_MEMBER - 1 : 0;
+    PyObject *text = PyBytes_FromStringAndSize(NULL, sizeof *numbers + dtype_size + async_size);
+    if (!text)
+        return NULL;
+    char *bytes = PyBytes_AsString(text);
+    memcpy(bytes, numbers, sizeof *numbers);
+    memcpy(bytes + sizeof *numbers, PyBytes_AsString(dtype), dtype_size);
+    memcpy(bytes + sizeof *numbers + dtype_size, ASYNC_MEMBER, async_size);
+    return text;
+}
+
 /* Returns the span of the group's next collective, or NULL with an exception. */
 static inline Span *number_collective(FastPath *self, PyObject *group, Payload payload, Span **wait)
 {
     PyObject *seq = PyIter_Next(PyTuple_GetItem(group, SEQ_COUNTER)); /* It never ends. */
     if (!seq)
         return NULL;
-    JsonBuffer json;
-    json.size = 0;
-    json_put_integer(&json, seq);
-    json_put(&json, ",\"bytes\":", sizeof ",\"bytes\":" - 1);
-    json_put_number(&json, payload.size_bytes);
-    json_put(&json, PyBytes_AsString(payload.dtype), PyBytes_Size(payload.dtype));
+    Collective numbers = {
+        .mark = COLLECTIVE_MARK,
+        .group = PyLong_AsUnsignedLongMask(PyTuple_GetItem(group, GROUP_OFFSET)),
+        .seq = PyLong_AsLongLong(seq),
+        .size_bytes = payload.size_bytes,
+    };
     Py_DECREF(seq);
-
-    char *head, *tail;
-    Py_ssize_t head_size, tail_size;
-    if (PyBytes_AsStringAndSize(PyTuple_GetItem(group, ARGS_HEAD), &head, &head_size) < 0 ||
-        PyBytes_AsStringAndSize(PyTuple_GetItem(group, ARGS_TAIL), &tail, &tail_size) < 0)
+    if (PyErr_Occurred())
         return NULL;
-    Py_ssize_t size = head_size + json.size + tail_size;
-    PyObject *args = PyBytes_FromStringAndSize(NULL, size);
-    if (!args)
-        return NULL;
-    char *text = PyBytes_AsString(args);
-    memcpy(text, head, head_size);
-    memcpy(text + head_size, json.bytes, json.size);
-    memcpy(text + head_size + json.size, tail, tail_size);
 
-    if (wait) { /* The wait has these arguments, and the collective has one more before them. */
-        *wait = new_span(self->wait_name, strings.wait, args);
-        Py_DECREF(args);
-        Py_ssize_t opening_size = sizeof ASYNC_OPENING - 1;
-        args = *wait ? PyBytes_FromStringAndSize(NULL, opening_size + size - 1) : NULL;
-        if (!args)
+    if (wait) {
+        PyObject *wait_args = collective_text(&numbers, payload.dtype, /* is_async */ 0);
+        *wait = wait_args ? new_span(self->wait_name, strings.wait, wait_args) : NULL;
+        Py_XDECREF(wait_args);
+        if (!*wait)
             return NULL;
-        memcpy(PyBytes_AsString(args), ASYNC_OPENING, opening_size);
-        memcpy(PyBytes_AsString(args) + opening_size, text + 1, size - 1);
     }
-    Span *span = new_span(self->name, strings.collective, args);
-    Py_DECREF(args);
+    PyObject *args = collective_text(&numbers, payload.dtype, wait != NULL);
+    Span *span = args ? new_span(self->name, strings.collective, args) : NULL;
+    Py_XDECREF(args);
     return span;
 }
 

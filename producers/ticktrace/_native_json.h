@@ -76,8 +76,12 @@ static int json_put_string(JsonBuffer *json, PyObject *string)
            json_put(json, PyBytes_AsString(utf8), PyBytes_Size(utf8)) && json_put(json, "\"", 1);
 }
 
-static inline int json_put_number(JsonBuffer *json, long long number)
+static inline int json_put_integer(JsonBuffer *json, PyObject *value)
 {
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow)
+        return 0;
     /* It is negated as unsigned, since the lowest number has no signed opposite. */
     unsigned long long rest = (unsigned long long)number;
     if (number < 0)
@@ -92,13 +96,6 @@ static inline int json_put_number(JsonBuffer *json, long long number)
     if (number < 0)
         *--start = '-';
     return json_put(json, start, end - start);
-}
-
-static inline int json_put_integer(JsonBuffer *json, PyObject *value)
-{
-    int overflow;
-    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    return !overflow && json_put_number(json, number);
 }
 
 static inline int json_put_float(JsonBuffer *json, PyObject *value)

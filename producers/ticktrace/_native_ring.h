@@ -73,7 +73,16 @@ typedef struct {
     char text[192]; /* as much of the text as fits */
 } Slot;
 
-_Static_assert(sizeof(Event) == 48 && sizeof(Slot) == 256, "the layout is a stored format");
+/* The beginning of a collective's text. */
+typedef struct __attribute__((packed)) {
+    uint8_t mark;   /* COLLECTIVE_MARK */
+    uint32_t group; /* an offset in the table of groups */
+    int64_t seq;
+    int64_t size_bytes;
+} Collective;
+
+_Static_assert(sizeof(Event) == 48 && sizeof(Slot) == 256 && sizeof(Collective) == 21,
+               "the layout is a stored format");
 
 enum {
     HEADER_SIZE = 4096,
@@ -86,6 +95,7 @@ enum {
 enum { SLOTS_KEPT_FROM_RANGES = 64, NO_SLOT = -1 };
 enum { KIND_SPAN = 1, KIND_FLOW_END = 6 };
 enum { FLAG_RANGE = 2 };
+enum { COLLECTIVE_MARK = 0xFE };
 #define INLINE_NAME UINT32_MAX
 
 typedef enum { RING_NOT_STARTED, RING_ON, RING_OFF } RingState;

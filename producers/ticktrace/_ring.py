@@ -1,4 +1,4 @@
-"""Creates a ring file, and writes its slow parts: the header and the names table."""
+"""Creates a ring file, and writes its slow parts: the header, the names and the groups."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class ProcessRing:
     The file appears under its final name only when it is whole and its lock is held.
     """
 
-    def __init__(self, folder: str, identity: dict[str, object], is_small: bool) -> None:
+    def __init__(
+        self, folder: str, identity: dict[str, object], is_small: bool, groups: bytes
+    ) -> None:
+        """`groups` is the beginning of its table of groups."""
         ring_folder.prepare(folder)
         self.folder = folder
         stream_id = os.urandom(8).hex()
@@ -46,6 +49,8 @@ class ProcessRing:
             try:
                 wanted_events = _SMALL_RING_EVENTS if is_small else _DEFAULT_EVENTS
                 size = self._format(fd, identity, wanted_events)
+                self._groups_at = size
+                _write_whole(fd, groups, self._groups_at)
                 os.rename(f"{stem}.new", self.path)
                 _writer.backend.attach(fd, size)
             finally:
@@ -99,6 +104,15 @@ class ProcessRing:
         self.header[layout.NAMES_SIZE] = end
         return start
 
+    def add_group(self, entry: bytes, offset: int) -> None:
+        """Write an entry at the end of the table of groups. Raises OSError."""
+        # No descriptor is kept for this, since the program may close it and use it again.
+        fd = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW)
+        try:
+            _write_whole(fd, entry, self._groups_at + offset)
+        finally:
+            os.close(fd)
+
     @property
     def lock_fd(self) -> int | None:
         """The lock file's descriptor, or None if the program has closed it or used it again."""
@@ -119,6 +133,11 @@ class ProcessRing:
         fd = self.lock_fd
         if fd is not None:
             os.close(fd)
+
+
+def _write_whole(fd: int, data: bytes, offset: int) -> None:
+    if os.pwrite(fd, data, offset) < len(data):
+        raise OSError("no space left for a group's members")
 
 
 def _configured_events(default: int) -> int:

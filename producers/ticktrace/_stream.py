@@ -41,7 +41,7 @@ _inherited_streams: list[object] = []
 class ProcessStream:
     """The events of this process under one identity: their ring, and the steps in progress."""
 
-    def __init__(self, identity: dict[str, object], is_small: bool) -> None:
+    def __init__(self, identity: dict[str, object], is_small: bool, groups: bytes) -> None:
         self.identity = identity
         self.description = {
             **identity,
@@ -65,7 +65,8 @@ class ProcessStream:
         self._requests_version = 0
 
         self._shipper_environment = ring_folder.shipper_environment()
-        self.ring = ProcessRing(ring_folder.path_from_environment(), self.description, is_small)
+        folder = ring_folder.path_from_environment()
+        self.ring = ProcessRing(folder, self.description, is_small, groups)
         self.notes = Notes(self.ring)
         self._is_watched = False
         self._shipper_alive_tick = 0
@@ -185,6 +186,8 @@ class _ProcessState:
     def __init__(self) -> None:
         self.has_framework_hooks = False  # A forked child has them too, so this is not reset.
         self.expire_collectives: Callable[[], None] | None = None  # the hooks', before each step
+        # The table of groups outlasts a stream and a fork, as do the spans that point into it.
+        self._groups = bytearray()
         self._reset()
 
     def _reset(self) -> None:
@@ -250,7 +253,7 @@ class _ProcessState:
                 self._is_busy = True
                 if not is_disabled():
                     identity = process_identity.identity()
-                    self.stream = ProcessStream(identity, is_small=self.is_loader)
+                    self.stream = ProcessStream(identity, self.is_loader, bytes(self._groups))
             except Exception as error:
                 raise_if_from_handler(error)
                 warn_once("ring", f"tracing is off in this process: cannot make a ring: {error}")
@@ -287,6 +290,27 @@ class _ProcessState:
                 if ref is not None and not tid:
                     self.stream.name_refs[name] = ref
                 return ref
+            finally:
+                self._is_busy = False
+
+    def add_group(self, text: bytes) -> int | None:
+        """Add a group's JSON to the table of groups. Returns its offset, or None."""
+        self.reset_if_forked()
+        entry = layout.GROUP.pack(len(text)) + text
+        with self._lock:
+            offset = len(self._groups)
+            if self._is_busy or offset + len(entry) > layout.GROUPS_CAPACITY:
+                return None
+            try:
+                self._is_busy = True
+                if self.stream:
+                    self.stream.ring.add_group(entry, offset)
+                self._groups += entry
+                return offset
+            except OSError as error:
+                raise_if_from_handler(error)
+                warn_once("groups", f"a group's members go with each of its collectives: {error}")
+                return None
             finally:
                 self._is_busy = False
 

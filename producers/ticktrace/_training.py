@@ -12,14 +12,14 @@ from _weakref import ref  # `weakref` is slow to load
 from itertools import count
 
 from ticktrace import _collector
+from ticktrace._collectives import MAX_GROUPS, encode_ranks, script_arguments
 from ticktrace._decorate import decorate, is_function
 from ticktrace._shared import layout
 from ticktrace._shared.interrupts import raise_if_from_handler
 from ticktrace._shared.text import as_name
 from ticktrace._shared.warn import warn_once
 from ticktrace._stream import process
-from ticktrace._text import Encoded
-from ticktrace._writer import span
+from ticktrace._writer import backend, span
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     _T = TypeVar("_T")
     _F = TypeVar("_F", bound=Callable[..., Any])
 
-_MAX_GROUPS = 4096
 _VALID_STEPS = range(1 << 62)
 _CAN_BE_SUSPENDED = 0x20 | 0x80 | 0x200  # inspect's CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR
 
@@ -212,23 +211,17 @@ def seq_counter(stream: ProcessStream, group: str, ranks: object) -> Iterator[in
     stream.become_trainer()
     counters = stream.seq_counters
     key = (group, ranks)
-    if key not in counters and len(counters) >= _MAX_GROUPS:
+    if key not in counters and len(counters) >= MAX_GROUPS:
         oldest = next(iter(counters))
         counters.pop(oldest, None)
     # `setdefault` and `count` are atomic, so two threads never get the same number.
     return counters.setdefault(key, count())
 
 
-def encode_ranks(ranks: Iterable[int]) -> Encoded:
-    """Return a group's members as a sorted JSON array."""
-    members = sorted(set(map(int, ranks)))
-    return Encoded(repr(members).replace(" ", ""))
-
-
 class _Collective:
     """The context manager and decorator that `collective` returns."""
 
-    def __init__(self, name: str, group: str, ranks: object, args: dict[str, object]) -> None:
+    def __init__(self, name: str, group: str, ranks: str | None, args: dict[str, object]) -> None:
         self._name = name
         self._group = group
         self._ranks = ranks
@@ -236,13 +229,12 @@ class _Collective:
         self._entries: list[_BlockEntry] = []
 
     def __enter__(self) -> None:
-        args: dict[str, object] = {}
+        args = b""
         stream = process.current()
         if stream:
             seq = next(seq_counter(stream, self._group, self._ranks))
-            # An open span shows only the beginning of its arguments, so the long one is last.
-            args = {"group": self._group, "seq": seq, "ranks": self._ranks, **self._args}
-        collective_span = process.make_span(self._name, "collective", args)
+            args = script_arguments(self._group, self._ranks, seq, self._args)
+        collective_span = backend.make_span(as_name(self._name), "collective", args)
         entry = _BlockEntry(self, stream, collective_span)
         if stream:
             stream.open_collectives.add(entry)

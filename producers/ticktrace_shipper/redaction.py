@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from ticktrace._shared import credentials
 from ticktrace_schemas.batch import Batch
 
@@ -13,8 +11,8 @@ def without_credentials(batch: Batch) -> Batch:
     if not credentials.may_have_credentials("\n".join(batch.strings)):
         return batch
     strings = list(batch.strings)
-    argument_numbers = set(np.unique(batch.events["args"]).tolist())
-    name_numbers = set(np.unique(batch.events["name"]).tolist())
+    argument_numbers = {*batch.events["args"].tolist(), *batch.events["group"].tolist()}
+    name_numbers = set(batch.events["name"].tolist())
     for number in argument_numbers:
         strings[number] = credentials.redact_arguments(strings[number])
     for number in name_numbers - argument_numbers:

@@ -4,6 +4,7 @@ import errno
 import json
 import mmap
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,8 @@ class RingFile:
         self._slots = np.frombuffer(self._memory, _SLOT, layout.SLOT_COUNT, layout.SLOTS_AT)
         self._events = np.frombuffer(self._memory, RING_EVENT, self.capacity, layout.EVENTS_AT)
         self._text_offset = layout.file_size(self.capacity, 0)
+        self._text_end = layout.file_size(self.capacity, self.text_capacity)
+        self._groups: dict[int, str] = {}  # by their offsets
 
         self.names: dict[int, str] = {}  # by their offsets, which is how events refer to them
         self.thread_names: dict[int, str] = {}  # by thread id
@@ -158,6 +161,15 @@ class RingFile:
             held_starts=slots["event"]["start"],
         )
 
+    def group(self, offset: int) -> str:
+        """Returns the JSON of the group at this offset. Raises ValueError if there is none."""
+        if offset not in self._groups:
+            try:
+                self._groups[offset] = self._read_group(offset)
+            except FileNotFoundError:  # The folder was cleared, and only the mapping is left.
+                return "{}"
+        return self._groups[offset]
+
     def free(self, snapshot: RingSnapshot) -> None:
         """Gives the room of a snapshot's events, and of their text, back to the writer."""
         _fence()
@@ -189,7 +201,7 @@ class RingFile:
         # The last event stays: to read a freed page of a full tmpfs would be a SIGBUS.
         last_event_offset = layout.EVENTS_AT + (tail - 1) % self.capacity * layout.EVENT_SIZE
         self._free_pages(layout.EVENTS_AT, last_event_offset)
-        self._free_pages(last_event_offset + layout.EVENT_SIZE, len(self._memory))
+        self._free_pages(last_event_offset + layout.EVENT_SIZE, self._text_end)
 
     def remove(self) -> None:
         """Deletes the ring, with its lock and its request file."""
@@ -200,10 +212,10 @@ class RingFile:
         if self.header[layout.MAGIC] != layout.MAGIC_VALUE:
             raise ValueError("it is not a ring")
         version = self.header[layout.VERSION]
-        if version != layout.VERSION_VALUE:
+        if version not in layout.READABLE_VERSIONS:
             raise ValueError(f"ring format {version} needs a newer ticktrace")
         size = layout.file_size(self.capacity, self.text_capacity)
-        if min(self.capacity, self.text_capacity) <= 0 or len(self._memory) != size:
+        if min(self.capacity, self.text_capacity) <= 0 or len(self._memory) < size:
             raise ValueError("its size is not the one in its header")
 
     def _event_before(self, index: int) -> Any:
@@ -227,11 +239,21 @@ class RingFile:
         memory = self._memory
         extents = zip(positions.tolist(), starts.tolist(), ends.tolist(), strict=True)
         texts = {position: memory[start:end] for position, start, end in extents}
-        # A text that passes the end of the file goes on at the beginning of the text area.
-        for wrapping in np.flatnonzero(ends > len(memory)).tolist():
-            rest_end = self._text_offset + int(ends[wrapping]) - len(memory)
-            texts[int(positions[wrapping])] += memory[self._text_offset : rest_end]
+        # A text that passes the end of the text area goes on at its beginning.
+        for wrapping in np.flatnonzero(ends > self._text_end).tolist():
+            rest_end = self._text_offset + int(ends[wrapping]) - self._text_end
+            before_wrap = memory[int(starts[wrapping]) : self._text_end]
+            texts[int(positions[wrapping])] = before_wrap + memory[self._text_offset : rest_end]
         return texts
+
+    def _read_group(self, offset: int) -> str:
+        """Reads from the file, which may have grown since it was mapped."""
+        with open(self.path, "rb") as file:
+            file.seek(self._text_end + offset)
+            size = int.from_bytes(file.read(layout.GROUP.size), sys.byteorder)
+            if not 0 < size <= layout.GROUPS_CAPACITY - offset:
+                raise ValueError(f"it has no group at offset {offset}")
+            return file.read(size).decode(errors="replace")
 
     def _read_new_names(self) -> None:
         """Reads the names that the writer has added since the last call."""

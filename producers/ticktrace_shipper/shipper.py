@@ -247,7 +247,7 @@ class Shipper:
             return True
         with self.stats.timing("process"):
             ring_batches = [shipment.batch for shipment in shipments.values()]
-            batch = concat([*ring_batches, *other_batches])
+            batch = concat([*ring_batches, *other_batches]).with_distinct_strings()
             sequence = self._outbox.put(codec.encode(Topic.RAW, without_credentials(batch)))
         if sequence is None:
             self._free_shared_memory()

@@ -210,6 +210,16 @@ class RingStream:
                 events[column][position] = strings(name.decode(errors="ignore"))
                 texts[position] = rest
 
+        for position, text in texts.items():
+            if len(text) >= layout.COLLECTIVE.size and text[0] == layout.COLLECTIVE_MARK:
+                _, offset, seq, size = layout.COLLECTIVE.unpack_from(text)
+                events["group"][position] = strings(self.ring.group(offset))
+                events["seq"][position] = seq
+                events["bytes"][position] = size
+                events["flags"][position] |= EventFlag.SHORT_ARGS
+                members = text[layout.COLLECTIVE.size + 1 :]
+                texts[position] = b"{%s}" % members if members else b""
+
         # What is left is the arguments, of which an open span's slot may hold only the beginning.
         is_cut = snapshot.open_spans["text_size"] > layout.SLOT_TEXT_SIZE
         for position in (first_open + np.flatnonzero(is_cut)).tolist():

@@ -41,3 +41,13 @@ def test_the_ring_of_a_killed_process_is_stored_with_its_open_spans(local, old, 
     ]
     assert json.loads(rows[-1]["args"]) == {"layer": 3}
     assert [(job["state"], job["missing"]) for job in local.jobs()] == [("dead", 0)]
+
+
+def test_a_collective_gets_its_columns_and_keeps_its_members(local, old, writer):
+    source = 'with ticktrace.collective("sum", "even", range(0, 2048, 2), bytes=8): pass'
+    local.run(old.script(source), TICKTRACE_WRITER=writer)
+    local.command("serve", "--drain")
+    (row,) = local.query('SELECT "group", seq, bytes, args FROM events')
+    arguments = json.loads(row.pop("args"))
+    assert row == {"group": "even", "seq": 0, "bytes": 8}
+    assert arguments == row | {"ranks": list(range(0, 2048, 2))}

@@ -146,6 +146,25 @@ def test_every_kind_of_collective_has_its_group_number_and_bytes(pytorch):
     assert others == {(group, 0) for group in groups}
 
 
+@pytest.mark.parametrize("writer", ["c", "python"])
+def test_collectives_in_a_group_of_16384_are_all_kept_with_their_members(pytorch, writer):
+    source = """
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=32768)
+        group = dist.new_group(range(0, 32768, 2), group_desc="even")
+        for _ in range(100):
+            dist.all_reduce(torch.ones(4), group=group)
+            dist.all_reduce(torch.ones(2), group=group, async_op=True).wait()
+        """
+    pytorch.trace(source, TICKTRACE_WRITER=writer, warnings=writer == "python")
+    spans = pytorch.spans(where="name = 'all_reduce'")
+    members = list(range(0, 32768, 2))
+    assert all(span["ranks"] == members and span["group"] == "even 1" for span in spans)
+    assert [(span["seq"], span["bytes"], "async" in span) for span in spans] == [
+        (seq, 8, True) if seq % 2 else (seq, 16, False) for seq in range(200)
+    ]
+
+
 def test_a_functional_collective_is_recorded_once_however_it_is_dispatched(pytorch):
     source = """
         from torch.distributed import _functional_collectives as functional

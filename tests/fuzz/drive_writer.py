@@ -65,7 +65,7 @@ class Collectives:
 
     def act(self):
         chance = self.chance
-        group = b'{"group":"g","seq":', b"}", itertools.count(), set()
+        group = 0, itertools.count(), set()
         _native.plain_groups.update(dict.fromkeys([id(self), "g"], group))
         with contextlib.suppress(LookupError, AttributeError):
             match chance.randrange(7):

@@ -17,7 +17,7 @@ JOB = """
     with ticktrace.step(), ticktrace.span("open", text="x" * 300, more=1):
         ticktrace.mark("m", a=1); ticktrace.counter("c", 2)
         ticktrace.flow_start(1); ticktrace.flow_end(1)
-        with ticktrace.span("s"): pass
+        with ticktrace.collective("c", ranks=[0, 1]): pass
         os._exit(0)
     """
 IN_USE = [
@@ -26,7 +26,8 @@ IN_USE = [
     (layout.SLOTS_AT, 2 * layout.SLOT_SIZE),
     (layout.NAMES_AT, 300),
     (layout.EVENTS_AT, 5 * layout.EVENT_SIZE),
-    (layout.file_size(16, 0), 30),
+    (layout.file_size(16, 0), 50),
+    (layout.file_size(16, 1 << 18), 30),
 ]
 
 

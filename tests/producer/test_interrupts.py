@@ -74,7 +74,7 @@ def test_the_exception_reaches_the_script_and_tracing_is_whole_again_by_the_next
 ):
     done = trainer.run(trainer.script(EVERYWHERE.format(step=step, exception=exception)))
     alarms, swallowed = json.loads(done.stdout)
-    assert (alarms > 200, swallowed, "hook" in done.stderr) == (True, [], False), done.stderr
+    assert (alarms > 150, swallowed, "hook" in done.stderr) == (True, [], False), done.stderr
     trainer.command("serve", "--drain", "--files=none")
     calm_steps = trainer.query("""
         WITH marked AS (

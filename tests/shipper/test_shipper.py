@@ -75,7 +75,7 @@ def test_events_wait_in_the_spool_until_the_log_takes_them(on_kafka):
     ("at", "damage", "cause"),
     [
         (0, b"garbage!", "it is not a ring"),
-        (8 * layout.VERSION, b"\x02", "ring format 2 needs a newer ticktrace"),
+        (8 * layout.VERSION, b"\x03", "ring format 3 needs a newer ticktrace"),
         (8 * layout.CAPACITY, b"\x01", "its size is not the one in its header"),
         (8 * layout.HEAD, b"\xff\xff\xff\x7f", "do not fit"),
     ],

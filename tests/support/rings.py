@@ -3,6 +3,7 @@
 from tests.support.batches import plain
 from ticktrace._shared import layout
 from ticktrace_processors.convert import convert
+from ticktrace_schemas.collectives import with_whole_arguments
 from ticktrace_schemas.status import reports
 from ticktrace_shipper.anchors import TickCounter
 from ticktrace_shipper.ring_file import RingFile
@@ -21,7 +22,7 @@ def ship(stream, acknowledge=True):
     if acknowledge:
         stream.acknowledge(shipment, 0)
     (report,) = reports(batch)
-    return report, plain(batch)
+    return report, plain(with_whole_arguments(batch))
 
 
 def ship_all(folder):

@@ -7,7 +7,8 @@ import struct
 import zlib
 
 MAGIC_VALUE = int.from_bytes(b"TICKRING", "little")
-VERSION_VALUE = 1
+VERSION_VALUE = 2
+READABLE_VERSIONS = (1, 2)  # Version 1 has no groups, and is otherwise the same.
 
 # The header's fields, as indexes of signed 64-bit words. These are set when the ring is made.
 MAGIC = 0
@@ -49,6 +50,9 @@ ANCHOR = struct.Struct("=QQqq")  # segment, tick, monotonic ns, wall ns
 # A 16-bit checksum follows.
 EVENT = struct.Struct("=QQqIIIIIBB")
 NAME = struct.Struct("=II")  # size and tid; the UTF-8 follows
+GROUP = struct.Struct("=I")  # size; the JSON follows
+# The beginning of a collective's text: COLLECTIVE_MARK, its group's offset, its seq and its bytes.
+COLLECTIVE = struct.Struct("=BIqq")
 
 # Sizes, and offsets within a record, in bytes.
 WORD_SIZE = 8
@@ -59,13 +63,14 @@ SLOT_SIZE = 256
 SLOT_EVENT_AT = 16
 SLOT_TEXT_SIZE = 192
 NAMES_CAPACITY = 256 << 10
+GROUPS_CAPACITY = 4 << 20
 
 # Counts of records.
 ANCHOR_COUNT = 2048
 SLOT_COUNT = 512
 SLOTS_KEPT_FROM_RANGES = 64
 
-# Where each part of the file begins. The text follows the events.
+# Where each part of the file begins. The text follows the events, and the groups follow that.
 ANCHORS_AT = HEADER_SIZE
 SLOTS_AT = ANCHORS_AT + ANCHOR_COUNT * ANCHOR.size
 NAMES_AT = SLOTS_AT + SLOT_COUNT * SLOT_SIZE
@@ -74,6 +79,8 @@ EVENTS_AT = NAMES_AT + NAMES_CAPACITY
 UINT32_MASK = 0xFFFFFFFF  # Text offsets and thread ids are stored in 32 bits.
 INLINE_NAME = 0xFFFFFFFF  # in the place of a name's offset: the name is in the event's text
 INLINE_END = b"\xff"  # ends such a name
+COLLECTIVE_MARK = 0xFE  # never a part of UTF-8
+NO_COUNT = -1  # as a collective's seq or bytes
 NO_STEP = -1
 RETRACTED = -1
 EXITED = 256
@@ -109,7 +116,7 @@ HOST_SAMPLES = ("cpu", "mem", "disk", "network")  # the bits of DETAIL, from the
 
 
 def file_size(capacity: int, text_capacity: int) -> int:
-    """Return the bytes of a ring file that holds this many events and bytes of text."""
+    """Return the bytes of a ring file with this many events and bytes of text, and no groups."""
     return EVENTS_AT + capacity * EVENT_SIZE + text_capacity
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_NAME_CHARACTERS = 1024
 MAX_ARGS_CHARACTERS = 32768
 _MAX_DEPTH = 8
+_MAX_COUNT = (1 << 63) - 1
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
 
@@ -38,6 +39,16 @@ def as_name(value: object) -> str:
         raise_if_from_handler(error)
         text = f"<{type(value).__name__}>"
     return escape_surrogates(text[:MAX_NAME_CHARACTERS])
+
+
+def as_count(value: Any) -> int | None:
+    """Return a whole number from 0 that fits in 64 bits as an `int`, and None for anything else."""
+    if type(value) is not int:
+        is_numpy = type(value).__module__ == "numpy"
+        if not (is_numpy and type(value).__name__.startswith(("int", "uint"))):
+            return None
+        value = int(value)
+    return value if 0 <= value <= _MAX_COUNT else None
 
 
 def encode_args(args: dict[str, object]) -> bytes:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from sys import intern
 from typing import TYPE_CHECKING
 
-from ticktrace._shared.text import encode
+from ticktrace._collectives import encode_ranks, find_group
 from ticktrace._stream import process
-from ticktrace._training import encode_ranks, seq_counter
+from ticktrace._training import seq_counter
 from ticktrace._writer import backend
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ticktrace._native import Span
     from ticktrace._stream import ProcessStream
 
-_ASYNC_MEMBER = b'"async":true,'
+_ASYNC_MEMBER = b',"async":true'
 
 
 class Group:
@@ -29,12 +29,7 @@ class Group:
         self._mesh_dim = mesh_dim
         self._ranks_json = None if len(members) == world_size else encode_ranks(members)
         self._pairs: dict[tuple[int, int], Group] = {}
-
-        # A collective's arguments are these two around its seq and its bytes.
-        # An open span shows only the beginning of its arguments, so the long one is last.
-        mesh_member = f',"mesh_dim":{encode(mesh_dim)}' if mesh_dim else ""
-        self.args_head = f'{{"group":{encode(name)},"seq":'.encode()
-        self.args_tail = f'{mesh_member},"ranks":{self._ranks_json or "null"}}}'.encode()
+        self.encoded = find_group(name, self._ranks_json, mesh_dim)
 
     def pair(self, sender: int, receiver: int) -> Group:
         """Return one direction between two members, given by their indexes, as a group.
@@ -66,9 +61,9 @@ class Group:
         One that `is_async` runs beside the job, and blocks it only during its `wait_span`.
         `more_args` are members of a JSON object, each after a comma.
         """
-        args = b'%s%d,"bytes":%d%s%s' % (self.args_head, seq, size_bytes, more_args, self.args_tail)
         if is_async:
-            args = b"{" + _ASYNC_MEMBER + args[1:]
+            more_args += _ASYNC_MEMBER
+        args = self.encoded.arguments(seq, size_bytes, more_args)
         return backend.make_span(name, "collective", args)
 
     def span(self, name: str, size_bytes: int, is_async: bool) -> Span | None:

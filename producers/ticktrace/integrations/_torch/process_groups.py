@@ -27,10 +27,10 @@ class KnownGroup(NamedTuple):
     def allow_fast_path(self, key: object) -> None:
         """Let the writer record its collectives by itself, where a call has this id or name."""
         stream = None if self.has_nccl else process.current()
-        if stream:
-            group = self.group
-            plain_group = (group.args_head, group.args_tail, group.counter(stream))
-            backend.plain_groups[key] = (*plain_group, stream.open_collectives)
+        offset = self.group.encoded.offset
+        if stream and offset is not None:
+            counter = self.group.counter(stream)
+            backend.plain_groups[key] = (offset, counter, stream.open_collectives)
 
 
 _c10d: Any = None  # `torch.distributed.distributed_c10d`

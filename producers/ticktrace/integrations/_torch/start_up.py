@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
+from ticktrace._collectives import encode_ranks
 from ticktrace._shared import process_identity
 from ticktrace._stream import init, process
 from ticktrace._text import Encoded
-from ticktrace._training import encode_ranks
 from ticktrace.integrations import _start_up
 from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._torch import phases, process_groups
