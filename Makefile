@@ -45,7 +45,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/dev-installed ## Every cost beside its peer and its target; parts in BENCH
-	devtools/install kafka pytorch peers
+	devtools/install kafka pytorch peers release
 	$(BIN)/python -m benchmarks $(BENCH)
 
 bench-hooks: .venv/installed ## What the PyTorch hooks add to a step

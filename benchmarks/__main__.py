@@ -6,14 +6,16 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import cluster, files, host, pipeline, span, views
+from benchmarks import cluster, files, group, host, pipeline, shipper, span, views
 from devtools.broker import broker
 
 # Each part gives the rows of the table. Kafka is started when one first asks for its address.
 _PARTS = {
     "span": lambda get_brokers: span.rows(),
+    "group": lambda get_brokers: group.rows(),
     "start": lambda get_brokers: host.start_rows(),
     "host": lambda get_brokers: host.rows(get_brokers()),
+    "shipper": lambda get_brokers: shipper.rows(get_brokers()),
     "pipeline": lambda get_brokers: pipeline.rows(get_brokers()),
     "cluster": lambda get_brokers: cluster.rows(get_brokers()),
     "sink": lambda get_brokers: cluster.sink_rows(get_brokers()),
