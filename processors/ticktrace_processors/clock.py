@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.rows import Array
+from ticktrace_schemas.rows import Array, sum_overflows
 
 # Below these the float estimate is off by under 2^12, so its remainder fits in 63 bits.
 # Anything larger takes the slow path, with Python's integers.
@@ -13,6 +13,37 @@ _FAST_RATE_LIMIT = 1 << 50
 _FAST_ELAPSED_LIMIT_NS = 2.0**61
 _FAST_ANCHOR_LIMIT_NS = 1 << 62
 _INT64_RANGE = range(-(1 << 63), 1 << 63)
+# Below this a float's five roundings add up to less than 2^-10 ns.
+_FLOAT_ELAPSED_LIMIT_NS = 2.0**40
+_FLOAT_SURE_WITHIN_NS = 0.5 - 2.0**-10
+
+
+def to_unix_ns(ticks: Array, anchors: Array, anchor_rows: Array, origins_ns: Array) -> Array:
+    """Converts each tick exactly, by its row of the anchors and its stream's origin.
+
+    Most ticks are near their anchor, where a float is exact unless it is very near a half.
+    Raises BadRecord past the range of int64.
+    """
+    anchor_rows = anchor_rows.astype(np.intp)
+    anchor_ticks = anchors["tick"].take(anchor_rows)
+    monotonic_ns = anchors["monotonic_ns"].take(anchor_rows)
+    if sum_overflows(origins_ns, monotonic_ns):
+        raise BadRecord("an anchor is outside the years 1678 to 2262")
+    anchor_ns = origins_ns + monotonic_ns
+
+    elapsed_ticks = (ticks - anchor_ticks).view(np.int64)
+    estimate_ns = elapsed_ticks * (anchors["rate_ns"] / anchors["rate_ticks"]).take(anchor_rows)
+    rounded_ns = np.rint(estimate_ns.clip(-_FLOAT_ELAPSED_LIMIT_NS, _FLOAT_ELAPSED_LIMIT_NS))
+    ns: Array = anchor_ns + rounded_ns.astype(np.int64)
+
+    is_unsure = np.abs(estimate_ns - rounded_ns) >= _FLOAT_SURE_WITHIN_NS  # or it was clipped
+    is_unsure |= (elapsed_ticks < 0) != (ticks < anchor_ticks)  # The difference has overflowed.
+    is_unsure |= (anchor_ns >= _FAST_ANCHOR_LIMIT_NS) | (anchor_ns <= -_FAST_ANCHOR_LIMIT_NS)
+    unsure = np.flatnonzero(is_unsure)
+    if len(unsure):
+        rates = (anchors[name].take(anchor_rows[unsure]) for name in ("rate_ns", "rate_ticks"))
+        ns[unsure] = to_ns(ticks[unsure], anchor_ticks[unsure], anchor_ns[unsure], *rates)
+    return ns
 
 
 def to_ns(

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ticktrace_processors import routing
-from ticktrace_processors.clock import to_ns
+from ticktrace_processors.clock import to_unix_ns
 from ticktrace_schemas import collectives, rows
-from ticktrace_schemas.batch import Batch, in_chunks, look_up
+from ticktrace_schemas.batch import Batch, concat, in_chunks
 from ticktrace_schemas.codec import MAX_BATCH_BYTES
 from ticktrace_schemas.columns import row_count
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import Barrier, Flush
 from ticktrace_schemas.packing import PackedBatch, unpack
-from ticktrace_schemas.rows import Array, EventKind
+from ticktrace_schemas.rows import EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.topics import Topic
 
@@ -40,9 +40,16 @@ class Convert(Stage):
         records = [
             delivery.message for delivery in deliveries if isinstance(delivery.message, PackedBatch)
         ]
+        halves: list[Batch] = []
         # Records are converted together while each partition's share still fits in one record.
         for chunk in in_chunks(records, self._bytes_per_partition, MAX_BATCH_BYTES):
-            outputs += self._convert_and_route(chunk)
+            batch = convert(unpack(chunk, rows.RAW_EVENT))
+            if len(chunk) > 1:
+                batch = batch.with_distinct_strings()
+            outputs += routing.to_timeline(batch, self._timeline_partitions)
+            halves += _halves_of(batch)
+        if halves:  # They go together, since a record costs `pair` as much as hundreds of halves.
+            outputs += routing.to_halves(concat(halves), self._halves_partitions)
         for delivery in deliveries:
             if isinstance(delivery.message, Barrier):
                 outputs += self._forward(delivery.message, delivery.partition)
@@ -57,17 +64,6 @@ class Convert(Stage):
         spread = min(stream_count, self._timeline_partitions, _MAX_ASSUMED_SPREAD)
         return size // max(spread, 1)
 
-    def _convert_and_route(self, records: Sequence[PackedBatch]) -> list[Output]:
-        batch = convert(unpack(records, rows.RAW_EVENT))
-        if len(records) > 1:
-            batch = batch.with_distinct_strings()
-        kinds = batch.events["kind"]
-        halves = np.flatnonzero((kinds == EventKind.FLOW_START) | (kinds == EventKind.FLOW_END))
-        return [
-            *routing.to_timeline(batch, self._timeline_partitions),
-            *routing.to_halves(batch, halves, self._halves_partitions),
-        ]
-
     def _forward(self, barrier: Barrier, from_partition: int) -> list[Output]:
         """Passes a flush on to every partition of `halves`, and a sweep to the one that sent it."""
         barrier = replace(barrier, part=from_partition, parts=self._raw_partitions)
@@ -77,6 +73,13 @@ class Convert(Stage):
         if barrier.partition not in partitions:
             raise BadRecord(f"a sweep is for partition {barrier.partition}, which halves lacks")
         return [Output(Topic.HALVES, barrier.partition, barrier)]
+
+
+def _halves_of(batch: Batch) -> list[Batch]:
+    """Returns a batch of the starts and ends of flows, if there are any."""
+    kinds = batch.events["kind"]
+    positions = np.flatnonzero((kinds == EventKind.FLOW_START) | (kinds == EventKind.FLOW_END))
+    return [batch.select(positions)] if len(positions) else []
 
 
 def convert(raw: Batch) -> Batch:
@@ -94,24 +97,11 @@ def convert(raw: Batch) -> Batch:
         raise BadRecord("an anchor has a rate of zero ticks")
     origins_ns = raw.per_event(raw.streams["origin_ns"])
 
-    def unix_ns(ticks: Array, anchor_rows: Array) -> Array:
-        monotonic_ns = look_up(anchors["monotonic_ns"], anchor_rows)
-        if rows.sum_overflows(origins_ns, monotonic_ns):
-            raise BadRecord("an anchor is outside the years 1678 to 2262")
-        return to_ns(
-            ticks,
-            anchor_ticks=look_up(anchors["tick"], anchor_rows),
-            anchor_ns=origins_ns + monotonic_ns,
-            rate_ns=look_up(anchors["rate_ns"], anchor_rows),
-            rate_ticks=look_up(anchors["rate_ticks"], anchor_rows),
-        )
-
     is_span = kinds == EventKind.SPAN
-    start_ns = unix_ns(raw_events["start"], raw_events["start_anchor"])
-    end_ns = unix_ns(
-        np.where(is_span, payloads, raw_events["start"]),
-        np.where(is_span, raw_events["end_anchor"], raw_events["start_anchor"]),
-    )
+    start_ns = to_unix_ns(raw_events["start"], anchors, raw_events["start_anchor"], origins_ns)
+    end_ticks = np.where(is_span, payloads, raw_events["start"])
+    end_anchors = np.where(is_span, raw_events["end_anchor"], raw_events["start_anchor"])
+    end_ns = to_unix_ns(end_ticks, anchors, end_anchors, origins_ns)
 
     # Multiplying by a mask zeroes the other rows, and is quicker than `np.where`.
     is_flow_end = kinds == EventKind.FLOW_END

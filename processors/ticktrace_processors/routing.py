@@ -5,11 +5,12 @@ group events: `job_number * partitions + partition`.
 """
 
 from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 
 from ticktrace_schemas import rows
-from ticktrace_schemas.batch import Batch, StringTable
+from ticktrace_schemas.batch import Batch, distinct_strings
 from ticktrace_schemas.rows import Array, EventFlag, StreamState
 from ticktrace_schemas.stage import Output
 from ticktrace_schemas.topics import Topic, partition_of, timeline_partition
@@ -19,11 +20,11 @@ _SCOPE_FLAGS = EventFlag.RANK_SCOPE | EventFlag.STREAM_SCOPE
 
 def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
     """Yields a batch for each job and partition, with the reports of the streams that go there."""
-    stream_partitions = [
-        timeline_partition(batch.strings[job], rank, partitions)
-        for job, rank in batch.streams[["job", "rank"]].tolist()
-    ]
-    destinations = _job_numbers(batch) * partitions + stream_partitions
+    jobs, job_numbers = _jobs(batch)
+    # A job's ranks take the partitions in turn, from that of rank 0.
+    first_partitions = np.array([timeline_partition(job, 0, partitions) for job in jobs])
+    stream_partitions = (first_partitions[job_numbers] + batch.streams["rank"]) % partitions
+    destinations = job_numbers * partitions + stream_partitions
     is_reported = batch.streams["state"] != StreamState.UNREPORTED
     if (destinations == destinations[0]).all() and is_reported.all():
         yield Output(Topic.TIMELINE, int(destinations[0]) % partitions, batch)
@@ -41,15 +42,14 @@ def to_timeline(batch: Batch, partitions: int) -> Iterator[Output]:
         yield Output(Topic.TIMELINE, destination % partitions, part)
 
 
-def to_halves(batch: Batch, positions: Array, partitions: int) -> Iterator[Output]:
-    """Yields batches that take the halves at these positions to the partitions of their keys."""
-    if not len(positions):
-        return
-    halves = batch.select(positions)
+def to_halves(halves: Batch, partitions: int) -> Iterator[Output]:
+    """Yields batches that take halves to the partitions of their keys. It clears their reports."""
     halves.streams["state"] = StreamState.UNREPORTED
-    destinations = halves.per_event(_job_numbers(halves)) * partitions
+    _, job_numbers = _jobs(halves)
+    destinations = halves.per_event(job_numbers) * partitions
     if partitions > 1:
-        destinations += [partition_of("\0".join(key), partitions) for key in flow_keys(halves)]
+        keys = map("\0".join, flow_keys(halves))
+        destinations += np.fromiter(map(partition_of, keys, repeat(partitions)), int)
     for destination, events in rows.positions_by_key(destinations).items():
         yield Output(Topic.HALVES, destination % partitions, halves.select(events))
 
@@ -72,7 +72,8 @@ def flow_keys(batch: Batch) -> list[tuple[str, ...]]:
     return list(zip(*jobs_and_attempts, scopes, *labels, strict=True))
 
 
-def _job_numbers(batch: Batch) -> Array:
-    """Returns for each stream a small number, which is the same for the streams of one job."""
-    number_of = StringTable()
-    return np.array([number_of(batch.strings[job]) for job in batch.streams["job"].tolist()])
+def _jobs(batch: Batch) -> tuple[list[str], Array]:
+    """Returns the names of the batch's jobs, and for each stream the position of its job."""
+    string_numbers, positions = np.unique(batch.streams["job"], return_inverse=True)
+    jobs, job_numbers = distinct_strings(batch.strings, string_numbers)
+    return jobs, job_numbers[positions]

@@ -33,12 +33,16 @@ class StringTable:
 
 def distinct_strings(strings: Sequence[str], numbers: Array) -> tuple[list[str], Array]:
     """Returns a table without duplicates of the strings with these numbers, and each new number."""
-    texts = list(map(strings.__getitem__, numbers.tolist()))
-    unique = dict.fromkeys(texts)
-    if len(unique) == len(texts):
-        return texts, np.arange(len(texts))
-    new_numbers = dict(zip(unique, count()))
-    return list(unique), np.fromiter(map(new_numbers.get, texts), int, len(texts))
+    return _without_duplicates(list(map(strings.__getitem__, numbers.tolist())))
+
+
+def _without_duplicates(texts: list[str]) -> tuple[list[str], Array]:
+    first_positions: dict[str, int] = {}
+    firsts = np.fromiter(map(first_positions.setdefault, texts, count()), int, len(texts))
+    if len(first_positions) == len(texts):
+        return texts, firsts
+    is_first = firsts == np.arange(len(texts))
+    return list(first_positions), (is_first.cumsum() - 1)[firsts]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -114,7 +118,7 @@ class Batch:
 
     def with_distinct_strings(self) -> "Batch":
         """Returns the batch without the duplicate strings that joining batches leaves."""
-        strings, new_numbers = distinct_strings(self.strings, np.arange(len(self.strings)))
+        strings, new_numbers = _without_duplicates(self.strings)
         if len(strings) == len(self.strings):
             return self
         tables = {name: getattr(self, name) for name in rows.REFERENCES}

@@ -18,7 +18,7 @@ from ticktrace_schemas.rows import Array
 Layout: TypeAlias = np.dtype[np.void]
 MAX_ROWS = 1 << 15  # in one record
 _UNSIGNED_BY_WIDTH = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
-_WIDTHS = (0, *_UNSIGNED_BY_WIDTH)
+_WIDTH_BY_BYTES = (0, 1, 2, 4, 4, 8, 8, 8, 8)  # the narrowest that has so many bytes
 _ROW_COUNT = struct.Struct("<I")
 _MINIMUM_AND_WIDTH = struct.Struct("<QB")
 
@@ -81,14 +81,15 @@ class Columns:
         bodies = []
         for array in self._arrays.values():
             numbers = array.view(np.uint64) if array.dtype.kind == "f" else array
-            minimum = int(numbers.min()) if len(numbers) else 0
-            maximum = int(numbers.max()) if len(numbers) else 0
-            width = next(width for width in _WIDTHS if maximum - minimum < 256**width)
+            minimum = int(np.minimum.reduce(numbers)) if len(numbers) else 0
+            maximum = int(np.maximum.reduce(numbers)) if len(numbers) else 0
+            width = _WIDTH_BY_BYTES[((maximum - minimum).bit_length() + 7) // 8]
             header.append(_MINIMUM_AND_WIDTH.pack(minimum % (1 << 64), width))
             if width:
-                differences = numbers - numbers.dtype.type(minimum)
-                bodies.append(differences.astype(_UNSIGNED_BY_WIDTH[width]).tobytes())
-        return b"".join(header + bodies)
+                differences = numbers.astype(_UNSIGNED_BY_WIDTH[width])
+                differences -= minimum % 256**width  # Both wrap around alike.
+                bodies.append(differences.data)
+        return b"".join([*header, *bodies])
 
 
 def row_count(packed: bytes) -> int:
@@ -119,18 +120,16 @@ def unpack(records: Sequence[bytes], dtype: Layout) -> tuple[Columns, Array]:
     minimums = headers["columns"]["minimum"]
     widths = headers["columns"]["width"].astype(np.int64)
     body_sizes = widths * counts[:, None]
-    ends = header.itemsize + np.cumsum(body_sizes, axis=1)
+    ends = header.itemsize + body_sizes.cumsum(axis=1)
     starts = ends - body_sizes
     if counts.max() > MAX_ROWS:
         raise BadRecord(f"events has {counts.max()} rows, and the limit is {MAX_ROWS}")
-    if (ends[:, -1] != record_sizes).any():
+    if ends[:, -1].tolist() != record_sizes:
         raise BadRecord("events is not as long as its header says")
 
-    views = [memoryview(record) for record in records]
-    total_rows = int(counts.sum())
     by_column = zip(
         _column_types(dtype),
-        minimums.T.tolist(),
+        minimums.T,
         widths.T.tolist(),
         starts.T.tolist(),
         ends.T.tolist(),
@@ -138,20 +137,16 @@ def unpack(records: Sequence[bytes], dtype: Layout) -> tuple[Columns, Array]:
     )
     arrays = {}
     for (name, column_type), column_minimums, column_widths, body_starts, body_ends in by_column:
-        bases = np.array(column_minimums, np.uint64)
-        bases = bases.astype(_UNSIGNED_BY_WIDTH[column_type.itemsize])
-        if len(set(column_minimums)) == 1:
-            values = np.full(total_rows, bases[0])
-        else:
-            values = np.repeat(bases, counts)
-
+        values = column_minimums.astype(_UNSIGNED_BY_WIDTH[column_type.itemsize]).repeat(counts)
         distinct_widths = set(column_widths)
         for width in distinct_widths - {0}:
             if width not in _UNSIGNED_BY_WIDTH or width > column_type.itemsize:
                 raise BadRecord(f"column {name} is {width} bytes wide")
-            by_record = zip(views, column_widths, body_starts, body_ends, strict=True)
+            by_record = zip(records, column_widths, body_starts, body_ends, strict=True)
             bodies = [
-                view[start:end] for view, its_width, start, end in by_record if its_width == width
+                record[start:end]
+                for record, its_width, start, end in by_record
+                if its_width == width
             ]
             differences = np.frombuffer(b"".join(bodies), _UNSIGNED_BY_WIDTH[width])
             if len(distinct_widths) == 1:

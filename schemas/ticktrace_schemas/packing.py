@@ -63,6 +63,7 @@ def unpack(records: Sequence[PackedBatch], event_layout: columns.Layout) -> Batc
     batch = Batch(strings, **tables)
     _check_events(batch.events)
     _check_streams(batch)
+    _check_names(batch)
     return batch
 
 
@@ -105,14 +106,18 @@ def _unpack_strings(fields: Sequence[bytes]) -> tuple[list[str], Array, Array]:
 def _check_references(tables: dict[str, Any], sizes: dict[str, Array]) -> None:
     """Raises BadRecord unless every record's rows point into that record's own tables."""
     for name, table in tables.items():
-        if not len(table):
+        pointers = references(name, table)
+        if not (len(table) and pointers):
             continue
         has_rows = sizes[name] > 0
-        starts = (np.cumsum(sizes[name]) - sizes[name])[has_rows]
-        for column, target in references(name, table):
-            highest_by_record = np.maximum.reduceat(table[column], starts)
-            if (highest_by_record >= sizes[target][has_rows]).any():
-                raise BadRecord(f"a row of {name} points past the end of {target}")
+        starts = (sizes[name].cumsum() - sizes[name])[has_rows]
+        # These have a row for each column that points, and a column for each record.
+        highest = np.array([np.maximum.reduceat(table[column], starts) for column, _ in pointers])
+        target_sizes = np.array([sizes[target] for _, target in pointers])[:, has_rows]
+        is_past_end = highest >= target_sizes
+        if is_past_end.any():
+            _, target = pointers[is_past_end.any(axis=1).argmax()]
+            raise BadRecord(f"a row of {name} points past the end of {target}")
 
 
 def _check_events(events: columns.Columns) -> None:
@@ -137,6 +142,11 @@ def _check_streams(batch: Batch) -> None:
         raise BadRecord("a rank is out of range")
     if not all(batch.strings[job] for job in set(streams["job"].tolist())):
         raise BadRecord("a stream has no job")
-    names = {number for column in rows.REFERENCES["streams"] for number in streams[column].tolist()}
-    if any(len(batch.strings[number]) > MAX_NAME_CHARACTERS for number in names):
+
+
+def _check_names(batch: Batch) -> None:
+    if max(map(len, batch.strings)) <= MAX_NAME_CHARACTERS:
+        return
+    is_long = np.fromiter(map(len, batch.strings), int) > MAX_NAME_CHARACTERS
+    if any(is_long[batch.streams[column]].any() for column in rows.REFERENCES["streams"]):
         raise BadRecord(f"a stream has a name of over {MAX_NAME_CHARACTERS} characters")
