@@ -115,7 +115,9 @@ def _metadata(footer: str | bytes) -> dict[bytes, str | bytes]:
 
 def _with_checksum(data: bytes) -> bytes:
     """Replaces the placeholder in a file's footer with the footer's checksum."""
-    before, _, after = data.rpartition(_CHECKSUM_PLACEHOLDER)
+    start = data.rindex(_CHECKSUM_PLACEHOLDER)
+    before = memoryview(data)[:start]
+    after = data[start + len(_CHECKSUM_PLACEHOLDER) :]
     return b"".join([before, _checksum(_read_parquet_footer(io.BytesIO(data))), after])
 
 

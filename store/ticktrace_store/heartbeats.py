@@ -1,6 +1,5 @@
 """Each stream's last report, kept under `streams/` so that it outlives the log."""
 
-import dataclasses
 import json
 import posixpath
 import time
@@ -38,7 +37,7 @@ def update(
     merge_reports(statuses, updates.values())
     for stream in updates:
         missing = seen.count_missing(stream, statuses[stream].events)
-        statuses[stream] = dataclasses.replace(statuses[stream], stored_ns=now_ns, missing=missing)
+        statuses[stream] = statuses[stream].as_stored(now_ns, missing)
     _replace_files(files, f"{folder}/{prefix}", list(statuses.values()), paths_read)
     return statuses
 

@@ -66,20 +66,19 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
     args = _text_column(batch.strings, events["args"], if_empty="{}")
     groups = _text_column(batch.strings, events["group"])
     links = events["link"].view(np.int64)
-    is_not_flow = kinds != EventKind.FLOW
+    is_flow = kinds == EventKind.FLOW
+    has_value = (kinds == EventKind.COUNTER) | (kinds == EventKind.PROBE)
     columns = {
         "index": events["index"].view(np.int64),
         "kind": pa.DictionaryArray.from_arrays(kinds.astype(np.int32), KIND_NAMES, safe=False),
         "start_ns": events["start_ns"],
         "duration_ns": events["duration_ns"],
-        "step": pa.array(events["step"], mask=events["step"] <= NO_STEP),
-        "value": pa.array(
-            events["value"], mask=(kinds != EventKind.COUNTER) & (kinds != EventKind.PROBE)
-        ),
+        "step": _nullable(events["step"], events["step"] > NO_STEP),
+        "value": _nullable(events["value"], has_value),
         "unfinished": (flags & EventFlag.UNFINISHED) > 0,
         "flags": flags,
-        "flow_index": pa.array(links, mask=kinds != EventKind.FLOW_END),
-        "peer_index": pa.array(links, mask=is_not_flow),
+        "flow_index": _nullable(links, kinds == EventKind.FLOW_END),
+        "peer_index": _nullable(links, is_flow),
         "category": _text_column(batch.strings, events["category"]),
         "name": _text_column(batch.strings, events["name"]),
         "args": whole_arguments.restore(events, args, groups),
@@ -87,8 +86,8 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
     }
 
     threads = pa.array(events["thread"])
-    has_flows = not is_not_flow.all()
-    peer_threads = pa.array(events["peer_thread"], mask=is_not_flow) if has_flows else None
+    has_flows = is_flow.any()
+    peer_threads = _nullable(events["peer_thread"], is_flow) if has_flows else None
     for name, by_thread in _thread_columns(batch).items():
         columns[name] = by_thread.take(threads)
         peer_name = f"peer_{name}"
@@ -113,14 +112,14 @@ def with_plain_args(rows: pa.Table) -> pa.Table:
 
 
 def _collective_columns(events: Columns, groups: pa.Array) -> dict[str, pa.Array]:
-    has_none = events["group"] == 0
+    has_group = events["group"] > 0
     names = pa.array(map(collectives.group_name, groups.dictionary.to_pylist()), pa.string())
     names = names.dictionary_encode()  # Groups of the same name may have different members.
-    codes = pa.array(np.asarray(names.indices)[np.asarray(groups.indices)], mask=has_none)
+    codes = _nullable(np.asarray(names.indices).take(np.asarray(groups.indices)), has_group)
     return {
         "group": pa.DictionaryArray.from_arrays(codes, names.dictionary, safe=False),
-        "seq": pa.array(events["seq"], mask=has_none | (events["seq"] < 0)),
-        "bytes": pa.array(events["bytes"], mask=has_none | (events["bytes"] < 0)),
+        "seq": _nullable(events["seq"], has_group & (events["seq"] >= 0)),
+        "bytes": _nullable(events["bytes"], has_group & (events["bytes"] >= 0)),
     }
 
 
@@ -153,6 +152,12 @@ def _thread_columns(batch: Batch) -> dict[str, pa.Array]:
         "process_order": pa.array(threads["process_order"].copy()),
         "thread_order": pa.array(threads["order"].copy()),
     }
+
+
+def _nullable(values: Array, is_valid: Array) -> pa.Array:
+    """Makes a column of contiguous numbers that shares them. With a mask, `pa.array` copies."""
+    buffers = [pa.py_buffer(np.packbits(is_valid, bitorder="little")), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def _text_column(strings: list[str], numbers: Array, if_empty: str = "") -> pa.Array:

@@ -37,14 +37,14 @@ def builtin_args(step: int, unfinished: int) -> dict[str, object]:
     return args
 
 
-def need_reencoding(texts: pa.Array) -> Array:
+def need_reencoding(texts: pa.ChunkedArray) -> Array:
     """Returns which fragments of a column of users' arguments need `merge`.
 
     To the others, the built-in arguments can be added as text.
     """
     answers = [np.zeros(0, bool)]
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = texts.slice(start, _TEXTS_AT_ONCE)
+        some = texts.slice(start, _TEXTS_AT_ONCE).combine_chunks()
         if _are_all_plain(some):
             answers.append(np.zeros(len(some), bool))
         else:

@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import Array
 
+_BYTES_IN_CACHE = 1 << 18
+
 
 def from_fragments(fragments: Iterable[bytes | str]) -> pa.Array:
     """Makes a column of these fragments. Text is encoded as UTF-8."""
@@ -67,8 +69,12 @@ def join(*columns: pa.Array | bytes) -> pa.Array:
 def has_byte(column: pa.Array, byte: bytes) -> Array:
     """Returns whether each fragment has this byte. It is quick for a byte that few have."""
     offsets, data = _offsets_and_data(column)
-    positions = offsets[0] + np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte))
-    return np.diff(np.searchsorted(positions, offsets)) > 0
+    values = np.frombuffer(data, np.uint8)
+    has_it = np.zeros(len(column), bool)
+    for start in range(0, len(values), _BYTES_IN_CACHE):
+        positions = np.flatnonzero(values[start : start + _BYTES_IN_CACHE] == ord(byte))
+        has_it[np.searchsorted(offsets, offsets[0] + start + positions, "right") - 1] = True
+    return has_it
 
 
 def to_buffer(column: pa.Array) -> pa.Buffer:

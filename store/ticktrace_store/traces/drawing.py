@@ -18,7 +18,7 @@ from ticktrace_store.traces.tracks import ThreadInfo, TrackTable
 MARK_DURATION = -1
 """The duration of a slice that is an instant, and not a span."""
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 4 << 20
 _ITEM_BYTES = 256  # what one item counts as in a chunk, besides its arguments
 
 
@@ -105,8 +105,7 @@ class Drawing:
         columns["duration"] = np.where(is_span, events.duration, MARK_DURATION)[slices]
         self.slices = DrawnItems(self._with_lost_event_marks(columns))
         added_args = byte_columns.from_fragments(self._added_args)
-        self.args = pa.concat_arrays([self._stored_args, added_args])
-        del self._stored_args  # It may be large.
+        self.args = pa.concat_arrays([*self._stored_args.chunks, added_args])
 
     def slice_chunks(self) -> Iterator[DrawnItems]:
         """Splits the slices into chunks, and reports the trace's progress after each."""

@@ -10,6 +10,7 @@ from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import ThreadInfo
 
 _NULL = -1
+_KEY_BITS = 63
 # The columns that a flow's row also has for its start, with "peer_" before the name.
 _PEER_COLUMNS = ("stream", "rank", "host", "pid", "tid", "thread")
 
@@ -24,8 +25,8 @@ class SortedEvents:
     def __init__(self, trace: Trace) -> None:
         self._rows = trace.rows
         self._capture_owners = _capture_owners(trace)
-        kind_codes, kind_names = self._dictionary_column("kind")
-        row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8)[kind_codes]
+        kind_codes, kind_names = _codes_and_texts(self._rows["kind"])
+        row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8).take(kind_codes)
         plain_rows = np.flatnonzero(row_kinds <= EventKind.PROBE)
         flow_rows = np.flatnonzero(row_kinds == EventKind.FLOW)
 
@@ -34,9 +35,9 @@ class SortedEvents:
         flow_starts = slice(len(plain_rows), len(plain_rows) + len(flow_rows))
         flow_ends = slice(flow_starts.stop, None)
         kind = row_kinds[source_rows]
-        ns = self._number_column("start_ns")[source_rows]
-        duration = self._number_column("duration_ns")[source_rows]
-        value = self._number_column("value")[source_rows]
+        ns = _numbers(self._rows["start_ns"]).take(source_rows)
+        duration = _numbers(self._rows["duration_ns"]).take(source_rows)
+        value = _numbers(self._rows["value"]).take(source_rows)
         ns[flow_ends] += duration[flow_ends]
         for points, point_kind in (
             (flow_starts, EventKind.FLOW_START),
@@ -54,15 +55,15 @@ class SortedEvents:
         self.ns = ns[order]
         self.duration = duration[order]
         self.value = value[order]
-        self.step = self._number_column("step")[self._source_rows]
-        self.flags = self._number_column("flags")[self._source_rows]
+        self.step = _numbers(self._rows["step"]).take(self._source_rows)
+        self.flags = _numbers(self._rows["flags"]).take(self._source_rows)
 
     def text_column(self, name: str) -> tuple[Array, list[str]]:
         """Returns a code for each event, and the list of texts that the codes point into."""
-        codes, texts = self._dictionary_column(name)
+        codes, texts = _codes_and_texts(self._rows[name])
         return codes[self._source_rows], texts
 
-    def arguments(self) -> tuple[Array, pa.Array]:
+    def arguments(self) -> tuple[Array, pa.ChunkedArray]:
         """Returns a code for each event, and the column of bytes with the `args` of each code."""
         column = self._rows["args"]
         chunks = column.chunks
@@ -74,7 +75,7 @@ class SortedEvents:
         for chunk in chunks:
             codes.append(np.asarray(chunk.indices) + first_code)
             first_code += len(chunk.dictionary)
-        texts = pa.concat_arrays([chunk.dictionary.cast(pa.large_binary()) for chunk in chunks])
+        texts = pa.chunked_array([chunk.dictionary.cast(pa.large_binary()) for chunk in chunks])
         return np.concatenate(codes)[self._source_rows], texts
 
     def thread_bounds(self) -> Array:
@@ -116,19 +117,20 @@ class SortedEvents:
         """Returns each event's thread, numbered in order of rank, stream, pid and tid."""
         stream_numbers = StringTable()
 
-        def key_column(name: str) -> Array:
-            if not name.endswith("stream"):
-                return self._number_column(name)
-            codes, streams = self._dictionary_column(name)
+        def key_column(name: str, column: pa.ChunkedArray) -> Array:
+            if name != "stream":
+                return _numbers(column)
+            codes, streams = _codes_and_texts(column)
             numbers = [stream_numbers(self._drawn_stream(stream)) for stream in streams]
-            return np.array([*numbers, 0])[codes]  # A null's code picks the last.
+            return np.array(numbers, np.int32).take(codes)
 
         keys = []
+        flow_rows = source_rows[flow_starts]
         begins_run = np.arange(len(source_rows)) == 0
         for name in ("rank", "stream", "pid", "tid"):
-            key = key_column(name)[source_rows]
-            if flow_starts.stop > flow_starts.start:
-                key[flow_starts] = key_column(f"peer_{name}")[source_rows[flow_starts]]
+            key = key_column(name, self._rows[name]).take(source_rows)
+            if len(flow_rows):
+                key[flow_starts] = key_column(name, self._rows[f"peer_{name}"].take(flow_rows))
             keys.append(key)
             begins_run[1:] |= key[1:] != key[:-1]
 
@@ -141,22 +143,21 @@ class SortedEvents:
             _, run_threads = np.unique(combined, return_inverse=True)
         return np.repeat(run_threads, np.diff(run_starts, append=len(source_rows)))
 
-    def _number_column(self, name: str) -> Array:
-        column = self._rows[name]
-        return np.asarray(pc.fill_null(column, _NULL) if column.null_count else column)
 
-    def _dictionary_column(self, name: str) -> tuple[Array, list[str]]:
-        column = self._rows[name]
-        if not pa.types.is_dictionary(column.type):
-            column = column.dictionary_encode()
-        column = column.unify_dictionaries().combine_chunks()
-        return np.asarray(pc.fill_null(column.indices, _NULL)), column.dictionary.to_pylist()
+def _numbers(column: pa.ChunkedArray) -> Array:
+    return np.asarray(pc.fill_null(column, _NULL) if column.null_count else column)
+
+
+def _codes_and_texts(column: pa.ChunkedArray) -> tuple[Array, list[str]]:
+    if not pa.types.is_dictionary(column.type):
+        column = column.dictionary_encode()
+    combined = column.unify_dictionaries().combine_chunks()
+    return _numbers(combined.indices), combined.dictionary.to_pylist()
 
 
 def _sort_order(threads: Array, ns: Array, durations: Array) -> Array:
     """Sorts by thread and time. Of the events that start together, the longer comes first."""
-    small_threads = threads.astype(np.min_scalar_type(threads.max(initial=0)))  # They sort faster.
-    order = np.lexsort((ns, small_threads))
+    order = _by_thread_and_time(threads, ns)
     # Ties are rare, so only they are sorted by duration too.
     ties_with_next = (np.diff(ns[order]) == 0) & (np.diff(threads[order]) == 0)
     if ties_with_next.any():
@@ -164,6 +165,17 @@ def _sort_order(threads: Array, ns: Array, durations: Array) -> Array:
         tied = order[is_tied]
         order[is_tied] = tied[np.lexsort((-durations[tied], ns[tied], threads[tied]))]
     return order
+
+
+def _by_thread_and_time(threads: Array, ns: Array) -> Array:
+    if not len(ns):
+        return np.zeros(0, int)
+    earliest_ns = int(ns.min())
+    time_bits = (int(ns.max()) - earliest_ns).bit_length()
+    if time_bits + int(threads.max()).bit_length() > _KEY_BITS:
+        return np.lexsort((ns, threads))
+    # Rows come in runs of one thread that are nearly in order, which only a single key exploits.
+    return np.argsort(threads << time_bits | (ns - earliest_ns), kind="stable")
 
 
 def _capture_owners(trace: Trace) -> dict[str, str]:
