@@ -1,119 +1,100 @@
-"""A synchronous training job with noise and at most one fault. Times are ns from its start."""
+"""A synchronous training job with noise and at most one fault. Times are ns from its start.
 
-from dataclasses import dataclass
+Every step has an all-reduce in the world near its end. Counted from the moment at which the last
+rank entered the one before, its *origin*, a step depends on no other, so many are made at once.
+"""
 
 import numpy as np
 
-from ticktrace_loadgen.shape import MIN_SPANS, PHASE_SHARES, JobShape, PlantedFault
-from ticktrace_schemas.rows import Array, EventFlag, EventKind
+from ticktrace_loadgen.hooked_step import HookedStep
+from ticktrace_loadgen.mesh import WORLD
+from ticktrace_loadgen.plain_step import PlainStep
+from ticktrace_loadgen.plan import StepPlan
+from ticktrace_loadgen.recorder import Collective, EventBlock, Recorder
+from ticktrace_loadgen.shape import JobShape, PlantedFault
+from ticktrace_schemas.batch import StringTable
+from ticktrace_schemas.rows import Array, EventKind, StreamRole
 
-NEVER = 1 << 60
-
-_DELAY_SHARE = 0.3  # of a healthy step, that a fault adds
-_NOISE = 0.01
-_LAYER_NAMES = 48
-_DEATH_SHARE = 0.1  # of its last step, that a dying rank lives through
-
-
-@dataclass(frozen=True)
-class StepEvent:
-    """An event that every rank records at the same point of a step. Arrays are by rank."""
-
-    name: str
-    category: str
-    start: Array
-    end: Array
-    args: str = ""
-    kind: int = EventKind.SPAN
-    value: Array | float = 0.0
-    flags: int = 0
+_EVENTS_AT_ONCE = 20_000
+# Shares of a healthy step.
+_OPTIMIZER_SHARE = 0.07
+_FETCH_SHARE = 0.005
+_DEATH_SHARE = 0.1  # that a dying rank lives through
 
 
 class SimulatedJob:
-    """Makes the events of one step after another, for all ranks at once."""
+    """Makes the events of a few steps after another, for all ranks at once."""
 
     def __init__(self, shape: JobShape) -> None:
         self.shape = shape
-        self.steps = 0  # that have been made
-        self.now = np.zeros(shape.ranks, np.int64)  # by rank: when its next step begins
-        self.died_at = np.full(shape.ranks, NEVER)
+        self.texts = StringTable()
+        self.made_until = 0.0  # No event that is yet to be made begins before this.
+        self.died_at = np.full(shape.ranks, np.inf)
         self._random = np.random.default_rng(shape.seed)
+        self._step: HookedStep | PlainStep
+        if shape.spans is None:
+            self._step = HookedStep(shape.ranks, self.texts)
+        else:
+            self._step = PlainStep(shape.spans, self.texts)
+        self._next_number = 0
+        self._next_origin = 0.0
+        self._next_start = np.zeros(shape.ranks)  # of each rank's next step, from that origin
+        self._next_fetch = np.zeros(shape.ranks)  # when each rank's loader begins its next batch
 
-    def next_step(self) -> list[StepEvent]:
-        """The next step's events, in the order of their ends."""
-        shape = self.shape
-        fault = shape.fault if self.steps >= shape.fault_step else None
-        step_start = self.now
-        events = []
-        for phase, duration_ns in self._durations_ns(fault).items():
-            events += self._run_phase(phase, duration_ns)
-        if shape.fault == PlantedFault.NON_FINITE:
-            losses = np.ones(shape.ranks)
-            if fault:
-                losses[shape.fault_rank] = np.nan
-            probe = StepEvent(
-                "loss", "probe", self.now, self.now, kind=EventKind.PROBE, value=losses
-            )
-            events.append(probe)
-        if fault == PlantedFault.DEATH:
-            lifetime_ns = _DEATH_SHARE * shape.step_seconds * 1e9
-            self.died_at[shape.fault_rank] = step_start[shape.fault_rank] + lifetime_ns
-        self.steps += 1
-        return [*events, StepEvent("step", "step", step_start, self.now)]
+    def next_steps(self) -> list[EventBlock]:
+        """The events of the next steps."""
+        count = max(_EVENTS_AT_ONCE // self.shape.events_in_step, 1)
+        numbers = self._next_number + np.arange(count)[:, None]
+        plan = StepPlan(self.shape, numbers, self._random)
+        transfer = plan.duration(self._step.all_reduce_share)
+        if not self.shape.is_hooked:
+            transfer += plan.delay(PlantedFault.SLOWDOWN)
+        optimizer = plan.duration(_OPTIMIZER_SHARE)
+        starts = np.vstack([self._next_start, transfer + optimizer])
 
-    def _run_phase(self, phase: str, duration_ns: Array) -> list[StepEvent]:
-        """Moves `now` past a phase. Returns the events within it, and then its own span."""
-        start = self.now
-        if phase == "all_reduce":
-            self.now = np.minimum(start.max() + duration_ns, NEVER)
-            args = f'{{"group":"world","seq":{self.steps},"ranks":null}}'
-            return [StepEvent(phase, "collective", start, self.now, args)]
+        stages, taken = self._step.record(plan, starts[:-1])
+        last_arrivals = np.hstack([trainers.now for trainers in stages]).max(1, keepdims=True)
+        for trainers in stages:
+            self._end_step(plan, trainers, last_arrivals + transfer, optimizer)
+        origins = self._next_origin + np.vstack([0, np.cumsum(last_arrivals, axis=0)])
+        blocks = [trainers.block(numbers, origins[:-1]) for trainers in stages]
+        self._note_deaths(plan, origins[:-1] + starts[:-1])
 
-        self.now = np.minimum(start + duration_ns, NEVER)
-        layers = self.shape.spans - MIN_SPANS
-        within = []
-        if phase == "data":
-            within = self._flow_halves(EventKind.FLOW_START, start)
-        elif phase == "forward":
-            within = self._flow_halves(EventKind.FLOW_END, start) + self._layers(start, layers // 2)
-        elif phase == "backward":
-            within = self._layers(start, layers - layers // 2)
-        return [*within, StepEvent(phase, "model", start, self.now)]
+        self._next_number += count
+        self._next_origin = float(origins[-1, 0])
+        self._next_start = starts[-1]
+        self.made_until = self._next_origin
+        if self.shape.is_hooked:
+            blocks.append(self._fetch_batches(plan, origins[:-1] + taken))
+            self.made_until = float(self._next_fetch.min())
+        return blocks
 
-    def _durations_ns(self, fault: PlantedFault | None) -> dict[str, Array]:
-        shape = self.shape
-        noise = self._random.lognormal(0, _NOISE, (len(PHASE_SHARES), shape.ranks))
-        shares = {phase: noise[i] * share for i, (phase, share) in enumerate(PHASE_SHARES.items())}
-        if fault == PlantedFault.STRAGGLER:
-            shares["backward"][shape.fault_rank] += _DELAY_SHARE
-        elif fault == PlantedFault.STARVATION:
-            shares["data"] += _DELAY_SHARE
-        elif fault == PlantedFault.SLOWDOWN:
-            shares["all_reduce"] += _DELAY_SHARE
-        durations_ns = {
-            phase: (share * shape.step_seconds * 1e9).astype(np.int64)
-            for phase, share in shares.items()
-        }
-        if fault in (PlantedFault.HANG, PlantedFault.DEATH):
-            durations_ns["forward"][shape.fault_rank] = NEVER
-        return durations_ns
+    def _end_step(
+        self, plan: StepPlan, trainers: Recorder, reduced: Array, optimizer: Array
+    ) -> None:
+        ranks = trainers.ranks
+        size = self._step.all_reduce_bytes
+        reduction = Collective("all_reduce", self.texts(WORLD), plan.numbers, size)
+        trainers.call(reduction, end=reduced[:, ranks])
+        with trainers.span("optimizer", "model", self._step.optimizer_args):
+            trainers.spend(optimizer[:, ranks])
+        if self.shape.fault == PlantedFault.NON_FINITE:
+            losses = np.where(plan.has(PlantedFault.NON_FINITE), np.nan, 1.0)
+            trainers.sample(EventKind.PROBE, "loss", "probe", losses[:, ranks])
+        trainers.add("step", "step", trainers.began)
 
-    def _layers(self, start: Array, count: int) -> list[StepEvent]:
-        """Spans that fill most of the phase that has just run. One that never ends has none."""
-        slot_ns = (self.now - start) // max(count, 1)
-        starts = np.where(self.now < NEVER, start + slot_ns * np.arange(count)[:, None], NEVER)
-        ends = starts + slot_ns * self._random.uniform(0.5, 0.95, (count, len(start)))
-        ends = np.minimum(ends, NEVER).astype(np.int64)
-        return [
-            StepEvent(f"layer{index % _LAYER_NAMES}", "model", starts[index], ends[index])
-            for index in range(count)
-        ]
+    def _note_deaths(self, plan: StepPlan, starts: Array) -> None:
+        lifetime_ns = round(_DEATH_SHARE * self.shape.step_seconds * 1e9)
+        deaths = np.where(plan.has(PlantedFault.DEATH), starts + lifetime_ns, np.inf)
+        self.died_at = np.minimum(self.died_at, deaths.min(axis=0))
 
-    def _flow_halves(self, kind: int, time: Array) -> list[StepEvent]:
-        keys = range(self.steps * self.shape.flows, (self.steps + 1) * self.shape.flows)
-        return [
-            StepEvent(
-                "batch", "flow", time, time, f'{{"key":{key}}}', kind, flags=EventFlag.RANK_SCOPE
-            )
-            for key in keys
-        ]
+    def _fetch_batches(self, plan: StepPlan, taken: Array) -> EventBlock:
+        """The loaders' workers, each of which fetches a batch when the one before is taken."""
+        starts = np.vstack([self._next_fetch, taken[:-1]])
+        self._next_fetch = taken[-1]
+        workers = Recorder(StreamRole.WORKER, slice(0, self.shape.ranks), starts, self.texts)
+        with workers.span("fetch", "data"):
+            in_good_time = starts + plan.duration(_FETCH_SHARE)
+            workers.now = np.where(plan.has(PlantedFault.STARVATION), taken, in_good_time)
+            workers.flow_halves(EventKind.FLOW_START, plan.numbers, self.shape.flows_in_step)
+        return workers.block(plan.numbers, origins=np.zeros(plan.numbers.shape))

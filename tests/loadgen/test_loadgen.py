@@ -8,8 +8,29 @@ from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
 from ticktrace_loadgen.shape import JobShape, PlantedFault
 from ticktrace_processors.convert import convert
+from ticktrace_schemas import codec
 from ticktrace_schemas.seen import SeenEvents
+from ticktrace_schemas.topics import Topic
 from ticktrace_store.table import to_table
+
+
+def raw_batches(shape, seconds, attempt="1"):
+    hosts = SimulatedHosts(SimulatedJob(shape), "job", attempt, 4, 10**18)
+    for second in range(1, seconds + 1):
+        for _, raw in hosts.batches(range(len(hosts)), second * 10**9, is_last=False):
+            yield second, raw
+
+
+def live_findings(shape, seconds=30):
+    live, seen = LiveJob(to_table), SeenEvents()
+    for second, raw in raw_batches(shape, seconds):
+        live.take(batch := convert(raw), seen.admit(batch), second)
+    ((_, findings),) = live.diagnose(seconds)
+    return [(finding.kind, finding.ranks) for finding in findings]
+
+
+def findings(deployment):
+    return json.loads(deployment.command("report", "--job=loadgen", "--json").stdout)["findings"]
 
 
 @pytest.mark.parametrize(
@@ -17,23 +38,66 @@ from ticktrace_store.table import to_table
     [
         (None, []),
         (PlantedFault.STRAGGLER, [("straggler", [9])]),
-        (PlantedFault.STARVATION, [("input_starvation", list(range(11)))]),
+        (PlantedFault.STARVATION, [("input_starvation", list(range(12)))]),
         (PlantedFault.SLOWDOWN, [("slowdown", [])]),
         (PlantedFault.HANG, [("hang", [9])]),
         (PlantedFault.DEATH, [("dead", [9])]),
         (PlantedFault.NON_FINITE, [("non_finite", [9])]),
     ],
 )
-def test_the_live_rules_find_what_is_planted(fault, expected):
-    hosts = SimulatedHosts(
-        SimulatedJob(JobShape(11, 0.4, 12, 1, fault, 9, 30)), "job", "1", 4, 10**18
-    )
-    live, seen = LiveJob(to_table), SeenEvents()
-    for second in range(1, 30):
-        for _, raw in hosts.batches(range(3), second * 10**9, is_last=False):
-            live.take(batch := convert(raw), seen.admit(batch), second)
-    ((_, findings),) = live.diagnose(second)
-    assert [(finding.kind, finding.ranks) for finding in findings] == expected
+@pytest.mark.parametrize("spans", [None, 12])
+def test_the_live_rules_find_what_is_planted(fault, expected, spans):
+    assert live_findings(JobShape(12, 0.4, spans, 1, fault, 9, 30)) == expected
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 9, 11, 22, 32])
+def test_a_job_of_any_size_is_healthy(ranks):
+    assert live_findings(JobShape(ranks, 0.25), seconds=10) == []
+
+
+@pytest.mark.parametrize("ranks", [3, 9, 11, 22, 32])
+@pytest.mark.parametrize("fault", [PlantedFault.STRAGGLER, PlantedFault.HANG])
+def test_a_fault_on_the_first_stage_is_blamed_on_its_rank_alone(ranks, fault):
+    shape = JobShape(ranks, 0.25, fault=fault, fault_rank=1, fault_step=5)
+    assert live_findings(shape, seconds=15) == [(fault.value, [1])]
+
+
+def test_the_seed_decides_every_byte_and_another_attempt_has_other_streams():
+    def records(seed):
+        batches = raw_batches(JobShape(8, seed=seed), seconds=3)
+        return [codec.encode(Topic.RAW, raw) for _, raw in batches]
+
+    def stream_ids(attempt):
+        _, raw = next(raw_batches(JobShape(8), 1, attempt))
+        return set(raw.streams["id"].tolist())
+
+    assert records(seed=1) == records(seed=1) != records(seed=2)
+    assert stream_ids("1").isdisjoint(stream_ids("2"))
+
+
+def test_a_straggler_that_ends_is_reported_with_its_steps_and_its_peers_wait_for_it(local):
+    fault = "--fault=straggler", "--fault-rank=5", "--fault-step=20", "--fault-last-step=59"
+    told = local.command("loadgen", "--ranks=16", "--seconds=100", "--fast", *fault).stdout
+    assert told.startswith(f"Sent {local.count('''kind != 'flow' '''):,} events")
+    (finding,) = findings(local)
+    assert (finding["kind"], finding["ranks"]) == ("straggler", [5])
+    assert finding["steps"] == [20, 59]
+
+    calls = local.query("""
+        SELECT list(rank ORDER BY rank) AS callers, any_value(args ->> 'ranks') AS members,
+            min(start_ns + duration_ns) - max(start_ns) AS together_ns
+        FROM events WHERE category = 'collective' AND step < 80
+        GROUP BY args ->> 'group', args ->> 'seq'
+    """)
+    assert len(calls) == 80 * (4 * 8 + 8 * 8 + 8 * 2 + 1)  # tensor, pipeline, data and world
+    for call in calls:
+        assert call["callers"] == sorted(json.loads(call["members"] or "null") or range(16))
+        assert call["together_ns"] > 0
+
+
+def test_a_fault_cannot_end_before_it_begins(local):
+    refusal = local.command("loadgen", "--fault-last-step=3", code=2).stderr
+    assert "expected at least --fault-step, 25" in refusal
 
 
 def test_what_it_says_it_sent_is_stored_with_its_flows(local):
@@ -44,7 +108,7 @@ def test_what_it_says_it_sent_is_stored_with_its_flows(local):
     )
     assert local.count("kind = 'flow'") == local.count("kind = 'flow_end'") > 9 * 2 * 20
     assert local.count("step = 5 AND kind = 'span'") == 9 * 10
-    (finding,) = json.loads(local.command("report", "--job=loadgen", "--json").stdout)["findings"]
+    (finding,) = findings(local)
     assert (finding["ranks"], finding["hosts"], local.jobs()[0]["missing"]) == ([8], ["host-1"], 0)
     assert "run several" in local.command("loadgen", "--spans=1000000", code=2).stderr
 

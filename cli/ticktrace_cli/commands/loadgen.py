@@ -25,9 +25,16 @@ def loadgen(
         float, typer.Option(help="A healthy step's length.", min=0.01, max=3600)
     ] = 1,
     spans: Annotated[
-        int, typer.Option(help="Spans in each rank's step, its phases included.", min=MIN_SPANS)
-    ] = 50,
-    flows: Annotated[int, typer.Option(help="Flows in each rank's step.", min=0)] = 0,
+        int | None,
+        typer.Option(
+            help="Send a plain data-parallel job instead, with so many spans in each rank's step.",
+            min=MIN_SPANS,
+        ),
+    ] = None,
+    flows: Annotated[
+        int | None,
+        typer.Option(help="Flows in each rank's step. Default: 1, or 0 with --spans.", min=0),
+    ] = None,
     seconds: Annotated[int, typer.Option(help="How long the job runs.", min=1, max=10**7)] = 60,
     fast: Annotated[
         bool, typer.Option("--fast", help="Send a job that has just ended, without waiting.")
@@ -37,18 +44,24 @@ def loadgen(
     fault_step: Annotated[
         int, typer.Option(help="The step in which the fault begins.", min=0)
     ] = 25,
+    fault_last_step: Annotated[
+        int | None, typer.Option(help="The last step that has the fault. Default: it lasts.", min=0)
+    ] = None,
     seed: Annotated[int, typer.Option(help="The seed of the timing's noise.", min=0)] = 0,
     files: flags.TraceFiles = wiring.RollingFormat.CHROME,
 ) -> None:
     """Publish a simulated training job, to size a deployment or to try its alerts.
 
+    It sends what the hooks send for a job with tensor, pipeline and data parallelism.
     Without brokers this also runs the pipeline, and returns when everything is stored.
     """
     from ticktrace_cli.publishing.load import send_job
 
     sent = send_job(
         settings,
-        JobShape(ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, seed),
+        JobShape(
+            ranks, step_seconds, spans, flows, fault, fault_rank, fault_step, fault_last_step, seed
+        ),
         job=notation.job_name(job),
         host_ranks=host_ranks,
         seconds=seconds,
