@@ -37,3 +37,12 @@ def test_every_codec_expands_up_to_the_same_limit_and_refuses_nonsense(codec, co
             expand(codec, compress(bytes(size)))
     with pytest.raises(BadRecord):
         expand(codec, compress(b"x" * 100)[:3] + b"\xff" * 30)
+
+
+def test_zstd_of_several_frames_or_of_no_stated_size_expands_whole_and_up_to_the_limit():
+    sizeless = zstandard.ZstdCompressor(write_content_size=False).compress
+    for first in (zstandard.compress(b"ab"), sizeless(b"ab")):
+        assert expand("zstd", first) == b"ab"
+        assert expand("zstd", first + zstandard.compress(b"c")) == b"abc"
+        with pytest.raises(BadRecord, match="expands past the limit"):
+            expand("zstd", first + zstandard.compress(bytes(MAX_EXPANDED_BYTES)))

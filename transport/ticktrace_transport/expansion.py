@@ -1,8 +1,10 @@
 """Decompression with a limit. A few bytes from a stranger can stand for gigabytes."""
 
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import cramjam
 import zstandard
@@ -18,6 +20,16 @@ _LZ4_MAX_RATIO = 255
 _XERIAL_MAGIC = b"\x82SNAPPY\0"
 _XERIAL_HEADER_SIZE = 16
 _XERIAL_BLOCK_SIZE = struct.Struct(">I")
+
+
+class _PerThread(threading.local):
+    """Making a decompressor costs as much as a small record, and one serves only one thread."""
+
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_per_thread = _PerThread()
 
 
 def expand(codec: str, data: bytes) -> bytes:
@@ -38,6 +50,10 @@ def expand(codec: str, data: bytes) -> bytes:
 
 
 def _zstd(data: bytes) -> Iterator[bytes]:
+    with suppress(zstandard.ZstdError):  # Our producers write one frame, which states its size.
+        if 0 < zstandard.frame_content_size(data) <= MAX_EXPANDED_BYTES:
+            yield _per_thread.zstd.decompress(data, allow_extra_data=False)
+            return
     reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
     while part := reader.read(_ZSTD_READ_BYTES):
         yield part

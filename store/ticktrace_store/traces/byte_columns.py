@@ -77,6 +77,17 @@ def has_byte(column: pa.Array, byte: bytes) -> Array:
     return has_it
 
 
+def split_off_last_bytes(column: pa.Array) -> pa.Array:
+    """Makes two fragments of each, without copying: all but its last byte, and then that byte."""
+    offsets, data = _offsets_and_data(column)
+    bounds = np.repeat(offsets - offsets[0], 2)[1:]
+    bounds[1::2] = np.maximum(
+        bounds[1::2] - 1, bounds[:-1:2]
+    )  # An empty fragment has no last byte.
+    buffers = [None, pa.py_buffer(bounds), data]
+    return pa.Array.from_buffers(pa.large_binary(), 2 * len(column), buffers)
+
+
 def to_buffer(column: pa.Array) -> pa.Buffer:
     """Returns all the fragments, one after another, without copying them."""
     _, data = _offsets_and_data(column)

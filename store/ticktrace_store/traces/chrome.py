@@ -99,9 +99,10 @@ class _LineEncoder:
         self._id_fields = byte_columns.from_fragments(
             f",{_id_fields(track)}" for track in drawing.tracks
         )
-        # Without their closing brace, so that the built-in arguments can follow.
-        self._open_args = pc.binary_slice(_escape_in_column(drawing.args), 0, -1)
-        self._has_user_args = byte_columns.lengths(self._open_args) > len("{")
+        args = _escape_in_column(drawing.args)
+        self._has_user_args = byte_columns.lengths(args) > len("{}")
+        # The built-in arguments take the place of the closing brace.
+        self._args_and_braces = byte_columns.split_off_last_bytes(args)
         decimals = [f".{ns:03d}" for ns in range(_NS_PER_US)]
         self._decimals = byte_columns.from_fragments([*decimals, ""])
 
@@ -115,7 +116,7 @@ class _LineEncoder:
             heads.take(is_mark.astype(np.int64)),
             *self._microseconds(items["duration"], is_absent=is_mark),
             *self._common_fields(items, suffix=',"args":'),
-            self._open_args.take(items["args"]),
+            self._args_and_braces.take(2 * items["args"]),
             byte_columns.map_pairs(items["step"], ending_bits, _slice_ending),
         )
 

@@ -135,7 +135,7 @@ class FaultKey(bytes):
 class _BoundedRecordBatch(default_records.DefaultRecordBatch):  # type: ignore[misc]
     """The client's record batch, with our own limited decompression."""
 
-    _buffer: bytearray
+    _buffer: bytes | bytearray
     _pos: int  # where the next record begins in the buffer
 
     def __iter__(self) -> Iterator[Any]:
@@ -143,7 +143,7 @@ class _BoundedRecordBatch(default_records.DefaultRecordBatch):  # type: ignore[m
         try:
             if self.compression_type:
                 codec = _CODEC_NAMES.get(self.compression_type, "an unknown codec")
-                self._buffer = bytearray(expand(codec, bytes(whole_batch[self._pos :])))
+                self._buffer = expand(codec, bytes(whole_batch[self._pos :]))
                 self._pos = 0
             self._decompressed = True
             return iter([next(self) for _ in range(self.records_count)])
