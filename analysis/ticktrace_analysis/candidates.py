@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from ticktrace_analysis.causes import Cause
-from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.findings import Identity, Tier
 from ticktrace_analysis.model.episodes import Episode, Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import StepTimes
@@ -54,6 +54,7 @@ class Candidate(ABC):
     process: str = ""  # at fault, if that is no rank: its role and index
     steps: tuple[int, int] | None = None  # the first and the last
     since_ns: int | None = None
+    until_ns: int | None = None  # when its last step ended
     phase: str | None = None
     holds: bool = True  # as of the newest step or heartbeat
     has_ended_job: bool = False  # It is a hang that the job never came out of.
@@ -75,6 +76,11 @@ class Candidate(ABC):
     def evidence(self, job: JobModel) -> dict[str, Any]:
         """The numbers behind the summary, as values that JSON can hold."""
         return {}
+
+    @property
+    def identity(self) -> Identity:
+        """What stays the same while one fault goes on."""
+        return Identity(self.kind, self.phase, tuple(self.ranks), self.process)
 
     @property
     def ranks_waiting_for_data(self) -> list[int]:
@@ -105,6 +111,7 @@ class LostTime(Candidate):
         last = int(self.times.steps[self.episode.steps[-1]])
         self.steps = first, last
         self.since_ns = int(self.times.starts_ns[self.episode.steps[0]])
+        self.until_ns = self.times.end_ns(int(self.episode.steps[-1]))
         self.holds = self.episode.holds
         self.example = self.example or (first, min(first + _EXAMPLE_STEPS - 1, last))
 
@@ -116,8 +123,10 @@ class LostTime(Candidate):
     def when(self) -> str:
         """Its steps as words for a summary, such as "since step 30" or "in steps 30-49"."""
         first, last = self.times.numbers[self.episode.steps[[0, -1]]]
-        if len(self.episode.steps) == 1:
+        if self.onset_number is not None:
+            first = self.onset_number
+        elif len(self.episode.steps) == 1:
             return f"in step {first}"
-        if self.episode.holds and self.episode.pattern != Pattern.SHORT_RUN:
-            return f"since step {first if self.onset_number is None else self.onset_number}"
+        if self.holds and self.episode.pattern != Pattern.SHORT_RUN:
+            return f"since step {first}"
         return f"in steps {first}-{last}"

@@ -26,7 +26,7 @@ def diagnose(job: JobModel) -> list[RenderedFinding]:
         with errors.guard_pass("explain"):
             add_cause(job, candidate)
         with errors.guard_pass("cost"):
-            add_cost(candidate)
+            add_cost(job, candidate)
         with errors.guard_rule(candidate.rule):
             findings.append(render(job, candidate))
     return sorted(findings, key=lambda finding: finding.sort_key)

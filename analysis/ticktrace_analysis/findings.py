@@ -4,9 +4,16 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-SEVERITIES = ("critical", "warning")
+from ticktrace_schemas.incident import SEVERITIES
 
-Identity = tuple[str, str | None, tuple[int, ...], str]  # a kind, a phase, ranks and a process
+
+class Identity(NamedTuple):
+    """What stays the same while one fault goes on."""
+
+    kind: str
+    phase: str | None
+    ranks: tuple[int, ...]
+    process: str
 
 
 class Tier(IntEnum):
@@ -18,12 +25,17 @@ class Tier(IntEnum):
     CONTEXT = 3
 
 
-class Onset(NamedTuple):
-    """When a fault began."""
+class Course(NamedTuple):
+    """A fault so far. A later look, whose steps no longer reach its beginning, goes on from it."""
 
-    step: int
+    identity: Identity
+    places: tuple[int, int]  # of its first and last step
+    first_number: int
     since_ns: int
     pass_ordinal: int
+    share: float  # of the time of its steps, that it costs
+    lost_ns: float
+    steps_affected: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class RenderedFinding:
     process: str = ""  # at fault, if that is no rank: its role and index
     steps: tuple[int, int] | None = None  # the first and the last
     since_ns: int | None = None
+    until_ns: int | None = None  # when its last step ended
     phase: str | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     holds: bool = True  # as of the newest step or heartbeat
@@ -51,6 +64,7 @@ class RenderedFinding:
     share: float = 0.0  # of the time of its steps, that it costs
     pass_ordinal: int | None = None  # of its first step, where numbers begin again and it is known
     has_ended_job: bool = False  # It is a hang that the job never came out of.
+    course: Course | None = None  # if it costs time over some steps
 
     # The part of the trace that shows it.
     witnesses: list[int] = field(default_factory=list)  # ranks to look at beside its own
@@ -62,18 +76,6 @@ class RenderedFinding:
     def sort_key(self) -> tuple[int, int, float]:
         """Puts the worst first: by severity, then by tier, then by cost."""
         return SEVERITIES.index(self.severity), self.tier, -self.share
-
-    @property
-    def identity(self) -> Identity:
-        """What stays the same while one fault goes on."""
-        return self.kind, self.phase, tuple(self.ranks), self.process
-
-    @property
-    def onset(self) -> Onset | None:
-        """When it began, if that was in a step."""
-        if not self.steps:
-            return None
-        return Onset(self.steps[0], self.since_ns or 0, self.pass_ordinal or 1)
 
 
 @dataclass(frozen=True)

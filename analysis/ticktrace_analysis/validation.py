@@ -6,8 +6,9 @@ import msgspec
 
 from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.causes import Cause
-from ticktrace_analysis.findings import SEVERITIES, Tier
+from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.arrays import INT64_MAX
+from ticktrace_schemas.incident import SEVERITIES
 
 _UnixNs = Annotated[int, msgspec.Meta(le=INT64_MAX)]
 

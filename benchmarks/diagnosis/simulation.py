@@ -10,10 +10,16 @@ import numpy as np
 
 from benchmarks.diagnosis.durations import draw_durations
 from benchmarks.diagnosis.plans import HOST_RANKS
-from benchmarks.diagnosis.table import Arguments, EventGroup, host_name, stream_id, to_table
+from benchmarks.diagnosis.table import (
+    Arguments,
+    EventGroup,
+    history_of,
+    host_name,
+    stream_id,
+    to_table,
+)
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import EventFlag
 from ticktrace_schemas.status import OpenSpan, StreamStatus
@@ -72,9 +78,7 @@ class Simulation:
     def findings(self):
         """Diagnoses the job, and returns each finding as a dictionary."""
         streams = self.streams()
-        history = History(self._plan.steps)
-        history.add(self.rows, {stream.stream for stream in streams})
-        history.settle(float("inf"))
+        history = history_of([self.rows], streams)
         lost_events = {stream.stream: (stream.dropped, 0) for stream in streams}
         job = JobModel(Attempt("1", streams), history, {}, lost_events)
         return [vars(finding) for finding in diagnose(job)]

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.diagnosis.plans import HOST_RANKS
+from ticktrace_analysis.model.history import History
+from ticktrace_analysis.summaries.rebuilding import Rebuilder
 
 
 class Arguments(NamedTuple):
@@ -34,7 +36,7 @@ def host_name(rank):
 
 
 def to_table(groups, rank_count):
-    """Returns a table with a row for each event of these groups, in their order."""
+    """Returns a table with a row for each event of these groups, by rank and then in their order."""
     columns = {
         name: np.concatenate([group.numbers[name] for group in groups])
         for name in groups[0].numbers
@@ -53,14 +55,32 @@ def to_table(groups, rank_count):
     columns["host"] = _dictionary_column([host_name(rank) for rank in range(rank_count)], ranks)
     columns["step"] = pa.array(columns["step"], mask=columns["step"] < 0)
 
-    # The indexes only tell each stream's first event from the others.
-    _, first_row_of_rank = np.unique(ranks, return_index=True)
-    columns["index"] = np.ones(len(ranks), int)
-    columns["index"][first_row_of_rank] = 0
+    columns["attempt"] = _dictionary_column(["1"], np.zeros_like(ranks))
+
+    by_rank = np.argsort(ranks, kind="stable")
+    columns["index"] = np.empty(len(ranks), int)
+    columns["index"][by_rank] = np.arange(len(ranks)) - np.searchsorted(
+        ranks[by_rank], ranks[by_rank]
+    )
     columns["pid"] = np.ones_like(ranks)
     columns["tid"] = np.ones_like(ranks)
-    return pa.table(columns)
+    return pa.table(columns).take(by_rank)
 
 
 def _dictionary_column(values, positions):
     return pa.array(values).dictionary_encode().take(positions)
+
+
+def history_of(tables, streams):
+    """Sums up these tables of events as a report does. Each has all events of its streams."""
+    history = History()
+    rebuilder = Rebuilder(streams)
+    trainers = {stream.stream for stream in streams if stream.role == "trainer"}
+    for rows in filter(len, tables):
+        closed, is_passed_on, _ = rebuilder.take(rows, {stream.stream for stream in streams})
+        history.add_steps(closed.steps)
+        history.add_evidence(rows.filter(is_passed_on), trainers)
+        history.add_last_spans(rows, trainers)
+    history.catch_up(stream for stream in streams if stream.stream in trainers)
+    history.settle(float("inf"))
+    return history

@@ -1,1 +1,1 @@
-"""Internal. The stages between `raw` and `timeline`. They keep no state outside the log."""
+"""Internal. The stages between `raw` and the sinks. They keep no state outside the log."""

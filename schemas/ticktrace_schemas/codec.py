@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import fastavro
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
-from ticktrace_schemas import collectives, columns, rows
+from ticktrace_schemas import collectives, columns, rows, summary_packing
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.messages import (
     Barrier,
     CaptureRequest,
@@ -24,6 +25,7 @@ from ticktrace_schemas.messages import (
     Tick,
 )
 from ticktrace_schemas.packing import MAX_NAME_CHARACTERS, PackedBatch, pack, unpack
+from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic
 
 MAX_BATCH_BYTES = 900_000  # leaves room for framing under a broker's default limit of 1 MiB
@@ -38,6 +40,7 @@ SCHEMA_FILES: dict[Topic, dict[type, str]] = {
     Topic.RAW: {PackedBatch: "raw.v2", Flush: "flush.v1", Sweep: "sweep.v1"},
     Topic.HALVES: {PackedBatch: "events.v2", Flush: "flush.v1", Sweep: "sweep.v1", Tick: "tick.v1"},
     Topic.TIMELINE: {PackedBatch: "events.v2", Flush: "flush.v1"},
+    Topic.STEPS: {Summary: "summary.v1", Incident: "incident.v1"},
     Topic.CONTROL: {Flushed: "flushed.v1", CaptureRequest: "capture.v1"},
     Topic.DEAD_LETTERS: {DeadLetter: "dead-letter.v1"},
 }
@@ -69,6 +72,8 @@ def encode(topic: Topic, message: Message) -> list[bytes]:
             fitting = part if len(part.events) > 1 else part.shortened(MAX_BATCH_BYTES)
             values.append(_write(topic, pack(fitting)))
         return values
+    if isinstance(message, Summary):
+        return [_write(topic, part) for part in message.split(MAX_BATCH_BYTES)]
     if isinstance(message, DeadLetter):
         message = _truncate(message, MAX_RECORD_BYTES)
     return [_write(topic, message)]
@@ -87,6 +92,8 @@ def split(topic: Topic, value: bytes, max_bytes: int) -> list[bytes]:
         message = unpack([message], rows.RAW_EVENT)
     if isinstance(message, Batch):
         return [_write(topic, pack(part)) for part in message.split(max_bytes)]
+    if isinstance(message, Summary):
+        return [_write(topic, part) for part in message.split(max_bytes)]
     if isinstance(message, DeadLetter):
         return [_write(topic, _truncate(message, max_bytes))]
     return [value]
@@ -121,7 +128,12 @@ def _truncate(letter: DeadLetter, max_bytes: int) -> DeadLetter:
 
 def _write(topic: Topic, message: Any) -> bytes:
     header, parsed = schema(SCHEMA_FILES[topic][type(message)])
-    fields = message._asdict() if isinstance(message, PackedBatch) else dataclasses.asdict(message)
+    if isinstance(message, PackedBatch):
+        fields = message._asdict()
+    elif isinstance(message, Summary):
+        fields = summary_packing.to_fields(message)
+    else:
+        fields = dataclasses.asdict(message)
     buffer = io.BytesIO()
     buffer.write(header)
     fastavro.schemaless_writer(buffer, parsed, fields)
@@ -150,6 +162,8 @@ def _read(topic: Topic, value: bytes) -> Message:
         raise BadRecord(f"{len(value) - buffer.tell()} bytes follow the end of the record")
 
     extensions = fields.pop("extensions")
+    if message_class is Summary:
+        return summary_packing.from_fields(fields)
     if message_class is PackedBatch and "hints" not in fields:
         fields |= _upgraded_fields(topic, fields["events"], extensions)
     message: Message = message_class(**fields)

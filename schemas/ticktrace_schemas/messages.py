@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.packing import PackedBatch
+from ticktrace_schemas.summary import Summary
 
 EVERY_JOB = ""  # as the job of a flush
 
@@ -21,7 +23,7 @@ class Flush:
 
 @dataclass(frozen=True, slots=True)
 class Flushed:
-    """The trace sink's answer to a flush: one partition's share of the job is in the store."""
+    """A sink's answer to a flush: one partition's share of the job is in the store."""
 
     id: str
     job: str
@@ -76,7 +78,17 @@ class DeadLetter:
 
 # A barrier vouches for all that came before it, so a stage passes it on behind its data.
 Barrier: TypeAlias = Flush | Sweep
-Message: TypeAlias = Batch | PackedBatch | Barrier | Flushed | CaptureRequest | Tick | DeadLetter
+Message: TypeAlias = (
+    Batch
+    | PackedBatch
+    | Summary
+    | Incident
+    | Barrier
+    | Flushed
+    | CaptureRequest
+    | Tick
+    | DeadLetter
+)
 
 
 class BarrierTracker:

@@ -128,7 +128,8 @@ class SeenEvents:
 
     def skip(self, stream: str, events: int) -> None:
         """Marks the first `events` events of a stream as seen."""
-        self._add(stream, 0, events)
+        if events:
+            self._add(stream, 0, events)
 
     def keep_only(self, streams: Container[str]) -> None:
         """Forgets all streams but these."""

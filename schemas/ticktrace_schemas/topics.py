@@ -9,7 +9,8 @@ class Topic(StrEnum):
 
     RAW = "raw"  # events in counter ticks, from shippers and importers
     HALVES = "halves"  # the starts and ends of flows, on their way to `pair`
-    TIMELINE = "timeline"  # events and flows in Unix nanoseconds, for the sinks
+    TIMELINE = "timeline"  # events and flows in Unix nanoseconds
+    STEPS = "steps"  # summaries of `timeline`, and the incidents of running jobs
     CONTROL = "control"  # capture requests, and the answers to flushes
     DEAD_LETTERS = "dead-letters"  # records that a stage could not handle
 

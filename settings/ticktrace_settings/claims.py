@@ -63,12 +63,14 @@ class Claim:
         return any(map(_is_locked, self._paths))
 
     def has_events(self) -> bool:
-        """Whether the log has events that are in no store yet."""
+        """Whether the log has events, or summaries of them, that are in no store yet."""
         with closing(self.settings.open_log()) as log:
             return (
                 tail.has_unhandled_events(log, "convert", Topic.RAW)
                 or tail.has_unhandled_events(log, "pair", Topic.HALVES)
                 or any(tail.uncommitted_batches(log, "traces"))
+                or tail.has_unhandled_events(log, "summarize", Topic.TIMELINE)
+                or tail.has_uncommitted(log, "steps", Topic.STEPS)
             )
 
     def take(self, has_jobs: bool) -> ExitStack:

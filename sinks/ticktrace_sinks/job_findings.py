@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.findings import RenderedFinding
+from ticktrace_analysis.live.live_incidents import LiveIncidents
 from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_analysis.live.recent import RecentSteps
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas import metrics
-from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import Array
+from ticktrace_schemas.summary import Summary
 from ticktrace_store.table import to_table
 
 MAX_LABEL_CHARACTERS = 200
@@ -19,52 +20,53 @@ _MAX_RANKS_NAMED = 64
 
 
 class JobFindings:
-    """Diagnoses one job. An exception costs one batch or one look, and never the job's history."""
+    """Diagnoses one job. An exception costs one summary or one look, and never the job's history."""
 
     def __init__(self, job: str) -> None:
-        self.samples: list[Sample] = []
+        self.live = LiveJob(to_table)
+        self.incidents = LiveIncidents()
+        self.verdicts: list[Sample] = []  # its findings, and whatever keeps it from having any
+        self.measures: list[Sample] = []  # its newest steps in a few numbers
+        self.lateness: dict[int, float] = {}  # by rank
         self.reviewed_at = 0.0
         self._job = job
-        self._live = LiveJob(to_table)
         self._errors = ErrorLog()  # for what lies outside the rules and the sources of evidence
         self._error_counts = Counter[str]()
 
-    def take(self, batch: Batch, new: Array, now: float) -> None:
-        """Takes a batch, with the positions of its events that have not come before."""
+    def take(self, summary: Summary, now: float) -> None:
+        """Takes a summary without its repeats."""
         with self._errors.guard_source("reading"):
-            self._live.take(batch, new, now)
+            self.live.take(summary, now)
 
-    @property
-    def unwatched(self) -> int:
-        """How many running attempts were past the cap at the last review."""
-        return self._live.unwatched
-
-    def review(self, now: float) -> None:
-        """Runs the rules, and makes `samples` anew."""
+    def review(self, now: float) -> list[Incident]:
+        """Runs the rules, and makes the samples anew. Returns the news of the job's incidents."""
         self.reviewed_at = now
         findings: set[tuple[str, ...]] = set()
-        recent: list[Sample] = []
+        measures: list[Sample] = []
+        lateness = {}
+        news = []
         with self._errors.guard_rule("review"):
-            newest_running = None
-            for job, of_job in self._live.diagnose(now):
+            diagnoses = list(self.live.diagnose(now))
+            for job, of_job, _ in diagnoses:
                 findings.update(labels for each in of_job for labels in _labels(job, each))
-                if job.attempt.state == "running":
-                    newest_running = job
-            if newest_running and len(newest_running.times):
-                recent = list(self._recent_samples(RecentSteps.of_last_scrape(newest_running)))
-        self._error_counts += self._live.take_error_counts() + self._errors.take_counts()
+            news = self.incidents.news(diagnoses, round(now * 1e9))
+            running = [job for job, *_ in diagnoses if job.attempt.state == "running"]
+            if running and len(running[-1].times):
+                recent = RecentSteps.of_last_scrape(running[-1])
+                lateness = recent.lateness()
+                measures = list(self._measures(recent))
+        self._error_counts += self.live.take_error_counts() + self._errors.take_counts()
 
         job_name = self._job
-        samples = [Sample(metrics.FINDING, (job_name, *labels), 1) for labels in sorted(findings)]
-        samples += recent
-        samples.append(Sample(metrics.UNWATCHED, (job_name,), self.unwatched))
+        verdicts = [Sample(metrics.FINDING, (job_name, *labels), 1) for labels in sorted(findings)]
         for rule, count in self._error_counts.items():
-            samples.append(Sample(metrics.DIAGNOSIS_ERRORS, (job_name, rule), count))
-        self.samples = samples
+            verdicts.append(Sample(metrics.DIAGNOSIS_ERRORS, (job_name, rule), count))
+        self.verdicts = verdicts
+        self.measures = [*measures, Sample(metrics.UNWATCHED, (job_name,), self.live.unwatched)]
+        self.lateness = lateness
+        return news
 
-    def _recent_samples(self, recent: RecentSteps) -> Iterator[Sample]:
-        for rank, share in recent.lateness().items():
-            yield Sample(metrics.RANK_LATENESS, (self._job, str(rank)), share)
+    def _measures(self, recent: RecentSteps) -> Iterator[Sample]:
         for part, ns in recent.parts_ns().items():
             yield Sample(metrics.STEP_PART, (self._job, part), ns / 1e9)
         yield Sample(metrics.STEP_OVERLAPPED, (self._job,), recent.overlapped_ns() / 1e9)

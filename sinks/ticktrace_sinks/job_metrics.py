@@ -1,66 +1,52 @@
 """One job's series. Their number follows its ranks and names, never its events."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ticktrace_analysis.model.cells import LastStep
-from ticktrace_analysis.model.parts import ASYNC_ARGUMENT, PHASES
+from ticktrace_analysis.model.arrays import distinct
+from ticktrace_analysis.model.parts import PHASES
+from ticktrace_analysis.summaries.tally import bucket_of
 from ticktrace_schemas import metrics, rows
-from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.metrics import Metric, Sample
-from ticktrace_schemas.rows import Array, EventFlag, EventKind, StreamRole
-from ticktrace_sinks.job_findings import MAX_LABEL_CHARACTERS, JobFindings
-from ticktrace_sinks.totals import Totals
+from ticktrace_schemas.rows import Array
+from ticktrace_schemas.seen import SeenEvents
+from ticktrace_schemas.sparse import SparseTable
+from ticktrace_schemas.summary import TIMED_PHASES, Summary, Tally
+from ticktrace_sinks.job_findings import MAX_LABEL_CHARACTERS
+from ticktrace_sinks.totals import RankTotals, Totals
 
 MAX_NAMES = 100
 MAX_RANKS_WITH_PHASES = 256
 MAX_HISTOGRAMS = 4000  # of names, in all jobs together
 OTHER_NAME = "(other)"
-_BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.BUCKETS_SECONDS])
+_BUCKET_COUNT = len(metrics.BUCKETS_SECONDS) + 1
 
 
 @dataclass
 class _Histogram:
-    buckets: Array = field(default_factory=lambda: np.zeros(len(_BOUNDS_NS) + 1, np.int64))
+    buckets: Array = field(default_factory=lambda: np.zeros(_BUCKET_COUNT, np.int64))
     seconds: float = 0.0
 
-    def observe(self, durations_ns: Array) -> None:
-        bucket_indexes = np.searchsorted(_BOUNDS_NS, durations_ns)
-        self.buckets += np.bincount(bucket_indexes, minlength=len(self.buckets))
-        self.seconds += float(durations_ns.sum(dtype=np.float64)) / 1e9
-
-
-def _blocking_communication(spans: Columns, strings: Sequence[str]) -> Array:
-    """The positions of the synchronous collectives, and of the waits for the others."""
-    is_blocking = np.zeros(len(spans), bool)
-    for code, of_category in rows.positions_by_key(spans["category"]).items():
-        if strings[code] not in ("collective", "wait"):
-            continue
-        args_codes, indexes = np.unique(spans["args"][of_category], return_inverse=True)
-        args = [strings[args_code] for args_code in args_codes.tolist()]
-        if strings[code] == "wait":
-            blocks = ['"group"' in text for text in args]
-        else:
-            blocks = [not re.search(ASYNC_ARGUMENT, text) for text in args]
-        is_blocking[of_category] = np.array(blocks)[indexes]
-    return np.flatnonzero(is_blocking)
+    def add(self, buckets: Array, counts: Array | None, seconds: float) -> None:
+        self.buckets += np.bincount(buckets, counts, _BUCKET_COUNT).astype(np.int64)
+        self.seconds += seconds
 
 
 class JobMetrics:
-    """All series of one job: its histograms and times, beside its totals and its findings."""
+    """One job's histograms and times, beside its totals."""
 
     def __init__(
-        self, job: str, overflow: Counter[str], count_all_histograms: Callable[[], int]
+        self,
+        job: str,
+        seen: SeenEvents,
+        overflow: Counter[str],
+        count_all_histograms: Callable[[], int],
     ) -> None:
         """`overflow` and the histograms that are counted are those of all the sink's jobs."""
-        self.totals = Totals(job, overflow)
-        self.findings = JobFindings(job)
-        self.heard_at = 0.0
+        self.totals = Totals(job, seen, overflow)
         self._job = job
         self._overflow = overflow
         self._count_all_histograms = count_all_histograms
@@ -76,74 +62,56 @@ class JobMetrics:
         """How many names of spans and flows have a histogram."""
         return sum(map(len, self._named.values()))
 
-    def observe(self, batch: Batch, new: Array) -> None:
-        """Counts the events at these positions of a batch."""
-        # A capture's operators would use up the room for names.
-        new = new[batch.per_event(batch.streams["role"] != StreamRole.CAPTURE)[new]]
-        events = batch.events.take(new)
-        ranks = batch.per_event(batch.streams["rank"])[new]
-        is_span = (events["kind"] == EventKind.SPAN) & (events["flags"] & EventFlag.UNFINISHED == 0)
-        is_flow = events["kind"] == EventKind.FLOW
-        self._observe_flows(events.take(np.flatnonzero(is_flow)), batch.strings)
-        self._observe_spans(events.take(np.flatnonzero(is_span)), ranks[is_span], batch.strings)
+    def observe(self, summary: Summary) -> None:
+        """Counts a summary without its repeats."""
+        if len(summary.steps):
+            self._observe_steps(summary.steps.rows)
+        self._observe_buckets(summary.tally)
+        if self._has_phases:
+            runs = summary.tally.runs
+            for phase in (name for name in TIMED_PHASES if f"{name}_ns" in runs.arrays):
+                timed = runs.where(runs[f"{phase}_ns"] > 0)
+                for totals, _, seconds in self._by_rank(timed["rank"], timed[f"{phase}_ns"]):
+                    totals.phase_seconds[phase] = totals.phase_seconds.get(phase, 0.0) + seconds
 
-    def samples(self) -> Iterator[Sample]:
-        """The current value of each series."""
+    def samples(self, lateness: dict[int, float]) -> Iterator[Sample]:
+        """The current value of each series. `lateness` is by rank."""
         job = self._job
-        yield Sample(
-            metrics.STEP_DURATION, (job,), self._steps.seconds, self._steps.buckets.tolist()
-        )
+        steps = self._steps
+        yield Sample(metrics.STEP_DURATION, (job,), steps.seconds, steps.buckets.tolist())
         yield Sample(metrics.FLOWS_SKEWED, (job,), self._skewed_flows)
         for metric, histograms in self._named.items():
             for name, histogram in histograms.items():
                 yield Sample(metric, (job, name), histogram.seconds, histogram.buckets.tolist())
         yield from self.totals.samples()
-        yield from self.findings.samples
         has_phases = self._has_phases
         for rank, totals in self.totals.ranks.items():
             labels = job, str(rank)
             yield Sample(metrics.RANK_STEPS, labels, totals.steps)
-            yield Sample(metrics.RANK_STEP_SECONDS, labels, totals.seconds.get("step", 0.0))
+            yield Sample(metrics.RANK_STEP_SECONDS, labels, totals.step_seconds)
+            if rank in lateness:
+                yield Sample(metrics.RANK_LATENESS, labels, lateness[rank])
             if has_phases:
-                for phase, seconds in totals.seconds.items():
-                    if phase != "step":
-                        yield Sample(metrics.RANK_PHASE_SECONDS, (*labels, phase), seconds)
+                for phase, seconds in totals.phase_seconds.items():
+                    yield Sample(metrics.RANK_PHASE_SECONDS, (*labels, phase), seconds)
 
-    def _observe_flows(self, flows: Columns, strings: Sequence[str]) -> None:
-        self._skewed_flows += int((flows["duration_ns"] < 0).sum())
-        for code, named in rows.positions_by_key(flows["name"]).items():
-            histogram = self._histogram(metrics.FLOW_LATENCY, strings[code], len(named))
-            histogram.observe(np.maximum(flows["duration_ns"][named], 0))
+    def _observe_steps(self, steps: SparseTable) -> None:
+        wall_ns = steps["duration_ns"]
+        self._steps.add(bucket_of(wall_ns), None, float(wall_ns.sum(dtype=np.float64)) / 1e9)
+        for totals, count, seconds in self._by_rank(steps["rank"], wall_ns):
+            totals.steps += count
+            totals.step_seconds += seconds
 
-    def _observe_spans(self, spans: Columns, ranks: Array, strings: Sequence[str]) -> None:
-        durations_ns = spans["duration_ns"]
-        for code, named in rows.positions_by_key(spans["name"]).items():
-            name = strings[code]
-            self._histogram(metrics.SPAN_DURATION, name, len(named)).observe(durations_ns[named])
-            if name == "step":
-                steps = named[spans["step"][named] >= 0]
-                wall_ns = self._wall_times_ns(spans.take(steps), ranks[steps])
-                self._steps.observe(wall_ns)
-                self._add_time(name, ranks[steps], wall_ns)
-            elif name in PHASES and self._has_phases:
-                self._add_time(name, ranks[named], durations_ns[named])
-        if self._has_phases:
-            blocking = _blocking_communication(spans, strings)
-            self._add_time("collective", ranks[blocking], durations_ns[blocking])
-
-    def _wall_times_ns(self, steps: Columns, ranks: Array) -> Array:
-        """Each step's time from the end of the one before it, if that is its rank's last."""
-        wall_ns = steps["duration_ns"].copy()
-        ends_ns = steps["start_ns"] + wall_ns
-        by_step = zip(ranks.tolist(), steps["step"].tolist(), ends_ns.tolist(), strict=True)
-        for position, (rank, step, end_ns) in enumerate(by_step):
-            totals = self.totals.ranks.get(rank)
-            if totals:
-                last = totals.last_step
-                if last.step == step - 1 and end_ns - last.end_ns > wall_ns[position]:
-                    wall_ns[position] = end_ns - last.end_ns
-                totals.last_step = LastStep(step, end_ns)
-        return wall_ns
+    def _observe_buckets(self, tally: Tally) -> None:
+        buckets = tally.buckets
+        self._skewed_flows += int(buckets["skewed"][buckets["is_flow"] > 0].sum())
+        keys = buckets["name"].astype(np.int64) * 2 + buckets["is_flow"]
+        for key, own in rows.positions_by_key(keys).items():
+            name, is_flow = divmod(key, 2)
+            counts = buckets["count"][own]
+            metric = metrics.FLOW_LATENCY if is_flow else metrics.SPAN_DURATION
+            histogram = self._histogram(metric, tally.names[name], int(counts.sum()))
+            histogram.add(buckets["bucket"][own], counts, float(buckets["seconds"][own].sum()))
 
     @property
     def _has_phases(self) -> bool:
@@ -161,13 +129,14 @@ class JobMetrics:
     def _has_room(self, names: int) -> bool:
         return names < MAX_NAMES and self._count_all_histograms() < MAX_HISTOGRAMS
 
-    def _add_time(self, name: str, ranks: Array, durations_ns: Array) -> None:
-        distinct, indexes, counts = np.unique(ranks, return_inverse=True, return_counts=True)
-        sums = np.bincount(indexes, durations_ns, len(distinct)) / 1e9
-        by_rank = zip(distinct.tolist(), counts.tolist(), sums.tolist(), strict=True)
-        for rank, count, seconds in by_rank:
-            totals = self.totals.ranks.get(rank)
+    def _by_rank(
+        self, ranks: Array, durations_ns: Array
+    ) -> Iterator[tuple[RankTotals, int, float]]:
+        """Each rank's totals, with how many of these durations it has, and their sum in seconds."""
+        distinct_ranks, index = distinct(ranks.astype(np.int64))
+        counts = np.bincount(index).tolist()
+        seconds = (np.bincount(index, durations_ns) / 1e9).tolist()
+        for rank, count, of_rank in zip(distinct_ranks.tolist(), counts, seconds, strict=True):
+            totals = self.totals.rank(rank)
             if totals:
-                totals.seconds[name] = totals.seconds.get(name, 0.0) + seconds
-                if name == "step":
-                    totals.steps += count
+                yield totals, count, of_rank

@@ -1,36 +1,56 @@
-"""The Prometheus sink: reads all of `timeline`, and keeps the series of the jobs in its shard."""
+"""The Prometheus sink: reads all of `steps`, and diagnoses and measures the jobs in its shard.
+
+Its caps limit the series that Prometheus gets. Every job and rank is diagnosed all the same.
+"""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+from ticktrace_analysis.live.repeats import Repeats
 from ticktrace_schemas import metrics
-from ticktrace_schemas.batch import Batch, concat
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.stage import Delivery, Output, Stage
+from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic, partition_of
+from ticktrace_sinks.job_findings import JobFindings
 from ticktrace_sinks.job_metrics import JobMetrics
 
 EXPIRY_SECONDS = 600
 MAX_JOBS = 200
 MAX_RANKS = 50_000
 _LIMITS = ("jobs", "attempts", "ranks", "streams", "names")
-_SWEEP_SECONDS = 5
-_REVIEW_SECONDS = 1
+_SWEEP_SECONDS = 30
 _MAX_REVIEW_TURN_SECONDS = 0.2
-_MAX_REVIEW_CPU_SHARE = 0.2
-_TOGETHER_MS = 1000
+_REVIEW_CPU_SHARE = 0.06
+_URGENT_REVIEW_CPU_SHARE = 0.5
+
+
+@dataclass
+class _Job:
+    findings: JobFindings
+    partition: int  # of `steps`
+    repeats: Repeats = field(default_factory=Repeats)
+    series: JobMetrics | None = None  # None while it is past the cap
+    heard_at: float = 0.0
 
 
 class PrometheusSink(Stage):
-    """Keeps metrics and live findings. Of the sinks with the same shard, one is active."""
+    """Keeps metrics and live findings. Of the sinks with the same shard, one is active.
+
+    That one also appends the incidents that it finds to `steps`, from where they are stored.
+    """
 
     name = "prometheus"
-    topic = Topic.TIMELINE
-    # The recent past gives a new sink its totals, and tells it which events are repeats. It stays
+    topic = Topic.STEPS
+    # The recent past gives a new sink its totals, and tells it which summaries are repeats. It stays
     # out of histograms, where Prometheus would take it for a burst of new events.
-    lookback_records = 600
+    lookback_records = 1000
+    review_seconds = 1.0  # between two looks at a job, at the least
+    has_series = True
 
     def __init__(
         self, shard: int = 0, shards: int = 1, clock: Callable[[], float] | None = None
@@ -42,33 +62,30 @@ class PrometheusSink(Stage):
         # Two sinks that served the same series would double every sum.
         self.lease_name = f"prometheus-{shard}-of-{shards}"
         self.is_active = False
-        self._jobs: dict[str, JobMetrics] = {}
+        self._jobs: dict[str, _Job] = {}
         self._overflow: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._sweep_at = 0.0
-        self._review_at = 0.0
+        self._turn_at = 0.0
+        self._turn_cpu_seconds = 0.0
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
-        """Takes a job's new batches of one second together, at much the same cost as one."""
         now = self._clock()
-        gathered: dict[str, list[tuple[Batch, int]]] = {}  # by job; each with its Unix ms
-        with self._lock:
-            for delivery in deliveries:
-                batch = delivery.message
-                if not isinstance(batch, Batch) or not self._is_in_shard(batch.job):
-                    continue
-                if delivery.is_repeat:
-                    heard_at = min(delivery.time_ms / 1000, now)
-                    if now - heard_at < EXPIRY_SECONDS:
-                        self._take(batch, delivery.time_ms, heard_at, is_repeat=True)
-                    continue
-                of_job = gathered.setdefault(batch.job, [])
-                if of_job and abs(delivery.time_ms - of_job[0][1]) > _TOGETHER_MS:
-                    self._take_together(of_job, now)
-                    of_job.clear()
-                of_job.append((batch, delivery.time_ms))
-            for of_job in gathered.values():
-                self._take_together(of_job, now)
+        for delivery in deliveries:
+            message = delivery.message
+            if not isinstance(message, Summary | Incident) or not self._is_in_shard(message.job):
+                continue
+            heard_at = min(delivery.time_ms / 1000, now) if delivery.is_repeat else now
+            if now - heard_at >= EXPIRY_SECONDS:
+                continue
+            with self._lock:
+                if message.job not in self._jobs:
+                    self._jobs[message.job] = _Job(JobFindings(message.job), delivery.partition)
+                job = self._jobs[message.job]
+                if isinstance(message, Incident):
+                    job.findings.incidents.note(message)
+                else:
+                    self._take(job, message, delivery, heard_at)
         return []
 
     def poll(self) -> list[Output]:
@@ -76,32 +93,68 @@ class PrometheusSink(Stage):
         now = self._clock()
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
-            before = now - EXPIRY_SECONDS
             with self._lock:
-                self._jobs = {
-                    name: job for name, job in self._jobs.items() if job.heard_at >= before
-                }
-                for job in self._jobs.values():
-                    job.totals.forget(before)
-        if now >= self._review_at:
-            self._review(now)
-        return []
+                self._forget(now - EXPIRY_SECONDS)
+        return self._review(now)
 
-    def _review(self, now: float) -> None:
+    def _take(self, job: _Job, summary: Summary, delivery: Delivery, heard_at: float) -> None:
+        job.heard_at = max(heard_at, job.heard_at)
+        summary = job.repeats.without(summary)
+        job.findings.take(summary, heard_at)
+        if not self.has_series:
+            return
+        if not job.series:
+            if sum(1 for _ in self._series()) >= MAX_JOBS:
+                self._overflow["jobs"] += 1
+                return
+            seen = job.repeats.events
+            job.series = JobMetrics(summary.job, seen, self._overflow, self._count_histograms)
+        totals = job.series.totals
+        room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._series())
+        totals.max_ranks = len(totals.ranks) + room
+        totals.now = job.heard_at
+        if summary.heartbeats:
+            totals.take(summary.heartbeats, delivery.time_ms)
+        if not delivery.is_repeat:
+            job.series.observe(summary)
+
+    def _forget(self, before: float) -> None:
+        self._jobs = {name: job for name, job in self._jobs.items() if job.heard_at >= before}
+        for job in self._jobs.values():
+            streams = set(job.findings.live.stream_ids())
+            if job.series:
+                job.series.totals.forget(before)
+                streams |= job.series.totals.stream_ids()
+            job.repeats.keep_only(streams)
+
+    def _review(self, now: float) -> list[Output]:
         """Runs the rules on the jobs that are due, first on those that have waited longest.
 
         A turn is short, and the next comes late enough to leave most of the CPU to reading.
         """
+        rest_seconds = now - self._turn_at
+        if rest_seconds < self._turn_cpu_seconds / _URGENT_REVIEW_CPU_SHARE:
+            return []
+        due = [
+            job
+            for job in self._jobs.values()
+            if now - job.findings.reviewed_at >= self.review_seconds
+        ]
+        if rest_seconds < self._turn_cpu_seconds / _REVIEW_CPU_SHARE:
+            due = [job for job in due if job.findings.live.is_near_hang(now)]
+        if not due:
+            return []
+        outputs = []
         began = time.thread_time()
-        cpu_seconds = 0.0
-        jobs = sorted((job.findings for job in self._jobs.values()), key=lambda f: f.reviewed_at)
-        for findings in jobs:
-            is_due = now - findings.reviewed_at >= _REVIEW_SECONDS
-            if is_due and cpu_seconds < _MAX_REVIEW_TURN_SECONDS:
-                findings.review(now)
-                self._overflow["attempts"] += findings.unwatched
-                cpu_seconds = time.thread_time() - began
-        self._review_at = now + cpu_seconds / _MAX_REVIEW_CPU_SHARE
+        for job in sorted(due, key=lambda job: job.findings.reviewed_at):
+            news = job.findings.review(now)
+            outputs += [Output(Topic.STEPS, job.partition, incident) for incident in news]
+            self._overflow["attempts"] += job.findings.live.unwatched
+            if time.thread_time() - began >= _MAX_REVIEW_TURN_SECONDS:
+                break
+        self._turn_at = now
+        self._turn_cpu_seconds = time.thread_time() - began
+        return outputs if self.is_active else []
 
     def samples(self) -> list[Sample]:
         """The jobs' series, if this sink is the active one, and its own."""
@@ -110,30 +163,37 @@ class PrometheusSink(Stage):
         if not is_active:
             return of_sink
         with self._lock:
-            samples = [sample for job in self._jobs.values() for sample in job.samples()]
+            samples = [sample for job in self._jobs.values() for sample in _samples_of(job)]
         samples += (Sample(metrics.OVERFLOW, (limit,), self._overflow[limit]) for limit in _LIMITS)
         return samples + of_sink
 
     def _is_in_shard(self, job: str) -> bool:
         return partition_of(job, self._shards) == self._shard
 
+    def _series(self) -> Iterator[JobMetrics]:
+        return (job.series for job in self._jobs.values() if job.series)
+
     def _count_histograms(self) -> int:
-        return sum(job.histogram_count for job in self._jobs.values())
+        return sum(series.histogram_count for series in self._series())
 
-    def _take_together(self, timed: list[tuple[Batch, int]], now: float) -> None:
-        batches, times_ms = zip(*timed, strict=True)
-        self._take(concat(batches).with_distinct_strings(), max(times_ms), now, is_repeat=False)
 
-    def _take(self, batch: Batch, time_ms: int, heard_at: float, is_repeat: bool) -> None:
-        if batch.job not in self._jobs:
-            if len(self._jobs) >= MAX_JOBS:
-                self._overflow["jobs"] += 1
-                return
-            self._jobs[batch.job] = JobMetrics(batch.job, self._overflow, self._count_histograms)
-        job = self._jobs[batch.job]
-        room = MAX_RANKS - sum(len(other.totals.ranks) for other in self._jobs.values())
-        job.heard_at = max(heard_at, job.heard_at)
-        new = job.totals.admit(batch, time_ms, job.heard_at, room)
-        job.findings.take(batch, new, heard_at)
-        if not is_repeat:
-            job.observe(batch, new)
+def _samples_of(job: _Job) -> Iterator[Sample]:
+    """A job that is past the cap has its findings alone."""
+    yield from job.findings.verdicts
+    if job.series:
+        yield from job.findings.measures
+        yield from job.series.samples(job.findings.lateness)
+
+
+class IncidentWatch(PrometheusSink):
+    """Finds incidents beside a job that no Prometheus watches. It has no series, and is thrifty."""
+
+    name = "incidents"
+    lookback_records = 0
+    review_seconds = 5.0
+    has_series = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lease_name = None
+        self.is_active = True

@@ -4,18 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
-from ticktrace_analysis.model.cells import NO_LAST_STEP, LastStep
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import Array, EventKind, StreamState
+from ticktrace_schemas.rows import StreamState
 from ticktrace_schemas.seen import SeenEvents
 
 MAX_STREAMS = 100_000
-_HEARTBEAT_COLUMNS = ["id", "rank", "events", "dropped", "state", "seen_ns"]
+_HEARTBEAT_COLUMNS = ["id", "rank", "events", "dropped", "state"]
 
 
 @dataclass(slots=True)
@@ -25,7 +21,6 @@ class _StreamTotals:
     dropped: int = 0
     state: int = StreamState.RUNNING
     heard_at: float = 0.0
-    flows_from_ns: int = INT64_MIN  # Those that ended earlier were an earlier sink's to count.
 
 
 @dataclass(slots=True)
@@ -40,57 +35,68 @@ class RankTotals:
     seen_ms: int = 0
     heard_at: float = 0.0
     steps: int = 0
-    last_step: LastStep = NO_LAST_STEP
-    seconds: dict[str, float] = field(default_factory=dict)  # "step", and each phase
+    step_seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
 
 
 class Totals:
-    """Counts a job's events by rank, and tells new events from repeats."""
+    """Counts a job's events by rank."""
 
-    def __init__(self, job: str, overflow: Counter[str]) -> None:
+    def __init__(self, job: str, seen: SeenEvents, overflow: Counter[str]) -> None:
+        """`seen` has the events that have been summarized."""
         self.ranks: dict[int, RankTotals] = {}
+        self.max_ranks = 0
+        self.now = 0.0
         self._job = job
         self._overflow = overflow
-        self._seen = SeenEvents()
+        self._seen = seen
         self._streams: dict[int, _StreamTotals] = {}
         self._ended: dict[int, None] = {}  # forgotten but for their ids, oldest first
         self._silent_before = 0.0
 
-    def admit(self, batch: Batch, time_ms: int, now: float, room_for_ranks: int) -> Array:
-        """Takes the batch's heartbeats, and returns the positions of its events that are new."""
-        new = self._seen.admit(batch)
-        max_ranks = len(self.ranks) + room_for_ranks
-        past_cap = set[int]()
-        heartbeats = batch.streams[_HEARTBEAT_COLUMNS].tolist()
-        for stream_id, rank_number, events, dropped, state, seen_ns in heartbeats:
-            if state == StreamState.UNREPORTED or stream_id in self._ended:
-                continue
-            rank = self.ranks.get(rank_number)
-            stream = self._streams.get(stream_id)
-            has_too_many_ranks = not rank and len(self.ranks) >= max_ranks
-            if has_too_many_ranks or (not stream and len(self._streams) >= MAX_STREAMS):
-                self._overflow["ranks" if has_too_many_ranks else "streams"] += 1
-                past_cap.add(stream_id)
-                continue
-            if not rank:
-                rank = RankTotals(since_ms=round(now * 1000))
-                self.ranks[rank_number] = rank
-            if not stream:
-                stream = _StreamTotals(rank_number)
-                self._streams[stream_id] = stream
-                if self._skip_past(stream_id, events):
-                    stream.flows_from_ns = seen_ns
-                    rank.since_ms = max(round(now * 1000), rank.since_ms + 1)
+    def rank(self, number: int) -> RankTotals | None:
+        """A rank's totals. A new rank gets some, unless there are `max_ranks` already."""
+        totals = self.ranks.get(number)
+        if not totals and len(self.ranks) < self.max_ranks:
+            totals = RankTotals(since_ms=round(self.now * 1000), heard_at=self.now)
+            self.ranks[number] = totals
+        return totals
 
-            rank.events += max(events - stream.events, 0)
-            rank.dropped += max(dropped - stream.dropped, 0)
+    def take(self, heartbeats: Batch, time_ms: int) -> None:
+        """Takes the streams' counts, after the tally of the same events."""
+        now = self.now
+        reports = heartbeats.streams[_HEARTBEAT_COLUMNS].tolist()
+        for stream_id, rank_number, events, dropped, state in reports:
+            if state == StreamState.UNREPORTED:
+                continue
+            stream = self._streams.get(stream_id) or self._add_stream(
+                stream_id, rank_number, events
+            )
+            if not stream:
+                continue
+            rank = self.ranks[stream.rank]
             rank.seen_ms = time_ms
-            rank.heard_at = now
-            stream.events = max(events, stream.events)
-            stream.dropped = max(dropped, stream.dropped)
-            stream.state = max(state, stream.state)
-            stream.heard_at = now
-        return new[self._is_ours(batch, past_cap)[new]]
+            rank.heard_at = stream.heard_at = now
+            if events > stream.events:
+                rank.events += events - stream.events
+                stream.events = events
+            if dropped > stream.dropped:
+                rank.dropped += dropped - stream.dropped
+                stream.dropped = dropped
+            if state > stream.state:
+                stream.state = state
+
+    def _add_stream(self, stream_id: int, rank_number: int, events: int) -> _StreamTotals | None:
+        if stream_id in self._ended:
+            return None
+        rank = self.rank(rank_number)
+        if not rank or len(self._streams) >= MAX_STREAMS:
+            self._overflow["streams" if rank else "ranks"] += 1
+            return None
+        if self._skip_past(stream_id, events):
+            rank.since_ms = max(round(self.now * 1000), rank.since_ms + 1)
+        stream = self._streams[stream_id] = _StreamTotals(rank_number)
+        return stream
 
     def forget(self, before: float) -> None:
         """Lets go of the ranks and the ended streams that have been silent since then.
@@ -107,7 +113,10 @@ class Totals:
                 self._ended[stream_id] = None
         if len(self._ended) > MAX_STREAMS:
             self._ended = dict.fromkeys(list(self._ended)[-MAX_STREAMS // 2 :])
-        self._seen.keep_only({f"{stream_id:016x}" for stream_id in self._streams})
+
+    def stream_ids(self) -> set[str]:
+        """The streams that it counts."""
+        return {f"{stream_id:016x}" for stream_id in self._streams}
 
     def samples(self) -> Iterator[Sample]:
         """The current value of each series."""
@@ -134,18 +143,6 @@ class Totals:
         has_past = self._seen.count_missing(name, events) > 0
         if has_past:
             self._seen.skip(name, events)
+            flows = f"{name}/flows"  # `pair` sends old ones again.
+            self._seen.skip(flows, self._seen.end_index(flows))
         return has_past
-
-    def _is_ours(self, batch: Batch, past_cap: set[int]) -> Array:
-        """For each event, whether it is this sink's to count. `pair` sends old flows again."""
-        ids = batch.streams["id"].tolist()
-        is_counted = [each not in self._ended and each not in past_cap for each in ids]
-        is_ours = batch.per_event(np.array(is_counted))
-        events = batch.events
-        is_flow = events["kind"] == EventKind.FLOW
-        if is_flow.any():
-            streams = map(self._streams.get, ids)
-            from_ns = [stream.flows_from_ns if stream else INT64_MAX for stream in streams]
-            ends_ns = events["start_ns"] + events["duration_ns"]
-            is_ours &= ~is_flow | (ends_ns >= batch.per_event(np.array(from_ns)))
-        return is_ours

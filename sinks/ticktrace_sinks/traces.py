@@ -1,31 +1,28 @@
 """The trace sink: gathers each job's events, and commits them as one data file."""
 
 import io
-import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
-from ticktrace_schemas.errors import BadInput, RetryLater
+from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import EVERY_JOB, BarrierTracker, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
+from ticktrace_sinks.buffering import Buffer, Committer
 from ticktrace_store import heartbeats, layout
 from ticktrace_store.chain import FileChain
-from ticktrace_store.files import DamagedFile, StoreFiles
+from ticktrace_store.files import StoreFiles
 from ticktrace_store.retention import Retention
 from ticktrace_store.traces import WRITERS
 from ticktrace_store.traces.trace import Trace
-
-_TRIES_BEFORE_STUCK = 3
-_STUCK_RETRY_SECONDS = 30
-_logger = logging.getLogger("ticktrace")
 
 
 @dataclass(frozen=True)
@@ -39,16 +36,10 @@ class Rolling:
 
 
 @dataclass
-class _Buffer:
-    first_offset: int
-    opened_at: float = field(default_factory=time.monotonic)
+class _Buffer(Buffer):
     batches: list[Batch] = field(default_factory=list)
     logged_ns: list[int] = field(default_factory=list)  # of each batch
-    size: int = 0
     stored: int = 0  # rows, also by a commit that failed later on
-    next_offset: int = 0
-    failures: int = 0  # of its commit, while the store took other files
-    retry_at: float = 0.0
 
 
 class TraceSink(Stage):
@@ -67,7 +58,7 @@ class TraceSink(Stage):
         self._flushes: dict[int, BarrierTracker] = defaultdict(BarrierTracker)
         self._to_answer: list[Flushed] = []
         self._counts: Counter[Metric] = Counter()
-        self._damaged: set[str] = set()  # the paths that it has logged
+        self._committer = Committer(self.name, files)
 
     def process(self, deliveries: Sequence[Delivery]) -> list[Output]:
         for delivery in deliveries:
@@ -136,38 +127,27 @@ class TraceSink(Stage):
             yield Sample(metric, (), self._counts[metric])
         stuck = {job for (_, job), buffer in list(self._buffers.items()) if buffer.retry_at}
         yield Sample(metrics.JOBS_STUCK, (), len(stuck))
-        yield Sample(metrics.FILES_DAMAGED, (), len(self._damaged))
+        yield Sample(metrics.FILES_DAMAGED, (), len(self._committer.damaged))
         yield Sample(
             metrics.FILES_EXPIRED, (), self._retention.expired_files if self._retention else 0
         )
 
     def _commit_unless_stuck(self, partition: int, job: str) -> bool:
-        """Returns False for a job that its own files refuse. That waits, with its offset held."""
-        buffer = self._buffers[partition, job]
-        if time.monotonic() < buffer.retry_at:
-            return False
-        try:
-            self._commit(partition, job)
-        except (RetryLater, BadInput) as error:
-            self._files.check()  # It raises if the whole store is away.
-            buffer.failures += 1
-            if buffer.failures < _TRIES_BEFORE_STUCK:
-                raise RetryLater(str(error)) from error
-            _logger.warning("traces: job %r waits in the log, and others go on: %s", job, error)
-            buffer.retry_at = time.monotonic() + _STUCK_RETRY_SECONDS
-            return False
-        return True
+        commit = partial(self._commit, partition, job)
+        return self._committer.commit_unless_stuck(job, self._buffers[partition, job], commit)
 
     def _commit(self, partition: int, job: str) -> None:
         """Stores a buffer. Each part may be repeated: the buffer is held until all are done."""
         buffer = self._buffers[partition, job]
-        chain = FileChain(self._files, job, partition, self._note_damage)
+        chain = FileChain(self._files, job, partition, self._committer.note_damage)
         stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
         reports = list(status.latest_reports(buffer.batches, buffer.logged_ns))
-        streams = heartbeats.update(self._files, job, partition, reports, seen, self._note_damage)
+        streams = heartbeats.update(
+            self._files, job, partition, reports, seen, self._committer.note_damage
+        )
         missing = {report.stream: streams[report.stream].missing for report in reports}
         # The one before too, for a predecessor that died between its data file and its trace file.
         first = max(newest - 1 if stored else newest, 1)
@@ -176,11 +156,6 @@ class TraceSink(Stage):
         rows = sum(int((batch.events["kind"] != EventKind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
-
-    def _note_damage(self, damage: DamagedFile) -> None:
-        if damage.path not in self._damaged:
-            self._damaged.add(damage.path)
-            _logger.warning("traces: %s; going on without it", damage)
 
     def _write_trace(
         self,

@@ -82,6 +82,10 @@ class FileChain:
         """Returns a file's full path or URL, for a message."""
         return self._files.describe(self.path(number))
 
+    def missing(self, number: int) -> DamagedFile:
+        """Returns the error for a file that should be there."""
+        return DamagedFile(self._files, self.path(number), "it is missing")
+
     def open(self, number: int) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
         """Opens a file and parses its footer. Raises DamagedFile, FileGone or RetryLater."""
         return datafile.open_file(self._files, self.path(number))

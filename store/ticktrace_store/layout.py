@@ -90,6 +90,11 @@ def is_trace_file(name: str) -> bool:
     return bool(_TRACE_FILE.fullmatch(name))
 
 
+def incidents_folder(job: str) -> str:
+    """Returns the folder of a job's incidents."""
+    return f"incidents/{job_folder(job)}"
+
+
 def streams_folder(job: str) -> str:
     """Returns the folder of a job's heartbeats."""
     return f"streams/{job_folder(job)}"

@@ -1,9 +1,9 @@
 """Reads a job's events: those in the store, and those in the log's tail that are not stored yet."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,17 +13,19 @@ from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store import scan_order
 from ticktrace_store.extent import Cover, Extent, row_group_extents
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.layout import DataFileId
+from ticktrace_store.summaries import Piece, is_among
 from ticktrace_store.table import SCHEMA, to_table, with_all_columns, with_plain_args
 
 _MIN_INT64 = -(1 << 63)
 _MAX_INT64 = (1 << 63) - 1
 _EMPTY_RANGE = (0, -1)
+_IDENTITY_COLUMNS = ["stream", "index", "kind"]
 
 
 class TooMany(BadInput):
@@ -149,33 +151,85 @@ class JobReader:
                 )
         return pa.concat_tables(tables).unify_dictionaries()
 
-    def scan(
-        self,
-        query: Query,
-        progress: Callable[[int, int], None] = lambda done, total: None,
-        as_recorded: bool = False,
-    ) -> Iterator[tuple[pa.Table, float]]:
-        """Yields the matching rows in pieces, each with a step below which no more will come.
+    def scan(self, query: Query) -> Iterator[pa.Table]:
+        """Yields the matching rows in pieces, in the order of their step numbers.
 
-        The pieces are in the order of their step numbers. With `as_recorded`, each stream's come
-        in the order of writing instead. Open spans are left out.
+        Open spans are left out.
         """
-        row_groups = self._matching_row_groups(query)
-        tail_rows = query.filter(self._tail_rows)
-        tail_min_step = pc.min(self._tail_rows["step"]).as_py() if len(tail_rows) else None
-        if tail_min_step is None:
-            tail_min_step = NO_STEP
-        pieces = scan_order.order_pieces(row_groups, tail_min_step, as_recorded)
-        complete_below = scan_order.min_later_steps(pieces)
-        for index, piece in enumerate(pieces):
-            if piece.file == scan_order.TAIL:
-                rows = tail_rows
-            else:
-                row_group = self._read_row_groups(piece.file, [piece.row_group], query)
-                tables = list(map(query.filter, row_group))  # none if the file is gone or damaged
-                rows = tables[0] if tables else tail_rows.slice(0, 0)
-            yield rows, complete_below[index]
-            progress(index + 1, len(pieces))
+        row_groups = [
+            (extent.bounds.get("step", (NO_STEP, NO_STEP))[0], file, row_group)
+            for file, extents in self._matching_row_groups(query).items()
+            for row_group, extent in extents.items()
+        ]
+        for _, file, row_group in sorted(row_groups):
+            yield from map(query.filter, self._read_row_groups(file, [row_group], query))
+        yield query.filter(self._tail_rows)
+
+    def count_arrived(self, stream: str, ranges: list[tuple[int, int]]) -> int:
+        """Counts the stream's events in these half-open ranges."""
+        return self._seen.count_among(
+            SeenEvents({stream: [bound for each in ranges for bound in each]})
+        )
+
+    def absent_from(self, covered: SeenEvents, stream: str) -> list[tuple[int, int]]:
+        """The ranges of a stream's events that have arrived, and that `covered` lacks."""
+        return [
+            gap
+            for low, high in self._seen.ranges(stream)
+            for gap in covered.absent(stream, low, high)
+        ]
+
+    def pieces_with(self, wanted: SeenEvents, query: Query) -> list[Piece[pa.Table]]:
+        """Finds these events, in the row groups that may match a query. Flows are left out.
+
+        Sorted by their times, the pieces have each stream's events in the order of recording.
+        """
+        pieces: list[Piece[pa.Table]] = []
+        tail_rows = self._tail_rows.filter(_is_among(self._tail_rows, wanted)).select(query.columns)
+        later_ns = pc.min(tail_rows["start_ns"]).as_py() if len(tail_rows) else _MAX_INT64
+        if len(tail_rows):
+            pieces.append(Piece(later_ns, lambda: tail_rows))
+        for partition in self.inventory.chains:
+            from_ns = later_ns
+            for file, extents in self._files_with(wanted, partition):
+                for row_group, extent in reversed(list(enumerate(extents))):
+                    if query.may_match(extent):
+                        from_ns = min(from_ns, extent.bounds["start_ns"][0])
+                        read = partial(self._read_among, file, row_group, wanted, query.columns)
+                        pieces.append(Piece(from_ns, read))
+        return pieces[::-1]
+
+    def _files_with(
+        self, wanted: SeenEvents, partition: int
+    ) -> Iterator[tuple[DataFileId, list[Extent]]]:
+        """Yields the files that have any of these events, newest first, as the footers tell."""
+        chain = self.inventory.chains[partition]
+        later: tuple[DataFileId, list[Extent]] | None = None
+        later_count = 0
+        for number in reversed(self.inventory.file_numbers[partition]):
+            with chain.skip_if_unreadable(), chain.open(number) as (parquet, footer):
+                count = footer.seen.count_among(wanted)
+                if later and count < later_count:
+                    yield later
+                if not count:
+                    return
+                later = DataFileId(partition, number), row_group_extents(parquet)
+                later_count = count
+        if later:
+            yield later
+
+    def _read_among(
+        self, file: DataFileId, row_group: int, wanted: SeenEvents, columns: list[str]
+    ) -> pa.Table | None:
+        chain = self.inventory.chains[file.partition]
+        with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
+            if row_group >= parquet.num_row_groups:  # Expiry has emptied the file.
+                return None
+            is_wanted = _is_among(parquet.read_row_group(row_group, _IDENTITY_COLUMNS), wanted)
+            if is_wanted.any():
+                rows = with_all_columns(parquet.read_row_group(row_group, columns), columns)
+                return rows.select(columns).filter(is_wanted)
+        return None
 
     def latest_ends_ns(self, query: Query, count: int) -> Array:
         """When the `count` matching rows that end last do so, in order. Open spans are left out.
@@ -243,6 +297,10 @@ class JobReader:
             with self.inventory.chains[file.partition].open(file.number) as (parquet, footer):
                 self._extents_cache[file] = footer.cover, row_group_extents(parquet)
         return self._extents_cache[file]
+
+
+def _is_among(rows: pa.Table, wanted: SeenEvents) -> Array:
+    return np.asarray(is_among(rows, wanted) & ~np.asarray(pc.equal(rows["kind"], "flow"), bool))
 
 
 def _ends_ns(rows: pa.Table) -> Array:

@@ -4,11 +4,11 @@ import logging
 import time
 
 from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_store import heartbeats, layout
+from ticktrace_store import heartbeats, incidents, layout
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import FileGone, StoreFiles
 from ticktrace_store.inventory import job_folders
-from ticktrace_store.layout import JobFolder
+from ticktrace_store.layout import JobFolder, Table
 
 _PASSES_PER_RETENTION = 10
 _MIN_PAUSE_SECONDS = 1.0
@@ -55,11 +55,13 @@ class Retention:
         self._pending_jobs = job_folders(self._files)
 
     def _expire_job(self, job: JobFolder) -> None:
-        old_numbers: dict[int, set[int]] = {}  # by partition
-        for file in layout.parse_data_files(self._old_names(layout.data_folder(job))):
-            old_numbers.setdefault(file.partition, set()).add(file.number)
-        for partition, numbers in old_numbers.items():
-            self.expired_files += FileChain(self._files, job, partition).expire(numbers)
+        for table in Table:
+            old_numbers: dict[int, set[int]] = {}  # by partition
+            for file in layout.parse_data_files(self._old_names(layout.data_folder(job, table))):
+                old_numbers.setdefault(file.partition, set()).add(file.number)
+            for partition, numbers in old_numbers.items():
+                expired = FileChain(self._files, job, partition, table=table).expire(numbers)
+                self.expired_files += expired
 
         traces_folder = layout.traces_folder(job)
         for name in self._old_names(traces_folder):
@@ -68,6 +70,9 @@ class Retention:
                 self.expired_files += 1
 
         heartbeats.expire(self._files, job, before_ns=round(self._cutoff_seconds * 1e9))
+        has_heartbeats = bool(self._files.list_names(layout.streams_folder(job)))
+        if not has_heartbeats and self._old_names(layout.incidents_folder(job)):
+            incidents.remove(self._files, job)
 
     def _old_names(self, folder: str) -> list[str]:
         modified_times = self._files.modified_times(folder)

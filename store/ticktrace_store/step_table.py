@@ -105,4 +105,4 @@ def _numbers(column: pa.Array | Array, strings: list[str]) -> Array:
         return np.asarray(column)
     first = len(strings)
     strings += column.dictionary.to_pylist()
-    return np.asarray(column.indices) + first
+    return np.add(column.indices.to_numpy(), first, dtype=np.uint32, casting="unsafe")

@@ -13,6 +13,7 @@ from tests.fuzz.mutations import damage, number, rounds
 from tests.support.batches import event, raw
 from ticktrace_processors.convert import Convert, convert
 from ticktrace_processors.pair import Pair, PairLimits
+from ticktrace_processors.summarize import Summarize
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import concat
 from ticktrace_schemas.errors import BadRecord
@@ -23,6 +24,7 @@ from ticktrace_schemas.stage import Delivery
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
 from ticktrace_sinks.prometheus import PrometheusSink
+from ticktrace_sinks.steps import StepSink
 from ticktrace_sinks.traces import Rolling, TraceSink
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
@@ -63,8 +65,9 @@ def with_odd_values(chance, batch):
 def run_pipeline(topic, value, suffix):
     MemoryFileSystem.store.clear()  # Each listing goes through all of it.
     files = StoreFiles("memory://fuzz")
-    sinks = TraceSink(files, Rolling(suffix, 0)), PrometheusSink()
+    sinks = TraceSink(files, Rolling(suffix, 0)), Summarize(1)
     steps = {Topic.RAW: [Convert(1, 1, 1)], Topic.HALVES: [Pair(1, 1, 1, PairLimits(0, 1, 99))]}
+    steps[Topic.STEPS] = StepSink(files, 0), PrometheusSink()
     steps[Topic.TIMELINE], waiting, jobs = sinks, [(topic, value)], set()
     while waiting:
         topic, value = waiting.pop(0)

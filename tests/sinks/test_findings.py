@@ -4,12 +4,11 @@ from tests.analysis.rules.test_workers import job_with_workers
 from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
 from tests.support.deployment import total
+from tests.support.summaries import SummarizedJob
 from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_analysis.live import live_attempt, live_job
-from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_schemas.rows import StreamState
 from ticktrace_schemas.seen import SeenEvents
-from ticktrace_store.table import to_table
 
 EVENTS = 6  # of a step
 
@@ -60,15 +59,11 @@ def test_a_new_attempt_or_a_restarted_rank_starts_with_a_clean_slate():
 
 def test_the_onset_is_remembered_when_its_steps_are_not(monkeypatch):
     monkeypatch.setattr(live_attempt, "MAX_STEPS", 30)
-    job, seen, timeline = (
-        LiveJob(to_table),
-        SeenEvents(),
-        Timeline().train(120, slow(range(15, 120))),
-    )
+    job, timeline = SummarizedJob(), Timeline().train(120, slow(range(15, 120)))
     for first in range(0, 120, 10):
         for batch in pieces(timeline, first, first + 10):
-            job.take(batch, seen.admit(batch), first)
-        ((diagnosed, found),) = job.diagnose(first)
+            job.take(batch, first)
+        ((diagnosed, found, _),) = job.diagnose(first)
     assert (len(diagnosed.times), found[0].steps) == (30, (15, 119))
     assert "since step 15:" in found[0].summary
 
@@ -148,20 +143,20 @@ def test_running_attempts_past_the_cap_are_counted_and_watched_once_there_is_roo
 
 def test_a_first_look_at_many_steps_finds_the_onset_among_them():
     job, seen, timeline = (
-        LiveJob(to_table),
+        SummarizedJob(),
         SeenEvents(),
         Timeline().train(900, slow(range(100, 900))),
     )
     for batch in pieces(timeline, 0, 900):
-        job.take(batch, seen.admit(batch), 0)
+        job.take(batch, 0)
     ((diagnosed, (finding,)),) = job.diagnose(0)
     assert (finding.steps, diagnosed.view_limits) == ((100, 899), [])
 
 
 def test_a_reader_that_has_missed_the_beginning_says_so():
-    job, seen = LiveJob(to_table), SeenEvents()
+    job, seen = SummarizedJob(), SeenEvents()
     for batch in pieces(Timeline().train(90), 50, 90):
-        job.take(batch, seen.admit(batch), 0)
+        job.take(batch, 0)
     ((diagnosed, _),) = job.diagnose(0)
     assert ["from step 50 on" in spot.summary for spot in diagnosed.view_limits] == [True]
 
@@ -184,9 +179,9 @@ def test_the_recent_steps_are_series_while_the_job_runs():
 
 def read_back(timed):
     """Each batch with the time that it was heard, and no look in between."""
-    job, seen = LiveJob(to_table), SeenEvents()
+    job, seen = SummarizedJob(), SeenEvents()
     for now, batch in timed:
-        job.take(batch, seen.admit(batch), now)
+        job.take(batch, now)
     ((_, found),) = job.diagnose(now)
     return [(finding.kind, finding.ranks) for finding in found]
 

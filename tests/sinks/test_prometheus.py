@@ -3,16 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.batches import converted, delivered, event
+from tests.support.batches import converted, event
 from tests.support.deployment import eventually, scrape, total
+from tests.support.summaries import summaries
 from tests.support.timelines import collective, span, started, wait
 from ticktrace_cli.workers import wiring
 from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_cli.workers.metrics_server import listening
+from ticktrace_processors.summarize import Summarize
 from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.rows import EventFlag, EventKind, StreamState
-from ticktrace_schemas.topics import Topic
+from ticktrace_schemas.stage import Delivery
 from ticktrace_sinks import job_metrics, prometheus, totals
 from ticktrace_sinks.prometheus import EXPIRY_SECONDS, PrometheusSink
 from ticktrace_transport import worker
@@ -26,19 +28,21 @@ class Harness:
         self.now = 1000.0
         self.sink = PrometheusSink(*sharding, clock=lambda: self.now)
         self.sink.is_active = True
+        self.summarize = Summarize(1)
+        self.incidents = []
 
     def feed(self, *batches, is_repeat=False):
         time_ms = int(self.now * 1000)
-        self.sink.process(
-            [delivered(Topic.TIMELINE, b, 0, time_ms, is_repeat=is_repeat) for b in batches]
-        )
-        self.sink.poll()
+        for batch in batches:
+            made = summaries(self.summarize, batch)
+            self.sink.process([Delivery(0, 0, time_ms, each, is_repeat) for each in made])
+        self.incidents += [output.message for output in self.sink.poll()]
         with listening("127.0.0.1", 0, self.sink.samples, {}) as port:
             return scrape(f"http://127.0.0.1:{port}")
 
 
 def steps(first, last, **about):
-    made = (event("step", 0, 20 * MS, step=n) for n in range(first, last))
+    made = (event("step", n * 20 * MS, (n + 1) * 20 * MS, step=n) for n in range(first, last))
     return converted(*made, first=first, **about)
 
 

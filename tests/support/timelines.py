@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.diagnosis.table import history_of
 from tests.support.batches import converted, event
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_schemas.rows import EventFlag, StreamRole, StreamState
 from ticktrace_schemas.status import OpenSpan, reports
@@ -99,22 +99,21 @@ class Timeline:
 
     def job(self, changes=None, silence=None, **about):
         """`changes` has, by rank, fields of its last heartbeat."""
-        history, streams = History(1000), []
+        streams, tables = [], []
         for rank in range(self.ranks):
             batch = self.batch(rank, **about)
             (report,) = reports(batch)
             report = replace(report, **(changes or {}).get(rank, {}))
             spans = [replace(s, tid=s.tid or report.pid) for s in report.open_spans]
             streams.append(replace(report, open_spans=spans))
-            history.add(to_table(batch, np.arange(len(batch.events))), {report.stream})
-        history.catch_up(streams)
+            tables.append(to_table(batch, np.arange(len(batch.events))))
         for index, (_, open_spans) in enumerate(self.workers):
             batch = self.worker_batch(index, **about)
             (report,) = reports(batch)
             like_trainer = {"state": streams[0].state, "seen_ns": streams[0].seen_ns}
             streams.append(replace(report, open_spans=open_spans, **like_trainer))
-            history.add(to_table(batch, np.arange(len(batch.events))), set())
-        history.settle(float("inf"))
+            tables.append(to_table(batch, np.arange(len(batch.events))))
+        history = history_of(tables, streams)
         silence = {streams[rank].stream: seconds for rank, seconds in (silence or {}).items()}
         return JobModel(Attempt("1", streams), history, silence)
 

@@ -21,13 +21,25 @@ def lag_after(log: Log, group: str, topic: Topic, seconds: float) -> int:
     bounds = log.bounds(topic)
     deadline = time.monotonic() + seconds
     while True:
-        lag = 0
-        for bound, checkpoint in zip(bounds, log.checkpoints(group, topic), strict=True):
-            first_unhandled = max(checkpoint.progress, bound.start)
-            lag += max(bound.stop - first_unhandled, 0)
+        lag = lag_within(log, group, topic, bounds)
         if not lag or time.monotonic() >= deadline:
             return lag
         time.sleep(_LAG_CHECK_SECONDS)
+
+
+def lag_within(log: Log, group: str, topic: Topic, bounds: list[range]) -> int:
+    """Returns how many records a group has not handled, of these offsets in each partition."""
+    lag = 0
+    for bound, checkpoint in zip(bounds, log.checkpoints(group, topic), strict=True):
+        first_unhandled = max(checkpoint.progress, bound.start)
+        lag += max(bound.stop - first_unhandled, 0)
+    return lag
+
+
+def has_uncommitted(log: Log, group: str, topic: Topic) -> bool:
+    """Returns whether there are records past the group's commit."""
+    pairs = zip(log.bounds(topic), log.checkpoints(group, topic), strict=True)
+    return any(bound and checkpoint.offset < bound.stop for bound, checkpoint in pairs)
 
 
 def has_unhandled_events(log: Log, group: str, topic: Topic) -> bool:

@@ -200,6 +200,7 @@ class Worker:
             self._active_until = time.monotonic() + _ACTIVE_SECONDS
         else:
             self._active_until = 0.0
+        self._stage.is_active = bool(self._active_until)
 
     def _abandon_consumer(self, error: RetryLater) -> None:
         """Prepares for a new consumer. Raises WorkerStopped if polls have failed for too long."""

@@ -16,7 +16,8 @@ from ticktrace_query._errors import NotFound
 from ticktrace_query._finding import Finding
 from ticktrace_query._job import Job
 from ticktrace_query._job_trace import JobTrace
-from ticktrace_query._report import LatenessMap, Report
+from ticktrace_query._overview import LatenessMap
+from ticktrace_query._report import Report
 from ticktrace_query._tables import warnings_of
 from ticktrace_query._traces import Traces, open
 from ticktrace_schemas.errors import BadInput, RetryLater

@@ -1,5 +1,6 @@
 """Two attempts side by side: their step times by phase, and the first probe that differs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +13,16 @@ from ticktrace_analysis.model.arrays import mean, median
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.evidence import probes
 from ticktrace_analysis.model.evidence.probes import Probe
+from ticktrace_analysis.model.step_times import FIGURES
 from ticktrace_analysis.wording import ms
-from ticktrace_query._reading import read_model
+from ticktrace_query import _reading, _step_window
+from ticktrace_query._overview import new_rows
 from ticktrace_query._stored_job import StoredJob
+from ticktrace_schemas.rows import Array
 from ticktrace_store.reader import Query
 
 Side = tuple[StoredJob, Attempt]
+_PARTS = ("step", *FIGURES)
 
 
 def compare(a: Side, b: Side, steps: Ranges, rtol: float) -> dict[str, Any]:
@@ -25,8 +30,8 @@ def compare(a: Side, b: Side, steps: Ranges, rtol: float) -> dict[str, Any]:
     compared = compare_probes(_probes(*a, steps), _probes(*b, steps), rtol)
     first = _difference(*compared.first) if compared.first else None
     return {
-        "a": _step_times(*a, steps),
-        "b": _step_times(*b, steps),
+        "a": _reading.despite_damage(lambda: _step_times(*a, steps)),
+        "b": _reading.despite_damage(lambda: _step_times(*b, steps)),
         "probes": {"compared": compared.compared, "differing": compared.differing, "first": first},
     }
 
@@ -42,20 +47,29 @@ def _difference(a: Probe, b: Probe) -> dict[str, Any]:
 
 
 def _step_times(stored: StoredJob, attempt: Attempt, steps: Ranges) -> dict[str, Any]:
-    model, _ = read_model(stored, attempt, Query([], steps))
-    every = model.history.times()
-    warm = model.times if len(model.times) else every
-    parts = ("step", *warm.used) if len(warm) else ()
+    window = _step_window.choose(stored, attempt, Query([], steps), last=None)
+    means_ns: dict[str, list[Array]] = defaultdict(list)  # over the ranks, by part and then by step
+    used = set()
+    last_place = -1
+    for model in _reading.stretches_of(stored, attempt, window):
+        times = model.times if len(model.times) else model.all_times
+        times = times.during(new_rows(times, last_place))
+        if len(times):
+            last_place = int(times.steps[-1])
+            used |= {"step", *times.used}
+            for part in _PARTS:
+                means_ns[part].append(mean(times[part]).astype(np.float32))
+    medians_ns = {part: median(np.concatenate(means_ns[part])) for part in _PARTS if part in used}
     return {
         "job": attempt.job,
         "attempt": attempt.name,
         "ranks": attempt.ranks,
-        "steps": len(every),
-        "median_ms": {part: ms(np.nan_to_num(median(mean(warm[part])))) for part in parts},
+        "steps": len(model.history.trend),
+        "median_ms": {part: ms(np.nan_to_num(ns)) for part, ns in medians_ns.items()},
     }
 
 
 def _probes(stored: StoredJob, attempt: Attempt, steps: Ranges) -> Iterator[Probe]:
     query = Query(attempt.streams, steps, columns=["kind", *probes.COLUMNS])
-    for rows, _ in stored.reader.scan(query):
+    for rows in stored.reader.scan(query):
         yield from probes.read(rows.filter(pc.field("kind") == "probe"))

@@ -1,11 +1,11 @@
-"""What a report shows beside its findings: groups, roles, input queues, CPUs and MindData."""
+"""What a report shows beside its findings: groups, roles, CPUs and MindData."""
 
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
 from ticktrace_analysis.model.evidence.host_cpu import HostCpu
-from ticktrace_analysis.model.evidence.input_queues import InputQueues, slowest_stage
+from ticktrace_analysis.model.evidence.input_queues import slowest_stage
 from ticktrace_analysis.model.evidence.minddata import MindData
 from ticktrace_analysis.model.evidence.roles import Roles
 from ticktrace_analysis.model.job import JobModel
@@ -14,13 +14,11 @@ from ticktrace_analysis.wording import ms
 
 def context_of(model: JobModel) -> dict[str, Any]:
     """Those keys of `report --json`. One whose source of evidence raises is left empty."""
-    context: dict[str, Any] = {"queues": {}, "cpu_busy_percent": {}, "input_pipelines": []}
+    context: dict[str, Any] = {"cpu_busy_percent": {}, "input_pipelines": []}
     context |= {"groups": [], "roles": []}
     guard = model.history.errors.guard_source
-    with guard(InputQueues.__name__):
-        context["queues"] = _queues(model)
     with guard(HostCpu.__name__):
-        loads = model.evidence(HostCpu).busy_percent(model.times)
+        loads = model.evidence(HostCpu).busy_percent(model.trend)
         context["cpu_busy_percent"] = {host: round(load) for host, load in loads.items()}
     with guard(MindData.__name__):
         ranks = sorted(model.evidence(MindData).pipelines)
@@ -60,16 +58,9 @@ def _roles(model: JobModel) -> list[dict[str, Any]]:
     ]
 
 
-def _queues(model: JobModel) -> dict[str, Any]:
-    times = model.history.times()
-    queues = model.evidence(InputQueues)
-    by_name = queues.stats(queues.ranks, times.steps if len(times) else None)
-    return {name: asdict(stats) for name, stats in by_name.items()}
-
-
 def _input_pipeline(model: JobModel, rank: int) -> dict[str, Any]:
     pipeline = model.evidence(MindData).pipelines[rank]
-    queues = model.evidence(InputQueues).stats([rank])
+    queues = model.queues.stats([rank])
     return {
         "rank": rank,
         "queues": {name: asdict(stats) for name, stats in queues.items()},

@@ -7,6 +7,7 @@ from typing import Any
 from ticktrace._shared import selectors
 from ticktrace_analysis.findings import RenderedFinding
 from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_schemas.incident import Incident
 from ticktrace_settings.notation import rfc3339
 
 _MAX_RANKS_EXPORTED = 8
@@ -18,6 +19,7 @@ class Finding:
     """One thing that is wrong with a job. It has the fields of `ticktrace report --json`.
 
     Attributes:
+        id: The same for one incident, while its job runs and afterwards.
         kind: Such as "straggler" or "hang".
         cause: Why it arose, such as "exception" or "deadlock"; or "unknown".
         severity: "warning" or "critical".
@@ -30,6 +32,7 @@ class Finding:
         evidence: The numbers behind the summary.
         advice: What to do next.
         since: When it began, in RFC 3339, or None.
+        until: When it ended, or its attempt did; None while it lasts, or if that is not known.
         export: The command that writes the part of the trace that shows it.
 
     Example:
@@ -50,6 +53,8 @@ class Finding:
     since: str | None
     export: str
     cause: str = "unknown"
+    id: str = ""
+    until: str | None = None
 
 
 def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
@@ -66,12 +71,14 @@ def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
     return example
 
 
-def to_public(finding: RenderedFinding, example: dict[str, str], flags: list[str]) -> Finding:
+def to_public(
+    finding: RenderedFinding, incident: Incident, example: dict[str, str], flags: list[str]
+) -> Finding:
     """`flags` are those with which another command finds the same store."""
     selection = [f"--{flag}={value}" for flag, value in example.items()]
     command = ["ticktrace", "export", *flags, *selection, "-o", f"{finding.kind}.pftrace"]
-    since_ns = finding.since_ns or 0
     return Finding(
+        id=incident.id,
         kind=finding.kind,
         cause=finding.cause,
         severity=finding.severity,
@@ -83,6 +90,11 @@ def to_public(finding: RenderedFinding, example: dict[str, str], flags: list[str
         holds=finding.holds,
         evidence=finding.evidence,
         advice=finding.advice,
-        since=rfc3339(since_ns) if since_ns >= _YEAR_2000_NS else None,
+        since=_time_text(finding.since_ns),
+        until=_time_text(incident.end_ns),
         export=shlex.join(command),
     )
+
+
+def _time_text(time_ns: int | None) -> str | None:
+    return rfc3339(time_ns) if time_ns and time_ns >= _YEAR_2000_NS else None

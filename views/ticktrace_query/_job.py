@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from ticktrace_query._arguments import (
     to_query,
     to_ranges,
 )
+from ticktrace_query._diagnosing import diagnose_stored
 from ticktrace_query._errors import NotFound
 from ticktrace_query._finding import Finding
 from ticktrace_query._job_trace import JobTrace
@@ -30,7 +31,7 @@ from ticktrace_query._stored_job import StoredJob
 from ticktrace_query._tables import with_warnings
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store import selection
+from ticktrace_store import incidents, selection
 from ticktrace_store.selection import NamePatterns
 
 
@@ -97,7 +98,8 @@ class Job:
         """
         rank_ranges = to_ranges("ranks", ranks)
         step_ranges = to_ranges("steps", steps)
-        table, warnings = read_steps(self._stored, self._attempt, rank_ranges, step_ranges)
+        read = partial(read_steps, self._stored, self._attempt, rank_ranges, step_ranges)
+        table, warnings = _reading.despite_damage(read)
         return self._with_warnings(table, self._attempt.trainers, warnings)
 
     def events(
@@ -134,6 +136,17 @@ class Job:
         """
         return list(self._whole_report.findings)
 
+    def incidents(self) -> pa.Table:
+        """The findings that are kept, worst first, with the columns of the store's `incidents`.
+
+        It diagnoses nothing. A running job has those that a live sink has found so far.
+
+        Example:
+            >>> job.incidents().select(["id", "kind", "ranks", "start_ns", "end_ns"])
+        """
+        kept = sorted(self._stored.incidents_of(self._attempt), key=lambda each: each.sort_key)
+        return with_warnings(incidents.to_table(kept), self.warnings)
+
     def blind_spots(self) -> list[BlindSpot]:
         """What diagnosis could not see, and what would let it.
 
@@ -161,8 +174,8 @@ class Job:
         if last is not None and last < 1:
             raise BadInput(f"last is {last}, expected a number from 1")
         query = to_query(steps, since, until)
-        model, warnings = _reading.read_model(self._stored, self._attempt, query, last, progress)
-        return Report(model, self._stored.settings.flags(), self.warnings + warnings)
+        diagnosis = diagnose_stored(self._stored, self._attempt, query, last, progress)
+        return Report(diagnosis, self._stored.settings.flags(), self.warnings + diagnosis.warnings)
 
     def previous_attempt(self) -> "Job":
         """The job's attempt that started before this one. Raises `NotFound` if there is none.

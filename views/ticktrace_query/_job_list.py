@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from ticktrace_analysis.incidents import first_stream
 from ticktrace_analysis.model.arrays import INT64_MAX
 from ticktrace_analysis.model.attempts import Attempt, attempts
+from ticktrace_query._concluding import MAX_SILENCE_NS
 from ticktrace_query._stored_job import damage_warnings
 from ticktrace_query._tables import with_warnings
 from ticktrace_query._tail import Tail
@@ -17,16 +19,22 @@ from ticktrace_schemas import status
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
-from ticktrace_store import heartbeats
+from ticktrace_store import heartbeats, incidents
+from ticktrace_store.files import StoreFiles
+from ticktrace_store.incidents import JobIncidents
 from ticktrace_store.inventory import Inventory, job_folders
 
 _COUNTS = ("ranks", "events", "dropped", "missing")
+_WORST = pa.struct(
+    [(name, pa.string()) for name in ("id", "kind", "cause", "severity", "summary")]
+    + [("ranks", pa.list_(pa.int32()))]
+)
 _SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("job", "attempt", "state")]
     + [(name, pa.timestamp("us", "UTC")) for name in ("started", "last_seen")]
     + [(name, pa.int64()) for name in _COUNTS]
+    + [("incidents", pa.int64()), ("worst", _WORST)]
 )
-_MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
 
 
 def list_jobs(settings: Settings, all_attempts: bool) -> pa.Table:
@@ -42,7 +50,10 @@ def list_jobs(settings: Settings, all_attempts: bool) -> pa.Table:
         listed += [attempt for attempt in earlier if all_attempts or _is_running(attempt)]
         listed.append(latest)
     listed.sort(key=lambda attempt: attempt.started_ns)
-    return with_warnings(pa.Table.from_pylist(list(map(_row, listed)), _SCHEMA), warnings)
+    files = settings.open_store()
+    kept = {job: _incidents(files, job, warnings) for job in by_job}
+    rows = [_row(attempt) | _worst(attempt, kept[attempt.job]) for attempt in listed]
+    return with_warnings(pa.Table.from_pylist(rows, _SCHEMA), warnings)
 
 
 def stored_streams(settings: Settings) -> Iterator[StreamStatus]:
@@ -63,8 +74,29 @@ def _row(attempt: Attempt) -> dict[str, object]:
     } | {name: min(getattr(attempt, name), INT64_MAX) for name in _COUNTS}
 
 
+def _incidents(files: StoreFiles, job: str, warnings: list[str]) -> JobIncidents:
+    try:
+        return incidents.load(files, job, lambda damage: warnings.append(f"{damage}; remove it"))
+    except (BadInput, RetryLater) as error:
+        warnings.append(f"a job's incidents are left out: {error}")
+        return JobIncidents()
+
+
+def _worst(attempt: Attempt, kept: JobIncidents) -> dict[str, object]:
+    """Both are null for an attempt that has no incident so far, and is not concluded."""
+    streams = {stream.stream for stream in attempt.streams} if kept.incidents else set()
+    of_attempt = [incident for incident in kept.incidents if incident.stream in streams]
+    if not of_attempt:
+        return {"incidents": 0 if first_stream(attempt) in kept.concluded else None}
+    worst = min(of_attempt, key=lambda incident: incident.sort_key)
+    return {
+        "incidents": len(of_attempt),
+        "worst": {name: getattr(worst, name) for name in _WORST.names},
+    }
+
+
 def _is_running(attempt: Attempt) -> bool:
-    return attempt.state == "running" and time.time_ns() - attempt.received_ns < _MAX_SILENCE_NS
+    return attempt.state == "running" and time.time_ns() - attempt.received_ns < MAX_SILENCE_NS
 
 
 def _all_streams(settings: Settings) -> tuple[list[StreamStatus], list[str]]:

@@ -7,10 +7,11 @@ from contextlib import closing, contextmanager, suppress
 
 from ticktrace_analysis.live.live_attempt import LiveDiagnosis
 from ticktrace_analysis.live.live_job import LiveJob
-from ticktrace_query._tail import Tail
-from ticktrace_schemas.batch import Batch
+from ticktrace_analysis.live.repeats import Repeats
+from ticktrace_processors.summarize import Summarize
+from ticktrace_query._tail import PROCESSORS, Tail
 from ticktrace_schemas.errors import BadRecord, RetryLater
-from ticktrace_schemas.seen import SeenEvents
+from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
@@ -27,16 +28,16 @@ class Monitor:
     def __init__(self, log: Log, only_job: str | None, warnings: list[str]) -> None:
         self.warnings = warnings
         self._only_job = only_job
-        self._seen = SeenEvents()
         self._jobs: dict[str, LiveJob] = defaultdict(lambda: LiveJob(to_table))
+        self._repeats: dict[str, Repeats] = defaultdict(Repeats)
         self._heard_at: dict[str, float] = {}  # by job
-        bounds = log.bounds(Topic.TIMELINE)
+        bounds = log.bounds(Topic.STEPS)
         # By partition, until it has caught up there: the end of what was in the log at the start.
         self._backlog_ends = {index: bound.stop for index, bound in enumerate(bounds) if bound}
         starts = [
             max(bound.start, bound.stop - PrometheusSink.lookback_records) for bound in bounds
         ]
-        self._reader = log.read(Topic.TIMELINE, starts)
+        self._reader = log.read(Topic.STEPS, starts)
 
     def read(self, seconds: float) -> None:
         """Reads the log for this long, and at the start until it has caught up."""
@@ -56,6 +57,7 @@ class Monitor:
             if now - heard_at > EXPIRY_SECONDS:
                 del self._heard_at[name]
                 del self._jobs[name]
+                del self._repeats[name]
         return [each for name in sorted(self._jobs) for each in self._jobs[name].diagnose(now)]
 
     @property
@@ -76,12 +78,13 @@ class Monitor:
         if time.time() - heard_at >= EXPIRY_SECONDS:
             return
         with suppress(BadRecord):
-            batch = record.decode(Topic.TIMELINE)
-            if not isinstance(batch, Batch) or batch.job == DOCTOR_JOB:
+            summary = record.decode(Topic.STEPS)
+            if not isinstance(summary, Summary) or summary.job == DOCTOR_JOB:
                 return
-            if self._only_job in (None, batch.job):
-                self._heard_at[batch.job] = heard_at
-                self._jobs[batch.job].take(batch, self._seen.admit(batch), heard_at)
+            job = summary.job
+            if self._only_job in (None, job):
+                self._heard_at[job] = heard_at
+                self._jobs[job].take(self._repeats[job].without(summary), heard_at)
 
 
 @contextmanager
@@ -91,7 +94,7 @@ def monitoring(settings: Settings, only_job: str | None) -> Iterator[Monitor]:
     settings = log_choice.find(settings)
     with closing(settings.open_log()) as log:
         tail = Tail(settings)
-        tail.check_processors(log)
+        tail.check_processors(log, (*PROCESSORS, Summarize))
         with closing(Monitor(log, only_job, tail.warnings)) as monitor:
             monitor.read(0)
             yield monitor

@@ -2,88 +2,112 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
-from ticktrace_analysis import restarts
+from ticktrace_analysis import restarts, stretches
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import BlindSpot, Failure
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.history import COLUMNS, History
+from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_query import _step_window
+from ticktrace_query import _step_window, _summaries
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.status import StreamStatus
+from ticktrace_store.files import DamagedFile
 from ticktrace_store.reader import Query
 
+_T = TypeVar("_T")
 _STEPS_OF_A_FAILURE = 64  # enough to know its usual step
+_MAX_WAITING_ROWS = 2_000_000
 
 
-def read_model(
-    stored: StoredJob,
-    attempt: Attempt,
-    asked: Query,
-    last: int | None = None,
-    progress: Progress = no_progress,
-) -> tuple[JobModel, list[str]]:
-    """A model of the steps that `asked` selects, or of the `last` of them; and warnings."""
-    window = _step_window.choose(stored.reader, attempt, asked, last)
-    model = _read_window(stored, attempt, window, progress)
+def despite_damage(read: Callable[[], _T]) -> _T:
+    """Calls a function that reads summaries, and again for each table that turns out damaged."""
+    while True:
+        with suppress(DamagedFile):
+            return read()
+
+
+def stretches_of(
+    stored: StoredJob, attempt: Attempt, window: Window, progress: Progress = no_progress
+) -> Iterator[JobModel]:
+    """Yields a model of each earlier stretch of a long window, and then one of its last."""
+    history = History(has_gaps=window.has_gaps)
+    now = time.time()
+    silence_seconds = {stream.stream: now - stream.received_ns / 1e9 for stream in attempt.streams}
+    model = JobModel(
+        attempt,
+        history,
+        silence_seconds if window.reaches_end else None,
+        is_excerpt=bool(window.blind_spots),
+    )
+    for _ in feed(history, stored, attempt, window, with_events=True, progress=progress):
+        yield from stretches.earlier_stretches(model)
+    lost = {
+        each.stream: (each.dropped, stored.reader.count_missing(each)) for each in attempt.streams
+    }
     limits = [*_unread_events(stored, attempt), *window.blind_spots]
-    failures = _earlier_failures(stored, attempt)
-    return replace(model, failures=failures, view_limits=limits), window.warnings
+    yield replace(model, lost_events=lost, view_limits=limits)
 
 
 def feed(
     history: History,
     stored: StoredJob,
     attempt: Attempt,
-    query: Query,
-    reaches_end: bool,
+    window: Window,
+    with_events: bool,
     progress: Progress = no_progress,
-) -> None:
-    """Gives a history the attempt's events that a query selects, and settles all their steps."""
+) -> Iterator[None]:
+    """Gives a history the steps of a window, and yields whenever it has settled some."""
     # A rank may have several imported files, each with steps of its own.
     trainer_ids = {stream.stream for stream in attempt.trainers}
-    trainers = attempt.trainers_by_rank()
     streams = [stream for stream in attempt.streams if stream.role != "capture"]
-    is_traced = not all(stream.imported for stream in streams)
-    query = replace(query, streams=streams, columns=COLUMNS, with_stepless=True)
-    for rows, complete_below in stored.reader.scan(query, progress, as_recorded=is_traced):
-        history.add(rows, trainer_ids)
-        # Where step numbers begin again, those that are yet to come say little.
-        if history.order.begins_again and is_traced and len(history.last_step) == len(trainers):
-            complete_below = max(complete_below, history.finished_below(history.last_step.values()))
-        if complete_below < math.inf:
-            history.settle(complete_below)
-    history.catch_up(trainers.values() if reaches_end else ())
+    query = replace(window.query, streams=streams)
+    parts = _summaries.read(stored, attempt, query, with_events, progress)
+    for part in _read_ahead(parts):
+        history.add_steps(part.steps)
+        for rows in part.evidence:
+            history.add_evidence(rows, trainer_ids)
+        for rows in [*part.evidence, *part.last_spans]:
+            history.add_last_spans(rows, trainer_ids)
+        if len(part.steps) and not attempt.is_imported:
+            history.settle(_complete_below(history, attempt, part.until_ns))
+            yield
+    history.catch_up(attempt.trainers_by_rank().values() if window.reaches_end else ())
     history.settle(math.inf)
+    yield
+
+
+def _read_ahead(items: Iterator[_T]) -> Iterator[_T]:
+    """Makes each item on another thread, while the caller works on the one before it."""
+    with ThreadPoolExecutor(1) as executor:
+        coming = executor.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = executor.submit(next, items, None)
+            yield item
+
+
+def _complete_below(history: History, attempt: Attempt, until_ns: int) -> float:
+    """The place below which no rank has more steps, once all up to this time have been read."""
+    going_on = (stream.rank for stream in attempt.trainers if stream.seen_ns >= until_ns)
+    last_steps = sorted(history.last_step.get(rank, -1) for rank in going_on)
+    if not last_steps:
+        return max(history.last_step.values(), default=-1)
+    # A rank that counts no steps is not waited for to the end.
+    has_waited_long = history.waiting_rows > _MAX_WAITING_ROWS
+    return last_steps[len(last_steps) // 2 if has_waited_long else 0] + 1
 
 
 def expiry_warnings(stored: StoredJob, streams: list[StreamStatus]) -> list[str]:
     """A warning if retention has removed events of these streams."""
     expired = _gone_files(stored, {stream.stream for stream in streams}, is_expired=True)
     return [expired] if expired else []
-
-
-def _read_window(
-    stored: StoredJob, attempt: Attempt, window: Window, progress: Progress = no_progress
-) -> JobModel:
-    history = History(window.max_steps, has_gaps=window.has_gaps)
-    feed(history, stored, attempt, window.query, window.reaches_end, progress)
-    now = time.time()
-    silence_seconds = {stream.stream: now - stream.received_ns / 1e9 for stream in attempt.streams}
-    return JobModel(
-        attempt,
-        history,
-        silence_seconds if window.reaches_end else None,
-        lost_events={
-            s.stream: (s.dropped, stored.reader.count_missing(s)) for s in attempt.streams
-        },
-        is_excerpt=bool(window.blind_spots),
-    )
 
 
 def _unread_events(stored: StoredJob, attempt: Attempt) -> Iterator[BlindSpot]:
@@ -119,7 +143,7 @@ def _gone_files(stored: StoredJob, streams: set[str], is_expired: bool) -> str |
     return f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{others}."
 
 
-def _earlier_failures(stored: StoredJob, attempt: Attempt) -> list[Failure]:
+def earlier_failures(stored: StoredJob, attempt: Attempt) -> list[Failure]:
     """The failures of the attempt's launch, if it is the newest of that."""
     if attempt.is_first:
         return []
@@ -128,8 +152,8 @@ def _earlier_failures(stored: StoredJob, attempt: Attempt) -> list[Failure]:
         return []
     failures = []
     for earlier, has_failed in restarts.suspects(launch, time.time_ns()):
-        window = _step_window.choose(stored.reader, earlier, Query([]), _STEPS_OF_A_FAILURE)
-        model = _read_window(stored, earlier, window)
+        window = _step_window.choose(stored, earlier, Query([]), _STEPS_OF_A_FAILURE)
+        *_, model = stretches_of(stored, earlier, window)
         failure = restarts.failure(model, diagnose(model), has_failed)
         if failure:
             failures.append(failure)

@@ -7,11 +7,13 @@ import pyarrow as pa
 
 from ticktrace._shared.selectors import Ranges
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.cells import Cells
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.step_times import FIGURES
+from ticktrace_analysis.model.waiting_steps import PlacedSteps
 from ticktrace_query._reading import feed
+from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
+from ticktrace_query._summaries import is_within
 from ticktrace_schemas.rows import Array
 from ticktrace_store.reader import Query
 
@@ -28,22 +30,20 @@ def read_steps(
     """The table, and warnings. It reads all ranks: a collective's wait depends on the others."""
     pieces: dict[str, list[Array]] = defaultdict(list)
 
-    def collect(cells: Cells, ns_by_part: dict[str, Array]) -> None:
-        chosen = cells.filled[_is_within(cells.rank_of(cells.filled), ranks)]
-        chosen = chosen[np.argsort(cells.step_of(chosen), kind="stable")]
-        numbers = history.order.numbers(cells.steps)[chosen % len(cells.steps)]
-        is_wanted = _is_within(numbers, steps)
-        chosen = chosen[is_wanted]
-        pieces["rank"].append(cells.rank_of(chosen))
-        pieces["step"].append(numbers[is_wanted])
-        pieces["start_ns"].append(cells.start[chosen])
+    def collect(placed: PlacedSteps, ns_by_part: dict[str, Array]) -> None:
+        rows = placed.rows
+        chosen = np.flatnonzero(is_within(rows["rank"], ranks))
+        chosen = chosen[np.lexsort((rows["rank"][chosen], placed.places[chosen]))]
+        for column in ("rank", "step", "start_ns"):
+            pieces[column].append(rows[column][chosen])
         for column, part in _TIMES.items():
-            pieces[column].append(np.rint(ns_by_part[part][chosen]).astype(np.int64))
+            ns = ns_by_part[part][chosen] if part in ns_by_part else np.zeros(len(chosen), np.int64)
+            pieces[column].append(ns)
 
-    # A step's time begins at the end of the one before it.
-    with_previous = [(max(first - 1, 0), last) for first, last in steps]
-    history = History(max_steps=1, has_gaps=bool(steps), on_steps=collect)
-    feed(history, stored, attempt, Query([], with_previous), reaches_end=not steps)
+    history = History(has_gaps=bool(steps), on_steps=collect)
+    window = Window(Query([], steps), reaches_end=not steps)
+    for _ in feed(history, stored, attempt, window, with_events=False):
+        pass
     failures = history.errors.failed_sources.items()
     warnings = [f"some events could not be read as {name}: {error}" for name, error in failures]
     if not pieces:
@@ -54,10 +54,3 @@ def read_steps(
     distinct_ranks, rank_indexes = np.unique(columns["rank"], return_inverse=True)
     hosts = pa.array([trainers[rank].host for rank in distinct_ranks.tolist()], pa.string())
     return pa.table({"host": hosts.take(rank_indexes), **columns}, schema=_SCHEMA), warnings
-
-
-def _is_within(numbers: Array, ranges: Ranges) -> Array:
-    is_within = np.full(len(numbers), not ranges)
-    for first, last in ranges:
-        is_within |= (numbers >= first) & (numbers <= last)
-    return is_within

@@ -4,27 +4,29 @@ A few ranks' steps stand for the job's, so that no more of the store is read tha
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
-import pyarrow.compute as pc
 
 from ticktrace._shared import selectors
 from ticktrace_analysis.findings import BlindSpot
-from ticktrace_analysis.model import history, spans
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.parts import Part
-from ticktrace_schemas.rows import Array, concat_rows, positions_by_key
+from ticktrace_query import _summaries
+from ticktrace_query._stored_job import StoredJob
+from ticktrace_schemas.rows import Array, concat_rows, layout, positions_by_key
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store.reader import JobReader, Query
+from ticktrace_store.reader import Query
 
-MAX_STEPS = 50_000
+MAX_ROWS = 30_000_000  # that one report reads. The incidents that are kept tell of those before.
+_MIN_STEPS = 64
 _NO_END = 1 << 62
 _SAMPLED_RANKS = 4
 _FIRST_LOOK_BACK_NS = 2 * 10**9
 _NOW_TOLERANCE_NS = 30 * 10**9
-_COLUMNS = [*spans.COLUMNS, "kind", "unfinished"]
+_STEP = layout(i8="rank step start end")
+_ReadSteps = Callable[[Query], Array]
 _EVERYTHING = Query([])
 
 
@@ -33,41 +35,49 @@ class Window:
     """The part of an attempt that is read. It has blind spots unless it is the whole."""
 
     query: Query  # without its streams
-    max_steps: int
     reaches_end: bool = True
     has_gaps: bool = False
+    is_narrowed: bool = False  # The user has chosen its steps.
     blind_spots: list[BlindSpot] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def choose(reader: JobReader, attempt: Attempt, asked: Query, last: int | None) -> Window:
+def choose(stored: StoredJob, attempt: Attempt, asked: Query, last: int | None) -> Window:
     """The window of the steps that `asked` selects: the `last` of them, or as many as fit."""
-    max_steps = history.steps_that_fit(attempt.ranks, min(last or MAX_STEPS, MAX_STEPS))
+    max_steps = min(last or _NO_END, max(MAX_ROWS // attempt.ranks, _MIN_STEPS))
+    read = partial(_steps, stored, attempt)
     sampled = _last_heard(attempt)
     asked = _without_redundant_bounds(asked, attempt)
     if asked == _EVERYTHING:
-        is_short = all(stream.events <= max_steps for stream in sampled) and not last
-        steps = (
-            np.zeros(0, spans.SPAN) if is_short else _newest_steps(reader, sampled, max_steps + 1)
-        )
+        if not last and _fits(stored, attempt):
+            return Window(asked)
+        steps = _newest_steps(read, sampled, max_steps + 1)
         if len(steps) <= max_steps:
-            return Window(asked, max_steps)
+            return Window(asked)
     else:
-        steps = _steps(reader, replace(asked, streams=sampled))
+        steps = read(replace(asked, streams=sampled))
         if not len(steps) and not asked.steps:
             warning = "no step has finished in this time, so this is the whole attempt"
-            return replace(choose(reader, attempt, _EVERYTHING, last), warnings=[warning])
+            return replace(choose(stored, attempt, _EVERYTHING, last), warnings=[warning])
 
     is_cut = len(steps) > max_steps
     steps = steps[-max_steps:]
-    reaches_end = _reaches_end(reader, sampled, asked)
+    reaches_end = _reaches_end(read, sampled, asked)
     query = Query([], asked.steps)
     if len(steps) and (is_cut or asked != query):
-        query = _query_for(reader, sampled, asked, steps, reaches_end)
+        query = _query_for(read, sampled, asked, steps, reaches_end)
     spots = [] if asked == _EVERYTHING else [_narrowed(asked, steps)]
     if is_cut:
         spots.append(_cut(steps, by_user=max_steps == last))
-    return Window(query, max_steps, reaches_end, has_gaps=bool(asked.steps), blind_spots=spots)
+    is_narrowed = any(spot.kind == "narrowed" for spot in spots)
+    return Window(query, reaches_end, bool(asked.steps), is_narrowed, spots)
+
+
+def _fits(stored: StoredJob, attempt: Attempt) -> bool:
+    """A quick test, by the job's stored rows and by the events that may be steps without a row."""
+    covered = stored.steps.covered
+    unsummed = sum(max(each.events - covered.count(each.stream), 0) for each in attempt.trainers)
+    return min(attempt.events, stored.steps.row_count + unsummed) <= MAX_ROWS
 
 
 def _without_redundant_bounds(asked: Query, attempt: Attempt) -> Query:
@@ -83,11 +93,11 @@ def _without_redundant_bounds(asked: Query, attempt: Attempt) -> Query:
     return asked
 
 
-def _reaches_end(reader: JobReader, sampled: list[StreamStatus], asked: Query) -> bool:
+def _reaches_end(read: _ReadSteps, sampled: list[StreamStatus], asked: Query) -> bool:
     """Whether `asked` has the step after the newest finished one, where a job hangs or dies."""
     if not asked.steps and asked.until_ns == _EVERYTHING.until_ns:
         return True
-    newest = _newest_steps(reader, sampled, 1)
+    newest = _newest_steps(read, sampled, 1)
     if not len(newest):
         return True
     has_next = selectors.selects(asked.steps, int(newest["step"][-1]) + 1)
@@ -95,14 +105,14 @@ def _reaches_end(reader: JobReader, sampled: list[StreamStatus], asked: Query) -
 
 
 def _query_for(
-    reader: JobReader, sampled: list[StreamStatus], asked: Query, steps: Array, reaches_end: bool
+    read: _ReadSteps, sampled: list[StreamStatus], asked: Query, steps: Array, reaches_end: bool
 ) -> Query:
     """Selects these steps by number, which needs no clock; and by time, if numbers repeat."""
     low = int(steps["step"].min())
     high = _NO_END if reaches_end else int(steps["step"].max())
     ranges = [(max(first, low), min(last, high)) for first, last in asked.steps or [(low, high)]]
     query = Query([], [(first, last) for first, last in ranges if first <= last])
-    same_numbers = _steps(reader, replace(query, streams=sampled))
+    same_numbers = read(replace(query, streams=sampled))
     is_before = same_numbers["end"] < steps["start"][0]
     is_after = same_numbers["start"] > steps["end"][-1]
     if is_before.any():
@@ -129,7 +139,11 @@ def _cut(steps: Array, by_user: bool) -> BlindSpot:
     )
     if by_user:
         return BlindSpot("narrowed", summary)
-    return BlindSpot("truncated", f"{summary} No more fit; choose earlier ones with `--steps`.")
+    return BlindSpot(
+        "truncated",
+        f"{summary} No more fit, so the findings of earlier steps are the incidents that were kept"
+        " while the job ran. Choose those steps with `--steps`.",
+    )
 
 
 def _last_heard(attempt: Attempt) -> list[StreamStatus]:
@@ -139,30 +153,32 @@ def _last_heard(attempt: Attempt) -> list[StreamStatus]:
     return [stream for stream in attempt.trainers if stream.rank in ranks]
 
 
-def _newest_steps(reader: JobReader, streams: list[StreamStatus], count: int) -> Array:
+def _newest_steps(read: _ReadSteps, streams: list[StreamStatus], count: int) -> Array:
     """At least the newest so many steps, or all. It reads ever further back until it has them."""
     received_ns = min((stream.seen_ns for stream in streams), default=0)
     started_ns = min((stream.started_ns for stream in streams), default=0)
     look_back_ns = _FIRST_LOOK_BACK_NS
     while received_ns - look_back_ns > started_ns:
-        steps = _steps(reader, Query(streams, since_ns=received_ns - look_back_ns))
+        steps = read(Query(streams, since_ns=received_ns - look_back_ns))
         if len(steps) >= count:
             return steps
         # Far enough at the pace so far, with some to spare.
         growth = max(1.25 * count / len(steps), 2) if len(steps) else 30
         look_back_ns = int(look_back_ns * growth)
-    return _steps(reader, Query(streams))
+    return read(Query(streams))
 
 
-def _steps(reader: JobReader, query: Query) -> Array:
-    """The finished step spans, in order, of the rank that has the most in this selection."""
-    pieces = [np.zeros(0, spans.SPAN)]
-    is_finished = (pc.field("kind") == "span") & ~pc.field("unfinished")
-    for rows, _ in reader.scan(replace(query, columns=_COLUMNS)):
-        finished = rows.filter(is_finished)
-        if len(finished):
-            every = spans.read(finished, CommunicationGroups())
-            pieces.append(every.compress((every["part"] == Part.STEP) & (every["step"] >= 0)))
+def _steps(stored: StoredJob, attempt: Attempt, query: Query) -> Array:
+    """The finished steps, in order, of the rank that has the most in this selection."""
+    pieces = [np.zeros(0, _STEP)]
+    for part in _summaries.read(stored, attempt, query):
+        rows = part.steps.rows
+        piece = np.zeros(len(rows), _STEP)
+        piece["rank"] = rows["rank"]
+        piece["step"] = rows["step"]
+        piece["start"] = rows["start_ns"]
+        piece["end"] = rows["start_ns"] + rows["span_ns"]
+        pieces.append(piece)
     steps = concat_rows(pieces)
     by_rank = positions_by_key(steps["rank"]).values()
     of_one_rank = steps.take(max(by_rank, key=len, default=np.zeros(0, int)))

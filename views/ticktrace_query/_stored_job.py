@@ -1,12 +1,19 @@
 """A job name as the store and the log's tail had it at one moment."""
 
-from ticktrace_analysis.model.attempts import attempts
+from functools import cached_property
+
+from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_query._errors import NotFound
 from ticktrace_query._tail import Tail
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import Settings
+from ticktrace_store import incidents, summaries
+from ticktrace_store.files import DamagedFile
+from ticktrace_store.incidents import JobIncidents
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.reader import JobReader
+from ticktrace_store.summaries import StoredTable
 
 _MAX_DAMAGED_NAMED = 5
 
@@ -14,23 +21,51 @@ _MAX_DAMAGED_NAMED = 5
 class StoredJob:
     """The reader of a job's events, and its attempts, of which there is at least one."""
 
-    def __init__(self, settings: Settings, name: str) -> None:
+    def __init__(self, settings: Settings, name: str, with_tail: bool = True) -> None:
         self.settings = settings
+        self.name = name
         self.tail = Tail(settings)
-        self.reader = JobReader(settings.open_store(), name, self.tail.batches())
+        self.files = settings.open_store()
+        self._damaged: dict[str, DamagedFile] = {}  # the files of summaries and incidents
+        self.list_summaries()  # first, so that they have no step that the heartbeats are too old for
+        self.reader = JobReader(self.files, name, self.tail.batches() if with_tail else ())
         self.attempts = attempts(self.reader.streams.values())
         if not self.attempts:
             message = f"there is no job {name!r} in {settings.store}; `ticktrace jobs` lists them"
             raise NotFound(message, self.warnings)
 
+    def list_summaries(self) -> None:
+        """Takes the files of its summaries as they are now."""
+        self.steps, self.evidence = (
+            StoredTable(chain, self._note_damage)
+            for chain in summaries.chains(self.files, self.name, self._note_damage)
+        )
+
     @property
     def warnings(self) -> list[str]:
         """What keeps events from the tail, and the files that have been found damaged so far."""
-        return self.tail.warnings + damage_warnings(self.reader.inventory)
+        derived = [
+            f"{damage}; the events are read instead. Remove its folder, and a trace sink writes it anew"
+            for damage in self._damaged.values()
+        ]
+        return self.tail.warnings + damage_warnings(self.reader.inventory) + derived
+
+    @cached_property
+    def incidents(self) -> JobIncidents:
+        """What is kept of its findings."""
+        return incidents.load(self.files, self.name, self._note_damage)
+
+    def incidents_of(self, attempt: Attempt) -> list[Incident]:
+        """Those of one attempt."""
+        streams = {stream.stream for stream in attempt.streams}
+        return [incident for incident in self.incidents.incidents if incident.stream in streams]
 
     def lost_events(self, streams: list[StreamStatus]) -> int:
         """How many events of these streams were dropped, or are missing."""
         return sum(stream.dropped + self.reader.count_missing(stream) for stream in streams)
+
+    def _note_damage(self, damage: DamagedFile) -> None:
+        self._damaged.setdefault(damage.path, damage)
 
 
 def damage_warnings(inventory: Inventory) -> list[str]:

@@ -1,12 +1,13 @@
 """The part of the log that is not in the store yet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from ticktrace_processors.convert import Convert
 from ticktrace_processors.pair import Pair
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import RetryLater
+from ticktrace_schemas.stage import Stage
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
 from ticktrace_settings.settings import Settings
@@ -14,6 +15,7 @@ from ticktrace_sinks.traces import TraceSink
 from ticktrace_transport import tail
 from ticktrace_transport.log import Log
 
+PROCESSORS = (Convert, Pair)  # before `timeline`
 _CATCH_UP_SECONDS = 2.0
 
 
@@ -38,11 +40,11 @@ class Tail:
         except RetryLater as error:
             self._note("showing the store alone, which may be minutes behind", str(error))
 
-    def check_processors(self, log: Log) -> None:
+    def check_processors(self, log: Log, processors: Iterable[type[Stage]] = PROCESSORS) -> None:
         """Notes the first processor that does not catch up within a moment."""
         is_embedded = not self._settings.brokers
         fix = "run `ticktrace serve --drain`" if is_embedded else "is it running?"
-        for processor in (Convert, Pair):
+        for processor in processors:
             # Workers on the embedded log come and go, and may leave a tick or a sweep behind.
             if is_embedded and not tail.has_unhandled_events(log, processor.name, processor.topic):
                 continue

@@ -40,7 +40,9 @@ class Traces:
         """A row for each job's latest attempt and for those that run, or for all; oldest first.
 
         The columns are `job`, `attempt`, `state`, `started`, `last_seen`, and the counts `ranks`,
-        `events`, `dropped` and `missing`.
+        `events`, `dropped`, `missing` and `incidents`. `worst` has the `id`, `kind`, `cause`,
+        `severity`, `summary` and `ranks` of the worst incident. Both are null until one is found,
+        or until the attempt is over and has been diagnosed.
 
         Example:
             >>> traces.jobs(all_attempts=True).select(["job", "attempt", "state"])

@@ -15,7 +15,7 @@ def show(compared: dict[str, Any], file: TextIO) -> None:
     rows = list(_time_rows(compared["a"]["median_ms"], compared["b"]["median_ms"]))
     if rows:
         print("\nMedian time in a step:", file=file)
-        print_table(["", "A ms", "B ms", "change ms", ""], rows, 1, file)
+        print_table(["", "A ms", "B ms", "change ms", ""], rows, range(1, 5), file)
     print(file=file)
     for line in _probe_lines(compared["probes"]):
         print(printable(line), file=file)

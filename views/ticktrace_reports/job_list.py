@@ -4,6 +4,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from ticktrace_analysis.wording import name_ranks
 from ticktrace_reports.text import print_table
 from ticktrace_settings.notation import rfc3339
 
@@ -22,6 +23,17 @@ def to_rows(jobs: pa.Table) -> list[dict[str, Any]]:
 def show(rows: list[dict[str, Any]], file: TextIO) -> None:
     """Prints the rows as a table."""
     columns = TEXT_COLUMNS + NUMBER_COLUMNS
-    header = [column.upper().replace("_", " ") for column in columns]
-    cells = [[str(row[column]) for column in columns] for row in rows]
-    print_table(header, cells, len(TEXT_COLUMNS), file)
+    header = [*(column.upper().replace("_", " ") for column in columns), "WORST"]
+    cells = [[*(str(row[column]) for column in columns), worst_in_short(row)] for row in rows]
+    print_table(header, cells, range(len(TEXT_COLUMNS), len(columns)), file)
+
+
+def worst_in_short(row: dict[str, Any]) -> str:
+    """Such as "critical hang, rank 3 (+1)"; "none"; or nothing, while none has been found."""
+    worst = row["worst"]
+    if not worst:
+        return "" if row["incidents"] is None else "none"
+    text = f"{worst['severity']} {worst['kind']}"
+    if worst["ranks"]:
+        text += f", {name_ranks(worst['ranks'])}"
+    return f"{text} (+{row['incidents'] - 1})" if row["incidents"] > 1 else text

@@ -41,7 +41,7 @@ def _show_ranks(content: dict[str, Any], file: TextIO) -> None:
     for row in rows:
         times = [f"{ms:.1f}" for ms in row["mean_ms"].values()]
         cells.append([f"rank {row['rank']}", str(row["steps"]), *times])
-    print_table(header, cells, 1, file)
+    print_table(header, cells, range(1, len(header)), file)
     hidden = len(content["by_rank"]) - len(rows)
     if hidden:
         print(f"and {hidden:,} more ranks", file=file)
@@ -50,7 +50,7 @@ def _show_ranks(content: dict[str, Any], file: TextIO) -> None:
 def _show_roles(content: dict[str, Any], file: TextIO) -> None:
     rows = report_lines.role_rows(content, _MAX_RANKS)
     print("\nProcesses that do not train:", file=file)
-    print_table(report_lines.ROLE_COLUMNS, rows, 2, file)
+    print_table(report_lines.ROLE_COLUMNS, rows, range(2, len(report_lines.ROLE_COLUMNS)), file)
     hidden = len(content["roles"]) - len(rows)
     if hidden:
         print(f"and {hidden:,} more processes", file=file)

@@ -9,8 +9,8 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def print_table(header: list[str], rows: list[list[str]], text_columns: int, file: TextIO) -> None:
-    """The first `text_columns` are aligned left, and the rest right. Lines are never wrapped."""
+def print_table(header: list[str], rows: list[list[str]], numbers: range, file: TextIO) -> None:
+    """The columns of `numbers` are aligned right, and the rest left. Lines are never wrapped."""
     from rich.cells import cell_len
 
     table = [[printable(cell) for cell in row] for row in (header, *rows)]
@@ -19,7 +19,7 @@ def print_table(header: list[str], rows: list[list[str]], text_columns: int, fil
         padded = []
         for column, cell in enumerate(row):
             padding = " " * (widths[column] - cell_len(cell))
-            padded.append(cell + padding if column < text_columns else padding + cell)
+            padded.append(padding + cell if column in numbers else cell + padding)
         print("  ".join(padded).rstrip(), file=file)
 
 

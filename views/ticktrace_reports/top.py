@@ -68,7 +68,7 @@ def _verdict(diagnoses: list[LiveDiagnosis], unwatched: dict[str, int]) -> Itera
         line = f"{count:,} more running attempts of {name} are not watched"
         yield Text(printable(f"{line}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
 
-    findings = [(finding, job) for job, of_job in diagnoses for finding in of_job]
+    findings = [(finding, job) for job, of_job, _ in diagnoses for finding in of_job]
     for finding, job in sorted(findings, key=lambda pair: pair[0].sort_key[:2]):
         heading = f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]
         line = f"{whose(job)}: {finding.summary}"
@@ -76,7 +76,7 @@ def _verdict(diagnoses: list[LiveDiagnosis], unwatched: dict[str, int]) -> Itera
             line += f" (pass {passes(finding.evidence)})"
         yield Text.assemble(heading, printable(line))
 
-    spots = [(spot, job) for job, of_job in diagnoses for spot in blind_spots.find(job, of_job)]
+    spots = [(spot, job) for job, of_job, _ in diagnoses for spot in blind_spots.find(job, of_job)]
     if not findings:
         yield Text(NOTHING_SEEN if spots or unwatched else "No findings.")
     for spot, job in spots:
@@ -98,7 +98,7 @@ def _add_row(table: Table, cells: list[object], style: str | None = None) -> Non
 
 def _attempts_table(diagnoses: list[LiveDiagnosis]) -> Table:
     table = _table(["job", "attempt", "state"], ["ranks", "step", "step ms", "findings"])
-    for job, findings in diagnoses:
+    for job, findings, _ in diagnoses:
         attempt = job.attempt
         last_steps = job.history.last_step.values()
         step = job.history.order.number(max(last_steps)) if last_steps else ""
@@ -112,7 +112,7 @@ def _attempts_table(diagnoses: list[LiveDiagnosis]) -> Table:
 
 def _ranks_table(diagnosis: LiveDiagnosis, max_ranks: int) -> Table:
     """Each rank over the last steps. Those that findings name come first, and then the latest."""
-    job, findings = diagnosis
+    job, findings, _ = diagnosis
     times = job.times.during(slice(-_RECENT_STEPS, None))
     parts = job.times.used if len(times) else []
     means_ms = [mean(times[part], axis=0) / 1e6 for part in parts]

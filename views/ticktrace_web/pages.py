@@ -7,7 +7,7 @@ from urllib.parse import urlencode, urlsplit
 
 from ticktrace_query import Report
 from ticktrace_reports import page, report_page
-from ticktrace_reports.job_list import NUMBER_COLUMNS, TEXT_COLUMNS
+from ticktrace_reports.job_list import NUMBER_COLUMNS, TEXT_COLUMNS, worst_in_short
 from ticktrace_reports.page import text
 from ticktrace_web.selection import non_empty
 
@@ -26,7 +26,7 @@ def jobs(rows: list[dict[str, Any]], all_attempts: bool, warnings: list[str]) ->
         body.append('<p class="card">No job has been traced yet.</p>')
         return page.document("ticktrace", body)
 
-    names = (*TEXT_COLUMNS, *NUMBER_COLUMNS, "")
+    names = (*TEXT_COLUMNS, *NUMBER_COLUMNS, "worst", "")
     header = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in names)
     body.append(f"<table><tr>{header}</tr>")
     body += map(_job_row, reversed(rows[-_MAX_JOBS:]))
@@ -84,6 +84,7 @@ def _job_row(row: dict[str, Any]) -> str:
         _link("report", row["job"], attempt),
         *(text(row[name]) for name in TEXT_COLUMNS[1:]),
         *(f"{row[name]:,}" for name in NUMBER_COLUMNS),
+        text(worst_in_short(row)),
         _link("trace", "trace", attempt),
     ]
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"

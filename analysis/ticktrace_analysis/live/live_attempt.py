@@ -1,6 +1,6 @@
 """What live diagnosis knows of one attempt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -8,11 +8,12 @@ import pyarrow as pa
 from ticktrace_analysis import restarts
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.errors import ErrorLog
-from ticktrace_analysis.findings import BlindSpot, Failure, Identity, Onset, RenderedFinding
+from ticktrace_analysis.findings import BlindSpot, Course, Failure, RenderedFinding
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
-from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.job import JobModel, hang_limit_ns
 from ticktrace_analysis.restarts import Suspect
+from ticktrace_schemas.steps import Steps
 
 MAX_STEPS = 300
 STALLED_SECONDS = 15
@@ -24,6 +25,7 @@ class LiveDiagnosis(NamedTuple):
 
     job: JobModel
     findings: list[RenderedFinding]
+    ended: Sequence[RenderedFinding] = ()  # in the steps that are kept
 
 
 class _Progress(NamedTuple):
@@ -37,9 +39,9 @@ class LiveAttempt:
     def __init__(self) -> None:
         self.processes: set[str] = set()  # the streams that it follows
         self._trainers: set[str] = set()
-        self._history = History(MAX_STEPS, keeps_backlog=True)
+        self._history = History(MAX_STEPS)
         self._progress: dict[int, _Progress] = {}  # by rank
-        self._onsets: dict[Identity, Onset] = {}
+        self._courses: list[Course] = []
         self._failure: Failure | None = None
         self._failure_inputs: tuple[int, bool] | None = None  # what `_failure` was made from
 
@@ -47,6 +49,11 @@ class LiveAttempt:
     def errors(self) -> ErrorLog:
         """The rules and sources of evidence that have failed on it."""
         return self._history.errors
+
+    @property
+    def hang_limit_ns(self) -> float:
+        """For how long a rank may make no progress before that is a hang."""
+        return hang_limit_ns(self._history.usual_step_ns)
 
     def follow(self, attempt: Attempt, known_since_ns: Mapping[str, int]) -> None:
         """Takes the attempt's streams as they are now, and from when each one's events are known.
@@ -64,9 +71,18 @@ class LiveAttempt:
             elif not stream.has_ended:
                 self._history.first_heard_ns[stream.rank] = since_ns
 
-    def add(self, rows: pa.Table) -> None:
-        """Takes new events, as rows of the store's table."""
-        self._history.add(rows, self._trainers)
+    def add_steps(self, steps: Steps) -> None:
+        """Takes new summaries of steps."""
+        self._history.add_steps(steps)
+
+    def add_evidence(self, rows: pa.Table) -> None:
+        """Takes new evidence, as rows of the store's table."""
+        self._history.add_evidence(rows, self._trainers)
+        self._history.add_last_spans(rows, self._trainers)
+
+    def add_last_spans(self, rows: pa.Table) -> None:
+        """Takes the last spans of ranks that stand still."""
+        self._history.add_last_spans(rows, self._trainers)
 
     def diagnose(
         self,
@@ -75,11 +91,12 @@ class LiveAttempt:
         lost_events: Mapping[str, tuple[int, int]],
         failures: list[Failure],
     ) -> LiveDiagnosis:
-        """Runs the rules. It remembers each finding's onset, which may outlast the kept steps."""
+        """Runs the rules. It remembers each fault's course, which may outlast the kept steps."""
         job = self._model(attempt, now, lost_events, failures)
-        findings = [finding for finding in diagnose(job) if finding.holds]
-        self._onsets = {each.identity: each.onset for each in findings if each.onset}
-        return LiveDiagnosis(job, findings)
+        findings = diagnose(job)
+        self._courses = [finding.course for finding in findings if finding.course]
+        holding = [finding for finding in findings if finding.holds]
+        return LiveDiagnosis(job, holding, [finding for finding in findings if not finding.holds])
 
     def failure(self, suspect: Suspect, now: float) -> Failure | None:
         """What ended the attempt, if it failed. Once that is final, its steps are let go."""
@@ -90,7 +107,7 @@ class LiveAttempt:
             job = self._model(suspect.attempt, now, lost_events={}, failures=[])
             self._failure = restarts.failure(job, diagnose(job), suspect.has_failed)
         elif now - received_ns / 1e9 > _FINAL_SECONDS and self._history.last_step:
-            self._history = History(MAX_STEPS, keeps_backlog=True)
+            self._history = History(MAX_STEPS)
         return self._failure
 
     def _model(
@@ -111,7 +128,7 @@ class LiveAttempt:
             is_live=True,
             failures=failures,
             view_limits=self._unread_beginning(),
-            onsets=self._onsets,
+            courses=self._courses,
         )
 
     def _unread_beginning(self) -> list[BlindSpot]:
@@ -135,6 +152,4 @@ class LiveAttempt:
                 self._progress[rank] = _Progress(step, now)
         progress = [self._progress[rank] for rank in running]
         stalled_before = max(seen_at for _, seen_at in progress) - STALLED_SECONDS
-        return history.finished_below(
-            step for step, seen_at in progress if seen_at > stalled_before
-        )
+        return min(step for step, seen_at in progress if seen_at > stalled_before) + 1

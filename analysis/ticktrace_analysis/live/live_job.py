@@ -1,8 +1,9 @@
-"""Diagnoses one job's attempts as their batches come off the log."""
+"""Diagnoses one job's attempts as their summaries come off the log."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -10,18 +11,20 @@ import pyarrow as pa
 from ticktrace_analysis import restarts
 from ticktrace_analysis.findings import Failure
 from ticktrace_analysis.live.live_attempt import STALLED_SECONDS, LiveAttempt, LiveDiagnosis
-from ticktrace_analysis.live.relevance import relevant_events
 from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_schemas import rows, status
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.rows import Array, EventKind, StreamRole
+from ticktrace_schemas.rows import Array
 from ticktrace_schemas.status import StreamStatus
+from ticktrace_schemas.steps import Steps
+from ticktrace_schemas.summary import Summary
 
 MAX_ATTEMPTS = 256  # of one job, that are watched while they run
 _DROP_REPORTED_SECONDS = 300
 _FORGET_AFTER_SECONDS = 600
 _FORGET_EVERY_SECONDS = 30
-_MAX_UNREAD_BYTES = 32 << 20
+_MAX_UNREAD_BYTES = 128 << 20
+_NEAR_SECONDS = 3
 _LASTING_KINDS = ("dead", "hang", "restart")
 
 # Gives the events at some positions of a batch as rows of the store's table.
@@ -34,7 +37,7 @@ class LiveJob:
     def __init__(self, to_table: ToTable) -> None:
         self.unwatched = 0  # running attempts beyond MAX_ATTEMPTS
         self._to_table = to_table
-        self._unread: list[tuple[Batch, int]] = []  # each with the ns at which it was heard
+        self._unread: list[tuple[Summary, int]] = []  # each with the ns at which it was heard
         self._unread_bytes = 0
 
         # By stream.
@@ -48,28 +51,24 @@ class LiveJob:
         self._needs_grouping = False
         self._forgotten_names: set[str] = set()
         self._forget_at = 0.0
+        self._stepped_at = 0.0
 
-    def take(self, batch: Batch, new: Array, now: float) -> None:
-        """Takes a batch, with the positions of its events that have not come before.
+    def take(self, summary: Summary, now: float) -> None:
+        """Takes a summary without its repeats.
 
         It is read with the others at the next look, when most of their heartbeats are outdated.
         """
-        streams = batch.streams
-        is_live = (streams["role"] != StreamRole.CAPTURE) & (streams["imported"] == 0)
-        if not is_live.any():
-            return
-        is_first_event = (batch.events["index"] == 0) & (batch.events["kind"] < EventKind.FLOW)
-        without_events = np.flatnonzero(streams["events"] == 0)
-        from_start = np.r_[batch.stream_rows()[is_first_event], without_events]
-        for stream_id in streams["id"][from_start[is_live[from_start]]].tolist():
+        runs = summary.tally.runs
+        from_start = runs["stream"][(runs["first_index"] == 0) & (runs["is_flow"] == 0)].tolist()
+        if summary.heartbeats:
+            streams = summary.heartbeats.streams
+            from_start += streams["id"][streams["events"] == 0].tolist()
+        for stream_id in from_start:
             self._known_since_ns[f"{stream_id:016x}"] = 0
-
-        kept = relevant_events(batch, new)
-        if not is_live.all():
-            kept = kept[batch.per_event(is_live)[kept]]
-        batch = batch.select(kept, np.flatnonzero(is_live))
-        self._unread.append((batch, round(now * 1e9)))
-        self._unread_bytes += batch.size_bytes()
+        if len(summary.steps):
+            self._stepped_at = now
+        self._unread.append((summary, round(now * 1e9)))
+        self._unread_bytes += summary.size_bytes()
         if self._unread_bytes >= _MAX_UNREAD_BYTES:
             self._read(now)
 
@@ -81,6 +80,16 @@ class LiveJob:
         self._read(now)
         for launch in self._launches():
             yield from self._diagnose_launch(launch, now)
+
+    def is_near_hang(self, now: float) -> bool:
+        """Whether steps have stopped for about as long as makes a hang, which is urgent news."""
+        limits_ns = [each.hang_limit_ns for each in self._watched.values()]
+        idle_seconds = now - self._stepped_at
+        return any(-_NEAR_SECONDS < idle_seconds - ns / 1e9 < 3 * _NEAR_SECONDS for ns in limits_ns)
+
+    def stream_ids(self) -> Collection[str]:
+        """The streams that it has heard of, and not yet forgotten."""
+        return self._streams.keys()
 
     def take_error_counts(self) -> Counter[str]:
         """How many exceptions each rule and source of evidence has raised since the last call."""
@@ -100,7 +109,7 @@ class LiveJob:
             if self._is_current(attempt, launch) or _is_running(attempt, now):
                 yield live.diagnose(attempt, now, self._recent_drops(attempt, now), earlier)
             elif attempt.name not in reported_as_restart and _is_lasting_death(attempt, now):
-                job, findings = live.diagnose(attempt, now, {}, earlier)
+                job, findings, _ = live.diagnose(attempt, now, {}, earlier)
                 lasting = [finding for finding in findings if finding.kind in _LASTING_KINDS]
                 yield LiveDiagnosis(job, lasting)
 
@@ -110,13 +119,14 @@ class LiveJob:
         return attempt is latest or (attempt is launch[-1] and attempt.seen_ns >= latest.started_ns)
 
     def _read(self, now: float) -> None:
-        """Reads the batches that wait: first their heartbeats, and then their events."""
-        batches = [batch for batch, _ in self._unread]
-        received_ns = [time_ns for _, time_ns in self._unread]
-        self._unread = []
+        """Reads the summaries that wait: first their heartbeats, and then the rest."""
+        unread, self._unread = self._unread, []
         self._unread_bytes = 0
+        batches = [summary.heartbeats for summary, _ in unread if summary.heartbeats]
+        received_ns = [time_ns for summary, time_ns in unread if summary.heartbeats]
         for heartbeat in status.latest_reports(batches, received_ns):
-            self._note_heartbeat(heartbeat)
+            if heartbeat.role != "capture" and not heartbeat.imported:
+                self._note_heartbeat(heartbeat)
         if self._needs_grouping:
             self._group()
             self._watch(now)
@@ -124,8 +134,7 @@ class LiveJob:
             self._attempts = [self._with_last_heartbeats(attempt) for attempt in self._attempts]
             if len(self._watched) < len(self._attempts):
                 self._watch(now)
-        if batches:
-            self._hand_out(concat(batches))
+        self._hand_out([summary for summary, _ in unread])
 
     def _with_last_heartbeats(self, attempt: Attempt) -> Attempt:
         return replace(attempt, streams=[self._streams[each.stream] for each in attempt.streams])
@@ -188,16 +197,32 @@ class LiveJob:
                 by_name[attempt.name] = max(contained, key=lambda live: len(live.processes))
         return by_name
 
-    def _hand_out(self, batch: Batch) -> None:
-        """Gives each attempt that is watched its events."""
-        stream_ids = batch.streams["id"].tolist()
-        of_stream = np.array([self._attempt_indexes.get(each, -1) for each in stream_ids])
-        positions = np.flatnonzero(batch.events["kind"] != EventKind.OPEN)
-        table = self._to_table(batch, positions)
-        for index, own in rows.positions_by_key(batch.per_event(of_stream)[positions]).items():
+    def _hand_out(self, summaries: list[Summary]) -> None:
+        """Gives each attempt that is watched its steps, and then its events."""
+        steps = Steps.join([summary.steps for summary in summaries])
+        for live, own in self._by_attempt(steps.rows["stream"]):
+            live.add_steps(steps if len(own) == len(steps) else steps.take(own))
+        for live, table in self._tables([each.evidence for each in summaries if each.evidence]):
+            live.add_evidence(table)
+        for live, table in self._tables([each.last_spans for each in summaries if each.last_spans]):
+            live.add_last_spans(table)
+
+    def _tables(self, batches: list[Batch]) -> Iterator[tuple[LiveAttempt, pa.Table]]:
+        if batches:
+            batch = concat(batches)
+            for live, own in self._by_attempt(batch.per_event(batch.streams["id"])):
+                yield live, self._to_table(batch, own)
+
+    def _by_attempt(self, stream_ids: Array) -> Iterator[tuple[LiveAttempt, Array]]:
+        """Each attempt that is watched, with the positions of its streams among these."""
+        ids, id_index = np.unique(stream_ids, return_inverse=True)
+        indexes = np.fromiter(
+            map(self._attempt_indexes.get, ids.tolist(), repeat(-1)), int, len(ids)
+        )
+        for index, own in rows.positions_by_key(indexes.take(id_index)).items():
             live = self._watched.get(self._attempts[index].name) if index >= 0 else None
             if live:
-                live.add(table if len(own) == len(table) else table.take(own))
+                yield live, own
 
     def _launches(self) -> list[list[Attempt]]:
         """The attempts of each launch, in the order of the launches' newest attempts."""

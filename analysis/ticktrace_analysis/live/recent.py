@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from ticktrace_analysis.model.arrays import mean
-from ticktrace_analysis.model.evidence.input_queues import InputQueues, QueueStats
+from ticktrace_analysis.model.evidence.input_queues import QueueStats
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import Lateness
 from ticktrace_analysis.model.step_times import PARTS, StepTimes
@@ -44,4 +44,4 @@ class RecentSteps:
 
     def queues(self) -> dict[str, QueueStats]:
         """How often the input queues were empty or full."""
-        return self.job.evidence(InputQueues).stats(self.times.ranks, self.times.steps)
+        return self.job.queues.stats(self.times.ranks, self.times.steps)

@@ -11,6 +11,7 @@ from ticktrace_schemas.rows import Array
 
 INT64_MIN = -(1 << 63)
 INT64_MAX = (1 << 63) - 1
+_MAX_SPREAD = 8  # Up to so many possible values for each actual one, counting beats sorting.
 
 
 def numbers(column: pa.ChunkedArray, missing: float = -1) -> Array:
@@ -40,15 +41,60 @@ def equals(column: pa.ChunkedArray, text: str) -> Array:
 
 def max_by_key(keys: Array, values: Array) -> dict[int, int]:
     """For each distinct key, the greatest of the values beside it."""
-    distinct, key_index = np.unique(keys, return_inverse=True)
-    greatest = np.full(len(distinct), INT64_MIN)
+    distinct_keys, key_index = distinct(keys)
+    greatest = np.full(len(distinct_keys), INT64_MIN)
     np.maximum.at(greatest, key_index, values)
-    return dict(zip(distinct.tolist(), greatest.tolist(), strict=True))
+    return dict(zip(distinct_keys.tolist(), greatest.tolist(), strict=True))
+
+
+def distinct(values: Array) -> tuple[Array, Array]:
+    """The distinct integers in rising order, and each value's index among them.
+
+    It is `np.unique`, without the sorting where the values lie close together.
+    """
+    if not len(values):
+        return values, np.zeros(0, np.intp)
+    lowest = values.min()
+    width = int(values.max()) - int(lowest) + 1
+    if width > _MAX_SPREAD * len(values):
+        return np.unique(values, return_inverse=True)
+    offsets = (values - lowest).astype(np.intp, copy=False)
+    is_present = np.zeros(width, bool)
+    is_present[offsets] = True
+    present = np.flatnonzero(is_present)
+    indexes = offsets if len(present) == width else (np.cumsum(is_present) - 1).take(offsets)
+    return present.astype(values.dtype) + lowest, indexes
+
+
+def number_distinct(first: Array, *others: Array) -> Array:
+    """Numbers rows from 0, in order, so that those with equal values have the same number."""
+    _, ids = distinct(first)
+    for column in others:
+        if not len(ids):
+            break
+        # Within each number so far, the next column's values usually lie close together.
+        lowest = np.full(ids.max() + 1, INT64_MAX)
+        np.minimum.at(lowest, ids, column.astype(np.int64, copy=False))
+        values, offsets = distinct(column - lowest.take(ids))
+        if len(values) > 1:
+            _, ids = distinct(ids * len(values) + offsets)
+    return ids
+
+
+def run_starts(*columns: Array) -> Array:
+    """Whether each row differs from the one before it in any of these columns."""
+    differs = np.zeros(len(columns[0]), bool)
+    differs[:1] = True
+    for column in columns:
+        differs[1:] |= column[1:] != column[:-1]
+    return differs
 
 
 def quantile(values: Array, share: float, axis: int = -1) -> Array:
     """The quantile as one of the values: the lower, if it falls between two. NaN is left out."""
     ordered = np.sort(values, axis)
+    if not np.isnan(ordered.take(-1, axis)).any():  # NaN is sorted last.
+        return np.asarray(ordered.take(int((ordered.shape[axis] - 1) * share), axis))
     last = np.maximum((~np.isnan(ordered)).sum(axis, keepdims=True) - 1, 0)
     return np.take_along_axis(ordered, (last * share).astype(int), axis).squeeze(axis)
 
@@ -60,11 +106,15 @@ def median(values: Array, axis: int = -1) -> Array:
 
 def mean(values: Array, axis: int = -1) -> Array:
     """The mean without NaN. That of no values is 0."""
+    sums = values.sum(axis, np.float64)
+    if not np.isnan(sums).any():
+        return np.asarray(sums / max(values.shape[axis], 1))
     counts = np.maximum((~np.isnan(values)).sum(axis), 1)
     return np.asarray(np.nansum(values, axis, np.float64) / counts)
 
 
 def noise(values: Array) -> float:
     """The standard deviation, estimated from the lower half of the values, which delays spare."""
-    flat = values.ravel()
-    return float(np.nan_to_num(quantile(flat, 0.4) - quantile(flat, 0.1)))
+    ordered = np.sort(values, axis=None)
+    last = max(int(np.searchsorted(ordered, np.nan)) - 1, 0)
+    return float(np.nan_to_num(ordered[int(last * 0.4)] - ordered[int(last * 0.1)]))

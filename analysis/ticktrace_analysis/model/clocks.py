@@ -11,11 +11,19 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model import spans
-from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN, dictionary_codes, equals, numbers
+from ticktrace_analysis.model import event_rows, spans
+from ticktrace_analysis.model.arrays import (
+    INT64_MAX,
+    INT64_MIN,
+    dictionary_codes,
+    equals,
+    number_distinct,
+    numbers,
+)
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_schemas.rows import Array, EventFlag, concat_rows, positions_by_key
+from ticktrace_schemas.rows import Array, EventFlag, positions_by_key
+from ticktrace_schemas.sparse import SparseTable
 
 _SEGMENT_NS = 60e9
 _MIN_COLLECTIVES_IN_SEGMENT = 30
@@ -76,7 +84,7 @@ def estimate(rows: pa.Table) -> dict[str, Clock]:
         _Host(names[clock], int(ranks[own].min()), starts[own].min(), ends[own].max())
         for clock, own in positions_by_key(row_clocks).items()
     ]
-    ids = spans.match_collectives(collectives)
+    ids = _match(collectives)
     for clock, own in positions_by_key(row_clocks[collective_rows]).items():
         hosts[clock].set_collectives(ids[own], collectives["start"][own], collectives["end"][own])
     hosts.sort(key=lambda host: (not len(host.ids), host.lowest_rank))
@@ -96,21 +104,27 @@ def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
     return rows
 
 
-def _synchronising_collectives(rows: pa.Table) -> tuple[Array, Array]:
+def _synchronising_collectives(rows: pa.Table) -> tuple[SparseTable, Array]:
     """The collectives that can be matched and that end on all ranks at once; and their rows."""
     is_finished = numbers(rows["flags"]) & EventFlag.UNFINISHED == 0
     span_rows = np.flatnonzero(equals(rows["kind"], "span") & is_finished)
-    every = spans.read(rows.select(spans.COLUMNS).take(span_rows), CommunicationGroups())
+    span_rows = span_rows[np.argsort(numbers(rows["start_ns"])[span_rows], kind="stable")]
+    batch = event_rows.to_batch(rows.select(event_rows.COLUMNS).take(span_rows))
+    every = spans.read(batch, np.arange(len(span_rows)), CommunicationGroups().id_of)
     synchronises = (every["part"] == Part.COLLECTIVE) & (every["traits"] & Trait.SYNCHRONISES > 0)
     can_be_matched = (every["group"] >= 0) & ((every["seq"] >= 0) | (every["step"] >= 0))
     is_useful = synchronises & can_be_matched
     is_wait = every["traits"] & Trait.WAIT > 0
-    collectives = every[is_useful & ~is_wait]
-    is_timely = _is_end_timely(collectives, every[is_useful & is_wait])
-    return collectives[is_timely], span_rows[is_useful & ~is_wait][is_timely]
+    collectives = every.where(is_useful & ~is_wait)
+    is_timely = _is_end_timely(collectives, every.where(is_useful & is_wait))
+    return collectives.where(is_timely), span_rows[is_useful & ~is_wait][is_timely]
 
 
-def _is_end_timely(collectives: Array, waits: Array) -> Array:
+def _match(calls: SparseTable) -> Array:
+    return spans.match_collectives(calls["group"], calls["seq"], calls["step"], calls["rank"])
+
+
+def _is_end_timely(collectives: SparseTable, waits: SparseTable) -> Array:
     """Whether each is one whose end was seen when it came, on all its ranks.
 
     An asynchronous one may be seen to end only when it is waited for, however late that is. So it
@@ -120,9 +134,9 @@ def _is_end_timely(collectives: Array, waits: Array) -> Array:
     is_async = collectives["traits"] & Trait.ASYNC > 0
     if not is_async.any():
         return np.ones(len(collectives), bool)
-    both = concat_rows([collectives, waits])
-    ids = spans.match_collectives(both)
-    of_rank = spans.number_distinct(ids, both["rank"])
+    both = SparseTable.join([collectives, waits])
+    ids = _match(both)
+    of_rank = number_distinct(ids, both["rank"])
     count = len(collectives)
     blocked_ns = np.bincount(of_rank[count:], waits["end"] - waits["start"], len(both))
     is_late = is_async & (blocked_ns[of_rank[:count]] < _MIN_BLOCKED_NS)

@@ -13,10 +13,12 @@ from ticktrace_schemas.rows import Array
 WARNING_SHARE = 0.10  # of a step
 CRITICAL_SHARE = 0.20
 MIN_STEPS = 20  # of an episode; a job with fewer is a short run
+MAX_GAP_STEPS = 100  # A fault that comes back after more steps is another incident.
 
 _MIN_LOST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.
 _MIN_LOST_IN_SHORT_RUN_NS = 50e6
 _MIN_STALLS = 4
+_MAX_BOUTS = 16
 _SLOW_STEPS_PER_FAST = 4  # In a steady episode, this many slow steps outweigh one that is not.
 _MAX_STEPS_SINCE = 5  # An episode still holds if it ended no longer ago than this.
 
@@ -54,6 +56,29 @@ def find_lasting(lost_ns: Array, step_ns: Array, is_short_run: bool) -> Episode 
     if is_short_run:
         return _find_in_short_run(lost_ns, step_ns)
     return find_steady(lost_ns, step_ns)
+
+
+def split_at_gaps(steps: Array) -> list[Array]:
+    """Divides steps where they are far apart. Of too many such gaps, it takes the longest."""
+    gaps = np.diff(steps)
+    cuts = np.flatnonzero(gaps > MAX_GAP_STEPS)
+    longest = cuts[np.argsort(gaps[cuts])[1 - _MAX_BOUTS :]]
+    return np.split(steps, np.sort(longest) + 1)
+
+
+def bouts(episode: Episode, lost_ns: Array, step_ns: Array) -> list[Episode]:
+    """An episode for each time that the fault of a steady one has come."""
+    parts = split_at_gaps(episode.steps)
+    if len(parts) == 1:
+        return [episode]
+    shares = lost_shares(lost_ns, step_ns)
+    found = []
+    for steps in parts:
+        holds = episode.holds and steps is parts[-1]
+        steps = _trim_noise(lost_ns, steps, holds)
+        share = float(np.median(shares[steps]))
+        found.append(_episode(lost_ns, step_ns, steps, share, holds, episode.pattern))
+    return found
 
 
 def lost_shares(lost_ns: Array, step_ns: Array) -> Array:

@@ -1,7 +1,8 @@
 """What a communication group is for: from its name, or else from how it is used."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 
@@ -47,6 +48,20 @@ def is_named_across_stages(name: str) -> bool:
     return bool(_ACROSS_STAGES.search(name))
 
 
+def traffic(traits: Array, sizes: Array) -> Iterator[Array]:
+    """For each field of `GroupUse` in turn, what each of these calls adds to it."""
+    weights = np.maximum(sizes, 1).astype(np.float64)
+    in_forward = traits & Trait.IN_FORWARD > 0
+    is_message = traits & (Trait.SENDS | Trait.RECEIVES) > 0
+    is_reduction = traits & Trait.REDUCES > 0
+    yield weights
+    yield weights * is_message
+    yield weights * (is_message & in_forward)
+    yield weights * (traits & Trait.ALL_TO_ALL > 0)
+    yield weights * is_reduction
+    yield weights * (is_reduction & in_forward)
+
+
 @dataclass
 class GroupUse:
     """A group's traffic, by its kind. Each span counts as its bytes, or without a size as one."""
@@ -57,28 +72,6 @@ class GroupUse:
     all_to_alls: float = 0
     reductions: float = 0
     reductions_in_forward: float = 0
-    # The ranks that do so inside a forward pass.
-    senders: set[int] = field(default_factory=set)
-    receivers: set[int] = field(default_factory=set)
-
-    def add(self, spans: Array) -> None:
-        """Takes some of the group's collectives and messages."""
-        traits = spans["traits"]
-        sizes = np.maximum(spans["bytes"], 1).astype(np.float64)
-        in_forward = traits & Trait.IN_FORWARD > 0
-        is_reduction = traits & Trait.REDUCES > 0
-        self.total += sizes.sum()
-        self.all_to_alls += sizes @ (traits & Trait.ALL_TO_ALL > 0)
-        self.reductions += sizes @ is_reduction
-        self.reductions_in_forward += sizes @ (is_reduction & in_forward)
-
-        is_message = traits & (Trait.SENDS | Trait.RECEIVES) > 0
-        if is_message.any():
-            self.messages += sizes @ is_message
-            self.messages_in_forward += sizes @ (is_message & in_forward)
-            ranks = spans["rank"]
-            self.senders.update(ranks[in_forward & (traits & Trait.SENDS > 0)].tolist())
-            self.receivers.update(ranks[in_forward & (traits & Trait.RECEIVES > 0)].tolist())
 
     def role(self, is_in_ring: bool, is_one_group: bool) -> GroupRole | None:
         """What this traffic is for.

@@ -1,44 +1,66 @@
-"""The groups that ranks communicate in."""
+"""The groups that ranks communicate in, how far each rank has come in them, and their traffic."""
 
-import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from ticktrace_analysis.model.arrays import dictionary_codes, max_by_key
+from ticktrace_analysis.model import group_roles
+from ticktrace_analysis.model.arrays import distinct, number_distinct
 from ticktrace_analysis.model.group_roles import GroupRole, GroupUse, role_in_name
-from ticktrace_analysis.model.parts import Part
-from ticktrace_schemas.rows import Array, positions_by_key
+from ticktrace_analysis.model.parts import Trait
+from ticktrace_schemas import collectives
+from ticktrace_schemas.rows import Array
+from ticktrace_schemas.sparse import SparseTable
 
 _MAX_GROUPS = 100_000
 _DIRECTION = re.compile(r" \d+>\d+$")  # Messages have a group for each sender and receiver.
+_RANK_BITS = 32
+# What is added up for each group, before the fields of `GroupUse`.
+_SUMS = _STEPS, _BYTES, _COLLECTIVES = range(3)
 
-# A collective's arguments, as ticktrace and as PyTorch's profiler name them.
-_STRING = r'"(?:[^"\\]|\\.)*"'
-_NAME = rf'"(?:group|Process Group Name)":\s*(?P<value>{_STRING}|[^,}}]*)'
-_MEMBERS = rf'"(?:ranks|Process Group Ranks)":\s*(?P<value>\[[^\]]*\]|null|{_STRING})'
-_MESH_DIM = r'"mesh_dim":\s*"(?P<value>[^"]*)"'
-_SEQ = r'"seq":\s*(?P<value>\d{1,18})'
-_BYTES = r'"bytes":\s*(?P<value>\d{1,18})'
+
+class _Members:
+    """Each rank that has finished a call in a group. Its arrays are by group, and then by rank."""
+
+    def __init__(self) -> None:
+        self.keys = np.zeros(0, np.int64)  # of the group and the rank
+        self.seqs = np.zeros(0, np.int64)  # of the last call that it has finished
+        self.directions = np.zeros(0, np.uint16)  # the `Trait`s of its messages in a forward pass
+
+    def add(self, groups: Array, ranks: Array, seqs: Array) -> Array:
+        """Takes finished calls, and returns the position of each one's member."""
+        keys = groups.astype(np.int64) << _RANK_BITS | ranks
+        positions = np.searchsorted(self.keys, keys)
+        is_new = np.append(self.keys, -1).take(positions) != keys
+        if is_new.any():
+            new_keys = np.unique(keys[is_new])
+            places = np.searchsorted(self.keys, new_keys)
+            self.keys = np.insert(self.keys, places, new_keys)
+            self.seqs = np.insert(self.seqs, places, -1)
+            self.directions = np.insert(self.directions, places, 0)
+            positions = np.searchsorted(self.keys, keys)
+        np.maximum.at(self.seqs, positions, seqs)
+        return np.asarray(positions)
+
+    def of(self, group_id: int) -> tuple[Array, slice]:
+        """A group's ranks, and their positions."""
+        bounds = self.keys.searchsorted([group_id << _RANK_BITS, (group_id + 1) << _RANK_BITS])
+        positions = slice(*bounds.tolist())
+        return self.keys[positions] - (group_id << _RANK_BITS), positions
 
 
 @dataclass(eq=False)
 class CommunicationGroup:
     """Ranks that take part in collectives together, and how much they have used the group."""
 
+    id: int
     name: str
     members: str  # as JSON: a list, "null" for every rank, or nothing where it is not known
-    finished: dict[int, int] = field(default_factory=dict)  # by rank: its last sequence number
-    is_point_to_point: bool = False
-    steps: int = 0  # that it was used in
-    bytes_per_rank: float = 0
-    mesh_dim: str = ""  # its name in a device mesh
-    use: GroupUse = field(default_factory=GroupUse)
+    mesh_dim: str  # its name in a device mesh
+    _groups: "CommunicationGroups" = field(repr=False)
 
     @cached_property
     def base_name(self) -> str:
@@ -50,82 +72,114 @@ class CommunicationGroup:
         """The role that the device mesh or its name gives it."""
         return role_in_name(self.mesh_dim) or role_in_name(self.name)
 
+    @property
+    def finished(self) -> dict[int, int]:
+        """By rank, the number of the last call that it has finished."""
+        return self._groups.finished(self.id)
+
+    @property
+    def steps(self) -> int:
+        """In how many of the steps that were looked at it was used."""
+        return int(self._groups.sums[self.id, _STEPS])
+
+    @property
+    def bytes_per_rank(self) -> float:
+        """What each member has sent in those steps."""
+        return float(self._groups.sums[self.id, _BYTES]) / max(len(self.finished), 1)
+
+    @property
+    def is_point_to_point(self) -> bool:
+        """Whether it has had nothing but messages."""
+        return bool(self.steps and not self._groups.sums[self.id, _COLLECTIVES])
+
+    @property
+    def use(self) -> GroupUse:
+        """Its traffic in those steps."""
+        return GroupUse(*self._groups.sums[self.id, len(_SUMS) :].tolist())
+
+    def ranks_in_forward(self, direction: int) -> set[int]:
+        """The ranks that have had a message with this `Trait` inside a forward pass."""
+        ranks, positions = self._groups.members.of(self.id)
+        return set(ranks[self._groups.members.directions[positions] & direction > 0].tolist())
+
 
 class CommunicationGroups:
     """All groups of an attempt. A group's id is its index in `all`; -1 is no group."""
 
     def __init__(self) -> None:
         self.all: list[CommunicationGroup] = []
-        self._ids: dict[tuple[str, str], int] = {}  # by name and members, as JSON
+        self.members = _Members()
+        self.sums = np.zeros((0, len(_SUMS) + len(fields(GroupUse))))  # by id
+        self._ids: dict[tuple[str, str], int] = {}  # by name and members
+        self._ids_by_text: dict[str, int] = {}
+        self._by_name: dict[str, list[CommunicationGroup]] = defaultdict(list)
+        self._finished: dict[int, dict[int, int]] = {}  # by id, as far as it has been asked for
 
-    def read(self, args: pa.ChunkedArray) -> tuple[Array, Array, Array]:
-        """From collectives' arguments: each one's group id, sequence number and bytes, or -1."""
-        rows, texts = dictionary_codes(args)
-        name_codes, names = dictionary_codes(_extract(texts, _NAME, ""))
-        member_codes, members = dictionary_codes(_extract(texts, _MEMBERS, ""))
-        pairs = name_codes.astype(np.int64) * len(members) + member_codes
-        _, firsts, pair_index = np.unique(pairs, return_index=True, return_inverse=True)
-        distinct_names = names.take(name_codes[firsts]).to_pylist()
-        distinct_members = members.take(member_codes[firsts]).to_pylist()
-        ids = np.array(list(map(self._id_of, distinct_names, distinct_members)), np.int32)
-        mesh_dims = _extract(texts.take(firsts), _MESH_DIM, "").to_pylist()
-        for group_id, mesh_dim in zip(ids.tolist(), mesh_dims, strict=True):
-            if mesh_dim and group_id >= 0:
-                self.all[group_id].mesh_dim = mesh_dim
-
-        seqs = np.asarray(_extract(texts, _SEQ, "-1").cast(pa.int64()))
-        sizes = np.asarray(_extract(texts, _BYTES, "-1").cast(pa.int64()))
-        return ids[pair_index][rows], seqs[rows], sizes[rows]
+    def id_of(self, text: str) -> int:
+        """The id of the group that a batch has under this text."""
+        group_id = self._ids_by_text.get(text)
+        if group_id is None:
+            group_id = self._add(collectives.parse_group(text))
+            if group_id >= 0 and len(self._ids_by_text) < 2 * _MAX_GROUPS:
+                self._ids_by_text[text] = group_id
+        return group_id
 
     def of_open_span(self, rank: int, args: str) -> tuple[int, int]:
         """The group id and the sequence number of a collective that a rank has open, or -1."""
-        name = _search(args, _NAME, "")
-        members = _search(args, _MEMBERS, "")
-        seq = int(_search(args, _SEQ, "-1"))
-        if not members:  # A long list is cut from an open span.
-            for (known_name, _), group_id in self._ids.items():
-                if known_name == name and rank in self.all[group_id].finished:
-                    return group_id, seq
-        return self._id_of(name, members), seq
+        text, seq, _ = collectives.parse_arguments(args)
+        if '"ranks":' not in text:  # A long list is cut from an open span.
+            for group in self._by_name.get(collectives.group_name(text), ()):
+                if rank in group.finished:
+                    return group.id, seq
+        return self.id_of(text), seq
 
-    def note_finished(self, spans: Array) -> None:
+    def finished(self, group_id: int) -> dict[int, int]:
+        """`CommunicationGroup.finished`."""
+        if group_id not in self._finished:
+            ranks, positions = self.members.of(group_id)
+            seqs = self.members.seqs[positions].tolist()
+            self._finished[group_id] = dict(zip(ranks.tolist(), seqs, strict=True))
+        return self._finished[group_id]
+
+    def note_finished(self, calls: SparseTable, ranks: Array) -> None:
         """Takes finished collectives and messages, to know how far each rank has come."""
-        for group, of_group in self._by_group(spans):
-            for rank, seq in max_by_key(of_group["rank"], of_group["seq"]).items():
-                group.finished[rank] = max(seq, group.finished.get(rank, -1))
+        known = np.flatnonzero(calls["group"] >= 0)
+        if not len(known):
+            return
+        positions = self.members.add(calls["group"][known], ranks[known], calls["seq"][known])
+        traits = calls["traits"][known]
+        directed = np.flatnonzero((traits & Trait.IN_FORWARD > 0) & (traits & Trait.MESSAGE > 0))
+        np.bitwise_or.at(self.members.directions, positions[directed], traits[directed])
+        self._finished = {}
 
-    def note_use(self, spans: Array) -> None:
-        """Takes all the collectives and messages of some steps, once."""
-        for group, of_group in self._by_group(spans):
-            ranks = len(np.unique(of_group["rank"]))
-            group.steps += len(np.unique(of_group["step"]))
-            group.bytes_per_rank += np.maximum(of_group["bytes"], 0).sum() / ranks
-            group.is_point_to_point |= bool((of_group["part"] == Part.MESSAGE).all())
-            group.use.add(of_group)
+    def note_use(self, calls: SparseTable, steps: Array) -> None:
+        """Takes all the collectives and messages of some steps, once, with the step of each."""
+        is_counted = (calls["group"] >= 0) & (calls["traits"] & Trait.WAIT == 0)
+        calls = calls.where(is_counted)
+        if not len(calls):
+            return
+        ids, index = distinct(calls["group"])
+        uses = number_distinct(index, steps[is_counted])
+        group_of_use = np.zeros(uses.max() + 1, np.intp)
+        group_of_use[uses] = index
+        weights = (
+            calls["bytes"].clip(min=0),
+            calls["traits"] & Trait.MESSAGE == 0,
+            *group_roles.traffic(calls["traits"], calls["bytes"]),
+        )
+        sums = [np.bincount(group_of_use), *(np.bincount(index, each) for each in weights)]
+        self.sums[ids] += np.array(sums).T
 
-    def _by_group(self, spans: Array) -> Iterator[tuple[CommunicationGroup, Array]]:
-        for group_id, indexes in positions_by_key(spans["group"]).items():
-            if group_id >= 0:
-                yield self.all[group_id], spans.take(indexes)
-
-    def _id_of(self, name: str, members: str) -> int:
-        if (name, members) not in self._ids and len(self.all) < _MAX_GROUPS:
-            self._ids[name, members] = len(self.all)
-            self.all.append(CommunicationGroup(_unquoted(name), members))
-        return self._ids.get((name, members), -1)
-
-
-def _extract(texts: pa.Array, pattern: str, default: str) -> pa.Array:
-    return pc.fill_null(pc.struct_field(pc.extract_regex(texts, pattern), "value"), default)
-
-
-def _search(text: str, pattern: str, default: str) -> str:
-    match = re.search(pattern, text)
-    return match["value"] if match else default
-
-
-def _unquoted(name: str) -> str:
-    try:
-        return str(json.loads(name))
-    except (ValueError, RecursionError):
-        return name
+    def _add(self, group: collectives.Group) -> int:
+        name, members, mesh_dim = group
+        group_id = self._ids.get((name, members))
+        if group_id is None:
+            if len(self.all) >= _MAX_GROUPS:
+                return -1
+            group_id = self._ids[name, members] = len(self.all)
+            self.all.append(CommunicationGroup(group_id, name, members, mesh_dim, self))
+            self._by_name[name].append(self.all[-1])
+            if group_id == len(self.sums):
+                self.sums = np.pad(self.sums, ((0, max(group_id, 8)), (0, 0)))
+        self.all[group_id].mesh_dim = mesh_dim or self.all[group_id].mesh_dim
+        return group_id

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ticktrace_analysis.findings import BlindSpot, Failure, Identity, Onset
+from ticktrace_analysis.findings import BlindSpot, Course, Failure
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.data_wait import (
     SharedDataWait,
@@ -12,13 +12,13 @@ from ticktrace_analysis.model.data_wait import (
     measure_data_wait,
 )
 from ticktrace_analysis.model.episodes import MIN_STEPS
-from ticktrace_analysis.model.evidence.input_queues import InputQueues
+from ticktrace_analysis.model.evidence.input_queues import InputQueues, QueueSamples
 from ticktrace_analysis.model.evidence.roles import RoleProcess, Roles
 from ticktrace_analysis.model.evidence.source import SomeSource
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.lateness import Lateness, LateRanks
 from ticktrace_analysis.model.layout import Layout
-from ticktrace_analysis.model.pace import PaceChange, find_pace_change
+from ticktrace_analysis.model.pace import PaceChange, find_pace_changes
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_analysis.model.stops.stoppage import Stoppage
@@ -50,7 +50,9 @@ class JobModel:
     is_live: bool = False  # It may have had steps before the log was read.
     failures: Sequence[Failure] = ()  # of the earlier attempts of its launch, if it is the newest
     view_limits: Sequence[BlindSpot] = ()  # what the view has left out, or could not read
-    onsets: Mapping[Identity, Onset] = field(default_factory=dict)  # as of the last live look
+    courses: Sequence[Course] = ()  # of the faults that earlier looks have found
+    # The steps to look at, where they are an earlier stretch of a long attempt.
+    stretch: StepTimes | None = None
 
     # Its ranks and hosts.
 
@@ -111,20 +113,38 @@ class JobModel:
 
     # Its steps.
 
+    @property
+    def all_times(self) -> StepTimes:
+        """Each rank's steps at hand, also the first."""
+        return self.history.times() if self.stretch is None else self.stretch
+
     @cached_property
     def times(self) -> StepTimes:
         """Each rank's steps. The first includes start-up, so it is left out. There may be none."""
-        return self._without_first_step(self.history.times())
+        return self._without_first_step(self.all_times)
 
     @cached_property
     def trend(self) -> StepTimes:
-        """The steps of the typical rank, which go further back than `times` in a running job."""
+        """The steps of the typical rank, which go further back than `times` in a long job.
+
+        An earlier stretch has none: the last look has them all.
+        """
+        if self.stretch is not None:
+            return StepTimes.join([])
         return self._without_first_step(self.history.trend)
+
+    @property
+    def wall_ns(self) -> float:
+        """The time of all its steps that have been read so far, but for start-up's."""
+        history = self.history
+        return history.wall_ns - (
+            history.first_wall_ns if self._starts_up_in(history.first_place) else 0
+        )
 
     @property
     def is_complete(self) -> bool:
         """Whether it has been read from the first of its chosen steps, and will get no more."""
-        has_its_end = self.is_excerpt or self.attempt.state != "running"
+        has_its_end = self.is_excerpt or self.stretch is not None or self.attempt.state != "running"
         has_its_start = not self.is_live or bool(self.history.seen_from_start)
         return has_its_end and has_its_start
 
@@ -136,7 +156,7 @@ class JobModel:
     @cached_property
     def layout(self) -> Layout:
         """How it is parallel."""
-        return Layout(self.history.groups.all)
+        return self.history.layout()
 
     @cached_property
     def peers(self) -> list[Array]:
@@ -172,9 +192,14 @@ class JobModel:
         return Unevenness(self.times, self.peers, self.lateness, lasting, self.is_short_run)
 
     @cached_property
-    def pace_change(self) -> PaceChange | None:
-        """The point from which all ranks have been slower, if there is one."""
-        return find_pace_change(self.trend)
+    def pace_changes(self) -> list[PaceChange]:
+        """Each time that all ranks have been slower than before."""
+        return find_pace_changes(self.trend)
+
+    @cached_property
+    def queues(self) -> InputQueues:
+        """How full the input queues were."""
+        return InputQueues(self.all_times, self.evidence(QueueSamples))
 
     def evidence(self, source: type[SomeSource]) -> SomeSource:
         """What a source of evidence has gathered, as in `job.evidence(Probes)`."""
@@ -185,11 +210,12 @@ class JobModel:
         return self.lateness.find_late_ranks(self.is_short_run)
 
     def _is_last_of_the_starved(self, late: LateRanks) -> bool:
-        return is_last_of_the_starved(late, self.times, self.peers, self.evidence(InputQueues))
+        return is_last_of_the_starved(late, self.times, self.peers, self.queues)
 
     def _without_first_step(self, times: StepTimes) -> StepTimes:
-        if not len(times):
-            return times
+        has_start_up = len(times) and self._starts_up_in(times.steps[0])
+        return times.during(slice(1, None)) if has_start_up else times
+
+    def _starts_up_in(self, place: int | None) -> bool:
         is_traced_from_start = self.history.seen_from_start and not self.attempt.is_imported
-        first = self.history.trend.steps[0] if is_traced_from_start else 0
-        return times.during(slice(1, None)) if times.steps[0] == first else times
+        return bool(place == (self.history.first_place if is_traced_from_start else 0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model.arrays import numbers
+from ticktrace_analysis.model.arrays import numbers, run_starts
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, positions_by_key
 from ticktrace_schemas.status import OpenSpan, StreamStatus
 
@@ -13,9 +13,17 @@ _TEXT_COLUMNS = ["stream", "name", "category", "args"]
 _NUMBER_COLUMNS = ["rank", "index", "start_ns", "duration_ns", "step", "tid", "flags"]
 _MAX_SPANS = 200_000  # of all ranks together
 _MIN_SPANS_OF_RANK = 16
-_MAX_SPANS_OF_RANK = 128
+MAX_SPANS_OF_RANK = 128
 _MAX_UNFINISHED_STREAMS = 100_000
 _INDEX_BITS = 32
+
+# A running process that has made no progress for so long has had its last spans passed on.
+STILL_NS = 3 * 10**9
+
+
+def room_for_each(processes: int) -> int:
+    """How many last spans are kept of each of so many processes."""
+    return min(max(_MAX_SPANS // max(processes, 1), _MIN_SPANS_OF_RANK), MAX_SPANS_OF_RANK)
 
 
 @dataclass(slots=True)
@@ -31,13 +39,13 @@ class LastSpans:
     def __init__(self) -> None:
         self._tables: list[pa.Table] = []
         self._row_count = 0
-        self._trim_above = _MAX_SPANS_OF_RANK
+        self._trim_above = MAX_SPANS_OF_RANK
         self._positions: dict[int, Array] | None = None  # by rank, in the one table that is left
         self._read: dict[str, list[PastSpan]] = {}  # by stream
         self._unfinished: dict[str, list[PastSpan]] = {}  # by stream
 
     def add(self, rows: pa.Table) -> None:
-        """Takes finished spans, as rows of the store's table."""
+        """Takes finished spans, as rows of the store's table. Any may have come before."""
         self._tables.append(rows.select(_TEXT_COLUMNS + _NUMBER_COLUMNS))
         self._row_count += len(rows)
         self._positions = None
@@ -49,7 +57,9 @@ class LastSpans:
         """Takes the spans that were open when their processes ended."""
         for stream, span in _to_spans(rows):
             if stream in self._unfinished or len(self._unfinished) < _MAX_UNFINISHED_STREAMS:
-                self._unfinished.setdefault(stream, []).append(span)
+                of_stream = self._unfinished.setdefault(stream, [])
+                if span not in of_stream:
+                    of_stream.append(span)
 
     def finished(self, stream: StreamStatus) -> list[PastSpan]:
         """The last spans that a process has finished, in the order of their ends."""
@@ -79,11 +89,13 @@ class LastSpans:
         ranks = np.concatenate([numbers(table["rank"]) for table in self._tables]).astype(np.int64)
         indexes = np.concatenate([numbers(table["index"]) for table in self._tables])
         keys = ranks << _INDEX_BITS | indexes.astype(np.int64) % (1 << _INDEX_BITS)
+        is_kept = np.zeros(len(keys), bool)
+        starts = np.concatenate([numbers(table["start_ns"]) for table in self._tables])
         order = np.argsort(keys, kind="stable")
+        order = order[run_starts(keys[order], starts[order])]
         ends = np.flatnonzero(np.diff(ranks[order], append=-1)) + 1
-        room = min(max(_MAX_SPANS // len(ends), _MIN_SPANS_OF_RANK), _MAX_SPANS_OF_RANK)
+        room = room_for_each(len(ends))
         later_rows = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(order))
-        is_kept = np.zeros(len(order), bool)
         is_kept[order[later_rows <= room]] = True
 
         masks = np.split(is_kept, np.cumsum([len(table) for table in self._tables])[:-1])

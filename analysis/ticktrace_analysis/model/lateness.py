@@ -43,6 +43,11 @@ class LateRanks(NamedTuple):
     episode: Episode  # that one's
 
 
+class _Bout(NamedTuple):
+    rank: int
+    episode: Episode
+
+
 class Lateness:
     """Each rank's own time beyond that of its peers. Arrays are nanoseconds by step and rank."""
 
@@ -107,11 +112,12 @@ class Lateness:
     def find_late_ranks(self, is_short_run: bool) -> list[LateRanks]:
         """The ranks that are late step after step."""
         step_ns = self._times.step_ns
-        by_phase: dict[str, dict[int, Episode]] = defaultdict(dict)
+        by_phase: dict[str, list[_Bout]] = defaultdict(list)
         for rank in self._often_late(is_short_run).tolist():
-            episode = episodes.find_lasting(self.late_ns[:, rank], step_ns, is_short_run)
-            if episode:
-                by_phase[self.phase(episode.affected, rank)][rank] = episode
+            late_ns = self.late_ns[:, rank]
+            episode = episodes.find_lasting(late_ns, step_ns, is_short_run)
+            for bout in episodes.bouts(episode, late_ns, step_ns) if episode else ():
+                by_phase[self.phase(bout.affected, rank)].append(_Bout(rank, bout))
 
         # Along a pipeline, a rank inherits lateness in waits that may not be traced.
         is_pipeline = len(self._baselines) > 1
@@ -119,10 +125,11 @@ class Lateness:
             by_phase.pop("other", None)
 
         late_ranks = []
-        for phase, by_rank in by_phase.items():
-            for together in _simultaneous(by_rank):
-                latest = max(together, key=lambda rank: by_rank[rank].share)
-                late_ranks.append(LateRanks(phase, sorted(together), latest, by_rank[latest]))
+        for phase, bouts in by_phase.items():
+            for together in _simultaneous(bouts):
+                latest = max(together, key=lambda bout: bout.episode.share)
+                ranks = sorted({bout.rank for bout in together})
+                late_ranks.append(LateRanks(phase, ranks, *latest))
         return late_ranks
 
     def _often_late(self, is_short_run: bool) -> Array:
@@ -171,17 +178,16 @@ def _held_up_ns(times: StepTimes, lone_rollout_ns: Array) -> Array:
     return np.asarray(beyond_own_ns + np.pad(beyond_own_ns[:-1], ((1, 0), (0, 0))))
 
 
-def _simultaneous(by_rank: dict[int, Episode]) -> list[list[int]]:
-    """Groups the ranks whose episodes lie mostly within that of a costlier rank."""
-    groups: list[list[int]] = []
-    for rank in sorted(by_rank, key=lambda rank: -by_rank[rank].lost_ns):
-        episode = by_rank[rank]
+def _simultaneous(bouts: list[_Bout]) -> list[list[_Bout]]:
+    """Groups the bouts that lie mostly within a costlier one."""
+    groups: list[list[_Bout]] = []
+    for bout in sorted(bouts, key=lambda bout: -bout.episode.lost_ns):
         for group in groups:
-            costliest = by_rank[group[0]]
-            is_within = np.isin(episode.steps, costliest.steps).mean() > 0.5
-            if is_within and costliest.holds == episode.holds:
-                group.append(rank)
+            costliest = group[0].episode
+            is_within = np.isin(bout.episode.steps, costliest.steps).mean() > 0.5
+            if is_within and costliest.holds == bout.episode.holds:
+                group.append(bout)
                 break
         else:
-            groups.append([rank])
+            groups.append([bout])
     return groups

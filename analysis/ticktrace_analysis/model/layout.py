@@ -7,6 +7,7 @@ import numpy as np
 
 from ticktrace_analysis.model.group_roles import GroupRole, is_named_across_stages
 from ticktrace_analysis.model.groups import CommunicationGroup
+from ticktrace_analysis.model.parts import Trait
 from ticktrace_schemas.rows import Array, positions_by_key
 
 _MIN_SHARE_OF_STEPS = 0.25  # that a group has to be used in, to say how the job is parallel
@@ -21,6 +22,7 @@ class Layout:
         max_steps = max((group.steps for group in self.groups), default=0)
         min_steps = _MIN_SHARE_OF_STEPS * max_steps
         self._regular = [group for group in self.groups if group.steps >= min_steps]
+        self._peers: tuple[bytes, list[Array]] | None = None  # of the ranks last asked about
 
     def role(self, group: CommunicationGroup) -> GroupRole | None:
         """What a group is for, if that is known."""
@@ -42,14 +44,20 @@ class Layout:
 
     def peers(self, ranks: Array) -> list[Array]:
         """The sets that do the same work, as indexes into `ranks`: all, or each stage."""
+        if not self._peers or self._peers[0] != ranks.tobytes():
+            self._peers = ranks.tobytes(), self._find_peers(ranks)
+        return self._peers[1]
+
+    def _find_peers(self, ranks: Array) -> list[Array]:
         linking = self._within_stages() if self.has_pipeline else self.groups
         communicating = self._max_bytes.keys() | {r for group in linking for r in group.finished}
 
         # Each rank that communicates begins as a set of its own, and each group merges sets.
         set_ids = np.where(np.isin(ranks, list(communicating)), np.arange(len(ranks)), -1)
+        columns = {rank: column for column, rank in enumerate(ranks.tolist())}
         for group in sorted(linking, key=lambda group: -len(group.finished)):
-            merged = set_ids[np.isin(ranks, list(group.finished))]
-            if len(merged):
+            merged = set_ids[[columns[rank] for rank in group.finished if rank in columns]]
+            if len(merged) and merged.min() < merged.max():
                 set_ids[np.isin(set_ids, merged)] = merged.min()
             if len(merged) == len(ranks):
                 break
@@ -61,8 +69,9 @@ class Layout:
         senders: dict[str, set[int]] = defaultdict(set)
         receivers: dict[str, set[int]] = defaultdict(set)
         for group in self._regular:
-            senders[group.base_name] |= group.use.senders
-            receivers[group.base_name] |= group.use.receivers
+            if group.use.messages_in_forward:
+                senders[group.base_name] |= group.ranks_in_forward(Trait.SENDS)
+                receivers[group.base_name] |= group.ranks_in_forward(Trait.RECEIVES)
         rings = {name for name, ranks in senders.items() if ranks and ranks == receivers[name]}
         return {
             group: group.use.role(group.base_name in rings, is_one_group=bool(group.name))

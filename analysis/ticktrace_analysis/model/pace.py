@@ -1,5 +1,7 @@
 """Finds the point from which a job's steps have been slower than before."""
 
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,21 +26,26 @@ class PaceChange(NamedTuple):
     part_after_ns: float
 
 
-def find_pace_change(trend: StepTimes) -> PaceChange | None:
-    """Looks for a lasting slowdown in the times of the job's typical rank."""
+def find_pace_changes(trend: StepTimes) -> list[PaceChange]:
+    """Looks for lasting slowdowns in the times of the job's typical rank."""
     # Steps of an evaluation are quicker, and no measure for those of training.
     with_backward = np.flatnonzero(trend["backward"].ravel() > 0)
     if 0 < len(with_backward) < len(trend):
         trend = trend.during(with_backward)
-    onset = _first_step_slower_than_best(trend)
-    if onset is None:
-        return None
+    onsets = _onsets(trend)
+    changes = [_change_at(trend, onset, stop) for onset, stop in pairwise([*onsets, len(trend)])]
+    return [change for change in changes if change]
 
+
+def _change_at(trend: StepTimes, onset: int, stop: int) -> PaceChange | None:
+    """The slowdown among the steps from `onset` up to `stop`, if there is one."""
     # The best of many stretches is better than the job ever was, so ask the steps just before.
-    step_ns = trend.step_ns
-    before = slice(max(onset - _BASELINE_STEPS, 0), onset)
+    first = max(onset - _BASELINE_STEPS, 0)
+    before = slice(onset - first)
+    times = trend.during(slice(first, stop))
+    step_ns = times.step_ns
     step_before_ns = np.median(step_ns[before])
-    lost_ns = np.where(np.arange(len(trend)) >= onset, step_ns - step_before_ns, 0)
+    lost_ns = np.where(np.arange(len(times)) >= before.stop, step_ns - step_before_ns, 0)
     episode = episodes.find_steady(lost_ns, step_ns)
     if not episode or np.median(lost_ns[episode.steps]) < 2 * noise(step_ns[before]):
         return None
@@ -46,12 +53,15 @@ def find_pace_change(trend: StepTimes) -> PaceChange | None:
     if _was_as_slow_in_first_pass(trend, step_after_ns):
         return None
 
-    parts_before_ns = {part: np.median(trend[part][before]) for part in TRAINING}
-    parts_after_ns = {part: np.median(trend[part][episode.steps]) for part in TRAINING}
+    parts_before_ns = {part: np.median(times[part][before]) for part in TRAINING}
+    parts_after_ns = {part: np.median(times[part][episode.steps]) for part in TRAINING}
     part = max(TRAINING, key=lambda part: float(parts_after_ns[part] - parts_before_ns[part]))
+    steps, affected = episode.steps + first, episode.affected + first
     return PaceChange(
         trend,
-        episode,
+        replace(
+            episode, steps=steps, affected=affected, holds=episode.holds and stop == len(trend)
+        ),
         float(step_before_ns),
         float(step_after_ns),
         part,
@@ -60,16 +70,16 @@ def find_pace_change(trend: StepTimes) -> PaceChange | None:
     )
 
 
-def _first_step_slower_than_best(trend: StepTimes) -> int | None:
-    """The index from which steps are steadily slower than the best block of steps before them."""
+def _onsets(trend: StepTimes) -> list[int]:
+    """Each index from which steps are steadily slower than the best block of steps before them."""
     blocks = len(trend) // MIN_STEPS
     if blocks < 2:
-        return None
+        return []
     step_ns = trend.step_ns
     paces_ns = np.median(step_ns[: blocks * MIN_STEPS].reshape(blocks, MIN_STEPS), axis=1)
     best_before_ns = np.repeat(np.r_[np.inf, np.minimum.accumulate(paces_ns)], MIN_STEPS)
     episode = episodes.find_steady(step_ns - best_before_ns[: len(trend)], step_ns)
-    return int(episode.steps[0]) if episode else None
+    return [int(steps[0]) for steps in episodes.split_at_gaps(episode.steps)] if episode else []
 
 
 def _was_as_slow_in_first_pass(trend: StepTimes, slow_step_ns: float) -> bool:

@@ -7,17 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ticktrace_analysis.model.cells import Cells
-from ticktrace_analysis.model.parts import Part, Trait
+from ticktrace_analysis.model.grid import Grid
 from ticktrace_schemas.rows import Array
+from ticktrace_schemas.sparse import SparseTable
+from ticktrace_schemas.steps import PASS_COUNTS
 
-# In the order in which they best describe a difference.
-_COUNTED = {
-    Part.BACKWARD: "backward passes",
-    Part.FORWARD: "forward passes",
-    Part.DATA: "batches in one step",
-    Part.COLLECTIVE: "collectives",
-}
+# What each of `PASS_COUNTS` counts. They are in the order in which they best describe a difference.
+_COUNTED = ("backward passes", "forward passes", "batches in one step", "collectives")
 _WARM_UP_STEPS = 2
 _MAX_SHARE_OF_CHANGES = 0.2  # A rank that changes more often simply has work of its own.
 _MIN_CHANGES_ALLOWED = 4
@@ -40,27 +36,32 @@ class Partings:
         self._first: dict[int, Parting] = {}
         self._change_counts: dict[int, int] = {}
 
-    def add(self, cells: Cells, spans: Array) -> None:
-        """Takes some steps, in their order, with their spans."""
-        if len(cells.ranks) < 2:
+    def add(self, grid: Grid, rows: SparseTable) -> None:
+        """Takes the summaries of some steps, in the order of those steps."""
+        whole = np.flatnonzero(grid.is_filled.all(axis=1))
+        if len(grid.ranks) < 2 or not len(whole):
             return
-        counts = _count(cells, spans)  # by rank, step and what is counted
-        is_whole = cells.is_filled.reshape(len(cells.ranks), -1).all(axis=0)
-        differences = (counts - np.median(counts, axis=0))[:, is_whole]
-        steps = cells.steps[is_whole]
-        if not len(steps):
-            return
-        if not np.array_equal(cells.ranks, self._ranks):
-            self._ranks = cells.ranks
+        by_kind = [grid.lay_out(rows[name])[whole] for name in PASS_COUNTS]
+        # A step that is like the one before it changes nothing.
+        is_unlike_last = np.arange(len(whole)) == 0
+        for counts in by_kind:
+            is_unlike_last[np.flatnonzero(counts[1:] != counts[:-1]) // len(grid.ranks) + 1] = True
+        unlike = np.flatnonzero(is_unlike_last)
+        steps = grid.steps[whole[unlike]]
+
+        counts = np.array([counts[unlike] for counts in by_kind]).T  # by rank, step and kind
+        differences = counts - np.median(counts, axis=0)
+        if not np.array_equal(grid.ranks, self._ranks):
+            self._ranks = grid.ranks
             self._last_differences = differences[:, 0]
         changes = np.diff(differences, axis=1, prepend=self._last_differences[:, None])
-        changes[:, : max(_WARM_UP_STEPS - self._step_count, 0)] = 0
+        changes[:, self._step_count + unlike < _WARM_UP_STEPS] = 0
         self._last_differences = differences[:, -1]
-        self._step_count += len(steps)
+        self._step_count += len(whole)
 
         has_changed = changes.any(axis=2)
         for row in np.flatnonzero(has_changed.any(axis=1)).tolist():
-            rank = int(cells.ranks[row])
+            rank = int(grid.ranks[row])
             earlier_count = self._change_counts.get(rank, 0)
             self._change_counts[rank] = earlier_count + int(has_changed[row].sum())
             if not earlier_count:
@@ -73,17 +74,6 @@ class Partings:
         return self._first.get(rank) if self._change_counts.get(rank, 0) <= max_changes else None
 
 
-def _count(cells: Cells, spans: Array) -> Array:
-    kinds = np.full(256, -1)
-    kinds[list(_COUNTED)] = range(len(_COUNTED))
-    kind = kinds[spans["part"]]
-    cell = cells.index_of(spans)
-    is_counted = (kind >= 0) & (cell >= 0) & (spans["traits"] & (Trait.WAIT | Trait.ON_DEVICE) == 0)
-    keys = (cell * len(_COUNTED) + kind)[is_counted]
-    counts = np.bincount(keys, minlength=cells.count * len(_COUNTED))
-    return counts.reshape(len(cells.ranks), len(cells.steps), len(_COUNTED))
-
-
 def _describe(change: Array) -> str:
     kind = int(np.flatnonzero(change)[0])
-    return f"{'more' if change[kind] > 0 else 'fewer'} {list(_COUNTED.values())[kind]}"
+    return f"{'more' if change[kind] > 0 else 'fewer'} {_COUNTED[kind]}"

@@ -9,7 +9,6 @@ HCCL_PREFIX = "hcom_"
 WAIT_PREFIX = "wait "  # before the name of the collective that is waited for
 START_UP = "start-up"  # the category of the spans before a first step
 JOINING = "init_process_group"  # the stage of start-up in which all ranks meet
-ASYNC_ARGUMENT = r'"async":\s*true'  # a pattern
 
 
 class Part:
@@ -54,6 +53,7 @@ class Trait:
     ASYNC: Final = 1 << 9  # It runs beside the job's work, and only its waits block.
     WAIT: Final = 1 << 10  # The job is blocked on the asynchronous one of the same group and seq.
     IN_FORWARD: Final = 1 << 11
+    MESSAGE: Final = 1 << 12  # It is a `Part.MESSAGE`.
 
 
 def is_pause(part: Any) -> Any:
@@ -130,7 +130,7 @@ def classify(category: str, name: str) -> tuple[int, int]:
         traits |= Trait.WAIT
     directions = _traits_in(name, _MESSAGE_TRAITS)
     if directions or part == Part.MESSAGE:
-        return Part.MESSAGE, traits | directions
+        return Part.MESSAGE, traits | directions | Trait.MESSAGE
     return part, traits | _traits_in(name, _COLLECTIVE_TRAITS)
 
 

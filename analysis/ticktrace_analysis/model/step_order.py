@@ -10,18 +10,19 @@ the same. The rules work with places, and people are shown numbers. For two epoc
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 
-from ticktrace_analysis.model.arrays import INT64_MAX
+from ticktrace_analysis.model.arrays import INT64_MAX, run_starts
 from ticktrace_schemas.rows import NO_STEP, Array, concat_rows
 
 NEVER = INT64_MAX  # the end of a step that is still open
 
-_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step", "place", "pass")])
+_GIVEN = ("rank", "start", "end", "step")
+_STEP = np.dtype([(name, "i8") for name in (*_GIVEN, "place", "pass")])
 _KEPT_STEPS = 64  # of each rank, to look its other events up in
 _LOOK_BACK_STEPS = 8  # A device's span may begin this many steps after its own.
 _MIN_TOLERANCE_NS = 10**9
@@ -68,18 +69,30 @@ class StepOrder:
         """Whether step numbers have begun again, so that places differ from numbers."""
         return len(self._passes) > 1
 
-    def add(self, spans: Array, seen_from_start: Container[int]) -> None:
-        """Takes step spans. `seen_from_start` has the ranks whose passes can simply be counted."""
-        if not len(spans):
-            return
+    def add(self, spans: Mapping[str, Array], seen_from_start: Container[int]) -> Array:
+        """Takes steps by their `rank`, `start`, `end` and `step`, and returns their places.
+
+        `seen_from_start` has the ranks whose passes can simply be counted.
+        """
+        numbers = spans["step"]
+        if not len(numbers):
+            return numbers
         known = self._last_steps(_KEPT_STEPS if self.begins_again else 1)
-        new = np.zeros(len(spans), _STEP)
-        for column in ("rank", "start", "end", "step"):
-            new[column] = spans[column]
-        new["place"] = new["step"]
-        steps = concat_rows([known, new])
-        order = np.lexsort((steps["start"], steps["rank"]))
-        steps = steps.take(order)
+        # While numbers only rise, the first and the last of a rank's steps say all there is.
+        edges = None if self.begins_again else _edges_of_rising_runs(spans)
+        if edges is not None and not self._goes_back(known, spans, edges):
+            self._add(known, {name: spans[name][edges] for name in _GIVEN}, seen_from_start)
+            return numbers
+        return self._add(known, spans, seen_from_start)
+
+    def _goes_back(self, known: Array, spans: Mapping[str, Array], edges: Array) -> bool:
+        steps, _ = _sorted_with(known, {name: spans[name][edges] for name in _GIVEN})
+        return bool((_number_goes_back(steps) & ~run_starts(steps["rank"])).any())
+
+    def _add(
+        self, known: Array, spans: Mapping[str, Array], seen_from_start: Container[int]
+    ) -> Array:
+        steps, order = _sorted_with(known, spans)
         self._steps = steps
 
         is_new = order >= len(known)
@@ -91,6 +104,9 @@ class StepOrder:
             self._assign_passes(is_new, is_ranks_first, begins_pass, seen_from_start)
             self._assign_places(np.flatnonzero(is_new))
         self._highest_place = int(steps["place"].max(initial=self._highest_place))
+        places = np.empty(len(steps), np.int64)
+        places[order] = steps["place"]
+        return places[len(known) :]
 
     def is_undecided(self, ranks: Array, numbers: Array, starts_ns: Array) -> Array:
         """Whether each event may be of a step that begins a pass, and has not been added yet."""
@@ -160,7 +176,16 @@ class StepOrder:
         """`number`, for each of these places."""
         if not self.begins_again:
             return places
-        return np.array([self.number(place) for place in places.tolist()], np.int64)
+        first_places, _, offsets = self._pass_columns()
+        return np.asarray(
+            places - offsets[(first_places.searchsorted(places, "right") - 1).clip(0)]
+        )
+
+    def _pass_columns(self) -> Array:
+        """Of all passes: their first places, the places after their last, and their offsets."""
+        first_places = [each.first_place for each in self._passes]
+        offsets = [each.offset for each in self._passes]
+        return np.array([first_places, [*first_places[1:], NEVER], offsets])
 
     def _pass_index_at(self, time_ns: int) -> int:
         return max(bisect_right(self._passes, time_ns, key=_by_began_ns) - 1, 0)
@@ -249,6 +274,11 @@ class StepOrder:
 
     def _assign_places(self, new: Array) -> None:
         steps = self._steps
+        first_places, stop_places, offsets = self._pass_columns()[:, steps["pass"][new]]
+        steps["place"][new] = usual = steps["step"][new] + offsets
+        is_usual = (first_places <= usual) & (usual < stop_places)
+        new = new[~is_usual | (steps["pass"][new] == _UNKNOWN_PASS)]
+
         places = []
         for rank, end_ns, number, index in steps[["rank", "end", "step", "pass"]][new].tolist():
             place = self._place_in(index, number)
@@ -269,6 +299,26 @@ class StepOrder:
         is_last_pass = index + 1 == len(self._passes)
         stop = NEVER if is_last_pass else self._passes[index + 1].first_place
         return place if self._passes[index].first_place <= place < stop else NO_STEP
+
+
+def _sorted_with(known: Array, spans: Mapping[str, Array]) -> tuple[Array, Array]:
+    """Known and new steps by rank and start; and where each was, with the known ones first."""
+    new = np.zeros(len(spans["step"]), _STEP)
+    for column in _GIVEN:
+        new[column] = spans[column]
+    new["place"] = new["step"]
+    steps = concat_rows([known, new])
+    order = np.lexsort((steps["start"], steps["rank"]))
+    return steps.take(order), order
+
+
+def _edges_of_rising_runs(spans: Mapping[str, Array]) -> Array | None:
+    """The first and last of each run of one rank's steps; None unless numbers rise in each."""
+    is_first = run_starts(spans["rank"])
+    rises = (np.diff(spans["step"]) > 0) & (np.diff(spans["start"]) >= 0)
+    if not (rises | is_first[1:]).all():
+        return None
+    return np.flatnonzero(is_first | np.append(is_first[1:], True))
 
 
 def _number_goes_back(steps: Array) -> Array:

@@ -1,6 +1,6 @@
 """Where each rank's time goes in each step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from ticktrace_analysis.model.arrays import median
-from ticktrace_analysis.model.cells import Cells
 from ticktrace_schemas.rows import Array
 
 COMPUTE = ("forward", "backward", "optimizer", "graph")
@@ -17,7 +16,6 @@ TRAINING = (*WORK, "gc", "other", "wait", "transfer")
 PAUSES = ("checkpoint", "evaluation", "compile")
 PARTS = (*TRAINING, *PAUSES)  # They add up to the step.
 FIGURES = (*PARTS, "overlapped")  # what views show of a step
-_LAYERS = ("step", *FIGURES, "worker_wait")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +27,8 @@ class StepTimes:
 
     - "step", the wall time, which is the sum of the parts;
     - "overlapped", in which communication runs beside the other parts;
-    - "worker_wait", the share of "wait" that is for processes that do not train.
+    - "worker_wait", the share of "wait" that is for processes that do not train;
+    - one of `QUEUE_COUNTS`, which is a count and not a time.
     """
 
     steps: Array  # each row's place, which only rises: see `step_order`
@@ -37,19 +36,7 @@ class StepTimes:
     starts_ns: Array  # each row's start, in Unix time
     step_ns: Array  # each row's time without pauses, and without the waits for them
     ranks: Array  # each column's rank
-    ns: Array  # by layer, step and rank
-
-    @classmethod
-    def of(cls, cells: Cells, ns: dict[str, Array], step_ns: Array) -> Self:
-        """From each key's nanoseconds in each cell. The steps' numbers are their places."""
-        shape = len(cells.ranks), len(cells.steps)
-        layers = np.empty((len(_LAYERS), *shape[::-1]), np.float32)
-        for layer, name in zip(layers, _LAYERS, strict=True):
-            layer[:] = cells.by_step_and_rank(ns[name])
-        # A step starts when its first rank's does.
-        first_rank = cells.is_filled.reshape(shape).argmax(axis=0)
-        starts_ns = cells.start.reshape(shape)[first_rank, np.arange(len(cells.steps))]
-        return cls(cells.steps, cells.steps, starts_ns, step_ns, cells.ranks, layers)
+    layers: Mapping[str, Array]  # by key: "step", and those of the others that may not be all zeros
 
     @classmethod
     def join(cls, blocks: Sequence["StepTimes"]) -> Self:
@@ -60,44 +47,55 @@ class StepTimes:
         starts_ns = np.concatenate([block.starts_ns for block in blocks] + empty)
         step_ns = np.concatenate([block.step_ns for block in blocks] + [np.zeros(0)])
         ranks = np.unique(np.concatenate([block.ranks for block in blocks] + empty))
-        ns = np.empty((len(_LAYERS), len(steps), len(ranks)), np.float32)
-        row = 0
-        for block in blocks:
-            rows = ns[:, row : row + len(block)]
-            if len(block.ranks) == len(ranks):
-                rows[:] = block.ns
-            else:
-                rows[:] = np.nan
-                rows[:, :, np.searchsorted(ranks, block.ranks)] = block.ns
-            row += len(block)
-        return cls(steps, numbers, starts_ns, step_ns, ranks, ns)
+        layers = {}
+        for name in {"step"}.union(*(block.layers for block in blocks)):
+            layers[name] = np.empty((len(steps), len(ranks)), np.float32)
+            row = 0
+            for block in blocks:
+                rows = layers[name][row : row + len(block)]
+                if len(block.ranks) == len(ranks):
+                    rows[:] = block[name]
+                else:
+                    rows[:] = np.nan
+                    rows[:, np.searchsorted(ranks, block.ranks)] = block[name]
+                row += len(block)
+        return cls(steps, numbers, starts_ns, step_ns, ranks, layers)
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, part: str) -> Array:
-        return np.asarray(self.ns[_LAYERS.index(part)])
+        return self.layers[part] if part in self.layers else self._zeros
 
     def total(self, parts: Sequence[str]) -> Array:
         """The sum of these parts, by step and rank."""
-        return np.asarray(sum(self[part] for part in parts))
+        return np.asarray(sum((self[part] for part in parts if part in self.layers), self._zeros))
 
     def longest(self, part: str) -> Array:
         """By step, the longest time that any rank has in this part."""
+        if part not in self.layers:
+            return np.zeros(len(self))
         return np.asarray(np.fmax.reduce(self[part], axis=1, initial=0), np.float64)
 
     def during(self, rows: slice | Array) -> "StepTimes":
         """The times of these rows alone."""
         by_row = self.steps[rows], self.numbers[rows], self.starts_ns[rows], self.step_ns[rows]
-        return StepTimes(*by_row, self.ranks, self.ns[:, rows])
+        layers = {name: layer[rows] for name, layer in self.layers.items()}
+        return StepTimes(*by_row, self.ranks, layers)
 
     def typical_rank(self) -> "StepTimes":
         """The times of a job with one rank: the median of them all, but the longest pauses."""
-        ns = np.zeros((len(_LAYERS), len(self), 1), np.float32)
-        for name in ("step", *self.used):
+        layers = {"step": self.wall_ns.astype(np.float32)[:, None]}
+        for name in self.used:
             by_step = self.longest(name) if name in PAUSES else median(self[name])
-            ns[_LAYERS.index(name), :, 0] = by_step
-        return replace(self, ranks=np.zeros(1, int), ns=ns)
+            layers[name] = by_step.astype(np.float32)[:, None]
+        return replace(self, ranks=np.zeros(1, int), layers=layers)
+
+    def end_ns(self, row: int) -> int:
+        """When the step in this row ended, in Unix time, as far as the next one's start shows."""
+        if 0 <= row < len(self) - 1:
+            return int(self.starts_ns[row + 1])
+        return int(self.starts_ns[row]) + int(self.step_ns[row])
 
     @cached_property
     def wall_ns(self) -> Array:
@@ -107,4 +105,42 @@ class StepTimes:
     @cached_property
     def used(self) -> list[str]:
         """Those of `FIGURES` that took any time."""
-        return [name for name in FIGURES if (self[name] > 0).any()]
+        return [name for name in FIGURES if name in self.layers and (self[name] > 0).any()]
+
+    @cached_property
+    def _zeros(self) -> Array:
+        return np.asarray(self.layers["step"] * 0)
+
+
+class StepWindow:
+    """Steps that come in blocks, and that are let go from the oldest on."""
+
+    def __init__(self) -> None:
+        self._blocks: list[StepTimes] = []
+
+    def __len__(self) -> int:
+        return sum(map(len, self._blocks))
+
+    @property
+    def first_place(self) -> int:
+        """The place of its oldest step, or 0."""
+        return next((int(block.steps[0]) for block in self._blocks if len(block)), 0)
+
+    def add(self, block: StepTimes) -> None:
+        """Takes steps that follow those it has."""
+        self._blocks.append(block)
+
+    def times(self) -> StepTimes:
+        """All its steps."""
+        if len(self._blocks) != 1:
+            self._blocks = [StepTimes.join(self._blocks)]
+        return self._blocks[0]
+
+    def keep_last(self, count: int) -> None:
+        """Lets go of all steps but the last so many."""
+        excess = len(self) - count
+        while excess > 0:
+            oldest = self._blocks.pop(0)
+            if len(oldest) > excess:
+                self._blocks.insert(0, oldest.during(slice(excess, None)))
+            excess -= len(oldest)

@@ -5,37 +5,67 @@ A collective ends on all its ranks at once, so the rank that is blocked least ha
 
 import numpy as np
 
+from ticktrace_analysis.model.arrays import INT64_MAX, number_distinct
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_analysis.model.spans import match_collectives, number_distinct
+from ticktrace_analysis.model.spans import match_collectives
 from ticktrace_schemas.rows import Array
+from ticktrace_schemas.sparse import SparseTable
+from ticktrace_schemas.steps import STORED_PARTS
+
+_PAUSES = {"checkpoint": Part.CHECKPOINT, "evaluation": Part.EVALUATION, "compile": Part.COMPILE}
 
 
-def transfer_ns(spans: Array) -> Array:
-    """For each collective, message and wait, the nanoseconds of it that are transfer."""
-    can_be_matched = (spans["part"] == Part.COLLECTIVE) | (spans["seq"] >= 0)
-    matched = np.flatnonzero(can_be_matched & (spans["group"] >= 0))
-    transfer = np.zeros(len(spans))
-    if len(matched):
-        transfer[matched] = _least_blocking_ns(spans.take(matched))
-    return transfer
+def parts_ns(rows: SparseTable, calls: SparseTable, places: Array) -> dict[str, Array]:
+    """By key of a `StepTimes` that takes any time, its nanoseconds in each of these summaries.
+
+    `calls` has their collectives, with the attempt's group ids. All ranks of a step have to be here.
+    """
+    names = (name for name in (*STORED_PARTS, "overlapped") if f"{name}_ns" in rows.arrays)
+    ns = {name: rows[f"{name}_ns"] for name in names} | {"step": rows["duration_ns"]}
+    blocked_ns = ns.pop("blocked", rows["blocked_ns"])
+    ns["wait"] = blocked_ns + ns.get("worker_wait", 0) + ns.get("capture", 0)
+    if "blocking_ns" not in calls.arrays:
+        return ns
+
+    row = np.repeat(np.arange(len(rows)), rows["collectives"])
+    transfer_ns = _least_blocking_ns(calls, places.take(row), rows["rank"].take(row))
+    if "paused_ns" in calls.arrays:
+        # Inside a pause, the wait for other ranks is no part of it, and the transfer is.
+        waited_ns = np.minimum(calls["blocking_ns"] - transfer_ns, calls["paused_ns"])
+        for name in _PAUSES.keys() & ns.keys():
+            in_pause = _sum_by_row(row, waited_ns * (calls["pause"] == _PAUSES[name]), len(rows))
+            moved_ns = np.minimum(in_pause, ns[name])
+            ns[name] = ns[name] - moved_ns
+            ns["wait"] += moved_ns
+        transfer_ns = transfer_ns * (calls["paused_ns"] == 0)
+    ns["transfer"] = np.minimum(_sum_by_row(row, transfer_ns, len(rows)), blocked_ns)
+    ns["wait"] -= ns["transfer"]
+    return ns
 
 
-def _least_blocking_ns(spans: Array) -> Array:
-    """The least time for which each one's collective blocks any rank, shared among its waits."""
-    is_async = spans["traits"] & Trait.ASYNC > 0
-    blocking_ns = np.where(is_async, 0, spans["end"] - spans["start"]).astype(np.float64)
-    collective = match_collectives(spans)
-    of_rank_ns: Array = blocking_ns
-    if (spans["traits"] & (Trait.ASYNC | Trait.WAIT)).any():
-        of_rank = number_distinct(collective, spans["rank"])
-        of_rank_ns = np.bincount(of_rank, blocking_ns)[of_rank]
+def _sum_by_row(row: Array, values: Array, row_count: int) -> Array:
+    return np.bincount(row, values, row_count).astype(np.int64)
 
-    # Both ends of a message may wait, as in a pipeline's bubble. Some message like it does not.
-    messages = np.flatnonzero(spans["part"] == Part.MESSAGE)
-    if len(messages):
-        alike = number_distinct(*(spans[key][messages] for key in ("step", "group", "bytes")))
-        collective[messages] = collective.max() + 1 + alike
 
-    least_ns = np.full(collective.max() + 1, np.inf)
-    np.minimum.at(least_ns, collective, of_rank_ns)
-    return np.asarray(np.rint(least_ns[collective] * (blocking_ns / of_rank_ns.clip(min=1))))
+def _least_blocking_ns(calls: SparseTable, step: Array, rank: Array) -> Array:
+    """The least time for which each one's collective blocks any rank; 0 if that is not known."""
+    is_message = calls["traits"] & Trait.MESSAGE > 0
+    # A wait for a collective of an earlier step is compared with the other ranks' waits for it.
+    group = calls["group"].astype(np.int32) * 2 + (calls["traits"] & Trait.WAIT > 0)
+    seq = calls["seq"]
+    if is_message.any():
+        # Both ends of a message may wait, as in a pipeline's bubble. Some message like it does not.
+        messages = np.flatnonzero(is_message)
+        alike = number_distinct(group[messages], step[messages], calls["bytes"][messages])
+        others = np.flatnonzero(~is_message)
+        ids = np.empty(len(calls), np.int64)
+        ids[messages] = alike
+        matched = match_collectives(group[others], seq[others], step[others], rank[others])
+        ids[others] = matched + alike.max() + 1
+    else:
+        ids = match_collectives(group, seq, step, rank)
+
+    least_ns = np.full(ids.max() + 1, INT64_MAX)
+    np.minimum.at(least_ns, ids, calls["blocking_ns"])
+    can_be_matched = (group >= 0) & (~is_message | (seq >= 0))
+    return np.asarray(least_ns.take(ids) * can_be_matched)

@@ -1,19 +1,28 @@
 """The cost pass: how much time a candidate has cost the job, and so how severe it is."""
 
+from ticktrace_analysis import courses
 from ticktrace_analysis.candidates import Candidate, Cost, LostTime
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE
+from ticktrace_analysis.model.job import JobModel
 
 
-def add_cost(candidate: Candidate) -> None:
+def add_cost(job: JobModel, candidate: Candidate) -> None:
     """Sets the `cost` and the `severity` of a candidate that has an episode of lost time."""
     if not isinstance(candidate, LostTime):
         return
     episode = candidate.episode
+    lost_ns = episode.lost_ns
+    steps_affected = len(episode.affected)
+    earlier = courses.continued_by(job, candidate)
+    if earlier:
+        new_steps = int((candidate.times.steps[episode.affected] > earlier.places[1]).sum())
+        lost_ns = earlier.lost_ns + lost_ns * new_steps / steps_affected
+        steps_affected = earlier.steps_affected + new_steps
     candidate.cost = Cost(
-        lost_ns=episode.lost_ns,
+        lost_ns=lost_ns,
         share_of_step=episode.share,
-        share_of_job=min(episode.lost_ns / float(candidate.times.wall_ns.sum()), 1),
-        steps_affected=len(episode.affected),
+        share_of_job=min(lost_ns / job.wall_ns, 1),
+        steps_affected=steps_affected,
         step_ns=float(candidate.step_ns[episode.affected].mean()),
     )
     candidate.severity = "critical" if episode.share >= CRITICAL_SHARE else "warning"

@@ -6,7 +6,6 @@ from typing import Any
 from ticktrace_analysis.candidates import Candidate, LostTime
 from ticktrace_analysis.model.evidence.host_cpu import BUSY_PERCENT, HostCpu
 from ticktrace_analysis.model.evidence.input_queues import (
-    InputQueues,
     InputStage,
     QueueStats,
     slowest_stage,
@@ -77,7 +76,7 @@ def add_cause(job: JobModel, candidate: Candidate) -> None:
 def _slow_input(job: JobModel, ranks: list[int], steps: Array | None) -> SlowInput:
     """Looks into these ranks' input, during these indexes of `job.times` or else throughout."""
     places = None if steps is None else job.times.steps[steps]
-    queues = job.evidence(InputQueues).stats(ranks, places)
+    queues = job.queues.stats(ranks, places)
     stage = slowest_stage(queues)
     pipelines = [each for rank, each in job.evidence(MindData).pipelines.items() if rank in ranks]
 

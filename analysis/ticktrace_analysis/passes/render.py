@@ -4,9 +4,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from ticktrace_analysis import courses
 from ticktrace_analysis.candidates import Candidate, LostTime
 from ticktrace_analysis.causes import Cause
-from ticktrace_analysis.findings import Onset, RenderedFinding
+from ticktrace_analysis.findings import Course, RenderedFinding
 from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_order import StepOrder
@@ -17,9 +18,11 @@ from ticktrace_analysis.wording import NO_CULPRIT, ms
 
 def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
     """The finding that people read. No code reads its sentences back."""
-    onset = _earlier_onset(job, candidate)
-    if onset and isinstance(candidate, LostTime):
-        candidate.onset_number = onset.step
+    earlier = courses.continued_by(job, candidate)
+    if earlier and isinstance(candidate, LostTime):
+        candidate.onset_number = earlier.first_number
+    if job.stretch is not None:  # A later look says so, if it still holds.
+        candidate.holds = False
     explanation = candidate.explanation
     advice = explanation.advice() if explanation else candidate.advice(job)
     finding = RenderedFinding(
@@ -34,6 +37,7 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         process=candidate.process,
         steps=candidate.steps,
         since_ns=candidate.since_ns,
+        until_ns=candidate.until_ns,
         phase=candidate.phase,
         evidence=_evidence(job, candidate),
         holds=candidate.holds,
@@ -49,7 +53,11 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         finding = _without_blame(finding, candidate)
     if job.history.order.begins_again:
         finding = _with_step_numbers(job, finding)
-    return _since(onset, finding) if onset else finding
+    if earlier:
+        finding = _since(earlier, finding)
+    return (
+        _with_course(finding, candidate, earlier) if courses.has_course(job, candidate) else finding
+    )
 
 
 def _summary(job: JobModel, candidate: Candidate) -> str:
@@ -145,17 +153,28 @@ def _with_example_in_one_pass(
     return replace(finding, example=numbers, example_ns=(since_ns, until_ns))
 
 
-def _earlier_onset(job: JobModel, candidate: Candidate) -> Onset | None:
-    """When an earlier look saw this fault begin, if that is before the steps that are kept."""
-    if not isinstance(candidate, LostTime) or job.is_ambiguous:
-        return None
-    identity = candidate.kind, candidate.phase, tuple(candidate.ranks), candidate.process
-    onset = job.onsets.get(identity)
-    return onset if onset and onset.since_ns < (candidate.since_ns or 0) else None
-
-
-def _since(onset: Onset, finding: RenderedFinding) -> RenderedFinding:
+def _since(earlier: Course, finding: RenderedFinding) -> RenderedFinding:
     if finding.pass_ordinal:
-        finding = _from_pass(onset.pass_ordinal, finding)
-    steps = (onset.step, finding.steps[1]) if finding.steps else None
-    return replace(finding, steps=steps, since_ns=onset.since_ns)
+        finding = _from_pass(earlier.pass_ordinal, finding)
+    steps = (earlier.first_number, finding.steps[1]) if finding.steps else None
+    return replace(finding, steps=steps, since_ns=earlier.since_ns)
+
+
+def _with_course(
+    finding: RenderedFinding, candidate: Candidate, earlier: Course | None
+) -> RenderedFinding:
+    if not (candidate.steps and finding.steps):
+        return finding
+    first, last = candidate.steps
+    cost = candidate.cost
+    course = Course(
+        identity=candidate.identity,
+        places=(earlier.places[0] if earlier else first, last),
+        first_number=finding.steps[0],
+        since_ns=finding.since_ns or 0,
+        pass_ordinal=finding.pass_ordinal or 1,
+        share=finding.share,
+        lost_ns=cost.lost_ns if cost else 0,
+        steps_affected=cost.steps_affected if cost else 0,
+    )
+    return replace(finding, course=course)

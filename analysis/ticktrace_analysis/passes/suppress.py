@@ -4,7 +4,8 @@ A fault is reported once, by its cause. Each function below takes all the candid
 those that still need reporting. A rule that no function names is always reported.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from ticktrace_analysis.candidates import Candidate, LostTime
@@ -37,12 +38,13 @@ _SomeCandidate = TypeVar("_SomeCandidate", bound=Candidate)
 _Types = type[_SomeCandidate] | tuple[type[_SomeCandidate], ...]
 
 _SLOWDOWNS = (Slowdown, SaturatedSlowdown)
+_KINDS_WITHOUT_CAUSE = {Slowdown.kind, SaturatedSlowdown.kind, PauseOverhead.kind}
 _SATURATIONS = (BusyHosts, SaturatedSlowdown)
 
 
 def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
     """The candidates that no other explains. One that is explained in part loses those ranks."""
-    for step in (
+    steps: tuple[Callable[[list[Candidate]], list[Candidate]], ...] = (
         _first_cause_explains_the_stop,
         _a_stop_explains_its_last_steps,
         _a_stop_explains_silence,
@@ -52,11 +54,12 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
         _a_slow_worker_explains_the_wait_for_data,
         _a_past_hang_explains_its_one_stall,
         _lost_time_explains_a_past_hang,
-        _lost_time_explains_a_slowdown,
+        partial(_lost_time_explains_a_slowdown, job),
         _loaders_explain_a_busy_cpu,
         _a_busy_cpu_explains_its_slowdown,
         _a_busy_pipeline_is_evidence_for_others,
-    ):
+    )
+    for step in steps:
         candidates = step(candidates)
     if job.is_ambiguous:  # Ranks of different trainings would have been compared.
         return [
@@ -163,18 +166,27 @@ def _lost_time_explains_a_past_hang(candidates: list[Candidate]) -> list[Candida
     return _without(candidates, explained)
 
 
-def _lost_time_explains_a_slowdown(candidates: list[Candidate]) -> list[Candidate]:
-    """Half of it has to be due to faults that began with it, or that are in the same phase."""
-    causes = [cause for cause in _timing_causes(candidates) if isinstance(cause, LostTime)]
+def _lost_time_explains_a_slowdown(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
+    """Half of it has to be due to faults that began with it, or that are in the same phase.
+
+    The trend goes further back than each rank's steps, so earlier looks' faults count too.
+    """
+    causes = [(each.identity, each.places, each.share) for each in job.courses]
+    causes += [
+        (cause.identity, cause.steps, cause.episode.share)
+        for cause in _of_type(candidates, LostTime)
+        if cause.steps
+    ]
     explained = []
     for slowdown in _of_type(candidates, _SLOWDOWNS):
-        explained_share = sum(
-            cause.episode.share
-            for cause in causes
-            if cause.overlaps(slowdown)
-            if cause.phase == slowdown.phase or not _began_long_before(cause, slowdown)
-        )
-        if explained_share >= max(slowdown.episode.share / 2, WARNING_SHARE):
+        first, last = slowdown.steps or (0, 0)
+        shares = {
+            identity: share
+            for identity, (began, ended), share in causes
+            if identity.kind not in _KINDS_WITHOUT_CAUSE and began <= last and first <= ended
+            if identity.phase == slowdown.phase or began >= first - MIN_STEPS
+        }
+        if sum(shares.values()) >= max(slowdown.episode.share / 2, WARNING_SHARE):
             explained.append(slowdown)
     return _without(candidates, explained)
 
@@ -189,9 +201,11 @@ def _loaders_explain_a_busy_cpu(candidates: list[Candidate]) -> list[Candidate]:
 
 def _a_busy_cpu_explains_its_slowdown(candidates: list[Candidate]) -> list[Candidate]:
     """`SaturatedSlowdown` says both that the CPU is busy and that the job has slowed."""
-    if not _of_type(candidates, SaturatedSlowdown):
+    saturated = _of_type(candidates, SaturatedSlowdown)
+    if not saturated:
         return candidates
-    return _without(candidates, _of_type(candidates, (Slowdown, BusyHosts)))
+    same = [each for each in _of_type(candidates, Slowdown) if any(map(each.overlaps, saturated))]
+    return _without(candidates, [*same, *_of_type(candidates, BusyHosts)])
 
 
 def _a_busy_pipeline_is_evidence_for_others(candidates: list[Candidate]) -> list[Candidate]:
@@ -204,12 +218,6 @@ def _timing_causes(candidates: list[Candidate]) -> list[Candidate]:
     """The candidates that say why steps are long. No rule counts a pause in a step's length."""
     causes = _of_type(candidates, (LostTime, EmptyQueue))
     return [cause for cause in causes if not isinstance(cause, (*_SLOWDOWNS, PauseOverhead))]
-
-
-def _began_long_before(earlier: Candidate, later: Candidate) -> bool:
-    if not (earlier.steps and later.steps):
-        return False
-    return earlier.steps[0] < later.steps[0] - MIN_STEPS
 
 
 def _of_type(candidates: list[Candidate], types: _Types[_SomeCandidate]) -> list[_SomeCandidate]:

@@ -14,6 +14,7 @@ from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.model.evidence.host_cpu import BUSY_PERCENT, HostCpu
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.pace import PaceChange
+from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.rules._slower import SlowerSteps
 from ticktrace_analysis.wording import FREE_THE_CPU
 from ticktrace_schemas.rows import Array
@@ -66,22 +67,17 @@ def detect(job: JobModel) -> Iterator[Candidate]:
     """Yields the hosts that became busy as the job slowed, and those that are busy throughout."""
     if not len(job.times):
         return
-    if job.pace_change:
-        yield from _saturated_slowdown(job, job.pace_change)
+    for change in job.pace_changes:
+        yield from _saturated_slowdown(job, change)
     if job.history.uses_device:
         yield from _busy_throughout(job)
 
 
 def _saturated_slowdown(job: JobModel, change: PaceChange) -> Iterator[SaturatedSlowdown]:
-    first, last = change.times.steps[change.episode.steps[[0, -1]]]
-    slow_steps = np.flatnonzero((job.times.steps >= first) & (job.times.steps <= last))
-    busy = _busy_hosts(job, slow_steps if len(slow_steps) else None)
-    if not busy:
+    busy = _busy_hosts(job, change.times, change.episode.steps)
+    before = job.evidence(HostCpu).busy_percent(change.times, np.arange(change.episode.steps[0]))
+    if all(before.get(host, 0) > BUSY_PERCENT for host in busy):
         return
-    if len(slow_steps) and slow_steps[0] > 0:
-        before = job.evidence(HostCpu).busy_percent(job.times, np.arange(slow_steps[0]))
-        if all(before.get(host, 100) > BUSY_PERCENT for host in busy):
-            return
     yield SaturatedSlowdown.of(
         job,
         change,
@@ -92,7 +88,7 @@ def _saturated_slowdown(job: JobModel, change: PaceChange) -> Iterator[Saturated
 
 
 def _busy_throughout(job: JobModel) -> Iterator[BusyHosts]:
-    busy = _busy_hosts(job, None)
+    busy = _busy_hosts(job, job.times, None)
     if not busy:
         return
     last = int(job.times.steps[-1])
@@ -106,6 +102,6 @@ def _busy_throughout(job: JobModel) -> Iterator[BusyHosts]:
     )
 
 
-def _busy_hosts(job: JobModel, steps: Array | None) -> dict[str, int]:
-    loads = job.evidence(HostCpu).busy_percent(job.times, steps, _MIN_SAMPLES)
+def _busy_hosts(job: JobModel, times: StepTimes, steps: Array | None) -> dict[str, int]:
+    loads = job.evidence(HostCpu).busy_percent(times, steps, _MIN_SAMPLES)
     return {host: round(load) for host, load in loads.items() if round(load) > BUSY_PERCENT}

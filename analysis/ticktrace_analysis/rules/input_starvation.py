@@ -9,7 +9,6 @@ from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.evidence.input_queues import (
     EMPTY_CRITICAL_SHARE,
     EMPTY_WARNING_SHARE,
-    InputQueues,
     InputStage,
     QueueStats,
     slowest_stage,
@@ -62,7 +61,7 @@ class EmptyQueue(Candidate):
     def summary(self, job: JobModel) -> str:
         batches = f"{self.queue.empty:,} of {self.queue.total:,} batches"
         summary = f"{batches} found the {self.name} queue empty"
-        if len(self.ranks) < len(job.evidence(InputQueues).ranks):
+        if len(self.ranks) < len(job.queues.ranks):
             summary += f" on {name_ranks(self.ranks)}"
         return summary
 
@@ -91,7 +90,7 @@ def detect(job: JobModel) -> Iterator[Candidate]:
 def _empty_queue(job: JobModel) -> Iterator[EmptyQueue]:
     times = job.times
     ranks = _ranks_to_judge(job)
-    queues = job.evidence(InputQueues).stats(ranks, times.steps if len(times) else None)
+    queues = job.queues.stats(ranks, times.steps if len(times) else None)
     name = _emptiest(job, queues)
     if name is None:
         return
@@ -112,7 +111,7 @@ def _empty_queue(job: JobModel) -> Iterator[EmptyQueue]:
 
 def _ranks_to_judge(job: JobModel) -> list[int]:
     """MindData's profiles are judged rank by rank, so that well-fed ranks do not hide the rest."""
-    queues = job.evidence(InputQueues)
+    queues = job.queues
     if not job.evidence(MindData).pipelines:
         return queues.ranks
     return [

@@ -1,4 +1,4 @@
-"""The longest hang that the job has come out of: a step that took as long as a hang does."""
+"""The hangs that the job has come out of: steps that took as long as a hang does."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.job import JobModel, hang_limit_ns
 from ticktrace_analysis.wording import NO_CULPRIT, PART_NAMES, name_ranks, seconds
+
+_MAX_HANGS = 8  # the longest, of those in one look
 
 
 @dataclass(kw_only=True, eq=False)
@@ -45,7 +47,7 @@ class PastHang(Candidate):
 
 
 def detect(job: JobModel) -> Iterator[PastHang]:
-    """Yields the step in which one rank was latest, or else the longest, if that is a hang."""
+    """Yields the steps that a rank has held up, or in which all stood still, as long as a hang."""
     times = job.times
     if not len(times):
         return
@@ -53,17 +55,20 @@ def detect(job: JobModel) -> Iterator[PastHang]:
     limit_ns = hang_limit_ns(usual_ns)
 
     late_ns = job.lateness.late_ns
-    step, rank = map(int, np.unravel_index(np.argmax(late_ns), late_ns.shape))
-    if late_ns[step, rank] >= limit_ns:
-        hang = _hang_in(job, step, float(late_ns[step, rank]))
-        hang.ranks = [int(times.ranks[rank])]
-        hang.phase = job.lateness.phase(np.array([step]), rank)
+    latest_ns = late_ns.max(axis=1)
+    is_held_up = latest_ns >= limit_ns
+    idle_ns = np.where(is_held_up, latest_ns, times.step_ns - usual_ns)
+    # The other ranks may wait for it in the step before or after its own.
+    idle_ns[1:][is_held_up[:-1] & ~is_held_up[1:]] = 0
+    idle_ns[:-1][is_held_up[1:] & ~is_held_up[:-1]] = 0
+    long_steps = np.flatnonzero(idle_ns >= limit_ns)
+    for step in long_steps[np.argsort(-idle_ns[long_steps])[:_MAX_HANGS]].tolist():
+        hang = _hang_in(job, step, float(idle_ns[step]))
+        if is_held_up[step]:
+            rank = int(late_ns[step].argmax())
+            hang.ranks = [int(times.ranks[rank])]
+            hang.phase = job.lateness.phase(np.array([step]), rank)
         yield hang
-        return
-
-    excess_ns = times.step_ns - usual_ns
-    if excess_ns.max() >= limit_ns:
-        yield _hang_in(job, int(excess_ns.argmax()), float(excess_ns.max()))
 
 
 def _hang_in(job: JobModel, index: int, idle_ns: float) -> PastHang:
@@ -74,6 +79,7 @@ def _hang_in(job: JobModel, index: int, idle_ns: float) -> PastHang:
         steps=(place, place),
         example=(place, place),
         since_ns=int(times.starts_ns[index]),
+        until_ns=times.end_ns(index),
         step_number=int(times.numbers[index]),
         idle_ns=idle_ns,
         has_ended_job=is_over and index == len(times) - 1,

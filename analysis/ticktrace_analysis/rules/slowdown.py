@@ -33,6 +33,6 @@ class Slowdown(SlowerSteps):
 
 
 def detect(job: JobModel) -> Iterator[Slowdown]:
-    """Yields the job's change of pace, if it has had one."""
-    if job.pace_change:
-        yield Slowdown.of(job, job.pace_change)
+    """Yields each of the job's changes of pace."""
+    for change in job.pace_changes:
+        yield Slowdown.of(job, change)

@@ -35,7 +35,7 @@ def list_(
     elif rows:
         header = [name.upper() for name in rows[0]]
         cells = [[str(cell) for cell in row.values()] for row in rows]
-        print_table(header, cells, text_columns=len(header), file=sys.stdout)
+        print_table(header, cells, numbers=range(0), file=sys.stdout)
     else:
         console.say("there are no dead letters")
 

@@ -24,11 +24,18 @@ def traces(
     metrics_port: flags.MetricsPort = None,
     metrics_host: flags.MetricsHost = flags.METRICS_HOST,
 ) -> None:
-    """Write the Parquet store and the rolling trace files."""
-    from ticktrace_cli.workers.claiming import ClaimingSink
+    """Write the store's events, steps and incidents, and the rolling trace files."""
+    from ticktrace_cli.workers import serving
 
-    sink = ClaimingSink(settings, wiring.trace_sink(settings, files, roll, retention))
-    run_until_stopped([sink], drain, metrics_host, metrics_port)
+    serving.write_store(
+        settings,
+        files,
+        roll,
+        retention,
+        drain=drain,
+        metrics_host=metrics_host,
+        metrics_port=metrics_port,
+    )
 
 
 @app.command()
@@ -41,6 +48,6 @@ def prometheus(
     shards: Annotated[int, option("shards", "How many sinks share the jobs.", min=1)] = 1,
     drain: flags.Drain = False,
 ) -> None:
-    """Serve the jobs' metrics for Prometheus to scrape."""
+    """Diagnose the running jobs, and serve their metrics for Prometheus to scrape."""
     worker = wiring.prometheus_sink(settings, shard, shards)
     run_until_stopped([worker], drain, metrics_host, metrics_port)

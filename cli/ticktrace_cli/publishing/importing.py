@@ -53,6 +53,7 @@ def import_paths(settings: Settings, paths: list[Path], options: ImportOptions) 
             pipeline.flush([options.job], options.wait, options.timeout_seconds)
         elif run.imported:
             pipeline.flush([options.job], wait=True, timeout_seconds=math.inf)
+            pipeline.conclude([options.job])
     run.raise_if_any_failed()
 
 

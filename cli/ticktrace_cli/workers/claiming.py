@@ -52,7 +52,7 @@ def logs_to_drain(settings: Settings) -> Iterator[Settings]:
 
 
 class ClaimingSink:
-    """A trace sink on the first log. It stands by for as long as another store has that."""
+    """A sink that writes the store from the first log. It stands by for as long as another store has that."""
 
     def __init__(self, settings: Settings, sink: Runnable) -> None:
         self._settings = settings
@@ -82,7 +82,8 @@ class ClaimingSink:
                 if claim.store == settings.store or not claim.is_in_force():
                     return claim.take(has_jobs=False)
             if not self.stats.is_ready:
-                console.say(f"{_why_taken(claim)}; until then this trace sink stands by")
+                if self.stats.stage_name == "traces":  # It speaks for the step sink beside it.
+                    console.say(f"{_why_taken(claim)}; until then this trace sink stands by")
                 self.stats.is_ready = True
             self.stats.mark_alive()
             if drain or stop.wait(_STANDBY_SECONDS):

@@ -12,11 +12,14 @@ from ticktrace_cli.workers.group import WorkerGroup
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import Settings
+from ticktrace_transport import tail
 from ticktrace_transport.flush import flush_and_wait, send_flush
-from ticktrace_transport.log import Checkpoint
+from ticktrace_transport.log import Checkpoint, Log
 from ticktrace_transport.worker import Worker
 
 _FLUSH_RETRY_SECONDS = 5
+_SUMMARY_GROUPS = (("summarize", Topic.TIMELINE), ("steps", Topic.STEPS))
+_LAST_GROUPS = (("traces", Topic.TIMELINE), *_SUMMARY_GROUPS)
 
 # What the workers hold beside an import, which sends a flow's halves together, and fast.
 _LOW_MEMORY_HALVES = 30_000
@@ -37,14 +40,16 @@ class Pipeline:
     def __init__(
         self, settings: Settings, files: wiring.RollingFormat, low_memory: bool = False
     ) -> None:
+        """`low_memory` is for an import, which has no incidents until it is stored."""
         workers = []
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
         elif low_memory:
             workers = _low_memory_workers(settings, files)
         else:
-            sink = wiring.trace_sink(settings, files)
-            workers = [wiring.convert(settings), wiring.pair(settings), sink]
+            workers = [wiring.convert(settings), wiring.pair(settings), wiring.summarize(settings)]
+            workers += [wiring.trace_sink(settings, files), wiring.step_sink(settings)]
+            workers.append(wiring.incident_watch(settings))
         self._settings = settings
         self._group = WorkerGroup(workers)
         self._group.start()
@@ -58,7 +63,7 @@ class Pipeline:
     ) -> None:
         """Asks for all that the log has of these jobs to be stored, and with `wait` waits for it.
 
-        `on_progress` is called whenever the trace sink is seen to have read further.
+        `on_progress` is called whenever the sinks are seen to have read further.
         """
         self._group.limit_retries(_FLUSH_RETRY_SECONDS)
         deadline = time.monotonic() + timeout_seconds
@@ -67,7 +72,7 @@ class Pipeline:
         def keep_waiting() -> bool:
             nonlocal last_checkpoints
             if on_progress and not self._settings.brokers:
-                checkpoints = list(log.checkpoints("traces", Topic.TIMELINE))
+                checkpoints = [each for group in _LAST_GROUPS for each in log.checkpoints(*group)]
                 if checkpoints != last_checkpoints:
                     last_checkpoints = checkpoints
                     on_progress()
@@ -80,6 +85,8 @@ class Pipeline:
                 return
             with console.progress("Storing"):
                 is_stored = flush_and_wait(log, jobs, keep_waiting)
+                if is_stored and not self._settings.brokers:
+                    _wait_for_summaries(log, keep_waiting)
         if not is_stored:
             self.close()  # A worker's own error says more.
             raise RetryLater(
@@ -87,9 +94,27 @@ class Pipeline:
                 " are the workers running (`ticktrace serve`)?"
             )
 
+    def conclude(
+        self, jobs: Collection[str], on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Ends the workers, and keeps the incidents of these flushed jobs. With brokers a sink does."""
+        self.close()
+        if not self._settings.brokers:
+            from ticktrace_cli.workers.concluding import conclude_flushed
+
+            conclude_flushed(self._settings, jobs, on_progress)
+
     def close(self) -> None:
         """Lets the workers commit, and raises the first error that any of them had."""
         self._group.finish()
+
+
+def _wait_for_summaries(log: Log, keep_waiting: Callable[[], bool]) -> None:
+    """Waits until the step sink has the summaries of all that is on `timeline` now."""
+    for group, topic in _SUMMARY_GROUPS:
+        bounds = log.bounds(topic)
+        while tail.lag_within(log, group, topic, bounds) and keep_waiting():
+            time.sleep(0.02)
 
 
 def _low_memory_workers(settings: Settings, files: wiring.RollingFormat) -> list[Worker]:
@@ -97,7 +122,9 @@ def _low_memory_workers(settings: Settings, files: wiring.RollingFormat) -> list
     workers = [
         wiring.convert(settings),
         wiring.pair(settings, max_halves=_LOW_MEMORY_HALVES),
+        wiring.summarize(settings),
         wiring.trace_sink(settings, files, roll_bytes=_LOW_MEMORY_FILE_BYTES),
+        wiring.step_sink(settings),
     ]
     for worker in workers:
         worker.events_at_once = _LOW_MEMORY_EVENTS

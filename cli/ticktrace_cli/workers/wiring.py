@@ -84,6 +84,14 @@ def pair(
     return Worker(log, Pair.name, lambda: Pair(*partition_counts(log), limits))
 
 
+def summarize(settings: Settings) -> Worker:
+    """The worker that sums up each step."""
+    from ticktrace_processors.summarize import Summarize
+
+    log = settings.open_log()
+    return Worker(log, Summarize.name, lambda: Summarize(log.partitions(Topic.STEPS)))
+
+
 def partition_counts(log: Log) -> tuple[int, int, int]:
     """How many partitions `raw`, `halves` and `timeline` have."""
     return log.partitions(Topic.RAW), log.partitions(Topic.HALVES), log.partitions(Topic.TIMELINE)
@@ -96,7 +104,7 @@ def trace_sink(
     retention: str | None = None,
     roll_bytes: int = ROLL_BYTES,
 ) -> Worker:
-    """The worker that writes the store."""
+    """The worker that stores the events."""
     from ticktrace_sinks.traces import Rolling, TraceSink
 
     store = settings.open_store()
@@ -104,6 +112,28 @@ def trace_sink(
     retention_seconds = notation.age_ns("--retention", retention) / 1e9 if retention else 0
     log = settings.open_log()
     return Worker(log, TraceSink.name, lambda: TraceSink(store, rolling, retention_seconds))
+
+
+def step_sink(settings: Settings, roll: float = ROLL_SECONDS) -> Worker:
+    """The worker that stores the summaries, and the incidents of running jobs."""
+    from ticktrace_sinks.steps import StepSink
+
+    store = settings.open_store()
+    return Worker(settings.open_log(), StepSink.name, lambda: StepSink(store, roll))
+
+
+def concluder(settings: Settings) -> Runnable:
+    """The worker that keeps the incidents of the attempts that are over."""
+    from ticktrace_cli.workers.concluding import ConcludingWorker
+
+    return ConcludingWorker(settings)
+
+
+def incident_watch(settings: Settings) -> Worker:
+    """The worker that finds a running job's incidents where there is no Prometheus sink."""
+    from ticktrace_sinks.prometheus import IncidentWatch
+
+    return Worker(settings.open_log(), IncidentWatch.name, IncidentWatch)
 
 
 def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runnable:

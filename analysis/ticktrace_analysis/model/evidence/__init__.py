@@ -2,21 +2,23 @@
 
 import pkgutil
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 from typing import cast
 
 import pyarrow as pa
 
 from ticktrace_analysis.errors import ErrorLog
-from ticktrace_analysis.model.arrays import equals, numbers
+from ticktrace_analysis.model.arrays import map_texts, numbers
 from ticktrace_analysis.model.evidence.source import EvidenceSource, SomeSource
 from ticktrace_analysis.model.step_order import StepOrder
 from ticktrace_schemas.rows import Array
+from ticktrace_schemas.sparse import SparseTable
 
 # Each is a module, and its subclass of `EvidenceSource`.
 SOURCES = (
     "host_cpu:HostCpu",
-    "input_queues:InputQueues",
+    "input_queues:QueueSamples",
     "losses:Losses",
     "minddata:MindData",
     "probes:Probes",
@@ -29,6 +31,16 @@ def _load(name: str) -> type[EvidenceSource]:
     return cast(type[EvidenceSource], pkgutil.resolve_name(f"{__name__}.{name}"))
 
 
+def taken_texts() -> dict[str, set[str]]:
+    """By column, the texts that any source takes."""
+    texts = defaultdict(set)
+    for name in SOURCES:
+        with suppress(Exception):  # Each diagnosis shows it as a blind spot.
+            column, *taken = _load(name).takes
+            texts[column].update(taken)
+    return texts
+
+
 class Evidence:
     """One attempt's sources of evidence. It hands each its events, with their steps as places."""
 
@@ -36,12 +48,11 @@ class Evidence:
         self._order = order
         self._errors = errors
         self._sources: dict[type[EvidenceSource], EvidenceSource] = {}
-        self._takers: dict[tuple[str, str], list[EvidenceSource]] = defaultdict(list)
+        self._takers: dict[tuple[str, ...], list[EvidenceSource]] = defaultdict(list)
         for name in SOURCES:
             with errors.guard_source(name.rpartition(":")[2]):
                 source = _load(name)(max_steps)
-                column, text = source.takes
-                self._takers[column, text].append(source)
+                self._takers[source.takes].append(source)
                 self._sources[type(source)] = source
         # Events that may be of a step that begins a pass wait for that step's own span.
         self._undecided: list[tuple[pa.Table, list[EvidenceSource]]] = []
@@ -51,12 +62,19 @@ class Evidence:
         return cast(SomeSource, self._sources[source])
 
     def add(self, rows: pa.Table) -> None:
-        """Takes rows of the store's table, whose spans are in the step order already."""
-        for (column, text), sources in self._takers.items():
+        """Takes rows of the store's table, whose steps are in the step order already."""
+        for (column, *texts), sources in self._takers.items():
             with self._errors.guard_source(type(sources[0]).__name__):
-                is_taken = equals(rows[column], text)
+                is_taken = map_texts(rows[column], texts.__contains__)
                 if is_taken.any():
                     self._undecided.append((rows.filter(is_taken), sources))
+        self._hand_out(is_final=False)
+
+    def add_steps(self, places: Array, rows: SparseTable) -> None:
+        """Calls `add_steps` of each source, and hands out the events that waited for these."""
+        for source in self._sources.values():
+            with self._errors.guard_source(type(source).__name__):
+                source.add_steps(places, rows)
         self._hand_out(is_final=False)
 
     def catch_up(self) -> None:

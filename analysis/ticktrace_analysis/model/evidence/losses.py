@@ -3,25 +3,30 @@
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model.arrays import equals, numbers
+from ticktrace_analysis.model.arrays import distinct, equals, numbers
 from ticktrace_analysis.model.evidence import probes
 from ticktrace_analysis.model.evidence.probes import NonFiniteSteps
 from ticktrace_analysis.model.evidence.source import EvidenceSource
-from ticktrace_schemas.rows import positions_by_key
+from ticktrace_schemas.rows import Array, positions_by_key
+from ticktrace_schemas.sparse import SparseTable
+
+NAME = "training loss"
+CATEGORY = "loss"
 
 
 class Losses(EvidenceSource):
     """The counter `training loss`. It keeps only the values that may begin a run of wrong ones."""
 
-    takes = ("category", "loss")
+    takes = ("category", CATEGORY)
 
     def __init__(self, max_steps: int) -> None:
         super().__init__(max_steps)
         self.last_step = -1  # that has a loss
         self.non_finite = NonFiniteSteps()
+        self._finite_steps = [np.zeros(0, np.int64)]  # that summaries have counted a loss in
 
     def add(self, rows: pa.Table) -> None:
-        is_loss = equals(rows["kind"], "counter") & equals(rows["name"], "training loss")
+        is_loss = equals(rows["kind"], "counter") & equals(rows["name"], NAME)
         steps = numbers(rows["step"])
         by_step = self.non_finite.by_step
         for step in np.unique(steps[is_loss]).tolist():
@@ -37,5 +42,23 @@ class Losses(EvidenceSource):
             elif not by_step[step]:
                 by_step[step] += probes.read(rows.take(wrong[of_step[:1]]))
 
+    def add_steps(self, places: Array, rows: SparseTable) -> None:
+        if "losses" not in rows.arrays:
+            return
+        steps, _ = distinct(places[rows["losses"] > 0])
+        self._finite_steps.append(steps)
+
     def settle(self, complete_below: float, first_kept_step: int) -> None:
+        """Of the steps with a finite loss, only those beside a wrong one and the last matter."""
+        finite = np.unique(np.concatenate(self._finite_steps))
+        by_step = self.non_finite.by_step
+        wrong = np.array([step for step, probes in by_step.items() if probes], np.int64)
+        after_wrong = np.searchsorted(finite, wrong, "right")
+        for step in {
+            *finite[after_wrong[after_wrong < len(finite)]].tolist(),
+            *finite[-1:].tolist(),
+        }:
+            by_step.setdefault(step, [])
+            self.last_step = max(self.last_step, step)
+        self._finite_steps = [finite[finite >= complete_below]]
         self.non_finite.forget_inner_steps(complete_below)

@@ -1,6 +1,5 @@
 """Where a rank stands: what it has open, and for how long it has made no progress."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -10,13 +9,13 @@ from ticktrace._shared import frames
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.last_spans import PastSpan
 from ticktrace_analysis.model.parts import (
-    ASYNC_ARGUMENT,
     PHASES,
     START_UP,
     Part,
     classify,
     is_pause,
 )
+from ticktrace_analysis.model.spans import is_async
 from ticktrace_analysis.model.stops import calls, observations
 from ticktrace_analysis.model.stops.calls import Call
 from ticktrace_analysis.model.stops.observations import CaughtSignal, Ending, StackSample
@@ -81,7 +80,7 @@ class RankState:
         # A device, and DDP at the end of a backward pass, may wait without a span that says so.
         if self._history.uses_device or self.is_in(Part.BACKWARD) or self.has_waited:
             return self.entered
-        return [call for call in self.entered if not re.search(ASYNC_ARGUMENT, call.span.args)]
+        return [call for call in self.entered if not is_async(call.span.args)]
 
     @property
     def waits_for_worker(self) -> bool:

@@ -1,0 +1,85 @@
+"""Findings as the incidents that are kept, and back."""
+
+import hashlib
+import json
+
+from ticktrace_analysis.findings import RenderedFinding, Tier
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_schemas.incident import Incident
+
+_ID_BYTES = 8
+
+
+def first_stream(attempt: Attempt) -> str:
+    """The stream that stands for an attempt, whose name depends on what else is known."""
+    return min(attempt.processes, key=lambda each: (each.rank, each.started_ns, each.stream)).stream
+
+
+def to_incidents(attempt: Attempt, findings: list[RenderedFinding], now_ns: int) -> list[Incident]:
+    """Each finding as an incident. Its id follows from the attempt, the culprit and the start."""
+    if not findings:
+        return []
+    stream = first_stream(attempt)
+    return [_to_incident(attempt, stream, finding, now_ns) for finding in findings]
+
+
+def _to_incident(attempt: Attempt, stream: str, finding: RenderedFinding, now_ns: int) -> Incident:
+    first_step, last_step = finding.steps or (None, None)
+    key = [
+        stream,
+        finding.kind,
+        finding.phase,
+        finding.ranks,
+        finding.process,
+        first_step,
+        finding.pass_ordinal,
+    ]
+    start_ns = attempt.started_ns if finding.since_ns is None else finding.since_ns
+    goes_on = finding.holds and attempt.state == "running"
+    end_ns = attempt.seen_ns if finding.until_ns is None else finding.until_ns
+    return Incident(
+        id=hashlib.blake2b(json.dumps(key).encode(), digest_size=_ID_BYTES).hexdigest(),
+        job=attempt.job,
+        attempt=attempt.name,
+        stream=stream,
+        kind=finding.kind,
+        cause=finding.cause,
+        severity=finding.severity,
+        summary=finding.summary,
+        advice=finding.advice,
+        ranks=finding.ranks,
+        hosts=finding.hosts,
+        process=finding.process,
+        phase=finding.phase,
+        first_step=first_step,
+        last_step=last_step,
+        start_ns=start_ns,
+        end_ns=None if goes_on else max(end_ns, start_ns),
+        evidence=json.dumps(finding.evidence),
+        tier=int(finding.tier),
+        share=finding.share,
+        updated_ns=now_ns,
+    )
+
+
+def to_finding(incident: Incident) -> RenderedFinding:
+    """An incident whose steps are no longer at hand, as a finding that is over."""
+    first, last = incident.first_step, incident.last_step
+    return RenderedFinding(
+        kind=incident.kind,
+        severity=incident.severity,
+        summary=incident.summary,
+        advice=incident.advice,
+        cause=incident.cause,
+        ranks=incident.ranks,
+        hosts=incident.hosts,
+        process=incident.process,
+        steps=None if first is None or last is None else (first, last),
+        since_ns=incident.start_ns,
+        until_ns=incident.end_ns,
+        phase=incident.phase,
+        evidence=json.loads(incident.evidence),
+        holds=False,
+        tier=Tier(incident.tier),
+        share=incident.share,
+    )

@@ -1,0 +1,64 @@
+"""Follows a running job's findings from look to look, as incidents that keep their ids."""
+
+from dataclasses import replace
+
+from ticktrace_analysis.incidents import to_incidents
+from ticktrace_analysis.live.live_attempt import LiveDiagnosis
+from ticktrace_schemas.incident import Incident, with_known_ids
+
+_REPEAT_NS = 60 * 10**9  # An incident that lasts is told again, with its cost so far.
+_MAX_KNOWN = 256
+
+
+class LiveIncidents:
+    """One job's incidents, as they were last told."""
+
+    def __init__(self) -> None:
+        self._told: dict[str, Incident] = {}  # by id, the longest ago first
+
+    def note(self, incident: Incident) -> None:
+        """Takes an incident from the log, so that a restarted sink goes on with its id and start."""
+        known = self._told.get(incident.id)
+        if not known or known.updated_ns < incident.updated_ns:
+            self._keep(incident)
+
+    def news(self, diagnoses: list[LiveDiagnosis], now_ns: int) -> list[Incident]:
+        """The incidents that have begun, changed or ended, by a look at the job's attempts."""
+        news = []
+        for job, holding, ended in diagnoses:
+            found = to_incidents(job.attempt, [*holding, *ended], now_ns)
+            if not (found or self._told):
+                continue
+            streams = {stream.stream for stream in job.attempt.processes}
+            known = {key: each for key, each in self._told.items() if each.stream in streams}
+            for incident in with_known_ids(found, known.values()):
+                earlier = known.pop(incident.id, None)
+                if not earlier:
+                    news.append(incident)
+                elif _has_changed(earlier, incident):
+                    news.append(incident.after(earlier))
+            news += [
+                replace(gone, end_ns=max(job.attempt.seen_ns, gone.start_ns), updated_ns=now_ns)
+                for gone in known.values()
+                if gone.end_ns is None
+            ]
+        for incident in news:
+            self._keep(incident)
+        return news
+
+    def _keep(self, incident: Incident) -> None:
+        self._told.pop(incident.id, None)
+        self._told[incident.id] = incident
+        if len(self._told) > _MAX_KNOWN:
+            del self._told[next(iter(self._told))]
+
+
+def _has_changed(told: Incident, now: Incident) -> bool:
+    """One that is over stays as it was told, though its first steps are no longer kept."""
+    if told.end_ns is not None and now.end_ns is not None:
+        return told.kind != now.kind or (told.last_step or 0) < (now.last_step or 0)
+
+    def verdict(incident: Incident) -> tuple[object, ...]:
+        return incident.kind, incident.cause, incident.severity, incident.ranks, incident.end_ns
+
+    return verdict(told) != verdict(now) or now.updated_ns - told.updated_ns >= _REPEAT_NS

@@ -1,0 +1,126 @@
+"""A job's incidents. They are few, so each change makes a new file that has them all.
+
+Files are numbered, and one is created only if it is absent. So of two writers, one starts again.
+"""
+
+import io
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ticktrace_schemas.incident import Incident
+from ticktrace_store import layout
+from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
+
+_FOOTER_KEY = b"ticktrace"
+_FILE = re.compile(r"[0-9]+\.parquet")
+_TEXTS = ("id", "job", "attempt", "stream", "kind", "cause", "severity", "summary", "advice")
+SCHEMA = pa.schema(
+    [
+        *(pa.field(name, pa.string(), nullable=False) for name in _TEXTS),
+        pa.field("ranks", pa.list_(pa.int32()), nullable=False),
+        pa.field("hosts", pa.list_(pa.string()), nullable=False),
+        pa.field("process", pa.string(), nullable=False),
+        pa.field("phase", pa.string()),
+        pa.field("first_step", pa.int64()),
+        pa.field("last_step", pa.int64()),
+        pa.field("start_ns", pa.int64(), nullable=False),
+        pa.field("end_ns", pa.int64()),
+        pa.field("evidence", pa.string(), nullable=False),
+        pa.field("tier", pa.int32(), nullable=False),
+        pa.field("share", pa.float64(), nullable=False),
+        pa.field("updated_ns", pa.int64(), nullable=False),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class JobIncidents:
+    """What is kept of one job's findings."""
+
+    incidents: list[Incident] = field(default_factory=list)
+    # The attempts that have been diagnosed from the store, by their first streams.
+    # Each has a text that says what the store had of it then, and that begins with its state.
+    concluded: dict[str, str] = field(default_factory=dict)
+
+
+def load(files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage) -> JobIncidents:
+    """The job's incidents. There are none if their file is damaged."""
+    _, content = _load(files, job, on_damage)
+    return content
+
+
+def update(
+    files: StoreFiles,
+    job: str,
+    change: Callable[[JobIncidents], JobIncidents],
+    on_damage: OnDamage = ignore_damage,
+) -> None:
+    """Stores what `change` makes of the job's incidents. It may be called again with its result."""
+    while True:
+        newest, content = _load(files, job, on_damage)
+        changed = change(content)
+        if changed == content:
+            return
+        files.create(_path(job, newest + 1), _encode(changed))
+        # The next round sees whether it was this writer's file, and whether that is the newest.
+        for number in _numbers(files, job)[:-1]:
+            files.remove(_path(job, number))
+
+
+def remove(files: StoreFiles, job: str) -> None:
+    """Removes all of a job's incidents."""
+    for number in _numbers(files, job):
+        files.remove(_path(job, number))
+
+
+def to_table(incidents: list[Incident]) -> pa.Table:
+    """Converts incidents to rows of SCHEMA."""
+    return pa.Table.from_pylist([asdict(incident) for incident in incidents], SCHEMA)
+
+
+def _path(job: str, number: int) -> str:
+    return f"{layout.incidents_folder(job)}/{number:08d}.parquet"
+
+
+def _numbers(files: StoreFiles, job: str) -> list[int]:
+    names = filter(_FILE.fullmatch, files.list_names(layout.incidents_folder(job)))
+    return sorted(int(name.partition(".")[0]) for name in names)
+
+
+def _load(files: StoreFiles, job: str, on_damage: OnDamage) -> tuple[int, JobIncidents]:
+    while numbers := _numbers(files, job):
+        try:
+            with suppress(FileGone):  # A newer file has just taken its place.
+                return numbers[-1], _read(files, _path(job, numbers[-1]))
+        except DamagedFile as damage:
+            on_damage(damage)
+            return numbers[-1], JobIncidents()
+    return 0, JobIncidents()
+
+
+def _read(files: StoreFiles, path: str) -> JobIncidents:
+    with files.open(path) as file:
+        data = file.read()
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        footer = json.loads(parquet.metadata.metadata[_FOOTER_KEY])
+        layout.check_version(footer, files.describe(path))
+        rows = parquet.read(SCHEMA.names, use_threads=False).to_pylist()
+        return JobIncidents([Incident(**row) for row in rows], footer["concluded"])
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        raise DamagedFile(files, path, f"not a table of incidents: {error}") from None
+
+
+def _encode(content: JobIncidents) -> bytes:
+    footer = json.dumps({"version": layout.FORMAT_VERSION, "concluded": content.concluded})
+    buffer = io.BytesIO()
+    with pq.ParquetWriter(buffer, SCHEMA, write_page_checksum=True, store_schema=False) as writer:
+        writer.write_table(to_table(content.incidents))
+        writer.add_key_value_metadata({_FOOTER_KEY: footer})
+    return buffer.getvalue()

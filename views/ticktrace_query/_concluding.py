@@ -1,0 +1,112 @@
+"""Concludes the attempts that are over: completes their summaries, and keeps their incidents."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ticktrace_analysis.incidents import first_stream
+from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_query import _rebuilding
+from ticktrace_query._arguments import Progress, no_progress
+from ticktrace_query._diagnosing import diagnose_stored
+from ticktrace_query._errors import NotFound
+from ticktrace_query._stored_job import StoredJob
+from ticktrace_schemas.incident import Incident, with_known_ids
+from ticktrace_settings.settings import Settings
+from ticktrace_store import incidents, layout
+from ticktrace_store.incidents import JobIncidents
+from ticktrace_store.inventory import job_folders
+from ticktrace_store.layout import JobFolder, Table
+from ticktrace_store.reader import Query
+
+MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
+
+
+class Concluder:
+    """Reads and writes the store alone, so any number may work at once, and stop at any moment."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._files = settings.open_store()
+        # By job: what its folders had when it was last looked at, and until when that will do.
+        self._looked_at: dict[str, tuple[object, float]] = {}
+
+    def changed_jobs(self) -> Iterator[JobFolder]:
+        """The jobs to look at. They come in any order, so that replicas share the work."""
+        jobs = job_folders(self._files)
+        self._looked_at = {job: self._looked_at[job] for job in jobs if job in self._looked_at}
+        for job in random.sample(jobs, len(jobs)):
+            listing, until_ns = self._looked_at.get(job, (None, 0))
+            if time.time_ns() >= until_ns or listing != self._listing(job):
+                yield job
+
+    def conclude(
+        self, job: str, is_flushed: bool = False, progress: Progress = no_progress
+    ) -> None:
+        """Concludes each attempt of a job that is over, unless that is done with all it has.
+
+        `is_flushed` says that the log has nothing more of the job.
+        """
+        listing = self._listing(job)
+        # After a failure too, it is not tried again at once.
+        self._looked_at[job] = listing, time.time_ns() + MAX_SILENCE_NS
+        try:
+            stored = StoredJob(self._settings, job, with_tail=False)
+        except NotFound:
+            return
+        has_lost_summaries = not (stored.evidence.chain.numbers() and stored.steps.chain.numbers())
+        running = []
+        for attempt in stored.attempts:
+            is_whole = is_flushed or (attempt.ranks >= attempt.world_size and not attempt.missing)
+            is_over = attempt.state != "running" and is_whole
+            if not is_over and time.time_ns() < attempt.received_ns + MAX_SILENCE_NS:
+                running.append(attempt)
+            elif stored.incidents.concluded.get(first_stream(attempt)) != _extent(stored, attempt):
+                _conclude(stored, attempt, progress)
+            elif has_lost_summaries:
+                _rebuilding.store_missing(stored, attempt, progress)
+        silent_at_ns = (attempt.received_ns + MAX_SILENCE_NS for attempt in running)
+        self._looked_at[job] = listing, min(silent_at_ns, default=float("inf"))
+
+    def _listing(self, job: str) -> object:
+        """It changes with each commit of the job's events, and when its summaries are removed."""
+        folders = [layout.data_folder(job, table) for table in (Table.STEPS, Table.EVIDENCE)]
+        folders.append(layout.incidents_folder(job))
+        has_files = [bool(self._files.list_names(folder)) for folder in folders]
+        return self._files.list_names(layout.streams_folder(job)), has_files
+
+
+def _extent(stored: StoredJob, attempt: Attempt) -> str:
+    """All that its findings depend on, in short. It is diagnosed again if that changes."""
+    missing = sum(map(stored.reader.count_missing, attempt.streams))
+    later = sum(
+        each.launch == attempt.launch
+        for each in stored.attempts
+        if each.started_ns > attempt.started_ns
+    )
+    place = "followed" if later else "last"
+    return f"{attempt.state}, {place}, {attempt.events} events, {missing} missing"
+
+
+def _conclude(stored: StoredJob, attempt: Attempt, progress: Progress) -> None:
+    _rebuilding.store_missing(stored, attempt, progress)
+    stored.list_summaries()
+    found = diagnose_stored(stored, attempt, Query([]), progress=progress).incidents
+    change = partial(_with_conclusion, attempt, found, _extent(stored, attempt))
+    incidents.update(stored.files, stored.name, change)
+
+
+def _with_conclusion(
+    attempt: Attempt, found: list[Incident], extent: str, kept: JobIncidents
+) -> JobIncidents:
+    """What was found takes the place of the attempt's incidents, and their ids."""
+    stream = first_stream(attempt)
+    if kept.concluded.get(stream) == extent:
+        return kept
+    streams = {each.stream for each in attempt.streams}
+    earlier = [each for each in kept.incidents if each.stream in streams]
+    others = [each for each in kept.incidents if each.stream not in streams]
+    ended = [replace(each, end_ns=each.end_ns or attempt.seen_ns) for each in found]
+    return JobIncidents(others + with_known_ids(ended, earlier), kept.concluded | {stream: extent})
