@@ -18,7 +18,7 @@ from ticktrace_store.traces.tracks import ThreadInfo, TrackTable
 MARK_DURATION = -1
 """The duration of a slice that is an instant, and not a span."""
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 16 << 20
 _ITEM_BYTES = 256  # what one item counts as in a chunk, besides its arguments
 
 

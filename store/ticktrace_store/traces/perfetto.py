@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import count
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,6 +44,8 @@ _STATE_CLEARED = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_INCREMENT
 _NEEDS_STATE = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_NEEDS_INCREMENTAL_STATE)
 _TIMESTAMP_KEY = protobuf.int_key(TracePacket.TIMESTAMP)
 _TIMESTAMP_BYTES = len(_TIMESTAMP_KEY) + WIDE_VARINT_BYTES
+_CACHED_ARGUMENTS = 1 << 14
+_split_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
@@ -72,8 +75,7 @@ class _PacketEncoder:
         self._spare_uuids = count(len(drawing.tracks) + 1)
         self._process_uuids: dict[int, int] = {}  # by the drawing's pid
         self._counter_uuids: dict[tuple[int, str], int] = {}  # by process uuid and name
-        texts = map(bytes.decode, drawing.args.to_pylist())
-        self._user_annotations = byte_columns.from_fragments(map(_user_annotations, texts))
+        self._user_annotations = byte_columns.from_fragments(_user_annotations(drawing.args))
 
     def preamble(self) -> Iterator[bytes]:
         """Yields the packets that declare the names, the categories and the tracks."""
@@ -254,12 +256,19 @@ def _builtin_annotations(step: int, unfinished: int) -> bytes:
     return b"".join(map(_annotation, args.keys(), args.values()))
 
 
-def _user_annotations(args_json: str) -> bytes:
-    try:
-        args = from_json(args_json)
-        return b"".join(map(_annotation, args, args.values()))
-    except (ValueError, RecursionError):  # A number or a depth is too much for Python.
-        return _annotation("text", args_json)
+def _user_annotations(args: pa.Array) -> Iterator[bytes]:
+    """Encodes each of a column's JSON objects. They share most members, which are cached."""
+
+    @lru_cache(maxsize=_CACHED_ARGUMENTS)
+    def encode_member(name: str, value: bytes) -> bytes:
+        return _annotation(name, from_json(value.decode()))
+
+    for text in args.to_pylist():
+        try:
+            members = _split_members(text)
+            yield b"".join(map(encode_member, members, map(bytes, members.values())))
+        except (ValueError, RecursionError):  # A number or a depth is too much for Python.
+            yield _annotation("text", text.decode())
 
 
 def _annotation(name: str, value: object) -> bytes:
