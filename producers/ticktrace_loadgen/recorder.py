@@ -96,7 +96,7 @@ class Recorder:
             wait_start = self.now
             self.now = np.maximum(end, wait_start + _CALL_NS)
             self._add_collective(
-                collective, name, "collective", start, '"async":true,', EventFlag.RANGE
+                collective, name, "collective", start, ',"async":true', EventFlag.RANGE
             )
             self._add_collective(collective, f"wait {name}", "wait", wait_start, "", 0)
 
@@ -131,7 +131,7 @@ class Recorder:
             name,
             category,
             start,
-            f'{{{members}"dtype":"float32"}}',
+            f'{{"dtype":"float32"{members}}}',
             flags=flags | EventFlag.SHORT_ARGS,
             group=call.group,
             seq=call.seq,

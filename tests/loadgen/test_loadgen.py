@@ -3,15 +3,13 @@ import json
 import pytest
 
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
-from ticktrace_analysis.live.live_job import LiveJob
+from tests.support.summaries import SummarizedJob
 from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
 from ticktrace_loadgen.shape import JobShape, PlantedFault
 from ticktrace_processors.convert import convert
 from ticktrace_schemas import codec
-from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.topics import Topic
-from ticktrace_store.table import to_table
 
 
 def raw_batches(shape, seconds, attempt="1"):
@@ -22,11 +20,11 @@ def raw_batches(shape, seconds, attempt="1"):
 
 
 def live_findings(shape, seconds=30):
-    live, seen = LiveJob(to_table), SeenEvents()
+    live = SummarizedJob()
     for second, raw in raw_batches(shape, seconds):
-        live.take(batch := convert(raw), seen.admit(batch), second)
-    ((_, findings),) = live.diagnose(seconds)
-    return [(finding.kind, finding.ranks) for finding in findings]
+        live.take(convert(raw), second)
+    (diagnosis,) = live.diagnose(seconds)
+    return [(finding.kind, finding.ranks) for finding in diagnosis.findings]
 
 
 def findings(deployment):
