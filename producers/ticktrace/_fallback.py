@@ -108,6 +108,8 @@ class _MappedRing:
                 self.header[layout.HIDDEN] += 1
                 return
             event.slot = self.free_slots.pop()
+            while event.slot >= self.header[layout.SLOTS_REACHED]:
+                self.header[layout.SLOTS_REACHED] += 1
             serial_offset = layout.SLOTS_AT + event.slot * layout.SLOT_SIZE
             # After the serial: a zero for `published`, the event, its unused checksum, its text.
             body = bytes(layout.WORD_SIZE) + event.pack(layout.SPAN, 0, 0) + bytes(2)

@@ -39,7 +39,8 @@ typedef struct {
     uint64_t alive_tick;
     uint64_t requests; /* changes when the shipper has rewritten this stream's capture requests */
     uint64_t detail;   /* the writer's: which host samples its captures want more often */
-    uint64_t reserved_too[2];
+    uint64_t slots_reached; /* the writer's: no slot from this one on has been used */
+    uint64_t reserved_too;
 
     /* The writer's, about its start and its end. _shared/layout.py describes them. */
     int64_t provisional;
@@ -120,6 +121,7 @@ static struct {
     uint64_t serial;
     uint32_t text_head;
     int uses_hardware_counter;
+    int slots_reached;
     int free_count;
     uint16_t free_slots[SLOT_COUNT];
 } ring = {.generation = 1};
@@ -161,10 +163,11 @@ static int map_ring(int fd, size_t size)
     ring.cursor = 0;
     ring.flow_ends = 0;
     ring.text_head = 0;
-    /* The lowest slots are used first, so `has_open_span` need not look far. */
+    /* The lowest slots are used first, so `has_open_span` and the shipper need not look far. */
     for (int i = 0; i < SLOT_COUNT; i++)
         ring.free_slots[i] = SLOT_COUNT - 1 - i;
     ring.free_count = SLOT_COUNT;
+    ring.slots_reached = 0;
     return 0;
 }
 
@@ -213,6 +216,8 @@ static inline int take_slot(const Event *event, PyObject *text)
         return NO_SLOT;
     }
     int index = ring.free_slots[--ring.free_count];
+    if (index >= ring.slots_reached)
+        ring.header->slots_reached = ring.slots_reached = index + 1;
     Slot *slot = &ring.slots[index];
     slot->published = 0;
     slot->event = *event;

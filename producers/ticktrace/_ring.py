@@ -83,6 +83,7 @@ class ProcessRing:
         self.header[layout.CHECKSUMMED] = not tick_source.uses_extension
         self.header[layout.STEP] = layout.NO_STEP
         self.header[layout.STATE] = layout.RUNNING
+        self.header[layout.SLOTS_REACHED] = 1
         self.first_anchor = tick_source.read_anchor(clock)
         layout.ANCHOR.pack_into(self._mapping, layout.ANCHORS_AT, 0, *self.first_anchor)
 

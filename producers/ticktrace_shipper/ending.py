@@ -1,27 +1,27 @@
 """Says how a process has ended, from its ring's header and its notes."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from ticktrace._shared import layout
-from ticktrace_schemas.rows import Array, StreamState
+from ticktrace_schemas.rows import StreamState
 from ticktrace_shipper.notes import Notes
 
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 
-def exit_code(header: Array, notes: Notes) -> int | None:
+def exit_code(header: Sequence[int], notes: Notes) -> int | None:
     """Returns the code that an ended process has exited with, if that is known."""
     if header[layout.EXIT_CODE]:
-        return int(header[layout.EXIT_CODE]) - layout.EXITED
+        return header[layout.EXIT_CODE] - layout.EXITED
     has_run_exit_handlers = header[layout.STATE] != layout.RUNNING
     return notes.exit.code if notes.exit and has_run_exit_handlers else None
 
 
-def state(header: Array, notes: Notes) -> StreamState:
+def state(header: Sequence[int], notes: Notes) -> StreamState:
     """Returns the state of an ended process."""
     if header[layout.STATE] == layout.FINISHED:
         return StreamState.FAILED if exit_code(header, notes) else StreamState.FINISHED
@@ -29,7 +29,7 @@ def state(header: Array, notes: Notes) -> StreamState:
 
 
 def describe(
-    header: Array, notes: Notes, is_alive: bool, oom_kills: Callable[[], dict[str, int]]
+    header: Sequence[int], notes: Notes, is_alive: bool, oom_kills: Callable[[], dict[str, int]]
 ) -> tuple[int, dict[str, Any]]:
     """Returns the tick at which a process began to end, or 0, and the arguments of `process end`.
 
@@ -52,7 +52,7 @@ def describe(
     # A signal that comes while Python shuts down has not ended the training.
     if not is_alive and header[layout.STATE] == layout.RUNNING and code is None:
         if header[layout.FATAL_SIGNAL]:
-            args |= describe_signal(int(header[layout.FATAL_SIGNAL]))
+            args |= describe_signal(header[layout.FATAL_SIGNAL])
             args["stack"] = notes.dumped_stack
         else:
             if header[layout.SEES_SIGNALS]:
@@ -60,7 +60,7 @@ def describe(
             kills = oom_kills()
             if kills:
                 args["oom_kills"] = kills
-    return next(iter(ticks), int(header[layout.END_TICK])), args
+    return next(iter(ticks), header[layout.END_TICK]), args
 
 
 def describe_signal(noted: int) -> dict[str, Any]:

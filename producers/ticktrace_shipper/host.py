@@ -31,12 +31,24 @@ class HostSampler:
     def __init__(self, period_seconds: float) -> None:
         self._period_ns = period_seconds * 1e9
         self._meters: list[HostMeter] = []
+        self._trainer_count = 0  # at the last `update`
         self._streams: dict[int, _HostStream] = {}  # by the stream id of the training's lowest rank
         self._ended_streams: deque[_HostStream] = deque(maxlen=_MAX_ENDED_STREAMS)  # unreported
+
+    def is_due(self, rings: Sequence[RingFile]) -> bool:
+        """Returns whether `update` would have anything to do, given the same rings as last time."""
+        trainer_count = 0
+        for ring in rings:
+            header = ring.header
+            if header[layout.DETAIL]:
+                return True
+            trainer_count += header[layout.ROLE] == layout.TRAINER
+        return trainer_count != self._trainer_count or any(map(self._is_meter_due, self._meters))
 
     def update(self, rings: Sequence[RingFile]) -> None:
         """Begins and ends streams as trainings come and go, and takes the samples that are due."""
         trainers = [ring for ring in rings if ring.is_trainer]
+        self._trainer_count = len(trainers)
         leaders = _lowest_ranks(trainers)
         for stream_id in self._streams.keys() - {leader.stream_id for leader in leaders}:
             stream = self._streams.pop(stream_id)
@@ -72,14 +84,16 @@ class HostSampler:
             self._meters = new_meters()
         for bit, meter in enumerate(self._meters):
             is_requested = requested_meters & (1 << bit)
-            is_due = 0 < self._period_ns <= time.monotonic_ns() - meter.sampled_ns
-            if not (is_requested or is_due):
+            if not (is_requested or self._is_meter_due(meter)):
                 continue
             is_first = not meter.sampled_ns
             samples = meter.sample()
             if not is_first:  # The first only sets the base for rates.
                 for stream in self._streams.values():
                     stream.add(samples)
+
+    def _is_meter_due(self, meter: HostMeter) -> bool:
+        return 0 < self._period_ns <= time.monotonic_ns() - meter.sampled_ns
 
     def _due_streams(self, is_heartbeat: bool) -> list["_HostStream"]:
         due = list(self._ended_streams)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 
 from ticktrace._shared import layout
@@ -37,7 +36,7 @@ class ProcessObserver:
 
     def __init__(self, ring: RingFile, kills: OomKills) -> None:
         self._ring = ring
-        self._header = np.frombuffer(ring.header, np.uint64)  # A tick needs all 64 bits.
+        self._header = ring.unsigned_header
         self._lock_path = ring.path.with_suffix(".lock")
         self._kills = kills
         self._notes = Notes()
@@ -101,7 +100,7 @@ class ProcessObserver:
             self._pulse = pulse
             self._pulse_at = now
         step = self._ring.header[layout.STEP]
-        has_events = (snapshot.events["tid"] == self._ring.identity["pid"]).any()
+        has_events = snapshot.has_event_of(self._ring.identity["pid"])
         if has_events or step != self._step:
             self._step = step
             self._progress_at = now
@@ -110,8 +109,8 @@ class ProcessObserver:
         return now - self._progress_at >= QUIET_SECONDS
 
     def _caught_signal(self) -> list[Observation]:
-        noted = int(self._header[layout.CAUGHT_SIGNAL])
-        tick = int(self._header[layout.CAUGHT_TICK])
+        noted = self._header[layout.CAUGHT_SIGNAL]
+        tick = self._header[layout.CAUGHT_TICK]
         return [Observation(CAUGHT_SIGNAL, tick, ending.describe_signal(noted))] if tick else []
 
     def _outside_view(self) -> dict[str, Any]:

@@ -5,61 +5,64 @@ import json
 import mmap
 import os
 import sys
+import weakref
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ticktrace._shared import layout, tick_source
-from ticktrace_schemas import rows
 from ticktrace_schemas.rows import Array
 from ticktrace_shipper.anchors import RING_ANCHOR
 
-RING_EVENT = np.dtype(
-    [
-        ("start", "u8"),
-        ("payload", "u8"),
-        ("step", "i8"),
-        ("name", "u4"),
-        ("category", "u4"),
-        ("tid", "u4"),
-        ("text_at", "u4"),
-        ("text_size", "u4"),
-        ("kind", "u1"),
-        ("flags", "u1"),
-        ("check", "u2"),
-    ]
-)
-# Where the writer shows a span while it is open. A slot whose serial is 0 is free.
-_SLOT = np.dtype(
-    [
-        ("serial", "u8"),
-        ("published", "u8"),
-        ("event", RING_EVENT),
-        ("text", f"V{layout.SLOT_TEXT_SIZE}"),
-    ]
-)
-_TEXT_POSITION_MASK = 0xFFFFFFFF  # Positions in the text have 32 bits, and wrap around.
 _STAT_BLOCK_BYTES = 512
+_SLOT_WORDS = layout.SLOT_SIZE // layout.WORD_SIZE
+_SLOT_TEXT_AT = layout.SLOT_EVENT_AT + layout.EVENT_SIZE
 
 
-@dataclass(frozen=True)
-class RingSnapshot:
+class RingEvent(NamedTuple):
+    """The fields of `layout.EVENT`."""
+
+    start: int
+    payload: int
+    step: int
+    name: int
+    category: int
+    tid: int
+    text_at: int
+    text_size: int
+    kind: int
+    flags: int
+
+
+class RingSnapshot(NamedTuple):
     """A copy of a ring's unshipped events and open spans, all as of one moment."""
 
-    first_index: int  # the index of events[0]
-    events: Array
-    texts: dict[int, bytes]  # by position in `events`, for those that have any
-    open_spans: Array
-    open_texts: list[bytes]
-    held_starts: Array  # the start tick of every span that a later snapshot may have as finished
+    first_index: int  # the index of the first of `events`
+    events: bytes
+    text: bytes  # of the events
+    text_at: int  # where that begins, counted as in an event
+    open_spans: list[tuple[RingEvent, bytes]]  # each with as much of its text as its slot holds
+    held_starts: list[int]  # the start tick of each span that a later snapshot may have as finished
+
+    @property
+    def event_count(self) -> int:
+        """How many events it has."""
+        return len(self.events) // layout.EVENT_SIZE
+
+    def has_event_of(self, tid: int) -> bool:
+        """Returns whether any of its events is this thread's."""
+        words = memoryview(self.events).cast("I")
+        step = layout.EVENT_SIZE // words.itemsize
+        return tid in words[layout.EVENT_TID_AT // words.itemsize :: step]
 
 
 class RingFile:
-    """One process's ring, mapped into memory while that process may still be writing to it.
+    """One process's ring, which that process may still be writing to.
 
+    Only its beginning is read through the mapping. A page that is read so stays resident in this
+    process, which with events and text would in time be all of every ring.
     Raises ValueError for a file that is not a ring of a known version.
     """
 
@@ -67,11 +70,14 @@ class RingFile:
         self.path = path
         self.stream_id = int(path.stem, 16)  # the stream's id
         self._lock_path = str(path.with_suffix(".lock"))
-        with open(path, "r+b") as file:
-            self._memory = mmap.mmap(file.fileno(), 0)
+        self._lock_fd: int | None = None
+        self._fd = self._open(path)
+        self._memory = mmap.mmap(self._fd, 0)
         if len(self._memory) < layout.EVENTS_AT:
             raise ValueError("it is cut short")
-        self.header = memoryview(self._memory)[: layout.HEADER_SIZE].cast("q")
+        memory = memoryview(self._memory)
+        self.header = memory[: layout.HEADER_SIZE].cast("q")
+        self.unsigned_header = memory[: layout.HEADER_SIZE].cast("Q")  # A tick needs all 64 bits.
         self.capacity = self.header[layout.CAPACITY]
         self.text_capacity = self.header[layout.TEXT_CAPACITY]
         self._check_header()
@@ -79,8 +85,9 @@ class RingFile:
         self.anchors = np.frombuffer(
             self._memory, RING_ANCHOR, layout.ANCHOR_COUNT, layout.ANCHORS_AT
         )
-        self._slots = np.frombuffer(self._memory, _SLOT, layout.SLOT_COUNT, layout.SLOTS_AT)
-        self._events = np.frombuffer(self._memory, RING_EVENT, self.capacity, layout.EVENTS_AT)
+        slot_words = memory[layout.SLOTS_AT : layout.NAMES_AT].cast("Q")
+        self._serials = slot_words[::_SLOT_WORDS]  # A slot whose serial is 0 is free.
+        self._published = slot_words[1::_SLOT_WORDS]
         self._text_offset = layout.file_size(self.capacity, 0)
         self._text_end = layout.file_size(self.capacity, self.text_capacity)
         self._groups: dict[int, str] = {}  # by their offsets
@@ -100,14 +107,29 @@ class RingFile:
         """Returns whether the ring's process still holds its lock."""
         return is_locked(self._lock_path)
 
+    def has_lock_holder(self) -> bool:
+        """As `is_writer_alive`, but quicker. It may not notice that the lock's file is removed."""
+        if self._lock_fd is None:
+            try:
+                self._lock_fd = self._open(self._lock_path)
+            except FileNotFoundError:
+                return False
+        return _has_holder(self._lock_fd)
+
+    def copy_anchors(self) -> Array:
+        """Returns a copy of the table of anchors, most of which is never used."""
+        return np.frombuffer(
+            os.pread(self._fd, self.anchors.nbytes, layout.ANCHORS_AT), RING_ANCHOR
+        )
+
     def unshipped_share(self) -> float:
         """Returns the share of the ring that is not shipped yet: of events or of text, if more."""
         head = self.header[layout.HEAD]
         tail = self.header[layout.TAIL]
         if head <= tail:
             return 0.0
-        text_head = int(self._event_before(head)["text_at"])
-        text_bytes = (text_head - self.header[layout.TEXT_TAIL]) & _TEXT_POSITION_MASK
+        text_head = self._event_before(head).text_at
+        text_bytes = (text_head - self.header[layout.TEXT_TAIL]) & layout.UINT32_MASK
         return max((head - tail) / self.capacity, text_bytes / self.text_capacity)
 
     def last_tick(self) -> int:
@@ -116,74 +138,78 @@ class RingFile:
         if not head:
             return 0
         event = self._event_before(head)
-        return int(event["payload"] if event["kind"] == layout.SPAN else event["start"])
+        return event.payload if event.kind == layout.SPAN else event.start
 
     def last_step(self) -> int:
         """Returns the training step of the newest event, or NO_STEP."""
         head = self.header[layout.HEAD]
-        return int(self._event_before(head)["step"]) if head else layout.NO_STEP
+        return self._event_before(head).step if head else layout.NO_STEP
 
     def snapshot(self, is_alive: bool) -> RingSnapshot:
         """Copies what is not shipped yet, without stopping the writer. A span is in it only once.
 
         The order of the reads matters. Raises ValueError for a ring that is inconsistent.
         """
-        serials = self._slots["serial"].copy()
-        used_slots = np.flatnonzero(serials)
+        slot_count = self.unsigned_header[layout.SLOTS_REACHED] or layout.SLOT_COUNT
+        serials = self._serials[:slot_count].tolist()
         _fence()
-        slots = self._slots.take(used_slots)
+        slots = self._memory[layout.SLOTS_AT : layout.SLOTS_AT + len(serials) * layout.SLOT_SIZE]
         head = self.header[layout.HEAD]
         tail = self.header[layout.TAIL]
         _fence()
         if not 0 <= tail <= head <= tail + self.capacity:
             raise ValueError(f"its head {head} and tail {tail} do not fit")
-        published = self._slots["published"][used_slots]
+        published = self._published[:slot_count].tolist()
         _fence()
-        # A slot's copy is whole if its serial has not changed since. Its span is still open unless
-        # it was published up to `head`, and so is among the events.
-        is_unchanged = self._slots["serial"][used_slots] == serials[used_slots]
-        is_unpublished = (published == 0) | (published > head)
-        open_slots = slots[is_unchanged & is_unpublished]
+        open_spans = []
+        held_starts = []
+        for index, serial in enumerate(serials):
+            if not serial:
+                continue
+            slot = slots[index * layout.SLOT_SIZE : (index + 1) * layout.SLOT_SIZE]
+            span = _unpack_event(slot, layout.SLOT_EVENT_AT)
+            held_starts.append(span.start)
+            # A slot's copy is whole if its serial has not changed since. Its span is still open
+            # unless it was published up to `head`, and so is among the events.
+            if self._serials[index] == serial and not 0 < published[index] <= head:
+                open_spans.append((span, slot[_SLOT_TEXT_AT : _SLOT_TEXT_AT + span.text_size]))
 
-        events = self._copy_events(tail, head)
-        texts = self._copy_texts(events)
-        if is_alive and self.header[layout.CHECKSUMMED]:
-            count = _count_intact(tail, events, texts)
-            events = events[:count]
-            texts = {position: text for position, text in texts.items() if position < count}
-        self._read_new_names()
-        return RingSnapshot(
-            first_index=tail,
-            events=events,
-            texts=texts,
-            open_spans=open_slots["event"].copy(),
-            open_texts=[bytes(slot["text"])[: slot["event"]["text_size"]] for slot in open_slots],
-            held_starts=slots["event"]["start"],
+        events = self._read_circular(
+            layout.EVENTS_AT,
+            self._text_offset,
+            start=tail * layout.EVENT_SIZE,
+            size=(head - tail) * layout.EVENT_SIZE,
         )
+        text_at, text = self._read_text(events)
+        if is_alive and self.header[layout.CHECKSUMMED]:
+            events = events[: _count_intact(tail, events, text, text_at) * layout.EVENT_SIZE]
+        self._read_new_names()
+        return RingSnapshot(tail, events, text, text_at, open_spans, held_starts)
 
     def group(self, offset: int) -> str:
         """Returns the JSON of the group at this offset. Raises ValueError if there is none."""
         if offset not in self._groups:
-            try:
-                self._groups[offset] = self._read_group(offset)
-            except FileNotFoundError:  # The folder was cleared, and only the mapping is left.
-                return "{}"
+            position = self._text_end + offset
+            size = int.from_bytes(os.pread(self._fd, layout.GROUP.size, position), sys.byteorder)
+            if not 0 < size <= layout.GROUPS_CAPACITY - offset:
+                raise ValueError(f"it has no group at offset {offset}")
+            text = os.pread(self._fd, size, position + layout.GROUP.size)
+            self._groups[offset] = text.decode(errors="replace")
         return self._groups[offset]
 
     def free(self, snapshot: RingSnapshot) -> None:
         """Gives the room of a snapshot's events, and of their text, back to the writer."""
         _fence()
-        tail = snapshot.first_index + len(snapshot.events)
+        tail = snapshot.first_index + snapshot.event_count
         self.header[layout.TAIL] = tail
-        if len(snapshot.events):
-            last = snapshot.events[-1]
+        if snapshot.events:
+            last = _unpack_event(snapshot.events, len(snapshot.events) - layout.EVENT_SIZE)
         elif tail > 0 and tail == self.header[layout.HEAD]:
             # An earlier shipper may have been killed between the stores of the two tails.
             last = self._event_before(tail)
         else:
             return
-        text_end = int(last["text_at"]) + int(last["text_size"])
-        self.header[layout.TEXT_TAIL] = text_end & _TEXT_POSITION_MASK
+        self.header[layout.TEXT_TAIL] = (last.text_at + last.text_size) & layout.UINT32_MASK
 
     def allocated_bytes(self) -> int:
         """Returns how much of its file system the ring takes up."""
@@ -198,7 +224,7 @@ class RingFile:
         unshipped_count = self.header[layout.HEAD] - tail
         self.header[layout.HEAD] = tail
         self.header[layout.DROPPED] += unshipped_count
-        # The last event stays: to read a freed page of a full tmpfs would be a SIGBUS.
+        # The last shipped event stays, for `last_tick`.
         last_event_offset = layout.EVENTS_AT + (tail - 1) % self.capacity * layout.EVENT_SIZE
         self._free_pages(layout.EVENTS_AT, last_event_offset)
         self._free_pages(last_event_offset + layout.EVENT_SIZE, self._text_end)
@@ -218,42 +244,41 @@ class RingFile:
         if min(self.capacity, self.text_capacity) <= 0 or len(self._memory) < size:
             raise ValueError("its size is not the one in its header")
 
-    def _event_before(self, index: int) -> Any:
-        return self._events[(index - 1) % self.capacity]
+    def _open(self, path: Path | str) -> int:
+        """Opens a file for as long as this object lives."""
+        fd = os.open(path, os.O_RDWR)
+        weakref.finalize(self, os.close, fd).atexit = False
+        return fd
 
-    def _copy_events(self, tail: int, head: int) -> Array:
-        start = tail % self.capacity
-        end = start + head - tail
-        wrapped_count = max(end - self.capacity, 0)
-        return rows.concat_rows([self._events[start:end], self._events[:wrapped_count]])
+    def _event_before(self, head: int) -> RingEvent:
+        position = layout.EVENTS_AT + (head - 1) % self.capacity * layout.EVENT_SIZE
+        return _unpack_event(self._read(position, layout.EVENT_SIZE), 0)
 
-    def _copy_texts(self, events: Array) -> dict[int, bytes]:
-        """Returns the text of each event that has any, by the event's position."""
-        positions = np.flatnonzero(events["text_size"])
-        sizes = events["text_size"][positions].astype(np.int64)
-        if sizes.sum() > self.text_capacity:
-            raise ValueError("its events have more text than it holds")
-        text_positions = events["text_at"][positions].astype(np.int64)
-        starts = self._text_offset + text_positions % self.text_capacity
-        ends = starts + sizes
-        memory = self._memory
-        extents = zip(positions.tolist(), starts.tolist(), ends.tolist(), strict=True)
-        texts = {position: memory[start:end] for position, start, end in extents}
-        # A text that passes the end of the text area goes on at its beginning.
-        for wrapping in np.flatnonzero(ends > self._text_end).tolist():
-            rest_end = self._text_offset + int(ends[wrapping]) - self._text_end
-            before_wrap = memory[int(starts[wrapping]) : self._text_end]
-            texts[int(positions[wrapping])] = before_wrap + memory[self._text_offset : rest_end]
-        return texts
+    def _read_text(self, events: bytes) -> tuple[int, bytes]:
+        """Returns where the text of these events begins, and all of it."""
+        if not events:
+            return 0, b""
+        text_at = _unpack_event(events, 0).text_at
+        last = _unpack_event(events, len(events) - layout.EVENT_SIZE)
+        size = (last.text_at + last.text_size - text_at) & layout.UINT32_MASK
+        size = min(size, self.text_capacity)
+        return text_at, self._read_circular(self._text_offset, self._text_end, text_at, size)
 
-    def _read_group(self, offset: int) -> str:
-        """Reads from the file, which may have grown since it was mapped."""
-        with open(self.path, "rb") as file:
-            file.seek(self._text_end + offset)
-            size = int.from_bytes(file.read(layout.GROUP.size), sys.byteorder)
-            if not 0 < size <= layout.GROUPS_CAPACITY - offset:
-                raise ValueError(f"it has no group at offset {offset}")
-            return file.read(size).decode(errors="replace")
+    def _read_circular(self, area_at: int, area_end: int, start: int, size: int) -> bytes:
+        """Reads from an area of the file in which the beginning follows the end."""
+        if not size:
+            return b""
+        position = area_at + start % (area_end - area_at)
+        room = area_end - position
+        if size <= room:
+            return self._read(position, size)
+        return self._read(position, room) + self._read(area_at, size - room)
+
+    def _read(self, position: int, size: int) -> bytes:
+        data = os.pread(self._fd, size, position)
+        if len(data) < size:
+            raise ValueError("it is cut short")
+        return data
 
     def _read_new_names(self) -> None:
         """Reads the names that the writer has added since the last call."""
@@ -287,30 +312,38 @@ def is_locked(path: Path | str) -> bool:
     except FileNotFoundError:
         return False
     try:
+        return _has_holder(fd)
+    finally:
+        os.close(fd)
+
+
+def _has_holder(fd: int) -> bool:
+    try:
         os.lockf(fd, os.F_TEST, 0)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             return True
         raise
-    finally:
-        os.close(fd)
     return False
 
 
-def _count_intact(first_index: int, events: Array, texts: dict[int, bytes]) -> int:
+def _unpack_event(data: bytes, offset: int) -> RingEvent:
+    return RingEvent._make(layout.EVENT.unpack_from(data, offset))
+
+
+def _count_intact(first_index: int, events: bytes, text: bytes, text_at: int) -> int:
     """Counts the leading events that pass their checksum. The rest have not reached this core."""
-    packed = events.tobytes()
-    event_size = RING_EVENT.itemsize
-    checked_size = event_size - RING_EVENT["check"].itemsize
-    for position, expected in enumerate(events["check"].tolist()):
-        start = position * event_size
-        checked = packed[start : start + checked_size]
-        actual = layout.event_checksum(first_index + position, checked, texts.get(position, b""))
-        if actual != expected:
-            return position
-    return len(events)
+    for count, offset in enumerate(range(0, len(events), layout.EVENT_SIZE)):
+        event = _unpack_event(events, offset)
+        text_start = (event.text_at - text_at) & layout.UINT32_MASK
+        own_text = text[text_start : text_start + event.text_size]
+        checksum_at = offset + layout.EVENT.size
+        actual = layout.event_checksum(first_index + count, events[offset:checksum_at], own_text)
+        expected = events[checksum_at : offset + layout.EVENT_SIZE]
+        if actual != int.from_bytes(expected, sys.byteorder):
+            return count
+    return len(events) // layout.EVENT_SIZE
 
 
-def _fence() -> None:
-    """Keeps the accesses before it ahead of those after it. x86-64 would by itself; aarch64 not."""
-    tick_source.fence()
+# It keeps the accesses before it ahead of those after it. x86-64 would by itself; aarch64 not.
+_fence = tick_source.fence

@@ -2,9 +2,9 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing
-from functools import cache
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ticktrace._shared import layout, ring_folder
@@ -16,9 +16,10 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
 from ticktrace_shipper.anchors import TickCounter
 from ticktrace_shipper.backlog import Backlog
+from ticktrace_shipper.batching import to_batch
 from ticktrace_shipper.captures import CaptureShipper
 from ticktrace_shipper.cleanup import max_bytes_of_ended_rings, remove_leftovers
-from ticktrace_shipper.folder import capture_names, ring_names
+from ticktrace_shipper.folder import FolderWatch, capture_names, ring_names
 from ticktrace_shipper.host import HostSampler
 from ticktrace_shipper.lock import ShipperLock, describe_shipper
 from ticktrace_shipper.oom_kills import OomKills
@@ -38,7 +39,7 @@ _CLEANUP_INTERVAL_SECONDS = 60.0
 _STOPPING_SECONDS = 20
 _MAX_SPOOL_WAIT_SECONDS = 86_400
 _SPOOL_POLL_SECONDS = 0.2
-_SEND_AT_BYTES = 16 << 20
+_SEND_AT_BYTES = 8 << 20  # of rings
 # All that reading a damaged ring can raise. ImportError is for a ring that needs the C extension.
 _UNREADABLE_RING_ERRORS = (
     ValueError,
@@ -74,7 +75,8 @@ class Shipper:
         self._request_router = CaptureRequestRouter(sources, self.stats)
         self._host_sampler = HostSampler(host_seconds)
         self._capture_shipper = CaptureShipper(folder, self.stats)
-        self._counter_for_clock = cache(TickCounter)
+        self._folder_watch = FolderWatch(folder)
+        self._counters: dict[int, TickCounter] = {}  # by clock
         self._oom_kills = OomKills()
 
         self._streams: dict[str, RingStream] = {}  # by the ring's file name
@@ -113,7 +115,28 @@ class Shipper:
                 self._raise_if_failing_for(self.stats.max_retry_seconds)
                 if not self._has_capture_work:
                     stop.wait(_POLL_SECONDS)
+                    while not (drain or self._has_work() or stop.is_set()):
+                        time.sleep(_POLL_SECONDS)
             self._ship_the_rest()
+
+    def _has_work(self) -> bool:
+        """Returns whether to take a turn. This runs at every poll, so it only looks."""
+        is_settled = self._is_elected and self._streams and not self._outbox.error
+        if not is_settled or not self.stats.is_ready or time.monotonic() >= self._next_heartbeat_at:
+            return True
+        for counter in self._counters.values():
+            counter.update()
+        try:
+            for stream in self._streams.values():
+                if stream.is_urgent() or stream.awaits_flush:
+                    return True
+        except _UNREADABLE_RING_ERRORS:
+            return True
+        return (
+            self._folder_watch.has_changed()
+            or self._request_router.is_due()
+            or self._host_sampler.is_due(self._rings())
+        )
 
     def _ship_the_rest(self) -> None:
         """Ships all that is left, and waits a bounded time for the log to take it."""
@@ -158,8 +181,10 @@ class Shipper:
         for name in names - self._streams.keys() - self._unreadable_rings:
             try:
                 ring = RingFile(self._folder / name)
-                counter = self._counter_for_clock(ring.header[layout.CLOCK])
-                self._streams[name] = RingStream(ring, counter, self._oom_kills)
+                clock = ring.header[layout.CLOCK]
+                if clock not in self._counters:
+                    self._counters[clock] = TickCounter(clock)
+                self._streams[name] = RingStream(ring, self._counters[clock], self._oom_kills)
             except (OSError, *_UNREADABLE_RING_ERRORS) as error:
                 self._give_up_ring(name, error)
 
@@ -184,38 +209,47 @@ class Shipper:
 
     def _ship_rings(self, force_heartbeat: bool) -> None:
         """Ships the rings that are urgent, and at a heartbeat every ring and the host's samples."""
-        outbox = self._outbox
         now = time.monotonic()
         is_heartbeat = force_heartbeat
         if now >= self._next_heartbeat_at:
             is_heartbeat = True
             self._next_heartbeat_at = now + HEARTBEAT_SECONDS
 
-        shipments: dict[str, Shipment] = {}
+        for counter in self._counters.values():
+            counter.update()
+        unread = deque(self._streams)
+        while True:
+            with self.stats.timing("read"):
+                shipments = self._read_rings(unread, is_heartbeat, force_heartbeat)
+            if not unread:
+                break
+            self._send(shipments)
+        self._send_with_host_samples(shipments, is_heartbeat)
+
+    def _read_rings(
+        self, unread: deque[str], is_heartbeat: bool, is_forced: bool
+    ) -> dict[str, Shipment]:
+        """Takes names from `unread` and reads the rings that are due, until it has enough."""
+        shipments = {}
         size = 0
-        for name, stream in list(self._streams.items()):
+        while unread and size < _SEND_AT_BYTES:
+            name = unread.popleft()
+            stream = self._streams[name]
             try:
-                if stream.is_provisional and not force_heartbeat:
+                if stream.is_provisional and not is_forced:
                     continue
                 if stream.is_retracted:
                     self._streams.pop(name).ring.remove()
                     continue
-                with self.stats.timing("read"):
-                    stream.confirm_flushes(outbox.delivered_sequence)
-                    # `is_urgent` comes first, because it also notes that the process is alive.
-                    is_due = stream.is_urgent() or is_heartbeat
-                    if not is_due or outbox.has_just_refused:
-                        continue
+                stream.confirm_flushes(self._outbox.delivered_sequence)
+                if self._outbox.has_just_refused:
+                    stream.is_urgent()  # It notes that the process is alive.
+                elif is_heartbeat or stream.is_urgent():
                     shipments[name] = stream.read()
+                    size += len(shipments[name].events) + len(shipments[name].text)
             except _UNREADABLE_RING_ERRORS as error:
                 self._give_up_ring(name, error)
-                continue
-            size += shipments[name].batch.size_bytes()
-            if size >= _SEND_AT_BYTES:
-                self._send(shipments)
-                shipments = {}
-                size = 0
-        self._send_with_host_samples(shipments, is_heartbeat)
+        return shipments
 
     def _send_with_host_samples(self, shipments: dict[str, Shipment], is_heartbeat: bool) -> None:
         # A job's last samples go with its last events, for which `run` waits.
@@ -246,8 +280,10 @@ class Shipper:
         if not shipments and not other_batches:
             return True
         with self.stats.timing("process"):
-            ring_batches = [shipment.batch for shipment in shipments.values()]
-            batch = concat([*ring_batches, *other_batches]).with_distinct_strings()
+            batches = [*self._ring_batches(shipments), *other_batches]
+            if not batches:
+                return True
+            batch = concat(batches)
             sequence = self._outbox.put(codec.encode(Topic.RAW, without_credentials(batch)))
         if sequence is None:
             self._free_shared_memory()
@@ -258,6 +294,19 @@ class Shipper:
             if shipment.is_last:
                 self._dropped_by_ended_streams += self._streams.pop(name).dropped
         return True
+
+    def _ring_batches(self, shipments: dict[str, Shipment]) -> list[Batch]:
+        """Returns one batch for all, unless a ring is damaged. That one leaves `shipments`."""
+        with suppress(*_UNREADABLE_RING_ERRORS):
+            return [to_batch(list(shipments.values()))] if shipments else []
+        batches = []
+        for name, shipment in list(shipments.items()):
+            try:
+                batches.append(to_batch([shipment]))
+            except _UNREADABLE_RING_ERRORS as error:
+                self._give_up_ring(name, error)
+                del shipments[name]
+        return batches
 
     def _free_shared_memory(self) -> None:
         """Drops the events of ended processes beyond a limit, when there is nowhere to ship to.

@@ -7,6 +7,7 @@ from tests.support.rings import open_streams, ship, ship_all
 from ticktrace_schemas import codec
 from ticktrace_schemas.rows import EventFlag
 from ticktrace_schemas.topics import Topic
+from ticktrace_shipper.batching import to_batch
 
 EVEN = list(range(0, 2048, 2))
 
@@ -31,7 +32,7 @@ def test_the_shipper_gives_a_collective_its_columns_and_no_json_for_them(trainer
         """
     trainer.run(trainer.script(source))
     (stream,) = open_streams(trainer.rings)
-    events = plain(stream.read().batch)
+    events = plain(to_batch([stream.read()]))
     assert [(event["group"], event["seq"], event["bytes"], event["args"]) for event in events] == [
         ('{"group":"pair","ranks":[0,1]}', 0, 8, '{"op":"max"}'),
         ('{"group":"pair","ranks":[0,1]}', 1, 16, '{"op":"max"}'),

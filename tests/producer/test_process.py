@@ -122,7 +122,7 @@ def test_the_default_ring_holds_a_burst_and_counts_what_is_beyond_it(trainer):
         trainer.script("for n in range(110_000):\n with ticktrace.span('s', tokens=n): pass")
     )
     (stream,) = open_streams(trainer.rings)
-    (report,) = stream.read().batch.streams
+    report = stream.read().report
     assert report["events"] >= 100_000
     assert report["events"] + report["dropped"] == 110_000
 

@@ -3,6 +3,7 @@ import pytest
 
 from ticktrace._shared import layout
 from ticktrace_processors.clock import to_ns
+from ticktrace_shipper import anchors
 from ticktrace_shipper.anchors import RING_ANCHOR, Anchors, TickCounter
 
 SECOND, EPOCH, TICKS_PER_NS = 10**9, 1_800_000_000 * 10**9, 3
@@ -16,7 +17,7 @@ class Host(TickCounter):
         self.tick, self.wall, self.ticks_per_ns = self.ns * TICKS_PER_NS, EPOCH, TICKS_PER_NS
         self.table = np.zeros(layout.ANCHOR_COUNT, RING_ANCHOR)
         self.table[0] = (0, *self.read())
-        self.anchors = Anchors(self.table, self)
+        self.anchors = Anchors(self.table, self.table.copy(), self)
 
     def read(self):
         return self.tick, self.ns, self.wall
@@ -32,7 +33,8 @@ class Host(TickCounter):
     def times(self, start, end):
         ticks = np.array([start, end], np.uint64)
         last = self.anchors.locate(ticks[1:])
-        lines = self.anchors.lines(np.r_[self.anchors.locate(ticks[:1], (last, ticks[1:])), last])
+        first = self.anchors.locate(ticks[:1], (last, ticks[1:]))
+        lines = anchors.lines(self.anchors.in_order, np.r_[first, last])
         base = lines["monotonic_ns"] + self.anchors.origin_ns
         rates = lines["rate_ns"].copy(), lines["rate_ticks"].copy()
         return [ns - EPOCH for ns in to_ns(ticks, lines["tick"].copy(), base, *rates).tolist()]
@@ -47,8 +49,8 @@ def test_the_start_of_an_hour_old_span_keeps_its_nanosecond_through_pruning_and_
         host.anchors.extend(rebooted=False)
         if second == 10:
             first = host.times(start, start)
-        host.anchors.prune(np.array([start] if second >= 10 else [], np.uint64))
-    host.anchors = Anchors(host.table, host)
+        host.anchors.prune([start] if second >= 10 else [])
+    host.anchors = Anchors(host.table, host.table.copy(), host)
     assert host.times(start, host.tick)[0] == first[0]
     assert np.count_nonzero(host.table["monotonic_ns"]) < 600
 

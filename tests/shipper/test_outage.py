@@ -234,7 +234,7 @@ def test_dropping_a_rings_events_leaves_nothing_that_a_full_memory_could_not_rea
         ring.drop_events()
         subprocess.run("cat /dev/zero > rings/loader", shell=True)
         shipment = stream.RingStream(ring, anchors.TickCounter(ring.header[2])).read()
-        print(*shipment.batch.streams[["events", "dropped"]][0])
+        print(shipment.report["events"], shipment.report["dropped"])
         """
     commands = " ".join([*job, ";", *external.script(reader, "reader.py")])
     assert small_memory(commands).stdout == "500 400\n"

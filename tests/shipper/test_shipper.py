@@ -78,6 +78,7 @@ def test_events_wait_in_the_spool_until_the_log_takes_them(on_kafka):
         (8 * layout.VERSION, b"\x03", "ring format 3 needs a newer ticktrace"),
         (8 * layout.CAPACITY, b"\x01", "its size is not the one in its header"),
         (8 * layout.HEAD, b"\xff\xff\xff\x7f", "do not fit"),
+        (layout.EVENTS_AT + 40, b"\xff\xff\xff\x7f", "its events have more text than it holds"),
     ],
 )
 def test_a_ring_that_cannot_be_read_is_named_and_kept_and_the_rest_ship(local, at, damage, cause):

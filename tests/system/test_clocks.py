@@ -11,6 +11,7 @@ from tests.support.deployment import eventually, scrape, total
 from tests.transport.test_worker import publish
 from ticktrace._shared import layout
 from ticktrace_shipper.anchors import TickCounter
+from ticktrace_shipper.batching import to_batch
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_shipper.stream import RingStream
 
@@ -110,7 +111,7 @@ def test_a_counter_that_starts_again_changes_no_duration_and_loses_no_flow(local
     with closing(local.settings.open_log()) as log:
 
         def ship():
-            publish(log, (shipment := stream.read()).batch)
+            publish(log, to_batch([shipment := stream.read()]))
             stream.acknowledge(shipment, 0)
 
         ship()

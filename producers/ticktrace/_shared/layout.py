@@ -28,6 +28,7 @@ STATE = 13
 NAMES_SIZE = 14  # bytes used in the names table
 FLUSH_REQUESTED = 15  # the token of the latest `flush()`
 DETAIL = 21  # a bit for each of HOST_SAMPLES that a capture wants more often
+SLOTS_REACHED = 22  # No slot from this one on has been used. 0 if that is not known.
 # While this is above HEAD, the ring has only start-up, and `init` may yet rename the process.
 PROVISIONAL = 24  # RETRACTED once it has
 PULSE = 25  # rises twice a second while the watcher thread runs
@@ -59,6 +60,7 @@ WORD_SIZE = 8
 HEADER_SIZE = 4096
 EVENT_SIZE = 48
 EVENT_NAME_AT = 24
+EVENT_TID_AT = 32
 SLOT_SIZE = 256
 SLOT_EVENT_AT = 16
 SLOT_TEXT_SIZE = 192

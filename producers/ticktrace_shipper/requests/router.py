@@ -37,6 +37,13 @@ class CaptureRequestRouter:
         self._dyno: DynoSource | None = None
         self._next_poll_at = 0.0
 
+    def is_due(self) -> bool:
+        """Returns whether `route` would have anything to do, given the same rings as last time."""
+        if self._control and self._control.arrived:
+            return True
+        has_local_source = bool(self._sources.config_folder or self._sources.dyno)
+        return has_local_source and bool(self._channels) and time.monotonic() >= self._next_poll_at
+
     def route(self, rings: Sequence[RingFile], log_works: bool) -> None:
         """Posts the requests that have come for these rings.
 
