@@ -50,6 +50,9 @@ services:
   pair:
     <<: *ticktrace
     command: [process, pair]
+  summarize:
+    <<: *ticktrace
+    command: [process, summarize]
   trace-sink:
     <<: *ticktrace
     command: [sink, traces, --retention=1d]

@@ -37,6 +37,11 @@ class Course(NamedTuple):
     lost_ns: float
     steps_affected: int
 
+    def takes_in(self, earlier: "Course") -> bool:
+        """Whether this is a later look at the same fault."""
+        first, last = self.places
+        return self.identity == earlier.identity and first <= earlier.places[0] <= last
+
 
 @dataclass(frozen=True)
 class RenderedFinding:

@@ -49,7 +49,5 @@ class Findings:
 def _is_later(finding: RenderedFinding, old: RenderedFinding) -> bool:
     """Whether it is a later look at the same fault."""
     if finding.course and old.course:
-        first, last = finding.course.places
-        is_alike = finding.course.identity == old.course.identity
-        return is_alike and first <= old.course.places[0] <= last
+        return finding.course.takes_in(old.course)
     return (finding.kind, finding.since_ns) == (old.kind, old.since_ns)

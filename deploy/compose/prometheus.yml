@@ -5,7 +5,7 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: ticktrace
     dns_sd_configs: # Every replica, after `docker compose up --scale convert=2`.
-      - names: [convert, pair, trace-sink, prometheus-sink]
+      - names: [convert, pair, summarize, trace-sink, prometheus-sink]
         type: A
         port: 9464
         refresh_interval: 5s

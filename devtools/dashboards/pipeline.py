@@ -84,6 +84,21 @@ def board() -> dashboard.Dashboard:
             },
         ),
         graph(
+            "Steps stored",
+            "Summaries of a rank's step.",
+            "cps",
+            {"all": _rate("store_steps", "")},
+        ),
+        graph(
+            "Spans of open steps",
+            "What `summarize` holds, and what it let go at its cap in the last five minutes.",
+            "short",
+            {
+                "held": "sum(ticktrace_summarize_held_spans)",
+                "evicted": "sum(increase(ticktrace_summarize_evicted_spans_total[5m]))",
+            },
+        ),
+        graph(
             "Spools",
             "What waits on training hosts for Kafka, where their shippers are scraped.",
             "bytes",

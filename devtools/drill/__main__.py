@@ -20,7 +20,7 @@ def main() -> int:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--brokers", type=int, default=3, help="0 is the embedded log")
-    parser.add_argument("--faults", type=int, default=200, help="at least so many")
+    parser.add_argument("--faults", type=int, default=1000, help="at least so many")
     parser.add_argument("--events", type=int, default=10_000_000, help="at least so many")
     parser.add_argument("--events-per-second", type=int, default=20_000, help="of the whole job")
     parser.add_argument("--seed", type=int, default=1, help="of each part's sequence of faults")

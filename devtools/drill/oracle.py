@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import duckdb
 
+from devtools.drill.faulty_jobs import FIRST_WRONG_STEP, JOB_PREFIX, STEPS
 from devtools.drill.trainer import RANKS, SPANS
 
 # Rows are matched by what they say, not by the identity that the product gave them.
-_COMPARISON = f"""
+_EVENTS = f"""
 WITH steps AS (
     SELECT n::INT AS rank, unnest(range($steps[n + 1])) AS step, (n + {RANKS - 1}) % {RANKS} AS peer
     FROM range({RANKS}) AS ranks(n)
@@ -48,12 +49,54 @@ SELECT
 FROM expected FULL JOIN actual USING (rank, step, kind, name, detail)
 """
 
+# A summary has its step's times. One that was rebuilt from the events when the job had ended, in a
+# file whose footer has the offset 0, counts as lost: it would hide whatever the workers lose.
+_SUMMARIES = """
+WITH expected AS (
+    SELECT rank, step, start_ns, duration_ns AS span_ns,
+        start_ns + duration_ns - coalesce(lag(start_ns + duration_ns) OVER in_order, start_ns) AS wall_ns
+    FROM read_parquet($events) WHERE name = 'step' WINDOW in_order AS (PARTITION BY rank ORDER BY step)
+), rebuilt AS (
+    SELECT file_name FROM parquet_kv_metadata($files)
+    WHERE key = 'ticktrace' AND regexp_matches(decode(value), '"offset":0,')
+), actual AS (
+    SELECT rank, step, start_ns, span_ns, duration_ns AS wall_ns, count(*) AS copies
+    FROM read_parquet($files, filename = true) WHERE filename NOT IN (FROM rebuilt) GROUP BY ALL
+)
+SELECT
+    count(expected.rank),
+    count(*) FILTER (copies IS NULL),
+    coalesce(sum(copies - 1), 0),
+    count(*) FILTER (expected.rank IS NULL)
+FROM expected FULL JOIN actual USING (rank, step, start_ns, span_ns, wall_ns)
+"""
+_INCIDENTS = f"""
+WITH expected AS (
+    SELECT '{JOB_PREFIX}' || n AS job, kind, first_step FROM range($jobs) AS jobs(n),
+    (VALUES ('non_finite', {FIRST_WRONG_STEP}), ('dead', {STEPS - 1})) AS faults(kind, first_step)
+), actual AS (
+    SELECT job, kind, first_step, count(*) AS copies FROM read_parquet($files)
+    WHERE end_ns >= start_ns AND ranks = [0] GROUP BY ALL
+)
+SELECT
+    count(expected.job),
+    count(*) FILTER (copies IS NULL),
+    coalesce(sum(copies - 1), 0),
+    count(*) FILTER (expected.job IS NULL)
+FROM expected FULL JOIN actual USING (job, kind, first_step)
+"""
+
 
 class Verdict(NamedTuple):
     """How the store compares with what the job recorded."""
 
-    events: int  # that were expected
-    flows: int  # that were expected
+    # How many were expected.
+    events: int
+    flows: int
+    summaries: int
+    incidents: int
+
+    # Of all four.
     lost: int  # expected rows that are not stored
     doubled: int  # further copies of a row
     unexpected: int  # stored rows that were not expected
@@ -66,9 +109,19 @@ class Verdict(NamedTuple):
         return self.events > 0 and errors == 0
 
 
-def judge(store: Path, steps: Sequence[int]) -> Verdict:
-    """Compares the store with the job. `steps` has the number of steps that each rank reports."""
-    parameters = {"steps": list(steps), "files": str(store / "events" / "drill" / "*.parquet")}
+def judge(store: Path, steps: Sequence[int], faulty_jobs: int) -> Verdict:
+    """Compares the store with the jobs. `steps` has the number of steps that each rank reports."""
+    event_files = str(store / "events" / "drill" / "*.parquet")
+    step_files = str(store / "steps" / "drill" / "*.parquet")
+    incident_files = str(store / "incidents" / f"{JOB_PREFIX}*" / "*.parquet")
     with duckdb.connect() as database:
-        (counts,) = database.execute(_COMPARISON, parameters).fetchall()
-    return Verdict(*counts)
+
+        def ask(query: str, **parameters: object) -> tuple[int, ...]:
+            (counts,) = database.execute(query, parameters).fetchall()
+            return tuple(counts)
+
+        events, flows, *of_events = ask(_EVENTS, steps=list(steps), files=event_files)
+        summaries, *of_summaries = ask(_SUMMARIES, events=event_files, files=step_files)
+        incidents, *of_incidents = ask(_INCIDENTS, jobs=faulty_jobs, files=incident_files)
+    errors = map(sum, zip(of_events, of_summaries, of_incidents, strict=True))
+    return Verdict(events, flows, summaries, incidents, *errors)

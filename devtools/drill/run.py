@@ -16,6 +16,7 @@ from pathlib import Path
 
 from devtools.broker import KafkaCluster
 from devtools.drill import damage, oracle
+from devtools.drill.faulty_jobs import FaultyJobs
 from devtools.drill.replicas import ReplicaSet
 from devtools.drill.trainer import EVENTS_PER_STEP, RANKS
 
@@ -29,6 +30,7 @@ _RECORDS_METRIC = "ticktrace_worker_records_total"
 _WORKERS = {
     "convert": (["process", "convert"], _RECORDS_METRIC),
     "pair": (["process", "pair", "--window-seconds", "120"], _RECORDS_METRIC),
+    "summarize": (["process", "summarize"], _RECORDS_METRIC),
     "traces": (["sink", "traces", "--roll-seconds", "3"], "ticktrace_store_rows_total"),
     "prometheus": (["sink", "prometheus"], _RECORDS_METRIC),
 }
@@ -69,6 +71,7 @@ class Drill:
         }
         program = ["devtools.drill.sabotage", plan.sabotage] if plan.sabotage else ["ticktrace_cli"]
         self._ticktrace = [sys.executable, "-m", *program]
+        self._faulty_jobs = FaultyJobs(self._environment_of(host=1))
 
     def run(self) -> oracle.Verdict:
         """Runs the job under faults, drains the pipeline, and judges what is stored."""
@@ -107,7 +110,7 @@ class Drill:
             for host in range(_HOSTS):
                 self._run_command("ship", "--drain", host=host)
             self._run_command("serve", "--drain", "--window-seconds", "120")
-        verdict = oracle.judge(self._store, steps)
+        verdict = oracle.judge(self._store, steps, self._faulty_jobs.count)
         return verdict._replace(unexplained=self._damager.count_unexplained(victim_steps))
 
     def _create_stages(self) -> list[ReplicaSet]:
@@ -147,9 +150,10 @@ class Drill:
         """Injects faults into every part at once, until the plan is met or an injector fails."""
         plan = self._plan
         end_at = time.monotonic() + 1 + plan.events / plan.events_per_second
-        with ThreadPoolExecutor(len(stages) + 2) as pool:
+        with ThreadPoolExecutor(len(stages) + 3) as pool:
             injectors = [pool.submit(self._inject_stage_faults, stage) for stage in stages]
             injectors.append(pool.submit(self._inject_file_faults))
+            injectors.append(pool.submit(self._faulty_jobs.run_until, self._is_over))
             if cluster:
                 injectors.append(pool.submit(self._inject_broker_faults, cluster, stages))
             try:

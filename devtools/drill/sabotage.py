@@ -5,6 +5,7 @@ from collections.abc import Callable
 from unittest.mock import patch
 
 from ticktrace_cli.main import main
+from ticktrace_processors.summarize import Summarize
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_sinks.traces import TraceSink
 
@@ -19,9 +20,15 @@ def _break_commit_order() -> None:
     patch.object(TraceSink, "oldest_held_offset", lambda sink, partition: None).start()
 
 
+def _break_held_steps() -> None:
+    """Makes `summarize` commit past the spans of the steps that it has not closed."""
+    patch.object(Summarize, "oldest_held_offset", lambda stage, partition: None).start()
+
+
 SABOTAGES: dict[str, Callable[[], None]] = {
     "dedupe": _break_dedupe,
     "commit-order": _break_commit_order,
+    "held-steps": _break_held_steps,
 }
 
 if __name__ == "__main__":

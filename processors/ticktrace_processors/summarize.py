@@ -27,6 +27,7 @@ class Summarize(Stage):
 
     name = "summarize"
     topic = Topic.TIMELINE
+    writes_dead_letters = False
 
     def __init__(self, steps_partitions: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._steps_partitions = steps_partitions

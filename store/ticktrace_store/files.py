@@ -105,7 +105,10 @@ class StoreFiles:
                     self._write_local(path, data, os.link)
                 else:
                     self._fs.pipe_file(self._full_path(path), data, mode="create")
-        except RetryLater:  # Services differ in how they say that the file exists.
+        except RetryLater as error:
+            if isinstance(error.__cause__, FileExistsError):
+                return False
+            # Services differ in how they say that the file exists.
             with suppress(RetryLater):
                 if self.exists(path):
                     return False

@@ -13,7 +13,7 @@ from tests.sinks.test_findings import pieces, slow
 from tests.sinks.test_prometheus import Harness
 from tests.support.batches import event
 from tests.support.deployment import total
-from tests.support.timelines import MS, Timeline, brief
+from tests.support.timelines import MS, Timeline, brief, report_of
 from ticktrace_analysis import blind_spots, diagnosis, rules
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.live import live_attempt
@@ -21,7 +21,6 @@ from ticktrace_analysis.model import evidence, history
 from ticktrace_analysis.model.evidence.host_cpu import HostCpu
 from ticktrace_analysis.model.evidence.probes import Probes
 from ticktrace_analysis.rules.straggler import Straggler
-from ticktrace_query import Report
 from ticktrace_reports.report_lines import details
 
 GUIDE = Path(__file__).parents[2] / "docs" / "rules.md"
@@ -126,7 +125,7 @@ def test_a_rule_may_give_numpys_values(add_module):
         since_ns=np.int64(10**18), holds=np.False_, phase=np.str_("data"),
     """
     add_module(rules, "RULES", "odd", rule_with(fields, evidence="{'mean': np.float32('nan')}"))
-    content = Report(straggling().job(), flags=[], warnings=[]).to_dict()
+    content = report_of(straggling().job()).to_dict()
     straggler, odd = json.loads(json.dumps(content["findings"], allow_nan=False))
     assert (straggler["ranks"], content["blind_spots"]) == ([2], [])
     assert (odd["ranks"], odd["hosts"], odd["steps"]) == ([0, 1], ["h0"], [1, 39])
@@ -138,7 +137,7 @@ def test_a_rule_may_give_numpys_values(add_module):
 @pytest.mark.parametrize(("stack", "shown"), [(["a", "b"], "a < b"), ("ab", "ab"), (3, "3")])
 def test_a_stack_in_a_rules_evidence_is_shown_whatever_its_type(add_module, stack, shown):
     add_module(rules, "RULES", "odd", rule_with(evidence=repr({"stack": stack})))
-    (finding,) = Report(Timeline().train(30).job(), flags=[], warnings=[]).findings
+    (finding,) = report_of(Timeline().train(30).job()).findings
     assert details(finding)["Stack"] == shown
 
 
@@ -167,7 +166,7 @@ def test_a_stack_in_a_rules_evidence_is_shown_whatever_its_type(add_module, stac
 )
 def test_a_rule_that_gives_a_wrong_value_is_a_blind_spot_that_names_it(add_module, source, named):
     add_module(rules, "RULES", "odd", source)
-    report = Report(straggling().job(), flags=[], warnings=[])
+    report = report_of(straggling().job())
     assert brief(report.findings) == [("straggler", [2], "forward")]
     (spot,) = report.blind_spots
     assert "`odd` failed" in spot.summary
@@ -216,7 +215,7 @@ def test_a_source_that_cannot_be_set_up_is_a_blind_spot(add_module, right, wrong
 @pytest.mark.breaks_diagnosis
 def test_a_source_that_cannot_be_read_leaves_the_rest_of_the_report(monkeypatch):
     monkeypatch.setattr(HostCpu, "busy_percent", lambda *arguments, **keywords: 1 / 0)
-    content = Report(straggling().job(), flags=[], warnings=[]).to_dict()
+    content = report_of(straggling().job()).to_dict()
     assert [finding["kind"] for finding in content["findings"]] == ["straggler"]
     assert content["cpu_busy_percent"] == {}
     assert any("`HostCpu`" in spot["summary"] for spot in content["blind_spots"])
@@ -248,7 +247,7 @@ def test_a_pass_that_raises_is_named_and_costs_only_what_it_gives(
     ("owner", "function", "counted_as"),
     [
         (Straggler, "summary", "straggler"),
-        (history, "Accounting", "steps"),
+        (history, "Grid", "steps"),
         (live_attempt, "diagnose", "review"),
     ],
 )

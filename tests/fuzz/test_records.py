@@ -19,7 +19,7 @@ from ticktrace_schemas.batch import concat
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Sweep, Tick
 from ticktrace_schemas.packing import pack
-from ticktrace_schemas.rows import EventFlag
+from ticktrace_schemas.rows import EventFlag, StreamRole
 from ticktrace_schemas.stage import Delivery
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
@@ -44,7 +44,7 @@ def sample():
         event("m", 600, kind="mark"),
         event("stuck", 700, kind="open"),
     ]
-    return concat([raw(*events, dropped=1), raw(stream=2, rank=1)])
+    return concat([raw(*events, dropped=1, role=StreamRole.TRAINER), raw(stream=2, rank=1)])
 
 
 def with_odd_values(chance, batch):
@@ -80,8 +80,10 @@ def run_pipeline(topic, value, suffix):
             outputs += step.drain() + step.close()
             waiting += [(o.topic, v) for o in outputs for v in codec.encode(o.topic, o.message)]
             jobs |= {getattr(message, "job", None)} if topic == Topic.TIMELINE else set()
-    sinks[1].is_active = True
-    json.dumps([sample[1:] for sample in sinks[1].samples()], allow_nan=False)
+    _, prometheus = steps[Topic.STEPS]
+    prometheus.is_active = True
+    prometheus.poll()
+    json.dumps([sample[1:] for sample in prometheus.samples()], allow_nan=False)
     for job in filter(None, jobs):
         reader = JobReader(files, job, [])
         reader.read(Query(list(reader.streams.values())))

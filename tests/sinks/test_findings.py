@@ -8,7 +8,6 @@ from tests.support.summaries import SummarizedJob
 from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_analysis.live import live_attempt, live_job
 from ticktrace_schemas.rows import StreamState
-from ticktrace_schemas.seen import SeenEvents
 
 EVENTS = 6  # of a step
 
@@ -142,23 +141,19 @@ def test_running_attempts_past_the_cap_are_counted_and_watched_once_there_is_roo
 
 
 def test_a_first_look_at_many_steps_finds_the_onset_among_them():
-    job, seen, timeline = (
-        SummarizedJob(),
-        SeenEvents(),
-        Timeline().train(900, slow(range(100, 900))),
-    )
+    job, timeline = SummarizedJob(), Timeline().train(900, slow(range(100, 900)))
     for batch in pieces(timeline, 0, 900):
         job.take(batch, 0)
-    ((diagnosed, (finding,)),) = job.diagnose(0)
+    ((diagnosed, (finding,), _),) = job.diagnose(0)
     assert (finding.steps, diagnosed.view_limits) == ((100, 899), [])
 
 
 def test_a_reader_that_has_missed_the_beginning_says_so():
-    job, seen = SummarizedJob(), SeenEvents()
+    job = SummarizedJob()
     for batch in pieces(Timeline().train(90), 50, 90):
         job.take(batch, 0)
-    ((diagnosed, _),) = job.diagnose(0)
-    assert ["from step 50 on" in spot.summary for spot in diagnosed.view_limits] == [True]
+    ((diagnosed, *_),) = job.diagnose(0)
+    assert ["from step 51 on" in spot.summary for spot in diagnosed.view_limits] == [True]
 
 
 def test_the_recent_steps_are_series_while_the_job_runs():
@@ -179,10 +174,10 @@ def test_the_recent_steps_are_series_while_the_job_runs():
 
 def read_back(timed):
     """Each batch with the time that it was heard, and no look in between."""
-    job, seen = SummarizedJob(), SeenEvents()
+    job = SummarizedJob()
     for now, batch in timed:
         job.take(batch, now)
-    ((_, found),) = job.diagnose(now)
+    ((_, found, _),) = job.diagnose(now)
     return [(finding.kind, finding.ranks) for finding in found]
 
 

@@ -10,8 +10,12 @@ import numpy as np
 from benchmarks.diagnosis.table import history_of
 from tests.support.batches import converted, event
 from ticktrace_analysis.diagnosis import diagnose
+from ticktrace_analysis.incidents import to_incidents
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_query import Report
+from ticktrace_query._diagnosing import Diagnosis
+from ticktrace_query._overview import Overview
 from ticktrace_schemas.rows import EventFlag, StreamRole, StreamState
 from ticktrace_schemas.status import OpenSpan, reports
 from ticktrace_store.table import to_table
@@ -123,3 +127,10 @@ class Timeline:
 
 def brief(findings):
     return [(finding.kind, finding.ranks, finding.phase) for finding in findings]
+
+
+def report_of(job):
+    findings, overview = diagnose(job), Overview()
+    overview.add(job)
+    incidents = to_incidents(job.attempt, findings, now_ns=0)
+    return Report(Diagnosis(job, overview, findings, incidents, []), flags=[], warnings=[])

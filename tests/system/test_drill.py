@@ -39,9 +39,12 @@ def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, count):
     assert [found[name] for name in ("code", "lost", "doubled", "unexpected")] == [0, 0, 0, 0]
     assert (found["faults"] >= 30, found["files"] > 0, found["unexplained"]) == (True, True, 0)
     assert found["events"] >= 100_000 > found["flows"] > 0
+    assert (found["summaries"] > 900, found["incidents"] >= 2) == (True, True)
 
 
-@pytest.mark.parametrize(("sabotage", "harm"), [("dedupe", "doubled"), ("commit-order", "lost")])
+@pytest.mark.parametrize(
+    ("sabotage", "harm"), [("dedupe", "doubled"), ("commit-order", "lost"), ("held-steps", "lost")]
+)
 def test_the_drill_fails_when_a_guarantee_is_broken(tmp_path, sabotage, harm):
     found = drill(tmp_path, "--brokers=0", "--faults=25", f"--sabotage={sabotage}")
     assert (found["code"], found[harm] > 0) == (1, True)

@@ -8,6 +8,7 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import DeadLetter, Message
 from ticktrace_schemas.packing import PackedBatch
 from ticktrace_schemas.stage import Delivery, Output, Stage
+from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Record
 from ticktrace_transport.offsets import OffsetTracker
@@ -78,9 +79,7 @@ class Deliverer:
         self._stats.counts[metrics.BAD_RECORDS] += 1
         place = f"{stage.topic}/{record.partition} offset {record.offset}"
         self._stats.warn("bad", f"{place} is a dead letter: {error}")
-        if (
-            stage.lookback_records is not None
-        ):  # The worker that commits this topic writes the letter.
+        if not stage.writes_dead_letters:
             return []
         letter = DeadLetter(
             topic=stage.topic,
@@ -104,4 +103,6 @@ def _count_events(message: Message) -> int:
         return min(columns.row_count(message.events), columns.MAX_ROWS)
     if isinstance(message, Batch):
         return len(message.events)
+    if isinstance(message, Summary):  # the rows that take its memory
+        return len(message.steps) + len(message.steps.collectives) + len(message.tally.runs)
     return 0

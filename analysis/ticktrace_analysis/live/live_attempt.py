@@ -17,6 +17,7 @@ from ticktrace_schemas.steps import Steps
 
 MAX_STEPS = 300
 STALLED_SECONDS = 15
+_MAX_COURSES = 256
 _FINAL_SECONDS = 120  # Nothing more is expected of a failed attempt that is silent for so long.
 
 
@@ -94,7 +95,9 @@ class LiveAttempt:
         """Runs the rules. It remembers each fault's course, which may outlast the kept steps."""
         job = self._model(attempt, now, lost_events, failures)
         findings = diagnose(job)
-        self._courses = [finding.course for finding in findings if finding.course]
+        new = [finding.course for finding in findings if finding.course]
+        earlier = [old for old in self._courses if not any(each.takes_in(old) for each in new)]
+        self._courses = [*earlier, *new][-_MAX_COURSES:]
         holding = [finding for finding in findings if finding.holds]
         return LiveDiagnosis(job, holding, [finding for finding in findings if not finding.holds])
 

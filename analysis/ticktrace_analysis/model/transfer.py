@@ -24,7 +24,7 @@ def parts_ns(rows: SparseTable, calls: SparseTable, places: Array) -> dict[str, 
     ns = {name: rows[f"{name}_ns"] for name in names} | {"step": rows["duration_ns"]}
     blocked_ns = ns.pop("blocked", rows["blocked_ns"])
     ns["wait"] = blocked_ns + ns.get("worker_wait", 0) + ns.get("capture", 0)
-    if "blocking_ns" not in calls.arrays:
+    if not len(calls) or "blocking_ns" not in calls.arrays:
         return ns
 
     row = np.repeat(np.arange(len(rows)), rows["collectives"])

@@ -66,7 +66,7 @@ class Cells:
         rest = np.flatnonzero(cell < 0)
         following = following.take(rest)
         is_in_gap = (number[rest] < 0) & (start[rest] >= self.gap_start.take(following))
-        is_on_device = spans["traits"].take(rest) & Trait.ON_DEVICE > 0
+        is_on_device = self._is_timed_on_device(rest, current.take(rest))
         is_ahead = (following >= 0) & (is_in_gap | (numbers.take(following) == number[rest]))
         cell[rest[is_ahead]] = following[is_ahead]
 
@@ -75,6 +75,17 @@ class Cells:
         lagging = rest[may_lag & (number[rest] >= 0)]
         self._look_back(cell, lagging, current[lagging])
         return cell
+
+    def _is_timed_on_device(self, chosen: Array, current: Array) -> Array:
+        """A device's collectives have no trait that says so, but a thread of their own."""
+        spans = self._spans
+        has_trait = spans["traits"] & Trait.ON_DEVICE > 0
+        if not has_trait.any():
+            return np.zeros(len(chosen), bool)
+        is_of_device = np.isin(spans["stream"].take(chosen), spans["stream"][has_trait])
+        is_of_device &= spans["part"].take(chosen) >= Part.COLLECTIVE
+        is_of_device &= spans["tid"].take(chosen) != self.tid.take(current)
+        return np.asarray(has_trait.take(chosen) | is_of_device)
 
     def _neighbours(self) -> tuple[Array, Array]:
         """For each span, the last cell of its stream that has begun by then, and the next; or -1."""

@@ -89,7 +89,9 @@ class Doctor(ExitStack):
             "shipper": self._ship,
             "convert": self._convert,
             "pair": self._pair,
+            "summarize": self._summarize,
             "trace sink": self._flush,
+            "step sink": self._store_steps,
             "store": self._read_back,
         }
         if self._metrics_urls:
@@ -178,18 +180,26 @@ class Doctor(ExitStack):
         self._stand_in(wiring.convert)
         with _failing_on_error(_ACLS):
             send_flush(self._log, DOCTOR_JOB)  # It spares the flow its grace period.
-        return self._wait_for_processor("convert", Topic.RAW)
+        return self._wait_for("convert", Topic.RAW, "process convert")
 
     def _pair(self) -> str:
         self._stand_in(wiring.pair)
-        return self._wait_for_processor("pair", Topic.HALVES)
+        return self._wait_for("pair", Topic.HALVES, "process pair")
 
-    def _wait_for_processor(self, stage: str, topic: Topic) -> str:
+    def _summarize(self) -> str:
+        self._stand_in(wiring.summarize)
+        return self._wait_for("summarize", Topic.TIMELINE, "process summarize")
+
+    def _store_steps(self) -> str:
+        self._stand_in(wiring.step_sink)
+        return self._wait_for("steps", Topic.STEPS, "sink traces")
+
+    def _wait_for(self, stage: str, topic: Topic, command: str) -> str:
         with _failing_on_error(_ACLS):
             lag = tail.lag_after(self._log, stage, topic, self._seconds)
         if lag:
             cause = f"after {self._seconds:g} s it is still behind on {topic}, by {lag} records"
-            raise HopFailed(cause, self._worker_fix(f"process {stage}"))
+            raise HopFailed(cause, self._worker_fix(command))
         return f"it has handled {topic}"
 
     def _flush(self) -> str:

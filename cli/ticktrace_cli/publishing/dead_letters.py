@@ -82,7 +82,7 @@ def _letters(log: Log, ids: str | None) -> Iterator[tuple[Record, DeadLetter]]:
 
 def _entries(log: Log, letter: DeadLetter) -> list[LogEntry]:
     """The letter's records. Raises BadRecord if they would only come back as another letter."""
-    if letter.topic not in (Topic.RAW, Topic.HALVES, Topic.TIMELINE):
+    if letter.topic not in (Topic.RAW, Topic.HALVES, Topic.TIMELINE, Topic.STEPS):
         raise BadRecord(f"no worker reads a topic {letter.topic!r}")
     topic = Topic(letter.topic)
     if not 0 <= letter.partition < log.partitions(topic):

@@ -81,6 +81,15 @@ pair:
     requests: {cpu: 50m, memory: 256Mi}
     limits: {memory: 3Gi}
 
+summarize:
+  replicas: 1
+  maxReplicas: 8
+  # It holds the spans of each rank's last steps: at its cap of 5 million, about 1 GB.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+# It stores events, summaries and incidents.
 traceSink:
   replicas: 1
   maxReplicas: 8

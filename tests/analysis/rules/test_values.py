@@ -3,7 +3,7 @@ import math
 import struct
 
 from tests.support.batches import event
-from tests.support.timelines import Timeline, counter
+from tests.support.timelines import Timeline, counter, span
 from ticktrace_analysis.comparison import compare_probes
 from ticktrace_analysis.model.evidence.probes import Probe
 
@@ -22,6 +22,7 @@ def findings(steps, values, loss=None):
                 (bits,) = struct.unpack("<Q", struct.pack("<d", value))
                 made = event(name, 10 * step + at, kind="probe", step=step, payload=bits, args=args)
                 timeline.events[rank].append(made)
+            timeline.events[rank].append(span("step", step, step + 1, step))
     return [
         (f.kind, f.severity, f.ranks, f.steps[0], f.evidence["name"]) for f in timeline.findings()
     ]

@@ -79,7 +79,7 @@ def test_a_slow_worker_that_nobody_waits_for_is_no_finding():
 
 def test_two_slow_workers_are_two_faults():
     findings = job_with_workers(lambda step, index: 240 if index > 2 else 40, workers=5).findings()
-    assert len({found.identity for found in findings}) == 2
+    assert len({found.course.identity for found in findings}) == 2
 
 
 def test_waiting_for_workers_that_run_no_model_is_starvation_of_no_rank():

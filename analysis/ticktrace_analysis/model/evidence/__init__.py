@@ -24,6 +24,7 @@ SOURCES = (
     "probes:Probes",
     "roles:Roles",
 )
+_SELECTING_COLUMNS = ("kind", "category", "name")
 
 
 @cache
@@ -37,7 +38,8 @@ def taken_texts() -> dict[str, set[str]]:
     for name in SOURCES:
         with suppress(Exception):  # Each diagnosis shows it as a blind spot.
             column, *taken = _load(name).takes
-            texts[column].update(taken)
+            if column in _SELECTING_COLUMNS:
+                texts[column].update(taken)
     return texts
 
 

@@ -89,6 +89,7 @@ groups:
         expr: |
           absent(ticktrace_worker_records_total{stage="convert"})
           or absent(ticktrace_worker_records_total{stage="pair"})
+          or absent(ticktrace_worker_records_total{stage="summarize"})
           or absent(ticktrace_worker_records_total{stage="traces"})
           or label_replace(
             absent(ticktrace_sink_active) or sum(ticktrace_sink_active) < max(ticktrace_sink_shards),

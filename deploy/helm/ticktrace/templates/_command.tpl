@@ -97,7 +97,7 @@ readinessProbe:
 
 {{/*
 The lag is the workers' own count of unread records. Committed offsets would mislead:
-pair and the trace sink hold theirs back for minutes, to be able to read back.
+pair, summarize and the sinks hold theirs back for minutes, to be able to read back.
 */}}
 {{- define "ticktrace.scaler" -}}
 {{- $root := .root }}

@@ -10,6 +10,12 @@
 {{- include "ticktrace.worker" (dict "root" $ "component" "pair" "stage" "pair" "values" . "args" $args) }}
 {{- end }}
 
+{{- with .Values.summarize }}
+{{- include "ticktrace.worker" (dict "root" $ "component" "summarize" "stage" "summarize" "values" . "args" (list "process" "summarize")) }}
+{{- else }}
+{{- fail "there are no values for summarize: upgrade with --reset-then-reuse-values, not --reuse-values" }}
+{{- end }}
+
 {{- with .Values.traceSink }}
 {{- $args := list "sink" "traces" (print "--files=" .files) (print "--roll-seconds=" .rollSeconds) }}
 {{- with $.Values.store.retention }}

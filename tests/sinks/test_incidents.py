@@ -1,0 +1,123 @@
+"""A finding is kept under one id, from when the live sink first sees it."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import duckdb
+
+import ticktrace_query
+from tests.sinks.test_findings import findings, pieces, slow
+from tests.sinks.test_prometheus import Harness
+from tests.support.deployment import TICKTRACE, eventually, total
+from tests.support.summaries import in_pieces, store
+from tests.support.timelines import MS, Timeline
+from ticktrace_schemas.stage import Delivery
+from ticktrace_sinks import prometheus
+from ticktrace_sinks.steps import StepSink
+from ticktrace_store import incidents
+from ticktrace_store.incidents import JobIncidents
+
+
+def watch(timeline, first, last, harness=None):
+    harness = harness or Harness()
+    for step in range(first, last, 10):
+        findings(harness, pieces(timeline, step, step + 10))
+    return harness
+
+
+def keep(deployment, *told):
+    sink = StepSink(deployment.settings.open_store(), 300)
+    sink.process([Delivery(0, offset, 0, each) for offset, each in enumerate(told)])
+    sink.poll()
+
+
+def kept(deployment, columns="id, first_step, last_step, end_ns"):
+    files = deployment.store / "incidents" / "*" / "*.parquet"
+    return duckdb.sql(f"SELECT {columns} FROM '{files}' ORDER BY start_ns").fetchall()
+
+
+def test_the_live_sink_and_a_report_arrive_at_the_same_incidents(local):
+    timeline = Timeline().train(900, slow({*range(30, 500), *range(700, 760)}))
+    told = watch(timeline, 0, 900).incidents
+    assert told[0].end_ns is None
+    keep(local, *told, *told)
+    live = kept(local)
+    assert [row[1:] for row in live] == [(30, 499, 73_500 * MS), (700, 759, 102_500 * MS)]
+
+    store(local, in_pieces(timeline, 3000))
+    report = ticktrace_query.Traces(local.settings).job("job").findings()
+    assert sorted((each.id, *each.steps) for each in report) == sorted(row[:3] for row in live)
+    local.command("sink", "traces", "--drain")
+    keep(local, *told[:1])  # An old look that comes late changes nothing.
+    assert kept(local) == live
+    (job,) = local.jobs()
+    assert (job["incidents"], job["worst"]["kind"], job["worst"]["ranks"]) == (2, "straggler", [2])
+    assert local.command("jobs").stdout.rstrip().endswith("critical straggler, rank 2 (+1)")
+
+
+def test_a_sink_that_starts_in_the_middle_of_an_incident_does_not_double_it(local):
+    timeline = Timeline().train(200, slow(range(30, 160)))
+    before, after = watch(timeline, 0, 80).incidents, watch(timeline, 100, 200).incidents
+    assert before[0].id != after[0].id
+    keep(local, *before, *(replace(each, updated_ns=each.updated_ns + 10**12) for each in after))
+    assert [row[:3] for row in kept(local)] == [(before[0].id, 30, 159)]
+
+
+def test_a_standby_tells_no_incident():
+    harness = Harness()
+    harness.sink.is_active = False
+    assert watch(Timeline().train(60, slow(range(60))), 0, 60, harness).incidents == []
+
+
+def test_caps_on_series_hide_nothing_from_diagnosis(monkeypatch):
+    monkeypatch.setattr(prometheus, "MAX_JOBS", 1)
+    monkeypatch.setattr(prometheus, "MAX_RANKS", 2)
+    harness, timeline = Harness(), Timeline().train(60, slow(range(60)))
+    samples = harness.feed(*pieces(timeline, 0, 60), *pieces(timeline, 0, 60, job="beyond"))
+    named = {
+        (s.labels["training_job"], s.labels["rank"])
+        for s in samples
+        if s.name == "ticktrace_finding"
+    }
+    assert named == {(each.job, str(*each.ranks)) for each in harness.incidents}
+    assert named == {("job", "2"), ("beyond", "2")}
+    others = [s.labels for s in samples if "rank" in s.labels and s.name != "ticktrace_finding"]
+    assert {(each["training_job"], each["rank"]) for each in others} == {("job", "0"), ("job", "1")}
+    assert total(samples, "ticktrace_series_overflow_total", limit="jobs") > 0
+
+
+def test_writers_at_once_lose_no_change(local):
+    files = local.settings.open_store()
+
+    def add(key):
+        incidents.update(files, "job", lambda old: JobIncidents([], old.concluded | {key: "done"}))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, map(str, range(40))))
+    assert len(incidents.load(files, "job").concluded) == 40
+    assert len(files.list_names("incidents/job")) == 1
+
+
+def test_jobs_shows_a_running_jobs_incident_and_keeps_its_id_to_the_end(either):
+    either.command("topics", "create")
+    if either.settings.brokers:
+        either.worker("serve", "--roll-seconds", "1")
+    script = either.script("""
+        import select, sys
+        while not select.select([sys.stdin], [], [], 0.2)[0]:
+            with ticktrace.step():
+                ticktrace.probe("weight", float("nan"))
+        """)
+    run = either.start([*TICKTRACE, "run", "--job", "nan", "--", sys.executable, *script[1:]])
+
+    def worst():
+        return next((job["worst"] for job in either.jobs()), None)
+
+    live = eventually(worst)
+    assert live["kind"] == "non_finite"
+    run.communicate("\n")
+    eventually(lambda: all(end_ns for (end_ns,) in kept(either, "end_ns")))
+    (finding,) = json.loads(either.command("report", "--job", "nan", "--json").stdout)["findings"]
+    assert (finding["id"], worst()["id"], len(kept(either))) == (live["id"], live["id"], 1)
