@@ -6,39 +6,71 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from benchmarks import cluster, files, group, host, pipeline, shipper, span, views
+from benchmarks import (
+    cluster,
+    files,
+    group,
+    host,
+    large_job,
+    long_job,
+    pipeline,
+    shipper,
+    span,
+    views,
+)
 from devtools.broker import broker
 
-# Each part gives the rows of the table. Kafka is started when one first asks for its address.
-_PARTS = {
-    "span": lambda get_brokers: span.rows(),
-    "group": lambda get_brokers: group.rows(),
-    "start": lambda get_brokers: host.start_rows(),
-    "host": lambda get_brokers: host.rows(get_brokers()),
-    "shipper": lambda get_brokers: shipper.rows(get_brokers()),
-    "pipeline": lambda get_brokers: pipeline.rows(get_brokers()),
-    "cluster": lambda get_brokers: cluster.rows(get_brokers()),
-    "sink": lambda get_brokers: cluster.sink_rows(get_brokers()),
-    "delay": lambda get_brokers: cluster.delay_rows(get_brokers()),
-    "files": lambda get_brokers: files.rows(),
-    "views": lambda get_brokers: views.rows(),
-}
+
+def _parts(options, get_brokers):
+    """Each part gives rows of the table. Kafka is started when one first asks for its address."""
+    return {
+        "span": lambda: span.rows(),
+        "group": lambda: group.rows(),
+        "start": lambda: host.start_rows(),
+        "host": lambda: host.rows(get_brokers()),
+        "shipper": lambda: shipper.rows(get_brokers()),
+        "pipeline": lambda: pipeline.rows(get_brokers()),
+        "cluster": lambda: cluster.rows(get_brokers()),
+        "sink": lambda: large_job.sink_rows(get_brokers(), options.ranks, options.seconds),
+        "workers": lambda: large_job.worker_rows(get_brokers(), options.ranks, options.seconds),
+        "hang": lambda: large_job.hang_rows(get_brokers(), options.ranks),
+        "report": lambda: long_job.rows(options.steps, options.keep),
+        "delay": lambda: cluster.delay_rows(get_brokers()),
+        "files": lambda: files.rows(),
+        "views": lambda: views.rows(),
+    }
+
+
+def _options():
+    names = list(_parts(None, None))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(names)}; by default all")
+    parser.add_argument("--ranks", type=int, default=large_job.RANKS, help="of sink, workers, hang")
+    parser.add_argument("--seconds", type=int, default=large_job.SECONDS, help="of sink, workers")
+    parser.add_argument("--steps", type=int, default=long_job.STEPS, help="of report")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep report's stores, and use them again")
+    options = parser.parse_args()
+    options.parts = options.parts or names
+    unknown = set(options.parts) - set(names)
+    if unknown:
+        parser.error(f"there is no part {unknown.pop()!r}")
+    if options.seconds < large_job.MIN_SECONDS or options.steps < long_job.MIN_STEPS:
+        parser.error(
+            f"a straggler needs --seconds={large_job.MIN_SECONDS}"
+            f" and --steps={long_job.MIN_STEPS}, or more"
+        )
+    return options
 
 
 def main():
     """Runs the chosen parts, and prints each row as soon as it is measured."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(_PARTS)}; by default all")
-    chosen = parser.parse_args().parts or list(_PARTS)
-    unknown = set(chosen) - _PARTS.keys()
-    if unknown:
-        parser.error(f"there is no part {unknown.pop()!r}")
+    options = _options()
     print("Times are CPU time, as median (least to most).\n")
     print("| What | Costs | Result | Target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        get_brokers = cache(lambda: stack.enter_context(broker(Path(folder))))
-        for name in chosen:
-            for row in _PARTS[name](get_brokers):
+        parts = _parts(options, cache(lambda: stack.enter_context(broker(Path(folder)))))
+        for name in options.parts:
+            for row in parts[name]():
                 print(row, flush=True)
 
 

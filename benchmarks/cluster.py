@@ -5,36 +5,30 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 import uuid
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import processes
+from benchmarks import processes, scraping
 from benchmarks.pipeline import measure_quix
 from benchmarks.report import Row, spread
+from benchmarks.workers import GRACE_SECONDS, TODAY
 from devtools.broker import free_port
 
-EVENTS_PER_SECOND = 50  # of each rank
+_EVENTS_PER_SECOND = 50  # of each rank
 _WARM_UP_SECONDS = 10
 _WINDOW_SECONDS = 10
 _WINDOWS = 4
 _LOAD_SECONDS = (_WINDOWS + 1) * _WINDOW_SECONDS + 2
-_PAIR_GRACE_SECONDS = 5
 _STRAGGLER_RANK = 37
-_COMMANDS = {
-    "convert": ("process", "convert"),
-    "pair": ("process", "pair"),
-    "traces": ("sink", "traces", "--files=none", f"--roll-seconds={_WINDOW_SECONDS}"),
-    "prometheus": ("sink", "prometheus"),
-}
+# They follow the chart's flags, and so take their place.
+_TRACE_SINK_FLAGS = ("--files=none", f"--roll-seconds={_WINDOW_SECONDS}")
 # Patterns for the lines of a scrape.
 _LOAD_EVENTS = 'ticktrace_events_total{.*training_job="loadgen"'
 _TRAINER_STEPS = 'ticktrace_step_duration_seconds_count{.*"real"'
 _TRAINER_FLOWS = 'ticktrace_flow_latency_seconds_count{.*"real"'
-_FINDING = re.compile(r'^ticktrace_finding{.*kind="(\w+)".*rank="(\d*)"', re.MULTILINE)
 # It prints when each step and its flow ended.
 _TRAINER = """
 import sys, time, ticktrace
@@ -48,7 +42,6 @@ class Usage(NamedTuple):
     """What the workers have used, in each window."""
 
     cores: dict[str, list[float]]  # by stage
-    scrape_seconds: list[float]
     pace: str  # how fast the job ran, in words
 
 
@@ -59,25 +52,20 @@ class Cluster:
         self.folder = folder
         self.variables = variables
         self.workers = {}  # by stage
-        self._metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+        self._metrics_port = metrics_port
 
     def scrape(self):
         """Returns the Prometheus sink's page."""
-        with urllib.request.urlopen(self._metrics_url) as response:
-            return response.read().decode()
-
-    def count_series(self):
-        """Returns how many series of ticktrace's own the sink has."""
-        return len(re.findall("^ticktrace_", self.scrape(), re.MULTILINE))
+        return scraping.scrape(self._metrics_port)
 
     def start_load(self, ranks, seconds=_LOAD_SECONDS):
-        """Starts `loadgen` with a straggler, and returns its process."""
+        """Starts a plain job with a straggler, like the peer's, and returns its process."""
         command = [
             *processes.TICKTRACE,
             "loadgen",
             f"--ranks={ranks}",
             f"--seconds={seconds}",
-            f"--spans={EVENTS_PER_SECOND}",
+            f"--spans={_EVENTS_PER_SECOND}",
             f"--step-seconds={1 / 1.3}",  # With the straggler's 30%, a step takes a second.
             "--fault=straggler",
             "--fault-step=0",
@@ -99,7 +87,7 @@ class Cluster:
             assert time.monotonic() < deadline, (sent, actual)
             time.sleep(2)
             page = self.scrape()
-            actual = (_sum_series(_LOAD_EVENTS, page), _FINDING.findall(page))
+            actual = (scraping.total(_LOAD_EVENTS, page), scraping.findings(page))
         return sent
 
     def check_store(self, sent):
@@ -115,14 +103,13 @@ class Cluster:
         A window lasts as long as the job took for its events: less, if the machine cannot keep up.
         """
         readings = []
-        scrape_seconds = []
+        scrape_seconds = 0
         for _ in range(_WINDOWS + 1):
-            last_scrape_seconds = scrape_seconds[-1] if scrape_seconds else 0
-            time.sleep(max(_WINDOW_SECONDS - last_scrape_seconds, 0))
+            time.sleep(max(_WINDOW_SECONDS - scrape_seconds, 0))
             began_at = time.monotonic()
             page = self.scrape()
-            scrape_seconds.append(time.monotonic() - began_at)
-            job_seconds = _sum_series(_LOAD_EVENTS, page) / ranks / EVENTS_PER_SECOND
+            scrape_seconds = time.monotonic() - began_at
+            job_seconds = scraping.total(_LOAD_EVENTS, page) / ranks / _EVENTS_PER_SECOND
             readings.append([job_seconds, *map(processes.cpu_seconds, self.workers.values())])
         window_seconds, *cpu_seconds_by_worker = np.diff(readings, axis=0).T
         cores = {
@@ -130,7 +117,7 @@ class Cluster:
             for stage, cpu_seconds in zip(self.workers, cpu_seconds_by_worker, strict=True)
         }
         pace = f"at {window_seconds.mean() / _WINDOW_SECONDS:.0%} of real time"
-        return Usage(cores, scrape_seconds, pace)
+        return Usage(cores, pace)
 
     def measure_delays(self, steps=400):
         """Runs a real trainer, and returns the delays in seconds of its steps and of its flows.
@@ -148,8 +135,8 @@ class Cluster:
             assert time.monotonic() < deadline, (step_counts[-1], flow_counts[-1])
             page = self.scrape()
             scrape_times.append(time.time())
-            step_counts.append(_sum_series(_TRAINER_STEPS, page))
-            flow_counts.append(_sum_series(_TRAINER_FLOWS, page))
+            step_counts.append(scraping.total(_TRAINER_STEPS, page))
+            flow_counts.append(scraping.total(_TRAINER_FLOWS, page))
             time.sleep(0.2)
         output, _ = trainer.communicate()
         end_times = np.array(output.split(), float)
@@ -161,13 +148,8 @@ class Cluster:
         return delays(step_counts), delays(flow_counts)
 
 
-def _sum_series(pattern, page):
-    values = re.findall(rf"^{pattern}.* (\S+)$", page, re.MULTILINE)
-    return round(sum(map(float, values)))
-
-
 @contextmanager
-def running(brokers, stages=tuple(_COMMANDS)):
+def running(brokers):
     """Runs a worker of each stage on new topics, and yields their Cluster."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
@@ -175,9 +157,10 @@ def running(brokers, stages=tuple(_COMMANDS)):
         processes.output(variables, "topics", "create")
         cluster = Cluster(folder, variables, port)
         try:
-            for stage in stages:
-                flags = [f"--metrics-port={port}"] if stage == "prometheus" else []
-                cluster.workers[stage] = processes.start(variables, *_COMMANDS[stage], *flags)
+            flags = {"traces": _TRACE_SINK_FLAGS, "prometheus": [f"--metrics-port={port}"]}
+            for stage, worker in TODAY.workers.items():
+                arguments = [*worker.arguments, *flags.get(stage, ())]
+                cluster.workers[stage] = processes.start(variables, *arguments)
             time.sleep(_WARM_UP_SECONDS)
             yield cluster
         finally:
@@ -193,12 +176,12 @@ def rows(brokers, ranks=4096):
         usage = cluster.measure_usage(ranks)
         sent = cluster.check_metrics(load)
         cluster.check_store(sent)
-    title = f"{ranks:,} ranks of {EVENTS_PER_SECOND} events a second, to the store and metrics"
+    title = f"{ranks:,} ranks of {_EVENTS_PER_SECOND} events a second, to the store and metrics"
     by_stage = [f"{stage} {np.median(cores):.2f}" for stage, cores in usage.cores.items()]
     total_cores = [sum(window) for window in zip(*usage.cores.values(), strict=True)]
     yield Row(title, ", ".join([*by_stage, usage.pace]), total_cores, "cores", at_most=0.5)
 
-    our_ns = [cores / (ranks * EVENTS_PER_SECOND) * 1e9 for cores in total_cores]
+    our_ns = [cores / (ranks * _EVENTS_PER_SECOND) * 1e9 for cores in total_cores]
     peer_ns = [measure_quix(brokers, ranks, "metrics") * 1e9 for _ in range(3)]
     costs = f"{spread(our_ns, 0)} ns an event; {spread(peer_ns, 0)} ns"
     speedups = [float(np.median(peer_ns)) / ns for ns in our_ns]
@@ -215,24 +198,10 @@ def delay_rows(brokers, ranks=1024):
         cluster.check_metrics(load)
     for name, delays, target_seconds in (
         ("an event", step_delays, 3),
-        ("a flow", flow_delays, 3 + _PAIR_GRACE_SECONDS),
+        ("a flow", flow_delays, 3 + GRACE_SECONDS),
     ):
         title = f"From {name} to `/metrics`, by the wall clock"
         costs = f"beside a job of {ranks:,} ranks: {spread(delays, 1)} s"
         yield Row(
             title, costs, [float(np.quantile(delays, 0.99))], "s for 99%", at_most=target_seconds
         )
-
-
-def sink_rows(brokers, ranks=10_000):
-    """Yields the cores that the Prometheus sink uses for a very large job, and its scrape time."""
-    with running(brokers, stages=("convert", "prometheus")) as cluster:
-        load = cluster.start_load(ranks)
-        usage = cluster.measure_usage(ranks)
-        series = cluster.count_series()
-        cluster.check_metrics(load)
-    title = f"Metrics and diagnosis of {ranks:,} ranks"
-    costs = f"beside `convert`'s {spread(usage.cores['convert'])}, {usage.pace}"
-    yield Row(title, costs, usage.cores["prometheus"], "cores", at_most=0.5)
-    title = "Its scrape, by the wall clock"
-    yield Row(title, f"{series:,} series", usage.scrape_seconds, "s", at_most=1)
