@@ -18,7 +18,10 @@ ALWAYS, BRIEFLY, NEVER = (
 JOB, RANK = {"training_job": "llama"}, {"training_job": "llama", "rank": "3", "host": "h3"}
 RUNNING = 'streams{training_job="llama",state="running"}'
 STARTED = "process_start_time_seconds"
-STAGES = {f'worker_records_total{{stage="{s}"}}': ALWAYS for s in ("convert", "pair", "traces")}
+STAGES = {
+    f'worker_records_total{{stage="{s}"}}': ALWAYS
+    for s in ("convert", "pair", "summarize", "traces")
+}
 WELL = STAGES | {
     "sink_active": ALWAYS,
     "sink_shards": ALWAYS,

@@ -37,7 +37,7 @@ def test_production_values_reach_the_workloads(helm):
     chart = helm.render(PRODUCTION)
     deployments = [name[10:] for kind, name in chart if kind == "Deployment"]
     sinks = ["prometheus-sink-0", "prometheus-sink-1"]
-    assert sorted(deployments) == ["convert", "pair", *sinks, "trace-sink", "web"]
+    assert sorted(deployments) == ["convert", "pair", *sinks, "summarize", "trace-sink", "web"]
     assert {key for name in deployments for v in pod(chart, name)["volumes"] for key in v} == {
         *("name", "secret")
     }
@@ -64,7 +64,11 @@ def test_production_values_reach_the_workloads(helm):
 @slow
 def test_the_claim_is_the_only_volume_and_those_that_share_it_share_a_node(helm):
     chart = helm.render({})
-    assert [n for n in ("convert", "pair", "prometheus-sink-0") if "volumes" in pod(chart, n)] == []
+    assert [
+        n
+        for n in ("convert", "pair", "summarize", "prometheus-sink-0")
+        if "volumes" in pod(chart, n)
+    ] == []
     assert pod(chart, "web")["affinity"] == pod(chart, "trace-sink")["affinity"]
     many = helm.render({"store": {"claim": {"accessMode": "ReadWriteMany", "existing": "mine"}}})
     assert "affinity" not in pod(many, "web")

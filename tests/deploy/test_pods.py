@@ -17,7 +17,10 @@ from tests.support.traces import parse_trace
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 JOB = '<script>"'
-WORKERS = [f"ticktrace-{name}" for name in ("convert", "pair", "trace-sink", "prometheus-sink-0")]
+WORKERS = [
+    f"ticktrace-{name}"
+    for name in ("convert", "pair", "summarize", "trace-sink", "prometheus-sink-0")
+]
 FAULTY = """
 import importlib.util, multiprocessing, os, time
 import ticktrace

@@ -9,10 +9,11 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+import textwrap
 from contextlib import closing
 from pathlib import Path
 
-from tests.golden.test_golden import ROWS, SMALL, TOPICS
+from tests.golden.test_golden import INCIDENT, ROWS, SMALL, TOPICS
 from tests.support.deployment import Deployment
 from ticktrace_schemas import codec
 from ticktrace_schemas.topics import Topic
@@ -46,25 +47,29 @@ def make(target, deployment):
         "SHIPPER": "external",
     }
     variables = {f"TICKTRACE_{name}": value for name, value in identity.items()}
+    command = [sys.executable, "-c", "import ticktrace" + textwrap.dedent(JOB)]
     for rank, writer in enumerate(["c", "python"]):
-        deployment.run(deployment.script(JOB), RANK=str(rank), TICKTRACE_WRITER=writer, **variables)
+        deployment.run(command, RANK=str(rank), TICKTRACE_WRITER=writer, **variables)
     for ring in deployment.rings.glob("*.ring"):
         pack(ring, target / "rings" / f"{ring.name}.gz")
     deployment.command("ship", "--drain")
     with closing(deployment.settings.open_log()) as log:
         values = [record.value for record, _ in tail.read_to_end(log, Topic.RAW, [0])]
         spool.write(target / "spool", values, 1 << 20, None)
-        (records / "raw.v1").write_bytes(*values)
+        (records / "raw.v2").write_bytes(*values)
         deployment.command("process", "convert", "--drain")
         with closing(sqlite3.connect(copy := deployment.folder / "copy.sqlite")) as other:
             log._open().backup(other)
         pack(copy, target / "log" / "ticktrace.sqlite.gz")
         halves = tail.read_to_end(log, Topic.HALVES, [0])
-        (records / "events.v1").write_bytes(next(halves)[0].value)
-    for name, message in SMALL.items():
+        (records / "events.v2").write_bytes(next(halves)[0].value)
+    for name, message in (SMALL | {"incident.v1": INCIDENT}).items():
         (records / name).write_bytes(*codec.encode(TOPICS[name], message))
     deployment.command("serve", "--drain")
-    for part in ("events", "streams"):
+    with closing(deployment.settings.open_log()) as log:
+        summary, _ = next(tail.read_to_end(log, Topic.STEPS, [0]))
+        (records / "summary.v1").write_bytes(summary.value)
+    for part in ("events", "streams", "steps", "evidence", "incidents"):
         shutil.copytree(deployment.store / part, target / "store" / part)
     rows = ",\n".join(json.dumps(row, ensure_ascii=False) for row in deployment.query(ROWS))
     (target / "rows.json").write_text(f"[\n{rows}\n]\n")

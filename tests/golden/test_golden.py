@@ -17,8 +17,10 @@ import pytest
 from tests.support.batches import plain
 from tests.transport.test_worker import publish
 from ticktrace._shared import layout
+from ticktrace_query import Traces
 from ticktrace_schemas import codec
 from ticktrace_schemas.batch import Batch
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.messages import CaptureRequest, DeadLetter, Flush, Flushed, Sweep, Tick
 from ticktrace_schemas.topics import Topic
 from ticktrace_shipper import spool
@@ -37,6 +39,10 @@ SMALL = {
     "capture.v1": CaptureRequest("id", "golden", ["00ff"], 1000, '{"steps": "3-5"}'),
     "dead-letter.v1": DeadLetter("raw", 1, 2, "convert", "why", b"\xff"),
 }
+INCIDENT = Incident(
+    *("00ff", "golden", "1", "00aa", "straggler", "unknown", "warning", "é😀", "Wait."),
+    *([1], ["host"], "", "data", 3, 9, 10**18, None, '{"late_ms": 1.5}', 2, 0.25, 7),
+)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -61,6 +67,9 @@ def assert_whole(deployment, release, but=()):
     assert found == expected
     assert sorted(deployment.export("golden").names()).count("killed") == 2
     assert [(job["state"], job["events"]) for job in deployment.jobs()] == [("dead", 34)]
+    job = Traces(deployment.settings).job("golden")
+    assert (job.steps()["step"].to_pylist(), job.warnings) == ([0, 0, 1, 1], [])
+    assert job.incidents()["id"].to_pylist() == [finding.id for finding in job.findings()] != []
 
 
 def test_the_newest_folder_has_the_present_version_of_every_format(tmp_path):
@@ -93,10 +102,16 @@ class TestEachFormatOpensWhole:
         topics = TOPICS | OLD_TOPICS
         messages = {name: codec.decode(topics[name], value) for name, value in values.items()}
         assert {name: messages[name] for name in SMALL} == SMALL
-        assert isinstance(halves := messages["events.v1"], Batch)
+        assert messages.get("incident.v1", INCIDENT) == INCIDENT
+        if "summary.v1" in messages:
+            assert messages["summary.v1"].steps.rows["step"].tolist() == [0, 1, 0, 1]
+        (events,), (raw,) = (
+            [name for name in values if name.startswith(kind)] for kind in ("events", "raw")
+        )
+        assert isinstance(halves := messages[events], Batch)
         assert [row["kind"] for row in plain(halves)] == ["flow_start", "flow_end"] * 4
         with closing(local.settings.open_log()) as log:
-            publish(log, values["raw.v1"])
+            publish(log, values[raw])
         assert_whole(local, release)
 
     def test_rings(self, local, release, later):
@@ -121,7 +136,7 @@ class TestEachFormatOpensWhole:
             content = json.loads(path.read_text())
             streams = [stream | {"later": 1} for stream in content["streams"]]
             path.write_text(json.dumps(content | {"streams": streams, "later": 1}))
-        for path in local.store.rglob("*.parquet") if later else ():
+        for path in local.store.glob("ev*/*/*.parquet") if later else ():
             table, footer = pq.read_table(path), pq.read_metadata(path).metadata[b"ticktrace"]
             table = table.append_column("later", pa.repeat(1, len(table)))
             with pq.ParquetWriter(path, table.schema, store_schema=False) as writer:

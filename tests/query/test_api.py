@@ -148,7 +148,7 @@ def test_a_wrong_selection_names_its_argument(job, given):
 def test_steps_has_all_steps_also_past_a_reports_limit_and_in_every_epoch(
     local, traces, monkeypatch
 ):
-    monkeypatch.setattr(_step_window, "MAX_STEPS", 64)
+    monkeypatch.setattr(_step_window, "MAX_ROWS", 128)
     store(local, Timeline(2).train(70).train(70).train(70), 100)
     job = traces.job("job")
     assert job.steps(ranks=0)["step"].to_pylist() == [*range(70)] * 3

@@ -77,7 +77,7 @@ def test_several_ranges_of_steps_mean_those_steps_and_the_verdict_says_so(local)
 
 @pytest.mark.parametrize("epoch", [1000, 70])
 def test_a_job_that_is_cut_at_the_limit_says_so(local, monkeypatch, epoch):
-    monkeypatch.setattr(_step_window, "MAX_STEPS", 100)
+    monkeypatch.setattr(_step_window, "MAX_ROWS", 200)
     timeline = Timeline(2)
     for first in range(0, 280, epoch):
         timeline.train(min(epoch, 280 - first))

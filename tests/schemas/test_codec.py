@@ -15,6 +15,8 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import DeadLetter, Flush, Flushed, Tick
 from ticktrace_schemas.packing import pack, unpack
 from ticktrace_schemas.status import reports
+from ticktrace_schemas.steps import COLLECTIVE, STEP
+from ticktrace_schemas.summary import BUCKET, RUN
 from ticktrace_schemas.topics import Topic
 
 # Stored records name their schema by these. A new version gets a new file; these never change.
@@ -22,6 +24,8 @@ FINGERPRINTS = {
     "raw.v1": "fb5bf9edc2908b37",
     "raw.v2": "4b059e73919e27d8",
     "events.v2": "f5d1426fe6193591",
+    "summary.v1": "32a6224b63e4aaa4",
+    "incident.v1": "28778a3f6127c5dd",
     "flush.v1": "1dd5fcbcdfd1c28c",
     "events.v1": "3e21d8fd303c608a",
     "sweep.v1": "9d2ab4fa6139ad7f",
@@ -44,10 +48,12 @@ def test_every_topic_has_schemas_and_their_fingerprints_are_fixed():
 
 
 @pytest.mark.parametrize(
-    ("name", "events"), [("raw.v2", rows.RAW_EVENT), ("events.v2", rows.EVENT)]
+    ("name", "events"),
+    [("raw.v2", rows.RAW_EVENT), ("events.v2", rows.EVENT), ("summary.v1", None)],
 )
 def test_the_schemas_describe_the_columns_as_they_are(name, events):
     layouts = {"streams": rows.REPORT, "threads": rows.THREAD, "anchors": rows.ANCHOR}
+    layouts |= {"steps": STEP, "collectives": COLLECTIVE, "runs": RUN, "buckets": BUCKET}
     for field in declared(name)["fields"]:
         if layout := (layouts | {"events": events, "hints": rows.HINTS}).get(field["name"]):
             actual = [f"{c} {layout[c].kind}{8 * layout[c].itemsize}" for c in layout.names]

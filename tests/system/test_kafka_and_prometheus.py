@@ -21,10 +21,14 @@ def test_counts_in_prometheus_and_the_store_equal_what_the_job_emitted(
     on_kafka, prometheus_program
 ):
     on_kafka.command("topics", "create", "--partitions", "4")
-    processors = [on_kafka.worker("process", stage) for stage in ("convert", "pair") for _ in "12"]
+    processors = [
+        on_kafka.worker("process", stage)
+        for stage in ("convert", "pair", "summarize")
+        for _ in "12"
+    ]
     others = [on_kafka.worker(*c.split()) for c in ("sink traces", "sink prometheus", "ship")]
     query = start_prometheus(on_kafka, prometheus_program, processors + others)
-    eventually(lambda: query("sum(up)") == [7] and [*map(owned, processors)] == [2] * 4)
+    eventually(lambda: query("sum(up)") == [9] and [*map(owned, processors)] == [2] * 6)
 
     job = [sys.executable, "-m", "ticktrace_cli.demo_job", STEPS]
     run = on_kafka.start(
@@ -43,10 +47,11 @@ def test_counts_in_prometheus_and_the_store_equal_what_the_job_emitted(
         "ticktrace_rank_steps_total": [STEPS] * RANKS,
         'ticktrace_streams{state="finished"}': [2 * RANKS],
         "sum(ticktrace_store_rows_total)": [EVENTS + RANKS * STEPS],
+        "sum(ticktrace_store_steps_total)": [RANKS * STEPS],
         "sum(ticktrace_worker_lag_records)": [0],
     }.items():
         eventually(lambda: query(expression) == expected)  # noqa: B023
-    assert all(total(scrape(pair.url), "ticktrace_worker_events_total") for pair in processors[2:])
+    assert all(total(scrape(pair.url), "ticktrace_worker_events_total") for pair in processors[2:4])
     assert on_kafka.query(
         "SELECT count(*) AS rows, count(DISTINCT (stream, index, kind = 'flow')) AS identities"
         " FROM events"
@@ -60,7 +65,7 @@ def test_a_backlog_is_drained_one_worker_at_a_time(on_kafka):
     on_kafka.command(
         "run", "--job", "demo", "--", sys.executable, "-m", "ticktrace_cli.demo_job", 5
     )
-    for worker in ("process convert", "process pair", "sink traces"):
+    for worker in ("process convert", "process pair", "process summarize", "sink traces"):
         on_kafka.command(*worker.split(), "--drain")
     assert (on_kafka.count("kind != 'flow'"), on_kafka.count("kind = 'flow'")) == (200, 20)
     assert on_kafka.command("jobs").stderr == ""

@@ -199,6 +199,7 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     secured.command("topics", "create", "--partitions", "2", *user("create"))
     pair = "process", "pair", "--grace-seconds", "0.2", "--window-seconds", "1"
     commands = ("ship",), ("process", "convert"), pair, ("sink", "traces"), ("sink", "prometheus")
+    commands += (("process", "summarize"),)
     workers = [secured.worker(*command, *user(command[:2][-1])) for command in commands]
     with closing(secured.settings.open_log()) as log:
         log.append(
@@ -209,7 +210,7 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     secured.command("doctor", *user("doctor"), "--metrics-url", f"{workers[4].url}/metrics")
     eventually(lambda: total(scrape(workers[2].url), "ticktrace_pair_unpaired_halves_total"))
     assert secured.command("export", *user("export"), "--job=train", "-o", "t.json").stderr == ""
-    assert secured.command("top", *user("export")).stderr == ""
+    assert secured.command("top", *user("top")).stderr == ""
     assert secured.count("job = 'train'") == 4
     job = Job(secured, ranks=1, TICKTRACE_JOB="long")
     secured.command("capture", *user("capture"), "--job=long", "--steps=1", "--mstx", "-o=c.json")

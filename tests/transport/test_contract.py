@@ -42,7 +42,7 @@ def take(consumer, count, pause=0.0):
 
 def test_creating_topics_again_changes_nothing(log):
     assert log.create_topics(5, None) == []
-    assert [log.partitions(topic) for topic in Topic] == [2, 2, 2, 1, 1]
+    assert [log.partitions(topic) for topic in Topic] == [2, 2, 2, 2, 1, 1]
     assert log.bounds(RAW) == [range(0), range(0)]
 
 

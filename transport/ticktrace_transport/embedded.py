@@ -210,7 +210,11 @@ class EmbeddedLog:
     def _trim(self, topic: Topic) -> None:
         """Deletes old records, but only once every group is done with them, however late."""
         now_ms = _now_ms()
-        lowest_commits = "SELECT part, min(offset) FROM commits WHERE topic = ? GROUP BY part"
+        # `timeline` has two groups, and the trace sink may not have made its first commit yet.
+        lowest_commits = (
+            "SELECT part, min(offset) FROM commits WHERE topic = ? GROUP BY part"
+            " HAVING max(grp != 'summarize')"
+        )
         delete = "DELETE FROM records WHERE topic = ? AND part = ? AND offset < ? AND time_ms < ?"
         for partition, offset in self.query(lowest_commits, topic):
             self.query(delete, topic, partition, offset, now_ms - _COMMITTED_RETENTION_MS)

@@ -7,7 +7,18 @@ from kafka.admin import ConfigResource
 from devtools.broker import free_port
 from tests.support.deployment import eventually
 
-HOPS = ["log", "ring", "shipper", "convert", "pair", "trace sink", "store", "metrics"]
+HOPS = [
+    "log",
+    "ring",
+    "shipper",
+    "convert",
+    "pair",
+    "summarize",
+    "trace sink",
+    "step sink",
+    "store",
+    "metrics",
+]
 
 
 def stops(deployment, hop, *flags, seconds=8, **variables):
@@ -55,6 +66,7 @@ def test_on_kafka_the_probe_gets_one_hop_further_with_each_fix(on_kafka, brokers
     for hop, command in (
         ("convert", "process convert"),
         ("pair", "process pair"),
+        ("summarize", "process summarize"),
         ("trace sink", "sink traces"),
     ):
         assert f"start `ticktrace {command}`" in stops(on_kafka, hop, seconds=15)
