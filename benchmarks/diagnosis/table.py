@@ -36,7 +36,7 @@ def host_name(rank):
 
 
 def to_table(groups, rank_count):
-    """Returns a table with a row for each event of these groups, by rank and then in their order."""
+    """Returns a row for each event of these groups, by rank and then in their order."""
     columns = {
         name: np.concatenate([group.numbers[name] for group in groups])
         for name in groups[0].numbers

@@ -54,8 +54,8 @@ FROM expected FULL JOIN actual USING (rank, step, kind, name, detail)
 _SUMMARIES = """
 WITH expected AS (
     SELECT rank, step, start_ns, duration_ns AS span_ns,
-        start_ns + duration_ns - coalesce(lag(start_ns + duration_ns) OVER in_order, start_ns) AS wall_ns
-    FROM read_parquet($events) WHERE name = 'step' WINDOW in_order AS (PARTITION BY rank ORDER BY step)
+        end_ns - coalesce(lag(end_ns) OVER (PARTITION BY rank ORDER BY step), start_ns) AS wall_ns
+    FROM (SELECT *, start_ns + duration_ns AS end_ns FROM read_parquet($events) WHERE name = 'step')
 ), rebuilt AS (
     SELECT file_name FROM parquet_kv_metadata($files)
     WHERE key = 'ticktrace' AND regexp_matches(decode(value), '"offset":0,')

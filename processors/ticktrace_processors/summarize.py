@@ -105,7 +105,7 @@ class Summarize(Stage):
         return [Output(Topic.STEPS, partition, summary)] if summary else []
 
     def _make_room(self, grown: Iterable[str]) -> None:
-        """Above the cap, the job with the most spans loses its closed steps' and then its oldest."""
+        """Above the cap, the job with the most spans loses its closed steps', then its oldest."""
         if sum(job.span_count() for job in self._jobs.values()) <= MAX_SPANS:
             return
         for name in grown:

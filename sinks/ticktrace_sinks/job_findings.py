@@ -20,7 +20,7 @@ _MAX_RANKS_NAMED = 64
 
 
 class JobFindings:
-    """Diagnoses one job. An exception costs one summary or one look, and never the job's history."""
+    """Diagnoses one job. An exception costs one summary or one look, never the job's history."""
 
     def __init__(self, job: str) -> None:
         self.live = LiveJob(to_table)

@@ -46,8 +46,8 @@ class PrometheusSink(Stage):
 
     name = "prometheus"
     topic = Topic.STEPS
-    # The recent past gives a new sink its totals, and tells it which summaries are repeats. It stays
-    # out of histograms, where Prometheus would take it for a burst of new events.
+    # The recent past gives a new sink its totals, and tells it which summaries are repeats.
+    # It stays out of histograms, where Prometheus would take it for a burst of new events.
     lookback_records = 1000
     writes_dead_letters = False
     review_seconds = 1.0  # between two looks at a job, at the least

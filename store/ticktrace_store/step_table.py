@@ -1,4 +1,4 @@
-"""The schema of the store's table of steps, and the conversion of summaries to its rows and back."""
+"""The schema of the table of steps, and the conversion of summaries to its rows and back."""
 
 from collections.abc import Collection
 
@@ -105,4 +105,4 @@ def _numbers(column: pa.Array | Array, strings: list[str]) -> Array:
         return np.asarray(column)
     first = len(strings)
     strings += column.dictionary.to_pylist()
-    return np.add(column.indices.to_numpy(), first, dtype=np.uint32, casting="unsafe")
+    return np.asarray(np.asarray(column.indices).view(np.uint32) + first)

@@ -75,7 +75,7 @@ def new_evidence(summaries: Iterable[Summary], seen: SeenEvents) -> Iterator[pa.
 
 
 def new_rebuilt_evidence(rows: pa.Table, read: SeenEvents, seen: SeenEvents) -> Iterator[pa.Table]:
-    """As `new_evidence`, for the rows of the store that are evidence among those that were `read`."""
+    """As `new_evidence`, for the evidence among the stored events that were `read`."""
     is_new = ~is_among(rows, seen)
     for key in read.bounds:
         for low, high in read.ranges(key):

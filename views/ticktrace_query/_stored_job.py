@@ -27,7 +27,7 @@ class StoredJob:
         self.tail = Tail(settings)
         self.files = settings.open_store()
         self._damaged: dict[str, DamagedFile] = {}  # the files of summaries and incidents
-        self.list_summaries()  # first, so that they have no step that the heartbeats are too old for
+        self.list_summaries()  # first, so that none is newer than the heartbeats
         self.reader = JobReader(self.files, name, self.tail.batches() if with_tail else ())
         self.attempts = attempts(self.reader.streams.values())
         if not self.attempts:
@@ -45,7 +45,7 @@ class StoredJob:
     def warnings(self) -> list[str]:
         """What keeps events from the tail, and the files that have been found damaged so far."""
         derived = [
-            f"{damage}; the events are read instead. Remove its folder, and a trace sink writes it anew"
+            f"{damage}; the events are read instead. Remove its folder to have it written anew"
             for damage in self._damaged.values()
         ]
         return self.tail.warnings + damage_warnings(self.reader.inventory) + derived

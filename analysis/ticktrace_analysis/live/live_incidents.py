@@ -17,7 +17,7 @@ class LiveIncidents:
         self._told: dict[str, Incident] = {}  # by id, the longest ago first
 
     def note(self, incident: Incident) -> None:
-        """Takes an incident from the log, so that a restarted sink goes on with its id and start."""
+        """Takes an incident from the log, so that a restarted sink keeps its id and start."""
         known = self._told.get(incident.id)
         if not known or known.updated_ns < incident.updated_ns:
             self._keep(incident)

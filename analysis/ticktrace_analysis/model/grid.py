@@ -1,4 +1,4 @@
-"""Lays the rows of some steps out as a grid, with a row for each step and a column for each rank."""
+"""Lays some steps' summaries out as a grid, with a row for each step and a column for each rank."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ticktrace_schemas.rows import Array
 
 
 class Grid:
-    """The place in the grid of each summary: `row` indexes `steps`, and `column` indexes `ranks`."""
+    """Each summary's place in the grid: `row` indexes `steps`, and `column` indexes `ranks`."""
 
     def __init__(self, places: Array, ranks: Array) -> None:
         self.steps, self.row = distinct(places)
@@ -31,4 +31,5 @@ class Grid:
         by_step = self._summary_of_cell.reshape(self._shape)
         if self._is_full:
             return np.asarray(values.take(by_step[:, 0]))
-        return values.take(by_step[np.arange(len(self.steps)), self.is_filled.argmax(axis=1)])
+        firsts = by_step[np.arange(len(self.steps)), self.is_filled.argmax(axis=1)]
+        return np.asarray(values.take(firsts))

@@ -65,7 +65,8 @@ class StepTimes:
         return len(self.steps)
 
     def __getitem__(self, part: str) -> Array:
-        return self.layers[part] if part in self.layers else self._zeros
+        layer = self.layers.get(part)
+        return self._zeros if layer is None else layer
 
     def total(self, parts: Sequence[str]) -> Array:
         """The sum of these parts, by step and rank."""

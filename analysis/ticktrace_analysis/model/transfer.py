@@ -18,7 +18,7 @@ _PAUSES = {"checkpoint": Part.CHECKPOINT, "evaluation": Part.EVALUATION, "compil
 def parts_ns(rows: SparseTable, calls: SparseTable, places: Array) -> dict[str, Array]:
     """By key of a `StepTimes` that takes any time, its nanoseconds in each of these summaries.
 
-    `calls` has their collectives, with the attempt's group ids. All ranks of a step have to be here.
+    `calls` has their collectives, with the attempt's group ids. A step needs all its ranks.
     """
     names = (name for name in (*STORED_PARTS, "overlapped") if f"{name}_ns" in rows.arrays)
     ns = {name: rows[f"{name}_ns"] for name in names} | {"step": rows["duration_ns"]}

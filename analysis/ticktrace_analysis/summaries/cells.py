@@ -88,7 +88,7 @@ class Cells:
         return np.asarray(has_trait.take(chosen) | is_of_device)
 
     def _neighbours(self) -> tuple[Array, Array]:
-        """For each span, the last cell of its stream that has begun by then, and the next; or -1."""
+        """For each span, the last cell of its stream that has begun, and the next; or -1."""
         stream = self._spans["stream"]
         firsts = np.flatnonzero(run_starts(self.stream))
         lasts = np.append(firsts[1:], self.count) - 1

@@ -28,7 +28,7 @@ _SPANS_AT_ONCE = 200_000  # More would only fall out of the processor's caches.
 
 @dataclass(eq=False)
 class Chunk:
-    """Spans that have come together. Each has its `stream`'s slot, and its `position` in a batch."""
+    """Spans that came together. Each has its `stream`'s slot, and its `position` in a batch."""
 
     spans: SparseTable
     # What the pipeline keeps beside them.

@@ -187,7 +187,7 @@ class Summarizer:
         return Summary(self._job, steps.where(is_whole), last_spans=self._last_spans(is_stopped))
 
     def _needs_news(self, last_spans: SparseTable, is_stopped: Array) -> Array:
-        """Whether each is of a stream in a long step, which would seem to stand still without it."""
+        """Whether each is of a stream in a long step, which would else seem to stand still."""
         slot = last_spans["stream"]
         is_news = last_spans["end"] - self._streams["passed_on_ns"][slot] > STILL_NS
         return np.asarray(is_news & ~is_stopped[slot] & (self._streams["is_imported"][slot] == 0))

@@ -52,7 +52,7 @@ def logs_to_drain(settings: Settings) -> Iterator[Settings]:
 
 
 class ClaimingSink:
-    """A sink that writes the store from the first log. It stands by for as long as another store has that."""
+    """A sink of the store on the first log. It stands by while another store has that."""
 
     def __init__(self, settings: Settings, sink: Runnable) -> None:
         self._settings = settings

@@ -20,7 +20,7 @@ class _Stopped(BaseException):
 
 
 class ConcludingWorker:
-    """It needs no log. Its work may take long, and nothing waits for it, so it is always healthy."""
+    """Its work may take long, and nothing waits for it, so it is always healthy."""
 
     def __init__(self, settings: Settings) -> None:
         self.stats: WorkerStats = _AlwaysHealthy("conclude")

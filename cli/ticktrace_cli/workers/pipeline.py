@@ -97,7 +97,7 @@ class Pipeline:
     def conclude(
         self, jobs: Collection[str], on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        """Ends the workers, and keeps the incidents of these flushed jobs. With brokers a sink does."""
+        """Ends the workers, and concludes these flushed jobs. With brokers, a sink does that."""
         self.close()
         if not self._settings.brokers:
             from ticktrace_cli.workers.concluding import conclude_flushed
