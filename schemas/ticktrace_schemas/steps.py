@@ -122,6 +122,9 @@ class Steps:
 
 def list_positions(lengths: Array, chosen: Array) -> Array:
     """The positions of the items of the `chosen` lists, where lists of these lengths are joined."""
+    if len(lengths) and lengths.min() == lengths.max():  # as in most jobs, and far quicker
+        length = int(lengths[0])
+        return np.asarray((chosen[:, None] * length + np.arange(length)).ravel())
     lengths = lengths.astype(np.int64)
     starts = (np.cumsum(lengths) - lengths).take(chosen)
     chosen_lengths = lengths.take(chosen)

@@ -78,8 +78,9 @@ def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()
     table = parquet.read_row_group(row_group, paths, use_threads=False)
 
     strings = [""]
-    lists = table["collectives"].combine_chunks()
-    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    (batch,) = table.combine_chunks().to_batches()
+    columns = dict(zip(batch.column_names, batch.columns, strict=True))
+    lists = columns["collectives"]
     columns["collectives"] = lists.value_lengths()
     streams = columns["stream"]
     ids = np.array([int(text, 16) for text in streams.dictionary.to_pylist()], np.uint64)
@@ -102,7 +103,8 @@ def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()
 def _numbers(column: pa.Array | Array, strings: list[str]) -> Array:
     """A column's values. A text is added to `strings`, and becomes its number there."""
     if not isinstance(column, pa.DictionaryArray):
-        return np.asarray(column)
+        values = np.asarray(column)
+        return values.view(np.uint32) if values.dtype == np.int32 else values
     first = len(strings)
     strings += column.dictionary.to_pylist()
     return np.asarray(np.asarray(column.indices).view(np.uint32) + first)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from ticktrace_schemas import seen_summaries
 from ticktrace_schemas.batch import concat
-from ticktrace_schemas.rows import Array
+from ticktrace_schemas.rows import Array, positions_by_key
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.steps import Steps
 from ticktrace_schemas.summary import Summary
@@ -29,7 +29,7 @@ from ticktrace_store.table import to_table
 
 _T = TypeVar("_T")
 _PARTITION = 0  # A job's summaries are all on one partition of the log, whichever that is.
-_ROW_GROUP_VALUES = 500_000  # rows and their collectives
+_ROW_GROUP_VALUES = 250_000  # rows and their collectives
 _ROW_GROUP_EVENTS = 100_000
 
 
@@ -52,9 +52,11 @@ def new_steps(job: str, steps: Steps, seen: SeenEvents) -> Iterator[pa.Table]:
     if not len(positions):
         return
     values = len(positions) + int(steps.rows["collectives"][positions].sum())
-    by_time = np.argsort(steps.rows["start_ns"][positions], kind="stable")
-    for group in np.array_split(by_time, min(values // _ROW_GROUP_VALUES + 1, len(positions))):
-        yield step_table.to_table(job, steps.take(positions[np.sort(group)]))
+    starts_ns = steps.rows["start_ns"][positions]
+    group_rows = len(positions) // (values // _ROW_GROUP_VALUES + 1) + 1
+    groups = np.searchsorted(np.sort(starts_ns)[group_rows::group_rows], starts_ns, "right")
+    for group in positions_by_key(groups).values():
+        yield step_table.to_table(job, steps.take(positions[group]))
 
 
 def new_evidence(summaries: Iterable[Summary], seen: SeenEvents) -> Iterator[pa.Table]:

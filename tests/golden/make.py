@@ -28,7 +28,7 @@ JOB = """
         with ticktrace.collective("all_reduce", ranks=[0, 1]):
             ticktrace.counter("loss", 0.5); ticktrace.mark("checkpoint")
     with ticktrace.span("killed", path="x" * 300):
-        os._exit(0)
+        os._exit(3)
     """
 
 
@@ -49,7 +49,7 @@ def make(target, deployment):
     variables = {f"TICKTRACE_{name}": value for name, value in identity.items()}
     command = [sys.executable, "-c", "import ticktrace" + textwrap.dedent(JOB)]
     for rank, writer in enumerate(["c", "python"]):
-        deployment.run(command, RANK=str(rank), TICKTRACE_WRITER=writer, **variables)
+        deployment.run(command, 3, RANK=str(rank), TICKTRACE_WRITER=writer, **variables)
     for ring in deployment.rings.glob("*.ring"):
         pack(ring, target / "rings" / f"{ring.name}.gz")
     deployment.command("ship", "--drain")

@@ -1,7 +1,8 @@
 """Columns of the store's table as NumPy arrays, and the few statistics that the rules share."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,9 @@ from ticktrace_schemas.rows import Array
 
 INT64_MIN = -(1 << 63)
 INT64_MAX = (1 << 63) - 1
+# With so few ranks and so many steps, comparing whole columns beats sorting each row.
+_MAX_NETWORK_SIZE = 16
+_MIN_NETWORK_ROWS = 1000
 _MAX_SPREAD = 8  # Up to so many possible values for each actual one, counting beats sorting.
 
 
@@ -56,6 +60,8 @@ def distinct(values: Array) -> tuple[Array, Array]:
         return values, np.zeros(0, np.intp)
     lowest = values.min()
     width = int(values.max()) - int(lowest) + 1
+    if width == 1:
+        return values[:1], np.zeros(len(values), np.intp)
     if width > _MAX_SPREAD * len(values):
         return np.unique(values, return_inverse=True)
     offsets = (values - lowest).astype(np.intp, copy=False)
@@ -90,8 +96,41 @@ def run_starts(*columns: Array) -> Array:
     return differs
 
 
+def memory_order(steps: int, ranks: int) -> Literal["C", "F"]:
+    """How to lay out a grid. NumPy is slow along a short axis whose values are neighbours."""
+    return "F" if ranks < steps else "C"
+
+
+@cache
+def _sorting_network(size: int) -> list[tuple[int, int]]:
+    """The pairs of positions to put in order, one after another: Batcher's merge exchange."""
+    pairs = []
+    for merged in (1 << power for power in range((size - 1).bit_length())):
+        for gap in (merged >> power for power in range(merged.bit_length())):
+            for first in range(gap % merged, size - gap, 2 * gap):
+                lows = range(first, min(first + gap, size - gap))
+                pairs += [
+                    (i, i + gap) for i in lows if i // (2 * merged) == (i + gap) // (2 * merged)
+                ]
+    return pairs
+
+
+def _sorted_columns(values: Array) -> list[Array]:
+    """Sorts each of many short rows, and returns the columns. A NaN spreads to its whole row."""
+    columns = list(values.T)
+    for low, high in _sorting_network(len(columns)):
+        pair = columns[low], columns[high]
+        columns[low], columns[high] = np.minimum(*pair), np.maximum(*pair)
+    return columns
+
+
 def quantile(values: Array, share: float, axis: int = -1) -> Array:
     """The quantile as one of the values: the lower, if it falls between two. NaN is left out."""
+    is_narrow = values.ndim == 2 and axis != 0 and 0 < values.shape[1] <= _MAX_NETWORK_SIZE
+    if is_narrow and len(values) >= _MIN_NETWORK_ROWS:
+        found = _sorted_columns(values)[int((values.shape[1] - 1) * share)]
+        if not np.isnan(found).any():
+            return found.copy()
     ordered = np.sort(values, axis)
     if not np.isnan(ordered.take(-1, axis)).any():  # NaN is sorted last.
         return np.asarray(ordered.take(int((ordered.shape[axis] - 1) * share), axis))

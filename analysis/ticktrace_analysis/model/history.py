@@ -176,7 +176,7 @@ class History:
     @property
     def usual_step_ns(self) -> float:
         """The median of the last 100 settled steps, or before the first the longest one seen."""
-        recent_ns = self.trend.step_ns[-100:]
+        recent_ns = self._trend.last_step_ns(100)
         return float(np.median(recent_ns)) if len(recent_ns) else self._longest_step_ns
 
     def _stands_still(self, stream: StreamStatus) -> bool:

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from ticktrace_analysis.model.arrays import median
+from ticktrace_analysis.model.arrays import median, memory_order
 from ticktrace_schemas.rows import Array
 
 COMPUTE = ("forward", "backward", "optimizer", "graph")
@@ -47,9 +47,10 @@ class StepTimes:
         starts_ns = np.concatenate([block.starts_ns for block in blocks] + empty)
         step_ns = np.concatenate([block.step_ns for block in blocks] + [np.zeros(0)])
         ranks = np.unique(np.concatenate([block.ranks for block in blocks] + empty))
+        shape = len(steps), len(ranks)
         layers = {}
         for name in {"step"}.union(*(block.layers for block in blocks)):
-            layers[name] = np.empty((len(steps), len(ranks)), np.float32)
+            layers[name] = np.empty(shape, np.float32, order=memory_order(*shape))
             row = 0
             for block in blocks:
                 rows = layers[name][row : row + len(block)]
@@ -136,6 +137,11 @@ class StepWindow:
         if len(self._blocks) != 1:
             self._blocks = [StepTimes.join(self._blocks)]
         return self._blocks[0]
+
+    def last_step_ns(self, count: int) -> Array:
+        """`step_ns` of the last so many steps, which spares joining them all."""
+        tails = [block.step_ns[-count:] for block in self._blocks[-count:]]
+        return np.concatenate([np.zeros(0), *tails])[-count:]
 
     def keep_last(self, count: int) -> None:
         """Lets go of all steps but the last so many."""

@@ -40,7 +40,7 @@ class Unevenness:
         self._peers = peers
         self._lateness = lateness
         self._is_short_run = is_short_run
-        self._is_included = np.ones(lateness.late_ns.shape, bool)
+        self._is_included = np.ones_like(lateness.late_ns, bool)
         for episode, ranks in lasting:
             steps = slice(episode.steps[0], episode.steps[-1] + 1)
             is_pipeline = len(peers) > 1  # All other stages inherit the delay.

@@ -11,6 +11,7 @@ from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.steps import list_positions
 
 _MAX_CELLS_AT_ONCE = 500_000
+_PLACED_BY = {"stream", "index", "revision", "span_ns", "flags"}
 _CALL = layout(i8="seq bytes blocking_ns paused_ns", i4="group", u2="traits", u1="pause")
 
 
@@ -25,7 +26,9 @@ class PlacedSteps(NamedTuple):
     def of(
         cls, rows: SparseTable, collectives: SparseTable, groups: Array, places: Array
     ) -> "PlacedSteps":
-        """Keeps those columns of the collectives that diagnosis reads."""
+        """Keeps those columns that are still needed."""
+        needed = {name: rows[name] for name in rows.arrays.keys() - _PLACED_BY}
+        rows = SparseTable(rows.layout, len(rows), **needed)
         arrays = {
             name: collectives[name] for name in collectives.arrays.keys() & (_CALL.names or ())
         }
