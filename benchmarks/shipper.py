@@ -1,6 +1,7 @@
 """The shipper of a host on which PyTorch's hooks trace 8 ranks, beside the last release's.
 
 Each version traces its own copy of one job. Both run at once, so they meet the same machine.
+Today's hooks record all that the release's do, and a few events more.
 """
 
 import json
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import pairwise
 from pathlib import Path
@@ -29,7 +31,9 @@ _REPEATABLE_EVENTS = """
     SELECT rank, kind, category, name, count(*) FROM events
     WHERE category IN ('step', 'model', 'data', 'collective', 'wait', 'flow', 'user')
     GROUP BY ALL ORDER BY ALL"""
-_COLLECTIVES = "SELECT rank, args FROM events WHERE category = 'collective' ORDER BY rank, start_ns"
+_COLLECTIVES = """
+    SELECT rank, name, args ->> 'group', args ->> 'seq', args ->> 'bytes', args ->> 'ranks'
+    FROM events WHERE category = 'collective'"""
 _HOST_SAMPLES = "SELECT count(*) FROM events WHERE name = 'cpu_busy_percent'"
 
 
@@ -52,6 +56,11 @@ class _TracedHost:
         ticktrace = [python, "-m", "ticktrace_cli"]
         hook_path = subprocess.check_output([*ticktrace, "hook-path"], text=True).strip()
         self._shipper = subprocess.Popen([*ticktrace, "ship"], env=self._variables)
+        # The kernel forgets the peak when `ship` starts itself afresh, which it does early on.
+        self._early_megabytes = 0
+        while not Path(self._variables["TICKTRACE_RING_DIR"], "shipper.lock").exists():
+            self._early_megabytes = max(self._early_megabytes, self._peak_megabytes())
+            time.sleep(0.002)
         arguments = map(str, (_RANKS, _STEPS, _STEPS_PER_SECOND, f"{folder}/rendezvous"))
         self._job = subprocess.Popen(
             [processes.python_of("pytorch"), _JOB, *arguments],
@@ -59,23 +68,30 @@ class _TracedHost:
             stdout=subprocess.PIPE,
         )
 
+    def measure_windows(self):
+        """Returns each window's seconds, and the milliseconds of the shipper's CPU in it."""
+        # This is what `clock_getcpuclockid` makes. psutil's times have steps of 10 ms.
+        process_clock = (~self._shipper.pid << 3) | 2
+        moments = []
+        cpu_ms = []
+        for window in range(_WINDOWS + 1):
+            self.wait_for_step((window + 1) * _STEPS_PER_WINDOW)
+            moments.append(time.monotonic())
+            cpu_ms.append(1000 * time.clock_gettime(process_clock))
+        return _differences(moments), _differences(cpu_ms)
+
     def wait_for_step(self, step):
         """Returns once the job has done this step."""
         assert any(int(line) == step for line in self._job.stdout), "the job has ended early"
-
-    def shipper_seconds(self):
-        """Returns the CPU time of the shipper's threads so far. psutil's has steps of 10 ms."""
-        process_clock = (~self._shipper.pid << 3) | 2  # as `clock_getcpuclockid` makes it
-        return time.clock_gettime(process_clock)
 
     def finish(self):
         """Waits for the job, and stops the shipper. Returns its peak of resident megabytes."""
         self._job.communicate()
         assert self._job.returncode == 0
-        status = Path(f"/proc/{self._shipper.pid}/status").read_text()
+        megabytes = max(self._early_megabytes, self._peak_megabytes())
         self._shipper.terminate()
         processes.finish(self._shipper)
-        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024 / 1e6
+        return megabytes
 
     def stored(self):
         """Stores what was shipped. Returns the counts of events, and the collectives' arguments."""
@@ -88,9 +104,8 @@ class _TracedHost:
         database.read_parquet(f"{self._folder}/store/events/*/*.parquet").create_view("events")
         ((host_samples,),) = database.sql(_HOST_SAMPLES).fetchall()
         assert host_samples >= _STEPS / _STEPS_PER_SECOND / 2, host_samples
-        collectives = database.sql(_COLLECTIVES).fetchall()
-        arguments = [(rank, json.loads(args)) for rank, args in collectives]
-        return database.sql(_REPEATABLE_EVENTS).fetchall(), arguments
+        counts = database.sql(_REPEATABLE_EVENTS).fetchall()
+        return set(counts), set(database.sql(_COLLECTIVES).fetchall())
 
     def close(self):
         """Ends whatever still runs, and removes the rings."""
@@ -99,20 +114,13 @@ class _TracedHost:
             process.wait()
         processes.remove_rings(self._variables)
 
+    def _peak_megabytes(self):
+        status = Path(f"/proc/{self._shipper.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024 / 1e6
 
-def _measure_windows(hosts):
-    """Returns each shipper's CPU ms a second in each window, and the job's steps a second."""
-    readings = []
-    for window in range(_WINDOWS + 1):
-        for host in hosts:
-            host.wait_for_step((window + 1) * _STEPS_PER_WINDOW)
-        readings.append([time.monotonic(), *(host.shipper_seconds() for host in hosts)])
-    seconds, *cpu_seconds = (
-        [later - earlier for earlier, later in pairwise(column)]
-        for column in zip(*readings, strict=True)
-    )
-    ms_per_second = [[1000 * cores for cores in ratios(each, seconds)] for each in cpu_seconds]
-    return ms_per_second, _WINDOWS * _STEPS_PER_WINDOW / sum(seconds)
+
+def _differences(values):
+    return [later - earlier for earlier, later in pairwise(values)]
 
 
 def rows(brokers):
@@ -122,13 +130,18 @@ def rows(brokers):
         for python in (sys.executable, processes.python_of("release")):
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             hosts.append(stack.enter_context(closing(_TracedHost(python, folder, brokers))))
-        (our_ms, release_ms), pace = _measure_windows(hosts)
+        with ThreadPoolExecutor() as threads:
+            windows = list(threads.map(_TracedHost.measure_windows, hosts))
         our_megabytes, release_megabytes = (host.finish() for host in hosts)
-        (counts, collectives), released = (host.stored() for host in hosts)
-    assert (counts, collectives) == released
+        (counts, collectives), (its_counts, its_collectives) = (host.stored() for host in hosts)
+    assert counts >= its_counts, its_counts - counts
+    assert collectives >= its_collectives
     assert {kind for _, kind, *_ in counts} >= {"span", "counter", "flow"}, counts
-    assert len(collectives) > _RANKS * _STEPS, len(collectives)
+    assert len(its_collectives) > _RANKS * _STEPS, len(its_collectives)
 
+    our_ms, release_ms = (ratios(cpu_ms, seconds) for seconds, cpu_ms in windows)
+    our_seconds, _ = windows[0]
+    pace = _WINDOWS * _STEPS_PER_WINDOW / sum(our_seconds)
     title = f"The shipper of {_RANKS} hooked ranks at {pace:.1f} steps a second; 327b941's"
     costs = f"{spread(our_ms, 1)} ms a second; {spread(release_ms, 1)}"
     yield Row(title, costs, ratios(our_ms, release_ms), "of it", at_most=0.5)
