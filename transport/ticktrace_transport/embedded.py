@@ -28,6 +28,7 @@ from ticktrace_transport.one_host import STALE_SECONDS, HostPresence
 
 FORMAT_VERSION = 1
 _POLL_INTERVAL_SECONDS = 0.02
+_QUIET_POLL_INTERVAL_SECONDS = 0.3
 _RENEW_INTERVAL_SECONDS = 5
 _TRIM_INTERVAL_SECONDS = 60
 _BUSY_TIMEOUT_SECONDS = 30
@@ -125,9 +126,12 @@ class EmbeddedLog:
         """Returns a consumer that takes each partition which no other member has locked."""
         return _EmbeddedConsumer(self, topic, group, positions={})
 
-    def read(self, topic: Topic, offsets: Sequence[int]) -> "_EmbeddedConsumer":
+    def read(
+        self, topic: Topic, offsets: Sequence[int], is_quiet: bool = False
+    ) -> "_EmbeddedConsumer":
         """Returns a consumer of every partition from these offsets, outside any group."""
-        return _EmbeddedConsumer(self, topic, group=None, positions=dict(enumerate(offsets)))
+        interval_seconds = _QUIET_POLL_INTERVAL_SECONDS if is_quiet else _POLL_INTERVAL_SECONDS
+        return _EmbeddedConsumer(self, topic, None, dict(enumerate(offsets)), interval_seconds)
 
     def close(self) -> None:
         """Closes the file, and lets other hosts use it. The next call opens it again."""
@@ -294,8 +298,14 @@ class _EmbeddedConsumer:
     """A Consumer of the embedded log. In a group, it keeps each partition until it is closed."""
 
     def __init__(
-        self, log: EmbeddedLog, topic: Topic, group: str | None, positions: dict[int, int]
+        self,
+        log: EmbeddedLog,
+        topic: Topic,
+        group: str | None,
+        positions: dict[int, int],
+        poll_interval_seconds: float = _POLL_INTERVAL_SECONDS,
     ) -> None:
+        self._poll_interval_seconds = poll_interval_seconds
         self._log = log
         self._topic = topic
         self._group = group
@@ -317,7 +327,7 @@ class _EmbeddedConsumer:
             records = self._fetch()
             if records or self._newly_assigned or time.monotonic() >= deadline:
                 break
-            time.sleep(_POLL_INTERVAL_SECONDS)
+            time.sleep(self._poll_interval_seconds)
         for record in records:
             self._positions[record.partition] = record.offset + 1
         result = PollResult(assigned=self._newly_assigned, records=records)

@@ -121,8 +121,11 @@ class Log(Protocol):
     def join(self, group: str, topic: Topic) -> Consumer:
         """Returns a consumer that shares the topic's partitions with the group's other members."""
 
-    def read(self, topic: Topic, offsets: Sequence[int]) -> Consumer:
-        """Returns a consumer of every partition from these offsets, outside any group."""
+    def read(self, topic: Topic, offsets: Sequence[int], is_quiet: bool = False) -> Consumer:
+        """Returns a consumer of every partition from these offsets, outside any group.
+
+        With `is_quiet` it costs little to wait long for rare records, and takes longer to close.
+        """
 
     def close(self) -> None:
         """Closes the log's connections. A later call opens them again."""

@@ -14,8 +14,7 @@ from ticktrace_shipper.requests.channel import PendingRequest
 from ticktrace_transport.log import Log, Record
 
 _LOOKBACK_RECORDS = 10_000  # A request lives for minutes, among a few answers to flushes.
-_POLL_SECONDS = 0.05
-_IDLE_PAUSE_SECONDS = 0.3
+_POLL_SECONDS = 5.0
 _RETRY_SECONDS = 5.0
 
 
@@ -52,7 +51,8 @@ class ControlTopicSource:
     def _follow(self, log: Log) -> None:
         bounds = log.bounds(Topic.CONTROL)
         starts = [max(bound.start, bound.stop - _LOOKBACK_RECORDS) for bound in bounds]
-        with closing(log.read(Topic.CONTROL, starts)) as consumer:
+        log.close()  # On Kafka, that frees a client which the consumer does not need.
+        with closing(log.read(Topic.CONTROL, starts, is_quiet=True)) as consumer:
             while not self._stop.is_set():
                 polled = consumer.poll(_POLL_SECONDS)
                 self.error = None
@@ -63,8 +63,6 @@ class ControlTopicSource:
                     if addressed:
                         latest_by_id[addressed.request.id] = addressed
                 self.arrived += latest_by_id.values()
-                if not polled.records and not polled.assigned:
-                    self._stop.wait(_IDLE_PAUSE_SECONDS)
 
 
 def _parse_request(record: Record) -> AddressedRequest | None:

@@ -24,6 +24,9 @@ _MAX_UNACKNOWLEDGED_BYTES = 16 << 20  # The producer's own queue has no bound.
 _MAX_REQUEST_BYTES = 2 << 20
 _MAX_KAFKA_BATCH_BYTES = 512 << 10
 _MIN_SPLIT_BYTES = 1024
+# For so long the broker holds a fetch that finds nothing. It answers as soon as a record comes.
+_FETCH_WAIT_MS = 200
+_QUIET_FETCH_WAIT_MS = 5000
 _DELIVERY_TIMEOUT_MS = 2 * TIMEOUT_MS
 _ACKNOWLEDGEMENT_SECONDS = (_DELIVERY_TIMEOUT_MS + TIMEOUT_MS) / 1000
 
@@ -149,10 +152,13 @@ class KafkaLog:
             client = self._new_consumer(group)
             return KafkaLogConsumer(self._clients, client, self._prefixed(topic), offsets=None)
 
-    def read(self, topic: Topic, offsets: Sequence[int]) -> KafkaLogConsumer:
+    def read(
+        self, topic: Topic, offsets: Sequence[int], is_quiet: bool = False
+    ) -> KafkaLogConsumer:
         """Returns a consumer of every partition from these offsets, outside any group."""
         with self._guard():
-            client = self._new_consumer(group=None)
+            wait_ms = _QUIET_FETCH_WAIT_MS if is_quiet else _FETCH_WAIT_MS
+            client = self._new_consumer(group=None, fetch_wait_ms=wait_ms)
             return KafkaLogConsumer(self._clients, client, self._prefixed(topic), offsets)
 
     def close(self) -> None:
@@ -254,7 +260,7 @@ class KafkaLog:
             self._metadata_consumer = self._new_consumer(group=None)
         return self._metadata_consumer
 
-    def _new_consumer(self, group: str | None) -> Any:
+    def _new_consumer(self, group: str | None, fetch_wait_ms: int = _FETCH_WAIT_MS) -> Any:
         return self._clients.make(
             kafka.KafkaConsumer,
             group_id=self._prefixed(group) if group else None,
@@ -263,7 +269,7 @@ class KafkaLog:
             allow_auto_create_topics=False,
             session_timeout_ms=self._session_ms,
             heartbeat_interval_ms=1000,
-            fetch_max_wait_ms=200,
+            fetch_max_wait_ms=fetch_wait_ms,
             fetch_max_bytes=4 << 20,
             metrics_enabled=False,
         )
