@@ -1,7 +1,6 @@
-"""The command line, and its exit codes: 0 done, 1 failed, 2 bad usage or input."""
+"""The command line."""
 
 import gc
-import sys
 from typing import Annotated
 
 import typer
@@ -30,8 +29,7 @@ from ticktrace_cli.commands import (
     topics,
     web,
 )
-from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_transport.stats import WorkerStopped
+from ticktrace_cli.exit_codes import exit_on_expected_errors
 
 app = typer.Typer(
     help="An always-on tracer for distributed training. Start with `ticktrace demo`.",
@@ -86,10 +84,5 @@ def main() -> None:
     console.unbuffer_standard_error()
     console.set_up_logging()
     gc.set_threshold(50_000)  # Imports, pairing and exports hold many objects and make few cycles.
-    try:
+    with exit_on_expected_errors():
         app(prog_name="ticktrace")
-    except (BadInput, RetryLater, WorkerStopped, OSError) as error:
-        for note in getattr(error, "__notes__", ()):
-            console.say(note)
-        console.say(str(error))
-        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -18,6 +18,7 @@ RING_ANCHOR = np.dtype(
     [("segment", "u8"), ("tick", "u8"), ("monotonic_ns", "i8"), ("wall_ns", "i8")]
 )
 _RECENT_ANCHORS_KEPT = 256
+_ANCHORS_PER_PRUNE = 32
 _MAX_ANCHORS_PER_EXTEND = 3
 _MAX_TICK = (1 << 64) - 1
 _MEASURE_SECONDS = 0.01
@@ -144,7 +145,7 @@ class Anchors:
 
     def prune(self, open_starts: list[int]) -> None:
         """Forgets old anchors, except the first two and those around the starts of open spans."""
-        if len(self.in_order) < 2 * (_RECENT_ANCHORS_KEPT + len(open_starts)):
+        if len(self.in_order) < _RECENT_ANCHORS_KEPT + _ANCHORS_PER_PRUNE + 2 * len(open_starts):
             return
         open_lines = self.locate(np.array(open_starts, np.uint64))
         is_kept = np.zeros(len(self.in_order), bool)

@@ -5,20 +5,17 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
 
-from ticktrace_importers.values import BadValue
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import StreamState
-from ticktrace_shipper.capture_file import CaptureFile
 from ticktrace_shipper.folder import capture_names
 from ticktrace_transport.stats import WorkerStats, logger
 
 _TURN_SECONDS = 0.1
-# All that reading a damaged file can raise.
+# All that reading a damaged file can raise, beside BadValue.
 _UNREADABLE_FILE_ERRORS = (
     BadInput,
-    BadValue,
     OSError,
     ValueError,
     ArithmeticError,
@@ -61,16 +58,21 @@ class CaptureShipper:
 
     def _read(self, path: Path) -> Generator[Batch | None, None, None]:
         """Yields a file's batches. It is resumed, and removes the file, only once they are sent."""
+        # Most jobs never capture, and the importers would take 2 MB of each host.
+        from ticktrace_importers.values import BadValue
+        from ticktrace_shipper.capture_file import CaptureFile
+
+        unreadable_errors = (BadValue, *_UNREADABLE_FILE_ERRORS)
         file = None
         try:
             file = CaptureFile(path)
             yield from file.batches()
             path.unlink()
-        except _UNREADABLE_FILE_ERRORS as error:
+        except unreadable_errors as error:
             logger.error("%s: cannot be shipped, and is kept as .bad: %s", path, error)
             self._stats.counts[metrics.BAD_RECORDS] += 1
             with suppress(OSError):
                 path.rename(path.with_suffix(".bad"))
             if file:
-                with suppress(*_UNREADABLE_FILE_ERRORS):
+                with suppress(*unreadable_errors):
                     yield file.report(StreamState.FAILED)

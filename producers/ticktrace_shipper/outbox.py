@@ -183,6 +183,8 @@ class Outbox:
         """Appends the leading items to the log, and returns the last one's sequence number."""
         key = f"{os.uname().nodename}:{self._ring_folder}"
         partition = partition_of(key, self._log.partitions(Topic.RAW))
+        if not self.delivered_sequence:
+            self._log.close()  # On Kafka, that frees a client which only counts the partitions.
         if self.error:
             self._log.bounds(Topic.RAW)  # This raises if it is still away, before a file is read.
         entries: list[LogEntry] = []

@@ -17,6 +17,7 @@ from ticktrace_schemas.rows import Array
 from ticktrace_shipper.anchors import RING_ANCHOR
 
 _STAT_BLOCK_BYTES = 512
+_TEXT_POSITION_SIZE = 4
 _SLOT_WORDS = layout.SLOT_SIZE // layout.WORD_SIZE
 _SLOT_TEXT_AT = layout.SLOT_EVENT_AT + layout.EVENT_SIZE
 
@@ -91,6 +92,8 @@ class RingFile:
         self._text_offset = layout.file_size(self.capacity, 0)
         self._text_end = layout.file_size(self.capacity, self.text_capacity)
         self._groups: dict[int, str] = {}  # by their offsets
+        self._polled_head = 0
+        self._text_head = 0  # where the text of the event before that head begins
 
         self.names: dict[int, str] = {}  # by their offsets, which is how events refer to them
         self.thread_names: dict[int, str] = {}  # by thread id
@@ -128,8 +131,14 @@ class RingFile:
         tail = self.header[layout.TAIL]
         if head <= tail:
             return 0.0
-        text_head = self._event_before(head).text_at
-        text_bytes = (text_head - self.header[layout.TEXT_TAIL]) & layout.UINT32_MASK
+        if head != self._polled_head:
+            position = layout.EVENTS_AT + (head - 1) % self.capacity * layout.EVENT_SIZE
+            text_at = os.pread(
+                self._fd, _TEXT_POSITION_SIZE, position + layout.EVENT_TEXT_POSITION_AT
+            )
+            self._text_head = int.from_bytes(text_at, sys.byteorder)
+            self._polled_head = head
+        text_bytes = (self._text_head - self.header[layout.TEXT_TAIL]) & layout.UINT32_MASK
         return max((head - tail) / self.capacity, text_bytes / self.text_capacity)
 
     def last_tick(self) -> int:

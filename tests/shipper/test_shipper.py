@@ -1,12 +1,20 @@
+import threading
+import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from tests.support.batches import plain
 from tests.support.deployment import TICKTRACE, eventually, scrape, total
 from tests.support.rings import open_streams, ship
 from ticktrace._shared import layout
-from ticktrace_schemas import rows
+from ticktrace_cli.workers import wiring
+from ticktrace_processors.convert import convert
+from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.topics import Topic
+from ticktrace_shipper import shipper as shipper_module
+from ticktrace_shipper.batching import to_batch
 
 EXTERNAL = {"TICKTRACE_SHIPPER": "external"}
 MARKS_ON_REQUEST = """
@@ -49,6 +57,82 @@ def test_a_standby_shipper_takes_over_from_a_killed_one(local):
         "one",
         "two",
     ]
+
+
+def test_a_shipper_keeps_its_flags_and_leaves_the_parser_behind(local):
+    rings = local.folder / "other rings"
+    shipper = local.worker("ship", "--ring-dir", rings)
+    process = local.start(local.script(MARKS_ON_REQUEST), TICKTRACE_RING_DIR=str(rings), **EXTERNAL)
+    assert ask(process, "one") == "True"
+    assert (rings / "shipper.lock").read_text() == f"{shipper.pid}\n"
+    libraries = Path(f"/proc/{shipper.pid}/maps").read_text()
+    assert [name for name in ("numpy", "pydantic", "cramjam") if name in libraries] == ["numpy"]
+
+
+def test_a_new_ring_a_flush_a_filling_ring_and_a_death_do_not_wait_for_the_heartbeat(
+    local, monkeypatch
+):
+    source = """
+        import sys
+        for line in sys.stdin:
+            print(eval(line), flush=True)
+        """
+
+    def after_a_rest(process, expression):
+        time.sleep(0.3)
+        return ask(process, expression)
+
+    monkeypatch.setattr(shipper_module, "HEARTBEAT_SECONDS", 3600)
+    first, second = (
+        local.start(local.script(source), TICKTRACE_RING_EVENTS="100", **EXTERNAL) for _ in "12"
+    )
+    shipper = wiring.shipper(local.settings)
+    stop = threading.Event()
+    thread = threading.Thread(target=shipper.run, args=(stop,))
+    thread.start()
+    try:
+        for process in (first, second, second):
+            assert after_a_rest(process, "ticktrace.mark('m') or ticktrace.flush(30)") == "True"
+        counts = shipper.stats.counts
+        after_a_rest(second, "[ticktrace.mark('m') for _ in range(25)]")
+        eventually(lambda: counts[metrics.WORKER_EVENTS] == 28)
+        after_a_rest(second, "[ticktrace.mark('m', text='x' * 25_000) for _ in range(4)]")
+        eventually(lambda: counts[metrics.WORKER_EVENTS] == 32)
+        time.sleep(0.3)
+        second.kill()
+        eventually(lambda: len(list(local.rings.glob("*.ring"))) == 1)
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_rings_that_share_a_batch_have_the_events_that_each_has_alone(local):
+    source = """
+        import os, sys, threading
+        rank = int(os.environ["RANK"])
+        def work():
+            for number in range(5 * rank):
+                ticktrace.counter(f"counter {rank}", number)
+                with ticktrace.collective("sum", f"group {number % 2}", [rank, 9], size=rank): pass
+                ticktrace.flow_start(number)
+        with ticktrace.step(rank), ticktrace.span(f"open {rank}", first=1, text="x" * 100 * rank):
+            thread = threading.Thread(target=work, name=f"thread {rank}")
+            thread.start()
+            thread.join()
+            print(flush=True)
+            sys.stdin.read()
+        """
+    for rank, writer in enumerate(["c", "python", "c", "python"]):
+        variables = {"RANK": str(rank), "TICKTRACE_WRITER": writer, **EXTERNAL}
+        process = local.start(local.script(source), **variables)
+        process.stdout.readline()
+        if rank >= 2:
+            process.kill()
+            process.wait()
+    shipments = [stream.read() for stream in open_streams(local.rings)]
+    alone = [event for each in shipments for event in plain(convert(to_batch([each])))]
+    assert plain(convert(to_batch(shipments))) == alone
+    assert {(event["rank"], event["name"]) for event in alone} >= {(0, "open 0"), (3, "counter 3")}
 
 
 def test_an_idle_stream_sends_heartbeats(local):

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-import cramjam
 import zstandard
 
 from ticktrace_schemas.errors import BadRecord
@@ -44,7 +43,7 @@ def expand(codec: str, data: bytes) -> bytes:
             size += len(part)
             if size > MAX_EXPANDED_BYTES:
                 raise BadRecord(_TOO_LARGE)
-    except (zstandard.ZstdError, zlib.error, cramjam.DecompressionError, struct.error) as error:
+    except (zstandard.ZstdError, zlib.error, struct.error) as error:
         raise BadRecord(f"it is not whole {codec}: {error}") from None
     return b"".join(parts)
 
@@ -64,6 +63,8 @@ def _gzip(data: bytes) -> Iterator[bytes]:
 
 
 def _lz4(data: bytes) -> Iterator[bytes]:
+    import cramjam  # Few topics need it, and it would take 1.6 MB of each host's shipper.
+
     buffer = bytearray(min(_LZ4_MAX_RATIO * len(data), MAX_EXPANDED_BYTES + 1))
     try:
         size = cramjam.lz4.decompress_into(data, buffer)
@@ -73,11 +74,16 @@ def _lz4(data: bytes) -> Iterator[bytes]:
 
 
 def _snappy(data: bytes) -> Iterator[bytes]:
+    import cramjam
+
     blocks = _xerial_blocks(data) if data.startswith(_XERIAL_MAGIC) else [data]
-    for block in blocks:
-        if cramjam.snappy.decompress_raw_len(block) > MAX_EXPANDED_BYTES:
-            raise BadRecord(_TOO_LARGE)
-        yield bytes(cramjam.snappy.decompress_raw(block))
+    try:
+        for block in blocks:
+            if cramjam.snappy.decompress_raw_len(block) > MAX_EXPANDED_BYTES:
+                raise BadRecord(_TOO_LARGE)
+            yield bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise BadRecord(f"it is not whole snappy: {error}") from None
 
 
 def _xerial_blocks(data: bytes) -> Iterator[bytes]:

@@ -6,8 +6,7 @@ import typer
 
 from ticktrace_cli.commands import flags
 from ticktrace_cli.commands.flags import with_settings
-from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.supervising import run_until_stopped
+from ticktrace_cli.workers.shipping import ShipOptions, ship_in_small_process
 from ticktrace_settings.settings import Settings
 
 
@@ -31,10 +30,5 @@ def ship(
 
     The library starts one by itself, unless TICKTRACE_SHIPPER=external.
     """
-    if sidecar:
-        from ticktrace_cli.workers.sidecar import supervise
-
-        supervise(lambda: wiring.shipper(settings), metrics_host, metrics_port)
-    else:
-        shipper = wiring.shipper(settings, exit_when_idle)
-        run_until_stopped([shipper], drain, metrics_host, metrics_port)
+    options = ShipOptions(drain, exit_when_idle, sidecar, metrics_host, metrics_port)
+    ship_in_small_process(settings, options)
