@@ -30,6 +30,7 @@ from ticktrace_schemas.topics import Topic
 
 MAX_BATCH_BYTES = 900_000  # leaves room for framing under a broker's default limit of 1 MiB
 MAX_RECORD_BYTES = 1_000_000  # A dead letter wraps such a record, and so may be a little more.
+_USUAL_PACKING_RATIO = 2
 _TRUNCATED_NOTE = " (only its beginning is kept)"
 _HINTS_EXTENSION = "hints.v1"
 _MARKER = b"\xc3\x01"
@@ -73,7 +74,7 @@ def encode(topic: Topic, message: Message) -> list[bytes]:
             values.append(_write(topic, pack(fitting)))
         return values
     if isinstance(message, Summary):
-        return [_write(topic, part) for part in message.split(MAX_BATCH_BYTES)]
+        return _write_summary(topic, message)
     if isinstance(message, DeadLetter):
         message = _truncate(message, MAX_RECORD_BYTES)
     return [_write(topic, message)]
@@ -117,6 +118,20 @@ def decode(topic: Topic, value: bytes) -> Message:
         is_old = value.startswith(schema("events.v1").header)
         return collectives.with_columns(batch) if is_old else batch
     return message
+
+
+def _write_summary(topic: Topic, summary: Summary) -> list[bytes]:
+    """Packed, it is usually far smaller than in memory. So it is first split into larger parts."""
+    values = []
+    for large in summary.split(_USUAL_PACKING_RATIO * MAX_BATCH_BYTES):
+        value = _write(topic, large)
+        is_too_long = len(value) > MAX_BATCH_BYTES
+        values += (
+            [_write(topic, part) for part in large.split(MAX_BATCH_BYTES)]
+            if is_too_long
+            else [value]
+        )
+    return values
 
 
 def _truncate(letter: DeadLetter, max_bytes: int) -> DeadLetter:

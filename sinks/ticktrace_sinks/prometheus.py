@@ -27,6 +27,7 @@ _SWEEP_SECONDS = 30
 _MAX_REVIEW_TURN_SECONDS = 0.2
 _REVIEW_CPU_SHARE = 0.06
 _URGENT_REVIEW_CPU_SHARE = 0.5
+_MAX_REST_SECONDS = 10
 
 
 @dataclass
@@ -141,7 +142,7 @@ class PrometheusSink(Stage):
             for job in self._jobs.values()
             if now - job.findings.reviewed_at >= self.review_seconds
         ]
-        if rest_seconds < self._turn_cpu_seconds / _REVIEW_CPU_SHARE:
+        if rest_seconds < min(self._turn_cpu_seconds / _REVIEW_CPU_SHARE, _MAX_REST_SECONDS):
             due = [job for job in due if job.findings.live.is_near_hang(now)]
         if not due:
             return []

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import pyarrow as pa
+
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import RetryLater
@@ -140,7 +142,10 @@ class TraceSink(Stage):
         """Stores a buffer. Each part may be repeated: the buffer is held until all are done."""
         buffer = self._buffers[partition, job]
         chain = FileChain(self._files, job, partition, self._committer.note_damage)
-        stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
+        keeps_rows = bool(self._rolling.trace_suffix)
+        stored, newest, seen, row_groups = chain.commit(
+            buffer.batches, buffer.next_offset, keeps_rows
+        )
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
@@ -152,7 +157,8 @@ class TraceSink(Stage):
         # The one before too, for a predecessor that died between its data file and its trace file.
         first = max(newest - 1 if stored else newest, 1)
         for number in range(first, newest + 1):
-            self._write_trace(chain, (job, partition, number), streams, missing)
+            at_hand = row_groups if number == newest else []
+            self._write_trace(chain, (job, partition, number), at_hand, streams, missing)
         rows = sum(int((batch.events["kind"] != EventKind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
@@ -161,10 +167,14 @@ class TraceSink(Stage):
         self,
         chain: FileChain,
         data_file: tuple[str, int, int],
+        row_groups: list[pa.Table],
         streams: dict[str, StreamStatus],
         missing: dict[str, int],
     ) -> None:
-        """Writes the trace file of the data file with this job, partition and number, once."""
+        """Writes the trace file of the data file with this job, partition and number, once.
+
+        It reads that file, unless it is given its `row_groups`.
+        """
         suffix = self._rolling.trace_suffix
         if not suffix:
             return
@@ -173,7 +183,7 @@ class TraceSink(Stage):
         if self._files.exists(path):
             return
         with chain.skip_if_unreadable():
-            rows = chain.read(number)
+            rows = pa.concat_tables(row_groups) if row_groups else chain.read(number)
             if len(rows):
                 content = io.BytesIO()
                 WRITERS[suffix](Trace(rows, streams, missing), content)

@@ -33,6 +33,7 @@ class Commit(NamedTuple):
     rows: int  # how many were new
     number: int  # the file that has them, or the newest file if none were new
     seen: SeenEvents  # all that the partition has stored, these rows included
+    row_groups: list[pa.Table]  # the new rows, if they were to be kept
 
 
 class FileChain:
@@ -132,22 +133,24 @@ class FileChain:
         with self.open(number) as (_, footer):
             return footer.seen
 
-    def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
+    def commit(self, batches: Sequence[Batch], offset: int, keeps_rows: bool = False) -> Commit:
         """Stores the events that are new. `offset` is the log's first one that is not read yet."""
-        return self.append(lambda seen: new_row_groups(batches, seen), offset)
+        return self.append(lambda seen: _new_row_groups(batches, seen), offset, keeps_rows)
 
-    def append(self, new_rows: NewRows, offset: int) -> Commit:
+    def append(self, new_rows: NewRows, offset: int, keeps_rows: bool = False) -> Commit:
         """Makes the next file, unless `new_rows` has neither rows nor ranges to add."""
         while True:
             newest, seen = self.seen()
             size_before = seen.total()
             number = newest + 1
             cover = self._cover_before(number)
-            data, row_count = datafile.encode(new_rows(seen), seen, offset, cover, self._schema)
+            kept = list(new_rows(seen)) if keeps_rows else []
+            row_groups = kept if keeps_rows else new_rows(seen)
+            data, row_count = datafile.encode(row_groups, seen, offset, cover, self._schema)
             if not row_count and seen.total() == size_before:
-                return Commit(0, newest, seen)
+                return Commit(0, newest, seen, kept)
             if self._try_append(number, data):
-                return Commit(row_count, number, seen)
+                return Commit(row_count, number, seen, kept)
 
     def expire(self, old_numbers: Container[int]) -> int:
         """Removes the rows of the leading files that are old. Returns how many files had rows.
@@ -227,7 +230,7 @@ class FileChain:
         return data
 
 
-def new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
+def _new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
     """Yields the events that `seen` lacks, and adds them to it.
 
     A row group is a stretch of time, so readers can skip by step or by time.

@@ -13,6 +13,7 @@ from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.job import JobModel, hang_limit_ns
 from ticktrace_analysis.restarts import Suspect
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.steps import Steps
 
 MAX_STEPS = 300
@@ -81,9 +82,9 @@ class LiveAttempt:
         self._history.add_evidence(rows, self._trainers)
         self._history.add_last_spans(rows, self._trainers)
 
-    def add_last_spans(self, rows: pa.Table) -> None:
-        """Takes the last spans of ranks that stand still."""
-        self._history.add_last_spans(rows, self._trainers)
+    def add_last_spans(self, rows: pa.Table, batch: Batch) -> None:
+        """Takes the last spans of ranks that stand still, in both forms."""
+        self._history.add_last_spans(rows, self._trainers, batch)
 
     def diagnose(
         self,

@@ -12,18 +12,18 @@ from ticktrace_analysis import restarts
 from ticktrace_analysis.findings import Failure
 from ticktrace_analysis.live.live_attempt import STALLED_SECONDS, LiveAttempt, LiveDiagnosis
 from ticktrace_analysis.model.attempts import Attempt, attempts
-from ticktrace_schemas import rows, status
+from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch, concat
-from ticktrace_schemas.rows import Array
+from ticktrace_schemas.rows import Array, positions_by_key
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.steps import Steps
-from ticktrace_schemas.summary import Summary
+from ticktrace_schemas.summary import Summary, Tally
 
 MAX_ATTEMPTS = 256  # of one job, that are watched while they run
 _DROP_REPORTED_SECONDS = 300
 _FORGET_AFTER_SECONDS = 600
 _FORGET_EVERY_SECONDS = 30
-_MAX_UNREAD_BYTES = 128 << 20
+_MAX_UNREAD_BYTES = 256 << 20
 _NEAR_SECONDS = 3
 _LASTING_KINDS = ("dead", "hang", "restart")
 
@@ -67,6 +67,7 @@ class LiveJob:
             self._known_since_ns[f"{stream_id:016x}"] = 0
         if len(summary.steps):
             self._stepped_at = now
+        summary = replace(summary, tally=Tally())
         self._unread.append((summary, round(now * 1e9)))
         self._unread_bytes += summary.size_bytes()
         if self._unread_bytes >= _MAX_UNREAD_BYTES:
@@ -202,16 +203,22 @@ class LiveJob:
         steps = Steps.join([summary.steps for summary in summaries])
         for live, own in self._by_attempt(steps.rows["stream"]):
             live.add_steps(steps if len(own) == len(steps) else steps.take(own))
-        for live, table in self._tables([each.evidence for each in summaries if each.evidence]):
-            live.add_evidence(table)
-        for live, table in self._tables([each.last_spans for each in summaries if each.last_spans]):
-            live.add_last_spans(table)
+        for live, rows, _ in self._events([each.evidence for each in summaries if each.evidence]):
+            live.add_evidence(rows)
+        last_spans = [each.last_spans for each in summaries if each.last_spans]
+        for live, rows, batch in self._events(last_spans):
+            live.add_last_spans(rows, batch)
 
-    def _tables(self, batches: list[Batch]) -> Iterator[tuple[LiveAttempt, pa.Table]]:
+    def _events(self, batches: list[Batch]) -> Iterator[tuple[LiveAttempt, pa.Table, Batch]]:
+        """Each attempt that is watched, with its events among these as rows and as a batch."""
         if batches:
             batch = concat(batches)
             for live, own in self._by_attempt(batch.per_event(batch.streams["id"])):
-                yield live, self._to_table(batch, own)
+                yield (
+                    live,
+                    self._to_table(batch, own),
+                    replace(batch, events=batch.events.take(own)),
+                )
 
     def _by_attempt(self, stream_ids: Array) -> Iterator[tuple[LiveAttempt, Array]]:
         """Each attempt that is watched, with the positions of its streams among these."""
@@ -219,7 +226,7 @@ class LiveJob:
         indexes = np.fromiter(
             map(self._attempt_indexes.get, ids.tolist(), repeat(-1)), int, len(ids)
         )
-        for index, own in rows.positions_by_key(indexes.take(id_index)).items():
+        for index, own in positions_by_key(indexes.take(id_index)).items():
             live = self._watched.get(self._attempts[index].name) if index >= 0 else None
             if live:
                 yield live, own

@@ -20,6 +20,7 @@ from ticktrace_analysis.model.pauses import Pauses
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes, StepWindow
 from ticktrace_analysis.model.waiting_steps import PlacedSteps, WaitingSteps
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.status import OpenSpan, StreamStatus
@@ -102,11 +103,16 @@ class History:
             self.seen_from_start.update(numbers(rows["rank"])[is_first].tolist())
             self.evidence.add(rows)
 
-    def add_last_spans(self, rows: pa.Table, trainers: Container[str]) -> None:
-        """Takes events that may show where ranks stand. Any may have come before."""
+    def add_last_spans(
+        self, rows: pa.Table, trainers: Container[str], batch: Batch | None = None
+    ) -> None:
+        """Takes events that may show where ranks stand. Any may have come before.
+
+        A `batch` of the same events spares reading their arguments again.
+        """
         if len(rows):
             with self.errors.guard_source("spans"):
-                self._add_last_spans(rows, trainers)
+                self._add_last_spans(rows, trainers, batch)
 
     def catch_up(self, trainers: Iterable[StreamStatus]) -> None:
         """Takes the steps that are open in these heartbeats, once all before them is added."""
@@ -212,7 +218,9 @@ class History:
         self.has_communication |= len(calls) > 0
         self.has_waits |= bool((calls["traits"] & Trait.ASYNC == 0).any())
 
-    def _add_last_spans(self, rows: pa.Table, trainers: Container[str]) -> None:
+    def _add_last_spans(
+        self, rows: pa.Table, trainers: Container[str], batch: Batch | None
+    ) -> None:
         is_span = equals(rows["kind"], "span")
         is_unfinished = is_span & (numbers(rows["flags"]) & EventFlag.UNFINISHED > 0)
         if is_unfinished.any():
@@ -223,14 +231,17 @@ class History:
         is_kept = is_finished & (is_of_trainer | equals(rows["category"], START_UP))
         if is_kept.any():
             self.last_spans.add(rows.filter(is_kept))
-        if (is_finished & is_of_trainer).any():
-            self._note_progress(rows.filter(is_finished & is_of_trainer))
+        chosen = np.flatnonzero(is_finished & is_of_trainer)
+        if len(chosen) and batch:
+            self._note_progress(batch, chosen)
+        elif len(chosen):
+            self._note_progress(event_rows.to_batch(rows.take(chosen)), np.arange(len(chosen)))
 
-    def _note_progress(self, rows: pa.Table) -> None:
-        new = spans.read(event_rows.to_batch(rows), np.arange(len(rows)), self.groups.id_of)
+    def _note_progress(self, batch: Batch, positions: Array) -> None:
+        new = spans.read(batch, positions, self.groups.id_of)
         part = new["part"]
         # A thread that logs or polls goes on through a hang, and may set off the collector.
-        is_on_main_thread = new["tid"] == numbers(rows["pid"])
+        is_on_main_thread = new["tid"] == batch.threads["pid"][batch.events["thread"][positions]]
         is_progress = (part != Part.GC) & ((part != Part.NONE) | is_on_main_thread)
         _raise_to(self.progress_ns, new["rank"][is_progress], new["end"][is_progress])
         calls = new.where(part >= Part.COLLECTIVE)

@@ -126,6 +126,7 @@ def _collective_columns(
     return columns
 
 
+@lru_cache(maxsize=4096)
 def _traits_in_arguments(args: str) -> int:
     arguments = _arguments(args)
     traits = Trait.ASYNC if arguments.is_async is True else 0

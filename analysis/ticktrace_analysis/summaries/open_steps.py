@@ -6,6 +6,7 @@ closed when the device has gone on to a later one. A span that comes later still
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,19 @@ class Chunk:
     batch: Batch | None = None
     offsets: dict[int, int] = field(default_factory=dict)  # by partition: its first record's
     came_at: float = 0.0
+
+    @cached_property
+    def _run_ends(self) -> tuple[Array, Array]:
+        """Each run of one stream's spans: its slot, and its highest index as it was at first."""
+        firsts = np.flatnonzero(run_starts(self.spans["stream"]))
+        return self.spans["stream"][firsts], np.maximum.reduceat(self.spans["index"], firsts)
+
+    def from_indexes(self, first_indexes: Array) -> Array | None:
+        """Whether each span is at or after its slot's index; or quickly None, if none is."""
+        slots, last_indexes = self._run_ends
+        if not (last_indexes >= first_indexes.take(slots)).any():
+            return None
+        return np.asarray(self.spans["index"] >= first_indexes.take(self.spans["stream"]))
 
 
 class Closed(NamedTuple):
@@ -118,7 +132,9 @@ class OpenSteps:
         """Lets go of the spans below these indexes, which are by slot, as far as that pays."""
         kept = []
         for chunk in self.chunks:
-            is_needed = chunk.spans["index"] >= first_indexes.take(chunk.spans["stream"])
+            is_needed = chunk.from_indexes(first_indexes)
+            if is_needed is None:
+                continue
             needed_count = np.count_nonzero(is_needed)
             if 0 < needed_count < len(chunk.batch.events if chunk.batch else is_needed) // 4:
                 _shrink(chunk, is_needed)
@@ -154,13 +170,15 @@ class OpenSteps:
         first_indexes[~is_due] = INT64_MAX
         parts = []
         for chunk in self.chunks:
-            spans = chunk.spans
-            is_needed = spans["index"] >= first_indexes.take(spans["stream"])
-            if is_needed.any():
-                parts.append(spans.where(is_needed & is_counted(spans)))
+            is_needed = chunk.from_indexes(first_indexes)
+            if is_needed is not None:
+                parts.append(chunk.spans.where(is_needed & is_counted(chunk.spans)))
         if not parts:
             return
         spans = SparseTable.join(parts)
+        if len(spans) <= _SPANS_AT_ONCE:
+            yield spans
+            return
         share_of_slot = np.cumsum(np.bincount(spans["stream"])) // _SPANS_AT_ONCE
         shares = share_of_slot.take(spans["stream"])
         for share in np.unique(share_of_slot).tolist():

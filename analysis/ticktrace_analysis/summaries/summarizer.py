@@ -145,6 +145,9 @@ class Summarizer:
         last_spans = spans.take(lasts)
         np.maximum.at(streams["progress_ns"], last_spans["stream"], last_spans["end"])
 
+        # A first step is overdue by the time since the stream's first spans.
+        firsts = last_spans.where(streams["step_end_ns"][last_spans["stream"]] == 0)
+        streams["step_end_ns"][firsts["stream"]] = firsts["end"]
         steps = spans.where(is_step(spans))
         streams["step_ns"][steps["stream"]] = steps["end"] - steps["start"]
         np.maximum.at(streams["step_end_ns"], steps["stream"], steps["end"])
@@ -164,7 +167,8 @@ class Summarizer:
         is_idle = seen_ns - streams["progress_ns"][slots] > STILL_NS
         overdue_ns = np.maximum(_STEPS_UNTIL_OVERDUE * streams["step_ns"][slots], STILL_NS)
         is_overdue = seen_ns - streams["step_end_ns"][slots] > overdue_ns
-        is_stopped = (is_idle | is_overdue) & (reports["state"] == StreamState.RUNNING)
+        has_spans = streams["next_index"][slots] > 0
+        is_stopped = (is_idle | is_overdue) & has_spans & (reports["state"] == StreamState.RUNNING)
         # The shipper has seen a signal, an exception or a stall.
         open_spans = np.flatnonzero(batch.events["kind"] == EventKind.OPEN)
         is_observed = by_text(batch, batch.events["category"][open_spans], OBSERVATION.__eq__, bool)

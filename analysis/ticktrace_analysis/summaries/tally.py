@@ -71,7 +71,7 @@ def _phases(batch: Batch, positions: Array) -> Array:
     phases[calls[~is_async]] = _COLLECTIVE
     waits = np.flatnonzero(by_text(batch, categories, "wait".__eq__, bool))
     groups = events["group"].take(positions[waits])
-    phases[waits[by_text(batch, groups, lambda group: len(group) > len("{}"), bool)]] = _COLLECTIVE
+    phases[waits[by_text(batch, groups, len, np.int64) > len("{}")]] = _COLLECTIVE
     return phases
 
 
