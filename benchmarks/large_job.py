@@ -4,6 +4,7 @@ The job is `loadgen`'s default, with a step a second.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 from benchmarks import scraping
 from benchmarks.relay import Relay
@@ -18,6 +19,17 @@ _FAULTY_RANK = 37
 _HEALTHY_STEP_SECONDS = 0.8  # With the straggler's delay, a step takes a second.
 _HANG_STEP = 6
 _HANG_SECONDS = 20
+_EVENTS = "ticktrace_events_total"
+
+
+class _Delay(NamedTuple):
+    """From a hang until the end of the first scrape that names its rank."""
+
+    job_seconds: float  # by the events that the sink had counted, as hosts go on sending samples
+    wall_seconds: float  # which is more where a worker is behind
+
+    def __str__(self):
+        return f"{self.job_seconds:.1f} s, {self.wall_seconds:.1f} by the wall clock"
 
 
 def straggling_job(ranks):
@@ -40,9 +52,8 @@ def sink_rows(brokers, ranks, seconds):
     runs = [relay.run("prometheus") for relay in relays]
     pages = [run.scrapes[-1].page for run in runs]
     for relay, page in zip(relays, pages, strict=True):
-        assert scraping.total("ticktrace_events_total", page) == relay.events, relay.version.name
-    named = [scraping.findings(scrape.page) for scrape in runs[0].scrapes]
-    assert [("straggler", str(_FAULTY_RANK % ranks))] in named, named
+        assert scraping.total(_EVENTS, page) == relay.events, relay.version.name
+    assert runs[0].findings == [("straggler", str(_FAULTY_RANK % ranks))], runs[0].findings
 
     ours, theirs = runs
     title = f"The Prometheus sink of {ranks:,} ranks; the last release"
@@ -81,14 +92,14 @@ def worker_rows(brokers, ranks, seconds):
 
 def hang_rows(brokers, ranks):
     """Yields how long after a rank has stopped `/metrics` names it."""
-    ours, theirs = (_seconds_until_named(each, brokers, ranks) for each in (TODAY, RELEASE))
+    ours, theirs = (_delay_until_named(each, brokers, ranks) for each in (TODAY, RELEASE))
     title = f"From a hang among {ranks:,} ranks until a scrape names it; the last release"
-    costs = "; ".join("never" if s == float("inf") else f"{s:.1f} s" for s in (ours, theirs))
-    yield Row(title, costs, [ours], "s", at_most=15)
+    costs = f"{ours or 'never'}; {theirs or 'never'}"
+    seconds = ours.job_seconds if ours else float("inf")
+    yield Row(title, costs, [seconds], "s of the job's time", at_most=15)
 
 
-def _seconds_until_named(version, brokers, ranks):
-    """The job runs in real time, so this includes the time for which any worker is behind."""
+def _delay_until_named(version, brokers, ranks):
     rank = _FAULTY_RANK % ranks
     shape = JobShape(ranks, fault=PlantedFault.HANG, fault_rank=rank, fault_step=_HANG_STEP)
     hung_at = _HANG_STEP * shape.step_seconds  # when that step is due, and so a little early
@@ -96,8 +107,9 @@ def _seconds_until_named(version, brokers, ranks):
     relay = Relay(version, brokers, shape, seconds, ends=False, watch_from=hung_at)
     for scrape in relay.run("prometheus").scrapes:
         if scraping.findings(scrape.page) == [("hang", str(rank))]:
-            return scrape.ended_at - hung_at
-    return float("inf")
+            read_until = relay.job_seconds(scraping.total(_EVENTS, scrape.page))
+            return _Delay(read_until - hung_at, scrape.ended_at - hung_at)
+    return None
 
 
 def _lag(run, seconds):

@@ -28,6 +28,7 @@ from ticktrace_settings.settings import Settings
 
 _HOST_RANKS = 8
 _START_SECONDS = 120
+_DIAGNOSIS_SECONDS = 30
 _SLOWEST_PACE = 50  # A worker that takes so many times as long as the job is given up on.
 _RECORDS_READ = "ticktrace_worker_records_total"
 _LAG = "ticktrace_worker_lag_records"
@@ -48,6 +49,7 @@ class WorkerRun:
     prefix: str  # of its topics
     cores: float = 0  # its CPU seconds for each second of the job
     scrapes: list[Scrape] = field(default_factory=list)  # The last is of when it had read it all.
+    findings: list[tuple[str, str]] = field(default_factory=list)  # of the Prometheus sink
     output: list[tape.TapedRecord] = field(default_factory=list)
     stored_bytes: dict[str, int] = field(default_factory=dict)  # by the store's folder
 
@@ -66,6 +68,7 @@ class Relay:
         self._watch_from = watch_from
         self._runs = {}  # by stage and flags
         self._raw = []
+        self._events_by_time = {0.0: 0}  # how many had been sent at each moment of the job
         hosts = SimulatedHosts(SimulatedJob(shape), "large", "1", _HOST_RANKS, time.time_ns())
         job_seconds = seconds if ends else seconds + 1
         for sent_at, batches in sending.turns(hosts, job_seconds, True, lambda: False):
@@ -75,7 +78,12 @@ class Relay:
                     for host, batch in batches
                     for value in version.encode(batch)
                 ]
+                self._events_by_time[sent_at] = hosts.events
         self.events = hosts.events
+
+    def job_seconds(self, events):
+        """Returns the moment of the job at which its hosts had sent so many events."""
+        return next(at for at, sent in self._events_by_time.items() if sent >= events)
 
     def run(self, stage, *flags):
         """Returns a worker's run. `flags` take the place of the chart's."""
@@ -105,6 +113,8 @@ class Relay:
             origin = time.time() + 1
             with _playing(settings, records, origin):
                 cpu_at_end = self._follow(stage, process, port, records, origin, run.scrapes)
+            if stage == "prometheus" and self._watch_from is None:
+                run.findings = _wait_for_findings(port)
             time.sleep(worker.delay_seconds)
             process.terminate()
             cost = processes.finish(process)
@@ -178,6 +188,16 @@ def _playing(settings, records, origin):
     finally:
         player.kill()
         player.join()
+
+
+def _wait_for_findings(port):
+    """A sink diagnoses a large job only now and then, so its last steps may be yet to count."""
+    deadline = time.monotonic() + _DIAGNOSIS_SECONDS
+    while True:
+        findings = scraping.findings(scraping.scrape(port))
+        if findings or time.monotonic() > deadline:
+            return findings
+        time.sleep(1)
 
 
 def _bytes_by_folder(store):
