@@ -89,9 +89,14 @@ def measure_stages(brokers):
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings.resolve(brokers=brokers, data_dir=folder, prefix=uuid.uuid4().hex)
         _fill_raw_topic(settings)
-        sink = wiring.trace_sink(settings, wiring.RollingFormat.NONE)
         seconds = {}
-        for worker in (wiring.convert(settings), wiring.pair(settings), sink):
+        for worker in (
+            wiring.convert(settings),
+            wiring.pair(settings),
+            wiring.summarize(settings),
+            wiring.trace_sink(settings, wiring.RollingFormat.NONE),
+            wiring.step_sink(settings),
+        ):
             start = time.process_time()
             worker.run(threading.Event(), drain=True)
             seconds[worker.stats.stage_name] = time.process_time() - start

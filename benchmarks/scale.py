@@ -78,6 +78,7 @@ def measure_pipeline(brokers, events, partitions, files):
         costs["convert"] = processes.run(variables, "process", "convert", "--drain")
         # The whole backlog is inside one window, so only a cap that both sizes reach bounds it.
         costs["pair"] = processes.run(variables, "process", "pair", "--drain", "--max-halves=20000")
+        costs["summarize"] = processes.run(variables, "process", "summarize", "--drain")
         costs["traces"] = processes.run(variables, "sink", "traces", "--drain", f"--files={files}")
         _wait_for_metrics(port, 'ticktrace_streams{state="finished",training_job="scale"} 8')
         prometheus_sink.terminate()

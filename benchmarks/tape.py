@@ -25,7 +25,9 @@ class TapedRecord(NamedTuple):
 
 def taped(seconds, topic, partition, value):
     """Returns a record for a tape."""
-    return TapedRecord(seconds, topic, partition, zstandard.compress(value, 1))
+    # This copy lets go of the room that the compressor has reserved, which is all of the value's.
+    compressed = bytes(memoryview(zstandard.compress(value, 1)))
+    return TapedRecord(seconds, topic, partition, compressed)
 
 
 def play(settings, tape, origin):

@@ -38,7 +38,9 @@ def _fill_store(folder, file_count):
     file_bytes = _STEPS_PER_FILE * _RANKS * _SPANS_PER_STEP * _BYTES_PER_SPAN
     for worker in (
         wiring.convert(settings),
+        wiring.summarize(settings),
         wiring.trace_sink(settings, wiring.RollingFormat.NONE, roll_bytes=file_bytes),
+        wiring.step_sink(settings),
     ):
         worker.run(threading.Event(), drain=True)
     return settings, steps
