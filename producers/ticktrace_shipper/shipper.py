@@ -121,14 +121,16 @@ class Shipper:
 
     def _has_work(self) -> bool:
         """Returns whether to take a turn. This runs at every poll, so it only looks."""
-        is_settled = self._is_elected and self._streams and not self._outbox.error
-        if not is_settled or not self.stats.is_ready or time.monotonic() >= self._next_heartbeat_at:
+        outbox = self._outbox
+        if not (self._is_elected and self._streams) or time.monotonic() >= self._next_heartbeat_at:
+            return True
+        if bool(outbox.error) != bool(self._noted_outage):
             return True
         for counter in self._counters.values():
             counter.update()
         try:
             for stream in self._streams.values():
-                if stream.is_urgent() or stream.awaits_flush:
+                if stream.is_urgent() or stream.has_flush_to_confirm(outbox.delivered_sequence):
                     return True
         except _UNREADABLE_RING_ERRORS:
             return True

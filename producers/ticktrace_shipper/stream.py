@@ -77,11 +77,6 @@ class RingStream:
         is_unshipped = not (self._has_shipped or header[layout.TAIL])
         return header[layout.PROVISIONAL] == layout.RETRACTED and is_unshipped
 
-    @property
-    def awaits_flush(self) -> bool:
-        """Whether a flush is shipped, and the process has yet to be told that it is in the log."""
-        return bool(self._pending_flushes)
-
     def is_urgent(self) -> bool:
         """Returns whether the ring should not wait for the next heartbeat.
 
@@ -160,9 +155,14 @@ class RingStream:
             self._pending_flushes.append(_PendingFlush(sequence, shipment.flush_token))
         self._anchors.prune(shipment.snapshot.held_starts)
 
+    def has_flush_to_confirm(self, delivered_sequence: int) -> bool:
+        """Returns whether a flush's shipment is in the log, and the process has not been told."""
+        pending = self._pending_flushes
+        return bool(pending) and pending[0].sequence <= delivered_sequence
+
     def confirm_flushes(self, delivered_sequence: int) -> None:
         """Tells the process of the flushes whose shipments are in the log, and not just spooled."""
-        while self._pending_flushes and self._pending_flushes[0].sequence <= delivered_sequence:
+        while self.has_flush_to_confirm(delivered_sequence):
             self.ring.header[layout.FLUSH_DONE] = self._pending_flushes.popleft().token
 
     def _last_flush_token(self) -> int:
