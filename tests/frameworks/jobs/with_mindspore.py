@@ -1,6 +1,7 @@
 """MindSpore on two ranks: each collective that its CPU back end has, and data-parallel training."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import mindspore
@@ -43,6 +44,9 @@ keep(tensor, *gathered)
 distributed.barrier()
 communication.create_group("both", [0, 1])
 keep(ops.AllReduce(group="both")(values(7)))
+communication.destroy_group("both")
+with suppress(RuntimeError):  # The group is gone, so the hooks record nothing under its name.
+    keep(ops.AllReduce(group="both")(values(7)))
 tensor = values(8)
 # `send` looks this rank up under Ascend's name for the default group, on any back end.
 distributed.distributed._GROUP_RANK_CACHE["hccl_world_group"] = rank

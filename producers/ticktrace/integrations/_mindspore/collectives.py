@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import math
 import weakref
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ticktrace._shared.interrupts import raise_if_from_handler
@@ -90,6 +90,8 @@ def hook_primitives(hook: Hook, mindspore: Any) -> None:
     if hasattr(generated, _BATCH_PRIMITIVE):
         hook.patch(getattr(generated, _BATCH_PRIMITIVE), "__call__", recorder.begin_batch)
     hook.patch(mindspore.nn.DistributedGradReducer, "__call__", recorder.begin_reducer)
+    for method in ("create_group", "destroy_group"):
+        hook.patch(mindspore._c_expression.CollectiveManager, method, recorder.forget_groups)
     # The handles that a script sees pass their `wait` on to one of these.
     hook.patch(mindspore._c_expression.CommHandle, "wait", _begin_wait)
 
@@ -102,6 +104,11 @@ class _Recorder:
         self._communication = mindspore.communication
         self._jit_context = mindspore.ops.primitive.jit_context
         self._is_in_reducer = False
+        self._groups: dict[str, Group] = {}  # by MindSpore's name
+
+    def forget_groups(self, *args: Any, **kwargs: Any) -> None:
+        """Note that a group is being made or destroyed, so that its name changes its meaning."""
+        self._groups.clear()
 
     def begin_classic(
         self, name: str, primitive: Any, /, *args: Any, **kwargs: Any
@@ -167,28 +174,33 @@ class _Recorder:
         communication = self._communication
         if self._is_in_reducer or self._jit_context() or not communication.GlobalComm.INITED:
             return None
-        try:
-            members = tuple(communication.get_process_group_ranks(group_name))
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise_if_from_handler(error)
-            return None  # There is no such group, which the collective itself reports.
-        # A primitive that is made with the default group has Ascend's name for it.
-        is_world = group_name in (communication.GlobalComm.WORLD_COMM_GROUP, "hccl_world_group")
-        world_size = communication.get_group_size()
-        group = _make_group("world" if is_world else group_name, members, world_size)
+        if not isinstance(group_name, str):  # The collective itself reports that.
+            return None
+        group = self._groups.get(group_name) or self._describe(group_name)
+        if group is None:
+            return None
         if name == "send" and peer is not None:
             group = group.pair(communication.get_rank(group_name), peer)
         elif name == "recv" and peer is not None:
             group = group.pair(peer, communication.get_rank(group_name))
         return group.span(name, size_bytes, is_async=True)
 
+    def _describe(self, group_name: str) -> Group | None:
+        """Ask for a group's members, which takes long in a large one, and remember them."""
+        communication = self._communication
+        try:
+            members = list(communication.get_process_group_ranks(group_name))
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise_if_from_handler(error)
+            return None  # There is no such group, which the collective itself reports.
+        # A primitive that is made with the default group has Ascend's name for it.
+        is_world = group_name in (communication.GlobalComm.WORLD_COMM_GROUP, "hccl_world_group")
+        group = Group("world" if is_world else group_name, members, communication.get_group_size())
+        self._groups[group_name] = group
+        return group
+
     def _size_of_shape(self, shape: Any, dtype: Any) -> int:
         return int(math.prod(shape) * self._mindspore.common.dtype.type_size_in_bytes(dtype))
-
-
-@lru_cache(maxsize=1024)
-def _make_group(name: str, members: tuple[int, ...], world_size: int) -> Group:
-    return Group(name, list(members), world_size)
 
 
 def _begin_launch(collective_span: Span | None) -> AfterCall | None:
