@@ -28,6 +28,9 @@ class Summarize(Stage):
     name = "summarize"
     topic = Topic.TIMELINE
     writes_dead_letters = False
+    # Added to a deployment, it would else pass off days of old jobs as news, and be late with
+    # the running ones. What it passes over is summed up from the store.
+    first_lookback_records = 600
 
     def __init__(self, steps_partitions: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._steps_partitions = steps_partitions

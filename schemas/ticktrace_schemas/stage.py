@@ -44,6 +44,8 @@ class Stage:
     # With None, replicas share the partitions and commit. With a number, each replica reads every
     # partition, from that many records before its end, and commits nothing.
     lookback_records: ClassVar[int | None] = None
+    # A group that has never committed begins so many records before the end, unless it drains.
+    first_lookback_records: ClassVar[int | None] = None
     # Of the stages that read one topic, one makes a dead letter of a record that cannot be read.
     writes_dead_letters: ClassVar[bool] = True
     # Of the replicas that name the same lease, one is active at a time, once it has read back.

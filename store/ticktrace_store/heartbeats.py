@@ -42,10 +42,14 @@ def update(
     return statuses
 
 
-def expire(files: StoreFiles, job: str, before_ns: int) -> None:
-    """Removes a job's reports, and its damaged report files, that were stored before this time."""
+def expire(files: StoreFiles, job: str, before_ns: int) -> set[str]:
+    """Removes a job's reports, and its damaged report files, that were stored before this time.
+
+    Returns the streams of those reports.
+    """
     folder = layout.streams_folder(job)
     damaged: list[DamagedFile] = []
+    expired: set[str] = set()
     partition_prefixes = {name.partition("-")[0] + "-" for name in files.list_names(folder)}
     for prefix in partition_prefixes:
         statuses, paths_read = _read_all(files, folder, prefix, damaged.append)
@@ -56,13 +60,13 @@ def expire(files: StoreFiles, job: str, before_ns: int) -> None:
         ]
         if len(kept) < len(statuses):
             _replace_files(files, f"{folder}/{prefix}", kept, paths_read)
-    if not damaged:
-        return
-    modified_seconds = files.modified_times(folder)
+            expired |= statuses.keys() - {status.stream for status in kept}
+    modified_seconds = files.modified_times(folder) if damaged else {}
     for damage in damaged:
         name = posixpath.basename(damage.path)
         if name in modified_seconds and modified_seconds[name] * 1e9 < before_ns:
             files.remove(damage.path)
+    return expired
 
 
 def load(

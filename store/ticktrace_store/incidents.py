@@ -6,7 +6,7 @@ Files are numbered, and one is created only if it is absent. So of two writers, 
 import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
@@ -48,6 +48,13 @@ class JobIncidents:
     # Each has a text that says what the store had of it then, and that begins with its state.
     concluded: dict[str, str] = field(default_factory=dict)
 
+    def without(self, streams: Container[str]) -> "JobIncidents":
+        """What is left without the attempts that these streams stand for."""
+        return JobIncidents(
+            [incident for incident in self.incidents if incident.stream not in streams],
+            {stream: text for stream, text in self.concluded.items() if stream not in streams},
+        )
+
 
 def load(files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage) -> JobIncidents:
     """The job's incidents. There are none if their file is damaged."""
@@ -73,10 +80,10 @@ def update(
             files.remove(_path(job, number))
 
 
-def remove(files: StoreFiles, job: str) -> None:
-    """Removes all of a job's incidents."""
-    for number in _numbers(files, job):
-        files.remove(_path(job, number))
+def remove(files: StoreFiles, job: str, names: Iterable[str]) -> None:
+    """Removes these of a job's files of incidents."""
+    for name in filter(_FILE.fullmatch, names):
+        files.remove(f"{layout.incidents_folder(job)}/{name}")
 
 
 def to_table(incidents: list[Incident]) -> pa.Table:

@@ -69,10 +69,11 @@ class Retention:
                 self._files.remove(f"{traces_folder}/{name}")
                 self.expired_files += 1
 
-        heartbeats.expire(self._files, job, before_ns=round(self._cutoff_seconds * 1e9))
-        has_heartbeats = bool(self._files.list_names(layout.streams_folder(job)))
-        if not has_heartbeats and self._old_names(layout.incidents_folder(job)):
-            incidents.remove(self._files, job)
+        expired_streams = heartbeats.expire(self._files, job, round(self._cutoff_seconds * 1e9))
+        if not self._files.list_names(layout.streams_folder(job)):
+            incidents.remove(self._files, job, self._old_names(layout.incidents_folder(job)))
+        if expired_streams:
+            incidents.update(self._files, job, lambda kept: kept.without(expired_streams))
 
     def _old_names(self, folder: str) -> list[str]:
         modified_times = self._files.modified_times(folder)

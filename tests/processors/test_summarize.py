@@ -1,7 +1,10 @@
+from contextlib import closing
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.batches import converted, event, plain
+from tests.support.deployment import eventually
 from tests.support.summaries import in_pieces, summaries
 from tests.support.timelines import MS, Timeline, collective, counter, span
 from ticktrace_processors import summarize
@@ -11,6 +14,8 @@ from ticktrace_schemas.rows import StreamRole, StreamState
 from ticktrace_schemas.stage import Delivery
 from ticktrace_schemas.steps import STEP, Steps
 from ticktrace_schemas.topics import Topic
+from ticktrace_transport import tail
+from ticktrace_transport.log import LogEntry
 
 TRAINER = {"role": StreamRole.TRAINER}
 
@@ -141,3 +146,14 @@ def test_above_its_cap_it_lets_go_of_spans_and_leaves_their_step_to_the_store(mo
     made += summaries(stage, converted(*steps, first=20, **TRAINER))
     assert rows_of(made, "step") == [(1,)]
     assert {each.metric: each.value for each in stage.samples()}[metrics.SPANS_EVICTED] == 20
+
+
+def test_added_to_a_deployment_it_begins_near_the_end_of_what_is_there(either):
+    either.command("topics", "create", "--partitions", "1")
+    with closing(either.settings.open_log()) as log:
+        batches = (converted(span("step", n, n + 1, n), first=n, **TRAINER) for n in range(1000))
+        log.append([LogEntry(Topic.TIMELINE, 0, *codec.encode(Topic.TIMELINE, b)) for b in batches])
+        either.worker("process", "summarize")
+        eventually(lambda: not tail.lag_after(log, "summarize", Topic.TIMELINE, 0))
+        made = [summary for _, summary in tail.read_to_end(log, Topic.STEPS, [0])]
+    assert rows_of(made, "step") == [(step,) for step in range(401, 1000)]

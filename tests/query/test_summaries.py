@@ -1,6 +1,8 @@
 """Whatever the store has of a job's summaries, its views are the same."""
 
+import os
 import shutil
+import time
 
 import duckdb
 import pytest
@@ -13,6 +15,7 @@ from ticktrace_analysis import stretches
 from ticktrace_query import _step_window
 from ticktrace_schemas.rows import StreamRole, StreamState
 from ticktrace_store import summaries
+from ticktrace_store.retention import Retention
 
 
 def slow(steps, rank=2, part="forward"):
@@ -154,3 +157,26 @@ def test_where_steps_do_not_fit_their_kept_incidents_are_still_reported(local, m
         250,
         ["truncated"],
     )
+
+
+def test_incidents_outlive_their_steps_and_go_with_their_attempts_heartbeats(local, monkeypatch):
+    store(local, in_pieces(long_timeline(), 1000))
+    local.command("sink", "traces", "--drain")
+    before = {each.id: each.steps for each in job_of(local).findings()}
+    files, day = local.settings.open_store(), 86_400
+
+    def expire(is_old):
+        for path in filter(is_old, local.store.rglob("*.parquet")):
+            os.utime(path, (0, time.time() - 2 * day))
+        Retention(files, day).finish_pass()
+
+    expire(lambda path: "-" in path.stem and int(path.stem[-8:]) <= 28)  # up to step 1165
+    report = job_of(local).report()
+    assert ({each.id: each.steps for each in report.findings}, report.step_numbers[0]) == (
+        before,
+        1166,
+    )
+
+    monkeypatch.setattr(files, "now", lambda: time.time() + 2 * day)
+    expire(lambda path: True)
+    assert (files.list_names("incidents/job"), local.jobs()) == ([], [])

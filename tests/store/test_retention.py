@@ -17,7 +17,7 @@ JOB, DAY = "a job.1", 86_400
 
 def commit(files, first, last):
     batch = events(first, last, job=JOB)
-    rows, _, seen = FileChain(files, JOB, 0).commit([batch], last)
+    rows, _, seen, _ = FileChain(files, JOB, 0).commit([batch], last)
     heartbeats.update(files, JOB, 0, reports(batch), seen)
     return rows
 

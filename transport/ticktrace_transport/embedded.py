@@ -334,6 +334,9 @@ class _EmbeddedConsumer:
         self._newly_assigned = {}
         return result
 
+    def seek(self, partition: int, offset: int) -> None:
+        self._positions[partition] = offset
+
     def end(self, partition: int) -> int:
         return self._end_offsets[partition]
 

@@ -78,6 +78,9 @@ class Consumer(Protocol):
     def poll(self, timeout: float) -> PollResult:
         """Waits up to `timeout` seconds for records, and longer while a group is forming."""
 
+    def seek(self, partition: int, offset: int) -> None:
+        """Makes the next poll read one of its partitions from this offset."""
+
     def end(self, partition: int) -> int:
         """Returns the partition's end offset as the last poll saw it. Never blocks."""
 

@@ -41,6 +41,13 @@ class OffsetTracker:
             starts.append(max(start, bound.start))
         return starts
 
+    def late_start(self, partition: int, checkpoint: Checkpoint) -> int:
+        """Returns where a new group is to begin a long partition, or else 0."""
+        lookback = self._stage.first_lookback_records
+        if lookback is None or checkpoint.progress:
+            return 0
+        return max(self._bounds_at_start[partition].stop - lookback, 0)
+
     def is_repeat(self, record: Record) -> bool:
         """Returns whether a record is read only to rebuild state, and was handled before."""
         if self._stage.lookback_records is not None:

@@ -25,7 +25,7 @@ from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.stage import Output, Stage
 from ticktrace_transport.delivery import Deliverer
 from ticktrace_transport.lease import Lease
-from ticktrace_transport.log import Consumer, Log, LogEntry, LogReplaced, PollResult
+from ticktrace_transport.log import Checkpoint, Consumer, Log, LogEntry, LogReplaced, PollResult
 from ticktrace_transport.offsets import OffsetTracker
 from ticktrace_transport.stats import WorkerStats, WorkerStopped, logger
 from ticktrace_transport.watchdog import Watchdog
@@ -108,6 +108,8 @@ class Worker:
                 if polled.records:
                     self._failing_since = None
 
+                if not drain:
+                    self._pass_over_the_past(consumer, polled)
                 self._take_turn(consumer, polled)
                 has_lag = any(self.stats.lag.values())
                 self._linger.wait(self._stop, len(polled.records), has_lag)
@@ -117,6 +119,15 @@ class Worker:
             self._append(self._retry(self._stage.close))
             self._commit(consumer)
         return True
+
+    def _pass_over_the_past(self, consumer: Consumer, polled: PollResult) -> None:
+        """Moves the start of each partition that a new group is not to read whole."""
+        for partition, checkpoint in list(polled.assigned.items()):
+            start = self._offsets.late_start(partition, checkpoint)
+            if start:
+                consumer.seek(partition, start)
+                polled.assigned[partition] = Checkpoint(start, progress=start)
+                polled.records[:] = [each for each in polled.records if each.partition != partition]
 
     def _take_turn(self, consumer: Consumer, polled: PollResult) -> None:
         """Does all that follows a poll, in the order that the module's docstring gives."""

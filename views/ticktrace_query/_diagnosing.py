@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ticktrace_analysis import incidents
 from ticktrace_analysis.findings import RenderedFinding
+from ticktrace_analysis.model.arrays import INT64_MAX
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.stretches import Findings
@@ -15,6 +16,8 @@ from ticktrace_query._overview import Overview
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
 from ticktrace_store.reader import Query
+
+_Pair = tuple[RenderedFinding, Incident]
 
 
 class Diagnosis(NamedTuple):
@@ -54,20 +57,29 @@ def _diagnose(
     kept = stored.incidents_of(attempt)
     named = with_known_ids(incidents.to_incidents(attempt, found, time.time_ns()), kept)
     pairs = list(zip(found, named, strict=True))
-    if not window.is_narrowed:
-        unread = _before_the_steps(kept, model)
-        ids = {incident.id for incident in named}
-        pairs += [(incidents.to_finding(each), each) for each in unread if each.id not in ids]
-        pairs.sort(key=lambda pair: pair[0].sort_key)
+    lacks_steps = any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits)
+    if lacks_steps and not window.is_narrowed:
+        pairs = _with_unread_past(pairs, kept, model)
     found = [finding for finding, _ in pairs]
     return Diagnosis(model, overview, found, [incident for _, incident in pairs], window.warnings)
 
 
-def _before_the_steps(kept: list[Incident], model: JobModel) -> list[Incident]:
-    """The incidents whose steps have expired, or did not fit."""
-    if not any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits):
-        return []
-    starts_ns = model.history.trend.starts_ns
-    if not len(starts_ns):
-        return kept
-    return [each for each in kept if each.end_ns is not None and each.end_ns <= starts_ns[0]]
+def _with_unread_past(found: list[_Pair], kept: list[Incident], model: JobModel) -> list[_Pair]:
+    """Adds what the incidents say of the steps that have expired, or did not fit."""
+    unread = {incident.id: incident for incident in kept}
+    pairs = []
+    for finding, incident in found:
+        earlier = unread.pop(incident.id, incident)
+        if (
+            earlier.start_ns < incident.start_ns
+            and finding.steps
+            and earlier.first_step is not None
+        ):
+            steps = earlier.first_step, finding.steps[1]
+            finding = replace(finding, steps=steps, since_ns=earlier.start_ns)
+            incident = incident.after(earlier)
+        pairs.append((finding, incident))
+    first_read_ns = model.history.trend.starts_ns.min(initial=INT64_MAX)
+    over = (each for each in unread.values() if (each.end_ns or INT64_MAX) <= first_read_ns)
+    pairs += [(incidents.to_finding(incident), incident) for incident in over]
+    return sorted(pairs, key=lambda pair: pair[0].sort_key)

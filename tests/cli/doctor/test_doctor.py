@@ -33,7 +33,7 @@ def stops(deployment, hop, *flags, seconds=8, **variables):
 
 
 def test_on_a_fresh_machine_the_probe_goes_the_whole_way_and_is_not_listed_as_a_job(local):
-    assert local.command("doctor").stdout.count("ok  ") == 7
+    assert local.command("doctor").stdout.count("ok  ") == 9
     assert (local.jobs(), len(local.jobs("--all"))) == ([], 1)
 
 

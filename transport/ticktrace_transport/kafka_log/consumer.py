@@ -87,6 +87,11 @@ class KafkaLogConsumer:
                 return self._apply_rebalance()  # This seeks back, so `records` come again.
         return PollResult(records=records)
 
+    def seek(self, partition: int, offset: int) -> None:
+        """Makes the next poll read one of its partitions from this offset."""
+        with suppress(KafkaError, AssertionError):  # It has just been revoked.
+            self._client.seek(self._topic_partition(partition), offset)
+
     def end(self, partition: int) -> int:
         """Returns the partition's end offset as the last fetch saw it, or 0."""
         try:
