@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ticktrace_schemas import seen_summaries
-from ticktrace_schemas.batch import concat
+from ticktrace_schemas.batch import concat, in_chunks
 from ticktrace_schemas.rows import Array, positions_by_key
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.steps import Steps
@@ -64,16 +64,13 @@ def new_evidence(summaries: Iterable[Summary], seen: SeenEvents) -> Iterator[pa.
     batches = []
     for summary in summaries:
         if summary.evidence:
-            is_new = seen_summaries.is_unseen(seen, summary.evidence)
-            batches.append(summary.evidence.select(np.flatnonzero(is_new)))
+            batches.append(summary.evidence.select(seen.admit(summary.evidence)))
         runs = summary.tally.runs
         seen_summaries.admit_runs(seen, runs.where(runs["is_flow"] == 0))
-    if not batches:
-        return
-    batch = concat(batches)
-    new = SeenEvents().admit(batch)  # A large summary has its tally in another record.
-    for first in range(0, len(new), _ROW_GROUP_EVENTS):
-        yield to_table(batch, new[first : first + _ROW_GROUP_EVENTS])
+    with_events = [batch for batch in batches if len(batch.events)]
+    for group in in_chunks(with_events, lambda batch: len(batch.events), _ROW_GROUP_EVENTS):
+        batch = concat(group)
+        yield to_table(batch, np.arange(len(batch.events)))
 
 
 def new_rebuilt_evidence(rows: pa.Table, read: SeenEvents, seen: SeenEvents) -> Iterator[pa.Table]:

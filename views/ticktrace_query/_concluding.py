@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from ticktrace_analysis.incidents import first_stream
 from ticktrace_analysis.model.attempts import Attempt
@@ -22,6 +21,7 @@ from ticktrace_store.layout import JobFolder, Table
 from ticktrace_store.reader import Query
 
 MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
+_ATTEMPTS_AT_ONCE = 64
 
 
 class Concluder:
@@ -57,16 +57,25 @@ class Concluder:
         except NotFound:
             return
         has_lost_summaries = not (stored.evidence.chain.numbers() and stored.steps.chain.numbers())
+        newest = {attempt.launch: attempt for attempt in stored.attempts}
         running = []
+        due = []
         for attempt in stored.attempts:
             is_whole = is_flushed or (attempt.ranks >= attempt.world_size and not attempt.missing)
             is_over = attempt.state != "running" and is_whole
             if not is_over and time.time_ns() < attempt.received_ns + MAX_SILENCE_NS:
                 running.append(attempt)
-            elif stored.incidents.concluded.get(first_stream(attempt)) != _extent(stored, attempt):
-                _conclude(stored, attempt, progress)
-            elif has_lost_summaries:
+                continue
+            extent = _extent(stored, attempt, is_newest=attempt is newest[attempt.launch])
+            is_due = stored.incidents.concluded.get(first_stream(attempt)) != extent
+            if is_due or has_lost_summaries:
                 _rebuilding.store_missing(stored, attempt, progress)
+            if is_due:
+                due.append((attempt, extent))
+
+        stored.list_summaries()
+        for first in range(0, len(due), _ATTEMPTS_AT_ONCE):
+            _keep_findings(stored, due[first : first + _ATTEMPTS_AT_ONCE], progress)
         silent_at_ns = (attempt.received_ns + MAX_SILENCE_NS for attempt in running)
         self._looked_at[job] = listing, min(silent_at_ns, default=float("inf"))
 
@@ -78,23 +87,22 @@ class Concluder:
         return self._files.list_names(layout.streams_folder(job)), has_files
 
 
-def _extent(stored: StoredJob, attempt: Attempt) -> str:
+def _extent(stored: StoredJob, attempt: Attempt, is_newest: bool) -> str:
     """All that its findings depend on, in short. It is diagnosed again if that changes."""
     missing = sum(map(stored.reader.count_missing, attempt.streams))
-    later = sum(
-        each.launch == attempt.launch
-        for each in stored.attempts
-        if each.started_ns > attempt.started_ns
-    )
-    place = "followed" if later else "last"
+    place = "last" if is_newest else "followed"  # Only a launch's last has its restarts.
     return f"{attempt.state}, {place}, {attempt.events} events, {missing} missing"
 
 
-def _conclude(stored: StoredJob, attempt: Attempt, progress: Progress) -> None:
-    _rebuilding.store_missing(stored, attempt, progress)
-    stored.list_summaries()
-    found = diagnose_stored(stored, attempt, Query([]), progress=progress).incidents
-    change = partial(_with_conclusion, attempt, found, _extent(stored, attempt))
+def _keep_findings(stored: StoredJob, due: list[tuple[Attempt, str]], progress: Progress) -> None:
+    """Diagnoses these attempts, each of which comes with its extent, and stores the results."""
+    found = [diagnose_stored(stored, each, Query([]), None, progress).incidents for each, _ in due]
+
+    def change(kept: JobIncidents) -> JobIncidents:
+        for (attempt, extent), of_attempt in zip(due, found, strict=True):
+            kept = _with_conclusion(attempt, of_attempt, extent, kept)
+        return kept
+
     incidents.update(stored.files, stored.name, change)
 
 

@@ -19,6 +19,7 @@ from ticktrace_store import step_table
 from ticktrace_store.reader import Query
 from ticktrace_store.summaries import Piece
 
+_SLACK_NS = 600 * 10**9  # A clock's readings may disagree after a jump of the counter.
 # Diagnosis reads none of these.
 _UNREAD = {"attempt", "host", "first_index", "stop_index"}
 _UNREAD |= {"collectives.offset_ns", "collectives.duration_ns"}
@@ -58,6 +59,7 @@ def read(
 
 def _pieces(stored: StoredJob, query: Query, with_events: bool) -> list[Piece[Part]]:
     streams = query.streams
+    query = _within_lifetimes(query)
     trainers = replace(query, streams=[each for each in streams if each.role == "trainer"])
     pieces = stored.steps.pieces(
         trainers.may_match, lambda file, group: Part(step_table.read(file, group, _UNREAD))
@@ -82,6 +84,18 @@ def _pieces(stored: StoredJob, query: Query, with_events: bool) -> list[Piece[Pa
     for piece in rebuilding.pieces(replace(query, steps=with_previous, with_stepless=True)):
         pieces.append(Piece(piece.from_ns, partial(rebuild, piece)))
     return [*pieces, Piece(INT64_MAX, lambda: Part(rebuilding.finish().steps))]
+
+
+def _within_lifetimes(query: Query) -> Query:
+    """Narrows a query to its streams' time, so that the files of other attempts are not read."""
+    streams = query.streams
+    if not streams or any(stream.imported for stream in streams):
+        return query
+    since_ns = min(min(each.started_ns, each.seen_ns) for each in streams) - _SLACK_NS
+    until_ns = max(each.seen_ns + _SLACK_NS if each.has_ended else INT64_MAX for each in streams)
+    return replace(
+        query, since_ns=max(query.since_ns, since_ns), until_ns=min(query.until_ns, until_ns)
+    )
 
 
 class _Pool:

@@ -39,4 +39,5 @@ def send_job(
         )
         sent = sending.send(log, hosts, seconds, not fast, lambda: signals.received)
         pipeline.flush([job], wait=not settings.brokers)
+        pipeline.conclude([job])
     return sent
