@@ -15,6 +15,7 @@ _CALLS_PER_ROUND = 100
 _KINDS = ("list", "tuple", "range")
 # It prints, for each way to give the members, the CPU microseconds of a call in each round.
 # It waits for its shipper between rounds, so that no call is cheaper for being dropped.
+# The calls after that wait find cold caches, and are not measured.
 _TRAINER = """
 import json, sys, time, ticktrace
 members, rounds, calls = map(int, sys.argv[1:])
@@ -22,6 +23,8 @@ ranks = range(0, 8 * members, 8)
 groups = {"world": None, "list": list(ranks), "tuple": tuple(ranks), "range": ranks}
 results = {group: [] for group in groups}
 for _ in range(rounds):
+    for _ in range(calls):
+        with ticktrace.collective("warm", bytes=4096, group="warm"): pass
     for group, ranks in groups.items():
         start = time.thread_time_ns()
         for _ in range(calls):
@@ -53,7 +56,7 @@ def _measure(python):
 def _check_stored(folder):
     import duckdb  # It is imported late, because a child's peak memory starts from its parent's.
 
-    query = f"SELECT args FROM '{folder}/store/events/*/*.parquet' WHERE category = 'collective'"
+    query = f"SELECT args FROM '{folder}/store/events/*/*.parquet' WHERE name = 'all_reduce'"
     members = list(range(0, 8 * _MEMBERS, 8))
     numbers = {group: [] for group in ("world", *_KINDS)}
     for (text,) in duckdb.sql(query).fetchall():

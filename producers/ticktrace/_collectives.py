@@ -6,6 +6,7 @@ from ticktrace._shared import layout
 from ticktrace._shared.text import MAX_NAME_CHARACTERS, as_count, encode, encode_args
 from ticktrace._stream import process
 from ticktrace._text import Encoded
+from ticktrace._writer import backend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def encode_ranks(ranks: Iterable[int]) -> Encoded:
     size = len(given)
     recent = _recent_members.get(size, ())
     for earlier, text in recent:
-        if earlier is given or earlier == given:
+        if earlier is given or backend.have_same_items(earlier, given) or earlier == given:
             return text
 
     array = repr(sorted(set(map(int, given)))).replace(" ", "")

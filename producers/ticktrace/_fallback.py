@@ -325,6 +325,11 @@ def time_collection(keep: Callable[[object], object], phase: str, info: object) 
         keep((_collection_start_ns, now(), info))
 
 
+def have_same_items(first: object, second: object) -> bool:
+    """Return False, as only C can tell more quickly than `==`."""
+    return False
+
+
 def set_hooks(hooks: object) -> None:
     """Set the object that does the writer's slow work, such as starting a stream."""
     global _hooks

@@ -165,6 +165,36 @@ static PyObject *module_make_span(PyObject *module, PyObject *args)
     return (PyObject *)new_span(name, category, PyBytes_Size(text) ? text : NULL);
 }
 
+/* A list as CPython has always laid it out, which the limited headers hide. */
+typedef struct {
+    PyObject_VAR_HEAD
+    PyObject **items;
+    Py_ssize_t allocated;
+} ListLayout;
+
+static int is_list_layout_known;
+
+/* Leaves `is_list_layout_known` 0 on a Python whose lists are of another size. */
+static void check_list_layout(void)
+{
+    PyObject *size = PyObject_GetAttrString((PyObject *)&PyList_Type, "__basicsize__");
+    is_list_layout_known = size && PyLong_AsSsize_t(size) == sizeof(ListLayout);
+    Py_XDECREF(size);
+    PyErr_Clear();
+}
+
+/* For a large group's members, `==` would be a quarter of a collective's cost. */
+static PyObject *module_have_same_items(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    int are_lists = count == 2 && PyList_CheckExact(args[0]) && PyList_CheckExact(args[1]);
+    Py_ssize_t size = are_lists && is_list_layout_known ? PyList_Size(args[0]) : 0;
+    if (!size || size != PyList_Size(args[1]))
+        return PyBool_FromLong(0);
+    PyObject **first = ((ListLayout *)args[0])->items;
+    PyObject **second = ((ListLayout *)args[1])->items;
+    return PyBool_FromLong(memcmp(first, second, size * sizeof *first) == 0);
+}
+
 /* ---- The ring ---- */
 
 static PyObject *module_set_hooks(PyObject *module, PyObject *object)
@@ -239,6 +269,7 @@ static PyMethodDef module_functions[] = {
            "    with ticktrace.span(\"forward\", category=\"model\", tokens=4096):\n"
            "        loss = model(batch)"),
     METHOD("make_span", module_make_span, METH_VARARGS, NULL),
+    METHOD("have_same_items", module_have_same_items, METH_FASTCALL, NULL),
     METHOD("set_hooks", module_set_hooks, METH_O, NULL),
     METHOD("attach", module_attach, METH_VARARGS, NULL),
     METHOD("detach", module_detach, METH_O, NULL),
@@ -288,6 +319,7 @@ PyMODINIT_FUNC PyInit__native(void)
         Py_DECREF(module);
         return NULL;
     }
+    check_list_layout();
     pthread_atfork(NULL, NULL, release_ring_after_fork);
     pthread_atfork(NULL, NULL, stop_watching_after_fork);
     return module;

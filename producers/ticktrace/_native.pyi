@@ -104,6 +104,9 @@ def span(name: _F) -> _F:
 def make_span(name: str, category: str, args: bytes, /) -> Span:
     """Make a span of plain strings, and of arguments that are JSON already."""
 
+def have_same_items(first: object, second: object, /) -> bool:
+    """Return True only for two lists of the very same objects. It is quick, and may miss that."""
+
 def set_hooks(hooks: object, /) -> None:
     """Set the object that does the writer's slow work, such as starting a stream."""
 
