@@ -35,7 +35,8 @@ def main():
         runs = {stage: relay.run(stage) for stage in TODAY.workers}
         sizes = _topic_bytes(Path(kafka_folder), runs)
     for folder, size_bytes in sorted(runs["traces"].stored_bytes.items()):
-        sizes[f"store's {folder}/"] = size_bytes
+        if size_bytes and folder != "streams":  # That has only each stream's last heartbeat.
+            sizes[f"store's {folder}/"] = size_bytes
 
     series = scraping.count_series(runs["prometheus"].scrapes[-1].page)
     events_per_second = relay.events / options.seconds
