@@ -1,8 +1,10 @@
 """Joins a fault to what earlier looks saw of it, whose steps are no longer at hand."""
 
-from ticktrace_analysis.candidates import Candidate
+import numpy as np
+
+from ticktrace_analysis.candidates import Candidate, LostTime
 from ticktrace_analysis.findings import Course, Tier
-from ticktrace_analysis.model.episodes import MAX_GAP_STEPS
+from ticktrace_analysis.model.episodes import MAX_GAP_STEPS, Pattern
 from ticktrace_analysis.model.job import JobModel
 
 
@@ -16,8 +18,20 @@ def continued_by(job: JobModel, candidate: Candidate) -> Course | None:
     if not (has_course(job, candidate) and candidate.steps):
         return None
     first, _ = candidate.steps
-    for course in job.courses:
-        began, ended = course.places
-        if course.identity == candidate.identity and began < first <= ended + MAX_GAP_STEPS:
-            return course
-    return None
+    identity = candidate.identity
+    leading_up = (
+        course
+        for course in job.courses
+        if course.places[0]
+        < first
+        <= course.places[1] + max(course.max_gap_steps, max_gap_steps(candidate))
+        if identity.continues(course.identity)
+    )
+    return min(leading_up, key=lambda course: course.places, default=None)
+
+
+def max_gap_steps(candidate: Candidate) -> int:
+    """For how many steps a fault may pause. One that comes at long intervals may do so for two."""
+    if not isinstance(candidate, LostTime) or candidate.episode.pattern == Pattern.STEADY:
+        return MAX_GAP_STEPS
+    return max(2 * int(np.diff(candidate.episode.affected).max(initial=0)), MAX_GAP_STEPS)

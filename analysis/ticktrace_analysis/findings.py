@@ -15,6 +15,11 @@ class Identity(NamedTuple):
     ranks: tuple[int, ...]
     process: str
 
+    def continues(self, earlier: "Identity") -> bool:
+        """Whether it is the same fault, which may have spread to more ranks."""
+        has_its_ranks = set(self.ranks) >= set(earlier.ranks) if earlier.ranks else not self.ranks
+        return has_its_ranks and self._replace(ranks=()) == earlier._replace(ranks=())
+
 
 class Tier(IntEnum):
     """Orders the findings of one severity: lower tiers come first."""
@@ -36,11 +41,12 @@ class Course(NamedTuple):
     share: float  # of the time of its steps, that it costs
     lost_ns: float
     steps_affected: int
+    max_gap_steps: int  # after which the same fault is another incident
 
     def takes_in(self, earlier: "Course") -> bool:
         """Whether this is a later look at the same fault."""
         first, last = self.places
-        return self.identity == earlier.identity and first <= earlier.places[0] <= last
+        return self.identity.continues(earlier.identity) and first <= earlier.places[0] <= last
 
 
 @dataclass(frozen=True)

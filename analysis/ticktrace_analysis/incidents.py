@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 from ticktrace_analysis.findings import RenderedFinding, Tier
 from ticktrace_analysis.model.attempts import Attempt
@@ -32,7 +33,7 @@ def _to_incident(attempt: Attempt, stream: str, finding: RenderedFinding, now_ns
         finding.ranks,
         finding.process,
         first_step,
-        finding.pass_ordinal,
+        finding.since_ns,  # Step numbers may repeat.
     ]
     start_ns = attempt.started_ns if finding.since_ns is None else finding.since_ns
     goes_on = finding.holds and attempt.state == "running"
@@ -62,8 +63,22 @@ def _to_incident(attempt: Attempt, stream: str, finding: RenderedFinding, now_ns
     )
 
 
+def as_recovered(hang: Incident, end_ns: int) -> Incident:
+    """A hang that was seen while it lasted, once the job has come out of it."""
+    evidence = json.loads(hang.evidence)
+    if evidence.get("state") in ("recovered", "ended"):
+        return hang
+    return replace(
+        hang,
+        severity="warning",
+        summary=f"the job came out of a hang, of which the last look said: {hang.summary}",
+        evidence=json.dumps(evidence | {"state": "recovered"}),
+        end_ns=hang.end_ns or max(end_ns, hang.start_ns),
+    )
+
+
 def to_finding(incident: Incident) -> RenderedFinding:
-    """An incident whose steps are no longer at hand, as a finding that is over."""
+    """An incident that diagnosis can no longer see, as a finding that is over."""
     first, last = incident.first_step, incident.last_step
     return RenderedFinding(
         kind=incident.kind,

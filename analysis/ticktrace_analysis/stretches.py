@@ -9,7 +9,7 @@ from ticktrace_analysis.model.episodes import MIN_STEPS
 from ticktrace_analysis.model.job import JobModel
 
 _CELLS = 1_000_000
-_MIN_STEPS = 128
+_MIN_STEPS = 256
 _MAX_STEPS = 25_000
 _OVERLAP_STEPS = 2 * MIN_STEPS  # so that a short episode lies whole in one stretch
 

@@ -251,6 +251,7 @@ def shift_references(
     """Corrects, in place, the references in tables that were just joined from parts of these sizes.
 
     Where parts share a string table, `string_starts` gives the first string of each part.
+    String 0, which stands for none, stays 0.
     """
     starts = {name: np.cumsum(size) - size for name, size in sizes.items()}
     if string_starts is not None:
@@ -262,4 +263,5 @@ def shift_references(
                 continue
             if target not in shifts:
                 shifts[target] = np.repeat(starts[target].astype(np.uint32), sizes[name])
-            np.add(table[column], shifts[target], out=table[column])
+            shift = shifts[target] * (table[column] > 0) if target == "strings" else shifts[target]
+            np.add(table[column], shift, out=table[column])

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 import fastavro
+import msgspec
 from fastavro.schema import fingerprint, to_parsing_canonical_form
 
 from ticktrace_schemas import collectives, columns, rows, summary_packing
@@ -181,8 +182,17 @@ def _read(topic: Topic, value: bytes) -> Message:
         return summary_packing.from_fields(fields)
     if message_class is PackedBatch and "hints" not in fields:
         fields |= _upgraded_fields(topic, fields["events"], extensions)
+    if message_class is Incident:
+        _check_evidence(fields["evidence"])
     message: Message = message_class(**fields)
     return message
+
+
+def _check_evidence(text: str) -> None:
+    try:
+        msgspec.json.decode(text, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        raise BadRecord("an incident's evidence is not a JSON object") from None
 
 
 def _upgraded_fields(topic: Topic, events: bytes, extensions: dict[str, bytes]) -> dict[str, bytes]:

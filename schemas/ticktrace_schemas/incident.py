@@ -1,10 +1,12 @@
 """An incident: a finding as it is kept, with an id, a start and an end."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 SEVERITIES = ("critical", "warning")
 _STOPS = ("hang", "dead")
+_UNKNOWN = "unknown"
 _NO_END_NS = 1 << 63
 
 
@@ -58,17 +60,25 @@ class Incident:
     def after(self, earlier: "Incident") -> "Incident":
         """This look at a fault, with the id of an earlier one, and its start if that is sooner."""
         first = min(self, earlier, key=lambda incident: incident.start_ns)
-        return replace(self, id=earlier.id, start_ns=first.start_ns, first_step=first.first_step)
+        return replace(self.known_as(earlier), start_ns=first.start_ns, first_step=first.first_step)
+
+    def known_as(self, earlier: "Incident") -> "Incident":
+        """This look with the id of an earlier one, and a cause that only that one could see."""
+        has_lost_cause = self.cause == _UNKNOWN != earlier.cause
+        if not (has_lost_cause and (self.kind, self.ranks) == (earlier.kind, earlier.ranks)):
+            return replace(self, id=earlier.id)
+        evidence = json.loads(earlier.evidence) | json.loads(self.evidence)
+        return replace(self, id=earlier.id, cause=earlier.cause, evidence=json.dumps(evidence))
 
 
 def with_known_ids(found: list[Incident], known: Iterable[Incident]) -> list[Incident]:
     """Gives each of an attempt's incidents the id that it is known by, if any. No two get one."""
     unused = {incident.id: incident for incident in known}
-    exact = {incident.id for incident in found if unused.pop(incident.id, None)}
+    exact = {incident.id: unused.pop(incident.id, None) for incident in found}
     named = []
     for incident in found:
-        match = None
-        if incident.id not in exact:
-            match = next(filter(incident.is_same_fault, unused.values()), None)
-        named.append(replace(incident, id=unused.pop(match.id).id) if match else incident)
+        match = exact[incident.id] or next(filter(incident.is_same_fault, unused.values()), None)
+        if match:
+            unused.pop(match.id, None)
+        named.append(incident.known_as(match) if match else incident)
     return named

@@ -131,7 +131,8 @@ def _with_live(live: list[Incident], stored: JobIncidents) -> JobIncidents:
     """Takes each look at a fault that is the latest, unless its attempt is over and diagnosed."""
     by_id = {incident.id: incident for incident in stored.incidents}
     for incident in live:
-        if not stored.concluded.get(incident.stream, "running").startswith("running"):
+        conclusion = stored.concluded.get(incident.stream)
+        if conclusion and conclusion.state != "running":
             continue
         of_attempt = (each for each in by_id.values() if each.stream == incident.stream)
         known = by_id.get(incident.id) or next(filter(incident.is_same_fault, of_attempt), None)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -40,19 +41,28 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
+class Conclusion:
+    """What the store had of an attempt when it was diagnosed. If that changes, it is again."""
+
+    state: str
+    is_last_of_launch: bool  # Only that one has the launch's restarts.
+    events: int
+    missing: int
+
+
+@dataclass(frozen=True)
 class JobIncidents:
     """What is kept of one job's findings."""
 
     incidents: list[Incident] = field(default_factory=list)
     # The attempts that have been diagnosed from the store, by their first streams.
-    # Each has a text that says what the store had of it then, and that begins with its state.
-    concluded: dict[str, str] = field(default_factory=dict)
+    concluded: dict[str, Conclusion] = field(default_factory=dict)
 
     def without(self, streams: Container[str]) -> "JobIncidents":
         """What is left without the attempts that these streams stand for."""
         return JobIncidents(
             [incident for incident in self.incidents if incident.stream not in streams],
-            {stream: text for stream, text in self.concluded.items() if stream not in streams},
+            {stream: each for stream, each in self.concluded.items() if stream not in streams},
         )
 
 
@@ -119,13 +129,14 @@ def _read(files: StoreFiles, path: str) -> JobIncidents:
         footer = json.loads(parquet.metadata.metadata[_FOOTER_KEY])
         layout.check_version(footer, files.describe(path))
         rows = parquet.read(SCHEMA.names, use_threads=False).to_pylist()
-        return JobIncidents([Incident(**row) for row in rows], footer["concluded"])
+        concluded = msgspec.convert(footer["concluded"], dict[str, Conclusion])
+        return JobIncidents([Incident(**row) for row in rows], concluded)
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedFile(files, path, f"not a table of incidents: {error}") from None
 
 
 def _encode(content: JobIncidents) -> bytes:
-    footer = json.dumps({"version": layout.FORMAT_VERSION, "concluded": content.concluded})
+    footer = msgspec.json.encode({"version": layout.FORMAT_VERSION, "concluded": content.concluded})
     buffer = io.BytesIO()
     with pq.ParquetWriter(buffer, SCHEMA, write_page_checksum=True, store_schema=False) as writer:
         writer.write_table(to_table(content.incidents))

@@ -105,6 +105,7 @@ class StoredTable:
         self._unopened = chain.numbers()
         self._covered = SeenEvents()
         self._row_count = 0
+        self._expired = SeenEvents()
         self._extents: dict[int, list[Extent]] = {}  # of each file's row groups
 
     @property
@@ -118,6 +119,12 @@ class StoredTable:
         """How many rows it has."""
         self._read_footers()
         return self._row_count
+
+    @property
+    def expired_streams(self) -> set[str]:
+        """The streams that had rows in the files that have expired. Ask the steps alone."""
+        self._read_footers()
+        return self._expired.streams()
 
     def pieces(
         self, may_match: Callable[[Extent], bool], read: Callable[[pq.ParquetFile, int], _T]
@@ -138,6 +145,8 @@ class StoredTable:
                 with suppress(FileGone), self.chain.open(number) as (parquet, footer):
                     self._covered = footer.seen
                     self._row_count += parquet.metadata.num_rows
+                    if not self._row_count:
+                        self._expired = footer.seen
                     self._extents[number] = row_group_extents(parquet)
                     # Expiry leaves an empty file behind those that it removes.
                     is_after_loss = number != previous + 1 and parquet.metadata.num_rows

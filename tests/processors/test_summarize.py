@@ -157,3 +157,35 @@ def test_added_to_a_deployment_it_begins_near_the_end_of_what_is_there(either):
         eventually(lambda: not tail.lag_after(log, "summarize", Topic.TIMELINE, 0))
         made = [summary for _, summary in tail.read_to_end(log, Topic.STEPS, [0])]
     assert rows_of(made, "step") == [(step,) for step in range(401, 1000)]
+
+
+def test_a_collective_without_a_group_has_no_number_in_any_batch():
+    batches = [
+        converted(
+            span("gloo:all_reduce", 0, 5, 0), span("step", 0, 9, 0), stream=n, rank=n, **TRAINER
+        )
+        for n in (1, 2)
+    ]
+    (summary,) = summaries(Summarize(1), *batches)
+    assert summary.steps.collectives["seq"].tolist() == [-1, -1]
+
+
+def test_a_very_long_step_is_held_in_few_pieces_and_for_some_hours():
+    now = [0]
+    stage = Summarize(1, clock=lambda: now[0])
+
+    def feed(each, seconds):
+        made = summaries(stage, converted(each, first=now[0] // seconds, **TRAINER))
+        now[0] += seconds
+        stage.poll()
+        return made
+
+    for second in range(300):
+        feed(span("forward", second, second + 1, 0), 1)
+    assert len(stage._jobs["job"]._open.chunks) < 70
+    assert rows_of(feed(span("step", 0, 300, 0), 1), "forward_ns") == [(300 * MS,)]
+
+    stage, now[0] = Summarize(1, clock=lambda: now[0]), 0
+    for number in range(150):
+        feed(span("forward", number, number + 1), 500)
+    assert {each.metric: each.value for each in stage.samples()}[metrics.SPANS_HELD] < 50

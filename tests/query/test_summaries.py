@@ -10,9 +10,9 @@ import pytest
 import ticktrace_query
 from tests.support.batches import converted, event
 from tests.support.summaries import in_pieces, store
-from tests.support.timelines import MS, Timeline, brief, span
+from tests.support.timelines import MS, Timeline, brief, report_of, span
 from ticktrace_analysis import stretches
-from ticktrace_query import _step_window
+from ticktrace_query import _reading, _step_window
 from ticktrace_schemas.rows import StreamRole, StreamState
 from ticktrace_store import summaries
 from ticktrace_store.retention import Retention
@@ -180,3 +180,51 @@ def test_incidents_outlive_their_steps_and_go_with_their_attempts_heartbeats(loc
     monkeypatch.setattr(files, "now", lambda: time.time() + 2 * day)
     expire(lambda path: True)
     assert (files.list_names("incidents/job"), local.jobs()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        (lambda step, rank: {"data": 9000 * (rank == 1 and step % 120 == 50)}, [([1], "critical")]),
+        (
+            lambda step, rank: {"forward": (rank == 2) * (200 if step < 1100 else 15)},
+            [([2], "critical")],
+        ),
+        (
+            lambda step, rank: {"forward": 50 * (step > (9000, 9000, 50, 700)[rank])},
+            [([2, 3], "critical")],
+        ),
+    ],
+    ids=["rare stalls", "a fault that eases", "a fault that spreads"],
+)
+def test_a_fault_that_changes_over_the_stretches_is_one_finding(
+    local, monkeypatch, extra, expected
+):
+    monkeypatch.setattr(stretches, "_MAX_STEPS", 600)
+    store(local, in_pieces(Timeline().train(2400, extra), 20_000))
+    assert [(each.ranks, each.severity) for each in job_of(local).findings()] == expected
+
+
+def test_two_hangs_in_steps_of_one_number_have_ids_of_their_own():
+    timeline = Timeline(2)
+    for epoch in range(60):
+        timeline.train(1, lambda step, rank, n=epoch: {"data": 20_000 * rank * (n in (20, 40))})
+    assert len({each.id for each in report_of(timeline.job()).findings if each.kind == "hang"}) == 2
+
+
+def test_steps_that_have_all_become_long_are_a_slowdown_and_no_hangs():
+    timeline = Timeline().train(600, lambda step, rank: {"forward": 12_000 * (step >= 500)})
+    assert brief(timeline.findings()) == [("slowdown", [], "forward")]
+
+
+def test_steps_that_a_skewed_clock_leaves_out_are_a_blind_spot(local, monkeypatch):
+    monkeypatch.setattr(_reading, "_MAX_WAITING_ROWS", 400)
+    monkeypatch.setattr(summaries, "_ROW_GROUP_VALUES", 200)
+    timeline, ahead = Timeline().train(600), 40_000 * MS
+    timeline.events[2] = [
+        e | {"start": e["start"] + ahead, "payload": e["payload"] + ahead}
+        for e in timeline.events[2]
+    ]
+    store(local, in_pieces(timeline, 10_000, seen_ns=100_000 * MS))
+    assert "clocks" in job_of(local).blind_spots()[-1].summary
+    assert "clocks" in ticktrace_query.warnings_of(job_of(local).steps())[0]

@@ -6,18 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import duckdb
+import pytest
 
 import ticktrace_query
 from tests.sinks.test_findings import findings, pieces, slow
 from tests.sinks.test_prometheus import Harness
+from tests.support.batches import event
 from tests.support.deployment import TICKTRACE, eventually, total
 from tests.support.summaries import in_pieces, store
-from tests.support.timelines import MS, Timeline
+from tests.support.timelines import MS, Timeline, collective
+from ticktrace_schemas.rows import EventKind, StreamState
 from ticktrace_schemas.stage import Delivery
 from ticktrace_sinks import prometheus
 from ticktrace_sinks.steps import StepSink
 from ticktrace_store import incidents
-from ticktrace_store.incidents import JobIncidents
+from ticktrace_store.incidents import Conclusion, JobIncidents
 
 
 def watch(timeline, first, last, harness=None):
@@ -92,7 +95,11 @@ def test_writers_at_once_lose_no_change(local):
     files = local.settings.open_store()
 
     def add(key):
-        incidents.update(files, "job", lambda old: JobIncidents([], old.concluded | {key: "done"}))
+        incidents.update(
+            files,
+            "job",
+            lambda old: JobIncidents([], old.concluded | {key: Conclusion("dead", True, 1, 0)}),
+        )
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add, map(str, range(40))))
@@ -121,3 +128,50 @@ def test_jobs_shows_a_running_jobs_incident_and_keeps_its_id_to_the_end(either):
     eventually(lambda: all(end_ns for (end_ns,) in kept(either, "end_ns")))
     (finding,) = json.loads(either.command("report", "--job", "nan", "--json").stdout)["findings"]
     assert (finding["id"], worst()["id"], len(kept(either))) == (live["id"], live["id"], 1)
+
+
+@pytest.mark.parametrize("has_steps", [True, False])
+def test_a_hang_that_the_job_came_out_of_stays_an_incident_with_its_cause(local, has_steps):
+    timeline, harness = Timeline(2), Harness()
+    timeline.train(40, lambda step, rank: {"forward": 30_000 * ((step, rank) == (30, 1))})
+    if not has_steps:
+        for rank, events in timeline.events.items():
+            timeline.events[rank] = [
+                e | {"step": -1, "name": e["name"].replace("step", "loop")} for e in events
+            ]
+    step = 30 if has_steps else -1
+    inside = [
+        collective(3096, 0, step, 30) | {"kind": EventKind.OPEN},
+        event("forward", 3001 * MS, kind="open", step=step),
+    ]
+    findings(harness, pieces(timeline, 0, 30, step=step))
+    stuck = {
+        "first": 180,
+        "state": StreamState.RUNNING,
+        "seen_ns": 20_000 * MS,
+        "step": step,
+    }
+    heartbeats = [timeline.batch(rank, [inside[rank]], **stuck) for rank in (0, 1)]
+    for batch in heartbeats:
+        batch.streams["events"] = 180  # An open span is no event.
+    assert findings(harness, heartbeats)
+    assert not findings(harness, pieces(timeline, 30, 40, step=step))
+
+    keep(local, *harness.incidents)
+    store(local, in_pieces(timeline, 1000))
+    local.command("sink", "traces", "--drain")
+    live = harness.incidents[0]
+    assert (live.severity, live.cause) == ("critical", "stuck_in_code")
+    assert kept(local, "id, kind, ranks, cause, severity") == [
+        (live.id, "hang", [1], live.cause, "warning")
+    ]
+    (finding,) = ticktrace_query.Traces(local.settings).job("job").findings()
+    assert (finding.id, finding.cause, finding.holds) == (live.id, live.cause, False)
+
+
+def test_the_incident_of_an_attempt_ends_when_another_takes_its_place():
+    harness = watch(Timeline().train(40, slow(range(40))), 0, 40)
+    harness.now += 60
+    about = {"started_ns": 10**5 * MS, "state": StreamState.RUNNING, "attempt": "second"}
+    findings(harness, [Timeline().train(3).batch(n, stream=n + 11, **about) for n in range(4)])
+    assert [each.end_ns is None for each in harness.incidents] == [True, False]

@@ -33,3 +33,9 @@ def test_a_stored_collective_has_all_its_arguments_and_each_text_is_kept_once(co
     assert list(map(json.loads, rows["args"].to_pylist())) == 3 * expected
     assert len(rows["args"].chunk(0).dictionary) <= len(events)
     assert set(rows["flags"].to_pylist()) == {0}
+
+
+def test_an_event_that_is_no_collective_has_no_group_in_any_of_several_batches():
+    batch = concat([converted(event(name)) for name in ("first", "second")])
+    rows = to_table(batch, np.arange(2)).select(["group", "seq", "bytes"]).to_pylist()
+    assert rows == [dict.fromkeys(("group", "seq", "bytes"))] * 2

@@ -1,12 +1,14 @@
 """Traces from other tools, against counts that were made independently."""
 
 import json
+import shutil
 import sys
 from collections import Counter
 
 import pytest
 
 from tests.support.traces import assert_nested, load_trace
+from ticktrace_query import Traces
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -144,3 +146,12 @@ def test_a_real_xplane_file_is_known_by_its_content(local, real_traces):
     path = real_traces.with_name("more-traces") / "jax-conv.xplane.pb"
     (local.folder / "profile").symlink_to(path)
     assert "is an XPlane profile" in local.command("import", "--job=j", "profile", code=2).stderr
+
+
+@pytest.mark.parametrize("name", ["ddp-gloo-stall", "kineto-2-of-128-ranks", "kineto-nccl"])
+def test_the_steps_that_an_import_stores_are_those_that_its_events_give(local, real_traces, name):
+    local.command("import", "--job", "job", "--files", "none", real_traces / name)
+    stored = Traces(local.settings).job("job").steps().to_pylist()
+    for table in ("steps", "evidence"):
+        shutil.rmtree(local.store / table)
+    assert stored == Traces(local.settings).job("job").steps().to_pylist() != []

@@ -15,7 +15,7 @@ from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
 from ticktrace_settings.settings import Settings
 from ticktrace_store import incidents, layout
-from ticktrace_store.incidents import JobIncidents
+from ticktrace_store.incidents import Conclusion, JobIncidents
 from ticktrace_store.inventory import job_folders
 from ticktrace_store.layout import JobFolder, Table
 from ticktrace_store.reader import Query
@@ -66,12 +66,12 @@ class Concluder:
             if not is_over and time.time_ns() < attempt.received_ns + MAX_SILENCE_NS:
                 running.append(attempt)
                 continue
-            extent = _extent(stored, attempt, is_newest=attempt is newest[attempt.launch])
-            is_due = stored.incidents.concluded.get(first_stream(attempt)) != extent
+            conclusion = _conclusion(stored, attempt, attempt is newest[attempt.launch])
+            is_due = stored.incidents.concluded.get(first_stream(attempt)) != conclusion
             if is_due or has_lost_summaries:
                 _rebuilding.store_missing(stored, attempt, progress)
             if is_due:
-                due.append((attempt, extent))
+                due.append((attempt, conclusion))
 
         stored.list_summaries()
         for first in range(0, len(due), _ATTEMPTS_AT_ONCE):
@@ -87,34 +87,39 @@ class Concluder:
         return self._files.list_names(layout.streams_folder(job)), has_files
 
 
-def _extent(stored: StoredJob, attempt: Attempt, is_newest: bool) -> str:
-    """All that its findings depend on, in short. It is diagnosed again if that changes."""
+def _conclusion(stored: StoredJob, attempt: Attempt, is_last_of_launch: bool) -> Conclusion:
     missing = sum(map(stored.reader.count_missing, attempt.streams))
-    place = "last" if is_newest else "followed"  # Only a launch's last has its restarts.
-    return f"{attempt.state}, {place}, {attempt.events} events, {missing} missing"
+    return Conclusion(attempt.state, is_last_of_launch, attempt.events, missing)
 
 
-def _keep_findings(stored: StoredJob, due: list[tuple[Attempt, str]], progress: Progress) -> None:
-    """Diagnoses these attempts, each of which comes with its extent, and stores the results."""
-    found = [diagnose_stored(stored, each, Query([]), None, progress).incidents for each, _ in due]
+def _keep_findings(
+    stored: StoredJob, due: list[tuple[Attempt, Conclusion]], progress: Progress
+) -> None:
+    """Diagnoses these attempts, and stores the results."""
+    found = [
+        diagnose_stored(stored, each, Query([]), None, progress, with_overview=False).incidents
+        for each, _ in due
+    ]
 
     def change(kept: JobIncidents) -> JobIncidents:
-        for (attempt, extent), of_attempt in zip(due, found, strict=True):
-            kept = _with_conclusion(attempt, of_attempt, extent, kept)
+        for (attempt, conclusion), of_attempt in zip(due, found, strict=True):
+            kept = _with_conclusion(attempt, of_attempt, conclusion, kept)
         return kept
 
     incidents.update(stored.files, stored.name, change)
 
 
 def _with_conclusion(
-    attempt: Attempt, found: list[Incident], extent: str, kept: JobIncidents
+    attempt: Attempt, found: list[Incident], conclusion: Conclusion, kept: JobIncidents
 ) -> JobIncidents:
     """What was found takes the place of the attempt's incidents, and their ids."""
     stream = first_stream(attempt)
-    if kept.concluded.get(stream) == extent:
+    if kept.concluded.get(stream) == conclusion:
         return kept
     streams = {each.stream for each in attempt.streams}
     earlier = [each for each in kept.incidents if each.stream in streams]
     others = [each for each in kept.incidents if each.stream not in streams]
     ended = [replace(each, end_ns=each.end_ns or attempt.seen_ns) for each in found]
-    return JobIncidents(others + with_known_ids(ended, earlier), kept.concluded | {stream: extent})
+    return JobIncidents(
+        others + with_known_ids(ended, earlier), kept.concluded | {stream: conclusion}
+    )

@@ -1,12 +1,13 @@
 """Diagnoses a stored attempt, and gives each finding the id of the incident that is kept of it."""
 
+import json
 import time
 from dataclasses import replace
 from typing import NamedTuple
 
 from ticktrace_analysis import incidents
 from ticktrace_analysis.findings import RenderedFinding
-from ticktrace_analysis.model.arrays import INT64_MAX
+from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.stretches import Findings
@@ -36,50 +37,64 @@ def diagnose_stored(
     asked: Query,
     last: int | None = None,
     progress: Progress = no_progress,
+    with_overview: bool = True,
 ) -> Diagnosis:
     """Diagnoses the steps that `asked` selects, or the `last` of them."""
-    return _reading.despite_damage(lambda: _diagnose(stored, attempt, asked, last, progress))
+
+    def diagnose() -> Diagnosis:
+        window = _step_window.choose(stored, attempt, asked, last)
+        findings = Findings()
+        overview = Overview()
+        for model in _reading.stretches_of(stored, attempt, window, progress):
+            if model.stretch is None:
+                model = replace(model, failures=_reading.earlier_failures(stored, attempt))
+            model = findings.add(model)
+            if with_overview:
+                overview.add(model)
+        kept = stored.incidents_of(attempt)
+        pairs = _with_incidents(model, findings.worst_first(), kept, window.is_narrowed)
+        found = [finding for finding, _ in pairs]
+        return Diagnosis(model, overview, found, [each for _, each in pairs], window.warnings)
+
+    return _reading.despite_damage(diagnose)
 
 
-def _diagnose(
-    stored: StoredJob, attempt: Attempt, asked: Query, last: int | None, progress: Progress
-) -> Diagnosis:
-    window = _step_window.choose(stored, attempt, asked, last)
-    findings = Findings()
-    overview = Overview()
-    for model in _reading.stretches_of(stored, attempt, window, progress):
-        if model.stretch is None:
-            model = replace(model, failures=_reading.earlier_failures(stored, attempt))
-        model = findings.add(model)
-        overview.add(model)
+def _with_incidents(
+    model: JobModel, found: list[RenderedFinding], kept: list[Incident], is_narrowed: bool
+) -> list[_Pair]:
+    """Each finding with its incident; and the kept incidents that it had no means to find."""
+    named = with_known_ids(incidents.to_incidents(model.attempt, found, time.time_ns()), kept)
+    pairs = [
+        (replace(finding, cause=incident.cause, evidence=json.loads(incident.evidence)), incident)
+        for finding, incident in zip(found, named, strict=True)
+    ]
+    if is_narrowed:
+        return pairs
+    unmatched = {incident.id: incident for incident in kept}
+    earlier = [unmatched.pop(incident.id, incident) for incident in named]
 
-    found = findings.worst_first()
-    kept = stored.incidents_of(attempt)
-    named = with_known_ids(incidents.to_incidents(attempt, found, time.time_ns()), kept)
-    pairs = list(zip(found, named, strict=True))
-    lacks_steps = any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits)
-    if lacks_steps and not window.is_narrowed:
-        pairs = _with_unread_past(pairs, kept, model)
-    found = [finding for finding, _ in pairs]
-    return Diagnosis(model, overview, found, [incident for _, incident in pairs], window.warnings)
-
-
-def _with_unread_past(found: list[_Pair], kept: list[Incident], model: JobModel) -> list[_Pair]:
-    """Adds what the incidents say of the steps that have expired, or did not fit."""
-    unread = {incident.id: incident for incident in kept}
-    pairs = []
-    for finding, incident in found:
-        earlier = unread.pop(incident.id, incident)
-        if (
-            earlier.start_ns < incident.start_ns
-            and finding.steps
-            and earlier.first_step is not None
-        ):
-            steps = earlier.first_step, finding.steps[1]
-            finding = replace(finding, steps=steps, since_ns=earlier.start_ns)
-            incident = incident.after(earlier)
-        pairs.append((finding, incident))
-    first_read_ns = model.history.trend.starts_ns.min(initial=INT64_MAX)
-    over = (each for each in unread.values() if (each.end_ns or INT64_MAX) <= first_read_ns)
-    pairs += [(incidents.to_finding(incident), incident) for incident in over]
+    first_read_ns = INT64_MIN
+    if any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits):
+        first_read_ns = model.history.trend.starts_ns.min(initial=INT64_MAX)
+    pairs = [
+        _begun_as(known, *pair) if known.start_ns < min(first_read_ns, pair[1].start_ns) else pair
+        for pair, known in zip(pairs, earlier, strict=True)
+    ]
+    for incident in unmatched.values():
+        # A hang outside the steps, as in start-up, leaves no trace once it is over.
+        if incident.kind == "hang" and not any(map(incident.is_same_fault, named)):
+            incident = incidents.as_recovered(incident, model.attempt.seen_ns)
+        elif (incident.end_ns or INT64_MAX) > first_read_ns:
+            continue
+        pairs.append((incidents.to_finding(incident), incident))
     return sorted(pairs, key=lambda pair: pair[0].sort_key)
+
+
+def _begun_as(known: Incident, finding: RenderedFinding, incident: Incident) -> _Pair:
+    """A fault whose first steps have expired, or did not fit."""
+    if known.end_ns is not None and known.last_step == incident.last_step:
+        return replace(incidents.to_finding(known), holds=finding.holds), known
+    incident = incident.after(known)
+    if finding.steps and incident.first_step is not None:
+        finding = replace(finding, steps=(incident.first_step, finding.steps[1]))
+    return replace(finding, since_ns=incident.start_ns), incident

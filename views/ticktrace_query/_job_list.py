@@ -83,7 +83,7 @@ def _incidents(files: StoreFiles, job: str, warnings: list[str]) -> JobIncidents
 
 
 def _worst(attempt: Attempt, kept: JobIncidents) -> dict[str, object]:
-    """Both are null for an attempt that has no incident so far, and is not concluded."""
+    """The columns `incidents` and `worst`. Until there is one or a conclusion, they are null."""
     streams = {stream.stream for stream in attempt.streams} if kept.incidents else set()
     of_attempt = [incident for incident in kept.incidents if incident.stream in streams]
     if not of_attempt:

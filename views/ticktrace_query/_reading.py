@@ -49,10 +49,13 @@ def stretches_of(
     )
     for _ in feed(history, stored, attempt, window, with_events=True, progress=progress):
         yield from stretches.earlier_stretches(model)
+    if window.max_steps:
+        history.keep_last(window.max_steps)
     lost = {
         each.stream: (each.dropped, stored.reader.count_missing(each)) for each in attempt.streams
     }
     limits = [*_unread_events(stored, attempt), *window.blind_spots]
+    limits += [BlindSpot("truncated", text) for text in late_row_warnings(history)]
     yield replace(model, lost_events=lost, view_limits=limits)
 
 
@@ -69,15 +72,15 @@ def feed(
     trainer_ids = {stream.stream for stream in attempt.trainers}
     streams = [stream for stream in attempt.streams if stream.role != "capture"]
     query = replace(window.query, streams=streams)
-    parts = _summaries.read(stored, attempt, query, with_events, progress)
-    for part in _read_ahead(parts):
-        history.add_steps(part.steps)
-        for rows in part.evidence:
+    portions = _summaries.read(stored, attempt, query, with_events, progress)
+    for portion in _read_ahead(portions):
+        history.add_steps(portion.steps)
+        for rows in portion.evidence:
             history.add_evidence(rows, trainer_ids)
-        for rows in [*part.evidence, *part.last_spans]:
+        for rows in [*portion.evidence, *portion.last_spans]:
             history.add_last_spans(rows, trainer_ids)
-        if len(part.steps) and not attempt.is_imported:
-            history.settle(_complete_below(history, attempt, part.until_ns))
+        if len(portion.steps) and not attempt.is_imported:
+            history.settle(_complete_below(history, attempt, portion.until_ns))
             yield
     history.catch_up(attempt.trainers_by_rank().values() if window.reaches_end else ())
     history.settle(math.inf)
@@ -99,9 +102,19 @@ def _complete_below(history: History, attempt: Attempt, until_ns: int) -> float:
     last_steps = sorted(history.last_step.get(rank, -1) for rank in going_on)
     if not last_steps:
         return max(history.last_step.values(), default=-1)
-    # A rank that counts no steps is not waited for to the end.
+    # A rank that counts no steps, or whose clock is far ahead, is not waited for to the end.
     has_waited_long = history.waiting_rows > _MAX_WAITING_ROWS
     return last_steps[len(last_steps) // 2 if has_waited_long else 0] + 1
+
+
+def late_row_warnings(history: History) -> list[str]:
+    """A sentence if steps of some ranks were left out, since the others could not wait for them."""
+    if not history.late_rows:
+        return []
+    return [
+        f"{history.late_rows:,} steps of some ranks are left out, as their hosts' clocks are far"
+        " from the others'. Choose fewer steps with `--steps`."
+    ]
 
 
 def expiry_warnings(stored: StoredJob, streams: list[StreamStatus]) -> list[str]:
@@ -119,6 +132,8 @@ def _unread_events(stored: StoredJob, attempt: Attempt) -> Iterator[BlindSpot]:
         summary = _gone_files(stored, streams, is_expired)
         if summary:
             yield BlindSpot("missing_files", summary)
+    if streams & stored.steps.expired_streams and not _gone_files(stored, streams, is_expired=True):
+        yield BlindSpot("missing_files", "The summaries of its first steps have expired.")
     recovered = streams & stored.reader.recovered_streams.keys()
     if recovered:
         yield BlindSpot(

@@ -10,7 +10,7 @@ from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.step_times import FIGURES
 from ticktrace_analysis.model.waiting_steps import PlacedSteps
-from ticktrace_query._reading import feed
+from ticktrace_query._reading import feed, late_row_warnings
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_query._summaries import is_within
@@ -46,6 +46,7 @@ def read_steps(
         pass
     failures = history.errors.failed_sources.items()
     warnings = [f"some events could not be read as {name}: {error}" for name, error in failures]
+    warnings += late_row_warnings(history)
     if not pieces:
         return _SCHEMA.empty_table(), warnings
 

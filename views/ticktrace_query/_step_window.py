@@ -38,6 +38,7 @@ class Window:
     reaches_end: bool = True
     has_gaps: bool = False
     is_narrowed: bool = False  # The user has chosen its steps.
+    max_steps: int | None = None  # Its query may select a step or two more.
     blind_spots: list[BlindSpot] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -70,7 +71,9 @@ def choose(stored: StoredJob, attempt: Attempt, asked: Query, last: int | None) 
     if is_cut:
         spots.append(_cut(steps, by_user=max_steps == last))
     is_narrowed = any(spot.kind == "narrowed" for spot in spots)
-    return Window(query, reaches_end, bool(asked.steps), is_narrowed, spots)
+    return Window(
+        query, reaches_end, bool(asked.steps), is_narrowed, max_steps if is_cut else None, spots
+    )
 
 
 def _fits(stored: StoredJob, attempt: Attempt) -> bool:
@@ -171,8 +174,8 @@ def _newest_steps(read: _ReadSteps, streams: list[StreamStatus], count: int) -> 
 def _steps(stored: StoredJob, attempt: Attempt, query: Query) -> Array:
     """The finished steps, in order, of the rank that has the most in this selection."""
     pieces = [np.zeros(0, _STEP)]
-    for part in _summaries.read(stored, attempt, query):
-        rows = part.steps.rows
+    for portion in _summaries.read(stored, attempt, query):
+        rows = portion.steps.rows
         piece = np.zeros(len(rows), _STEP)
         piece["rank"] = rows["rank"]
         piece["step"] = rows["step"]

@@ -56,7 +56,7 @@ class StoredJob:
         return incidents.load(self.files, self.name, self._note_damage)
 
     def incidents_of(self, attempt: Attempt) -> list[Incident]:
-        """Those of one attempt."""
+        """The incidents that are kept of one attempt."""
         streams = {stream.stream for stream in attempt.streams}
         return [incident for incident in self.incidents.incidents if incident.stream in streams]
 

@@ -26,8 +26,8 @@ _UNREAD |= {"collectives.offset_ns", "collectives.duration_ns"}
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some of an attempt. No later part has a step that starts before `until_ns`."""
+class Portion:
+    """Some of an attempt. No later portion has a step that starts before `until_ns`."""
 
     steps: Steps = field(default_factory=Steps)
     evidence: list[pa.Table] = field(default_factory=list)
@@ -41,7 +41,7 @@ def read(
     query: Query,
     with_events: bool = False,
     progress: Progress = no_progress,
-) -> Iterator[Part]:
+) -> Iterator[Portion]:
     """Yields the steps that a query selects, each once. `with_events` adds what else rules read.
 
     Raises DamagedFile for a file of summaries. The next call does without them.
@@ -52,38 +52,38 @@ def read(
     is_ordered = not any(stream.imported for stream in attempt.trainers)
     pool = _Pool(query)
     for done, (piece, until_ns) in enumerate(zip(pieces, later_ns, strict=True), 1):
-        pool.add(piece.read() or Part())
+        pool.add(piece.read() or Portion())
         yield pool.take_before(until_ns if is_ordered or done == len(pieces) else INT64_MIN)
         progress(done, len(pieces))
 
 
-def _pieces(stored: StoredJob, query: Query, with_events: bool) -> list[Piece[Part]]:
+def _pieces(stored: StoredJob, query: Query, with_events: bool) -> list[Piece[Portion]]:
     streams = query.streams
     query = _within_lifetimes(query)
     trainers = replace(query, streams=[each for each in streams if each.role == "trainer"])
     pieces = stored.steps.pieces(
-        trainers.may_match, lambda file, group: Part(step_table.read(file, group, _UNREAD))
+        trainers.may_match, lambda file, group: Portion(step_table.read(file, group, _UNREAD))
     )
     if with_events:
         pieces += stored.evidence.pieces(
             replace(query, with_stepless=True).may_match,
-            lambda file, group: Part(evidence=[file.read_row_group(group, COLUMNS)]),
+            lambda file, group: Portion(evidence=[file.read_row_group(group, COLUMNS)]),
         )
 
     rebuilding = Rebuilding(stored, streams, with_events)
 
-    def rebuild(piece: Piece[pa.Table]) -> Part | None:
+    def rebuild(piece: Piece[pa.Table]) -> Portion | None:
         rows = piece.read()
         if rows is None:
             return None
         (steps, _), evidence, last_spans = rebuilding.take(rows)
-        return Part(steps, [evidence], [last_spans]) if with_events else Part(steps)
+        return Portion(steps, [evidence], [last_spans]) if with_events else Portion(steps)
 
     # A step's time begins at the end of the one before it.
     with_previous = [(max(first - 1, 0), last) for first, last in query.steps]
     for piece in rebuilding.pieces(replace(query, steps=with_previous, with_stepless=True)):
         pieces.append(Piece(piece.from_ns, partial(rebuild, piece)))
-    return [*pieces, Piece(INT64_MAX, lambda: Part(rebuilding.finish().steps))]
+    return [*pieces, Piece(INT64_MAX, lambda: Portion(rebuilding.finish().steps))]
 
 
 def _within_lifetimes(query: Query) -> Query:
@@ -109,13 +109,13 @@ class _Pool:
         self._last_spans: list[pa.Table] = []
         self._taken_before_ns = INT64_MIN
 
-    def add(self, part: Part) -> None:
-        if len(part.steps):
-            self._steps.append(part.steps.where(self._is_selected(part.steps)))
-        self._evidence += filter(len, map(self._query.filter, part.evidence))
-        self._last_spans += filter(len, map(self._query.filter, part.last_spans))
+    def add(self, portion: Portion) -> None:
+        if len(portion.steps):
+            self._steps.append(portion.steps.where(self._is_selected(portion.steps)))
+        self._evidence += filter(len, map(self._query.filter, portion.evidence))
+        self._last_spans += filter(len, map(self._query.filter, portion.last_spans))
 
-    def take_before(self, until_ns: int) -> Part:
+    def take_before(self, until_ns: int) -> Portion:
         masks = [(steps, steps.rows["start_ns"] < until_ns) for steps in self._steps]
         due = Steps.join([steps.where(is_due) for steps, is_due in masks if is_due.any()])
         self._steps = [steps.where(~is_due) for steps, is_due in masks if not is_due.all()]
@@ -127,7 +127,7 @@ class _Pool:
         evidence = [rows.filter(is_due) for rows, is_due in tables if is_due.any()]
         self._evidence = [rows.filter(~is_due) for rows, is_due in tables if not is_due.all()]
         last_spans, self._last_spans = self._last_spans, []
-        return Part(due, evidence, last_spans, until_ns)
+        return Portion(due, evidence, last_spans, until_ns)
 
     def _is_selected(self, steps: Steps) -> Array:
         query = self._query

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ticktrace_analysis.incidents import to_incidents
+from ticktrace_analysis.incidents import as_recovered, to_incidents
 from ticktrace_analysis.live.live_attempt import LiveDiagnosis
 from ticktrace_schemas.incident import Incident, with_known_ids
 
@@ -25,23 +25,23 @@ class LiveIncidents:
     def news(self, diagnoses: list[LiveDiagnosis], now_ns: int) -> list[Incident]:
         """The incidents that have begun, changed or ended, by a look at the job's attempts."""
         news = []
+        gone = {key: each for key, each in self._told.items() if each.end_ns is None and diagnoses}
+        ends_ns: dict[str, int] = {}  # by stream: how far its attempt's clock has come
         for job, holding, ended in diagnoses:
             found = to_incidents(job.attempt, [*holding, *ended], now_ns)
-            if not (found or self._told):
+            if not (found or gone):
                 continue
             streams = {stream.stream for stream in job.attempt.processes}
             known = {key: each for key, each in self._told.items() if each.stream in streams}
+            ends_ns |= dict.fromkeys((each.stream for each in known.values()), job.attempt.seen_ns)
             for incident in with_known_ids(found, known.values()):
-                earlier = known.pop(incident.id, None)
+                gone.pop(incident.id, None)
+                earlier = known.get(incident.id)
                 if not earlier:
                     news.append(incident)
                 elif _has_changed(earlier, incident):
                     news.append(incident.after(earlier))
-            news += [
-                replace(gone, end_ns=max(job.attempt.seen_ns, gone.start_ns), updated_ns=now_ns)
-                for gone in known.values()
-                if gone.end_ns is None
-            ]
+        news += [_ended(each, ends_ns.get(each.stream), now_ns) for each in gone.values()]
         for incident in news:
             self._keep(incident)
         return news
@@ -51,6 +51,15 @@ class LiveIncidents:
         self._told[incident.id] = incident
         if len(self._told) > _MAX_KNOWN:
             del self._told[next(iter(self._told))]
+
+
+def _ended(incident: Incident, attempt_seen_ns: int | None, now_ns: int) -> Incident:
+    """An incident that is no longer found. Without that time, another attempt has replaced its."""
+    end_ns = max(attempt_seen_ns or incident.updated_ns, incident.start_ns)
+    incident = replace(incident, end_ns=end_ns, updated_ns=now_ns)
+    return (
+        as_recovered(incident, end_ns) if attempt_seen_ns and incident.kind == "hang" else incident
+    )
 
 
 def _has_changed(told: Incident, now: Incident) -> bool:

@@ -26,7 +26,7 @@ from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.status import OpenSpan, StreamStatus
 from ticktrace_schemas.steps import QUEUE_COUNTS, StepFlag, Steps
 
-_MAX_CELLS = 640_000
+_MAX_CELLS = 1_000_000
 _MIN_STEPS_KEPT = 64
 _TREND_STEPS = 20_000
 _STEPS_FOR_GROUP_USE = 512  # of those that are settled together
@@ -148,6 +148,16 @@ class History:
             self.steps.keep_last(max(min(self._max_steps, fitting), backlog))
             self._trend.keep_last(_TREND_STEPS)
         self.evidence.settle(below, self.steps.first_place)
+
+    def keep_last(self, count: int) -> None:
+        """Lets go of all settled steps but the last so many."""
+        self.steps.keep_last(count)
+        self._trend.keep_last(count)
+
+    @property
+    def late_rows(self) -> int:
+        """How many rows have come after their steps were settled, and are left out."""
+        return self._waiting.late_row_count
 
     @property
     def waiting_rows(self) -> int:

@@ -59,6 +59,7 @@ class WaitingSteps:
     """Hands out each step once. A row that comes after its step was handed out is dropped."""
 
     def __init__(self) -> None:
+        self.late_row_count = 0
         self._parts: list[PlacedSteps] = []
         self._taken_below: float = 0
 
@@ -69,7 +70,9 @@ class WaitingSteps:
 
     def add(self, placed: PlacedSteps) -> None:
         """Takes rows of any steps."""
-        self._parts.append(placed.where(placed.places >= self._taken_below))
+        in_time = placed.where(placed.places >= self._taken_below)
+        self.late_row_count += len(placed.rows) - len(in_time.rows)
+        self._parts.append(in_time)
 
     def take_below(self, below: float) -> Iterator[PlacedSteps]:
         """Yields the rows whose places are below this, some steps at a time and in their order."""

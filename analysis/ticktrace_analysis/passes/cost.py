@@ -1,5 +1,7 @@
 """The cost pass: how much time a candidate has cost the job, and so how severe it is."""
 
+from dataclasses import replace
+
 from ticktrace_analysis import courses
 from ticktrace_analysis.candidates import Candidate, Cost, LostTime
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE
@@ -18,6 +20,10 @@ def add_cost(job: JobModel, candidate: Candidate) -> None:
         new_steps = int((candidate.times.steps[episode.affected] > earlier.places[1]).sum())
         lost_ns = earlier.lost_ns + lost_ns * new_steps / steps_affected
         steps_affected = earlier.steps_affected + new_steps
+        if not job.is_live:  # An alert says how bad it is now, and a report how bad it has been.
+            weight = new_steps / max(steps_affected, 1)
+            share = weight * episode.share + (1 - weight) * earlier.share
+            episode = candidate.episode = replace(episode, share=share)
     candidate.cost = Cost(
         lost_ns=lost_ns,
         share_of_step=episode.share,

@@ -176,5 +176,6 @@ def _with_course(
         share=finding.share,
         lost_ns=cost.lost_ns if cost else 0,
         steps_affected=cost.steps_affected if cost else 0,
+        max_gap_steps=courses.max_gap_steps(candidate),
     )
     return replace(finding, course=course)

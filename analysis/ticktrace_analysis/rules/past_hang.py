@@ -10,7 +10,9 @@ from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.job import JobModel, hang_limit_ns
 from ticktrace_analysis.wording import NO_CULPRIT, PART_NAMES, name_ranks, seconds
+from ticktrace_schemas.rows import Array
 
+_NEIGHBOURS = 5
 _MAX_HANGS = 8  # the longest, of those in one look
 
 
@@ -62,13 +64,24 @@ def detect(job: JobModel) -> Iterator[PastHang]:
     idle_ns[1:][is_held_up[:-1] & ~is_held_up[1:]] = 0
     idle_ns[:-1][is_held_up[1:] & ~is_held_up[:-1]] = 0
     long_steps = np.flatnonzero(idle_ns >= limit_ns)
-    for step in long_steps[np.argsort(-idle_ns[long_steps])[:_MAX_HANGS]].tolist():
+    longest = long_steps[np.argsort(-idle_ns[long_steps])[:_MAX_HANGS]].tolist()
+    for step in longest:
+        if not is_held_up[step] and _is_like_its_neighbours(times.step_ns, step):
+            continue
         hang = _hang_in(job, step, float(idle_ns[step]))
         if is_held_up[step]:
             rank = int(late_ns[step].argmax())
             hang.ranks = [int(times.ranks[rank])]
             hang.phase = job.lateness.phase(np.array([step]), rank)
         yield hang
+
+
+def _is_like_its_neighbours(step_ns: Array, step: int) -> bool:
+    """Where the steps before or after it are all long, the job was slow and did not stand still."""
+    before = step_ns[max(step - _NEIGHBOURS, 0) : step]
+    after = step_ns[step + 1 : step + 1 + _NEIGHBOURS]
+    usual_ns = (float(np.median(side)) for side in (before, after) if len(side) == _NEIGHBOURS)
+    return any(step_ns[step] - ns < hang_limit_ns(ns) for ns in usual_ns)
 
 
 def _hang_in(job: JobModel, index: int, idle_ns: float) -> PastHang:

@@ -7,6 +7,7 @@ closed when the device has gone on to a later one. A span that comes later still
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.steps import STEP, StepFlag, Steps
 
 _MAX_DEVICE_LAG_STEPS = 64
+_MIN_CHUNKS_TO_MERGE = 32
+_SPANS_IN_MERGED_CHUNK = 10_000
 _SPANS_AT_ONCE = 200_000  # More would only fall out of the processor's caches.
 
 
@@ -142,6 +145,19 @@ class OpenSteps:
                 kept.append(chunk)
         self.chunks = kept
 
+    def merge_older_than(self, came_before: float) -> None:
+        """Makes one chunk of many small ones, as a long step leaves. They lose their batches."""
+        old = list(takewhile(lambda chunk: chunk.came_at < came_before, self.chunks))
+        large = list(takewhile(lambda chunk: len(chunk.spans) >= _SPANS_IN_MERGED_CHUNK, old))
+        small = old[len(large) :]
+        if len(small) < _MIN_CHUNKS_TO_MERGE:
+            return
+        offsets = {part: offset for each in small[::-1] for part, offset in each.offsets.items()}
+        merged = Chunk(
+            SparseTable.join([each.spans for each in small]), None, offsets, small[0].came_at
+        )
+        self.chunks[len(large) : len(old)] = [merged]
+
     def give_up_oldest(self) -> None:
         """Lets go of the oldest chunk. The steps that needed it will not be whole."""
         spans = self.chunks.pop(0).spans
@@ -198,7 +214,7 @@ class OpenSteps:
 
         is_new = cells.index > streams["last_closed"].take(slot)
         is_complete = self._is_complete(cells, spans, cell) | is_final.take(slot)
-        revision = self._revisions(cells, spans, cell) * ~is_new
+        revision = np.where(is_new, 0, self._revisions(cells, spans, cell))
         is_chosen = (is_new & is_complete) | (revision > 0)
         streams["is_unfinished"][slot] = False
         streams["is_unfinished"][slot[is_new & ~is_complete]] = True
@@ -293,9 +309,8 @@ class OpenSteps:
         last_index = np.zeros(cells.count + 1, np.int64)
         np.maximum.at(last_index, cell, spans["index"])
         has_changed = may_change & (last_index[:-1] >= streams["summed_below"].take(slot))
-        streams["has_late_spans"][slot[has_changed]] = (
-            ~streams["uses_device"][slot[has_changed]] & 1
-        )
+        revised = slot[has_changed]
+        streams["has_late_spans"][revised] = streams["uses_device"][revised] == 0
         return np.asarray((last_index[:-1] - cells.index) * has_changed)
 
     def _note_closed(self, cells: Cells, closed: Array, previous_index: Array) -> None:

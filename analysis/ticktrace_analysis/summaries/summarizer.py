@@ -26,6 +26,8 @@ from ticktrace_schemas.summary import Summary
 _STEPS_UNTIL_OVERDUE = 2
 _SILENT_SECONDS = 4
 _FORGET_AFTER_SECONDS = 600
+_MERGE_AFTER_SECONDS = 30  # By then, any last spans have been passed on.
+_MAX_HELD_SECONDS = 6 * 3600  # A trainer may never end a step.
 _MAX_HELD_OFFSET_SECONDS = 900  # A successor leaves a step that is older to the store's readers.
 
 
@@ -96,6 +98,9 @@ class Summarizer:
         summary = self._close(is_silent & ~is_imported, must_wait=is_imported)
         self._forget(slots[silence_seconds[slots] > _FORGET_AFTER_SECONDS])
         self.let_go(keeps_closed=True)
+        self._open.merge_older_than(now - _MERGE_AFTER_SECONDS)
+        while self._open.chunks and now - self._open.chunks[0].came_at > _MAX_HELD_SECONDS:
+            self._open.give_up_oldest()
         return summary
 
     def let_go(self, keeps_closed: bool) -> None:
@@ -207,12 +212,14 @@ class Summarizer:
         room = np.full(len(is_due), min(2 * room_for_each(len(streams)), MAX_SPANS_OF_RANK))
         parts = []
         for chunk in reversed(self._open.chunks):
+            if not chunk.batch:
+                continue
             spans = chunk.spans
             is_wanted = (spans["index"] >= first_indexes.take(spans["stream"])) & (
                 spans["sample"] == 0
             )
             chosen = _last_of_each(spans["stream"], np.flatnonzero(is_wanted), room)
-            if chunk.batch and len(chosen):
+            if len(chosen):
                 parts.append(chunk.batch.select(spans["position"][chosen]))
         streams["passed_on_below"][is_due] = streams["next_index"][is_due]
         streams["passed_on_ns"][is_due] = streams["progress_ns"][is_due]
