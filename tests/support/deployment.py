@@ -115,7 +115,7 @@ class Deployment:
         """Rows as dicts. The store is the table `events`."""
         with duckdb.connect() as database:
             files = str(self.store / "events" / "*" / "*.parquet")
-            database.read_parquet(files).create_view("events")
+            database.read_parquet(files, union_by_name=True).create_view("events")
             result = database.execute(sql)
             names = [column[0] for column in result.description]
             return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
