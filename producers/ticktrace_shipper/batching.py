@@ -168,10 +168,13 @@ class _BatchBuilder:
             end_lines[first:stop] = located = locate(end_ticks)
             start_lines[first:stop] = locate(starts[first:stop], ends=(located, end_ticks))
 
-        # From here on, the lines of all rings are numbered in one row.
+        # From here on, all rings' lines are numbered in one row, without the old ones at the front.
         tables = [shipment.anchors.in_order for shipment in self._shipments]
+        skipped = np.array(list(map(len, tables)))
+        np.minimum.at(skipped, self._ring_rows, np.minimum(start_lines, end_lines))
+        tables = [table[count:] for table, count in zip(tables, skipped.tolist(), strict=True)]
         first_lines = np.cumsum([0, *map(len, tables)])
-        shifts = first_lines[self._ring_rows]
+        shifts = (first_lines[:-1] - skipped)[self._ring_rows]
         start_lines += shifts
         end_lines += shifts
         is_used = np.zeros(first_lines[-1], bool)

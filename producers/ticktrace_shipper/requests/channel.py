@@ -6,7 +6,6 @@ import time
 from dataclasses import asdict, dataclass
 
 from ticktrace._shared import layout, ring_folder
-from ticktrace._shared.request_file import FORMAT_VERSION
 from ticktrace_shipper.requests.pace import PaceEstimator
 from ticktrace_shipper.ring_file import RingFile
 
@@ -51,6 +50,8 @@ class RequestChannel:
         self.ring.header[layout.REQUESTS] += 1
 
     def _write_file(self) -> None:
+        from ticktrace._shared.request_file import FORMAT_VERSION  # It loads captures' settings.
+
         requests = [asdict(request) for request in self._requests.values()]
         unfinished = self.ring.path.with_suffix(".new")
         fd = ring_folder.open_private(str(unfinished.parent), unfinished.name, os.O_TRUNC)

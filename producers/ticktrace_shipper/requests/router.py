@@ -4,14 +4,17 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ticktrace_shipper.requests.channel import RequestChannel
-from ticktrace_shipper.requests.config_file import ConfigFileSource
 from ticktrace_shipper.requests.control import ControlTopicSource
-from ticktrace_shipper.requests.dyno import DynoSource
 from ticktrace_shipper.ring_file import RingFile
 from ticktrace_transport.log import Log
 from ticktrace_transport.stats import WorkerStats
+
+if TYPE_CHECKING:  # Few hosts have these sources, so they are loaded at their first use.
+    from ticktrace_shipper.requests.config_file import ConfigFileSource
+    from ticktrace_shipper.requests.dyno import DynoSource
 
 _POLL_INTERVAL_SECONDS = 0.5
 
@@ -88,11 +91,15 @@ class CaptureRequestRouter:
         trainers = [channel for channel in self._channels.values() if channel.ring.is_trainer]
         if self._sources.config_folder:
             if self._config_file is None:
+                from ticktrace_shipper.requests.config_file import ConfigFileSource
+
                 self._config_file = ConfigFileSource(self._sources.config_folder)
             self._config_file.poll(trainers)
         if self._sources.dyno and trainers:
             for trainer in trainers:
                 trainer.observe_pace()
             if self._dyno is None:
+                from ticktrace_shipper.requests.dyno import DynoSource
+
                 self._dyno = DynoSource()
             self._dyno.poll(trainers)
