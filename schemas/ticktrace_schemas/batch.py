@@ -135,6 +135,7 @@ class Batch:
         """Yields batches of at most `max_bytes`, or of one event. They keep every event, in order.
 
         A stream's report goes with its last event, so it never counts events that are yet to come.
+        So do all its open spans, if they fit: with only some, it would seem to stand elsewhere.
         """
         size = self.size_bytes()
         if size <= max_bytes:
@@ -150,7 +151,7 @@ class Batch:
 
         # With a tenth to spare, few parts have to be split again.
         part_count = size * 11 // (max_bytes * 10) + 1
-        for events in np.array_split(positions, min(part_count, len(positions) + 1)):
+        for events in np.split(positions, self._cuts(min(part_count, len(positions) + 1))):
             if len(events):
                 streams = self.streams.copy()
                 streams["state"][last_event_by_stream > events[-1]] = rows.StreamState.UNREPORTED
@@ -159,6 +160,16 @@ class Batch:
         for stream_rows in np.array_split(idle_streams, min(part_count, len(idle_streams) + 1)):
             if len(stream_rows):
                 yield from self.select(no_events, stream_rows).split(max_bytes)
+
+    def _cuts(self, part_count: int) -> Array:
+        """Where to divide the events into about so many parts, outside a stream's open spans."""
+        even = np.arange(1, part_count) * len(self.events) // part_count
+        is_open = self.events["kind"] == rows.EventKind.OPEN
+        is_inside = is_open[1:] & is_open[:-1] & (np.diff(self.stream_rows()) == 0)
+        allowed = np.flatnonzero(~is_inside) + 1
+        if not len(allowed):
+            return even
+        return np.unique(allowed[np.searchsorted(allowed, even).clip(max=len(allowed) - 1)])
 
     def shortened(self, max_bytes: int) -> "Batch":
         """Returns the batch with its longest strings replaced by a placeholder, so that it fits.

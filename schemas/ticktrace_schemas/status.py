@@ -130,7 +130,7 @@ def _needs_nothing_of(new: StreamStatus, old: StreamStatus) -> bool:
 
 
 def _recency(status: StreamStatus) -> tuple[bool, int, int, int]:
-    # A report that was split over records has its open spans in only one of them.
+    # Of a report whose open spans did not fit one record, the larger part counts.
     return status.has_ended, status.events, status.seen_ns, len(status.open_spans)
 
 

@@ -18,6 +18,7 @@ from ticktrace_schemas.sparse import SparseTable
 _MAX_GROUPS = 100_000
 _DIRECTION = re.compile(r" \d+>\d+$")  # Messages have a group for each sender and receiver.
 _RANK_BITS = 32
+_MAX_PARSED_CHARACTERS = 20_000_000
 # What is added up for each group, before the fields of `GroupUse`.
 _SUMS = _STEPS, _BYTES, _COLLECTIVES = range(3)
 
@@ -114,6 +115,9 @@ class CommunicationGroups:
         self._ids_by_text: dict[str, int] = {}
         self._by_name: dict[str, list[CommunicationGroup]] = defaultdict(list)
         self._finished: dict[int, dict[int, int]] = {}  # by id, as far as it has been asked for
+        # By its arguments. A hung job's ranks have the same calls at every look.
+        self._parsed: dict[str, collectives.Collective] = {}
+        self._parsed_characters = 0
 
     def id_of(self, text: str) -> int:
         """The id of the group that a batch has under this text."""
@@ -126,7 +130,7 @@ class CommunicationGroups:
 
     def of_open_span(self, rank: int, args: str) -> tuple[int, int]:
         """The group id and the sequence number of a collective that a rank has open, or -1."""
-        text, seq, _ = collectives.parse_arguments(args)
+        text, seq, _ = self._parsed.get(args) or self._parse(args)
         if '"ranks":' not in text:  # A long list is cut from an open span.
             for group in self._by_name.get(collectives.group_name(text), ()):
                 if rank in group.finished:
@@ -169,6 +173,13 @@ class CommunicationGroups:
         )
         sums = [np.bincount(group_of_use), *(np.bincount(index, each) for each in weights)]
         self.sums[ids] += np.array(sums).T
+
+    def _parse(self, args: str) -> collectives.Collective:
+        if self._parsed_characters > _MAX_PARSED_CHARACTERS:
+            self._parsed = {}
+            self._parsed_characters = 0
+        self._parsed_characters += len(args)
+        return self._parsed.setdefault(args, collectives.parse_arguments(args))
 
     def _add(self, group: collectives.Group) -> int:
         name, members, mesh_dim = group

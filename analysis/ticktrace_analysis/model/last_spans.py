@@ -1,12 +1,13 @@
 """Each process's last spans. They include those that it stood in until an exception."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model.arrays import numbers, run_starts
-from ticktrace_schemas.rows import NO_STEP, Array, EventFlag, positions_by_key
+from ticktrace_analysis.model.arrays import dictionary_codes, distinct, numbers, run_starts
+from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.status import OpenSpan, StreamStatus
 
 _TEXT_COLUMNS = ["stream", "name", "category", "args"]
@@ -32,6 +33,12 @@ class PastSpan(OpenSpan):
 
     end_ns: int = 0
 
+    @classmethod
+    def of(cls, span: OpenSpan, end_ns: int) -> "PastSpan":
+        """An open span, as if it had ended then."""
+        texts = span.name, span.category, span.args
+        return cls(*texts, span.start_ns, span.step, span.tid, span.thread, span.flags, end_ns)
+
 
 class LastSpans:
     """Holds rows as they come, and reads those of a process only when it is asked about."""
@@ -40,7 +47,7 @@ class LastSpans:
         self._tables: list[pa.Table] = []
         self._row_count = 0
         self._trim_above = MAX_SPANS_OF_RANK
-        self._positions: dict[int, Array] | None = None  # by rank, in the one table that is left
+        self._lookup: _Lookup | None = None
         self._read: dict[str, list[PastSpan]] = {}  # by stream
         self._unfinished: dict[str, list[PastSpan]] = {}  # by stream
 
@@ -48,18 +55,18 @@ class LastSpans:
         """Takes finished spans, as rows of the store's table. Any may have come before."""
         self._tables.append(rows.select(_TEXT_COLUMNS + _NUMBER_COLUMNS))
         self._row_count += len(rows)
-        self._positions = None
+        self._lookup = None
         self._read = {}
         if self._row_count > self._trim_above:
             self._trim()
 
     def add_unfinished(self, rows: pa.Table) -> None:
         """Takes the spans that were open when their processes ended."""
-        for stream, span in _to_spans(rows):
+        lookup = _Lookup(_with_own_dictionaries(rows))
+        for stream in lookup.streams():
             if stream in self._unfinished or len(self._unfinished) < _MAX_UNFINISHED_STREAMS:
                 of_stream = self._unfinished.setdefault(stream, [])
-                if span not in of_stream:
-                    of_stream.append(span)
+                of_stream += [span for span in lookup.spans_of(stream) if span not in of_stream]
 
     def finished(self, stream: StreamStatus) -> list[PastSpan]:
         """The last spans that a process has finished, in the order of their ends."""
@@ -74,15 +81,10 @@ class LastSpans:
     def _read_finished(self, stream: StreamStatus) -> list[PastSpan]:
         if not self._tables:
             return []
-        if self._positions is None:
+        if self._lookup is None:
             self._trim()
-            self._tables = [self._tables[0].combine_chunks()]
-            self._positions = positions_by_key(numbers(self._tables[0]["rank"]))
-        if stream.rank not in self._positions:
-            return []
-        of_rank = _to_spans(self._tables[0].take(self._positions[stream.rank]))
-        spans = [span for owner, span in of_rank if owner == stream.stream]
-        return sorted(spans, key=lambda span: span.end_ns)
+            self._lookup = _Lookup(self._tables[0])
+        return self._lookup.spans_of(stream.stream)
 
     def _trim(self) -> None:
         """Leaves one table, with each rank's last rows."""
@@ -100,34 +102,52 @@ class LastSpans:
 
         masks = np.split(is_kept, np.cumsum([len(table) for table in self._tables])[:-1])
         pairs = zip(self._tables, masks, strict=True)
-        kept = [_with_plain_texts(table.filter(mask)) for table, mask in pairs if mask.any()]
+        kept = [_with_own_dictionaries(table.filter(mask)) for table, mask in pairs if mask.any()]
         self._tables = [pa.concat_tables(kept, promote_options="permissive")]
         self._row_count = len(self._tables[0])
         self._trim_above = 4 * room * len(ends)
 
 
-def _with_plain_texts(table: pa.Table) -> pa.Table:
-    """A dictionary would keep the texts of all the rows that are gone."""
-    texts = {name: table[name].cast(pa.string()) for name in _TEXT_COLUMNS}
+def _with_own_dictionaries(table: pa.Table) -> pa.Table:
+    """The dictionaries that it came with have the texts of all the rows that are gone."""
+    texts = {}
+    for name in _TEXT_COLUMNS:
+        codes, dictionary = dictionary_codes(table[name])
+        used, new_codes = distinct(codes)
+        in_use = dictionary.take(used).cast(pa.large_string())
+        texts[name] = pa.DictionaryArray.from_arrays(new_codes.astype(np.int32), in_use)
     return pa.table(texts | {name: table[name] for name in _NUMBER_COLUMNS})
 
 
-def _to_spans(rows: pa.Table) -> list[tuple[str, PastSpan]]:
-    """Each row's stream, and its span."""
-    return [
-        (
-            row["stream"],
-            PastSpan(
-                name=row["name"],
-                category=row["category"],
-                args=row["args"],
-                start_ns=row["start_ns"],
-                step=NO_STEP if row["step"] is None else row["step"],
-                tid=row["tid"],
-                thread="",
-                flags=row["flags"] & ~EventFlag.UNFINISHED,
-                end_ns=row["start_ns"] + row["duration_ns"],
-            ),
+class _Lookup:
+    """A table's columns as lists, in which each stream's spans are together, by their ends."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        starts_ns = numbers(rows["start_ns"])
+        ends_ns = starts_ns + numbers(rows["duration_ns"])
+        codes, streams = dictionary_codes(rows["stream"])
+        order = np.lexsort((ends_ns, codes))
+        bounds = np.searchsorted(codes[order], np.arange(len(streams) + 1)).tolist()
+        self._slices = dict(zip(streams.to_pylist(), map(slice, bounds, bounds[1:]), strict=True))
+
+        def texts(name: str) -> Array:
+            codes, dictionary = dictionary_codes(rows[name])
+            return np.array(dictionary.to_pylist(), object).take(codes)
+
+        columns = (  # as `PastSpan` takes them
+            *map(texts, ("name", "category", "args")),
+            starts_ns,
+            numbers(rows["step"], NO_STEP),
+            numbers(rows["tid"]),
+            np.full(len(rows), "", object),
+            numbers(rows["flags"]) & ~EventFlag.UNFINISHED,
+            ends_ns,
         )
-        for row in rows.select(_TEXT_COLUMNS + _NUMBER_COLUMNS).to_pylist()
-    ]
+        self._columns = [column.take(order).tolist() for column in columns]
+
+    def streams(self) -> Iterable[str]:
+        return self._slices.keys()
+
+    def spans_of(self, stream: str) -> list[PastSpan]:
+        own = self._slices.get(stream, slice(0))
+        return list(map(PastSpan, *(column[own] for column in self._columns)))

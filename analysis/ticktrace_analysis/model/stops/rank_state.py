@@ -1,7 +1,7 @@
 """Where a rank stands: what it has open, and for how long it has made no progress."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -155,10 +155,7 @@ class RankState:
         last_spans = self._history.last_spans
         # Its end and its last heartbeat may be one tick, and still be rounded differently.
         until_ns = max(self.stream.seen_ns, self.end_ns)
-        still_open = [
-            replace(PastSpan(**asdict(span)), end_ns=until_ns)
-            for span in self._history.open_spans(self.stream)
-        ]
+        still_open = [PastSpan.of(span, until_ns) for span in self._history.open_spans(self.stream)]
         spans = filter(self._shows_progress, [*last_spans.finished(self.stream), *still_open])
         return sorted(spans, key=lambda span: span.start_ns)
 
