@@ -15,7 +15,8 @@ def _rate(metric: str, by: str = "stage") -> str:
 def board() -> dashboard.Dashboard:
     """Builds the pipeline dashboard."""
     # `serve` is one process for every stage, so only one of them is taken.
-    one_stage = "topk by (job, instance) (1, 0 * ticktrace_worker_records_total + 1)"
+    main_stages = 'ticktrace_worker_records_total{stage!~"steps|conclude"}'
+    one_stage = f"topk by (job, instance) (1, 0 * {main_stages} + 1)"
     memory = f"process_resident_memory_bytes * on (job, instance) group_left (stage) {one_stage}"
     panels = [
         stat_panel("Events stored", "cps", _rate("store_rows", "")),

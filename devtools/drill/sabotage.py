@@ -12,7 +12,13 @@ from ticktrace_sinks.traces import TraceSink
 
 def _break_dedupe() -> None:
     """Makes every range of indexes count as new."""
-    patch.object(SeenEvents, "_add", lambda seen, key, low, high: [(low, high)]).start()
+    add = SeenEvents._add
+
+    def add_as_new(seen: SeenEvents, key: str, low: int, high: int) -> list[tuple[int, int]]:
+        add(seen, key, low, high)
+        return [(low, high)]
+
+    patch.object(SeenEvents, "_add", add_as_new).start()
 
 
 def _break_commit_order() -> None:

@@ -1,12 +1,13 @@
 """The files of a capture, where the library and the shipper are of different releases."""
 
 import json
-import sys
 
 import pytest
 
 from tests.compatibility import release
 from tests.support.deployment import TICKTRACE, eventually
+from ticktrace._shared import layout
+from ticktrace_shipper.ring_file import RingFile
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +21,7 @@ AWAITS_A_REQUEST = """
 
     while not glob.glob("rings/*.requests"):
         train([0])
+    print(open(*glob.glob("rings/*.requests")).read())
     train([0] * 20)  # The shipper tells the trainer only after it has written the file.
     train(range(1, 20))
     """
@@ -49,32 +51,47 @@ PROFILED = """
     """
 
 
-@pytest.mark.parametrize(
-    ("command", "library_python"),
-    [
-        pytest.param(release.OLD_TICKTRACE, sys.executable, id="old shipper, new library"),
-        pytest.param(TICKTRACE, release.PYTHON, id="new shipper, old library"),
-    ],
-)
-def test_a_library_obeys_the_request_file_of_the_other_releases_shipper(
-    local, command, library_python
-):
+def capture_by(local, command):
+    """Requests a capture of a job with the old library. Returns the request file's content."""
     shipper = local.start([*command, "ship"])
     _, script = local.script(AWAITS_A_REQUEST)
-    trainer = local.start([library_python, script], TICKTRACE_SHIPPER="external")
+    trainer = local.start([release.PYTHON, script], TICKTRACE_SHIPPER="external")
     eventually((local.folder / "data" / "log").is_dir)
     settings = "--mstx", "--start-step=10", "--schedule=wait=1,active=2,repeat=2"
     local.run([*command, "capture", "--job=train", *settings, "-o", "capture.json"])
-    assert trainer.wait() == 0
+    assert (trainer.wait(), trainer.log.read_text()) == (0, "")
     shipper.terminate()
     shipper.wait()
+    return trainer.stdout.read()
 
+
+def assert_obeyed(local, attempt="true"):
     local.command("serve", "--drain")
-    captured = local.query("SELECT step FROM events WHERE name = 'captured' ORDER BY step")
+    captured = local.query(f"FROM events WHERE name = 'captured' AND {attempt} ORDER BY step")
     assert [row["step"] for row in captured] == [11, 12, 14, 15]
-    answers = local.query("SELECT args FROM events WHERE name = 'capture request' ORDER BY index")
+    answers = local.query(
+        f"FROM events WHERE name = 'capture request' AND {attempt} ORDER BY index"
+    )
     assert [json.loads(row["args"])["state"] for row in answers] == ["saved", "saved", "done"]
-    assert trainer.log.read_text() == ""
+
+
+def test_the_old_library_obeys_the_request_file_of_todays_shipper(local):
+    capture_by(local, TICKTRACE)
+    assert_obeyed(local)
+
+
+def test_todays_library_obeys_the_request_file_of_the_old_shipper(local):
+    """That shipper cannot read today's ring, so the test hands its file on."""
+    content = capture_by(local, release.OLD_TICKTRACE)
+    local.command("serve", "--drain")
+    variables = {"TICKTRACE_SHIPPER": "external", "TICKTRACE_ATTEMPT": "new"}
+    trainer = local.start(local.script(AWAITS_A_REQUEST), **variables)
+    (path,) = eventually(lambda: list(local.rings.glob("*.ring")))
+    (written := local.folder / "written").write_text(content)
+    written.replace(path.with_suffix(".requests"))
+    RingFile(path).header[layout.REQUESTS] += 1
+    assert (trainer.wait(), trainer.log.read_text()) == (0, "")
+    assert_obeyed(local, "attempt = 'new'")
 
 
 def test_todays_shipper_stores_the_capture_file_of_the_old_library(local, old):

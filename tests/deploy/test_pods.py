@@ -128,7 +128,7 @@ def check_panels(queries, ask):
     assert found("job", "Wait against transfer", "{{part}}").keys() == {("wait",), ("transfer",)}
     empty = found("job", "Input queues", "{{queue}} {{state}}")["host", "empty"]
     assert empty == pytest.approx(0.25, abs=0.05)
-    assert len(found("pipeline", "Memory", "{{stage}}")) == 5
+    assert len(found("pipeline", "Memory", "{{stage}}")) == 6
 
 
 def check_scaling(helm, ask):

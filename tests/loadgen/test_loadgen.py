@@ -123,7 +123,7 @@ def test_two_replicas_of_each_worker_share_one_large_job_evenly(on_kafka):
     def partitions(samples, metric):
         return sum(sample.name == metric for sample in samples)
 
-    eventually(lambda: each("ticktrace_worker_lag_records", partitions) == [[2, 2]] * 3)
+    eventually(lambda: each("ticktrace_worker_lag_records", partitions) == [[2, 2], [2, 2], [4, 4]])
     on_kafka.run([*TICKTRACE, "loadgen", "--ranks=512", "--flows=1", "--seconds=8", "--fast"])
     eventually(lambda: len(list(on_kafka.store.glob("events/*/*.parquet"))) >= 4)
     shares = [min(pair) / sum(pair) for pair in each("ticktrace_worker_events_total")]

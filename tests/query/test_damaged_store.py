@@ -74,7 +74,8 @@ def test_a_data_file_costs_its_own_events_and_later_ones_are_stored(local, files
         done = local.command("report", "--job=a", f"--attempt={attempt}", "--json")
         report = json.loads(done.stdout)
         lost = [finding["evidence"]["missing"] for finding in report["findings"]]
-        assert (report["steps"], lost) == ((0, [EVENTS]) if int(attempt) == place + 1 else (10, []))
+        # Its summaries outlive its events.
+        assert (report["steps"], lost) == (10, [EVENTS] if int(attempt) == place + 1 else [])
 
 
 def test_a_changed_byte_is_found_by_its_checksum_when_the_file_is_read(local, files):
