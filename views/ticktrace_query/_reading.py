@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+import pyarrow as pa
+
 from ticktrace_analysis import restarts, stretches
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.findings import BlindSpot, Failure
@@ -49,6 +51,9 @@ def stretches_of(
     )
     for _ in feed(history, stored, attempt, window, with_events=True, progress=progress):
         yield from stretches.earlier_stretches(model)
+    # The heaps keep what reading has freed, and the last look needs large blocks for all steps.
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
     if window.max_steps:
         history.keep_last(window.max_steps)
     lost = {
