@@ -116,11 +116,16 @@ class SeenEvents:
 
     def has_each(self, keys: Sequence[str], key_numbers: Array, indexes: Array) -> Array:
         """Returns whether each index has been seen, under the key that its number stands for."""
-        is_seen = np.zeros(len(indexes), bool)
-        for number, positions in positions_by_key(key_numbers).items():
-            if keys[number] in self.bounds:
-                is_seen[positions] = self.has(keys[number], indexes[positions])
-        return is_seen
+        bounds = [self.bounds.get(key) or [0, 0] for key in keys]
+        is_seen = indexes >= np.array([each[0] for each in bounds]).take(key_numbers)
+        is_seen &= indexes < np.array([each[-1] for each in bounds]).take(key_numbers)
+
+        # Few keys have holes, and only those are searched.
+        has_holes = np.array([len(each) > 2 for each in bounds], bool)
+        unsure = np.flatnonzero(is_seen & has_holes.take(key_numbers))
+        for number, positions in positions_by_key(key_numbers[unsure]).items():
+            is_seen[unsure[positions]] = self.has(keys[number], indexes[unsure[positions]])
+        return np.asarray(is_seen)
 
     def count_missing(self, stream: str, reported: int = 0) -> int:
         """Returns how many events are absent, below the stream's highest or its reported count."""

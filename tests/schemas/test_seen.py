@@ -1,3 +1,4 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,3 +26,16 @@ def test_flows_have_a_numbering_of_their_own_and_open_spans_are_never_admitted()
     batch = converted(event(index=0), event(index=0), event(index=0, kind="open"))
     batch.events["kind"][1] = EventKind.FLOW
     assert SeenEvents().admit(batch).tolist() == [0, 1]
+
+
+identities = st.tuples(st.integers(0, 2), st.integers(0, 8))
+
+
+@given(st.sets(identities), st.lists(identities))
+def test_indexes_of_several_streams_are_looked_up_at_once(added, asked):
+    keys = ["a", "b", "c"]
+    seen = SeenEvents()
+    for number, index in added:
+        seen.add(keys[number], index, index + 1)
+    numbers, indexes = np.array(asked, int).reshape(-1, 2).T
+    assert seen.has_each(keys, numbers, indexes).tolist() == [each in added for each in asked]

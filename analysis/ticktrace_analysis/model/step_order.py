@@ -323,7 +323,7 @@ def _edges_of_rising_runs(spans: Mapping[str, Array]) -> Array | None:
 
 def _number_goes_back(steps: Array) -> Array:
     """Whether each step's number is no higher than the last. Overlapping spans are one step."""
-    previous = np.roll(steps, 1)
+    previous = {name: np.roll(steps[name], 1) for name in ("step", "start", "end")}
     is_repeat = (steps["step"] == previous["step"]) & (steps["start"] >= previous["end"])
     is_lower = steps["step"] < previous["step"]
     return np.asarray((is_lower | is_repeat) & (steps["start"] > previous["start"]))
