@@ -74,5 +74,6 @@ def is_unseen(seen: SeenEvents, events: Batch) -> Array:
     indexes = events.events["index"].view(np.int64)
     is_new = indexes >= np.fromiter(map(seen.end_index, keys), np.int64, len(keys)).take(rows)
     old = np.flatnonzero(~is_new)
-    is_new[old] = ~seen.has_each(keys, rows[old], indexes[old])
+    if len(old):
+        is_new[old] = ~seen.has_each(keys, rows[old], indexes[old])
     return np.asarray(is_new)
