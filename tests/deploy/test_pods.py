@@ -134,7 +134,7 @@ def check_panels(queries, ask):
 def check_scaling(helm, ask):
     chart = helm.render({"autoscaling": {"enabled": True}})
     scalers = [each["spec"] for (kind, _), each in chart.items() if kind == "ScaledObject"]
-    assert [len(ask(each["triggers"][0]["metadata"]["query"])) for each in scalers] == [1, 1, 1]
+    assert [len(ask(each["triggers"][0]["metadata"]["query"])) for each in scalers] == [1] * 4
 
 
 def check_link(chart, web):
