@@ -29,7 +29,7 @@ QUEUE_COUNTS = tuple(
 STEP = rows.layout(
     u8="stream",
     i8="index first_index stop_index revision step start_ns span_ns duration_ns "
-    + " ".join(f"{part}_ns" for part in (*STORED_PARTS, "overlapped")),
+    + " ".join(f"{part}_ns" for part in (*STORED_PARTS, "overlapped", "loading")),
     u4=" ".join(("rank", "attempt", "host", "collectives", *PASS_COUNTS, *QUEUE_COUNTS, "losses")),
     u1="flags",
 )

@@ -5,7 +5,8 @@ A collective ends on all its ranks at once, so the rank that is blocked least ha
 
 import numpy as np
 
-from ticktrace_analysis.model.arrays import INT64_MAX, number_distinct
+from ticktrace_analysis.model.arrays import INT64_MAX, distinct, number_distinct
+from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.parts import Part, Trait
 from ticktrace_analysis.model.spans import match_collectives
 from ticktrace_schemas.rows import Array
@@ -40,7 +41,26 @@ def parts_ns(rows: SparseTable, calls: SparseTable, places: Array) -> dict[str, 
         transfer_ns = transfer_ns * (calls["paused_ns"] == 0)
     ns["transfer"] = np.minimum(_sum_by_row(row, transfer_ns, len(rows)), blocked_ns)
     ns["wait"] -= ns["transfer"]
+    if "loading_ns" in rows.arrays and "data" in ns:
+        hidden_ns = _data_behind_wait_ns(ns, rows["loading_ns"], places)
+        ns["wait"] -= hidden_ns
+        ns["data"] = ns["data"] + hidden_ns
     return ns
+
+
+def _data_behind_wait_ns(ns: dict[str, Array], loading_ns: Array, places: Array) -> Array:
+    """How much of its wait for peers each starved device would else have waited for its own data.
+
+    Where all loaders are as slow, a host that happens to be ahead has its device wait in the
+    collective, and its peers would seem late.
+    """
+    steps, step = distinct(places)
+    longest_ns = np.zeros(len(steps), np.int64)
+    np.maximum.at(longest_ns, step, ns["data"])
+    hidden_ns = np.minimum(loading_ns - (ns["step"] - ns["wait"]), longest_ns[step] - ns["data"])
+    # The host of a device that is fed may merely be blocked by it, in a copy of the next batch.
+    is_starved = ns["data"] >= WARNING_SHARE * ns["step"]
+    return np.asarray(np.minimum(hidden_ns, ns["wait"]).clip(min=0) * is_starved)
 
 
 def _sum_by_row(row: Array, values: Array, row_count: int) -> Array:

@@ -48,7 +48,7 @@ class Accounting:
             _evaluation_fillers(cells, spans),
             _rollout_fillers(spans),
         ]
-        axis = Axis(cells, SparseTable.join([spans, *added]))
+        axis = Axis(cells, SparseTable.join([spans, *added]), cells.gap_start)
         self._axis = axis
         self._is_on_device = axis.has(Trait.ON_DEVICE)
         self._is_filler = axis.has(Trait.FILLER)

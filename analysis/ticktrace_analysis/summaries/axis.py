@@ -14,10 +14,10 @@ LEFT_OUT = -1.0  # the end of a span that is not to count
 class Axis:
     """The spans of some cells. Its arrays have an item for each, in the order of their starts."""
 
-    def __init__(self, cells: Cells, spans: SparseTable) -> None:
-        """Each span has its `cell`."""
+    def __init__(self, cells: Cells, spans: SparseTable, cell_starts: Array) -> None:
+        """Each span has its `cell`. What comes before that cell's start is cut off."""
         cell = spans["cell"].astype(np.intp)
-        origins = cells.gap_start.take(cell)
+        origins = cell_starts.take(cell)
         start = np.maximum(spans["start"] - origins, 0).astype(np.float64)
         end = np.maximum(spans["end"] - origins, 0).astype(np.float64)
         cell_lengths = np.zeros(cells.count)

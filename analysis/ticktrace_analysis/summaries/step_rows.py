@@ -5,6 +5,7 @@ import numpy as np
 from ticktrace_analysis.model.parts import Part, Trait
 from ticktrace_analysis.summaries import samples
 from ticktrace_analysis.summaries.accounting import Accounting
+from ticktrace_analysis.summaries.axis import Axis
 from ticktrace_analysis.summaries.cells import Cells
 from ticktrace_schemas.rows import Array
 from ticktrace_schemas.sparse import SparseTable
@@ -32,8 +33,12 @@ def sum_up(cells: Cells, spans: SparseTable) -> tuple[dict[str, Array], SparseTa
         columns[name] = np.bincount(
             cell[is_by_host & (spans["part"] == part)], minlength=cells.count
         )
-    columns["flags"] = np.zeros(cells.count, np.uint8)
-    columns["flags"][cell[spans["traits"] & Trait.ON_DEVICE > 0]] = StepFlag.ON_DEVICE
+    is_on_device = np.zeros(cells.count, bool)
+    is_on_device[cell[spans["traits"] & Trait.ON_DEVICE > 0]] = True
+    columns["flags"] = is_on_device * np.uint8(StepFlag.ON_DEVICE)
+    if is_on_device.any():
+        is_loading = (spans["part"] == Part.DATA) & (spans["tid"] == cells.tid[cell])
+        columns["loading_ns"] = _whole_ns(cells, spans.where(is_loading & is_on_device[cell]))
 
     collectives, of_cell = accounting.collectives()
     counts = np.bincount(of_cell, minlength=cells.count)
@@ -43,3 +48,11 @@ def sum_up(cells: Cells, spans: SparseTable) -> tuple[dict[str, Array], SparseTa
         collectives = collectives.where(position_in_cell < MAX_COLLECTIVES)
     columns["collectives"] = counts.clip(max=MAX_COLLECTIVES)
     return columns, collectives
+
+
+def _whole_ns(cells: Cells, spans: SparseTable) -> Array:
+    """For each cell, the time that its spans cover, also before the cell's own time begins."""
+    starts = cells.gap_start.copy()
+    np.minimum.at(starts, spans["cell"], spans["start"])
+    axis = Axis(cells, spans, starts)
+    return np.rint(axis.covered(axis.end))

@@ -311,3 +311,37 @@ def test_a_loaders_start_in_the_first_step_is_no_starvation(first):
     for events in timeline.events.values():
         events[:] = [each | {"step": each["step"] + first} for each in events]
     assert timeline.findings(imported=bool(first)) == []
+
+
+def ahead_of_their_devices(loads):
+    """`loads` has each rank's `data` span, in ms from when its device ends the step before."""
+    timeline = Timeline(len(loads))
+    ready = max(end for _, end in loads) + 60
+    step_ms = ready + 5
+    for step in range(40):
+        at = step_ms * (step + 1)
+        for rank, (start, end) in enumerate(loads):
+            on_device = {"category": "device", "tid": 9}
+            timeline.events[rank] += [
+                span("data", at + start, at + end, step),
+                span("data", at + start, at + end, step),  # the script's own, around the hook's
+                span("step", at + start, at + end, step),
+                span("device backward", at + end, at + step_ms, step, **on_device),
+                collective(at + end + 60, at + step_ms, step, step, tid=10),
+            ]
+    timeline.now = step_ms * 42
+    return brief(timeline.findings())
+
+
+@pytest.mark.parametrize("lead_ms", [0, 20, 45, 65])
+def test_of_equally_slow_loaders_none_is_late_because_another_host_is_ahead(lead_ms):
+    loads = [(-65, 85), (-65 - lead_ms, 85 - lead_ms), (-65, 85)]
+    assert ahead_of_their_devices(loads) == [("input_starvation", [0, 1, 2], "data")]
+
+
+def test_a_slow_loader_is_named_though_its_peers_hosts_are_blocked_in_their_copies():
+    assert ahead_of_their_devices([(-149, 1), (-65, 85), (-149, 1)]) == [("straggler", [1], "data")]
+
+
+def test_a_slower_loader_is_named_beside_slow_ones_whose_hosts_keep_step_with_their_devices():
+    assert ("straggler", [1], "data") in ahead_of_their_devices([(0, 40), (0, 90), (0, 40)])
