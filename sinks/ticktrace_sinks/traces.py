@@ -3,7 +3,7 @@
 import io
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -50,11 +50,21 @@ class TraceSink(Stage):
     name = "traces"
     topic = Topic.TIMELINE
 
-    def __init__(self, files: StoreFiles, rolling: Rolling, retention_seconds: float = 0) -> None:
-        """Raises RetryLater while the store is away, and BadInput for one that is unsafe."""
+    def __init__(
+        self,
+        files: StoreFiles,
+        rolling: Rolling,
+        retention_seconds: float = 0,
+        on_commit: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_commit` is told the job of each commit.
+
+        Raises RetryLater while the store is away, and BadInput for one that is unsafe.
+        """
         files.check()
         self._files = files
         self._rolling = rolling
+        self._on_commit = on_commit
         self._retention = Retention(files, retention_seconds) if retention_seconds else None
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._flushes: dict[int, BarrierTracker] = defaultdict(BarrierTracker)
@@ -162,6 +172,8 @@ class TraceSink(Stage):
         rows = sum(int((batch.events["kind"] != EventKind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
+        if self._on_commit:
+            self._on_commit(job)
 
     def _write_trace(
         self,

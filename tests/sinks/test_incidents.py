@@ -130,6 +130,16 @@ def test_jobs_shows_a_running_jobs_incident_and_keeps_its_id_to_the_end(either):
     assert (finding["id"], worst()["id"], len(kept(either))) == (live["id"], live["id"], 1)
 
 
+def test_run_concludes_a_job_whose_ring_it_has_never_seen(local, tmp_path):
+    script = local.script("""
+        with ticktrace.step():
+            ticktrace.probe("weight", float("nan"))
+        assert ticktrace.flush(60)
+        """)
+    local.command("run", "--", "env", f"TICKTRACE_RING_DIR={tmp_path / 'unwatched'}", *script)
+    assert kept(local, "kind, end_ns IS NOT NULL") == [("non_finite", True)]
+
+
 @pytest.mark.parametrize("has_steps", [True, False])
 def test_a_hang_that_the_job_came_out_of_stays_an_incident_with_its_cause(local, has_steps):
     timeline, harness = Timeline(2), Harness()

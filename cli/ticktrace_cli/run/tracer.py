@@ -62,7 +62,8 @@ def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
         jobs = rings.all_jobs | named if settings.brokers else {EVERY_JOB}
         pipeline.flush(jobs, plan.waits_for_store, on_progress=report_progress)
         if plan.waits_for_store:
-            pipeline.conclude(rings.jobs_of_run | named, report_progress)
+            unseen = pipeline.stored_jobs - rings.all_jobs
+            pipeline.conclude(rings.jobs_of_run | named | unseen, report_progress)
     if plan.on_end:
         plan.on_end({job: rings.last_attempt(job) for job in rings.jobs_of_run | named})
 

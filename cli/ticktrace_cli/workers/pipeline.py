@@ -41,6 +41,7 @@ class Pipeline:
         self, settings: Settings, files: wiring.RollingFormat, low_memory: bool = False
     ) -> None:
         """`low_memory` is for an import, which has no incidents until it is stored."""
+        self.stored_jobs: set[str] = set()  # by its own trace sink, unless `low_memory`
         workers = []
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
@@ -48,8 +49,8 @@ class Pipeline:
             workers = _low_memory_workers(settings, files)
         else:
             workers = [wiring.convert(settings), wiring.pair(settings), wiring.summarize(settings)]
-            workers += [wiring.trace_sink(settings, files), wiring.step_sink(settings)]
-            workers.append(wiring.incident_watch(settings))
+            workers.append(wiring.trace_sink(settings, files, on_commit=self.stored_jobs.add))
+            workers += [wiring.step_sink(settings), wiring.incident_watch(settings)]
         self._settings = settings
         self._group = WorkerGroup(workers)
         self._group.start()

@@ -2,6 +2,7 @@
 
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum
 
@@ -103,6 +104,7 @@ def trace_sink(
     roll: float = ROLL_SECONDS,
     retention: str | None = None,
     roll_bytes: int = ROLL_BYTES,
+    on_commit: Callable[[str], None] | None = None,
 ) -> Worker:
     """The worker that stores the events."""
     from ticktrace_sinks.traces import Rolling, TraceSink
@@ -111,7 +113,9 @@ def trace_sink(
     rolling = Rolling(_SUFFIXES.get(files), roll, roll_bytes)
     retention_seconds = notation.age_ns("--retention", retention) / 1e9 if retention else 0
     log = settings.open_log()
-    return Worker(log, TraceSink.name, lambda: TraceSink(store, rolling, retention_seconds))
+    return Worker(
+        log, TraceSink.name, lambda: TraceSink(store, rolling, retention_seconds, on_commit)
+    )
 
 
 def step_sink(settings: Settings, roll: float = ROLL_SECONDS) -> Worker:
