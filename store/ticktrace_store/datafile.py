@@ -139,7 +139,8 @@ def open_file(files: StoreFiles, path: str) -> Iterator[tuple[pq.ParquetFile, Fo
     with files.open(path) as file:
         try:
             parquet_metadata = pq.read_metadata(file)
-            texts = [each.path for each in parquet_metadata.schema if each.name in TEXT_COLUMNS]
+            columns = extent.columns_of(parquet_metadata)
+            texts = [each.path for each in columns if each.name in TEXT_COLUMNS]
             parquet = pq.ParquetFile(
                 file,
                 metadata=parquet_metadata,

@@ -67,10 +67,15 @@ class Cover(NamedTuple):
     extent: Extent
 
 
+def columns_of(metadata: pq.FileMetaData) -> pq.ParquetSchema:
+    """As `metadata.schema`, whose cycle would keep the footer in memory until a collection."""
+    return pq.ParquetSchema(metadata)
+
+
 def row_group_extents(parquet: pq.ParquetFile) -> list[Extent]:
     """Returns the extent of each of a file's row groups."""
     metadata = parquet.metadata
-    names = parquet.schema.names
+    names = columns_of(metadata).names
     column_indexes = {name: names.index(name) for name in COLUMNS}
     return [
         Extent.of_row_group(metadata.row_group(group), column_indexes)

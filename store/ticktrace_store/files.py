@@ -38,6 +38,14 @@ def ignore_damage(damage: DamagedFile) -> None:
     """Does nothing. It is the `OnDamage` of a caller that has nobody to report to."""
 
 
+class DamagedFiles(dict[str, DamagedFile]):
+    """By path. An owner's own method as `OnDamage` would keep it in memory until a collection."""
+
+    def note(self, damage: DamagedFile) -> None:
+        """Keeps the first damage of each file."""
+        self.setdefault(damage.path, damage)
+
+
 class FileGone(RetryLater):
     """The file was listed, and has since expired or been replaced by a newer one."""
 

@@ -7,7 +7,7 @@ from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_store import gaps, heartbeats, layout, recovery
 from ticktrace_store.chain import FileChain
-from ticktrace_store.files import DamagedFile, FileGone, StoreFiles
+from ticktrace_store.files import DamagedFiles, FileGone, StoreFiles
 from ticktrace_store.gaps import Gap
 
 _MAX_CHECKED_FILES = 256  # of each partition
@@ -28,16 +28,16 @@ class Inventory:
 
     def __init__(self, files: StoreFiles, job: str) -> None:
         self._files = files
-        self.damaged: dict[str, DamagedFile] = {}  # by path
+        self.damaged = DamagedFiles()
         # Before the listing, so that no heartbeat counts events that are in a later file.
-        self.streams = heartbeats.load(files, job, self._note_damage)
+        self.streams = heartbeats.load(files, job, self.damaged.note)
 
         # These three are by partition.
         self.file_numbers: dict[int, list[int]] = defaultdict(list)
         for partition, number in layout.parse_data_files(files.list_names(layout.data_folder(job))):
             self.file_numbers[partition].append(number)
         self.chains = {
-            partition: FileChain(files, job, partition, self._note_damage)
+            partition: FileChain(files, job, partition, self.damaged.note)
             for partition in self.file_numbers
         }
         self._seen = {partition: self._read_seen(partition) for partition in self.file_numbers}
@@ -96,9 +96,6 @@ class Inventory:
             for status in recovery.rebuild_statuses(chain, numbers, event_counts):
                 recovered[status.stream] = status
         return recovered
-
-    def _note_damage(self, damage: DamagedFile) -> None:
-        self.damaged.setdefault(damage.path, damage)
 
     def _read_seen(self, partition: int) -> SeenEvents:
         chain = self.chains[partition]

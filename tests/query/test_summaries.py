@@ -1,10 +1,12 @@
 """Whatever the store has of a job's summaries, its views are the same."""
 
+import gc
 import os
 import shutil
 import time
 
 import duckdb
+import pyarrow.parquet as pq
 import pytest
 
 import ticktrace_query
@@ -15,6 +17,7 @@ from ticktrace_analysis import stretches
 from ticktrace_query import _reading, _step_window
 from ticktrace_schemas.rows import StreamRole, StreamState
 from ticktrace_store import summaries
+from ticktrace_store.reader import JobReader
 from ticktrace_store.retention import Retention
 
 
@@ -228,3 +231,19 @@ def test_steps_that_a_skewed_clock_leaves_out_are_a_blind_spot(local, monkeypatc
     store(local, in_pieces(timeline, 10_000, seen_ns=100_000 * MS))
     assert "clocks" in job_of(local).blind_spots()[-1].summary
     assert "clocks" in ticktrace_query.warnings_of(job_of(local).steps())[0]
+
+
+def test_no_footer_or_reader_stays_in_memory_until_a_collection(local):
+    def count_large_objects():
+        return sum(type(each) in (pq.FileMetaData, JobReader) for each in gc.get_objects())
+
+    gc.collect()
+    count_before = count_large_objects()
+    gc.disable()
+    try:
+        store(local, in_pieces(with_a_nan(), 100), lambda n: n < 12)
+        assert len(job_of(local).findings()) == 2
+        assert len(job_of(local).events())
+        assert count_large_objects() == count_before
+    finally:
+        gc.enable()

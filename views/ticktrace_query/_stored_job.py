@@ -9,7 +9,7 @@ from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import Settings
 from ticktrace_store import incidents, summaries
-from ticktrace_store.files import DamagedFile
+from ticktrace_store.files import DamagedFiles
 from ticktrace_store.incidents import JobIncidents
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.reader import JobReader
@@ -26,7 +26,7 @@ class StoredJob:
         self.name = name
         self.tail = Tail(settings)
         self.files = settings.open_store()
-        self._damaged: dict[str, DamagedFile] = {}  # the files of summaries and incidents
+        self._damaged = DamagedFiles()  # the files of summaries and incidents
         self.list_summaries()  # first, so that none is newer than the heartbeats
         self.reader = JobReader(self.files, name, self.tail.batches() if with_tail else ())
         self.attempts = attempts(self.reader.streams.values())
@@ -37,8 +37,8 @@ class StoredJob:
     def list_summaries(self) -> None:
         """Takes the files of its summaries as they are now."""
         self.steps, self.evidence = (
-            StoredTable(chain, self._note_damage)
-            for chain in summaries.chains(self.files, self.name, self._note_damage)
+            StoredTable(chain, self._damaged.note)
+            for chain in summaries.chains(self.files, self.name, self._damaged.note)
         )
 
     @property
@@ -53,7 +53,7 @@ class StoredJob:
     @cached_property
     def incidents(self) -> JobIncidents:
         """What is kept of its findings."""
-        return incidents.load(self.files, self.name, self._note_damage)
+        return incidents.load(self.files, self.name, self._damaged.note)
 
     def incidents_of(self, attempt: Attempt) -> list[Incident]:
         """The incidents that are kept of one attempt."""
@@ -63,9 +63,6 @@ class StoredJob:
     def lost_events(self, streams: list[StreamStatus]) -> int:
         """How many events of these streams were dropped, or are missing."""
         return sum(stream.dropped + self.reader.count_missing(stream) for stream in streams)
-
-    def _note_damage(self, damage: DamagedFile) -> None:
-        self._damaged.setdefault(damage.path, damage)
 
 
 def damage_warnings(inventory: Inventory) -> list[str]:
