@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -35,3 +37,13 @@ def test_a_writer_follows_the_log_when_its_folder_is_deleted(log, tmp_path):
     log.append([LogEntry(Topic.RAW, 0, b"new")])
     with closing(EmbeddedLog(tmp_path, "t")) as other:
         assert [record.value for record in other.fetch(Topic.RAW, 0, 0)] == [b"new"]
+
+
+def test_a_process_that_exits_with_the_log_open_keeps_no_other_host_out(tmp_path):
+    source = (
+        "import pathlib, sys; from ticktrace_transport.embedded import EmbeddedLog;"
+        " log = EmbeddedLog(pathlib.Path(sys.argv[1]), 't'); log.query('SELECT 1');"
+        " assert list(log.path.parent.glob('hosts.v1/*'))"
+    )
+    subprocess.run([sys.executable, "-c", source, tmp_path], check=True)
+    assert list(tmp_path.glob("log/hosts.v1/*")) == []

@@ -6,6 +6,7 @@ Locks may not reach across hosts, so each connection keeps an empty file, HOST.B
 
 import os
 import uuid
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -47,6 +48,7 @@ class HostPresence:
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         name = f"{quote(self._host, safe='')}.{self._boot_id}.{uuid.uuid4().hex}"
         self._path = log_path.parent / "hosts.v1" / name
+        weakref.finalize(self, _remove, self._path)  # A daemon thread may have the log at exit.
 
     def renew(self) -> None:
         """Creates or touches the file, and removes stale ones.
@@ -72,8 +74,7 @@ class HostPresence:
 
     def withdraw(self) -> None:
         """Removes the file, so that another host may use the log at once."""
-        with suppress(OSError):
-            self._path.unlink()
+        _remove(self._path)
 
     def _is_other_machine(self, host: str, boot_id: str) -> bool:
         if host == self._host:
@@ -81,3 +82,8 @@ class HostPresence:
         # Containers of one machine have names of their own, and may share its disk.
         is_container_here = boot_id == self._boot_id and is_on_local_disk(self._log_path)
         return not is_container_here
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
