@@ -1,9 +1,10 @@
 """Reads a job's events: those in the store, and those in the log's tail that are not stored yet."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -97,6 +98,14 @@ class Query:
         return pa.array([stream.stream for stream in self.streams], pa.string())
 
 
+class RowGroup(NamedTuple):
+    """Some of a job's events that are yet to be read. They may be read any number of times."""
+
+    extent: Extent
+    row_count: int  # before the query's filter
+    read: Callable[[], pa.Table]  # returns the rows that match the query
+
+
 class JobReader:
     """Answers queries about one job, as it was when the reader was made."""
 
@@ -150,6 +159,25 @@ class JobReader:
                     " steps or a shorter time"
                 )
         return pa.concat_tables(tables).unify_dictionaries()
+
+    def row_groups(self, query: Query) -> list[RowGroup]:
+        """The parts of what `read` returns, in its order. Each partition's are in that of time."""
+        groups = []
+        for file, extents in self._matching_row_groups(query).items():
+            chain = self.inventory.chains[file.partition]
+            with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
+                for index, extent in extents.items():
+                    read = partial(self._read_matching, file, index, query)
+                    groups.append(
+                        RowGroup(extent, parquet.metadata.row_group(index).num_rows, read)
+                    )
+        for rows in filter(len, [self._tail_rows, _open_span_rows(query.streams)]):
+            groups.append(RowGroup(Extent.of_rows(rows), len(rows), partial(query.filter, rows)))
+        return groups
+
+    def _read_matching(self, file: DataFileId, row_group: int, query: Query) -> pa.Table:
+        tables = list(self._read_row_groups(file, [row_group], query))
+        return query.filter(tables[0] if tables else SCHEMA.empty_table())
 
     def scan(self, query: Query) -> Iterator[pa.Table]:
         """Yields the matching rows in pieces, in the order of their step numbers.
