@@ -13,6 +13,8 @@ from benchmarks import (
     host,
     large_job,
     long_job,
+    many_jobs,
+    month,
     pipeline,
     shipper,
     span,
@@ -35,6 +37,8 @@ def _parts(options, get_brokers):
         "workers": lambda: large_job.worker_rows(get_brokers(), options.ranks, options.seconds),
         "hang": lambda: large_job.hang_rows(get_brokers(), options.ranks),
         "report": lambda: long_job.rows(options.steps, options.keep),
+        "month": lambda: month.rows(options.days, options.keep),
+        "jobs": lambda: many_jobs.rows(options.keep),
         "delay": lambda: cluster.delay_rows(get_brokers()),
         "files": lambda: files.rows(),
         "views": lambda: views.rows(),
@@ -48,7 +52,8 @@ def _options():
     parser.add_argument("--ranks", type=int, default=large_job.RANKS, help="of sink, workers, hang")
     parser.add_argument("--seconds", type=int, default=large_job.SECONDS, help="of sink, workers")
     parser.add_argument("--steps", type=int, default=long_job.STEPS, help="of report")
-    parser.add_argument("--keep", metavar="FOLDER", help="keep report's stores, and use them again")
+    parser.add_argument("--days", type=int, default=month.DAYS, help="of month")
+    parser.add_argument("--keep", metavar="FOLDER", help="of report, month, jobs: reuse the stores")
     options = parser.parse_args()
     options.parts = options.parts or names
     unknown = set(options.parts) - set(names)
@@ -59,6 +64,8 @@ def _options():
             f"a straggler needs --seconds={large_job.MIN_SECONDS}"
             f" and --steps={long_job.MIN_STEPS}, or more"
         )
+    if options.days < month.MIN_DAYS:
+        parser.error(f"a straggler of day 2 needs --days={month.MIN_DAYS}, or more")
     return options
 
 

@@ -83,7 +83,7 @@ def _store_job(version, folder, steps):
     done.touch()
 
 
-def _measure_reports(version, folder):
+def measure_reports(version, folder):
     """Returns each run's CPU seconds, wall seconds and megabytes, and the last run's findings."""
     command = [sys.executable, "-c", _MEASURE, *version.command("report", "--job=long", "--json")]
     variables = processes.environment(folder)
@@ -92,10 +92,10 @@ def _measure_reports(version, folder):
     return *costs, reports[-1]["findings"]
 
 
-def _straggler_steps(findings):
+def _straggler_steps(findings, rank):
     """The first and the last step of the planted straggler, if it is the only finding."""
     named = [(finding["kind"], finding["ranks"]) for finding in findings]
-    return findings[0]["steps"] if named == [("straggler", [_STRAGGLER_RANK])] else None
+    return findings[0]["steps"] if named == [("straggler", [rank])] else None
 
 
 def rows(steps, kept_folder=None):
@@ -105,10 +105,14 @@ def rows(steps, kept_folder=None):
         for name, version in (("today", TODAY), ("release", RELEASE)):
             folder = Path(kept_folder or temporary_folder).resolve() / f"{name}-{steps}"
             _store_job(version, folder, steps)
-            results.append(_measure_reports(version, folder))
-    cpu_seconds, wall_seconds, megabytes, findings = zip(*results, strict=True)
-
+            results.append(measure_reports(version, folder))
     title = f"`report` of {steps:,} steps of {_RANKS} ranks; the last release"
+    yield from report_rows(title, results, _STRAGGLER_RANK, _STRAGGLER_STEPS)
+
+
+def report_rows(title, results, straggler_rank, straggler_steps):
+    """Yields the rows of today's and the last release's results of `measure_reports`."""
+    cpu_seconds, wall_seconds, megabytes, findings = zip(*results, strict=True)
     costs = [
         f"{spread(cpu, 1)} s, {spread(wall, 1)} by the wall clock"
         for cpu, wall in zip(cpu_seconds, wall_seconds, strict=True)
@@ -117,8 +121,8 @@ def rows(steps, kept_folder=None):
     costs = "; ".join(f"{spread(each, 0)} MB" for each in megabytes)
     yield Row("The same, at the peak of resident memory", costs, megabytes[0], "MB", at_most=500)
 
-    found = list(map(_straggler_steps, findings))
-    title = "The same, with a straggler in steps {} to {}".format(*_STRAGGLER_STEPS)
+    found = [_straggler_steps(each, straggler_rank) for each in findings]
+    title = "The same, with a straggler in steps {} to {}".format(*straggler_steps)
     costs = "; ".join("steps {} to {}".format(*each) if each else "not found" for each in found)
-    error = abs(found[0][0] - _STRAGGLER_STEPS[0]) if found[0] else float("inf")
+    error = abs(found[0][0] - straggler_steps[0]) if found[0] else float("inf")
     yield Row(title, costs, [error], "steps from its first", at_most=0)

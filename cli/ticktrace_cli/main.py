@@ -9,8 +9,10 @@ import ticktrace
 from ticktrace_cli import console
 from ticktrace_cli.commands import (
     capture,
+    compact,
     compare,
     dead_letters,
+    delete,
     demo,
     doctor,
     export,
@@ -51,10 +53,12 @@ app.command("hook-path", rich_help_panel=_USE)(hook_path.hook_path)
 app.command("import", rich_help_panel=_USE)(import_.import_)
 app.command(rich_help_panel=_USE)(export.export)
 app.command(rich_help_panel=_USE)(jobs.jobs)
+app.command(rich_help_panel=_USE)(delete.delete)
 app.command(rich_help_panel=_USE)(web.web)
 app.command(rich_help_panel=_USE)(inject.inject)
 app.command("prepare-pod", rich_help_panel=_OPERATE)(inject.prepare_pod)
 app.command(rich_help_panel=_OPERATE)(doctor.doctor)
+app.command(rich_help_panel=_OPERATE)(compact.compact)
 app.command(rich_help_panel=_OPERATE)(loadgen.loadgen)
 app.command(rich_help_panel=_OPERATE)(serve.serve)
 app.command(rich_help_panel=_OPERATE)(ship.ship)

@@ -120,5 +120,7 @@ STEPS_STORED = _declare("store_steps_total", "", "Step summaries committed to th
 STORED = _declare("store_rows_total", "", "Rows committed to the store.")
 REPEATS = _declare("store_repeats_total", "", "Rows that the store had already.")
 FILES_EXPIRED = _declare("store_expired_files_total", "", "Files that retention has removed.")
+FILES_MERGED = _declare("store_merged_files_total", "", "Files that compaction has merged.")
+TRACE_FILES_WAITING = _declare("store_waiting_trace_files", "", "Trace files yet to be written.")
 FILES_DAMAGED = _declare("store_damaged_files_total", "", "Files that the sink has found damaged.")
 JOBS_STUCK = _declare("store_stuck_jobs", "", "Jobs that cannot be stored, though others can.")

@@ -15,7 +15,7 @@ from ticktrace_schemas.steps import Steps
 from ticktrace_schemas.summary import Summary, Tally
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.buffering import Buffer, Committer
-from ticktrace_store import incidents, summaries
+from ticktrace_store import catalogue, incidents, summaries
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.incidents import JobIncidents
 
@@ -110,12 +110,14 @@ class StepSink(Stage):
         stored = of_steps.append(partial(summaries.new_steps, job, steps), buffer.next_offset)
         self._stored_rows += stored.rows
         of_evidence.append(partial(summaries.new_evidence, buffer.summaries), buffer.next_offset)
+        catalogue.mark_changed(self._files, job)
         del self._buffers[partition, job]
 
     def _store_incidents(self, job: str, buffer: _Buffer) -> None:
         if buffer.incidents:
             change = partial(_with_live, buffer.incidents)
             incidents.update(self._files, job, change, self._committer.note_damage)
+            catalogue.mark_changed(self._files, job)
             buffer.incidents = []
 
 

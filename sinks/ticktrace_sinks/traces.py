@@ -1,13 +1,10 @@
 """The trace sink: gathers each job's events, and commits them as one data file."""
 
-import io
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-
-import pyarrow as pa
 
 from ticktrace_schemas import metrics, status
 from ticktrace_schemas.batch import Batch
@@ -16,25 +13,24 @@ from ticktrace_schemas.messages import EVERY_JOB, BarrierTracker, Flush, Flushed
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import EventKind
 from ticktrace_schemas.stage import Delivery, Output, Stage
-from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.buffering import Buffer, Committer
-from ticktrace_store import heartbeats, layout
+from ticktrace_sinks.trace_files import TraceFileWriter
+from ticktrace_store import catalogue, heartbeats
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
-from ticktrace_store.retention import Retention
-from ticktrace_store.traces import WRITERS
-from ticktrace_store.traces.trace import Trace
 
 
 @dataclass(frozen=True)
 class Rolling:
-    """When the sink commits a file, and which trace file it writes beside it."""
+    """When the sink commits a file, and which trace file is then made of it."""
 
     trace_suffix: str | None
     max_seconds: float
     max_bytes: int = 128_000_000  # of one file's events, as they are in memory
     max_total_bytes: int = 512_000_000  # of all jobs and partitions
+    # How long the sink waits for its trace files when it ends; None is for ever.
+    trace_wait_seconds: float | None = None
 
 
 @dataclass
@@ -51,11 +47,7 @@ class TraceSink(Stage):
     topic = Topic.TIMELINE
 
     def __init__(
-        self,
-        files: StoreFiles,
-        rolling: Rolling,
-        retention_seconds: float = 0,
-        on_commit: Callable[[str], None] | None = None,
+        self, files: StoreFiles, rolling: Rolling, on_commit: Callable[[str], None] | None = None
     ) -> None:
         """`on_commit` is told the job of each commit.
 
@@ -65,7 +57,9 @@ class TraceSink(Stage):
         self._files = files
         self._rolling = rolling
         self._on_commit = on_commit
-        self._retention = Retention(files, retention_seconds) if retention_seconds else None
+        suffix = rolling.trace_suffix
+        self._trace_files = TraceFileWriter(files, suffix) if suffix else None
+        self._trace_wait_seconds = rolling.trace_wait_seconds
         self._buffers: dict[tuple[int, str], _Buffer] = {}
         self._flushes: dict[int, BarrierTracker] = defaultdict(BarrierTracker)
         self._to_answer: list[Flushed] = []
@@ -103,8 +97,8 @@ class TraceSink(Stage):
                 total -= buffer.size
         if total >= rolling.max_total_bytes:
             raise RetryLater("the jobs that cannot be stored have filled the sink")
-        if self._retention:
-            self._retention.advance()
+        if self._trace_files:
+            self._trace_files.adopt_abandoned()
         outputs = [
             Output(Topic.CONTROL, 0, answer, f"flushed/{answer.id}/{answer.partition}".encode())
             for answer in self._to_answer
@@ -113,14 +107,18 @@ class TraceSink(Stage):
         return outputs
 
     def drain(self) -> list[Output]:
-        if self._retention:
-            self._retention.finish_pass()
+        if self._trace_files:
+            self._trace_files.adopt_abandoned(is_last_call=True)
+        self._trace_wait_seconds = None
         return []
 
     def close(self) -> list[Output]:
         for key in list(self._buffers):
             self._commit_unless_stuck(*key)
-        return self.poll()
+        outputs = self.poll()
+        if self._trace_files:
+            self._trace_files.wait(self._trace_wait_seconds)
+        return outputs
 
     def oldest_held_offset(self, partition: int) -> int | None:
         offsets = (
@@ -140,9 +138,8 @@ class TraceSink(Stage):
         stuck = {job for (_, job), buffer in list(self._buffers.items()) if buffer.retry_at}
         yield Sample(metrics.JOBS_STUCK, (), len(stuck))
         yield Sample(metrics.FILES_DAMAGED, (), len(self._committer.damaged))
-        yield Sample(
-            metrics.FILES_EXPIRED, (), self._retention.expired_files if self._retention else 0
-        )
+        waiting = self._trace_files.waiting if self._trace_files else 0
+        yield Sample(metrics.TRACE_FILES_WAITING, (), waiting)
 
     def _commit_unless_stuck(self, partition: int, job: str) -> bool:
         commit = partial(self._commit, partition, job)
@@ -152,51 +149,20 @@ class TraceSink(Stage):
         """Stores a buffer. Each part may be repeated: the buffer is held until all are done."""
         buffer = self._buffers[partition, job]
         chain = FileChain(self._files, job, partition, self._committer.note_damage)
-        keeps_rows = bool(self._rolling.trace_suffix)
-        stored, newest, seen, row_groups = chain.commit(
-            buffer.batches, buffer.next_offset, keeps_rows
-        )
+        stored, newest, seen = chain.commit(buffer.batches, buffer.next_offset)
         self._counts[metrics.STORED] += stored
         buffer.stored += stored
         # After the events, so that no report in the store counts events that are yet to come.
-        reports = list(status.latest_reports(buffer.batches, buffer.logged_ns))
-        streams = heartbeats.update(
-            self._files, job, partition, reports, seen, self._committer.note_damage
-        )
-        missing = {report.stream: streams[report.stream].missing for report in reports}
-        # The one before too, for a predecessor that died between its data file and its trace file.
-        first = max(newest - 1 if stored else newest, 1)
-        for number in range(first, newest + 1):
-            at_hand = row_groups if number == newest else []
-            self._write_trace(chain, (job, partition, number), at_hand, streams, missing)
+        reports = status.latest_reports(buffer.batches, buffer.logged_ns)
+        heartbeats.update(self._files, job, partition, reports, seen, self._committer.note_damage)
+        catalogue.mark_changed(self._files, job)
         rows = sum(int((batch.events["kind"] != EventKind.OPEN).sum()) for batch in buffer.batches)
         self._counts[metrics.REPEATS] += rows - buffer.stored
         del self._buffers[partition, job]
+        if self._trace_files and rows:
+            # Repeats may be of a predecessor that died between its commit and its order.
+            if stored and newest > 1 and rows > stored:
+                self._trace_files.order(job, partition, newest - 1)
+            self._trace_files.order(job, partition, newest)
         if self._on_commit:
             self._on_commit(job)
-
-    def _write_trace(
-        self,
-        chain: FileChain,
-        data_file: tuple[str, int, int],
-        row_groups: list[pa.Table],
-        streams: dict[str, StreamStatus],
-        missing: dict[str, int],
-    ) -> None:
-        """Writes the trace file of the data file with this job, partition and number, once.
-
-        It reads that file, unless it is given its `row_groups`.
-        """
-        suffix = self._rolling.trace_suffix
-        if not suffix:
-            return
-        job, partition, number = data_file
-        path = layout.trace_file(job, partition, number, suffix)
-        if self._files.exists(path):
-            return
-        with chain.skip_if_unreadable():
-            rows = pa.concat_tables(row_groups) if row_groups else chain.read(number)
-            if len(rows):
-                content = io.BytesIO()
-                WRITERS[suffix](Trace(rows, streams, missing), content)
-                self._files.create(path, content.getvalue())

@@ -1,27 +1,22 @@
-"""The numbered data files of one job and partition. Creating the next one is the commit."""
+"""The data files of one table, job and partition. Creating the next one is the commit."""
 
-import uuid
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ticktrace_schemas.batch import Batch, concat, in_chunks
-from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_schemas.rows import Array, EventKind
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.seen import SeenEvents
-from ticktrace_store import datafile, layout, step_table
+from ticktrace_store import datafile, layout, listing, step_table
 from ticktrace_store.datafile import Footer
-from ticktrace_store.extent import Cover, Extent
+from ticktrace_store.extent import covers_before
 from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
-from ticktrace_store.layout import Table
-from ticktrace_store.table import SCHEMA, to_table, with_all_columns
-
-_ROW_GROUP_EVENTS = 100_000
+from ticktrace_store.heads import Head
+from ticktrace_store.layout import DataFile, Table
+from ticktrace_store.new_events import new_row_groups
+from ticktrace_store.table import SCHEMA
 
 # Yields the row groups of what is not among the stored ranges, and adds to those.
 NewRows = Callable[[SeenEvents], Iterable[pa.Table]]
@@ -31,21 +26,20 @@ class Commit(NamedTuple):
     """The outcome of `FileChain.commit`."""
 
     rows: int  # how many were new
-    number: int  # the file that has them, or the newest file if none were new
+    number: int  # of the commit that has them, or of the newest if none were new
     seen: SeenEvents  # all that the partition has stored, these rows included
-    row_groups: list[pa.Table]  # the new rows, if they were to be kept
 
 
 class FileChain:
-    """Writes, opens and expires the data files of one table, job and partition.
+    """Writes and opens the data files of one table, job and partition.
 
     It is safe with any number of writers, however long one of them has been stopped. A writer reads
     the newest footer, leaves out what that lists, and creates the next file only if it is absent.
     Whoever wins has written a true continuation, and whoever loses starts again.
 
-    Expiry frees a number, which a writer that was stopped for long enough could take again. So a
-    writer first claims its number and then looks once more, and expiry empties a claimed file
-    instead of removing it. Either the writer sees the newer files, or expiry sees the claim.
+    Compaction and expiry free names, which a writer that was stopped for long enough could take
+    again. They raise the head first, so a writer looks at the head once it has created its file.
+    If that has reached its number and another file includes it, it takes its own back.
 
     A damaged file keeps its number, and the chain goes on from the last footer that can be read.
     """
@@ -58,199 +52,127 @@ class FileChain:
         on_damage: OnDamage = ignore_damage,
         table: Table = Table.EVENTS,
     ) -> None:
-        self._table = table
-        self._schema = step_table.SCHEMA if table == Table.STEPS else SCHEMA
-        self._files = files
+        self.files = files
+        self.table = table
+        self.partition = partition
+        self.schema = step_table.SCHEMA if table == Table.STEPS else SCHEMA
+        self.on_damage = on_damage
+        self.folder = layout.data_folder(job, table)
         self._job = job
-        self._partition = partition
-        self._on_damage = on_damage
+        self._head = Head(files, job, partition, table)
 
-    def numbers(self) -> list[int]:
-        """Lists the numbers of the files, in order. They count from 1."""
-        names = self._files.list_names(layout.data_folder(self._job, self._table))
-        data_files = layout.parse_data_files(names)
-        return [file.number for file in data_files if file.partition == self._partition]
+    def live_files(self) -> list[DataFile]:
+        """Lists the files that count, in order."""
+        return listing.list_chains(self.files, self._job, self.table).get(self.partition, [])
 
-    def newest(self) -> int:
-        """Returns the number of the newest file, or 0 if there is none."""
-        return max(self.numbers(), default=0)
-
-    def path(self, number: int) -> str:
+    def path(self, file: DataFile) -> str:
         """Returns a file's path within the store."""
-        return layout.data_file(self._job, self._partition, number, self._table)
+        return f"{self.folder}/{file.name}"
 
-    def describe(self, number: int) -> str:
-        """Returns a file's full path or URL, for a message."""
-        return self._files.describe(self.path(number))
+    def path_of_commit(self, number: int) -> str:
+        """Returns the path that a commit's file has until it is merged."""
+        return self.path(DataFile.of_commit(self.partition, number))
 
-    def missing(self, number: int) -> DamagedFile:
-        """Returns the error for a file that should be there."""
-        return DamagedFile(self._files, self.path(number), "it is missing")
-
-    def open(self, number: int) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
+    def open(self, file: DataFile) -> AbstractContextManager[tuple[pq.ParquetFile, Footer]]:
         """Opens a file and parses its footer. Raises DamagedFile, FileGone or RetryLater."""
-        return datafile.open_file(self._files, self.path(number))
+        return datafile.open_file(self.files, self.path(file))
 
-    def read(self, number: int) -> pa.Table:
-        """Reads all the rows of a file."""
-        with self.open(number) as (parquet, _):
-            return with_all_columns(parquet.read(SCHEMA.names), SCHEMA.names)
+    def footer(self, file: DataFile) -> Footer:
+        """Reads a file's footer. Raises as `open` does."""
+        with self.open(file) as (_, footer):
+            return footer
 
     @contextmanager
     def skip_if_unreadable(self) -> Iterator[None]:
-        """Ends the block quietly at a file that has just expired, or at one that is damaged.
+        """Ends the block quietly at a file that has expired, or at one that is damaged.
 
         The damaged one is reported to `on_damage`.
         """
         try:
             yield
         except DamagedFile as damage:
-            self._on_damage(damage)
+            self.on_damage(damage)
         except FileGone:
             pass
 
-    def seen(self) -> tuple[int, SeenEvents]:
-        """Returns the newest file's number, and all that is stored up to it."""
+    def newest_footer(self, listed: list[DataFile]) -> tuple[list[DataFile], Footer]:
+        """Returns these files and their last good footer; or, if that one is gone, later ones."""
         while True:
-            numbers = self.numbers()
             try:
-                return max(numbers, default=0), self.newest_seen(numbers)
+                return listed, self.last_good_footer(listed)
             except FileGone:
-                if numbers == self.numbers():
+                earlier, listed = listed, self.live_files()
+                if listed == earlier:
                     raise
 
-    def newest_seen(self, numbers: Sequence[int]) -> SeenEvents:
-        """Returns what is stored up to the last of these files that is not damaged."""
-        for number in reversed(numbers):
+    def last_good_footer(self, listed: Sequence[DataFile]) -> Footer:
+        """Returns the footer of the last of these files that is not damaged."""
+        for file in reversed(listed):
             try:
-                return self.seen_up_to(number)
+                footer = self.footer(file)
             except DamagedFile as damage:
-                self._on_damage(damage)
-        return SeenEvents()
+                self.on_damage(damage)
+                continue
+            if file != listed[-1]:
+                footer.covers = []  # They lack the damaged files, which may yet be restored.
+            return footer
+        return Footer(SeenEvents(), offset=0, covers=[])
 
-    def seen_up_to(self, number: int) -> SeenEvents:
-        """Returns what is stored in this file and all before it, as its footer lists it."""
-        with self.open(number) as (_, footer):
-            return footer.seen
-
-    def commit(self, batches: Sequence[Batch], offset: int, keeps_rows: bool = False) -> Commit:
+    def commit(self, batches: Sequence[Batch], offset: int) -> Commit:
         """Stores the events that are new. `offset` is the log's first one that is not read yet."""
-        return self.append(lambda seen: _new_row_groups(batches, seen), offset, keeps_rows)
+        return self.append(lambda seen: new_row_groups(batches, seen), offset)
 
-    def append(self, new_rows: NewRows, offset: int, keeps_rows: bool = False) -> Commit:
+    def append(self, new_rows: NewRows, offset: int) -> Commit:
         """Makes the next file, unless `new_rows` has neither rows nor ranges to add."""
+        newest, before = self._newest_by_head() or self._newest_by_listing()
         while True:
-            newest, seen = self.seen()
+            seen = before.seen
             size_before = seen.total()
             number = newest + 1
-            cover = self._cover_before(number)
-            kept = list(new_rows(seen)) if keeps_rows else []
-            row_groups = kept if keeps_rows else new_rows(seen)
-            data, row_count = datafile.encode(row_groups, seen, offset, cover, self._schema)
-            if not row_count and seen.total() == size_before:
-                return Commit(0, newest, seen, kept)
-            if self._try_append(number, data):
-                return Commit(row_count, number, seen, kept)
+            footer = Footer(seen, offset, covers_before(before.covers, number))
+            data, row_count = datafile.encode(new_rows(seen), footer, self.schema)
+            if row_count or seen.total() > size_before:
+                if self.try_append(number, data):
+                    return Commit(row_count, number, seen)
+            elif self._head.read() <= newest:
+                return Commit(0, newest, seen)
+            newest, before = self._newest_by_listing()
 
-    def expire(self, old_numbers: Container[int]) -> int:
-        """Removes the rows of the leading files that are old. Returns how many files had rows.
+    def try_append(self, number: int, data: bytes) -> bool:
+        """Creates a commit's file. Returns False if another writer may have come first."""
+        file = DataFile.of_commit(self.partition, number)
+        if self._head.read() >= number or not self.files.create(self.path(file), data):
+            return False
+        if self._head.read() < number:
+            self._head.replace_with(number)
+        elif file not in self.live_files():
+            self.files.remove(self.path(file))
+            return False
+        return True
 
-        The last of them stays without its rows. That keeps the newest footer, and tells readers
-        that the files before it are not missing.
-        """
+    def remove_replaced(self, replaced: Sequence[DataFile]) -> None:
+        """Removes files whose commits a merged file or an expiry mark includes."""
+        if replaced:
+            self._head.raise_to(max(file.last for file in replaced))
+        for file in replaced:
+            self.files.remove(self.path(file))
 
-        def can_expire(number: int) -> bool:
-            return number in old_numbers or self._is_empty(number)
-
-        numbers = self.numbers()
-        expiring = list(takewhile(can_expire, numbers))
-        with_rows = [number for number in expiring if not self._is_empty(number)]
-        if not with_rows and len(expiring) < 2:
-            return 0
-        last = expiring[-1]
-        if last in with_rows and last == numbers[-1]:
-            # The newest file has rows, so its footer moves on to a new file that has none.
-            if not self._try_append(last + 1, self._encode_without_rows(last)):
-                return 0  # A writer has come first, and the next pass will do.
-        else:
-            self._drop_rows(expiring.pop())
-        claims = self._files.list_names(layout.claims_folder(self._job))
-        for number in reversed(expiring):  # so that an empty file follows the gap at every moment
-            prefix = layout.claim_prefix(self._partition, number, self._table)
-            if any(claim.startswith(prefix) for claim in claims):
-                self._drop_rows(number)
-            else:
-                self._files.remove(self.path(number))
-        return len(with_rows)
-
-    def _cover_before(self, number: int) -> Cover:
-        """Gathers the earlier files that this file's cover is to include.
-
-        The cover is shorter than it should be if one of their footers cannot be read.
-        """
-        wanted_first = (number & (number - 1)) + 1  # That clears the lowest set bit.
-        first = number
-        extents = []
-        with suppress(RetryLater, BadInput):
-            while first > wanted_first:
-                with self.open(first - 1) as (_, footer):
-                    if not footer.cover:
-                        break
-                first = footer.cover.first
-                extents.append(footer.cover.extent)
-        return Cover(first, Extent.union(extents))
-
-    def _try_append(self, number: int, data: bytes) -> bool:
-        """Claims a number and creates its file. Returns False if another writer has come first."""
-        claim_name = layout.claim_prefix(self._partition, number, self._table) + uuid.uuid4().hex
-        claim = f"{layout.claims_folder(self._job)}/{claim_name}"
-        self._files.create(claim, b"")
+    def _newest_by_head(self) -> tuple[int, Footer] | None:
+        """Returns the newest commit's number and footer, unless the head or that file is lost."""
+        number = self._head.read()
+        if not number:
+            return None
+        while self.files.exists(self.path_of_commit(number + 1)):
+            number += 1
         try:
-            if self.newest() != number - 1:
-                return False
-            return self._files.create(self.path(number), data)
-        finally:
-            self._files.remove(claim)
+            return number, self.footer(DataFile.of_commit(self.partition, number))
+        except (DamagedFile, FileGone):
+            return None
 
-    def _is_empty(self, number: int) -> bool:
-        with suppress(DamagedFile), self.open(number) as (parquet, _):
-            return not parquet.metadata.num_rows
-        return False
-
-    def _drop_rows(self, number: int) -> None:
-        if not self._is_empty(number):
-            self._files.replace(self.path(number), self._encode_without_rows(number))
-
-    def _encode_without_rows(self, number: int) -> bytes:
-        """Makes an empty file with this file's footer, or the last good one's if it is damaged."""
-        with suppress(DamagedFile), self.open(number) as (parquet, _):
-            return datafile.encode_without_rows(parquet, self._schema)
-        seen = self.newest_seen([earlier for earlier in self.numbers() if earlier < number])
-        data, _ = datafile.encode([], seen, 0, Cover(number, Extent.union([])), self._schema)
-        return data
-
-
-def _new_row_groups(batches: Sequence[Batch], seen: SeenEvents) -> Iterator[pa.Table]:
-    """Yields the events that `seen` lacks, and adds them to it.
-
-    A row group is a stretch of time, so readers can skip by step or by time.
-    """
-    for group in in_chunks(batches, lambda batch: len(batch.events), _ROW_GROUP_EVENTS):
-        batch = concat(group)
-        new_positions = seen.admit(batch)
-        if len(new_positions):
-            yield to_table(batch, _sorted_by_stream(batch, new_positions))
-
-
-def _sorted_by_stream(batch: Batch, positions: Array) -> Array:
-    """Puts each stream's events together, and then its flows, which have their own numbering.
-
-    Neighbouring indexes and times then differ by little, and compress well.
-    """
-    ids = batch.streams["id"]
-    _, first_rows, distinct = np.unique(ids, return_index=True, return_inverse=True)
-    # In order of first appearance, which for large batches often leaves every row in its place.
-    stream_keys = (2 * first_rows[distinct]).astype(np.min_scalar_type(2 * len(ids)))
-    keys = batch.per_event(stream_keys)
-    keys += batch.events["kind"] == EventKind.FLOW
-    return positions.take(np.argsort(keys.take(positions), kind="stable"))
+    def _newest_by_listing(self) -> tuple[int, Footer]:
+        """Returns the newest commit's number and the last good footer, and corrects the head."""
+        self._head.read()
+        listed, footer = self.newest_footer(self.live_files())
+        number = listed[-1].last if listed else 0
+        self._head.replace_with(number)
+        return number, footer

@@ -1,13 +1,14 @@
 """Writes and opens the store's data files. A footer lists all that its partition has stored."""
 
 import io
-import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, NamedTuple
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -24,34 +25,44 @@ _MARKS_EXPIRY_KEY = b"ticktrace.marks_expiry"
 _CHECKSUM_KEY = b"ticktrace.footer_checksum"
 _CHECKSUM_PLACEHOLDER = b"crc32:--------"  # in the footer while its checksum is computed
 _MAX_DICTIONARY_BYTES = 64 << 20  # Past it, every row would repeat its group's members.
+_UNREADABLE = (pa.ArrowException, msgspec.DecodeError, OSError, ValueError, LookupError, TypeError)
 _LENGTH_BYTES = 4
 _TRAILER_BYTES = 8  # A file ends with its footer's length and Parquet's magic number.
 
 
-class Footer(NamedTuple):
+@dataclass
+class Merge:
+    """What compaction notes of the commits that it puts into one file. Their rows stay in order."""
+
+    rows: list[int]  # how many each commit has
+    first_written_seconds: float  # in Unix time, by the store's clock
+    last_written_seconds: float
+    stepless_groups: list[int]  # the row groups that `Extent.has_stepless` is true of
+
+
+@dataclass
+class Footer:
     """What a data file's footer says about the file and those before it."""
 
     seen: SeenEvents  # all that the partition has stored, up to and including this file
-    cover: Cover | None  # None in the files of older releases
-    # Whether the release that wrote it leaves an empty file behind the files that it expires.
-    marks_expiry: bool
+    offset: int  # the log's first that was not read yet, or 0
+    # Each ends where the next begins, and the last with this file. Older releases have none.
+    covers: list[Cover]
+    merge: Merge | None = None
+    # Whether the release that wrote it leaves a mark behind the files that it expires.
+    marks_expiry: bool = True
 
 
-def encode(
-    row_groups: Iterable[pa.Table],
-    seen: SeenEvents,
-    offset: int,
-    earlier: Cover,
-    schema: pa.Schema = SCHEMA,
-) -> tuple[bytes, int]:
+def encode(row_groups: Iterable[pa.Table], footer: Footer, schema: pa.Schema) -> tuple[bytes, int]:
     """Encodes a data file, and returns it with its number of rows.
 
-    `seen` is read after the last row group, so making the row groups may add to it. `earlier` has
-    the files that the footer's cover includes besides this one.
+    The footer is read after the last row group, so making the row groups may add to it. Its last
+    cover is widened to include them.
     """
+    *earlier_covers, own_cover = footer.covers
     buffer = pa.BufferOutputStream()
     row_count = 0
-    extents = [earlier.extent]
+    extents = [own_cover.extent]
     integers = _column_paths(schema, pa.types.is_integer)
     with pq.ParquetWriter(
         buffer,
@@ -70,8 +81,14 @@ def encode(
             writer.write_table(rows)
             row_count += len(rows)
             extents.append(Extent.of_rows(rows))
-        cover = Cover(earlier.first, Extent.union(extents))
-        writer.add_key_value_metadata(_metadata(_encode_footer(seen, offset, cover)))
+        covers = [*earlier_covers, Cover(own_cover.first, Extent.union(extents))]
+        writer.add_key_value_metadata(
+            {
+                _FOOTER_KEY: _encode_footer(replace(footer, covers=covers)),
+                _MARKS_EXPIRY_KEY: "1",
+                _CHECKSUM_KEY: _CHECKSUM_PLACEHOLDER,
+            }
+        )
     return _with_checksum(buffer.getvalue().to_pybytes()), row_count
 
 
@@ -87,30 +104,16 @@ def _column_paths(schema: pa.Schema, has_type: Callable[[pa.DataType], bool]) ->
     return paths
 
 
-def encode_without_rows(parquet: pq.ParquetFile, schema: pa.Schema) -> bytes:
-    """Encodes a data file that has the same footer as this one, and no rows."""
-    buffer = pa.BufferOutputStream()
-    with pq.ParquetWriter(buffer, schema, store_schema=False) as writer:
-        writer.add_key_value_metadata(_metadata(parquet.metadata.metadata[_FOOTER_KEY]))
-    return _with_checksum(bytes(buffer.getvalue()))
-
-
-def _encode_footer(seen: SeenEvents, offset: int, cover: Cover) -> str:
-    footer = {
+def _encode_footer(footer: Footer) -> bytes:
+    covers = [{"first": cover.first, **cover.extent._asdict()} for cover in footer.covers]
+    content = {
         "version": layout.FORMAT_VERSION,
-        "offset": offset,
-        "ranges": seen.bounds,
-        "cover": {
-            "first": cover.first,
-            "bounds": cover.extent.bounds,
-            "has_stepless": cover.extent.has_stepless,
-        },
+        "offset": footer.offset,
+        "ranges": footer.seen.bounds,
+        "cover": covers[-1],
+        "earlier_covers": covers[:-1],
     }
-    return json.dumps(footer, separators=(",", ":"))
-
-
-def _metadata(footer: str | bytes) -> dict[bytes, str | bytes]:
-    return {_FOOTER_KEY: footer, _MARKS_EXPIRY_KEY: "1", _CHECKSUM_KEY: _CHECKSUM_PLACEHOLDER}
+    return msgspec.json.encode(content | {"merge": footer.merge} if footer.merge else content)
 
 
 def _with_checksum(data: bytes) -> bytes:
@@ -154,7 +157,7 @@ def open_file(files: StoreFiles, path: str) -> Iterator[tuple[pq.ParquetFile, Fo
             else:
                 _check_columns(parquet.schema_arrow)
             yield parquet, _decode_footer(metadata, files.describe(path))
-        except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        except _UNREADABLE as error:
             if _is_transient(error):
                 raise
             raise DamagedFile(files, path, f"not a ticktrace data file: {error}") from None
@@ -176,14 +179,34 @@ def _check_columns(schema: pa.Schema) -> None:
 
 
 def _decode_footer(metadata: dict[bytes, bytes], location: str) -> Footer:
-    footer = json.loads(metadata[_FOOTER_KEY])
-    layout.check_version(footer, location)
-    cover = None
-    stored_cover = footer.get("cover")
-    if stored_cover:
-        covered = Extent(stored_cover["bounds"], stored_cover["has_stepless"])
-        cover = Cover(stored_cover["first"], covered)
-    return Footer(SeenEvents(footer["ranges"]), cover, marks_expiry=_MARKS_EXPIRY_KEY in metadata)
+    content = msgspec.json.decode(metadata[_FOOTER_KEY])
+    layout.check_version(content, location)
+    covers = [*content.get("earlier_covers", []), content.get("cover")]
+    return Footer(
+        SeenEvents(content["ranges"]),
+        content["offset"],
+        [_decode_cover(cover) for cover in covers if cover],
+        msgspec.convert(content.get("merge"), Merge | None),
+        marks_expiry=_MARKS_EXPIRY_KEY in metadata,
+    )
+
+
+def _decode_cover(content: dict[str, Any]) -> Cover:
+    return Cover(content["first"], Extent(content["bounds"], content["has_stepless"]))
+
+
+def row_group_extents(parquet: pq.ParquetFile, footer: Footer) -> list[Extent]:
+    """Returns the extent of each of a file's row groups."""
+    metadata = parquet.metadata
+    names = extent.columns_of(metadata).names
+    column_indexes = {name: names.index(name) for name in extent.COLUMNS}
+    extents = [
+        Extent.of_row_group(metadata.row_group(group), column_indexes)
+        for group in range(metadata.num_row_groups)
+    ]
+    for group in footer.merge.stepless_groups if footer.merge else []:
+        extents[group] = extents[group]._replace(has_stepless=True)
+    return extents
 
 
 def _is_transient(error: Exception) -> bool:

@@ -14,7 +14,7 @@ class Extent(NamedTuple):
     """The bounds of COLUMNS in a row group, a file, or a run of files."""
 
     bounds: dict[str, tuple[int, int]]  # the minimum and maximum of each column that has a value
-    has_stepless: bool  # whether it has a row group in which no row has a step
+    has_stepless: bool  # whether a sink wrote any of it as a row group in which no row has a step
 
     @property
     def max_end_ns(self) -> int:
@@ -57,27 +57,28 @@ class Extent(NamedTuple):
 
 
 class Cover(NamedTuple):
-    """The extent of a run of a partition's files, from `first` to the one whose footer has it.
+    """The extent of a run of a partition's commits, from `first` to the one whose footer has it.
 
-    File n covers as many as the lowest set bit of n says, as in a Fenwick tree. So a reader finds a
-    stretch of steps or time in a number of footers that grows with the logarithm of the files.
+    Commit n covers as many as the lowest set bit of n says, as in a Fenwick tree. So a reader finds
+    a stretch of steps or time in a number of footers that grows with the logarithm of the files.
     """
 
     first: int
     extent: Extent
 
 
+def covers_before(covers: list[Cover], number: int) -> list[Cover]:
+    """Returns the covers for the footer of a commit, from those of the commit before it.
+
+    The last is the commit's own, so far without its rows.
+    """
+    wanted_first = (number & (number - 1)) + 1  # That clears the lowest set bit.
+    earlier = [cover for cover in covers if cover.first < wanted_first]
+    included = covers[len(earlier) :]
+    first = min((cover.first for cover in included), default=number)
+    return [*earlier, Cover(first, Extent.union(cover.extent for cover in included))]
+
+
 def columns_of(metadata: pq.FileMetaData) -> pq.ParquetSchema:
     """As `metadata.schema`, whose cycle would keep the footer in memory until a collection."""
     return pq.ParquetSchema(metadata)
-
-
-def row_group_extents(parquet: pq.ParquetFile) -> list[Extent]:
-    """Returns the extent of each of a file's row groups."""
-    metadata = parquet.metadata
-    names = columns_of(metadata).names
-    column_indexes = {name: names.index(name) for name in COLUMNS}
-    return [
-        Extent.of_row_group(metadata.row_group(group), column_indexes)
-        for group in range(metadata.num_row_groups)
-    ]

@@ -1,14 +1,16 @@
 """The few operations that the store needs, on a local folder or an fsspec URL."""
 
 import errno
+import io
 import os
 import posixpath
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -20,6 +22,8 @@ _SCRATCH_FOLDER = "tmp"
 _SCRATCH_SUFFIX = ".ticktrace"
 _MAX_SCRATCH_AGE_SECONDS = 86_400
 _UNSUPPORTED_ERRNOS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
+_UNSUPPORTED_ERRORS = (NotImplementedError, io.UnsupportedOperation, TypeError, KeyError)
+_TIME_KEYS = ("mtime", "LastModified", "last_modified")  # a folder's or Google's, S3's, Azure's
 _UNREADABLE_ERRNOS = (errno.EACCES, errno.EISDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
@@ -47,14 +51,21 @@ class DamagedFiles(dict[str, DamagedFile]):
 
 
 class FileGone(RetryLater):
-    """The file was listed, and has since expired or been replaced by a newer one."""
+    """The file was listed, and has since expired, been merged, or been replaced by a newer one."""
+
+
+class FileInfo(NamedTuple):
+    """What a listing says of a file."""
+
+    size: int
+    written_seconds: float  # in Unix time, by the store's clock
 
 
 class StoreFiles:
     """The store's file system: a local folder, or whatever an fsspec URL names.
 
-    Paths are relative to the store. A file appears whole or not at all. An operation that fails
-    raises RetryLater, unless it says otherwise.
+    Paths are relative to the store. A file appears whole or not at all, and never changes. An
+    operation that fails raises RetryLater, unless it says otherwise.
     """
 
     def __init__(self, location: str, data_dir: Path | None = None) -> None:
@@ -71,36 +82,45 @@ class StoreFiles:
             raise BadInput(f"store {location}: {error}") from None
 
     def check(self) -> None:
-        """Checks that the store is safe to write to, and clears out old scratch files.
+        """Checks that the store can do all that its writers need, and clears out old scratch files.
 
-        Raises BadInput unless the store can create a file only if it is absent.
+        Raises BadInput, which names the file system, if it cannot.
         """
-        unsafe_store = BadInput(
-            f"store {self.location}: it cannot create a file only if that is absent, so events"
-            " could be lost or doubled; use a file system with hard links, or an S3 service that"
-            " honours If-None-Match"
+        unsafe_store = self._refusal(
+            "cannot create a file only if that is absent, so events could be lost or doubled; use a"
+            " file system with hard links, or an S3 service that honours If-None-Match"
         )
         # fsspec's own fallback looks first and then writes, which two writers can both do.
         pipe_file = getattr(self._fs.pipe_file, "__func__", None)
         is_fallback = pipe_file is fsspec.AbstractFileSystem.pipe_file
-        if "::" in self.location or (is_fallback and not self._is_local):
+        if "::" in self.location or (is_fallback and not self.is_local):
             raise unsafe_store
-        try:
-            with self._probe_file() as path:
-                if self.create(path, b"again"):
-                    raise unsafe_store
-        except RetryLater as error:
-            cause = error.__cause__
-            is_unsupported = isinstance(cause, OSError) and cause.errno in _UNSUPPORTED_ERRNOS
-            if is_unsupported or isinstance(cause, NotImplementedError | TypeError):
-                raise unsafe_store from error
-            raise
-        self._remove_old_scratch_files()
+        with self._refusing(unsafe_store):
+            path = _new_scratch_path()
+            self.create(path, b"probe")
+            is_unsafe = self.create(path, b"again")
+        with self._refusing(self._refusal("cannot list, read or remove a file")):
+            is_listed = posixpath.basename(path) in self.list_names(_SCRATCH_FOLDER)
+            with self.open(path) as file:
+                file.seek(-1, os.SEEK_END)
+                file.read()
+            self.remove(path)
+        if is_unsafe:
+            raise unsafe_store
+        if not is_listed:
+            raise self._refusal("does not list a file as soon as that is written")
+        with self._refusing(self._refusal("does not tell a file's size, or when it was written")):
+            self._remove_old_scratch_files()
 
     def now(self) -> float:
         """Returns the Unix time in seconds by the store's own clock, which dates its files."""
-        with self._probe_file() as path, self._as_retry_later():
-            return _modified_seconds(self._fs.info(self._full_path(path)))
+        path = _new_scratch_path()
+        self.create(path, b"probe")
+        try:
+            with self._as_retry_later():
+                return self._file_info(self._fs.info(self._full_path(path))).written_seconds
+        finally:
+            self.remove(path)
 
     def create(self, path: str, data: bytes) -> bool:
         """Creates a file only if it is absent, and returns whether it did.
@@ -109,8 +129,8 @@ class StoreFiles:
         """
         try:
             with self._as_retry_later():
-                if self._is_local:
-                    self._write_local(path, data, os.link)
+                if self.is_local:
+                    self._create_local(path, data)
                 else:
                     self._fs.pipe_file(self._full_path(path), data, mode="create")
         except RetryLater as error:
@@ -123,18 +143,19 @@ class StoreFiles:
             raise
         return True
 
-    def replace(self, path: str, data: bytes) -> None:
-        """Writes a file, in place of any that is there."""
-        with self._as_retry_later():
-            if self._is_local:
-                self._write_local(path, data, os.replace)
-            else:
-                self._fs.pipe_file(self._full_path(path), data)
-
     def remove(self, path: str) -> None:
         """Removes a file, if it exists."""
         with self._as_retry_later(), suppress(FileNotFoundError):
             self._fs.rm_file(self._full_path(path))
+
+    def remove_folder(self, folder: str) -> None:
+        """Removes a folder with all that is in it, if it exists."""
+        with self._as_retry_later(), suppress(FileNotFoundError):
+            if self.is_local:
+                shutil.rmtree(self._full_path(folder))
+            else:  # One by one, since `rm` would take a part of the store's own path for a pattern.
+                for path in self._fs.find(self._full_path(folder)):
+                    self._fs.rm_file(path)
 
     def exists(self, path: str) -> bool:
         with self._as_retry_later():
@@ -144,7 +165,7 @@ class StoreFiles:
         """Lists a folder in order. A missing folder is empty, but a missing bucket fails."""
         with self._as_retry_later():
             try:
-                if self._is_local:
+                if self.is_local:
                     return sorted(os.listdir(self._full_path(folder)))
                 return sorted(map(_base_name, self._fs.ls(self._full_path(folder), detail=False)))
             except FileNotFoundError as error:
@@ -152,14 +173,14 @@ class StoreFiles:
                     raise
                 return []
 
-    def modified_times(self, folder: str) -> dict[str, float]:
-        """Returns when each of the folder's files was written, in Unix seconds, by name."""
+    def list_files(self, folder: str) -> dict[str, FileInfo]:
+        """Describes each file of a folder, by name."""
         with self._as_retry_later(), suppress(FileNotFoundError):
             infos = self._fs.ls(self._full_path(folder), detail=True)
             return {
-                _base_name(info["name"]): _modified_seconds(info)
+                _base_name(info["name"]): self._file_info(info)
                 for info in infos
-                if info["type"] == "file"
+                if info["type"] != "directory"
             }
         return {}
 
@@ -177,16 +198,16 @@ class StoreFiles:
         except Exception as error:
             code = error.errno if isinstance(error, OSError) else None
             is_dead_link = code == errno.ENOENT and os.path.islink(self._full_path(path))
-            if self._is_local and code and (code in _UNREADABLE_ERRNOS or is_dead_link):
+            if self.is_local and code and (code in _UNREADABLE_ERRNOS or is_dead_link):
                 raise DamagedFile(self, path, os.strerror(code)) from error
-            # s3fs says EBUSY of a file that is replaced while it is read.
-            if code == errno.EBUSY or isinstance(error, FileNotFoundError):
+            # NFS says ESTALE of a file that is removed while it is read, and s3fs may say EBUSY.
+            if code in (errno.ESTALE, errno.EBUSY) or isinstance(error, FileNotFoundError):
                 raise FileGone(f"{self.describe(path)}: {error}") from error
             raise RetryLater(f"{self.describe(path)}: {error}") from error
 
     def check_end(self, path: str, end: bytes) -> None:
         """Raises DamagedFile if a local file does not end with these bytes."""
-        if not self._is_local:  # An object on S3 is never cut short.
+        if not self.is_local:  # An object on S3 is never cut short.
             return
         with self.open(path) as file:
             size = file.seek(0, os.SEEK_END)
@@ -199,28 +220,50 @@ class StoreFiles:
         return posixpath.join(self.location, path)
 
     @property
-    def _is_local(self) -> bool:
+    def is_local(self) -> bool:
+        """Whether it is a folder, and not a service whose every answer takes a while."""
         return isinstance(self._fs, LocalFileSystem)
 
     def _full_path(self, path: str) -> str:
         return posixpath.join(self._root, path)
 
-    def _remove_old_scratch_files(self) -> None:
-        """Removes what writers have left behind when they were killed."""
-        cutoff_seconds = self.now() - _MAX_SCRATCH_AGE_SECONDS
-        for name, seconds in self.modified_times(_SCRATCH_FOLDER).items():
-            if seconds < cutoff_seconds and name.endswith(_SCRATCH_SUFFIX):
-                self.remove(f"{_SCRATCH_FOLDER}/{name}")
+    def _file_info(self, info: dict[str, Any]) -> FileInfo:
+        """Takes the time from the listing where that has it, since asking costs a request."""
+        listed_times = (info[key] for key in _TIME_KEYS if info.get(key) is not None)
+        time = next(listed_times, None)
+        if not isinstance(time, datetime | int | float):
+            time = self._fs.modified(info["name"])
+        return FileInfo(int(info["size"]), time.timestamp() if isinstance(time, datetime) else time)
+
+    def _refusal(self, cause: str) -> BadInput:
+        protocol = fsspec.utils.get_protocol(self.location) if "://" in self.location else "local"
+        return BadInput(f"store {self.location}: its file system ({protocol}) {cause}")
 
     @contextmanager
-    def _probe_file(self) -> Iterator[str]:
-        """Creates a small scratch file for the length of the block, and yields its path."""
+    def _refusing(self, refusal: BadInput) -> Iterator[None]:
+        """Raises `refusal` for a failure that would come again, however often it were tried."""
+        try:
+            yield
+        except RetryLater as error:
+            cause = error.__cause__
+            is_unsupported = isinstance(cause, OSError) and cause.errno in _UNSUPPORTED_ERRNOS
+            if is_unsupported or isinstance(cause, _UNSUPPORTED_ERRORS):
+                raise refusal from error
+            raise
+
+    def _remove_old_scratch_files(self) -> None:
+        """Removes what writers have left behind when they were killed."""
         path = _new_scratch_path()
         self.create(path, b"probe")
         try:
-            yield path
+            scratch_files = self.list_files(_SCRATCH_FOLDER)
         finally:
             self.remove(path)
+        now_seconds = max((info.written_seconds for info in scratch_files.values()), default=0)
+        for name, info in scratch_files.items():
+            is_old = info.written_seconds < now_seconds - _MAX_SCRATCH_AGE_SECONDS
+            if is_old and name.endswith(_SCRATCH_SUFFIX):
+                self.remove(f"{_SCRATCH_FOLDER}/{name}")
 
     def _access(self) -> Access:
         """Returns the permissions that new local files and folders are to get."""
@@ -229,8 +272,8 @@ class StoreFiles:
             return Access.of(self._data_dir)
         return Access.of(root)
 
-    def _write_local(self, path: str, data: bytes, publish: Callable[[Path, Path], None]) -> None:
-        """Writes a scratch file durably, and has `publish` link or move it to its place."""
+    def _create_local(self, path: str, data: bytes) -> None:
+        """Writes a scratch file durably, and links it to its place."""
         target = Path(self._full_path(path))
         temporary = Path(self._full_path(_new_scratch_path()))
         new_folders = [folder for folder in target.parents if not folder.exists()]
@@ -242,7 +285,7 @@ class StoreFiles:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            publish(temporary, target)
+            os.link(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
         for entry in (target, *new_folders):
@@ -270,9 +313,3 @@ def _new_scratch_path() -> str:
 
 def _base_name(path: str) -> str:
     return posixpath.basename(path.rstrip("/"))
-
-
-def _modified_seconds(info: dict[str, Any]) -> float:
-    """Returns the Unix time in an fsspec file info, whose key and type vary with the back end."""
-    modified = info.get("mtime") or info.get("LastModified") or info["created"]
-    return modified.timestamp() if isinstance(modified, datetime) else float(modified)

@@ -2,59 +2,77 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ticktrace_schemas.seen import SeenEvents
-from ticktrace_store.chain import FileChain
+from ticktrace_store.layout import DataFile
+from ticktrace_store.snapshot import OpenFile, Snapshot
 
 
 class Gap(NamedTuple):
-    """Consecutive files of one partition whose rows cannot be read."""
+    """Consecutive commits of one partition whose rows cannot be read."""
 
     first_path: str
-    file_count: int
+    commit_count: int
     events: Counter[str]  # how many they had, by stream
     is_expired: bool  # Retention has taken them, so they are not lost.
 
 
-def find(chain: FileChain, readable: list[int], newest: int, seen: SeenEvents) -> Iterator[Gap]:
-    """Yields the gaps in a chain whose last file, readable or not, has the number `newest`.
+class _GapEnd(NamedTuple):
+    last: int  # the number of its last commit
+    events: Counter[str]  # of all commits up to that one, by stream
+    is_expired: bool
 
-    `readable` has the numbers of the good files, in order. `seen` is all that was ever stored.
+
+def find(snapshot: Snapshot, readable: list[DataFile]) -> Iterator[Gap]:
+    """Yields the gaps in a chain. `readable` has its files that are not known to be damaged.
 
     A footer counts all that its partition has stored. So a gap had what the footer after it
     counts, less that file's own rows and what the footer before it counts.
     """
-    for previous, number in pairwise([0, *readable]):
-        is_at_start = previous == 0
-        is_adjacent = number == previous + 1
-        if is_adjacent and not is_at_start:
+    expired_up_to = 0
+    for previous, file in zip([None, *readable], readable, strict=False):
+        if previous and file.first <= previous.last + 1:
             continue
-        with chain.open(number) as (parquet, footer):
-            is_empty = not parquet.metadata.num_rows  # Expiry leaves one behind what it removes.
-            if is_adjacent and not is_empty:
-                continue
-            events_until_end = _event_counts(footer.seen) - _event_counts_in_file(parquet)
-        is_expired = is_empty or (is_at_start and not footer.marks_expiry)
-        last = number if is_empty else number - 1
-        yield _make_gap(chain, previous, last, events_until_end, is_expired)
-    last_readable = max(readable, default=0)
-    if last_readable < newest:
-        yield _make_gap(chain, last_readable, newest, _event_counts(seen), is_expired=False)
+        is_at_start = not previous or previous.last == expired_up_to
+        gap_end = snapshot.with_open(file, partial(_gap_before, is_at_start=is_at_start))
+        if gap_end:
+            expired_up_to = gap_end.last if gap_end.is_expired else expired_up_to
+            yield _make_gap(snapshot, previous, gap_end)
+    last_readable = readable[-1] if readable else None
+    if snapshot.files and last_readable != snapshot.files[-1]:
+        gap_end = _GapEnd(snapshot.files[-1].last, _event_counts(snapshot.seen), is_expired=False)
+        yield _make_gap(snapshot, last_readable, gap_end)
 
 
-def _make_gap(
-    chain: FileChain, previous: int, last: int, events_until_end: Counter[str], is_expired: bool
-) -> Gap:
-    """Describes the files after `previous`, up to and including `last`."""
-    events = events_until_end
+def _gap_before(opened: OpenFile, is_at_start: bool) -> _GapEnd | None:
+    """Describes the gap that ends before a file, or with it if expiry has left it without rows."""
+    file = opened.listed
+    is_empty = not opened.rows
+    if file.first == 1 and not is_empty:
+        return None
+    events = _event_counts(opened.footer.seen) - _event_counts_in_file(opened.parquet)
+    is_expired = is_empty or (is_at_start and not opened.footer.marks_expiry)
+    return _GapEnd(file.last if is_empty else file.first - 1, events, is_expired)
+
+
+def _make_gap(snapshot: Snapshot, previous: DataFile | None, end: _GapEnd) -> Gap:
+    """Describes the commits after `previous`."""
+    events = end.events
+    first = 1
     if previous:
-        events = events - _event_counts(chain.seen_up_to(previous))
-    return Gap(chain.describe(previous + 1), last - previous, events, is_expired)
+        before = snapshot.with_open(previous, lambda opened: _event_counts(opened.footer.seen))
+        events = events - (before or Counter())
+        first = previous.last + 1
+    chain = snapshot.chain
+    # A damaged file is still there, under a name that may be a merged file's.
+    paths = (chain.path(file) for file in snapshot.files if file.first == first)
+    path = next(paths, chain.path_of_commit(first))
+    return Gap(chain.files.describe(path), end.last + 1 - first, events, end.is_expired)
 
 
 def _event_counts(seen: SeenEvents) -> Counter[str]:

@@ -22,8 +22,8 @@ def update(
     reports: Iterable[StreamStatus],
     seen: SeenEvents,
     on_damage: OnDamage = ignore_damage,
-) -> dict[str, StreamStatus]:
-    """Stores these reports with the partition's earlier ones, and returns them all by stream.
+) -> None:
+    """Stores these reports with the partition's earlier ones.
 
     It writes a new file and removes only those that it has read, so a writer that was stalled
     cannot undo its successor's work. Readers merge whatever files there are.
@@ -39,7 +39,6 @@ def update(
         missing = seen.count_missing(stream, statuses[stream].events)
         statuses[stream] = statuses[stream].as_stored(now_ns, missing)
     _replace_files(files, f"{folder}/{prefix}", list(statuses.values()), paths_read)
-    return statuses
 
 
 def expire(files: StoreFiles, job: str, before_ns: int) -> set[str]:
@@ -61,19 +60,20 @@ def expire(files: StoreFiles, job: str, before_ns: int) -> set[str]:
         if len(kept) < len(statuses):
             _replace_files(files, f"{folder}/{prefix}", kept, paths_read)
             expired |= statuses.keys() - {status.stream for status in kept}
-    modified_seconds = files.modified_times(folder) if damaged else {}
+    infos = files.list_files(folder) if damaged else {}
     for damage in damaged:
         name = posixpath.basename(damage.path)
-        if name in modified_seconds and modified_seconds[name] * 1e9 < before_ns:
+        if name in infos and infos[name].written_seconds * 1e9 < before_ns:
             files.remove(damage.path)
     return expired
 
 
 def load(
-    files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage
+    files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage, partition: int | None = None
 ) -> dict[str, StreamStatus]:
-    """Returns the last stored report of each of a job's streams, by stream."""
-    statuses, _ = _read_all(files, layout.streams_folder(job), prefix="", on_damage=on_damage)
+    """Returns the last stored report of each stream of a job, or of one of its partitions."""
+    prefix = "" if partition is None else f"{partition:04d}-"
+    statuses, _ = _read_all(files, layout.streams_folder(job), prefix, on_damage)
     return statuses
 
 

@@ -58,12 +58,19 @@ class JobIncidents:
     # The attempts that have been diagnosed from the store, by their first streams.
     concluded: dict[str, Conclusion] = field(default_factory=dict)
 
-    def without(self, streams: Container[str]) -> "JobIncidents":
-        """What is left without the attempts that these streams stand for."""
-        return JobIncidents(
-            [incident for incident in self.incidents if incident.stream not in streams],
-            {stream: each for stream, each in self.concluded.items() if stream not in streams},
-        )
+    def without(self, streams: Container[str], ended_before_ns: int) -> "JobIncidents":
+        """What is left without these streams' attempts, and the incidents that were over by then.
+
+        That goes by when an incident was last looked at, since an import's own times may be old.
+        """
+        incidents = [
+            incident
+            for incident in self.incidents
+            if incident.stream not in streams
+            if incident.end_ns is None or incident.updated_ns >= ended_before_ns
+        ]
+        concluded = {key: each for key, each in self.concluded.items() if key not in streams}
+        return JobIncidents(incidents, concluded)
 
 
 def load(files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage) -> JobIncidents:

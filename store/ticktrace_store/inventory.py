@@ -1,23 +1,19 @@
 """What the store has of one job, and what is missing from it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store import gaps, heartbeats, layout, recovery
+from ticktrace_store import gaps, heartbeats, listing, recovery
 from ticktrace_store.chain import FileChain
-from ticktrace_store.files import DamagedFiles, FileGone, StoreFiles
+from ticktrace_store.files import DamagedFiles, StoreFiles
 from ticktrace_store.gaps import Gap
+from ticktrace_store.layout import Table
+from ticktrace_store.snapshot import Snapshot
 
 _MAX_CHECKED_FILES = 256  # of each partition
 _PARQUET_MAGIC = b"PAR1"
-
-
-def job_folders(files: StoreFiles) -> list[layout.JobFolder]:
-    """Lists the jobs that have events or heartbeats in the store."""
-    names = {*files.list_names("events"), *files.list_names("streams")}
-    return [layout.JobFolder(name) for name in sorted(names) if not name.startswith(".")]
 
 
 class Inventory:
@@ -32,15 +28,10 @@ class Inventory:
         # Before the listing, so that no heartbeat counts events that are in a later file.
         self.streams = heartbeats.load(files, job, self.damaged.note)
 
-        # These three are by partition.
-        self.file_numbers: dict[int, list[int]] = defaultdict(list)
-        for partition, number in layout.parse_data_files(files.list_names(layout.data_folder(job))):
-            self.file_numbers[partition].append(number)
-        self.chains = {
-            partition: FileChain(files, job, partition, self.damaged.note)
-            for partition in self.file_numbers
-        }
-        self._seen = {partition: self._read_seen(partition) for partition in self.file_numbers}
+        self.snapshots = [
+            Snapshot(FileChain(files, job, partition, self.damaged.note), listed)
+            for partition, listed in listing.list_chains(files, job, Table.EVENTS).items()
+        ]
 
         # The gaps are found on demand, and again whenever more files have turned out damaged.
         self._gaps: list[Gap] = []
@@ -50,17 +41,17 @@ class Inventory:
     def seen(self) -> SeenEvents:
         """Returns all that the job has ever stored, as a copy that the caller may change."""
         bounds = {}
-        for seen in self._seen.values():
-            for key, key_bounds in seen.bounds.items():
+        for snapshot in self.snapshots:
+            for key, key_bounds in snapshot.seen.bounds.items():
                 bounds[key] = list(key_bounds)
         return SeenEvents(bounds)
 
     def check_file_ends(self) -> None:
         """Finds the newer files that are cut short, far more cheaply than by reading them."""
-        for partition, chain in self.chains.items():
-            for number in self.file_numbers[partition][-_MAX_CHECKED_FILES:]:
-                with chain.skip_if_unreadable():
-                    self._files.check_end(chain.path(number), _PARQUET_MAGIC)
+        for snapshot in self.snapshots:
+            for file in snapshot.files[-_MAX_CHECKED_FILES:]:
+                with snapshot.chain.skip_if_unreadable():
+                    self._files.check_end(snapshot.chain.path(file), _PARQUET_MAGIC)
 
     def gaps(self) -> list[Gap]:
         """Returns the runs of files that have expired, are missing or are known to be damaged."""
@@ -75,7 +66,8 @@ class Inventory:
     def recover_streams(self, known: Container[str] = ()) -> dict[str, StreamStatus]:
         """Rebuilds the status of each stream that has events, no heartbeat and is not `known`."""
         recovered = {}
-        for partition, seen in self._seen.items():
+        for snapshot in self.snapshots:
+            seen = snapshot.seen
             orphans = [
                 stream
                 for stream in seen.streams()
@@ -91,33 +83,21 @@ class Inventory:
             }
             if not event_counts:
                 continue
-            chain = self.chains[partition]
-            numbers = self.file_numbers[partition]
-            for status in recovery.rebuild_statuses(chain, numbers, event_counts):
+            for status in recovery.rebuild_statuses(snapshot, event_counts):
                 recovered[status.stream] = status
         return recovered
-
-    def _read_seen(self, partition: int) -> SeenEvents:
-        chain = self.chains[partition]
-        try:
-            return chain.newest_seen(self.file_numbers[partition])
-        except FileGone:  # It has just expired, and a newer file has its ranges.
-            _, seen = chain.seen()
-            return seen
 
     def _update_gaps(self) -> None:
         # Looking for gaps opens files, and so may itself find more damage.
         while self._damaged_count_at_gaps != len(self.damaged):
             self._damaged_count_at_gaps = len(self.damaged)
-            self._gaps = [gap for partition in self.chains for gap in self._find_gaps(partition)]
+            self._gaps = [gap for each in self.snapshots for gap in self._find_gaps(each)]
             self._lost_by_stream = _total_events(gap for gap in self._gaps if not gap.is_expired)
 
-    def _find_gaps(self, partition: int) -> Iterator[Gap]:
-        chain = self.chains[partition]
-        numbers = self.file_numbers[partition]
-        readable = [number for number in numbers if chain.path(number) not in self.damaged]
-        with chain.skip_if_unreadable():
-            yield from gaps.find(chain, readable, newest=numbers[-1], seen=self._seen[partition])
+    def _find_gaps(self, snapshot: Snapshot) -> Iterator[Gap]:
+        path = snapshot.chain.path
+        readable = [file for file in snapshot.files if path(file) not in self.damaged]
+        return gaps.find(snapshot, readable)
 
 
 def _total_events(gaps: Iterable[Gap]) -> Counter[str]:

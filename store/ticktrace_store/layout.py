@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,7 +12,8 @@ from ticktrace_schemas.errors import BadInput
 FORMAT_VERSION = 1
 _MAX_FOLDER_CHARACTERS = 200
 _HASH_CHARACTERS = 16
-_DATA_FILE = re.compile(r"([0-9]+)-([0-9]+)\.parquet")
+_EXPIRED = "expired"
+_DATA_FILE = re.compile(rf"([0-9]+)-(?:([0-9]+|{_EXPIRED})-)?([0-9]+)\.parquet")
 _TRACE_FILE = re.compile(r"[0-9]+-[0-9]+\.(json|pftrace)\.gz")
 
 
@@ -27,11 +29,44 @@ class JobFolder(str):
     """The name of a job's folder. It can be passed as a job whose own name is not known."""
 
 
-class DataFileId(NamedTuple):
-    """Identifies one of a job's data files."""
+# Each has a folder for each job.
+JOB_PARENTS = (*Table, "incidents", "streams", "traces", "heads")
+
+
+class DataFile(NamedTuple):
+    """One of a table's files, by the commits that it stands for. Those are numbered from 1.
+
+    A sink writes a file for each commit, and compaction one for many. A file whose `first` is 0 has
+    no rows: it says that all commits up to its `last` have expired.
+    """
 
     partition: int
-    number: int
+    first: int
+    last: int
+
+    @classmethod
+    def of_commit(cls, partition: int, number: int) -> "DataFile":
+        """Returns the file of one commit."""
+        return cls(partition, number, number)
+
+    @property
+    def is_expiry_mark(self) -> bool:
+        """Whether it stands for commits that have expired."""
+        return self.first == 0
+
+    @property
+    def name(self) -> str:
+        """Its name in its folder."""
+        numbers = f"{self.last:08d}"
+        if self.is_expiry_mark:
+            numbers = f"{_EXPIRED}-{numbers}"
+        elif self.first != self.last:
+            numbers = f"{self.first:08d}-{numbers}"
+        return f"{self.partition:04d}-{numbers}.parquet"
+
+    def includes(self, other: "DataFile") -> bool:
+        """Whether it stands for all the commits of another file of its partition."""
+        return self.first <= other.first and other.last <= self.last
 
 
 def job_folder(job: str) -> str:
@@ -53,26 +88,21 @@ def data_folder(job: str, table: Table = Table.EVENTS) -> str:
     return f"{table}/{job_folder(job)}"
 
 
-def data_file(job: str, partition: int, number: int, table: Table = Table.EVENTS) -> str:
-    """Returns the path of one Parquet file."""
-    return f"{data_folder(job, table)}/{partition:04d}-{number:08d}.parquet"
+def parse_data_files(names: Iterable[str]) -> list[DataFile]:
+    """Picks the data files out of a folder's names."""
+    files = []
+    for match in filter(None, map(_DATA_FILE.fullmatch, names)):
+        partition, first, last = match.groups()
+        first_number = 0 if first == _EXPIRED else int(first or last)
+        file = DataFile(int(partition), first_number, int(last))
+        if file.name == match[0] and file.first <= file.last:
+            files.append(file)
+    return files
 
 
-def parse_data_files(names: list[str]) -> list[DataFileId]:
-    """Picks the data files out of a folder's names, and sorts them by partition and number."""
-    matches = map(_DATA_FILE.fullmatch, names)
-    return sorted(DataFileId(int(match[1]), int(match[2])) for match in matches if match)
-
-
-def claims_folder(job: str) -> str:
-    """Returns the folder in which writers claim the number of the data file they are creating."""
-    return f"claims/{job_folder(job)}"
-
-
-def claim_prefix(partition: int, number: int, table: Table = Table.EVENTS) -> str:
-    """Returns how the name of every claim on this data file begins."""
-    prefix = f"{partition:04d}-{number:08d}-"
-    return prefix if table == Table.EVENTS else f"{table}-{prefix}"
+def heads_folder(job: str) -> str:
+    """Returns the folder whose names tell the newest commit of each of a job's chains."""
+    return f"heads/{job_folder(job)}"
 
 
 def traces_folder(job: str) -> str:
@@ -81,7 +111,7 @@ def traces_folder(job: str) -> str:
 
 
 def trace_file(job: str, partition: int, number: int, suffix: str) -> str:
-    """Returns the path of the trace file that is made from one data file."""
+    """Returns the path of the trace file that is made from one commit."""
     return f"{traces_folder(job)}/{partition:04d}-{number:08d}{suffix}"
 
 

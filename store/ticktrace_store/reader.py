@@ -1,6 +1,5 @@
 """Reads a job's events: those in the store, and those in the log's tail that are not stored yet."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -16,17 +15,17 @@ from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store.extent import Cover, Extent, row_group_extents
+from ticktrace_store import lookup
+from ticktrace_store.extent import Extent
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.inventory import Inventory
-from ticktrace_store.layout import DataFileId
-from ticktrace_store.summaries import Piece, is_among
-from ticktrace_store.table import SCHEMA, to_table, with_all_columns, with_plain_args
+from ticktrace_store.snapshot import Part, Snapshot
+from ticktrace_store.summaries import Piece
+from ticktrace_store.table import SCHEMA, to_table, with_plain_args
 
 _MIN_INT64 = -(1 << 63)
 _MAX_INT64 = (1 << 63) - 1
 _EMPTY_RANGE = (0, -1)
-_IDENTITY_COLUMNS = ["stream", "index", "kind"]
 
 
 class TooMany(BadInput):
@@ -122,7 +121,6 @@ class JobReader:
                 logged_ns.append(time_ms * 10**6)
         self.inventory = Inventory(files, job)
         self._seen = self.inventory.seen()
-        self._extents_cache: dict[DataFileId, tuple[Cover | None, list[Extent]]] = {}
         self._tail_rows = SCHEMA.empty_table()
         if batches:
             batch = concat(batches)
@@ -147,12 +145,11 @@ class JobReader:
 
     def read(self, query: Query) -> pa.Table:
         """Returns the matching rows. Spans that are open now are among them, as unfinished."""
-        tables = []
+        tables = [query.filter(SCHEMA.empty_table())]
         row_count = 0
-        for rows in self._candidate_rows(query):
-            matching = query.filter(rows)
-            tables.append(matching)
-            row_count += len(matching)
+        for group in self.row_groups(query):
+            tables.append(group.read())
+            row_count += len(tables[-1])
             if row_count > query.max_rows:
                 raise TooMany(
                     f"the selection has over {query.max_rows:,} events; choose fewer ranks, fewer"
@@ -162,35 +159,20 @@ class JobReader:
 
     def row_groups(self, query: Query) -> list[RowGroup]:
         """The parts of what `read` returns, in its order. Each partition's are in that of time."""
-        groups = []
-        for file, extents in self._matching_row_groups(query).items():
-            chain = self.inventory.chains[file.partition]
-            with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
-                for index, extent in extents.items():
-                    read = partial(self._read_matching, file, index, query)
-                    groups.append(
-                        RowGroup(extent, parquet.metadata.row_group(index).num_rows, read)
-                    )
+        groups = self._stored_row_groups(query)
         for rows in filter(len, [self._tail_rows, _open_span_rows(query.streams)]):
             groups.append(RowGroup(Extent.of_rows(rows), len(rows), partial(query.filter, rows)))
         return groups
-
-    def _read_matching(self, file: DataFileId, row_group: int, query: Query) -> pa.Table:
-        tables = list(self._read_row_groups(file, [row_group], query))
-        return query.filter(tables[0] if tables else SCHEMA.empty_table())
 
     def scan(self, query: Query) -> Iterator[pa.Table]:
         """Yields the matching rows in pieces, in the order of their step numbers.
 
         Open spans are left out.
         """
-        row_groups = [
-            (extent.bounds.get("step", (NO_STEP, NO_STEP))[0], file, row_group)
-            for file, extents in self._matching_row_groups(query).items()
-            for row_group, extent in extents.items()
-        ]
-        for _, file, row_group in sorted(row_groups):
-            yield from map(query.filter, self._read_row_groups(file, [row_group], query))
+        groups = self._stored_row_groups(query)
+        groups.sort(key=lambda group: group.extent.bounds.get("step", (NO_STEP, NO_STEP))[0])
+        for group in groups:
+            yield group.read()
         yield query.filter(self._tail_rows)
 
     def count_arrived(self, stream: str, ranges: list[tuple[int, int]]) -> int:
@@ -213,51 +195,19 @@ class JobReader:
         Sorted by their times, the pieces have each stream's events in the order of recording.
         """
         pieces: list[Piece[pa.Table]] = []
-        tail_rows = self._tail_rows.filter(_is_among(self._tail_rows, wanted)).select(query.columns)
+        tail_rows = self._tail_rows.filter(lookup.is_event_among(self._tail_rows, wanted))
+        tail_rows = tail_rows.select(query.columns)
         later_ns = pc.min(tail_rows["start_ns"]).as_py() if len(tail_rows) else _MAX_INT64
         if len(tail_rows):
             pieces.append(Piece(later_ns, lambda: tail_rows))
-        for partition in self.inventory.chains:
+        for snapshot in self.inventory.snapshots:
             from_ns = later_ns
-            for file, extents in self._files_with(wanted, partition):
-                for row_group, extent in reversed(list(enumerate(extents))):
-                    if query.may_match(extent):
-                        from_ns = min(from_ns, extent.bounds["start_ns"][0])
-                        read = partial(self._read_among, file, row_group, wanted, query.columns)
-                        pieces.append(Piece(from_ns, read))
+            for part in lookup.parts_with(snapshot, wanted):
+                if query.may_match(part.extent):
+                    from_ns = min(from_ns, part.extent.bounds["start_ns"][0])
+                    read = partial(lookup.read_among, snapshot, part, wanted, query.columns)
+                    pieces.append(Piece(from_ns, read))
         return pieces[::-1]
-
-    def _files_with(
-        self, wanted: SeenEvents, partition: int
-    ) -> Iterator[tuple[DataFileId, list[Extent]]]:
-        """Yields the files that have any of these events, newest first, as the footers tell."""
-        chain = self.inventory.chains[partition]
-        later: tuple[DataFileId, list[Extent]] | None = None
-        later_count = 0
-        for number in reversed(self.inventory.file_numbers[partition]):
-            with chain.skip_if_unreadable(), chain.open(number) as (parquet, footer):
-                count = footer.seen.count_among(wanted)
-                if later and count < later_count:
-                    yield later
-                if not count:
-                    return
-                later = DataFileId(partition, number), row_group_extents(parquet)
-                later_count = count
-        if later:
-            yield later
-
-    def _read_among(
-        self, file: DataFileId, row_group: int, wanted: SeenEvents, columns: list[str]
-    ) -> pa.Table | None:
-        chain = self.inventory.chains[file.partition]
-        with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
-            if row_group >= parquet.num_row_groups:  # Expiry has emptied the file.
-                return None
-            is_wanted = _is_among(parquet.read_row_group(row_group, _IDENTITY_COLUMNS), wanted)
-            if is_wanted.any():
-                rows = with_all_columns(parquet.read_row_group(row_group, columns), columns)
-                return rows.select(columns).filter(is_wanted)
-        return None
 
     def latest_ends_ns(self, query: Query, count: int) -> Array:
         """When the `count` matching rows that end last do so, in order. Open spans are left out.
@@ -265,70 +215,28 @@ class JobReader:
         It reads only the row groups that could have one of them.
         """
         query = replace(query, columns=["start_ns", "duration_ns"])
-        row_groups = [
-            (extent.max_end_ns, file, row_group)
-            for file, extents in self._matching_row_groups(query).items()
-            for row_group, extent in extents.items()
-        ]
+        groups = self._stored_row_groups(query)
         latest_ns = np.sort(_ends_ns(query.filter(self._tail_rows)))[-count:]
-        for max_end_ns, file, row_group in sorted(row_groups, reverse=True):
-            if len(latest_ns) == count and max_end_ns <= latest_ns[0]:
+        for group in sorted(groups, key=lambda group: -group.extent.max_end_ns):
+            if len(latest_ns) == count and group.extent.max_end_ns <= latest_ns[0]:
                 break
-            for rows in self._read_row_groups(file, [row_group], query):
-                latest_ns = np.sort(np.r_[latest_ns, _ends_ns(query.filter(rows))])[-count:]
+            latest_ns = np.sort(np.r_[latest_ns, _ends_ns(group.read())])[-count:]
         return latest_ns
 
-    def _candidate_rows(self, query: Query) -> Iterator[pa.Table]:
-        for file, row_groups in self._matching_row_groups(query).items():
-            yield from self._read_row_groups(file, row_groups, query)
-        yield self._tail_rows
-        yield _open_span_rows(query.streams)
-
-    def _read_row_groups(
-        self, file: DataFileId, row_groups: Iterable[int], query: Query
-    ) -> Iterator[pa.Table]:
-        chain = self.inventory.chains[file.partition]
-        with chain.skip_if_unreadable(), chain.open(file.number) as (parquet, _):
-            for row_group in row_groups:
-                if row_group < parquet.num_row_groups:  # Expiry may have emptied the file.
-                    rows = parquet.read_row_group(row_group, columns=query.columns_to_read)
-                    yield with_all_columns(rows, query.columns)
-
-    def _matching_row_groups(self, query: Query) -> dict[DataFileId, dict[int, Extent]]:
-        """Finds the row groups that may have matching rows, by file in the order of writing."""
+    def _stored_row_groups(self, query: Query) -> list[RowGroup]:
+        """Finds the row groups that may have matching rows, in the order of writing."""
         if not query.streams:
-            return {}
-        matches = {}
-        for partition, chain in self.inventory.chains.items():
-            skip_from = math.inf  # A cover has ruled out the files from this number on.
-            for number in reversed(self.inventory.file_numbers[partition]):
-                if number >= skip_from:
-                    continue
-                file = DataFileId(partition, number)
-                with chain.skip_if_unreadable():
-                    cover, extents = self._read_extents(file)
-                    if cover and not query.may_match(cover.extent):
-                        skip_from = cover.first
-                        continue
-                    row_groups = {
-                        row_group: extent
-                        for row_group, extent in enumerate(extents)
-                        if query.may_match(extent)
-                    }
-                    if row_groups:
-                        matches[file] = row_groups
-        return dict(sorted(matches.items()))
-
-    def _read_extents(self, file: DataFileId) -> tuple[Cover | None, list[Extent]]:
-        """Returns a file's cover, and the extent of each of its row groups."""
-        if file not in self._extents_cache:
-            with self.inventory.chains[file.partition].open(file.number) as (parquet, footer):
-                self._extents_cache[file] = footer.cover, row_group_extents(parquet)
-        return self._extents_cache[file]
+            return []
+        return [
+            RowGroup(part.extent, part.row_count, partial(_read_matching, snapshot, part, query))
+            for snapshot in self.inventory.snapshots
+            for part in snapshot.matching_parts(query.may_match)
+        ]
 
 
-def _is_among(rows: pa.Table, wanted: SeenEvents) -> Array:
-    return np.asarray(is_among(rows, wanted) & ~np.asarray(pc.equal(rows["kind"], "flow"), bool))
+def _read_matching(snapshot: Snapshot, part: Part, query: Query) -> pa.Table:
+    rows = snapshot.read(part, list(query.columns_to_read))
+    return query.filter(SCHEMA.empty_table() if rows is None else rows)
 
 
 def _ends_ns(rows: pa.Table) -> Array:

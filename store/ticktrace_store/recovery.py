@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import NO_STEP
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store.chain import FileChain
+from ticktrace_store.snapshot import Snapshot
 
 _IDENTITY_COLUMNS = ["stream", "job", "attempt", "rank", "host"]
 _READ_COLUMNS = [
@@ -32,22 +32,21 @@ _AGGREGATIONS = {
 }
 
 
-def rebuild_statuses(
-    chain: FileChain, numbers: list[int], event_counts: dict[str, int]
-) -> list[StreamStatus]:
-    """Reads all of these files, and returns a status for each wanted stream that has rows in them.
+def rebuild_statuses(snapshot: Snapshot, event_counts: dict[str, int]) -> list[StreamStatus]:
+    """Reads a whole chain, and returns a status for each wanted stream that has rows in it.
 
     `event_counts` names the wanted streams, with how many events each has sent.
     """
     is_wanted = pc.field("stream").isin(pa.array(list(event_counts))) & (pc.field("kind") != "flow")
-    file_summaries = []
-    for number in numbers:
-        with chain.skip_if_unreadable(), chain.open(number) as (parquet, _):
-            rows = parquet.read(_READ_COLUMNS).filter(is_wanted)
-            file_summaries.append(_aggregate_by_stream(_event_facts(rows)))
-    if not file_summaries:
+    part_summaries = []
+    for file in snapshot.files:
+        for part in snapshot.parts(file):
+            rows = snapshot.read(part, _READ_COLUMNS)
+            if rows is not None:
+                part_summaries.append(_aggregate_by_stream(_event_facts(rows.filter(is_wanted))))
+    if not part_summaries:
         return []
-    summaries = _aggregate_by_stream(pa.concat_tables(file_summaries)).to_pylist()
+    summaries = _aggregate_by_stream(pa.concat_tables(part_summaries)).to_pylist()
     return [_to_status(summary, event_counts[summary["stream"]]) for summary in summaries]
 
 

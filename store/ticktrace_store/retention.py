@@ -1,80 +1,92 @@
-"""Removes what is older than the retention. Any number of sinks may do so at once."""
+"""Removes what is older than the retention. Any number of processes may do so at once."""
 
-import logging
-import time
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from ticktrace_schemas.errors import BadInput, RetryLater
-from ticktrace_store import heartbeats, incidents, layout
+from ticktrace_store import datafile, heartbeats, incidents, layout
 from ticktrace_store.chain import FileChain
-from ticktrace_store.files import FileGone, StoreFiles
-from ticktrace_store.inventory import job_folders
-from ticktrace_store.layout import JobFolder, Table
-
-_PASSES_PER_RETENTION = 10
-_MIN_PAUSE_SECONDS = 1.0
-_MAX_PAUSE_SECONDS = 3600.0
+from ticktrace_store.compaction import DatedFile
+from ticktrace_store.datafile import Footer
+from ticktrace_store.extent import Cover, Extent, covers_before
+from ticktrace_store.files import DamagedFile, StoreFiles
+from ticktrace_store.layout import DataFile, Table
 
 
+@dataclass(frozen=True)
 class Retention:
-    """Expires the store's files after `seconds`, in regular passes over all its jobs."""
+    """How long the store keeps things, in seconds."""
 
-    def __init__(self, files: StoreFiles, seconds: float) -> None:
-        self.expired_files = 0  # how many data and trace files have expired so far
-        self._files = files
-        self._retention_seconds = seconds
-        self._pending_jobs: list[JobFolder] = []
-        self._cutoff_seconds = 0.0  # in Unix time, by the store's clock
-        self._next_pass_at = 0.0  # on the monotonic clock
+    events: float = math.inf  # and the trace files
+    summaries: float = math.inf  # and the incidents and heartbeats
 
-    def advance(self) -> None:
-        """Does a little of the work: expires one job, or starts a pass if one is due.
+    def of_table(self, table: Table) -> float:
+        """Returns how long a table's rows are kept."""
+        return self.events if table == Table.EVENTS else self.summaries
 
-        A failure is logged, and what has failed is tried again in the next pass.
-        """
-        try:
-            if self._pending_jobs:
-                self._expire_job(self._pending_jobs.pop())
-            elif time.monotonic() >= self._next_pass_at:
-                self._start_pass()
-        except FileGone:
-            pass  # Another sink is at the same job.
-        except (RetryLater, BadInput) as error:
-            logging.getLogger("ticktrace").warning("retention: %s", error)
 
-    def finish_pass(self) -> None:
-        """Runs the pass that is under way or due to its end."""
-        self.advance()
-        while self._pending_jobs:
-            self.advance()
+def mark_expired(chain: FileChain, dated: Sequence[DatedFile], cutoff_seconds: float) -> int:
+    """Puts a mark in the place of a chain's leading files that are old. Returns how many those are.
 
-    def _start_pass(self) -> None:
-        pause_seconds = self._retention_seconds / _PASSES_PER_RETENTION
-        pause_seconds = min(max(pause_seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
-        self._next_pass_at = time.monotonic() + pause_seconds
-        self._cutoff_seconds = self._files.now() - self._retention_seconds
-        self._pending_jobs = job_folders(self._files)
+    The mark has their last footer, and tells readers that they are not missing.
+    """
+    old = [each.file for each in takewhile(lambda each: _is_old(each, cutoff_seconds), dated)]
+    is_whole_chain = len(old) == len(dated)
+    if old and is_whole_chain and not _has_rows(chain, old[-1]):
+        old.pop()
+        is_whole_chain = False
+    expiring = [file for file in old if not file.is_expiry_mark]
+    if not expiring:
+        return 0
+    last = old[-1].last
+    footer = replace(chain.last_good_footer(old), merge=None)
+    if is_whole_chain:
+        # Writers go on from the newest commit's own file, so there has to be one.
+        empty_commit = replace(footer, covers=covers_before([], last + 1))
+        if not chain.try_append(last + 1, _without_rows(chain, empty_commit)):
+            return 0  # A writer has come first, and the next pass will do.
+    data = _without_rows(chain, replace(footer, covers=[Cover(0, Extent.union([]))]))
+    is_created = chain.files.create(chain.path(DataFile(chain.partition, 0, last)), data)
+    return len(expiring) if is_created else 0
 
-    def _expire_job(self, job: JobFolder) -> None:
-        for table in Table:
-            old_numbers: dict[int, set[int]] = {}  # by partition
-            for file in layout.parse_data_files(self._old_names(layout.data_folder(job, table))):
-                old_numbers.setdefault(file.partition, set()).add(file.number)
-            for partition, numbers in old_numbers.items():
-                expired = FileChain(self._files, job, partition, table=table).expire(numbers)
-                self.expired_files += expired
 
-        traces_folder = layout.traces_folder(job)
-        for name in self._old_names(traces_folder):
-            if layout.is_trace_file(name):
-                self._files.remove(f"{traces_folder}/{name}")
-                self.expired_files += 1
+def expire_trace_files(files: StoreFiles, job: str, cutoff_seconds: float) -> int:
+    """Removes a job's old trace files, and returns how many."""
+    folder = layout.traces_folder(job)
+    names = list(filter(layout.is_trace_file, _old_names(files, folder, cutoff_seconds)))
+    for name in names:
+        files.remove(f"{folder}/{name}")
+    return len(names)
 
-        expired_streams = heartbeats.expire(self._files, job, round(self._cutoff_seconds * 1e9))
-        if not self._files.list_names(layout.streams_folder(job)):
-            incidents.remove(self._files, job, self._old_names(layout.incidents_folder(job)))
-        if expired_streams:
-            incidents.update(self._files, job, lambda kept: kept.without(expired_streams))
 
-    def _old_names(self, folder: str) -> list[str]:
-        modified_times = self._files.modified_times(folder)
-        return [name for name, seconds in modified_times.items() if seconds < self._cutoff_seconds]
+def expire_heartbeats_and_incidents(files: StoreFiles, job: str, cutoff_seconds: float) -> None:
+    """Removes a job's old heartbeats with their incidents, and the incidents that are long over."""
+    cutoff_ns = round(cutoff_seconds * 1e9)
+    expired_streams = heartbeats.expire(files, job, cutoff_ns)
+    if not files.list_names(layout.streams_folder(job)):
+        incidents.remove(
+            files, job, _old_names(files, layout.incidents_folder(job), cutoff_seconds)
+        )
+    incidents.update(files, job, lambda kept: kept.without(expired_streams, cutoff_ns))
+
+
+def _is_old(dated: DatedFile, cutoff_seconds: float) -> bool:
+    return dated.file.is_expiry_mark or dated.last_seconds < cutoff_seconds
+
+
+def _has_rows(chain: FileChain, file: DataFile) -> bool:
+    with suppress(DamagedFile), chain.open(file) as (parquet, _):
+        return bool(parquet.metadata.num_rows)
+    return True
+
+
+def _without_rows(chain: FileChain, footer: Footer) -> bytes:
+    data, _ = datafile.encode([], footer, chain.schema)
+    return data
+
+
+def _old_names(files: StoreFiles, folder: str, cutoff_seconds: float) -> list[str]:
+    infos = files.list_files(folder)
+    return [name for name, info in infos.items() if info.written_seconds < cutoff_seconds]

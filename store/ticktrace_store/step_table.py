@@ -11,6 +11,7 @@ from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.steps import COLLECTIVE, STEP, Steps
 from ticktrace_store.table import TEXT
 
+ROW_GROUP_VALUES = 250_000  # rows and their collectives
 _TEXTS = ("attempt", "host")
 _NUMBERS = [name for name in STEP.names or () if name not in ("stream", "collectives", *_TEXTS)]
 _CALL_NUMBERS = [name for name in COLLECTIVE.names or () if name != "group"]
@@ -61,8 +62,10 @@ def _texts(strings: list[str], numbers: Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(codes.take(numbers), distinct.dictionary, safe=False)
 
 
-def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()) -> Steps:
-    """Reads a row group. The columns `left_out`, as in "host" or "collectives.seq", are zeros."""
+def read(
+    parquet: pq.ParquetFile, row_group: int, rows: slice, left_out: Collection[str] = ()
+) -> Steps:
+    """Reads rows of a row group. The columns `left_out`, as "host" or "collectives.seq", are 0."""
     metadata = parquet.metadata.row_group(row_group)
     paths = []
     constants = {}
@@ -75,7 +78,7 @@ def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()
             constants[name] = statistics.min
         else:
             paths.append(column.path_in_schema)
-    table = parquet.read_row_group(row_group, paths, use_threads=False)
+    table = parquet.read_row_group(row_group, paths, use_threads=False)[rows]
 
     strings = [""]
     (batch,) = table.combine_chunks().to_batches()
@@ -85,7 +88,8 @@ def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()
     streams = columns["stream"]
     ids = np.array([int(text, 16) for text in streams.dictionary.to_pylist()], np.uint64)
     columns["stream"] = ids.take(np.asarray(streams.indices))
-    calls = {field.name: lists.values.field(field.name) for field in lists.type.value_type}
+    items = lists.flatten()
+    calls = {field.name: items.field(field.name) for field in items.type}
 
     def to_sparse(
         layout: np.dtype, length: int, given: dict[str, pa.Array], prefix: str
@@ -96,8 +100,8 @@ def read(parquet: pq.ParquetFile, row_group: int, left_out: Collection[str] = ()
                 arrays[name] = np.full(length, constants[prefix + name], layout[name])
         return SparseTable(layout, length, **arrays)
 
-    rows = to_sparse(STEP, len(table), columns, "")
-    return Steps(strings, rows, to_sparse(COLLECTIVE, len(lists.values), calls, "collectives."))
+    steps = to_sparse(STEP, len(table), columns, "")
+    return Steps(strings, steps, to_sparse(COLLECTIVE, len(items), calls, "collectives."))
 
 
 def _numbers(column: pa.Array | Array, strings: list[str]) -> Array:

@@ -5,32 +5,29 @@ a reader knows which events it has to sum up by itself.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ticktrace_schemas import seen_summaries
 from ticktrace_schemas.batch import concat, in_chunks
-from ticktrace_schemas.rows import Array, positions_by_key
+from ticktrace_schemas.rows import positions_by_key
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.steps import Steps
 from ticktrace_schemas.summary import Summary
-from ticktrace_store import step_table
+from ticktrace_store import listing, step_table
 from ticktrace_store.chain import FileChain
-from ticktrace_store.extent import Extent, row_group_extents
-from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles
+from ticktrace_store.extent import Extent
+from ticktrace_store.files import DamagedFile, DamagedFiles, OnDamage, StoreFiles
 from ticktrace_store.layout import Table
-from ticktrace_store.table import to_table
+from ticktrace_store.lookup import is_among
+from ticktrace_store.snapshot import OpenFile, Part, Snapshot
+from ticktrace_store.table import ROW_GROUP_EVENTS, to_table
 
 _T = TypeVar("_T")
 _PARTITION = 0  # A job's summaries are all on one partition of the log, whichever that is.
-_ROW_GROUP_VALUES = 250_000  # rows and their collectives
-_ROW_GROUP_EVENTS = 100_000
 
 
 class Piece(NamedTuple, Generic[_T]):
@@ -53,7 +50,7 @@ def new_steps(job: str, steps: Steps, seen: SeenEvents) -> Iterator[pa.Table]:
         return
     values = len(positions) + int(steps.rows["collectives"][positions].sum())
     starts_ns = steps.rows["start_ns"][positions]
-    group_rows = len(positions) // (values // _ROW_GROUP_VALUES + 1) + 1
+    group_rows = len(positions) // (values // step_table.ROW_GROUP_VALUES + 1) + 1
     groups = np.searchsorted(np.sort(starts_ns)[group_rows::group_rows], starts_ns, "right")
     for group in positions_by_key(groups).values():
         yield step_table.to_table(job, steps.take(positions[group]))
@@ -68,7 +65,7 @@ def new_evidence(summaries: Iterable[Summary], seen: SeenEvents) -> Iterator[pa.
         runs = summary.tally.runs
         seen_summaries.admit_runs(seen, runs.where(runs["is_flow"] == 0))
     with_events = [batch for batch in batches if len(batch.events)]
-    for group in in_chunks(with_events, lambda batch: len(batch.events), _ROW_GROUP_EVENTS):
+    for group in in_chunks(with_events, lambda batch: len(batch.events), ROW_GROUP_EVENTS):
         batch = concat(group)
         yield to_table(batch, np.arange(len(batch.events)))
 
@@ -83,92 +80,71 @@ def new_rebuilt_evidence(rows: pa.Table, read: SeenEvents, seen: SeenEvents) -> 
         yield rows.filter(is_new)
 
 
-def is_among(rows: pa.Table, seen: SeenEvents) -> Array:
-    """Whether each of these events is in those ranges."""
-    if not len(rows):
-        return np.zeros(0, bool)
-    streams = rows["stream"].combine_chunks()
-    return seen.has_each(
-        streams.dictionary.to_pylist(), np.asarray(streams.indices), np.asarray(rows["index"])
-    )
-
-
 class StoredTable:
     """One of the two tables, as it was when this was made.
 
     Once one of its files has turned out damaged or missing, it seems empty.
     """
 
-    def __init__(self, chain: FileChain, on_damage: OnDamage) -> None:
-        self.chain = chain
+    def __init__(self, files: StoreFiles, job: str, table: Table, on_damage: OnDamage) -> None:
         self._on_damage = on_damage
-        self._unopened = chain.numbers()
-        self._covered = SeenEvents()
-        self._row_count = 0
-        self._expired = SeenEvents()
-        self._extents: dict[int, list[Extent]] = {}  # of each file's row groups
+        self._damaged = DamagedFiles()
+        self._is_given_up = False
+        self._parts: list[Part] | None = None
+        self.chain = FileChain(files, job, _PARTITION, self._damaged.note, table)
+        self._snapshot = Snapshot(self.chain, self.chain.live_files())
+        self.has_files = bool(self._snapshot.files)
 
     @property
     def covered(self) -> SeenEvents:
         """The events that its rows stand for."""
-        self._read_footers()
-        return self._covered
+        return self._snapshot.seen if self._is_whole() else SeenEvents()
 
     @property
     def row_count(self) -> int:
         """How many rows it has."""
-        self._read_footers()
-        return self._row_count
+        return sum(part.row_count for part in self._read_parts())
 
     @property
     def expired_streams(self) -> set[str]:
         """The streams that had rows in the files that have expired. Ask the steps alone."""
-        self._read_footers()
-        return self._expired.streams()
+        files = self._snapshot.files
+        if not (files and files[0].is_expiry_mark):
+            return set()
+        return self._snapshot.with_open(files[0], lambda mark: mark.footer.seen.streams()) or set()
 
     def pieces(
-        self, may_match: Callable[[Extent], bool], read: Callable[[pq.ParquetFile, int], _T]
+        self, may_match: Callable[[Extent], bool], read: Callable[[OpenFile, Part], _T]
     ) -> list[Piece[_T]]:
         """The row groups that may have matching rows. Reading one may raise DamagedFile."""
-        self._read_footers()
+        parts = self._read_parts() if self._is_whole() else []
         return [
-            Piece(extent.bounds["start_ns"][0], partial(self._read, read, number, row_group))
-            for number, extents in self._extents.items()
-            for row_group, extent in enumerate(extents)
-            if may_match(extent)
+            Piece(part.extent.bounds["start_ns"][0], partial(self._read, read, part))
+            for part in parts
+            if may_match(part.extent)
         ]
 
-    def _read_footers(self) -> None:
-        numbers, self._unopened = self._unopened, []
-        for previous, number in pairwise([0, *numbers]):
-            try:
-                with suppress(FileGone), self.chain.open(number) as (parquet, footer):
-                    self._covered = footer.seen
-                    self._row_count += parquet.metadata.num_rows
-                    if not self._row_count:
-                        self._expired = footer.seen
-                    self._extents[number] = row_group_extents(parquet)
-                    # Expiry leaves an empty file behind those that it removes.
-                    is_after_loss = number != previous + 1 and parquet.metadata.num_rows
-                    if is_after_loss:
-                        raise self.chain.missing(number - 1)
-            except DamagedFile as damage:
-                self._give_up(damage)
-                return
+    def _read_parts(self) -> list[Part]:
+        """Opens each file once, and so notes those that are damaged or missing."""
+        if self._parts is not None:
+            return self._parts
+        files = self._snapshot.files
+        for file in listing.after_holes(files):
+            path = self.chain.path_of_commit(file.first - 1)
+            self._damaged.note(DamagedFile(self.chain.files, path, "it is missing"))
+        self._parts = [part for file in files for part in self._snapshot.parts(file)]
+        return self._parts
 
-    def _read(
-        self, read: Callable[[pq.ParquetFile, int], _T], number: int, group: int
-    ) -> _T | None:
-        try:
-            with suppress(FileGone), self.chain.open(number) as (parquet, _):
-                if group < parquet.num_row_groups:  # Expiry may have emptied the file.
-                    return read(parquet, group)
-        except DamagedFile as damage:
-            self._give_up(damage)
-            raise
-        return None
+    def _is_whole(self) -> bool:
+        """Whether no file is known to be damaged or missing. The first that is gets reported."""
+        self._read_parts()
+        if self._damaged and not self._is_given_up:
+            self._is_given_up = True
+            self._on_damage(next(iter(self._damaged.values())))
+        return not self._is_given_up
 
-    def _give_up(self, damage: DamagedFile) -> None:
-        self._covered = SeenEvents()
-        self._extents = {}
-        self._on_damage(damage)
+    def _read(self, read: Callable[[OpenFile, Part], _T], part: Part) -> _T | None:
+        result = self._snapshot.with_open(part.file, lambda opened: read(opened, part))
+        if not self._is_whole():
+            raise next(iter(self._damaged.values()))
+        return result

@@ -12,6 +12,7 @@ from ticktrace_schemas.columns import Columns
 from ticktrace_schemas.rows import KIND_NAMES, NO_STEP, Array, EventFlag, EventKind
 from ticktrace_store import whole_arguments
 
+ROW_GROUP_EVENTS = 100_000
 TEXT = pa.dictionary(pa.int32(), pa.string())
 
 SCHEMA = pa.schema(

@@ -35,7 +35,7 @@ class Deliverer:
         byte_count = 0
         event_count = 0
         for record in records:
-            partition, offset, time_ms, value, fault = record
+            partition, offset, time_ms, value, fault, _ = record
             # An unreadable Kafka batch comes as one record at its last offset, which is no gap.
             if offset > positions[partition] and not fault:
                 self._count_expired(partition, offset - positions[partition])

@@ -160,18 +160,19 @@ class EmbeddedLog:
     ) -> list[Record]:
         """Returns a partition's records from an offset, up to the one that reaches `max_bytes`."""
         sql = (
-            "SELECT offset, time_ms, zstd FROM records"
+            "SELECT offset, time_ms, key, zstd FROM records"
             " WHERE topic = ? AND part = ? AND offset >= ? ORDER BY offset LIMIT ?"
         )
         records = []
         size = 0
         with self._translated_errors():
             cursor = self._open().execute(sql, (topic, partition, offset, MAX_POLL_RECORDS))
-            for record_offset, time_ms, compressed in cursor:
+            for record_offset, time_ms, key, compressed in cursor:
+                place = partition, record_offset, time_ms
                 try:
-                    record = Record(partition, record_offset, time_ms, expand("zstd", compressed))
+                    record = Record(*place, expand("zstd", compressed), key=key or b"")
                 except BadRecord as error:
-                    record = Record(partition, record_offset, time_ms, compressed, str(error))
+                    record = Record(*place, compressed, str(error))
                 records.append(record)
                 size += len(record.value)
                 if size >= max_bytes:

@@ -45,6 +45,7 @@ class Record(NamedTuple):
     time_ms: int  # Unix, when the log appended it
     value: bytes
     fault: str = ""  # why the log could not expand it; the value is then as it is stored
+    key: bytes = b""
 
     def decode(self, topic: Topic) -> Message:
         """Returns the message. Raises BadRecord if the record cannot be read."""

@@ -1,9 +1,10 @@
 """Reads that stop at the log's present end, outside any group: for views and operators."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 
+from ticktrace_schemas import timeline_keys
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord, RetryLater
 from ticktrace_schemas.messages import Message
@@ -49,14 +50,25 @@ def has_unhandled_events(log: Log, group: str, topic: Topic) -> bool:
     return any(isinstance(message, Batch | PackedBatch) for _, message in unhandled)
 
 
-def uncommitted_batches(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
-    """Yields the batches of `timeline` past the group's commit, each after its append time (ms)."""
-    starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
-    return (
-        (record.time_ms, message)
-        for record, message in read_to_end(log, Topic.TIMELINE, starts)
-        if isinstance(message, Batch)
-    )
+def uncommitted_batches(log: Log, group: str, job: str = "") -> Iterator[tuple[int, Batch]]:
+    """Yields the batches of `timeline` past the group's commit, each after its append time (ms).
+
+    Given a job, it does not decode those whose keys say that they are another's.
+    """
+    prefix = timeline_keys.job_prefix(job) if job else b""
+    records = _uncommitted_records(log, group)
+    return _batches(record for record in records if record.key.startswith(prefix) or not record.key)
+
+
+def uncommitted_heartbeats(log: Log, group: str) -> Iterator[tuple[int, Batch]]:
+    """As `uncommitted_batches`, but leaves out those whose heartbeats all have later ones."""
+    latest: dict[tuple[int, bytes], Record] = {}
+    for record in _uncommitted_records(log, group):
+        if timeline_keys.names_heartbeats(record.key):
+            latest[record.partition, record.key] = record
+        else:
+            yield from _batches([record])
+    yield from _batches(latest.values())
 
 
 def read_to_end(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Record, Message]]:
@@ -64,6 +76,27 @@ def read_to_end(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Rec
 
     Records that cannot be read are skipped. Raises RetryLater if the log stops answering.
     """
+    return _decoded(topic, _records_to_end(log, topic, starts))
+
+
+def _uncommitted_records(log: Log, group: str) -> Iterator[Record]:
+    starts = [checkpoint.offset for checkpoint in log.checkpoints(group, Topic.TIMELINE)]
+    return _records_to_end(log, Topic.TIMELINE, starts)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[tuple[int, Batch]]:
+    for record, message in _decoded(Topic.TIMELINE, records):
+        if isinstance(message, Batch):
+            yield record.time_ms, message
+
+
+def _decoded(topic: Topic, records: Iterable[Record]) -> Iterator[tuple[Record, Message]]:
+    for record in records:
+        with suppress(BadRecord):
+            yield record, record.decode(topic)
+
+
+def _records_to_end(log: Log, topic: Topic, starts: list[int]) -> Iterator[Record]:
     unreached_ends = {
         partition: bound.stop
         for partition, bound in enumerate(log.bounds(topic))
@@ -81,6 +114,5 @@ def read_to_end(log: Log, topic: Topic, starts: list[int]) -> Iterator[tuple[Rec
                     continue
                 if record.offset + 1 >= unreached_ends[record.partition]:
                     del unreached_ends[record.partition]
-                with suppress(BadRecord):
-                    yield record, record.decode(topic)
+                yield record
                 deadline = time.monotonic() + _STALLED_SECONDS

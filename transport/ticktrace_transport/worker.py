@@ -18,11 +18,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import TypeVar
 
-from ticktrace_schemas import codec, metrics
+from ticktrace_schemas import codec, metrics, timeline_keys
+from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import Barrier
 from ticktrace_schemas.metrics import Sample
 from ticktrace_schemas.stage import Output, Stage
+from ticktrace_schemas.topics import Topic
 from ticktrace_transport.delivery import Deliverer
 from ticktrace_transport.lease import Lease
 from ticktrace_transport.log import Checkpoint, Consumer, Log, LogEntry, LogReplaced, PollResult
@@ -163,11 +165,7 @@ class Worker:
         self._append_together(barriers)
 
     def _append_together(self, outputs: Sequence[Output]) -> None:
-        entries = [
-            LogEntry(output.topic, output.partition, value, output.key)
-            for output in outputs
-            for value in codec.encode(output.topic, output.message)
-        ]
+        entries = [entry for output in outputs for entry in _entries(output)]
         if entries:
             self._retry(lambda: self._log.append(entries))
 
@@ -246,6 +244,14 @@ class Worker:
 
     def _retry(self, call: Callable[[], _T]) -> _T:
         return self.stats.retry(call, self._stop)
+
+
+def _entries(output: Output) -> list[LogEntry]:
+    values = codec.encode(output.topic, output.message)
+    key = output.key
+    if output.topic == Topic.TIMELINE and isinstance(output.message, Batch):
+        key = timeline_keys.key_of(output.message, is_split=len(values) > 1)
+    return [LogEntry(output.topic, output.partition, value, key) for value in values]
 
 
 class _Linger:

@@ -1,90 +1,60 @@
 """Concludes the attempts that are over: completes their summaries, and keeps their incidents."""
 
-import random
+import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ticktrace_analysis.incidents import first_stream
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_query import _rebuilding
-from ticktrace_query._arguments import Progress, no_progress
+from ticktrace_query._arguments import Progress
 from ticktrace_query._diagnosing import diagnose_stored
 from ticktrace_query._errors import NotFound
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
 from ticktrace_settings.settings import Settings
-from ticktrace_store import incidents, layout
+from ticktrace_store import catalogue, incidents
 from ticktrace_store.incidents import Conclusion, JobIncidents
-from ticktrace_store.inventory import job_folders
-from ticktrace_store.layout import JobFolder, Table
 from ticktrace_store.reader import Query
 
 MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
 _ATTEMPTS_AT_ONCE = 64
 
 
-class Concluder:
-    """Reads and writes the store alone, so any number may work at once, and stop at any moment."""
+def conclude(settings: Settings, job: str, is_flushed: bool, progress: Progress) -> float:
+    """Concludes each attempt of a job that is over, unless that is done with all it has.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._files = settings.open_store()
-        # By job: what its folders had when it was last looked at, and until when that will do.
-        self._looked_at: dict[str, tuple[object, float]] = {}
+    It reads and writes the store alone, so any number may work at once, and stop at any moment.
+    `is_flushed` says that the log has nothing more of the job. Returns the seconds after which
+    another attempt will be over, if nothing more is heard of it.
+    """
+    try:
+        stored = StoredJob(settings, job, with_tail=False)
+    except NotFound:
+        return math.inf
+    has_lost_summaries = not (stored.evidence.has_files and stored.steps.has_files)
+    newest = {attempt.launch: attempt for attempt in stored.attempts}
+    running = []
+    due = []
+    for attempt in stored.attempts:
+        is_whole = is_flushed or (attempt.ranks >= attempt.world_size and not attempt.missing)
+        is_over = attempt.state != "running" and is_whole
+        if not is_over and time.time_ns() < attempt.received_ns + MAX_SILENCE_NS:
+            running.append(attempt)
+            continue
+        conclusion = _conclusion(stored, attempt, attempt is newest[attempt.launch])
+        is_due = stored.incidents.concluded.get(first_stream(attempt)) != conclusion
+        if is_due or has_lost_summaries:
+            _rebuilding.store_missing(stored, attempt, progress)
+        if is_due:
+            due.append((attempt, conclusion))
 
-    def changed_jobs(self) -> Iterator[JobFolder]:
-        """The jobs to look at. They come in any order, so that replicas share the work."""
-        jobs = job_folders(self._files)
-        self._looked_at = {job: self._looked_at[job] for job in jobs if job in self._looked_at}
-        for job in random.sample(jobs, len(jobs)):
-            listing, until_ns = self._looked_at.get(job, (None, 0))
-            if time.time_ns() >= until_ns or listing != self._listing(job):
-                yield job
-
-    def conclude(
-        self, job: str, is_flushed: bool = False, progress: Progress = no_progress
-    ) -> None:
-        """Concludes each attempt of a job that is over, unless that is done with all it has.
-
-        `is_flushed` says that the log has nothing more of the job.
-        """
-        listing = self._listing(job)
-        # After a failure too, it is not tried again at once.
-        self._looked_at[job] = listing, time.time_ns() + MAX_SILENCE_NS
-        try:
-            stored = StoredJob(self._settings, job, with_tail=False)
-        except NotFound:
-            return
-        has_lost_summaries = not (stored.evidence.chain.numbers() and stored.steps.chain.numbers())
-        newest = {attempt.launch: attempt for attempt in stored.attempts}
-        running = []
-        due = []
-        for attempt in stored.attempts:
-            is_whole = is_flushed or (attempt.ranks >= attempt.world_size and not attempt.missing)
-            is_over = attempt.state != "running" and is_whole
-            if not is_over and time.time_ns() < attempt.received_ns + MAX_SILENCE_NS:
-                running.append(attempt)
-                continue
-            conclusion = _conclusion(stored, attempt, attempt is newest[attempt.launch])
-            is_due = stored.incidents.concluded.get(first_stream(attempt)) != conclusion
-            if is_due or has_lost_summaries:
-                _rebuilding.store_missing(stored, attempt, progress)
-            if is_due:
-                due.append((attempt, conclusion))
-
+    if due:
         stored.list_summaries()
-        for first in range(0, len(due), _ATTEMPTS_AT_ONCE):
-            _keep_findings(stored, due[first : first + _ATTEMPTS_AT_ONCE], progress)
-        silent_at_ns = (attempt.received_ns + MAX_SILENCE_NS for attempt in running)
-        self._looked_at[job] = listing, min(silent_at_ns, default=float("inf"))
-
-    def _listing(self, job: str) -> object:
-        """It changes with each commit of the job's events, and when its summaries are removed."""
-        folders = [layout.data_folder(job, table) for table in (Table.STEPS, Table.EVIDENCE)]
-        folders.append(layout.incidents_folder(job))
-        has_files = [bool(self._files.list_names(folder)) for folder in folders]
-        return self._files.list_names(layout.streams_folder(job)), has_files
+    for first in range(0, len(due), _ATTEMPTS_AT_ONCE):
+        _keep_findings(stored, due[first : first + _ATTEMPTS_AT_ONCE], progress)
+    silent_at_ns = (attempt.received_ns + MAX_SILENCE_NS for attempt in running)
+    return (min(silent_at_ns, default=math.inf) - time.time_ns()) / 1e9
 
 
 def _conclusion(stored: StoredJob, attempt: Attempt, is_last_of_launch: bool) -> Conclusion:
@@ -107,6 +77,7 @@ def _keep_findings(
         return kept
 
     incidents.update(stored.files, stored.name, change)
+    catalogue.mark_changed(stored.files, stored.name)
 
 
 def _with_conclusion(

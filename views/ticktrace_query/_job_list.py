@@ -1,129 +1,84 @@
-"""The list of jobs, from their heartbeats."""
+"""The list of jobs: the catalogue, with the jobs that it is behind on read from their own files."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ticktrace_analysis.incidents import first_stream
-from ticktrace_analysis.model.arrays import INT64_MAX
-from ticktrace_analysis.model.attempts import Attempt, attempts
 from ticktrace_query._concluding import MAX_SILENCE_NS
-from ticktrace_query._stored_job import damage_warnings
+from ticktrace_query._job_rows import read_rows
 from ticktrace_query._tables import with_warnings
 from ticktrace_query._tail import Tail
-from ticktrace_schemas import status
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import DOCTOR_JOB, Settings
-from ticktrace_store import heartbeats, incidents
-from ticktrace_store.files import StoreFiles
-from ticktrace_store.incidents import JobIncidents
-from ticktrace_store.inventory import Inventory, job_folders
+from ticktrace_store import catalogue, heartbeats, layout
+from ticktrace_store.layout import JobFolder
 
-_COUNTS = ("ranks", "events", "dropped", "missing")
-_WORST = pa.struct(
-    [(name, pa.string()) for name in ("id", "kind", "cause", "severity", "summary")]
-    + [("ranks", pa.list_(pa.int32()))]
-)
-_SCHEMA = pa.schema(
-    [(name, pa.string()) for name in ("job", "attempt", "state")]
-    + [(name, pa.timestamp("us", "UTC")) for name in ("started", "last_seen")]
-    + [(name, pa.int64()) for name in _COUNTS]
-    + [("incidents", pa.int64()), ("worst", _WORST)]
-)
+# These are read from their files too, so that damage shows at once in the jobs that people watch.
+_NEWEST_JOBS = 5
+_READERS_OF_A_URL = 8
+_MANY_UNCATALOGUED = 200
 
 
 def list_jobs(settings: Settings, all_attempts: bool) -> pa.Table:
     """Oldest first: each job's latest attempt and those that run, or all attempts."""
-    streams, warnings = _all_streams(settings)
-    by_job = defaultdict(list)
-    for stream in streams:
-        if all_attempts or stream.job != DOCTOR_JOB:
-            by_job[stream.job].append(stream)
-    listed = []
-    for of_job in by_job.values():
-        *earlier, latest = attempts(of_job)
-        listed += [attempt for attempt in earlier if all_attempts or _is_running(attempt)]
-        listed.append(latest)
-    listed.sort(key=lambda attempt: attempt.started_ns)
-    files = settings.open_store()
-    kept = {job: _incidents(files, job, warnings) for job in by_job}
-    rows = [_row(attempt) | _worst(attempt, kept[attempt.job]) for attempt in listed]
-    return with_warnings(pa.Table.from_pylist(rows, _SCHEMA), warnings)
-
-
-def stored_streams(settings: Settings) -> Iterator[StreamStatus]:
-    """The streams of all jobs whose stored heartbeats can be read."""
-    files = settings.open_store()
-    for job in job_folders(files):
-        with suppress(BadInput, RetryLater):
-            yield from heartbeats.load(files, job).values()
-
-
-def _row(attempt: Attempt) -> dict[str, object]:
-    return {
-        "job": attempt.job,
-        "attempt": attempt.name,
-        "state": attempt.state,
-        "started": attempt.started_ns // 1000,
-        "last_seen": attempt.seen_ns // 1000,
-    } | {name: min(getattr(attempt, name), INT64_MAX) for name in _COUNTS}
-
-
-def _incidents(files: StoreFiles, job: str, warnings: list[str]) -> JobIncidents:
-    try:
-        return incidents.load(files, job, lambda damage: warnings.append(f"{damage}; remove it"))
-    except (BadInput, RetryLater) as error:
-        warnings.append(f"a job's incidents are left out: {error}")
-        return JobIncidents()
-
-
-def _worst(attempt: Attempt, kept: JobIncidents) -> dict[str, object]:
-    """The columns `incidents` and `worst`. Until there is one or a conclusion, they are null."""
-    streams = {stream.stream for stream in attempt.streams} if kept.incidents else set()
-    of_attempt = [incident for incident in kept.incidents if incident.stream in streams]
-    if not of_attempt:
-        return {"incidents": 0 if first_stream(attempt) in kept.concluded else None}
-    worst = min(of_attempt, key=lambda incident: incident.sort_key)
-    return {
-        "incidents": len(of_attempt),
-        "worst": {name: getattr(worst, name) for name in _WORST.names},
-    }
-
-
-def _is_running(attempt: Attempt) -> bool:
-    return attempt.state == "running" and time.time_ns() - attempt.received_ns < MAX_SILENCE_NS
-
-
-def _all_streams(settings: Settings) -> tuple[list[StreamStatus], list[str]]:
-    """The streams of every job, each with the count of its missing events; and warnings."""
     tail = Tail(settings)
-    streams: dict[str, StreamStatus] = {}
-    for time_ms, batch in tail.batches():
-        status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
-    warnings = list(tail.warnings)
+    in_tail: dict[str, dict[str, StreamStatus]] = defaultdict(dict)
+    for key, stream in tail.heartbeats().items():
+        in_tail[layout.job_folder(stream.job)][key] = stream
     files = settings.open_store()
-    for job in job_folders(files):
-        try:
-            inventory = Inventory(files, job)
-            status.merge_reports(streams, _with_missing_counts(inventory, streams))
-        except (BadInput, RetryLater) as error:
-            warnings.append(f"a job is left out: {error}")
-        else:
-            warnings += damage_warnings(inventory)
-    return list(streams.values()), warnings
+    known = catalogue.load(files)
+    stored = catalogue.job_folders(files)
+    described = known.described_jobs()
+    uncatalogued = stored - described
+    to_read = uncatalogued | in_tail.keys() | (_newest(known.rows) & stored)
+    left_out = pa.array(to_read | known.marks.keys() | (described - stored), pa.string())
 
-
-def _with_missing_counts(
-    inventory: Inventory, in_tail: dict[str, StreamStatus]
-) -> Iterator[StreamStatus]:
-    inventory.check_file_ends()
-    seen = inventory.seen()
-    for key, stream in (inventory.streams | inventory.recover_streams(in_tail)).items():
-        yield replace(
-            stream, missing=seen.count_missing(key, stream.events) + inventory.count_lost(key)
+    warnings = list(tail.warnings)
+    if len(uncatalogued - known.marks.keys()) >= _MANY_UNCATALOGUED:
+        warnings.append(
+            f"{len(uncatalogued):,} jobs are not in the catalogue, so this is slow;"
+            " `ticktrace compact` adds them"
         )
+    rows = []
+    with ThreadPoolExecutor(1 if files.is_local else _READERS_OF_A_URL) as pool:
+        jobs = [JobFolder(job) for job in sorted(to_read)]
+        for of_job, more in pool.map(lambda job: read_rows(files, job, in_tail[job]), jobs):
+            rows += of_job
+            warnings += more
+    kept = known.rows.filter(pc.invert(pc.is_in(known.rows["folder"], left_out)))
+    table = pa.concat_tables([kept, pa.Table.from_pylist(rows, catalogue.SCHEMA)])
+    table = table.filter(pc.is_valid(table["attempt"]) if all_attempts else _is_current(table))
+    table = table.select(catalogue.ATTEMPT_SCHEMA.names).sort_by("started")
+    return with_warnings(table, warnings)
+
+
+def jobs_of_run(settings: Settings, run_id: str) -> set[str]:
+    """The names of the stored jobs that have a stream of this run or launch."""
+    files = settings.open_store()
+    known = catalogue.load(files)
+    runs = known.rows["runs"].combine_chunks()
+    positions = pc.list_parent_indices(runs).filter(pc.equal(runs.flatten(), run_id))
+    names = set(known.rows["job"].take(positions).to_pylist())
+    for job in catalogue.job_folders(files) - known.described_jobs():
+        with suppress(BadInput, RetryLater):
+            streams = heartbeats.load(files, JobFolder(job)).values()
+            names |= {stream.job for stream in streams if run_id in (stream.run, stream.launch)}
+    return names
+
+
+def _newest(rows: pa.Table) -> set[str]:
+    """The folders of the jobs that were last heard of."""
+    latest = rows.select(["folder", "received_ns"]).filter(rows["is_latest"])
+    positions = pc.sort_indices(latest["received_ns"])[-_NEWEST_JOBS:]
+    return set(latest["folder"].take(positions).to_pylist())
+
+
+def _is_current(rows: pa.Table) -> pa.ChunkedArray:
+    is_heard = pc.greater(rows["received_ns"], time.time_ns() - MAX_SILENCE_NS)
+    is_running = pc.and_(pc.equal(rows["state"], "running"), is_heard)
+    return pc.and_(pc.or_(rows["is_latest"], is_running), pc.not_equal(rows["job"], DOCTOR_JOB))

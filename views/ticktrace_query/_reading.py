@@ -159,7 +159,7 @@ def _gone_files(stored: StoredJob, streams: set[str], is_expired: bool) -> str |
         return None
     events = sum(gap.events[stream] for gap in gaps for stream in streams & gap.events.keys())
     fate = "have expired" if is_expired else "are missing or damaged"
-    others = ", and others" if len(gaps) > 1 or gaps[0].file_count > 1 else ""
+    others = ", and others" if len(gaps) > 1 or gaps[0].commit_count > 1 else ""
     return f"{events:,} of its events were in files that {fate}: {gaps[0].first_path}{others}."
 
 

@@ -18,7 +18,7 @@ from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.steps import Steps
-from ticktrace_store import summaries
+from ticktrace_store import lookup, summaries
 from ticktrace_store.reader import Query
 from ticktrace_store.summaries import Piece
 from ticktrace_store.table import SCHEMA
@@ -60,7 +60,7 @@ class Rebuilding:
         closed, is_passed_on, is_recent = self._rebuilder.take(rows, exhausted)
         evidence = rows.filter(is_passed_on)
         if len(evidence):
-            evidence = evidence.filter(~summaries.is_among(evidence, self._stored.evidence.covered))
+            evidence = evidence.filter(~lookup.is_among(evidence, self._stored.evidence.covered))
         return self._not_stored(closed), evidence, rows.filter(is_recent)
 
     def finish(self) -> Closed:

@@ -8,10 +8,11 @@ from ticktrace_query._tail import Tail
 from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings.settings import Settings
-from ticktrace_store import incidents, summaries
+from ticktrace_store import incidents
 from ticktrace_store.files import DamagedFiles
 from ticktrace_store.incidents import JobIncidents
 from ticktrace_store.inventory import Inventory
+from ticktrace_store.layout import Table
 from ticktrace_store.reader import JobReader
 from ticktrace_store.summaries import StoredTable
 
@@ -28,7 +29,7 @@ class StoredJob:
         self.files = settings.open_store()
         self._damaged = DamagedFiles()  # the files of summaries and incidents
         self.list_summaries()  # first, so that none is newer than the heartbeats
-        self.reader = JobReader(self.files, name, self.tail.batches() if with_tail else ())
+        self.reader = JobReader(self.files, name, self.tail.batches_of(name) if with_tail else ())
         self.attempts = attempts(self.reader.streams.values())
         if not self.attempts:
             message = f"there is no job {name!r} in {settings.store}; `ticktrace jobs` lists them"
@@ -36,10 +37,8 @@ class StoredJob:
 
     def list_summaries(self) -> None:
         """Takes the files of its summaries as they are now."""
-        self.steps, self.evidence = (
-            StoredTable(chain, self._damaged.note)
-            for chain in summaries.chains(self.files, self.name, self._damaged.note)
-        )
+        self.steps = StoredTable(self.files, self.name, Table.STEPS, self._damaged.note)
+        self.evidence = StoredTable(self.files, self.name, Table.EVIDENCE, self._damaged.note)
 
     @property
     def warnings(self) -> list[str]:

@@ -62,12 +62,13 @@ def _pieces(stored: StoredJob, query: Query, with_events: bool) -> list[Piece[Po
     query = _within_lifetimes(query)
     trainers = replace(query, streams=[each for each in streams if each.role == "trainer"])
     pieces = stored.steps.pieces(
-        trainers.may_match, lambda file, group: Portion(step_table.read(file, group, _UNREAD))
+        trainers.may_match,
+        lambda file, part: Portion(step_table.read(file.parquet, *file.locate(part), _UNREAD)),
     )
     if with_events:
         pieces += stored.evidence.pieces(
             replace(query, with_stepless=True).may_match,
-            lambda file, group: Portion(evidence=[file.read_row_group(group, COLUMNS)]),
+            lambda file, part: Portion(evidence=[file.read(part, COLUMNS)]),
         )
 
     rebuilding = Rebuilding(stored, streams, with_events)

@@ -1,13 +1,16 @@
 """The part of the log that is not in the store yet."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 
 from ticktrace_processors.convert import Convert
 from ticktrace_processors.pair import Pair
+from ticktrace_schemas import status
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.stage import Stage
+from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
 from ticktrace_settings.settings import Settings
@@ -17,6 +20,7 @@ from ticktrace_transport.log import Log
 
 PROCESSORS = (Convert, Pair)  # before `timeline`
 _CATCH_UP_SECONDS = 2.0
+_Batches = Iterator[tuple[int, Batch]]
 
 
 class Tail:
@@ -27,8 +31,21 @@ class Tail:
         self.warnings: list[str] = []  # each problem, with what it means for the reader
         self._settings = settings
 
-    def batches(self) -> Iterator[tuple[int, Batch]]:
-        """Each batch that the trace sink has not committed, with the Unix ms of its arrival."""
+    def batches_of(self, job: str) -> _Batches:
+        """A job's batches that the trace sink has not committed, with the Unix ms of arrival."""
+        batches = self._read(lambda log: tail.uncommitted_batches(log, TraceSink.name, job))
+        return ((time_ms, batch) for time_ms, batch in batches if batch.job == job)
+
+    def heartbeats(self) -> dict[str, StreamStatus]:
+        """The last heartbeat there of each stream, of any job."""
+        streams: dict[str, StreamStatus] = {}
+        for time_ms, batch in self._read(
+            partial(tail.uncommitted_heartbeats, group=TraceSink.name)
+        ):
+            status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
+        return streams
+
+    def _read(self, read: Callable[[Log], _Batches]) -> _Batches:
         try:
             if not self._settings.has_log:
                 return
@@ -36,7 +53,7 @@ class Tail:
                 with closing(settings.open_log()) as log:
                     self.check_processors(log)
                     self._check_store(log)
-                    yield from tail.uncommitted_batches(log, TraceSink.name)
+                    yield from read(log)
         except RetryLater as error:
             self._note("showing the store alone, which may be minutes behind", str(error))
 
@@ -55,7 +72,7 @@ class Tail:
 
     def _check_store(self, log: Log) -> None:
         settings = self._settings
-        if not settings.brokers or settings.open_store().list_names("streams"):
+        if not settings.brokers or settings.open_store().exists("streams"):
             return
         if any(each.offset for each in log.checkpoints(TraceSink.name, Topic.TIMELINE)):
             problem = (

@@ -10,7 +10,7 @@ from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_query._arguments import Time, to_ns
 from ticktrace_query._errors import NotFound
 from ticktrace_query._job import Job
-from ticktrace_query._job_list import list_jobs, stored_streams
+from ticktrace_query._job_list import jobs_of_run, list_jobs
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_settings import notation
@@ -86,10 +86,12 @@ class Traces:
         def is_of_run(stream: StreamStatus) -> bool:
             return run_id in (stream.run, stream.launch)  # A nested `run` has it as its launch.
 
-        names = {stream.job for stream in stored_streams(self._settings) if is_of_run(stream)}
         jobs = []
-        for name in sorted(names):
-            stored = StoredJob(self._settings, name)
+        for name in sorted(jobs_of_run(self._settings, run_id)):
+            try:
+                stored = StoredJob(self._settings, name)
+            except NotFound:  # It has been removed since the catalogue was written.
+                continue
             of_run = [each for each in stored.attempts if any(map(is_of_run, each.streams))]
             jobs += [Job(stored, attempt) for attempt in of_run]
         return jobs

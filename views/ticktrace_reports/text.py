@@ -6,6 +6,8 @@ from typing import TextIO
 
 def printable(text: str) -> str:
     """The text with each control character as its escape."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -14,13 +16,14 @@ def print_table(header: list[str], rows: list[list[str]], numbers: range, file: 
     from rich.cells import cell_len
 
     table = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        padded = []
-        for column, cell in enumerate(row):
-            padding = " " * (widths[column] - cell_len(cell))
-            padded.append(padding + cell if column in numbers else cell + padding)
-        print("  ".join(padded).rstrip(), file=file)
+    columns = []
+    for index, cells in enumerate(zip(*table, strict=True)):
+        lengths = [len(cell) if cell.isascii() else cell_len(cell) for cell in cells]
+        width = max(lengths)
+        pad = str.rjust if index in numbers else str.ljust
+        pairs = zip(cells, lengths, strict=True)
+        columns.append([pad(cell, len(cell) + width - length) for cell, length in pairs])
+    print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)), file=file)
 
 
 def some_of(names: Sequence[str], limit: int) -> str:

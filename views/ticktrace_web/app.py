@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +14,7 @@ from werkzeug import exceptions as http_errors
 from werkzeug.routing import Map, Rule
 from werkzeug.utils import redirect, send_file
 
-from ticktrace_query import JobTrace, NotFound, TooMany, Traces, warnings_of
-from ticktrace_reports import job_list
+from ticktrace_query import JobTrace, NotFound, TooMany, Traces
 from ticktrace_reports.text import printable
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_web import pages
@@ -107,7 +107,10 @@ class App:
         all_attempts = "all" in request.args
         with self._turn_to_read():
             jobs = self._traces.jobs(all_attempts)
-        return _html(pages.jobs(job_list.to_rows(jobs), all_attempts, warnings_of(jobs)))
+        page_number = request.args.get("page", "1")
+        if not re.fullmatch("[1-9][0-9]{0,8}", page_number):
+            raise BadInput(f"page is {page_number!r}, expected a number from 1")
+        return _html(pages.jobs(jobs, all_attempts, int(page_number)))
 
     def _report(self, request: Request) -> Response:
         selection = TraceSelection.parse(request.args)

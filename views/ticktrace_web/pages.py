@@ -1,38 +1,43 @@
 """The pages around the report. Links are relative, so a proxy may serve them below any path."""
 
+import math
 from collections.abc import Iterator, Mapping
 from html import escape
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from ticktrace_query import Report
-from ticktrace_reports import page, report_page
+import pyarrow as pa
+
+from ticktrace_query import Report, warnings_of
+from ticktrace_reports import job_list, page, report_page
 from ticktrace_reports.job_list import NUMBER_COLUMNS, TEXT_COLUMNS, worst_in_short
 from ticktrace_reports.page import text
 from ticktrace_web.selection import non_empty
 
-_MAX_JOBS = 1000
+_JOBS_PER_PAGE = 50
 _PARAMETER_OF_FLAG = {"since": "from", "until": "to"}
 _PLACEHOLDERS = {"ranks": "0-3,8", "steps": "10-20", "from": "10m", "to": "2026-01-31T08:00:00Z"}
 
 
-def jobs(rows: list[dict[str, Any]], all_attempts: bool, warnings: list[str]) -> str:
-    """The front page: the newest jobs first."""
+def jobs(table: pa.Table, all_attempts: bool, page_number: int) -> str:
+    """The front page, or a later one, of `Traces.jobs`: the newest first."""
     switch = _link("./", "Every attempt", {"all": 1})
     if all_attempts:
         switch = _link("./", "Latest attempts")
-    body = [f"<h1>Jobs</h1><nav>{switch}</nav>", *_alerts(warnings)]
-    if not rows:
+    body = [f"<h1>Jobs</h1><nav>{switch}</nav>", *_alerts(warnings_of(table))]
+    if not len(table):
         body.append('<p class="card">No job has been traced yet.</p>')
         return page.document("ticktrace", body)
 
+    page_count = math.ceil(len(table) / _JOBS_PER_PAGE)
+    page_number = min(page_number, page_count)
+    stop = len(table) - (page_number - 1) * _JOBS_PER_PAGE
+    rows = job_list.to_rows(table[max(stop - _JOBS_PER_PAGE, 0) : stop])
     names = (*TEXT_COLUMNS, *NUMBER_COLUMNS, "worst", "")
     header = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in names)
-    body.append(f"<table><tr>{header}</tr>")
-    body += map(_job_row, reversed(rows[-_MAX_JOBS:]))
-    body.append("</table>")
-    if len(rows) > _MAX_JOBS:
-        body.append(f'<p class="quiet">And {len(rows) - _MAX_JOBS:,} older ones.</p>')
+    body += [f"<table><tr>{header}</tr>", *map(_job_row, reversed(rows)), "</table>"]
+    if page_count > 1:
+        body.append(_page_links(page_number, page_count, all_attempts))
     return page.document("ticktrace", body)
 
 
@@ -88,6 +93,16 @@ def _job_row(row: dict[str, Any]) -> str:
         _link("trace", "trace", attempt),
     ]
     return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+
+
+def _page_links(page_number: int, page_count: int, all_attempts: bool) -> str:
+    parameters = {"all": 1} if all_attempts else {}
+    items = [f'<span class="quiet">Page {page_number:,} of {page_count:,}</span>']
+    if page_number > 1:
+        items.append(_link("./", "Newer", parameters | {"page": page_number - 1}))
+    if page_number < page_count:
+        items.append(_link("./", "Older", parameters | {"page": page_number + 1}))
+    return f"<nav>{' '.join(items)}</nav>"
 
 
 def _example_link(flags: dict[str, str]) -> str:

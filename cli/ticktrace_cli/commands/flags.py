@@ -34,6 +34,10 @@ RollSeconds = Annotated[
 Retention = Annotated[
     str | None, option("retention", "Remove what is older, such as 30d. Default: keep it all.")
 ]
+SummaryRetention = Annotated[
+    str | None,
+    option("summary-retention", "Keep summaries and incidents longer. Default: as --retention."),
+]
 GraceSeconds = Annotated[
     float, option("grace-seconds", "Wait this long for a better start.", min=0)
 ]

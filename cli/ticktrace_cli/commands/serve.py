@@ -14,6 +14,7 @@ def serve(
     files: flags.TraceFiles = wiring.RollingFormat.CHROME,
     roll: flags.RollSeconds = wiring.ROLL_SECONDS,
     retention: flags.Retention = None,
+    summary_retention: flags.SummaryRetention = None,
     grace: flags.GraceSeconds = wiring.GRACE_SECONDS,
     window: flags.WindowSeconds = wiring.WINDOW_SECONDS,
     max_halves: flags.MaxHalves = wiring.MAX_HALVES,
@@ -26,7 +27,8 @@ def serve(
     """
     from ticktrace_cli.workers import serving
 
-    options = serving.PipelineOptions(grace, window, max_halves, files, roll, retention)
+    store = serving.StoreOptions(files, roll, retention, summary_retention)
+    options = serving.PipelineOptions(grace, window, max_halves, store)
     if drain:
         serving.drain(settings, options)
     else:

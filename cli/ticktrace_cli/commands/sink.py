@@ -20,6 +20,7 @@ def traces(
     files: flags.TraceFiles = wiring.RollingFormat.CHROME,
     roll: flags.RollSeconds = wiring.ROLL_SECONDS,
     retention: flags.Retention = None,
+    summary_retention: flags.SummaryRetention = None,
     drain: flags.Drain = False,
     metrics_port: flags.MetricsPort = None,
     metrics_host: flags.MetricsHost = flags.METRICS_HOST,
@@ -29,9 +30,7 @@ def traces(
 
     serving.write_store(
         settings,
-        files,
-        roll,
-        retention,
+        serving.StoreOptions(files, roll, retention, summary_retention),
         drain=drain,
         metrics_host=metrics_host,
         metrics_port=metrics_port,

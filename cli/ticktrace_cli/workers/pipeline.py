@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from ticktrace_cli import console
 from ticktrace_cli.workers import wiring
-from ticktrace_cli.workers.group import WorkerGroup
+from ticktrace_cli.workers.group import Runnable, WorkerGroup
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import Settings
@@ -42,16 +42,20 @@ class Pipeline:
     ) -> None:
         """`low_memory` is for an import, which has no incidents until it is stored."""
         self.stored_jobs: set[str] = set()  # by its own trace sink, unless `low_memory`
-        workers = []
+        workers: list[Runnable] = []
         if settings.brokers:
             settings.security.client_settings()  # A wrong file is named now, not after the job.
         elif low_memory:
-            workers = _low_memory_workers(settings, files)
+            workers += _low_memory_workers(settings, files)
         else:
+            from ticktrace_cli.store.upkeep import UpkeepWorker
+
             workers = [wiring.convert(settings), wiring.pair(settings), wiring.summarize(settings)]
             workers.append(wiring.trace_sink(settings, files, on_commit=self.stored_jobs.add))
             workers += [wiring.step_sink(settings), wiring.incident_watch(settings)]
+            workers.append(UpkeepWorker(settings, is_beside_job=True))
         self._settings = settings
+        self._is_low_memory = low_memory
         self._group = WorkerGroup(workers)
         self._group.start()
 
@@ -101,9 +105,9 @@ class Pipeline:
         """Ends the workers, and concludes these flushed jobs. With brokers, a sink does that."""
         self.close()
         if not self._settings.brokers:
-            from ticktrace_cli.workers.concluding import conclude_flushed
+            from ticktrace_cli.store.finishing import finish_jobs
 
-            conclude_flushed(self._settings, jobs, on_progress)
+            finish_jobs(self._settings, jobs, not self._is_low_memory, on_progress)
 
     def close(self) -> None:
         """Lets the workers commit, and raises the first error that any of them had."""

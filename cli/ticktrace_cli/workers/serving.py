@@ -2,29 +2,41 @@
 
 from dataclasses import dataclass
 
+from ticktrace_cli.store.concluding import ConcludingWorker
+from ticktrace_cli.store.upkeep import UpkeepWorker
 from ticktrace_cli.workers import claiming, wiring
 from ticktrace_cli.workers.group import Runnable
 from ticktrace_cli.workers.supervising import run_until_stopped
 from ticktrace_settings.settings import Settings
 
+_TRACE_WAIT_SECONDS = 10  # at a signal. A successor writes the trace files that are left.
+
+
+@dataclass(frozen=True)
+class StoreOptions:
+    """The flags of the workers that write the store."""
+
+    files: wiring.RollingFormat
+    roll_seconds: float
+    retention: str | None
+    summary_retention: str | None
+
 
 @dataclass(frozen=True)
 class PipelineOptions:
-    """The flags of `pair` and of the trace sink."""
+    """The flags of `pair` and of the store's writers."""
 
     grace_seconds: float
     window_seconds: float
     max_halves: int
-    files: wiring.RollingFormat
-    roll_seconds: float
-    retention: str | None
+    store: StoreOptions
 
 
 def serve(
     settings: Settings, options: PipelineOptions, metrics_host: str, metrics_port: int | None
 ) -> None:
     """Runs all workers until a signal, and then leaves a shipper to the running jobs."""
-    store_writers = _store_writers(settings, options.files, options.roll_seconds, options.retention)
+    store_writers = _store_writers(settings, options.store)
     workers = [
         *_before_the_sinks(settings, options),
         *store_writers,
@@ -36,16 +48,14 @@ def serve(
 
 def write_store(
     settings: Settings,
-    files: wiring.RollingFormat,
-    roll_seconds: float,
-    retention: str | None,
+    options: StoreOptions,
     *,
     drain: bool,
     metrics_host: str,
     metrics_port: int | None,
 ) -> None:
     """`ticktrace sink traces`: runs the workers that write the store."""
-    workers = _store_writers(settings, files, roll_seconds, retention)
+    workers = _store_writers(settings, options)
     if drain:
         _drain_in_turn(workers, metrics_host, metrics_port)
     else:
@@ -54,11 +64,12 @@ def write_store(
 
 def drain(settings: Settings, options: PipelineOptions) -> None:
     """Stores what waits for this store: each worker in turn catches up, on each of its logs."""
+    after_the_sinks = _after_the_sinks(settings, options.store)
     for of_log in claiming.logs_to_drain(settings):
-        sinks = _sinks(of_log, options.files, options.roll_seconds, options.retention)
-        if not _drain_in_turn([*_before_the_sinks(of_log, options), *sinks]):
+        workers = [*_before_the_sinks(of_log, options), *_sinks(of_log, options.store)]
+        if not _drain_in_turn(workers):
             return
-    _drain_in_turn([wiring.concluder(settings)])
+    _drain_in_turn(after_the_sinks)
 
 
 def _drain_in_turn(workers: list[Runnable], host: str = "", port: int | None = None) -> bool:
@@ -75,15 +86,18 @@ def _before_the_sinks(settings: Settings, options: PipelineOptions) -> list[Runn
     ]
 
 
-def _sinks(
-    settings: Settings, files: wiring.RollingFormat, roll_seconds: float, retention: str | None
-) -> list[Runnable]:
-    trace_sink = wiring.trace_sink(settings, files, roll_seconds, retention)
-    return [trace_sink, wiring.step_sink(settings, roll_seconds)]
+def _sinks(settings: Settings, options: StoreOptions) -> list[Runnable]:
+    trace_sink = wiring.trace_sink(
+        settings, options.files, options.roll_seconds, trace_wait_seconds=_TRACE_WAIT_SECONDS
+    )
+    return [trace_sink, wiring.step_sink(settings, options.roll_seconds)]
 
 
-def _store_writers(
-    settings: Settings, files: wiring.RollingFormat, roll_seconds: float, retention: str | None
-) -> list[Runnable]:
-    sinks = _sinks(settings, files, roll_seconds, retention)
-    return [*(claiming.ClaimingSink(settings, sink) for sink in sinks), wiring.concluder(settings)]
+def _after_the_sinks(settings: Settings, options: StoreOptions) -> list[Runnable]:
+    upkeep = UpkeepWorker(settings, options.retention, options.summary_retention)
+    return [ConcludingWorker(settings), upkeep]
+
+
+def _store_writers(settings: Settings, options: StoreOptions) -> list[Runnable]:
+    sinks = [claiming.ClaimingSink(settings, sink) for sink in _sinks(settings, options)]
+    return [*sinks, *_after_the_sinks(settings, options)]

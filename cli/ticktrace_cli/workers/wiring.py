@@ -10,7 +10,6 @@ from ticktrace._shared import ring_folder
 from ticktrace_cli.workers.group import Runnable
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.topics import Topic
-from ticktrace_settings import notation
 from ticktrace_settings.settings import Settings
 from ticktrace_transport.log import Log
 from ticktrace_transport.worker import Worker
@@ -102,20 +101,16 @@ def trace_sink(
     settings: Settings,
     files: RollingFormat = RollingFormat.CHROME,
     roll: float = ROLL_SECONDS,
-    retention: str | None = None,
     roll_bytes: int = ROLL_BYTES,
     on_commit: Callable[[str], None] | None = None,
+    trace_wait_seconds: float | None = None,
 ) -> Worker:
     """The worker that stores the events."""
     from ticktrace_sinks.traces import Rolling, TraceSink
 
     store = settings.open_store()
-    rolling = Rolling(_SUFFIXES.get(files), roll, roll_bytes)
-    retention_seconds = notation.age_ns("--retention", retention) / 1e9 if retention else 0
-    log = settings.open_log()
-    return Worker(
-        log, TraceSink.name, lambda: TraceSink(store, rolling, retention_seconds, on_commit)
-    )
+    rolling = Rolling(_SUFFIXES.get(files), roll, roll_bytes, trace_wait_seconds=trace_wait_seconds)
+    return Worker(settings.open_log(), TraceSink.name, lambda: TraceSink(store, rolling, on_commit))
 
 
 def step_sink(settings: Settings, roll: float = ROLL_SECONDS) -> Worker:
@@ -124,13 +119,6 @@ def step_sink(settings: Settings, roll: float = ROLL_SECONDS) -> Worker:
 
     store = settings.open_store()
     return Worker(settings.open_log(), StepSink.name, lambda: StepSink(store, roll))
-
-
-def concluder(settings: Settings) -> Runnable:
-    """The worker that keeps the incidents of the attempts that are over."""
-    from ticktrace_cli.workers.concluding import ConcludingWorker
-
-    return ConcludingWorker(settings)
 
 
 def incident_watch(settings: Settings) -> Worker:

@@ -126,8 +126,8 @@ class KafkaLogConsumer:
             for fetched in chain.from_iterable(by_partition.values()):
                 fault = fetched.key.decode() if isinstance(fetched.key, internals.FaultKey) else ""
                 value = fetched.value or b""
-                record = Record(fetched.partition, fetched.offset, fetched.timestamp, value, fault)
-                records.append(record)
+                place = fetched.partition, fetched.offset, fetched.timestamp
+                records.append(Record(*place, value, fault, fetched.key or b""))
                 size += len(value)
             if size >= MAX_POLL_BYTES or len(records) >= MAX_POLL_RECORDS:
                 break

@@ -1,0 +1,58 @@
+"""`report` of a job that has run for a month, beside the last release's on the same events.
+
+No incident is kept of the job, so the report has to read every step.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import committing, long_job
+from benchmarks.workers import RELEASE, TODAY
+from ticktrace_loadgen.hosts import SimulatedHosts
+from ticktrace_loadgen.job import SimulatedJob
+from ticktrace_loadgen.shape import MIN_SPANS, JobShape, PlantedFault
+
+DAYS = 30
+MIN_DAYS = 2
+_RANKS = 64
+_HOST_RANKS = 8
+_STEP_SECONDS = 10
+_COMMIT_SECONDS = 300
+_DAY_SECONDS = 86_400
+_STRAGGLER_RANK = 37
+_STRAGGLER_STEPS = [10_000, 10_600]  # in the second day
+
+
+def _commits(days):
+    first_step, last_step = _STRAGGLER_STEPS
+    shape = JobShape(
+        _RANKS,
+        _STEP_SECONDS,
+        spans=MIN_SPANS,
+        fault=PlantedFault.STRAGGLER,
+        fault_rank=_STRAGGLER_RANK,
+        fault_step=first_step,
+        fault_last_step=last_step,
+    )
+    seconds = days * _DAY_SECONDS
+    start_seconds = round(time.time()) - seconds
+    hosts = SimulatedHosts(SimulatedJob(shape), "long", "1", _HOST_RANKS, start_seconds * 10**9)
+    for age in range(_COMMIT_SECONDS, seconds + 1, _COMMIT_SECONDS):
+        batches = hosts.batches(range(_RANKS // _HOST_RANKS), age * 10**9, age == seconds)
+        yield start_seconds + age, [batch for _, batch in batches]
+
+
+def rows(days, kept_folder=None):
+    """Yields the time and the memory of `report`, and whether it finds the straggler of day 2."""
+    with tempfile.TemporaryDirectory() as temporary_folder:
+        results = []
+        for name, version in (("today", TODAY), ("release", RELEASE)):
+            folder = Path(kept_folder or temporary_folder).resolve() / f"{name}-{days}-days"
+            if not (folder / "stored").exists():
+                folder.mkdir(parents=True)
+                committing.store_commits(version, folder, _commits(days))
+                (folder / "stored").touch()
+            results.append(long_job.measure_reports(version, folder))
+    title = f"`report` of {days} days of {_RANKS} ranks; the last release"
+    yield from long_job.report_rows(title, results, _STRAGGLER_RANK, _STRAGGLER_STEPS)

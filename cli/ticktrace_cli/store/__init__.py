@@ -1,0 +1,1 @@
+"""What changes the store without the log: the concluder, the upkeep, `compact` and `delete`."""
