@@ -6,9 +6,10 @@ Standard input has a pickled list of records' values for each commit.
 import pickle
 import sys
 
+from ticktrace_schemas.step import Delivery
+
 from ticktrace_processors.convert import Convert
 from ticktrace_schemas import codec
-from ticktrace_schemas.step import Delivery
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.traces import Rolling, TraceSink
 from ticktrace_store.files import Files

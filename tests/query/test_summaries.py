@@ -11,6 +11,7 @@ import pytest
 
 import ticktrace_query
 from tests.support.batches import converted, event
+from tests.support.stores import tidy
 from tests.support.summaries import in_pieces, store
 from tests.support.timelines import MS, Timeline, brief, report_of, span
 from ticktrace_analysis import stretches
@@ -162,16 +163,16 @@ def test_where_steps_do_not_fit_their_kept_incidents_are_still_reported(local, m
     )
 
 
-def test_incidents_outlive_their_steps_and_go_with_their_attempts_heartbeats(local, monkeypatch):
+def test_incidents_that_are_newer_outlive_their_steps_and_go_with_their_heartbeats(local):
     store(local, in_pieces(long_timeline(), 1000))
     local.command("sink", "traces", "--drain")
     before = {each.id: each.steps for each in job_of(local).findings()}
     files, day = local.settings.open_store(), 86_400
 
-    def expire(is_old):
+    def expire(is_old, now=None):
         for path in filter(is_old, local.store.rglob("*.parquet")):
             os.utime(path, (0, time.time() - 2 * day))
-        Retention(files, day).finish_pass()
+        tidy(files, keep=Retention(day, day), now=now)
 
     expire(lambda path: "-" in path.stem and int(path.stem[-8:]) <= 28)  # up to step 1165
     report = job_of(local).report()
@@ -180,8 +181,7 @@ def test_incidents_outlive_their_steps_and_go_with_their_attempts_heartbeats(loc
         1166,
     )
 
-    monkeypatch.setattr(files, "now", lambda: time.time() + 2 * day)
-    expire(lambda path: True)
+    expire(lambda path: True, now=time.time() + 2 * day)
     assert (files.list_names("incidents/job"), local.jobs()) == ([], [])
 
 

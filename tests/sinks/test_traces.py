@@ -1,15 +1,20 @@
 import shutil
+import threading
 
 import pytest
 
 from tests.support.batches import converted, delivered, event
+from tests.support.deployment import eventually
+from tests.support.stores import age, events, tidy
 from tests.support.traces import load_trace
+from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import RetryLater
 from ticktrace_schemas.messages import Flush, Flushed
 from ticktrace_schemas.topics import Topic
 from ticktrace_sinks.traces import Rolling, TraceSink
 from ticktrace_store import heartbeats
 from ticktrace_store.files import StoreFiles
+from ticktrace_store.traces import WRITERS
 
 
 def make_sink(folder, suffix=".json.gz", seconds=300, **limits):
@@ -19,6 +24,12 @@ def make_sink(folder, suffix=".json.gz", seconds=300, **limits):
 def feed(sink, *messages, first=0):
     sink.process([delivered(Topic.TIMELINE, m, offset) for offset, m in enumerate(messages, first)])
     return [output.message for output in sink.poll()]
+
+
+def written(folder):
+    """The trace files, once none is on order."""
+    eventually(lambda: not files(folder, "trace-orders"))
+    return files(folder, "traces")
 
 
 def files(folder, below):
@@ -37,6 +48,7 @@ def test_a_flush_commits_its_job_when_every_part_is_in_and_other_jobs_hold_the_o
         ["job/0000-00000001.parquet"],
         1,
     )
+    assert written(tmp_path) == ["job/0000-00000001.json.gz"]
     assert load_trace(tmp_path / "traces/job/0000-00000001.json.gz").names() == ["work"]
 
 
@@ -60,7 +72,39 @@ def test_a_successor_stores_nothing_twice_and_writes_the_trace_file_that_is_miss
     feed(make_sink(tmp_path, None, 0), converted(event()))
     feed(make_sink(tmp_path, ".pftrace.gz", 0), converted(event()))
     assert files(tmp_path, "events") == ["job/0000-00000001.parquet"]
-    assert files(tmp_path, "traces") == ["job/0000-00000001.pftrace.gz"]
+    assert written(tmp_path) == ["job/0000-00000001.pftrace.gz"]
+
+
+def test_a_trace_file_that_hangs_holds_up_no_commit_and_is_right_after_a_merge(
+    tmp_path, monkeypatch
+):
+    may_write = threading.Event()
+    write = WRITERS[".json.gz"]
+    monkeypatch.setitem(WRITERS, ".json.gz", lambda *given: may_write.wait(60) and write(*given))
+    sink = make_sink(tmp_path, seconds=0)
+    for n in range(5):
+        assert feed(sink, events(n, n + 1), Flush(str(n), "job", 0, 1)) == [
+            Flushed(str(n), "job", 0)
+        ]
+    waiting = {each.metric: each.value for each in sink.samples()}[metrics.TRACE_FILES_WAITING]
+    assert (len(files(tmp_path, "events")), files(tmp_path, "traces"), waiting) == (5, [], 5)
+    tidy(StoreFiles(str(tmp_path)), merges_all=True)
+    may_write.set()
+    traces = [load_trace(tmp_path / "traces" / name) for name in written(tmp_path)]
+    assert [trace.names() for trace in traces] == [["work"]] * 5
+
+
+def test_a_trace_file_that_fails_holds_up_no_commit_and_a_later_sink_writes_it(tmp_path, caplog):
+    (tmp_path / "traces").write_text("in the way")
+    sink = make_sink(tmp_path, seconds=0)
+    feed(sink, converted(event()))
+    sink.close()
+    assert (len(files(tmp_path, "events")), sink.oldest_held_offset(0)) == (1, None)
+    assert "0000-00000001.json.gz is not written, and will be tried again" in caplog.text
+    (tmp_path / "traces").unlink()
+    age(tmp_path / "trace-orders")
+    feed(make_sink(tmp_path))
+    assert written(tmp_path) == ["job/0000-00000001.json.gz"]
 
 
 def test_a_flush_is_answered_only_once_the_store_takes_the_file(tmp_path):

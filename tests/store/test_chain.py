@@ -5,19 +5,11 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.batches import converted, event
+from tests.support.stores import events, spans_of, stored
 from ticktrace_schemas.errors import BadInput
 from ticktrace_store import layout
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
-
-
-def events(first, last, **about):
-    return converted(*(event(start=n) for n in range(first, last)), first=first, **about)
-
-
-def stored(chain):
-    return sorted(n for f in range(chain.newest()) for n in chain.read(f + 1)["index"].to_pylist())
 
 
 @pytest.fixture(params=["folder", "fsspec"])
@@ -35,7 +27,7 @@ def test_resends_are_dropped_and_late_events_fill_their_holes(files):
     assert FileChain(files, "job", 0).commit([events(3, 8)], 4).rows == 0
     assert FileChain(files, "job", 0).commit([events(6, 25)], 5).rows == 15
     chain = FileChain(files, "job", 0)
-    assert (chain.newest(), stored(chain)) == (2, list(range(25)))
+    assert (len(spans_of(files)), stored(chain)) == (2, list(range(25)))
 
 
 def test_a_writer_that_loses_the_race_stores_only_what_the_winner_lacks(files, monkeypatch):
@@ -57,12 +49,38 @@ def test_a_data_file_is_plain_parquet_whose_footer_has_the_version_offset_and_ra
     (path,) = (tmp_path / "events").rglob("*.*")
     assert path.relative_to(tmp_path).as_posix() == "events/job/0003-00000001.parquet"
     footer = json.loads(pq.read_metadata(path).metadata[b"ticktrace"])
-    assert footer.pop("cover")["first"] == 1
+    assert (footer.pop("cover")["first"], footer.pop("earlier_covers")) == (1, [])
     assert footer == {"version": 1, "offset": 17, "ranges": {f"{1:016x}": [0, 2, 5, 6]}}
     row = pq.read_table(path).to_pylist()[2]
     assert (
         row.items()
         >= {"job": "job", "index": 5, "kind": "span", "args": "{}", "step": None}.items()
+    )
+
+
+def test_a_commit_does_not_list_its_folder_and_opens_one_file(files, monkeypatch):
+    for first in range(31):
+        FileChain(files, "job", 0).commit([events(first, first + 1)], 1)
+    calls = []
+    for name in ("list_names", "list_files", "open"):
+        call = getattr(files, name)
+        monkeypatch.setattr(files, name, lambda path, call=call: calls.append(path) or call(path))
+    assert FileChain(files, "job", 0).commit([events(30, 33)], 1).rows == 2
+    assert [path for path in calls if path != "heads/job"] == ["events/job/0000-00000031.parquet"]
+
+
+@pytest.mark.parametrize("head", [None, 1, 9])
+def test_a_head_that_is_lost_behind_or_ahead_loses_and_doubles_nothing(files, head):
+    chain = FileChain(files, "job", 0)
+    for first in range(3):
+        chain.commit([events(first, first + 1)], 1)
+    files.remove_folder("heads")
+    if head:
+        files.create(f"heads/job/events-0000-{head:08d}", b"")
+    assert chain.commit([events(0, 5)], 1)[:2] == (2, 4)
+    assert (stored(chain), files.list_names("heads/job")) == (
+        list(range(5)),
+        ["events-0000-00000004"],
     )
 
 
@@ -89,6 +107,7 @@ def test_the_chain_goes_on_past_a_damaged_file_whose_events_can_be_sent_again(fi
     chain = FileChain(files, "job", 0, (found := []).append)
     for first in (0, 2):
         chain.commit([events(first, first + 2)], 1)
-    files.replace(chain.path(2), b"PAR1")
+    files.remove(chain.path_of_commit(2))
+    files.create(chain.path_of_commit(2), b"PAR1")
     assert chain.commit([events(0, 6)], 2)[:2] == (4, 3)
     assert "job/0000-00000002.parquet: not a ticktrace data file" in str(found[0])

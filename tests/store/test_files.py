@@ -5,16 +5,19 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pyarrow.dataset
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
-from tests.store.test_chain import events, stored
+from tests.support.stores import DAY, commit, events, read_job, spans_of, stored, tidy
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
+from ticktrace_store.retention import Retention
 
 
 def test_a_folder_without_hard_links_is_refused(tmp_path, monkeypatch):
@@ -34,6 +37,67 @@ def test_a_store_that_only_imitates_it_stops_the_sink_at_its_start(local):
     assert "cannot create a file only if that is absent" in errors
 
 
+class Undated(MemoryFileSystem):
+    """Its listings have no times."""
+
+    protocol = "undated"
+    added = {}  # noqa: RUF012
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("undated://"))
+
+    def info(self, path, **options):
+        return self._without_time(super().info(path))
+
+    def ls(self, path, detail=True, **options):
+        listed = super().ls(path, detail)
+        return list(map(self._without_time, listed)) if detail else listed
+
+    def _without_time(self, info):
+        return {key: info[key] for key in ("name", "size", "type")} | self.added
+
+
+def unsupported(*arguments, **options):
+    raise NotImplementedError
+
+
+@pytest.fixture
+def undated():
+    fsspec.register_implementation("undated", Undated, clobber=True)
+    return StoreFiles(f"undated://{uuid.uuid4().hex}")
+
+
+@pytest.mark.parametrize("added", [{}, {"last_modified": datetime.now(UTC)}, {"mtime": "at noon"}])
+def test_a_file_system_works_that_tells_a_files_time_in_any_way(undated, monkeypatch, added):
+    monkeypatch.setattr(Undated, "added", added)
+    undated.check()
+    for first in range(5):
+        commit(undated, first, first + 1)
+    tidy(undated, keep=Retention(DAY, DAY), merges_all=True, now=undated.now())
+    assert (len(spans_of(undated)), read_job(undated)) == (2, ([0, 1, 2, 3, 4], 0))
+    tidy(undated, keep=Retention(DAY, DAY), now=undated.now() + 2 * DAY)
+    assert read_job(undated) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "replacement", "cause"),
+    [
+        ("modified", unsupported, "does not tell a file's size, or when it was written"),
+        ("rm_file", unsupported, "cannot list, read or remove a file"),
+        ("ls", unsupported, "cannot list, read or remove a file"),
+        ("ls", lambda *arguments, **options: [], "does not list a file as soon as"),
+        ("pipe_file", lambda self, path, value: None, "cannot create a file only if"),
+    ],
+)
+def test_a_file_system_that_lacks_something_is_refused_by_name(
+    undated, monkeypatch, method, replacement, cause
+):
+    monkeypatch.setattr(Undated, method, replacement)
+    with pytest.raises(BadInput, match=rf"its file system \(undated\) {cause}"):
+        undated.check()
+
+
 def test_a_write_whose_answer_is_lost_is_stored_once(tmp_path, monkeypatch):
     link = os.link
 
@@ -45,7 +109,7 @@ def test_a_write_whose_answer_is_lost_is_stored_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", unanswered)
     chain = FileChain(StoreFiles(str(tmp_path)), "job", 0)
     chain.commit([events(0, 3)], 1)
-    assert (chain.newest(), stored(chain)) == (1, [0, 1, 2])
+    assert (len(chain.live_files()), stored(chain)) == (1, [0, 1, 2])
 
 
 @pytest.fixture
@@ -82,6 +146,42 @@ def test_a_job_is_stored_on_s3_and_read_and_expired_there(local, bucket):
     assert (rows(), len(client.glob(f"{root}/**/*.gz")), local.store.exists()) == (12, 2, False)
     local.command("sink", "traces", "--drain", "--retention", "1ms")
     assert (rows(), client.glob(f"{root}/**/*.gz"), local.jobs("--all")) == (0, [], [])
+    local.command("delete", "--job", job, "--yes")
+    assert [path for path in client.find(root) if "%20" in path] == []
+
+
+@pytest.mark.slow
+def test_writers_compactions_and_readers_that_race_on_s3_agree(bucket):
+    is_over = threading.Event()
+
+    def compact():
+        while not is_over.is_set():
+            tidy(StoreFiles(bucket), merges_all=True)
+
+    def read():
+        results = []
+        while not is_over.is_set():
+            results.append(read_job(StoreFiles(bucket)))
+        return results
+
+    def write():
+        for last in range(1, 40):
+            commit(StoreFiles(bucket), 0, last)
+
+    with ThreadPoolExecutor(5) as pool:
+        others = [pool.submit(work) for work in (read, compact, compact)]
+        try:
+            for writer in [pool.submit(write) for _ in range(2)]:
+                writer.result()
+        finally:
+            is_over.set()
+        results, *_ = [each.result() for each in others]
+    assert results == [(list(range(len(indexes))), 0) for indexes, _ in results]
+    tidy(files := StoreFiles(bucket), merges_all=True)
+    assert (read_job(files), len(files.list_names("events/job")) < 12) == (
+        (list(range(39)), 0),
+        True,
+    )
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def test_a_search_finds_what_reading_every_file_finds(tmp_path, expired):
     steps = [chance.randrange(40) if chance.random() < 0.2 else n for n in range(37)]
     files, streams = store(tmp_path, steps)
     for number in range(1, expired + 1):
-        files.remove(FileChain(files, "job", 0).path(number))
+        files.remove(FileChain(files, "job", 0).path_of_commit(number))
     reader = JobReader(files, "job", [])
     for first in range(40):
         expected = [step for step in steps[expired:] if first <= step <= first + 2]
@@ -53,7 +53,7 @@ def test_the_latest_ends_are_found_in_whichever_files_they_are(tmp_path):
 
 def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
     chain = FileChain(store(tmp_path, range(3))[0], "job", 0)
-    data = (damaged := tmp_path / chain.path(2)).read_bytes()
+    data = (damaged := tmp_path / chain.path_of_commit(2)).read_bytes()
     footer = -8 - int.from_bytes(data[-8:-4], "little")
     damaged.write_bytes(data[:footer] + b"\xff" * 64 + data[footer + 64 :])
     assert chain.commit([converted(event(), first=3)], 4).rows == 1
@@ -62,7 +62,7 @@ def test_a_damaged_older_file_does_not_stop_the_next_commit(tmp_path):
 @pytest.mark.slow
 def test_no_changed_bit_of_a_footer_gives_wrong_rows_or_an_error(tmp_path):
     files, streams = store(tmp_path, range(3))
-    data = (path := tmp_path / FileChain(files, "job", 0).path(2)).read_bytes()
+    data = (path := tmp_path / FileChain(files, "job", 0).path_of_commit(2)).read_bytes()
     footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     chance = random.Random(1)
     for place in chance.sample(range(footer, len(data)), 300):

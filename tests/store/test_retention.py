@@ -1,39 +1,26 @@
-import os
+import json
 import time
 
-import pyarrow.dataset
+import pyarrow.parquet as pq
 import pytest
 
-from tests.store.test_chain import events
-from ticktrace_schemas.status import reports
-from ticktrace_store import heartbeats
+from tests.support import stores
+from tests.support.stores import DAY, age, events, globbed, read_all, read_job, spans_of, tidy
+from ticktrace_schemas import metrics
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_store.retention import Retention
 
-JOB, DAY = "a job.1", 86_400
+JOB = "a job.1"
 
 
 def commit(files, first, last):
-    batch = events(first, last, job=JOB)
-    rows, _, seen, _ = FileChain(files, JOB, 0).commit([batch], last)
-    heartbeats.update(files, JOB, 0, reports(batch), seen)
-    return rows
-
-
-def age(folder, pattern="*"):
-    for path in folder.rglob(pattern):
-        os.utime(path, (0, time.time() - 2 * DAY))
+    return stores.commit(files, first, last, JOB)
 
 
 def expire(folder):
-    (retention := Retention(StoreFiles(str(folder)), DAY)).finish_pass()
-    return retention.expired_files
-
-
-def stored(folder):
-    return sorted(pyarrow.dataset.dataset(folder / "events").to_table()["index"].to_pylist())
+    return tidy(StoreFiles(str(folder)), JOB, Retention(DAY, DAY))[metrics.FILES_EXPIRED]
 
 
 def test_only_old_files_go_and_what_they_held_is_neither_missing_nor_stored_again(tmp_path):
@@ -44,9 +31,9 @@ def test_only_old_files_go_and_what_they_held_is_neither_missing_nor_stored_agai
         files.create(f"traces/a%20job%2E1/{name}", b"")
     for pattern in ("*-00000001.*", "*-00000002.*", "*.txt"):
         age(tmp_path, pattern)
-    assert (expire(tmp_path), stored(tmp_path)) == (3, [4, 5])
+    assert (expire(tmp_path), globbed(tmp_path)) == (3, [4, 5])
     assert files.list_names("traces/a%20job%2E1") == ["0000-00000003.json.gz", "notes.txt"]
-    assert (commit(files, 0, 7), stored(tmp_path)) == (1, [4, 5, 6])
+    assert (commit(files, 0, 7), globbed(tmp_path)) == (1, [4, 5, 6])
     reader = JobReader(files, JOB, [])
     assert [reader.count_missing(stream) for stream in reader.streams.values()] == [0]
 
@@ -58,22 +45,22 @@ def test_a_job_that_has_wholly_expired_leaves_only_its_ranges(tmp_path, monkeypa
         commit(files, 0, 5)
     for removed in (1, 0):
         age(tmp_path)
-        assert (expire(tmp_path), stored(tmp_path)) == (removed, [])
+        assert (expire(tmp_path), globbed(tmp_path)) == (removed, [])
         assert JobReader(files, JOB, []).streams == {}
     assert commit(files, 0, 5) == 0
 
 
-def test_one_empty_file_stays_however_often_files_expire_and_a_damaged_one_expires_too(tmp_path):
+def test_one_mark_stays_however_often_files_expire_and_a_damaged_one_expires_too(tmp_path):
     files = StoreFiles(str(tmp_path))
     commit(files, 0, 2)
     for number in range(1, 5):
-        path = tmp_path / FileChain(files, JOB, 0).path(number)
+        path = tmp_path / FileChain(files, JOB, 0).path_of_commit(number)
         commit(files, 2 * number, 2 * number + 2)
         if number == 3:
             path.write_bytes(b"damaged")
         age(tmp_path, path.name)
-        assert (expire(tmp_path), stored(tmp_path)) == (1, [2 * number, 2 * number + 1])
-        assert FileChain(files, JOB, 0).numbers() == [number, number + 1]
+        assert (expire(tmp_path), globbed(tmp_path)) == (1, [2 * number, 2 * number + 1])
+        assert spans_of(files, JOB) == [(0, number), (number + 1, number + 1)]
     reader = JobReader(files, JOB, [])
     assert [reader.count_missing(stream) for stream in reader.streams.values()] == [0]
 
@@ -99,39 +86,47 @@ def test_a_reader_goes_on_when_files_expire_under_it(tmp_path, monkeypatch):
     assert reader.read(Query(list(reader.streams.values())))["index"].to_pylist() == [4]
 
 
-@pytest.mark.slow
-def test_a_writer_that_stalls_past_the_retention_at_any_point_doubles_nothing(
-    tmp_path, monkeypatch
-):
-    def stalled_at(point, folder):
-        files, passed = StoreFiles(str(folder)), []
-        commit(files, 0, 2)
+def test_a_merged_file_expires_by_the_age_of_its_last_commit_and_not_by_its_own(tmp_path):
+    files = StoreFiles(str(tmp_path))
+    for first in range(9):
+        commit(files, first, first + 1)
+    age(tmp_path, "*-0000000[1-4].parquet", days=3)
+    age(tmp_path, "*-0000000[5-8].parquet", days=0.5)
+    tidy(files, JOB, merges_all=True)
+    assert spans_of(files, JOB) == [(1, 4), (5, 8), (9, 9)]  # None spans more than a day.
+    reader = JobReader(files, JOB, [])
+    assert (expire(tmp_path), globbed(tmp_path)) == (1, [4, 5, 6, 7, 8])
+    assert read_all(reader) == read_job(files, JOB) == ([4, 5, 6, 7, 8], 0)
 
-        def stalling(call):
-            def after_a_pause(*arguments, **keywords):
-                passed.append(call)
-                if len(passed) == point + 1:
-                    commit(files, 2, 4)
-                    age(folder)
-                    commit(files, 4, 8)
-                    expire(folder)
-                return call(*arguments, **keywords)
 
-            return after_a_pause
+def test_merging_keeps_no_row_much_longer_than_the_retention(tmp_path):
+    files = StoreFiles(str(tmp_path))
+    for first in range(9):
+        commit(files, first, first + 1)
+    age(tmp_path, "*-0000000[1-4].parquet", days=0.5)
+    tidy(files, JOB, Retention(DAY, DAY), merges_all=True)
+    assert spans_of(files, JOB) == [(1, 4), (5, 8), (9, 9)]
 
-        with monkeypatch.context() as patch:
-            for name in ("listdir", "link", "unlink", "stat"):
-                patch.setattr(os, name, stalling(getattr(os, name)))
-            FileChain(files, JOB, 0).commit([events(2, 9, job=JOB)], 9)
-        assert files.list_names("claims/a%20job%2E1") == []
-        return stored(folder) if len(passed) > point else None
 
-    outcomes = []
-    while (found := stalled_at(len(outcomes), tmp_path / str(len(outcomes)))) is not None:
-        outcomes.append(found)
-    # Once its file is there, that is as old as the pause, and expires with the others.
-    assert {tuple(found) for found in outcomes} == {(4, 5, 6, 7, 8), ()}
-    assert len(outcomes) > 10
+def test_summaries_and_incidents_may_be_kept_longer_than_the_events(local):
+    script = "for n in ticktrace.steps(range(5)): pass\nraise ValueError('no')"
+    local.command("run", "--job=j", "--", *local.script(script), code=1)
+    local.command("sink", "traces", "--drain", "--retention=1ms", "--summary-retention=1d")
+    report = json.loads(local.command("report", "--job=j", "--json").stdout)
+    assert (local.count(), report["steps"], list(local.store.glob("traces/*/*"))) == (0, 5, [])
+    assert [finding["kind"] for finding in report["findings"]] == ["dead"]
+    assert [(row["worst"]["kind"], row["missing"]) for row in local.jobs()] == [("dead", 0)]
+
+    local.command("compact", "--retention=1ms")
+    local.command("compact", "--retention=1ms")
+    rows = {path: pq.read_metadata(path).num_rows for path in local.store.glob("*/j/*.parquet")}
+    assert (set(rows.values()), local.jobs()) == ({0}, [])
+
+
+@pytest.mark.parametrize("flags", [["--retention=2d"], []])
+def test_summaries_cannot_be_kept_shorter_than_the_events(local, flags):
+    errors = local.command("sink", "traces", "--summary-retention=1d", *flags, code=2).stderr
+    assert "--summary-retention is '1d', expected at least --retention" in errors
 
 
 def test_the_sink_takes_its_retention_from_a_setting(local):

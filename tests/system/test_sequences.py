@@ -9,10 +9,10 @@ from contextlib import closing
 import pytest
 
 from tests.importers.test_import_run import trace
-from tests.store.test_chain import events, stored
 from tests.support.batches import event, raw
 from tests.support.deployment import eventually, scrape, total
 from tests.support.rings import open_streams, ship
+from tests.support.stores import events, stored
 from tests.transport.test_worker import publish
 from ticktrace._shared import layout
 from ticktrace_cli.workers import wiring

@@ -36,7 +36,7 @@ def delete(settings: Settings, name: str, confirm: Callable[[str], None]) -> Non
         if attempt["state"] == "running" and is_heard:
             raise BadInput(
                 f"attempt {attempt['attempt']!r} of job {job!r} is running, and would be stored"
-                " again; end it first"
+                " again; end it, or wait until it has been silent for 10 minutes"
             )
 
     contents = f"attempts: {len(attempts):,}, files: {file_count:,}, {size / 1e6:,.1f} MB"
