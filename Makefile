@@ -35,7 +35,7 @@ check-image: ## As root: build the Dockerfile with buildah on a local base, and 
 	devtools/check-image
 
 drill: .venv/dev-installed ## Break every part under load, then count; options in DRILL
-	devtools/install kafka
+	devtools/install kafka s3
 	$(BIN)/python -m devtools.drill $(DRILL)
 
 lint: .venv/dev-installed

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import duckdb
 
+from devtools.drill.archive import Archive
 from devtools.drill.faulty_jobs import FIRST_WRONG_STEP, JOB_PREFIX, STEPS
 from devtools.drill.trainer import RANKS, SPANS
 
@@ -101,18 +102,21 @@ class Verdict(NamedTuple):
     doubled: int  # further copies of a row
     unexpected: int  # stored rows that were not expected
     unexplained: int = 0  # steps that the damaged job lacks, and that were in no damaged file
+    misread: int = 0  # reads of the running job that had a step twice, or lacked one
+    premature: int = 0  # expiries of what was younger than the retention
 
     @property
     def passed(self) -> bool:
         """Whether the job has recorded something, and the store holds exactly that."""
         errors = self.lost + self.doubled + self.unexpected + self.unexplained
+        errors += self.misread + self.premature
         return self.events > 0 and errors == 0
 
 
-def judge(store: Path, steps: Sequence[int], faulty_jobs: int) -> Verdict:
+def judge(store: Path, archive: Archive, steps: Sequence[int], faulty_jobs: int) -> Verdict:
     """Compares the store with the jobs. `steps` has the number of steps that each rank reports."""
-    event_files = str(store / "events" / "drill" / "*.parquet")
-    step_files = str(store / "steps" / "drill" / "*.parquet")
+    event_files = archive.all_files(store, "events")
+    step_files = archive.all_files(store, "steps")
     incident_files = str(store / "incidents" / f"{JOB_PREFIX}*" / "*.parquet")
     with duckdb.connect() as database:
 

@@ -12,14 +12,20 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from devtools.broker import KafkaCluster
 from devtools.drill import damage, oracle
+from devtools.drill.archive import Archive
 from devtools.drill.faulty_jobs import FaultyJobs
+from devtools.drill.reading import Reads
 from devtools.drill.replicas import ReplicaSet
+from devtools.drill.store import Store
 from devtools.drill.trainer import EVENTS_PER_STEP, RANKS
+from devtools.drill.upkeep_faults import Compactor
 
+_JOB = "drill"
 _HOSTS = 2
 _PARTITIONS = 4
 _VICTIM_STEPS_PER_SECOND = 2  # of the job whose files are damaged
@@ -45,23 +51,28 @@ class DrillPlan:
     events: int
     events_per_second: int
     seed: int
+    retention_seconds: int
+    s3: bool = False
     sabotage: str | None = None
 
 
 class Drill:
     """A job and its pipeline, which run in `folder` while faults are injected into them."""
 
-    def __init__(self, plan: DrillPlan, folder: Path) -> None:
+    def __init__(self, plan: DrillPlan, folder: Path, store: str) -> None:
         self.faults: Counter[str] = Counter()  # by the fault and the part, as "kill pair"
         self._plan = plan
         self._folder = folder
         self._is_over = threading.Event()
-        self._store = folder / "store"
+        self._store = Store(store)
+        self.archive = Archive(self._store, _JOB, folder / "archive", plan.retention_seconds)
+        self.reads = Reads(store, _JOB, plan.retention_seconds)
         self._damager = damage.FileDamager(self._store)
         self._began_at = time.monotonic()
         inherited = {name: value for name, value in os.environ.items() if "TICKTRACE_" not in name}
         self._environment = inherited | {
             "TICKTRACE_DIR": str(folder),
+            "TICKTRACE_STORE": store,
             "TICKTRACE_SHIPPER": "external",
             "TICKTRACE_SESSION_SECONDS": str(_SESSION_SECONDS),
             "TICKTRACE_RING_EVENTS": "500000",  # A stopped shipper must not make the job drop any.
@@ -93,7 +104,7 @@ class Drill:
 
             steps_per_second = plan.events_per_second / RANKS / EVENTS_PER_STEP
             trainers = [
-                stack.enter_context(self._start_trainer("drill", rank, steps_per_second))
+                stack.enter_context(self._start_trainer(_JOB, rank, steps_per_second))
                 for rank in range(RANKS)
             ]
             victim = stack.enter_context(
@@ -110,8 +121,13 @@ class Drill:
             for host in range(_HOSTS):
                 self._run_command("ship", "--drain", host=host)
             self._run_command("serve", "--drain", "--window-seconds", "120")
-        verdict = oracle.judge(self._store, steps, self._faulty_jobs.count)
-        return verdict._replace(unexplained=self._damager.count_unexplained(victim_steps))
+        final_store = self._store.as_folder(self._folder / "store")
+        verdict = oracle.judge(final_store, self.archive, steps, self._faulty_jobs.count)
+        return verdict._replace(
+            unexplained=self._damager.count_unexplained(final_store, victim_steps),
+            misread=self.reads.wrong,
+            premature=self.archive.early_expiries,
+        )
 
     def _create_stages(self) -> list[ReplicaSet]:
         shippers = [
@@ -150,10 +166,17 @@ class Drill:
         """Injects faults into every part at once, until the plan is met or an injector fails."""
         plan = self._plan
         end_at = time.monotonic() + 1 + plan.events / plan.events_per_second
-        with ThreadPoolExecutor(len(stages) + 3) as pool:
+        with ThreadPoolExecutor(len(stages) + 7) as pool:
             injectors = [pool.submit(self._inject_stage_faults, stage) for stage in stages]
             injectors.append(pool.submit(self._inject_file_faults))
             injectors.append(pool.submit(self._faulty_jobs.run_until, self._is_over))
+            injectors.append(pool.submit(self.archive.copy_until, self._is_over))
+            injectors.append(pool.submit(self.reads.read_until, self._is_over))
+            for part, retention in (
+                ("compaction", ""),
+                ("retention", f"{plan.retention_seconds}s"),
+            ):
+                injectors.append(pool.submit(self._inject_upkeep_faults, part, retention))
             if cluster:
                 injectors.append(pool.submit(self._inject_broker_faults, cluster, stages))
             try:
@@ -198,6 +221,16 @@ class Drill:
                     cluster.stop(node, signal.SIGTERM if name == "restart" else signal.SIGKILL)
                 time.sleep(rng.uniform(0, 5))
                 cluster.start()
+
+    def _inject_upkeep_faults(self, part: str, retention: str) -> None:
+        while not self._store.written_seconds(f"events/{_JOB}"):
+            if self._is_over.wait(0.5):
+                return
+        arguments = [self._store.location, _JOB, retention]
+        compactor = Compactor(arguments, self._environment, self._folder / f"{part}.log")
+        rng = random.Random(f"{self._plan.seed} {part}")
+        note_fault = partial(self._note_fault, part=part)
+        compactor.inject_until(self._is_over, self.archive, rng, note_fault)
 
     def _inject_file_faults(self) -> None:
         rng = random.Random(f"{self._plan.seed} files")

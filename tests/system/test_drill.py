@@ -33,11 +33,12 @@ def drill(folder, *options):
     }
 
 
-@pytest.mark.parametrize("count", [0, 1], ids=["embedded", "kafka"])
-def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, count):
-    found = drill(tmp_path, f"--brokers={count}", "--faults=30")
+@pytest.mark.parametrize("options", [["--brokers=0", "--s3"], ["--brokers=1"]], ids=" ".join)
+def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, s3, options):
+    found = drill(tmp_path, *options, "--faults=60", "--retention-seconds=15")
+    assert min(found[name] for name in ("merges", "expiries", "reads")) > 0
     assert [found[name] for name in ("code", "lost", "doubled", "unexpected")] == [0, 0, 0, 0]
-    assert (found["faults"] >= 30, found["files"] > 0, found["unexplained"]) == (True, True, 0)
+    assert (found["faults"] >= 60, found["files"] > 0, found["unexplained"]) == (True, True, 0)
     assert found["events"] >= 100_000 > found["flows"] > 0
     assert (found["summaries"] > 900, found["incidents"] >= 2) == (True, True)
 

@@ -1,0 +1,37 @@
+"""Runs `ticktrace compact` again and again. Its writes are slow, so that faults land among them."""
+
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+from ticktrace_cli.store.compacting import compact
+from ticktrace_settings.settings import Settings
+from ticktrace_store.files import StoreFiles
+
+_MAX_DELAY_SECONDS = 0.3
+_PAUSE_SECONDS = 0.5
+
+
+def _delayed(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def call(files: StoreFiles, path: str, *more: Any) -> Any:
+        if path.endswith(".parquet"):
+            time.sleep(random.uniform(0, _MAX_DELAY_SECONDS))
+        return operation(files, path, *more)
+
+    return call
+
+
+def main(store: str, job: str, retention: str) -> None:
+    """Without a `retention` it only merges."""
+    for name in ("create", "remove"):
+        patch.object(StoreFiles, name, _delayed(getattr(StoreFiles, name))).start()
+    while True:
+        compact(Settings.resolve(store=store), job, retention or None, None)
+        time.sleep(_PAUSE_SECONDS)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
