@@ -66,6 +66,7 @@ class KafkaCluster:
     """Kafka nodes that can be stopped and started. Each keeps its files in a folder of `folder`.
 
     `listeners` has further listeners' security protocols, by name. `port` is the first node's.
+    `proxies` has the port that clients are sent to, for a listener that is behind a proxy.
     """
 
     def __init__(
@@ -75,11 +76,13 @@ class KafkaCluster:
         port: int | None = None,
         listeners: Mapping[str, str] = {},
         properties: Mapping[str, object] = {},
+        proxies: Mapping[str, int] = {},
     ) -> None:
         if not (TOOLS / "kafka" / "pom.xml").exists():
             raise FileNotFoundError("the broker's jars are missing; run `devtools/install kafka`")
         protocols = {"PLAINTEXT": "PLAINTEXT", "CONTROLLER": "PLAINTEXT", **listeners}
         self.nodes = range(nodes)
+        self._proxies = proxies
         self._ports = [{name: free_port() for name in protocols} for _ in self.nodes]
         self._ports[0]["PLAINTEXT"] = port or free_port()
         self._folders = [folder / f"kafka-{node}" for node in self.nodes]
@@ -132,8 +135,12 @@ class KafkaCluster:
 
     def _format_node(self, node: int, cluster_id: str, shared: Mapping[str, object]) -> None:
         """Writes a node's properties, and formats its storage."""
-        urls = ",".join(f"{name}://127.0.0.1:{port}" for name, port in self._ports[node].items())
-        properties = {**shared, "node.id": node, "listeners": urls, "advertised.listeners": urls}
+        properties = {
+            **shared,
+            "node.id": node,
+            "listeners": _urls(self._ports[node]),
+            "advertised.listeners": _urls({**self._ports[node], **self._proxies}),
+        }
         lines = [f"{key}={value}\n" for key, value in properties.items()]
         self._folders[node].mkdir(parents=True)
         (self._folders[node] / "server.properties").write_text("".join(lines))
@@ -144,6 +151,10 @@ class KafkaCluster:
         home = self._folders[node]
         with (home / "kafka.log").open("w") as log:
             return subprocess.Popen([*_JAVA, *arguments], cwd=home, stdout=log, stderr=log)
+
+
+def _urls(ports: Mapping[str, int]) -> str:
+    return ",".join(f"{name}://127.0.0.1:{port}" for name, port in ports.items())
 
 
 @contextmanager

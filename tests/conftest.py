@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from devtools.broker import TOOLS, broker
+from devtools.s3 import seaweedfs
 from tests.support.charts import Helm
 from tests.support.deployment import Deployment
-from tests.support.services import seaweedfs
 from tests.support.traces import Perfetto
 
 settings.register_profile(

@@ -45,8 +45,13 @@ KAFKA_HELP = {
     "tls_key_file": "Its key, unless that is in the same file.",
     "tls_key_password_file": "A file with the key's password.",
     "sasl_mechanism": f"{', '.join(MECHANISMS)}.",
-    "sasl_username": "The SASL user.",
-    "sasl_password_file": "A file with that user's password.",
+    "sasl_username": "The SASL user, or the OAuth client's id.",
+    "sasl_password_file": "A file with that user's password, or that client's secret.",
+    "sasl_token_file": "A file with an OAuth token, which something else renews.",
+    "sasl_token_url": "Or the endpoint that gives that client its tokens.",
+    "sasl_scope": "The scope to ask that endpoint for.",
+    "sasl_extensions": "`NAME=VALUE` to send beside a token, or several with commas.",
+    "strimzi_user_dir": "A folder with the keys of a Strimzi KafkaUser's Secret, for SCRAM or TLS.",
 }
 # Each setting's flag, by its field.
 FLAGS = {field: field.replace("_", "-") for field in GENERAL_HELP | KAFKA_HELP}
@@ -227,7 +232,8 @@ def _security(texts: Mapping[str, str | None]) -> KafkaSecurity:
     for field in fields(KafkaSecurity):
         text = texts.get(field.name)
         if text:
-            values[field.name] = _absolute(text) if field.name.endswith("_file") else text
+            is_path = field.name.endswith(("_file", "_dir"))
+            values[field.name] = _absolute(text) if is_path else text
     return KafkaSecurity(**values)
 
 

@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from devtools.broker import free_port
-from tests.conftest import program
+from devtools.broker import TOOLS, free_port
+from tests.conftest import program, require
+from tests.support import operators
 from tests.support.charts import CHART, PRODUCTION, ROOT, documents
 from tests.support.deployment import Deployment, eventually
 from tests.support.kubelet import injected
@@ -100,7 +101,12 @@ def cluster(tmp_path_factory, helm):
         yield cluster
 
 
-@pytest.mark.parametrize("values", [{}, {"networkPolicy": {"enabled": True}}, PRODUCTION])
+BY_ACCOUNT = {"kafka": {"brokers": "k:1", "sasl": {"mechanism": "OAUTHBEARER", "audience": "k"}}}
+
+
+@pytest.mark.parametrize(
+    "values", [{}, {"networkPolicy": {"enabled": True}}, PRODUCTION, BY_ACCOUNT]
+)
 def test_the_chart_is_restricted_and_has_no_unknown_field(cluster, helm, values):
     objects = helm.render(values, release="a-release.with-the-longest-name-that-helm-will-permit")
     assert cluster.complaints(list(objects.values())) == ""
@@ -120,6 +126,45 @@ def test_injected_workloads_are_restricted_if_their_trainer_is(cluster):
         assert cluster.complaints(workloads) == ""
     del workloads[1]["spec"]["template"]["spec"]["initContainers"][1]["securityContext"]
     assert 'would violate PodSecurity "restricted' in cluster.complaints(workloads)
+
+
+@pytest.fixture(scope="module")
+def with_operators(cluster):
+    """The cluster, with the operators' own definitions."""
+    folder = TOOLS / "operators"
+    require((folder / "installed").exists(), "The definitions (devtools/install kubernetes)")
+    assert cluster.kubectl("create", "-f", str(folder)).returncode == 0
+    assert cluster.kubectl("wait", "--for=condition=Established", "crd", "--all").stderr == ""
+    return cluster
+
+
+def is_within(sent, stored):
+    """Whether the server has kept all that it was sent. It may add defaults."""
+    if isinstance(sent, dict):
+        return all(key in stored and is_within(each, stored[key]) for key, each in sent.items())
+    if isinstance(sent, list):
+        return len(sent) == len(stored) and all(map(is_within, sent, stored))
+    return sent == stored
+
+
+@pytest.mark.parametrize("sample", operators.samples())
+def test_an_operators_kind_is_stored_whole_and_its_pods_are_restricted(with_operators, sample):
+    cluster = with_operators
+    flags = "--ca-secret=a --client-secret=b --sasl-mechanism=OAUTHBEARER --sasl-audience=kafka"
+    flags += " --metrics-port=9464 --env=A=b --job=no --pull-secret=c"
+    for given in ([], flags.split()):
+        sent = injected(cluster.deployment, operators.samples()[sample], *given)
+        strictly = "--dry-run=server", "--warnings-as-errors", "--validate=strict", "-o=json"
+        done = cluster.kubectl("create", *strictly, objects=[sent])
+        assert (done.returncode, done.stderr) == (0, "")
+        stored = json.loads(done.stdout)
+        assert is_within(sent, stored)
+        pods = operators.pods(sample, stored)
+        assert cluster.complaints(pods) == ""
+        assert injected(cluster.deployment, sent, *given) == sent
+    traced = next(each for each in operators.templates(sent) if "initContainers" in each["spec"])
+    traced["spec"]["initContainers"][1]["restartPolicee"] = "Always"
+    assert "unknown field" in cluster.complaints([sent])
 
 
 def test_install_upgrade_and_removal(cluster):

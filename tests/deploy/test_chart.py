@@ -76,6 +76,38 @@ def test_the_claim_is_the_only_volume_and_those_that_share_it_share_a_node(helm)
     assert "PersistentVolumeClaim" not in {kind for kind, _ in many}
 
 
+def own_kafka(**values):
+    return {"kafka": {"brokers": "k:1", **values}}
+
+
+IAM = {"mechanism": "AWS_MSK_IAM"}
+
+
+@slow
+def test_every_pod_that_reaches_msk_has_a_role_and_the_hooks_comes_first(helm):
+    values = own_kafka(sasl=IAM | {"serviceAccountAnnotations": {"role": "msk"}})
+    values |= {"serviceAccount": {"annotations": {"role": "both"}}, "trial": {"monitoring": False}}
+    chart = helm.render(values)
+    accounts = {
+        name[10:]: chart["ServiceAccount", each["spec"]["template"]["spec"]["serviceAccountName"]]
+        for (kind, name), each in chart.items()
+        if kind in ("Deployment", "Job")
+    }
+    annotations = {name: each["metadata"]["annotations"] for name, each in accounts.items()}
+    assert {name for name, each in annotations.items() if each["role"] != "msk"} == {
+        *("trace-sink", "web")
+    }
+    assert [name for name, each in annotations.items() if "helm.sh/hook" in each] == ["topics"]
+    assert int(annotations["topics"]["helm.sh/hook-weight"]) < 0
+
+
+@slow
+def test_summaries_have_a_period_of_their_own_only_if_it_is_given(helm):
+    for values, flags in (({}, []), ({"summaryRetention": "365d"}, ["--summary-retention=365d"])):
+        args = pod(helm.render({"store": values}), "trace-sink")["containers"][0]["args"]
+        assert [arg for arg in args if "retention" in arg] == ["--retention=14d", *flags]
+
+
 def selects(selector, labels):
     expressions = selector.get("matchExpressions", ())
     is_in_all = all(labels.get(each["key"]) in each["values"] for each in expressions)
@@ -141,6 +173,11 @@ def test_by_default_the_trial_is_closed_to_all_but_those_that_need_it(helm):
         ({"store": {"retention": "2 weeks"}}, "store/retention"),
         ({"kafka": {"brokers": "k:1", "sasl": {"username": "me"}}}, "kafka.sasl.secret"),
         ({"kafka": {"tls": {"caSecret": "ca"}}}, "kafka.brokers"),
+        (own_kafka(sasl={"mechanism": "OAUTHBEARER"}), "kafka.sasl.tokenUrl"),
+        (own_kafka(sasl=IAM | {"username": "me"}), "kafka.sasl.username does not go"),
+        (own_kafka(strimziUser="u", tls={"caSecret": "u"}), "the clients' authority"),
+        (own_kafka(strimziUser="u", sasl=IAM), "kafka.strimziUser has the credentials"),
+        (own_kafka(sasl=IAM) | {"store": PRODUCTION["store"]}, "one AWS identity"),
         ({"autoscaling": {"enabled": True}, "trial": {"monitoring": False}}, "prometheusUrl"),
     ],
 )

@@ -40,6 +40,8 @@ class Kubelet:
         self.objects = {(o["kind"], o["metadata"]["name"]): o for o in objects}
         self._subnet = "127.{}.{}".format(*random.SystemRandom().sample(range(1, 255), 2))
         self._addresses = {}
+        self.tokens = {}  # of service accounts, by audience
+        self.variables = {}  # that every container is given
         self.programs = {"ticktrace": TICKTRACE} | (programs or {})
         self.bare = deployment.folder / "bare-python"
         venv.create(self.bare, symlinks=True)
@@ -138,7 +140,10 @@ class Pod:
             "OPENBLAS_NUM_THREADS": 1,
         }
         of_image |= self._image_variables if image == "python" else {}
-        pairs = (f"{name}={value}" for name, value in (of_image | variables).items())
+        pairs = (
+            f"{name}={value}"
+            for name, value in (of_image | self._node.variables | variables).items()
+        )
         return self._node.deployment.start(["env", "-i", *pairs, *words])
 
     def _volume(self, name):
@@ -154,6 +159,10 @@ class Pod:
         volume, objects = self._volume(name), self._node.objects
         if "configMap" in volume:
             return objects["ConfigMap", volume["configMap"]["name"]]["data"]
+        if "projected" in volume:
+            (source,) = volume["projected"]["sources"]
+            token = source["serviceAccountToken"]
+            return {token["path"]: self._node.tokens[token["audience"]]}
         if "secret" in volume:
             secret = objects["Secret", volume["secret"]["secretName"]]
             decoded = {k: base64.b64decode(v).decode() for k, v in secret.get("data", {}).items()}

@@ -1,24 +1,37 @@
+import logging
 import re
 import uuid
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
 
 import kafka
 import pytest
 from kafka import admin
 
-from devtools.broker import TOOLS, KafkaCluster
+from devtools.broker import TOOLS, KafkaCluster, free_port
 from tests.conftest import require
-from tests.support.deployment import Deployment, eventually, scrape, total
+from tests.support.deployment import TICKTRACE, Deployment, eventually, scrape, total
+from tests.support.identity import (
+    AWS_KEY,
+    AWS_SECRET,
+    REGION,
+    Msk,
+    TokenEndpoint,
+    aws_variables,
+    jwt,
+    serving,
+)
 from tests.support.jobs import Job
 from tests.support.kubelet import Kubelet, injected, training_pod
 from tests.support.services import certificate
 from ticktrace_schemas.topics import Topic
-from ticktrace_transport.log import LogEntry
+from ticktrace_settings.settings import Settings
+from ticktrace_transport.log import LogEntry, MissingTopic
 
 pytestmark = pytest.mark.slow
 SECRET = "pa55 w0rd,=x"
 LISTENERS = {"TLS": "SSL", "MUTUAL": "SSL", "SASL": "SASL_SSL", "CLEAR": "SASL_PLAINTEXT"}
+LISTENERS |= {"OAUTH": "SASL_SSL", "IAM": "PLAINTEXT"}  # IAM is behind the stand-in for MSK.
 
 
 def documented_acls():
@@ -50,11 +63,35 @@ def secrets(tmp_path_factory):
     )
     (folder / "password").write_text(SECRET + "\n")
     (folder / "wrong").write_text(f"not {SECRET}\n")
+    certificate(folder, "pod", "ca")
+    (folder / "jaas").write_text(f'ScramLoginModule required username="root" password="{SECRET}";')
+    (folder / "token").write_text(jwt(seconds=3600))
+    (folder / "expired").write_text(jwt(seconds=-30))
+    for name, secret in (("aws", AWS_SECRET), ("wrong-aws", "w0rd")):
+        keys = f"aws_access_key_id={AWS_KEY}\naws_secret_access_key={secret}"
+        (folder / name).write_text(f"[default]\n{keys}\n")
     return folder
 
 
 @pytest.fixture(scope="module")
-def cluster(secrets):
+def msk_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def msk(cluster, msk_port, secrets):
+    with serving(Msk(msk_port, cluster.address("IAM"), secrets / "both.pem")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def endpoint(secrets):
+    with serving(TokenEndpoint("root", SECRET, pem_file=secrets / "both.pem")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(secrets, msk_port):
     require((TOOLS / "kafka").exists(), "Kafka (devtools/install kafka)")
     users = " ".join(f'user_{name}="{SECRET}"' for name in ["root", *documented_acls()])
     module = "org.apache.kafka.common.security"
@@ -67,6 +104,12 @@ def cluster(secrets):
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users": "User:ANONYMOUS;User:root;User:CN=client;User:CN=pod",
+        "listener.name.oauth.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.oauth.oauthbearer.connections.max.reauth.ms": 2000,
+        "listener.name.oauth.oauthbearer.sasl.jaas.config": (
+            f"{module}.oauthbearer.OAuthBearerLoginModule required"
+            ' unsecuredLoginStringClaim_sub="broker";'
+        ),
     }
     for prefix in ("listener.name.sasl", "listener.name.clear"):
         plain = f"{module}.plain.PlainLoginModule required {users};"
@@ -74,7 +117,8 @@ def cluster(secrets):
         for bits in (256, 512):
             scram = f"{module}.scram.ScramLoginModule required;"
             properties[f"{prefix}.scram-sha-{bits}.sasl.jaas.config"] = scram
-    with closing(KafkaCluster(secrets, listeners=LISTENERS, properties=properties)) as cluster:
+    listening = {"listeners": LISTENERS, "proxies": {"IAM": msk_port}}
+    with closing(KafkaCluster(secrets, properties=properties, **listening)) as cluster:
         cluster.start()
         with kafka.KafkaAdminClient(bootstrap_servers=cluster.address()) as client:
             for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512"):
@@ -90,12 +134,15 @@ def secured(tmp_path, cluster):
 
 
 @pytest.fixture
-def via(cluster, secrets, tmp_path):
+def via(cluster, msk, secrets, tmp_path):
     (tmp_path / "secrets").symlink_to(secrets)
 
     def variables(listener, **settings):
         """Files are named relative to the job's folder, which a spawned shipper is not in."""
-        return {"TICKTRACE_BROKERS": cluster.address(listener)} | {
+        behind_msk = "{}:{}".format(*msk.server_address)
+        brokers = behind_msk if listener == "IAM" else cluster.address(listener)
+        known = aws_variables(secrets) | {"AWS_REGION": REGION, "TICKTRACE_BROKERS": brokers}
+        return known | {
             f"TICKTRACE_{name.upper()}": f"secrets/{value}" if name.endswith("file") else value
             for name, value in settings.items()
         }
@@ -107,6 +154,8 @@ CA = {"tls_ca_file": "ca.pem"}
 CLIENT = {"tls_cert_file": "client.pem", "tls_key_file": "client.key"}
 ROOT = {"sasl_username": "root", "sasl_password_file": "password"}
 PLAIN = ROOT | {"sasl_mechanism": "PLAIN"}
+OAUTH = {"sasl_mechanism": "OAUTHBEARER"}
+IAM = {"sasl_mechanism": "AWS_MSK_IAM"}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +192,8 @@ def test_events_go_the_whole_way_over_each_kind_of_connection(secured, via, list
             CA | ROOT | {"sasl_mechanism": "SCRAM-SHA-512", "sasl_password_file": "wrong"},
             "check --sasl-username",
         ),
+        ("OAUTH", CA | OAUTH | {"sasl_token_file": "expired"}, "invalid_token.*the token's expiry"),
+        ("IAM", CA | IAM, "Access denied; check the AWS credentials"),
     ],
 )
 def test_a_refused_connection_says_why_and_shows_no_secret(secured, via, listener, settings, cause):
@@ -151,9 +202,23 @@ def test_a_refused_connection_says_why_and_shows_no_secret(secured, via, listene
         variables["TICKTRACE_BROKERS"] += via(listener)["TICKTRACE_BROKERS"].removeprefix(
             "127.0.0.1"
         )
+    variables["AWS_SHARED_CREDENTIALS_FILE"] = "secrets/wrong-aws"
     done = secured.command("doctor", code=1, **variables)
     assert re.match(f"FAILED +log .*{cause}", done.stdout)
-    assert "w0rd" not in done.stdout + done.stderr
+    assert not re.search("w0rd|eyJ", done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("listener", "settings"), [("SASL", PLAIN), ("OAUTH", OAUTH | {"sasl_token_file": "token"})]
+)
+def test_a_program_that_logs_everything_logs_no_secret(secured, via, caplog, listener, settings):
+    caplog.set_level(logging.DEBUG, "kafka")
+    with chdir(secured.folder):
+        given = Settings.of_variables(via(listener, **CA | settings))
+    with closing(given.open_log()) as log, pytest.raises(MissingTopic):
+        log.partitions(Topic.RAW)
+    assert "Authenticated" in caplog.text
+    assert not re.search("w0rd|eyJ", caplog.text)
 
 
 def test_a_shipper_takes_up_a_mended_password_without_a_restart(secured, via):
@@ -223,30 +288,92 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     assert "this user has no ACL" in denied
 
 
-@pytest.mark.parametrize("listener", ["MUTUAL", "SASL"])
+def flags_for(values):
+    """The flags of `inject` that say what these values of the chart's `kafka` say."""
+    names = {"caSecret": "ca-secret", "clientSecret": "client-secret", "tokenUrl": "sasl-token-url"}
+    names |= {"brokers": "brokers", "topicPrefix": "topic-prefix", "strimziUser": "strimzi-user"}
+    flat = {key: value for key, value in values.items() if key not in ("tls", "sasl")}
+    flat |= values["tls"] | values.get("sasl", {})
+    return [f"--{names.get(key, f'sasl-{key}')}={value}" for key, value in flat.items()]
+
+
+SCRAM = {"mechanism": "SCRAM-SHA-512", "username": "root", "secret": "user"}
+BEARER = {"mechanism": "OAUTHBEARER"}
+
+
+@pytest.mark.parametrize(
+    ("listener", "values"),
+    [
+        ("MUTUAL", {"tls": {"caSecret": "ca", "clientSecret": "user"}}),
+        ("SASL", {"sasl": SCRAM}),
+        ("MUTUAL", {"strimziUser": "strimzi-tls"}),
+        ("SASL", {"strimziUser": "strimzi-scram"}),
+        ("OAUTH", {"sasl": BEARER | {"secret": "user"}}),
+        ("OAUTH", {"sasl": BEARER | {"audience": "kafka"}}),
+        ("OAUTH", {"sasl": SCRAM | BEARER | {"tokenUrl": "", "scope": "a", "extensions": "b=c"}}),
+        ("IAM", {"sasl": {"mechanism": "AWS_MSK_IAM", "secret": "user"}}),
+    ],
+)
 def test_the_chart_and_a_sidecar_take_their_credentials_from_secrets(
-    secured, cluster, secrets, helm, listener
+    secured, via, secrets, endpoint, helm, listener, values
 ):
     def secret(name, **files):
         data = {k.replace("_", "."): (secrets / file).read_text() for k, file in files.items()}
         return {"kind": "Secret", "metadata": {"name": name}, "stringData": data}
 
-    address, prefix = cluster.address(listener), secured.settings.prefix
-    kafka = {"brokers": address, "topicPrefix": prefix, "tls": {"caSecret": "ca"}}
-    flags = [f"--brokers={address}", f"--topic-prefix={prefix}", "--ca-secret=ca"]
-    if listener == "SASL":
-        kafka["sasl"] = {"mechanism": "SCRAM-SHA-512", "username": "root", "secret": "user"}
-        flags += ["--sasl-mechanism=SCRAM-SHA-512", "--sasl-username=root", "--sasl-secret=user"]
-    else:
-        kafka["tls"]["clientSecret"] = "user"
-        flags.append("--client-secret=user")
-    certificate(secrets, "pod", "ca")
-    known = [secret("ca", ca_crt="ca.pem")]
-    known.append(secret("user", password="password", tls_crt="pod.pem", tls_key="pod.key"))
+    address, prefix = via(listener)["TICKTRACE_BROKERS"], secured.settings.prefix
+    kafka = {"brokers": address, "topicPrefix": prefix, "tls": {"caSecret": "ca"}} | values
+    if "tokenUrl" in kafka.get("sasl", ()):
+        kafka["sasl"] = kafka["sasl"] | {"tokenUrl": endpoint.url}
+    of_user = {"password": "password", "token": "token", "credentials": "aws"}
+    known = [
+        secret("ca", ca_crt="ca.pem"),
+        secret("user", tls_crt="pod.pem", tls_key="pod.key", **of_user),
+        secret("strimzi-tls", user_crt="pod.pem", user_key="pod.key", ca_crt="stranger.pem"),
+        secret("strimzi-scram", password="password", sasl_jaas_config="jaas"),
+    ]
     chart = helm.render({"kafka": kafka})
     node = Kubelet(secured, [*chart.values(), *known])
+    node.tokens["kafka"] = jwt()
+    node.variables = aws_variables(secrets) | {"AWS_REGION": REGION}
     assert node.start(chart["Job", "ticktrace-topics"]).finish() == 0
-    pod = injected(secured, training_pod("import ticktrace; ticktrace.mark('secured')"), *flags)
-    assert node.start(pod).finish() == 0
+    pod = training_pod("import ticktrace; ticktrace.mark('secured')")
+    assert node.start(injected(secured, pod, *flags_for(kafka))).finish() == 0
     secured.command("serve", "--drain")
     assert secured.count("name = 'secured'") == 1
+
+
+@pytest.mark.parametrize("source", ["file", "endpoint", "iam"])
+def test_workers_outlast_their_tokens_and_sessions_without_a_failure(secured, via, secrets, source):
+    """A token lasts 6 s, and a session 2 s."""
+    secured.command("topics", "create", "--partitions", "1")
+    token_file = secured.folder / "token"
+
+    def rotate():
+        (secured.folder / "next").write_text(jwt(seconds=6))
+        (secured.folder / "next").replace(token_file)
+
+    with serving(TokenEndpoint("root", SECRET, 6, secrets / "both.pem")) as endpoint:
+        variables = {
+            "file": via("OAUTH", **CA | OAUTH) | {"TICKTRACE_SASL_TOKEN_FILE": str(token_file)},
+            "endpoint": via("OAUTH", **CA | OAUTH | ROOT, sasl_token_url=endpoint.url),
+            "iam": via("IAM", **CA | IAM) | {"AWS_SHARED_CREDENTIALS_FILE": "secrets/aws"},
+        }[source]
+        plain = dict(secured.environment)
+        secured.environment |= variables
+        rotate()
+        workers = [
+            secured.start([*TICKTRACE, *words]) for words in (["ship"], ["process", "convert"])
+        ]
+        script = "import time\nfor _ in range(70): ticktrace.mark('m'); time.sleep(0.1)\n"
+        trainer = secured.start(secured.script(script), TICKTRACE_SHIPPER="external")
+        eventually(lambda: rotate() or trainer.poll() is not None)
+        eventually(lambda: rotate() or not list(secured.rings.glob("*.ring")))
+        for worker in workers:
+            worker.terminate()
+        assert [worker.wait() for worker in workers] == [0, 0]
+    assert [line for w in workers for line in w.log.open() if "Kafka at" in line] == []
+    assert (2 <= len(endpoint.forms) <= 20) == (source == "endpoint")
+    secured.environment = plain
+    secured.command("serve", "--drain")
+    assert secured.count("name = 'm'") == 70

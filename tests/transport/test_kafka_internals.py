@@ -23,6 +23,7 @@ import ticktrace_transport
 PACKAGE = Path(ticktrace_transport.__file__).parent
 INTERNALS = PACKAGE / "kafka_log" / "internals.py"
 PUBLIC_MODULES = {"kafka", "kafka.admin", "kafka.errors"}
+PUBLIC_MODULES |= {"kafka.net.sasl", "kafka.net.sasl.msk", "kafka.net.sasl.oauth"}  # to extend SASL
 BATCH = "kafka.record.default_records.DefaultRecordBatch"
 
 # A part is an attribute's path, from a real object or a module. A callable has the parameters that

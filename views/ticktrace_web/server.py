@@ -10,7 +10,7 @@ from werkzeug import Request
 
 from ticktrace_query import Traces
 from ticktrace_schemas.errors import BadInput
-from ticktrace_transport.security import read_secret
+from ticktrace_transport.secret_files import read_secret
 from ticktrace_web.access import Token, new_token
 from ticktrace_web.app import App
 from ticktrace_web.loopback import is_loopback

@@ -1,5 +1,6 @@
 """`ticktrace inject`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 import ticktrace
 from ticktrace_cli.commands.flags import option
 from ticktrace_settings import notation
+from ticktrace_settings.settings import KAFKA_HELP
 from ticktrace_transport.security import MECHANISMS, PROTOCOLS
 
 _SECRET = "A Secret in the pod's namespace, with"
@@ -38,9 +40,23 @@ def inject(
     client_secret: Annotated[
         str | None, typer.Option(help=f"{_SECRET} tls.crt and tls.key.")
     ] = None,
-    sasl_secret: Annotated[str | None, typer.Option(help=f"{_SECRET} password.")] = None,
+    sasl_secret: Annotated[
+        str | None, typer.Option(help=f"{_SECRET} password; or token, or AWS's credentials.")
+    ] = None,
     sasl_mechanism: Annotated[str | None, typer.Option(help=", ".join(MECHANISMS))] = None,
-    sasl_username: Annotated[str | None, typer.Option(help="The SASL user.")] = None,
+    sasl_username: Annotated[str | None, typer.Option(help=KAFKA_HELP["sasl_username"])] = None,
+    sasl_token_url: Annotated[
+        str | None, typer.Option(help="That client's token endpoint.")
+    ] = None,
+    sasl_scope: Annotated[str | None, typer.Option(help=KAFKA_HELP["sasl_scope"])] = None,
+    sasl_extensions: Annotated[str | None, typer.Option(help=KAFKA_HELP["sasl_extensions"])] = None,
+    sasl_audience: Annotated[
+        str | None,
+        typer.Option(help="Send a token of the pod's service account, for this audience."),
+    ] = None,
+    strimzi_user: Annotated[
+        str | None, typer.Option(help="The Secret of a Strimzi KafkaUser, in the pod's namespace.")
+    ] = None,
     env: Annotated[
         list[str] | None, typer.Option(help="NAME=VALUE, for the shipper. May be repeated.")
     ] = None,
@@ -52,9 +68,10 @@ def inject(
 ) -> None:
     """Print a Kubernetes manifest with the producer added to its pods."""
     from ticktrace_cli.kubernetes import options
+    from ticktrace_cli.kubernetes.connection import Connection
     from ticktrace_cli.kubernetes.injection import Injection
 
-    connection = options.Connection(
+    connection = Connection(
         brokers=brokers,
         topic_prefix=topic_prefix,
         security_protocol=security_protocol,
@@ -63,6 +80,11 @@ def inject(
         sasl_secret=sasl_secret,
         sasl_mechanism=sasl_mechanism,
         sasl_username=sasl_username,
+        sasl_token_url=sasl_token_url,
+        sasl_scope=sasl_scope,
+        sasl_extensions=sasl_extensions,
+        sasl_audience=sasl_audience,
+        strimzi_user=strimzi_user,
     )
     sidecar = options.parse(
         connection,
@@ -78,8 +100,15 @@ def inject(
     sys.stdout.buffer.write(manifest.encode(errors="backslashreplace"))
 
 
-def prepare_pod(folder: Annotated[Path, typer.Argument(help="A volume of the pod.")]) -> None:
+def prepare_pod(
+    folder: Annotated[Path, typer.Argument(help="A volume of the pod.")],
+    has_remote_ranks: Annotated[
+        bool, typer.Option("--remote-ranks", help="Also prepare for ranks that mpirun starts.")
+    ] = False,
+) -> None:
     """Copy the library into a pod's volume, and make its ring folder. `inject` adds this."""
-    from ticktrace_cli.kubernetes import volume
+    from ticktrace_cli.kubernetes import remote_ranks, volume
 
     volume.prepare(folder)
+    if has_remote_ranks:
+        remote_ranks.prepare(folder, os.environ)

@@ -1,24 +1,18 @@
 """The two containers that `inject` adds. Neither has a probe, which could hold the trainer back."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
-from ticktrace_cli.kubernetes import volume
+from ticktrace_cli.kubernetes import connection, volume
 from ticktrace_cli.kubernetes.manifests import Node, quoted
 from ticktrace_settings.settings import Settings
 
 SHARED_VOLUME = "ticktrace"
 SPOOL_VOLUME = "ticktrace-spool"
-SECRETS = ("ca", "client", "sasl")
 _SPOOL_PATH = "/var/spool/ticktrace"
-_SECRETS_PATH = "/etc/ticktrace"
 _USER = 65532
 _OTHER_MEGABYTES = 1000  # on disk beside the spool: its log, and a capture on its way
-_SECRET_FILES = {
-    "ca": {"TICKTRACE_TLS_CA_FILE": "ca.crt"},
-    "client": {"TICKTRACE_TLS_CERT_FILE": "tls.crt", "TICKTRACE_TLS_KEY_FILE": "tls.key"},
-    "sasl": {"TICKTRACE_SASL_PASSWORD_FILE": "password"},
-}
 
 
 def variable(name: str, value: str) -> dict[str, Any]:
@@ -37,7 +31,7 @@ class Sidecar:
 
     image: str
     variables: dict[str, str]
-    secrets: dict[str, str]  # by what they are for
+    credentials: dict[str, dict[str, Any]]  # their volumes' sources, by what they are for
     cpu: str
     memory: str
     metrics_port: int | None
@@ -49,11 +43,8 @@ class Sidecar:
             {"name": SHARED_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}},
             {"name": SPOOL_VOLUME, "emptyDir": {}},
             *(
-                {
-                    "name": f"{SHARED_VOLUME}-{use}",
-                    "secret": {"secretName": quoted(name), "optional": True},
-                }
-                for use, name in self.secrets.items()
+                {"name": f"{SHARED_VOLUME}-{use}", **copy.deepcopy(each)}
+                for use, each in self.credentials.items()
             ),
         ]
 
@@ -68,12 +59,10 @@ class Sidecar:
         shipper["volumeMounts"].append(mount(SPOOL_VOLUME, _SPOOL_PATH))
         variables = {"TICKTRACE_RING_DIR": f"{volume.MOUNT}/{volume.RINGS}"}
         variables |= dict.fromkeys(("TICKTRACE_SPOOL_DIR", "TMPDIR"), _SPOOL_PATH)
-        for use in self.secrets:
-            folder = f"{_SECRETS_PATH}/{use}"
+        for use in self.credentials:
             shipper["volumeMounts"].append(
-                mount(f"{SHARED_VOLUME}-{use}", folder) | {"readOnly": True}
+                mount(f"{SHARED_VOLUME}-{use}", connection.folder(use)) | {"readOnly": True}
             )
-            variables |= {name: f"{folder}/{key}" for name, key in _SECRET_FILES[use].items()}
         if self.metrics_port:
             shipper["args"] += ["--metrics-host=0.0.0.0", f"--metrics-port={self.metrics_port}"]
             shipper["ports"] = [{"name": "ticktrace", "containerPort": self.metrics_port}]

@@ -4,15 +4,42 @@ import re
 
 from ticktrace_cli import console
 from ticktrace_cli.kubernetes.containers import Sidecar
+from ticktrace_cli.kubernetes.kinds import WorkloadKind
 from ticktrace_cli.kubernetes.manifests import Node
 from ticktrace_cli.kubernetes.workloads import Pod
 from ticktrace_schemas.errors import BadInput
 
 _TRIALS_BROKER = re.compile(r".*ticktrace.*-kafka\.[^.]+\.svc:9092")
+_WHOLE_CPUS = re.compile(r"[1-9][0-9]*(\.0+|000m)?")
+_REPLACED_PYTHONPATH = re.compile(r"\bPYTHONPATH\b['\"]?:(?!.*\$\{PYTHONPATH\})")
+
+
+def check_workload(
+    kind: WorkloadKind, workload: Node, left_out: list[Pod], job: str | None
+) -> None:
+    """Checks what concerns all of a workload's pods. `left_out` are those that are not traced."""
+    if left_out and kind.has_remote_ranks(workload):
+        raise BadInput(
+            f"{left_out[0].template.place} has no container that --container names, and a traced"
+            " launcher cannot start ranks in a pod that is not; name one of each pod"
+        )
+    if job and kind.is_shared:
+        console.say(f"warning: {workload.place}with --job, all its TrainJobs are one job")
+    if _REPLACED_PYTHONPATH.search(workload.peek("spec").get("runtimeEnvYAML", str)):
+        console.say(
+            f"warning: {workload.place}spec.runtimeEnvYAML replaces PYTHONPATH, so nothing is"
+            " traced; end its value with :${PYTHONPATH}"
+        )
 
 
 def check(pod: Pod, spec: Node, sidecar: Sidecar) -> None:
     """Warns of each setting of a pod that the sidecar needs changed."""
+    is_pinned = pod.member.value.get("topologyPolicy") not in (None, "", "none")
+    if is_pinned and not _WHOLE_CPUS.fullmatch(sidecar.cpu):
+        raise BadInput(
+            f"{pod.member.place} has a topologyPolicy, with which Volcano takes only whole CPUs;"
+            " give --cpu 1"
+        )
     if spec.value.get("resources"):
         console.say(
             f"warning: {spec.place}.resources has to leave room for the shipper:"

@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ticktrace_cli import console
-from ticktrace_cli.kubernetes import containers, hazards, volume, workloads
+from ticktrace_cli.kubernetes import (
+    connection,
+    containers,
+    hazards,
+    remote_ranks,
+    volume,
+    workloads,
+)
 from ticktrace_cli.kubernetes.containers import Sidecar, variable
-from ticktrace_cli.kubernetes.manifests import Manifest, Node, quoted
+from ticktrace_cli.kubernetes.kinds import KINDS
+from ticktrace_cli.kubernetes.manifests import Manifest, Node, plain, quoted
 from ticktrace_cli.kubernetes.workloads import Pod
 from ticktrace_schemas.errors import BadInput
 
@@ -45,47 +53,67 @@ class Injection:
         return manifest.text()
 
     def _apply(self, manifest: Manifest, file: str) -> None:
-        pods = [pod for document in manifest.documents for pod in workloads.pods(document, file)]
-        if not pods:
-            *kinds, last = (kind for _, kind in workloads.KINDS)
+        objects = [each for doc in manifest.documents for each in workloads.objects(doc, file)]
+        by_workload = [pods for pods in map(workloads.pods, objects) if pods]
+        references = list(filter(None, map(workloads.reference, objects)))
+        if references and not by_workload:
+            raise BadInput(references[0].advice)
+        if not by_workload:
+            *kinds, last = dict.fromkeys(kind for _, kind in KINDS)
             raise BadInput(f"{file}: it has no {', '.join(kinds)} or {last}")
-        traced = {name for pod in pods for name in self._inject(pod)}
+        names = [pods[0].workload.peek("metadata").value.get("name") for pods in by_workload]
+        for reference in references:
+            if reference.name not in names:
+                console.say(f"warning: {reference.advice}")
+        traced = {name for pods in by_workload for name in self._inject_workload(pods)}
         unknown = [name for name in self.trainers if name not in traced]
         if unknown:
             raise BadInput(f"{file}: no pod has a container named {unknown[0]!r}")
 
-    def _inject(self, pod: Pod) -> list[str]:
+    def _inject_workload(self, pods: list[Pod]) -> list[str]:
         """Returns the names of the containers that it has made traced."""
+        by_pod = [(pod, self._trainers(pod)) for pod in pods]
+        traced = [name for _, trainers in by_pod for name in trainers]
+        if traced:
+            left_out = [pod for pod, trainers in by_pod if not trainers]
+            hazards.check_workload(pods[0].kind, pods[0].workload, left_out, self.job)
+        for pod, trainers in by_pod:
+            if trainers:
+                self._inject(pod, trainers)
+        return traced
+
+    def _inject(self, pod: Pod, chosen: list[str]) -> None:
         spec = pod.template.open("spec")
-        names = [container.get("name", str) for container in spec.items("containers")]
-        if not names:
-            raise BadInput(f"{spec.place} has no containers")
-        chosen = self._trainers(pod, names)
-        if not chosen:
-            return []
+        names = _container_names(pod)
         hazards.check(pod, spec, self.sidecar)
         pod.template.open("metadata").open("labels").value[_LABEL] = quoted("true")
         job_field = self._job_field(pod)
-        for name in chosen:
-            trainer = spec.open("containers", list).open(names.index(name))
-            self._add_hook(trainer)
+        all_containers = spec.open("containers", list)
+        trainers = [all_containers.open(names.index(name)) for name in chosen]
+        for trainer in trainers:
+            self._add_hook(trainer, pod.kind.replaces_command(pod.workload))
             self._add_variables(trainer, job_field, pod.kind.launch_field)
             trainer.put("volumeMounts", containers.mount())
-        spec.put("initContainers", self.sidecar.init_container(spec))
+        init_container = self.sidecar.init_container(spec)
+        if pod.kind.has_remote_ranks(pod.workload):
+            _add_for_remote_ranks(all_containers, trainers, init_container)
+        spec.put("initContainers", init_container)
         spec.put("initContainers", self.sidecar.shipper(spec))
-        unused = [f"{containers.SHARED_VOLUME}-{use}" for use in containers.SECRETS]
+        unused = [f"{containers.SHARED_VOLUME}-{use}" for use in connection.USES]
         for each in self.sidecar.volumes():
             spec.put("volumes", each)
             unused = [name for name in unused if name != each["name"]]
         spec.remove("volumes", unused)
         if self.sidecar.pull_secret:
             spec.put("imagePullSecrets", {"name": quoted(self.sidecar.pull_secret)})
-        return chosen
 
-    def _trainers(self, pod: Pod, names: list[str]) -> list[str]:
-        """Those of these containers that train: the named ones, or else the likeliest."""
+    def _trainers(self, pod: Pod) -> list[str]:
+        """The names of a pod's containers that train: the given ones, or else the likeliest."""
+        names = _container_names(pod)
         if self.trainers:
             return [name for name in names if name in self.trainers]
+        if isinstance(pod.kind.trainer, int):
+            return [names[pod.kind.trainer]]
         annotated = pod.template.peek("metadata", "annotations").value.get(_DEFAULT_CONTAINER)
         return [next(name for name in (pod.kind.trainer, annotated, *names) if name in names)]
 
@@ -114,7 +142,7 @@ class Injection:
         trainer.put("env", variable("TICKTRACE_RING_DIR", f"{volume.MOUNT}/{volume.RINGS}"))
         trainer.put("env", variable("TICKTRACE_SHIPPER", "external"))
 
-    def _add_hook(self, trainer: Node) -> None:
+    def _add_hook(self, trainer: Node, is_command_replaced: bool) -> None:
         """Puts the hook folder on PYTHONPATH, before whatever the container has there."""
         command = trainer.get("command", list)
         in_manifest = _variables(trainer).get("PYTHONPATH")
@@ -126,21 +154,46 @@ class Injection:
                 paths = self.pythonpath
         elif self.pythonpath is not None and not in_manifest:
             paths = self.pythonpath
-        elif command:
+        elif command and not is_command_replaced:
             hazards.check_shell(trainer)
             trainer.value["command"] = [*_WRAPPER, *command]
             return
         elif in_manifest:
-            raise BadInput(f"{in_manifest.place} has a valueFrom; give the container its `command`")
+            fix = "give it a `value`" if is_command_replaced else "give the container its `command`"
+            raise BadInput(f"{in_manifest.place} has a valueFrom; {fix}")
         else:
             paths = ""
+            cause = "gets its command later" if is_command_replaced else "has no command"
             console.say(
-                f"warning: {trainer.place} has no command, so PYTHONPATH is set, which hides one"
+                f"warning: {trainer.place} {cause}, so PYTHONPATH is set, which hides one"
                 " from the image or envFrom; if there is one, give it as --pythonpath"
             )
         if _HOOK not in paths.split(":"):
             paths = f"{_HOOK}:{paths}".rstrip(":")
         trainer.put("env", {"name": "PYTHONPATH", "value": quoted(paths)})
+
+
+def _add_for_remote_ranks(
+    all_containers: Node, trainers: list[Node], init_container: dict[str, Any]
+) -> None:
+    kept = remote_ranks.kept_variables([each.value for each in trainers[0].items("env")])
+    init_container["env"] = [plain(entry) for entry in kept]
+    init_container["args"].append("--remote-ranks")
+    for trainer in trainers:
+        for name, value in remote_ranks.OPEN_MPI_VARIABLES.items():
+            if name not in _variables(trainer):
+                trainer.put("env", {"name": name, "value": quoted(value)})
+    # Whichever container has the sshd needs the script, or no rank would start there.
+    for index in range(len(all_containers.value)):
+        all_containers.open(index).put("volumeMounts", containers.mount())
+
+
+def _container_names(pod: Pod) -> list[str]:
+    spec = pod.template.peek("spec")
+    names = [container.get("name", str) for container in spec.items("containers")]
+    if not names:
+        raise BadInput(f"{spec.place} has no containers")
+    return names
 
 
 def _variables(container: Node) -> dict[Any, Node]:

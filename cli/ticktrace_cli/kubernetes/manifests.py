@@ -79,6 +79,13 @@ def quoted(text: str) -> Any:
     return DoubleQuotedScalarString(text)
 
 
+def plain(value: Any) -> Any:
+    """A copy of nested mappings without their comments and anchors, which YAML would repeat."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    return quoted(value) if isinstance(value, str) else value
+
+
 @dataclass(frozen=True)
 class Node:
     """A mapping or a list that may be changed, and its place for errors."""

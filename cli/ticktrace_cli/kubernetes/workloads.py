@@ -1,42 +1,11 @@
-"""Where each kind of workload has its pods, and how those learn the job's name."""
+"""Finds the workloads in a manifest's documents, and the pods in those."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ticktrace_cli.kubernetes.kinds import KINDS, WorkloadKind
 from ticktrace_cli.kubernetes.manifests import Node
-
-_EACH = "*"
-_LABEL = "metadata.labels['{}']"
-
-
-class WorkloadKind(NamedTuple):
-    """What `inject` has to know of a kind of Kubernetes object."""
-
-    path: tuple[str, ...]  # to each pod's `metadata` and `spec`
-    job_field: str | None  # None: its controller does not tell a pod the name
-    trainer: str | None = None  # the container that its controller takes for the trainer
-    launch_field: str | None = None  # what its pods share, where a restart gives them new names
-
-
-KINDS = {
-    ("", "Pod"): WorkloadKind((), "metadata.name"),
-    ("batch", "Job"): WorkloadKind(
-        ("spec", "template"),
-        _LABEL.format("batch.kubernetes.io/job-name"),
-        launch_field=_LABEL.format("batch.kubernetes.io/controller-uid"),
-    ),
-    ("apps", "StatefulSet"): WorkloadKind(("spec", "template"), None),
-    ("jobset.x-k8s.io", "JobSet"): WorkloadKind(
-        ("spec", "replicatedJobs", _EACH, "template", "spec", "template"),
-        _LABEL.format("jobset.sigs.k8s.io/jobset-name"),
-        launch_field=_LABEL.format("jobset.sigs.k8s.io/jobset-uid"),
-    ),
-    ("kubeflow.org", "PyTorchJob"): WorkloadKind(
-        ("spec", "pytorchReplicaSpecs", _EACH, "template"),
-        _LABEL.format("training.kubeflow.org/job-name"),
-        "pytorch",
-    ),
-}
 
 
 class Pod(NamedTuple):
@@ -45,30 +14,78 @@ class Pod(NamedTuple):
     template: Node
     kind: WorkloadKind
     workload: Node
+    member: Node  # the task, role or group that has the template; without those, the workload
 
 
-def pods(document: object, file: str) -> Iterator[Pod]:
-    """The pods in a document, to be changed. One of an unknown kind has none."""
+class Reference(NamedTuple):
+    """The object that has the pods of a job that has none of its own."""
+
+    name: str
+    advice: str
+
+
+def objects(document: object, file: str) -> Iterator[Node]:
+    """The object that a document is, or those that it lists."""
     if not isinstance(document, dict):
         return
     name = Node(document, f"{file}: ").peek("metadata").value.get("name") or ""
     root = Node(document, f"{file}: {document.get('kind')} {name}".rstrip() + ": ")
     if root.get("kind", str) == "List":
         for item in root.items("items"):
-            yield from pods(item.value, file)
-    group = root.get("apiVersion", str).rpartition("/")[0]
-    kind = KINDS.get((group, root.get("kind", str)))
-    if kind:
-        yield from (Pod(template, kind, root) for template in _below(root, kind.path))
+            yield from objects(item.value, file)
+    else:
+        yield root
 
 
-def _below(node: Node, path: tuple[str, ...]) -> Iterator[Node]:
+def pods(workload: Node) -> list[Pod]:
+    """The pods of an object that train, to be changed. One of an unknown kind has none."""
+    kind = KINDS.get(_group_and_kind(workload))
+    if not kind:
+        return []
+    return [
+        Pod(template, kind, workload, member)
+        for path in kind.paths
+        for template, member in _below(workload, re.findall(r"(\w+)([^.]*)", path), workload)
+        if kind.trains(member)
+    ]
+
+
+def reference(job: Node) -> Reference | None:
+    """Where the pods of a TrainJob are, or of a RayJob on a cluster that exists already."""
+    kind = _group_and_kind(job)
+    if kind == ("trainer.kubeflow.org", "TrainJob"):
+        runtime = job.peek("spec", "runtimeRef")
+        name = runtime.get("name", str)
+        runtime_kind = runtime.get("kind", str) or "ClusterTrainingRuntime"
+        cause = "it cannot add a container, so the sidecar goes into its runtime"
+        return Reference(name, f"{job.place}{cause}: {_command(runtime_kind, name)}")
+    if kind == ("ray.io", "RayJob") and job.peek("spec", "clusterSelector").value:
+        name = job.peek("spec", "clusterSelector").get("ray.io/cluster", str)
+        cause = "it has a clusterSelector, so the sidecar goes into that cluster"
+        return Reference(name, f"{job.place}{cause}: {_command('RayCluster', name)}")
+    return None
+
+
+def _command(kind: str, name: str) -> str:
+    return f"kubectl get {kind} {name or 'NAME'} -o yaml | ticktrace inject - | kubectl apply -f -"
+
+
+def _group_and_kind(workload: Node) -> tuple[str, str]:
+    return workload.get("apiVersion", str).rpartition("/")[0], workload.get("kind", str)
+
+
+def _below(node: Node, path: list[tuple[str, str]], member: Node) -> Iterator[tuple[Node, Node]]:
+    """Each node at the end of a path of keys and their marks, and the last member on the way."""
     if not path:
-        yield node
+        yield node, member
         return
-    keys: Iterable[object] = path[:1]
-    if path[0] == _EACH:
-        keys = range(len(node.value)) if isinstance(node.value, list) else list(node.value)
-    for key in keys:
-        child = node.open(key, list if key == "replicatedJobs" else dict)
-        yield from _below(child, path[1:])
+    (key, mark), *rest = path
+    if mark and node.value.get(key) is None:
+        return
+    child = node.open(key, list if mark == "[]" else dict)
+    if mark in ("", "?"):
+        yield from _below(child, rest, member)
+        return
+    for index in range(len(child.value)) if mark == "[]" else list(child.value):
+        each = child.open(index)
+        yield from _below(each, rest, each)

@@ -25,12 +25,26 @@ kafka:
     certKey: tls.crt
     keyKey: tls.key
   sasl:
-    # PLAIN, SCRAM-SHA-256 or SCRAM-SHA-512. Empty: no SASL.
+    # PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or AWS_MSK_IAM. Empty: no SASL.
     mechanism: ""
+    # The user, or the OAuth client's id.
     username: ""
-    # A Secret with the password.
+    # A Secret with the password, or that client's secret. For OAUTHBEARER without tokenUrl, it has
+    # the key `token`. For AWS_MSK_IAM without a role, it has `credentials`, a file in AWS's format.
     secret: ""
     passwordKey: password
+    # The endpoint that gives the OAuth client its tokens, and the scope to ask for.
+    tokenUrl: ""
+    scope: ""
+    # Or send tokens of the pods' service accounts, for this audience.
+    audience: ""
+    # NAME=VALUE to send beside a token, or several with commas.
+    extensions: ""
+    # With audience or AWS_MSK_IAM, of every pod's service account, such as a role for MSK.
+    serviceAccountAnnotations: {}
+  # In the place of sasl and tls.clientSecret: the Secret of a Strimzi KafkaUser, for SCRAM or TLS.
+  # tls.caSecret is then CLUSTER-cluster-ca-cert.
+  strimziUser: ""
 
 topics:
   # Create the missing ones at each install and upgrade.
@@ -43,6 +57,8 @@ topics:
 store:
   # Older files are removed. Empty: none ever is.
   retention: 14d
+  # How long summaries and incidents are kept. Empty: as long as the rest.
+  summaryRetention: ""
   s3:
     # Such as s3://bucket/ticktrace. Empty: the claim.
     url: ""
@@ -142,7 +158,7 @@ pods:
   terminationGracePeriodSeconds: 120
 
 serviceAccount:
-  # Of the trace sink and the web pages, such as a cloud role for S3.
+  # Of the trace sink and the web pages, such as a cloud role for S3. They win over those for Kafka.
   annotations: {}
 
 disruptionBudgets:
@@ -162,7 +178,7 @@ networkPolicy:
   metricsFrom: []
   # Peers that may open the web pages and the trial's Grafana.
   webFrom: []
-  # Egress rules for Kafka and S3. With any, and `enabled`, all else is denied but DNS and the release's own pods.
+  # Egress rules for Kafka, S3, and a token endpoint or STS. With any, and `enabled`, all else is denied but DNS and the release's own pods.
   egress: []
 
 # Scales the processors and the trace sink on their lag. It needs KEDA.

@@ -184,7 +184,7 @@ POD = "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec: "
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        ("", [], "a file.yaml: it has no Pod, Job, StatefulSet, JobSet or PyTorchJob"),
+        ("", [], "a file.yaml: it has no Pod, Job, StatefulSet, Deployment, JobSet"),
         ("a: 1\nb: [\n", [], "a file.yaml: line 3: not YAML or JSON"),
         ("a: 1\na: 2\n", [], 'line 2: not YAML or JSON: found duplicate key "a"'),
         (b"a: \xff\xfe", [], "a file.yaml: it is not text in UTF-8 or UTF-16"),
@@ -198,9 +198,13 @@ POD = "apiVersion: v1\nkind: Pod\nmetadata: {name: p}\nspec: "
         ),
         (WORKLOADS, ["--container=b"], "no pod has a container named 'b'"),
         (WORKLOADS, ["--sasl-secret=s"], "SASL needs"),
+        (WORKLOADS, ["--sasl-mechanism=OAUTHBEARER"], "needs --sasl-token-url, --sasl-audience"),
+        (WORKLOADS, ["--sasl-audience=k"], "needs --sasl-mechanism OAUTHBEARER"),
+        (WORKLOADS, ["--strimzi-user=u", "--ca-secret=u"], "has the clients' authority"),
+        (WORKLOADS, ["--security-protocol=PLAINTEXT", "--ca-secret=a"], "is PLAINTEXT"),
         (WORKLOADS, ["--memory=lots"], "--memory is 'lots'"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_bad_input_is_named_and_nothing_is_printed(local, text, flags, message):
     done = inject(local, text, *flags, code=2)

@@ -22,7 +22,7 @@ from kafka.errors import (
 
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_transport.kafka_log import internals
-from ticktrace_transport.security import KafkaSecurity
+from ticktrace_transport.security import MSK_IAM, OAUTH, KafkaSecurity
 
 TIMEOUT_MS = 10_000  # for one request to a broker
 HUNG_SECONDS = 90.0  # well past the longest timeout that any call is given
@@ -32,7 +32,6 @@ _DEFAULT_PORT = 9092
 _MAX_ERROR_CHARACTERS = 500
 _BROKER_ADDRESS = re.compile(r"\[?(?P<host>.+?)\]?(?::(?P<port>[0-9]+))?")
 _SASL_ERRORS = (SaslAuthenticationFailedError, UnsupportedSaslMechanismError)
-_SASL_ADVICE = "check --sasl-username, --sasl-password-file and --sasl-mechanism"
 
 _last_sasl_error: deque[Exception] = deque(maxlen=1)  # The clients' own threads add to it.
 
@@ -44,8 +43,19 @@ class KafkaClients:
         security.client_settings()  # A wrong setting is refused now, not at the first call.
         internals.limit_batch_expansion()
         internals.divert_connection_log(_note_sasl_error)
+        internals.keep_requests_out_of_logs()
         self._brokers = [broker.strip() for broker in brokers.split(",")]
         self._security = security
+        self._tokens: Any = None
+        if security.mechanism == OAUTH:
+            from ticktrace_transport.kafka_log import oauth
+
+            oauth.install()
+            self._tokens = oauth.TokenProvider(security)
+        if security.mechanism == MSK_IAM:
+            from ticktrace_transport.kafka_log import msk_iam
+
+            msk_iam.install()
         self._event_loops: weakref.WeakSet[Any] = weakref.WeakSet()
         self._call_began_at: float | None = None  # None between calls
         self._hang_watcher: threading.Thread | None = None
@@ -54,6 +64,7 @@ class KafkaClients:
         """Connects a new producer, consumer or admin client. Call it within `guard()`."""
         security_settings = self._security.client_settings()
         self._check_reachable(security_settings.get("ssl_context"))
+        self._check_credentials()
         _last_sasl_error.clear()
         try:
             client = client_class(
@@ -61,13 +72,15 @@ class KafkaClients:
                 client_id="ticktrace",
                 bootstrap_timeout_ms=TIMEOUT_MS,
                 reconnect_backoff_max_ms=2000,
+                sasl_oauth_token_provider=self._tokens,
                 **security_settings,
                 **settings,
             )
         except KafkaTimeoutError:
             if _last_sasl_error:
                 raise _last_sasl_error.pop() from None
-            raise OSError(_explain_silence(self._security.protocol)) from None
+            protocol = str(security_settings["security_protocol"])
+            raise OSError(_explain_silence(protocol, self._security.sasl_advice)) from None
         self._event_loops.add(internals.event_loop(client))
         return client
 
@@ -89,7 +102,10 @@ class KafkaClients:
         except RetryLater:
             raise
         except Exception as error:
-            raise RetryLater(f"Kafka at {','.join(self._brokers)}: {_explain(error)}") from error
+            if self._tokens and isinstance(error, _SASL_ERRORS):
+                self._tokens.forget()
+            cause = _explain(error, self._security.sasl_advice)
+            raise RetryLater(f"Kafka at {','.join(self._brokers)}: {cause}") from error
         finally:
             self._call_began_at = time.monotonic() if is_nested else None
 
@@ -101,6 +117,16 @@ class KafkaClients:
                 with suppress(Exception):
                     internals.stop_event_loop(loop, timeout_ms=1000)
 
+    def _check_credentials(self) -> None:
+        """Raises unless a token or a signature can be had. A client would only time out."""
+        if self._tokens:
+            self._tokens.token()
+        if self._security.mechanism == MSK_IAM:
+            from ticktrace_transport.kafka_log import msk_iam
+
+            host, _ = _host_and_port(self._brokers[0])
+            msk_iam.sign_in_message(host)
+
     def _check_reachable(self, tls_context: object) -> None:
         """Raises the first broker's OSError unless some broker takes a connection.
 
@@ -108,10 +134,7 @@ class KafkaClients:
         """
         errors: list[OSError] = []
         for broker in self._brokers:
-            match = _BROKER_ADDRESS.fullmatch(broker)
-            assert match
-            host = match["host"]
-            port = int(match["port"] or _DEFAULT_PORT)
+            host, port = _host_and_port(broker)
             try:
                 with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
                     if isinstance(tls_context, ssl.SSLContext):
@@ -120,6 +143,12 @@ class KafkaClients:
             except OSError as error:
                 errors.append(error)
         raise errors[0]
+
+
+def _host_and_port(broker: str) -> tuple[str, int]:
+    match = _BROKER_ADDRESS.fullmatch(broker)
+    assert match
+    return match["host"], int(match["port"] or _DEFAULT_PORT)
 
 
 def _check_handshake(context: ssl.SSLContext, connection: socket.socket, host: str) -> None:
@@ -148,23 +177,23 @@ def _watch_for_hangs(reference: "weakref.ref[KafkaClients]") -> None:
         time.sleep(_HANG_CHECK_SECONDS)
 
 
-def _explain_silence(protocol: str) -> str:
+def _explain_silence(protocol: str, sasl_advice: str) -> str:
     message = (
         f"it takes connections but does not answer over {protocol}; it is starting,"
         " or it needs another --security-protocol, a --tls-cert-file or a --sasl-mechanism"
     )
     if "SASL" in protocol:
-        message += f"; {_SASL_ADVICE}"
+        message += f"; {sasl_advice}"
     return message
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, sasl_advice: str) -> str:
     """Describes a client's error in one line, with advice where there is any."""
     text = internals.broker_message(error)
     if text is None:
         text = str(error)[:_MAX_ERROR_CHARACTERS] or type(error).__name__
     if isinstance(error, _SASL_ERRORS):
-        return f"{internals.without_error_names(text)}; {_SASL_ADVICE}"
+        return f"{internals.without_error_names(text)}; {sasl_advice}"
     if isinstance(error, AuthorizationError):
         return f"{text}; this user lacks an ACL, see docs/security.md"
     if isinstance(error, BadInput | OSError | KafkaError):

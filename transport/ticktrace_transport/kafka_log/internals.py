@@ -17,6 +17,7 @@ from ticktrace_schemas.errors import BadRecord
 from ticktrace_transport.expansion import expand
 
 _CONNECTION_LOGGER = "kafka.net.manager"
+_REQUEST_LOGGERS = ("kafka.net.connection", "kafka.protocol.parser")
 _CODEC_NAMES = {1: "gzip", 2: "snappy", 3: "lz4", 4: "zstd"}  # by their numbers in the protocol
 _BATCH_MAGIC = 2  # the version of the format of record batches
 
@@ -85,6 +86,19 @@ def divert_connection_log(on_record: Callable[[logging.LogRecord], bool]) -> Non
     logger = logging.getLogger(_CONNECTION_LOGGER)
     logger.setLevel(logging.WARNING)
     logger.addFilter(on_record)
+
+
+def keep_requests_out_of_logs() -> None:
+    """Drops the client's debug lines that have whole requests, with their passwords and tokens.
+
+    A program that uses the query API may log at any level, and the client has no setting for this.
+    """
+    for name in _REQUEST_LOGGERS:
+        logging.getLogger(name).addFilter(_is_above_debug)
+
+
+def _is_above_debug(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.DEBUG
 
 
 def broker_message(error: Exception) -> str | None:

@@ -6,7 +6,7 @@ It takes the dict of ticktrace.pod, and `store`: "read" or "write" if the comman
 {{- $root := .root }}
 {{- $kafka := $root.Values.kafka }}
 {{- $volumes := deepCopy (.volumes | default dict) }}
-{{- $secrets := dict "ca" $kafka.tls.caSecret "client" $kafka.tls.clientSecret "sasl" $kafka.sasl.secret }}
+{{- $secrets := dict "ca" $kafka.tls.caSecret "client" $kafka.tls.clientSecret "sasl" $kafka.sasl.secret "strimzi" $kafka.strimziUser }}
 {{- $env := dict
   "TICKTRACE_BROKERS" (include "ticktrace.brokers" $root)
   "TICKTRACE_TOPIC_PREFIX" $kafka.topicPrefix
@@ -16,8 +16,28 @@ It takes the dict of ticktrace.pod, and `store`: "read" or "write" if the comman
   "TICKTRACE_TLS_KEY_FILE" (and $secrets.client (print "/etc/ticktrace/client/" $kafka.tls.keyKey))
   "TICKTRACE_SASL_MECHANISM" $kafka.sasl.mechanism
   "TICKTRACE_SASL_USERNAME" $kafka.sasl.username
-  "TICKTRACE_SASL_PASSWORD_FILE" (and $secrets.sasl (print "/etc/ticktrace/sasl/" $kafka.sasl.passwordKey)) }}
+  "TICKTRACE_SASL_TOKEN_URL" $kafka.sasl.tokenUrl
+  "TICKTRACE_SASL_SCOPE" $kafka.sasl.scope
+  "TICKTRACE_SASL_EXTENSIONS" $kafka.sasl.extensions
+  "TICKTRACE_STRIMZI_USER_DIR" (and $secrets.strimzi "/etc/ticktrace/strimzi") }}
 {{- $pod := merge (dict "labels" dict "spec" dict) . }}
+
+{{- if $kafka.sasl.audience }}
+{{- $token := dict "serviceAccountToken" (dict "audience" $kafka.sasl.audience "path" "token") }}
+{{- $_ := set $volumes "/etc/ticktrace/token" (dict "name" "kafka-token" "readOnly" true "projected" (dict "sources" (list $token))) }}
+{{- $_ = set $env "TICKTRACE_SASL_TOKEN_FILE" "/etc/ticktrace/token/token" }}
+{{- else if not $secrets.sasl }}
+{{- else if eq $kafka.sasl.mechanism "AWS_MSK_IAM" }}
+{{- $_ := set $env "AWS_SHARED_CREDENTIALS_FILE" "/etc/ticktrace/sasl/credentials" }}
+{{- else if and (eq $kafka.sasl.mechanism "OAUTHBEARER") (not $kafka.sasl.tokenUrl) }}
+{{- $_ := set $env "TICKTRACE_SASL_TOKEN_FILE" "/etc/ticktrace/sasl/token" }}
+{{- else }}
+{{- $_ := set $env "TICKTRACE_SASL_PASSWORD_FILE" (print "/etc/ticktrace/sasl/" $kafka.sasl.passwordKey) }}
+{{- end }}
+{{- if include "ticktrace.hasAccounts" $root }}
+{{- $account := eq .component "topics" | ternary "topics" "worker" }}
+{{- $_ := set $pod.spec "serviceAccountName" (printf "%s-%s" (include "ticktrace.name" $root) $account) }}
+{{- end }}
 
 {{- if .store }}
 {{- $store := $root.Values.store }}

@@ -45,6 +45,11 @@ labels:
 {{ .Values.web.tokenSecret | default (printf "%s-web" (include "ticktrace.name" .)) }}
 {{- end }}
 
+{{/* Not empty where Kafka knows a pod by its service account. */}}
+{{- define "ticktrace.hasAccounts" -}}
+{{ if or .Values.kafka.sasl.audience (eq .Values.kafka.sasl.mechanism "AWS_MSK_IAM") }}true{{ end }}
+{{- end }}
+
 {{/* Metadata with more labels. It takes a list: the root, the component, and those. */}}
 {{- define "ticktrace.labelled" -}}
 {{- $metadata := include "ticktrace.metadata" (initial .) | fromYaml }}

@@ -1,14 +1,4 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "ticktrace.metadata" (list . "store") | nindent 2 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations:
-    {{- toYaml . | nindent 4 }}
-  {{- end }}
-automountServiceAccountToken: false
 {{- if not (or .Values.store.s3.url .Values.store.claim.existing) }}
----
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -21,6 +21,9 @@
 {{- with $.Values.store.retention }}
 {{- $args = append $args (print "--retention=" .) }}
 {{- end }}
+{{- with $.Values.store.summaryRetention }}
+{{- $args = append $args (print "--summary-retention=" .) }}
+{{- end }}
 {{- include "ticktrace.worker" (dict "root" $ "component" "trace-sink" "stage" "traces" "values" . "args" $args "store" "write") }}
 {{- end }}
 
