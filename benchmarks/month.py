@@ -1,13 +1,15 @@
 """`report` of a job that has run for a month, beside the last release's on the same events.
 
-No incident is kept of the job, so the report has to read every step.
+It is measured twice: as it is stored, when the report has to read every step, and once the
+concluder has been at it, as in any deployment.
 """
 
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import committing, long_job
+from benchmarks import committing, long_job, processes
 from benchmarks.workers import RELEASE, TODAY
 from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
@@ -43,6 +45,16 @@ def _commits(days):
         yield start_seconds + age, [batch for _, batch in batches]
 
 
+def _measure(version, folder):
+    """Returns the results before and after the concluder, which the last release lacks."""
+    shutil.rmtree(folder / "store" / "incidents", ignore_errors=True)
+    before = long_job.measure_reports(version, folder)
+    if version is RELEASE:
+        return before, before
+    version.run(processes.environment(folder), "sink", "traces", "--drain")
+    return before, long_job.measure_reports(version, folder)
+
+
 def rows(days, kept_folder=None):
     """Yields the time and the memory of `report`, and whether it finds the straggler of day 2."""
     with tempfile.TemporaryDirectory() as temporary_folder:
@@ -53,6 +65,10 @@ def rows(days, kept_folder=None):
                 folder.mkdir(parents=True)
                 committing.store_commits(version, folder, _commits(days))
                 (folder / "stored").touch()
-            results.append(long_job.measure_reports(version, folder))
+            results.append(_measure(version, folder))
+        (unreviewed, reviewed), (of_release, _) = results
     title = f"`report` of {days} days of {_RANKS} ranks; the last release"
-    yield from long_job.report_rows(title, results, _STRAGGLER_RANK, _STRAGGLER_STEPS)
+    straggler = _STRAGGLER_RANK, _STRAGGLER_STEPS
+    yield from long_job.report_rows(title, [reviewed, of_release], *straggler)
+    title = "The same with no incidents kept, so that it reads every step"
+    yield from long_job.report_rows(title, [unreviewed, of_release], *straggler)

@@ -57,6 +57,8 @@ class JobIncidents:
     incidents: list[Incident] = field(default_factory=list)
     # The attempts that have been diagnosed from the store, by their first streams.
     concluded: dict[str, Conclusion] = field(default_factory=dict)
+    # Likewise, the time in each up to which its incidents are all that a report would find.
+    reviewed_ns: dict[str, int] = field(default_factory=dict)
 
     def without(self, streams: Container[str], ended_before_ns: int) -> "JobIncidents":
         """What is left without these streams' attempts, and the incidents that were over by then.
@@ -70,7 +72,8 @@ class JobIncidents:
             if incident.end_ns is None or incident.updated_ns >= ended_before_ns
         ]
         concluded = {key: each for key, each in self.concluded.items() if key not in streams}
-        return JobIncidents(incidents, concluded)
+        reviewed_ns = {key: ns for key, ns in self.reviewed_ns.items() if key not in streams}
+        return JobIncidents(incidents, concluded, reviewed_ns)
 
 
 def load(files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage) -> JobIncidents:
@@ -137,13 +140,20 @@ def _read(files: StoreFiles, path: str) -> JobIncidents:
         layout.check_version(footer, files.describe(path))
         rows = parquet.read(SCHEMA.names, use_threads=False).to_pylist()
         concluded = msgspec.convert(footer["concluded"], dict[str, Conclusion])
-        return JobIncidents([Incident(**row) for row in rows], concluded)
+        reviewed_ns = msgspec.convert(footer.get("reviewed_ns", {}), dict[str, int])
+        return JobIncidents([Incident(**row) for row in rows], concluded, reviewed_ns)
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedFile(files, path, f"not a table of incidents: {error}") from None
 
 
 def _encode(content: JobIncidents) -> bytes:
-    footer = msgspec.json.encode({"version": layout.FORMAT_VERSION, "concluded": content.concluded})
+    footer = msgspec.json.encode(
+        {
+            "version": layout.FORMAT_VERSION,
+            "concluded": content.concluded,
+            "reviewed_ns": content.reviewed_ns,
+        }
+    )
     buffer = io.BytesIO()
     with pq.ParquetWriter(buffer, SCHEMA, write_page_checksum=True, store_schema=False) as writer:
         writer.write_table(to_table(content.incidents))

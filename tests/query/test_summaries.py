@@ -17,7 +17,7 @@ from tests.support.timelines import MS, Timeline, brief, report_of, span
 from ticktrace_analysis import stretches
 from ticktrace_query import _reading, _step_window
 from ticktrace_schemas.rows import StreamRole, StreamState
-from ticktrace_store import summaries
+from ticktrace_store import step_table
 from ticktrace_store.reader import JobReader
 from ticktrace_store.retention import Retention
 
@@ -126,7 +126,7 @@ def long_timeline():
 
 
 def test_a_report_in_stretches_is_that_of_all_steps_at_once(local, monkeypatch):
-    monkeypatch.setattr(summaries, "_ROW_GROUP_VALUES", 500)
+    monkeypatch.setattr(step_table, "ROW_GROUP_VALUES", 500)
     store(local, in_pieces(long_timeline(), 4000))
     whole = job_of(local).report()
     monkeypatch.setattr(stretches, "_MAX_STEPS", 128)
@@ -165,23 +165,21 @@ def test_where_steps_do_not_fit_their_kept_incidents_are_still_reported(local, m
 
 def test_incidents_that_are_newer_outlive_their_steps_and_go_with_their_heartbeats(local):
     store(local, in_pieces(long_timeline(), 1000))
+    files, day = local.settings.open_store(), 86_400
+    for path in local.store.rglob("*.parquet"):
+        if int(path.stem[-8:]) <= 28:  # up to step 1165
+            os.utime(path, (0, time.time() - 2 * day))
     local.command("sink", "traces", "--drain")
     before = {each.id: each.steps for each in job_of(local).findings()}
-    files, day = local.settings.open_store(), 86_400
 
-    def expire(is_old, now=None):
-        for path in filter(is_old, local.store.rglob("*.parquet")):
-            os.utime(path, (0, time.time() - 2 * day))
-        tidy(files, keep=Retention(day, day), now=now)
-
-    expire(lambda path: "-" in path.stem and int(path.stem[-8:]) <= 28)  # up to step 1165
+    tidy(files, keep=Retention(day, day))
     report = job_of(local).report()
     assert ({each.id: each.steps for each in report.findings}, report.step_numbers[0]) == (
         before,
         1166,
     )
 
-    expire(lambda path: True, now=time.time() + 2 * day)
+    tidy(files, keep=Retention(day, day), now=time.time() + 2 * day)
     assert (files.list_names("incidents/job"), local.jobs()) == ([], [])
 
 
@@ -222,7 +220,7 @@ def test_steps_that_have_all_become_long_are_a_slowdown_and_no_hangs():
 
 def test_steps_that_a_skewed_clock_leaves_out_are_a_blind_spot(local, monkeypatch):
     monkeypatch.setattr(_reading, "_MAX_WAITING_ROWS", 400)
-    monkeypatch.setattr(summaries, "_ROW_GROUP_VALUES", 200)
+    monkeypatch.setattr(step_table, "ROW_GROUP_VALUES", 200)
     timeline, ahead = Timeline().train(600), 40_000 * MS
     timeline.events[2] = [
         e | {"start": e["start"] + ahead, "payload": e["payload"] + ahead}

@@ -6,16 +6,15 @@ from dataclasses import replace
 
 from ticktrace_analysis.incidents import first_stream
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_query import _rebuilding
+from ticktrace_query import _rebuilding, _reviewing
 from ticktrace_query._arguments import Progress
-from ticktrace_query._diagnosing import diagnose_stored
+from ticktrace_query._diagnosing import find_incidents
 from ticktrace_query._errors import NotFound
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
 from ticktrace_settings.settings import Settings
 from ticktrace_store import catalogue, incidents
 from ticktrace_store.incidents import Conclusion, JobIncidents
-from ticktrace_store.reader import Query
 
 MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
 _ATTEMPTS_AT_ONCE = 64
@@ -23,6 +22,8 @@ _ATTEMPTS_AT_ONCE = 64
 
 def conclude(settings: Settings, job: str, is_flushed: bool, progress: Progress) -> float:
     """Concludes each attempt of a job that is over, unless that is done with all it has.
+
+    It also reviews the long ones that are running.
 
     It reads and writes the store alone, so any number may work at once, and stop at any moment.
     `is_flushed` says that the log has nothing more of the job. Returns the seconds after which
@@ -53,6 +54,8 @@ def conclude(settings: Settings, job: str, is_flushed: bool, progress: Progress)
         stored.list_summaries()
     for first in range(0, len(due), _ATTEMPTS_AT_ONCE):
         _keep_findings(stored, due[first : first + _ATTEMPTS_AT_ONCE], progress)
+    for attempt in running:
+        _reviewing.review_if_due(stored, attempt, progress)
     silent_at_ns = (attempt.received_ns + MAX_SILENCE_NS for attempt in running)
     return (min(silent_at_ns, default=math.inf) - time.time_ns()) / 1e9
 
@@ -66,10 +69,7 @@ def _keep_findings(
     stored: StoredJob, due: list[tuple[Attempt, Conclusion]], progress: Progress
 ) -> None:
     """Diagnoses these attempts, and stores the results."""
-    found = [
-        diagnose_stored(stored, each, Query([]), None, progress, with_overview=False).incidents
-        for each, _ in due
-    ]
+    found = [find_incidents(stored, attempt, True, progress) for attempt, _ in due]
 
     def change(kept: JobIncidents) -> JobIncidents:
         for (attempt, conclusion), of_attempt in zip(due, found, strict=True):
@@ -92,5 +92,7 @@ def _with_conclusion(
     others = [each for each in kept.incidents if each.stream not in streams]
     ended = [replace(each, end_ns=each.end_ns or attempt.seen_ns) for each in found]
     return JobIncidents(
-        others + with_known_ids(ended, earlier), kept.concluded | {stream: conclusion}
+        others + with_known_ids(ended, earlier),
+        kept.concluded | {stream: conclusion},
+        kept.reviewed_ns | {stream: _reviewing.stored_until_ns(attempt)},
     )

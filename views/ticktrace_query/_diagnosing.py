@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ticktrace_analysis.stretches import Findings
 from ticktrace_query import _reading, _step_window
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._overview import Overview
+from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
 from ticktrace_store.reader import Query
@@ -37,12 +39,37 @@ def diagnose_stored(
     asked: Query,
     last: int | None = None,
     progress: Progress = no_progress,
-    with_overview: bool = True,
 ) -> Diagnosis:
-    """Diagnoses the steps that `asked` selects, or the `last` of them."""
+    """Diagnoses the steps that `asked` selects, or the `last` of them, for a report."""
 
+    def choose_window() -> Window:
+        is_whole = asked == Query([]) and last is None
+        recent = _step_window.choose_recent(stored, attempt) if is_whole else None
+        return recent or _step_window.choose(stored, attempt, asked, last)
+
+    return _diagnose(stored, attempt, choose_window, progress, with_overview=True)
+
+
+def find_incidents(
+    stored: StoredJob, attempt: Attempt, is_over: bool, progress: Progress
+) -> list[Incident]:
+    """Diagnoses all steps that fit. The store cannot tell where a running attempt's ranks stand."""
+
+    def choose_window() -> Window:
+        return replace(_step_window.choose(stored, attempt, Query([]), None), reaches_end=is_over)
+
+    return _diagnose(stored, attempt, choose_window, progress, with_overview=False).incidents
+
+
+def _diagnose(
+    stored: StoredJob,
+    attempt: Attempt,
+    choose_window: Callable[[], Window],
+    progress: Progress,
+    with_overview: bool,
+) -> Diagnosis:
     def diagnose() -> Diagnosis:
-        window = _step_window.choose(stored, attempt, asked, last)
+        window = choose_window()
         findings = Findings()
         overview = Overview()
         for model in _reading.stretches_of(stored, attempt, window, progress):
@@ -84,10 +111,18 @@ def _with_incidents(
         # A hang outside the steps, as in start-up, leaves no trace once it is over.
         if incident.kind == "hang" and not any(map(incident.is_same_fault, named)):
             incident = incidents.as_recovered(incident, model.attempt.seen_ns)
-        elif (incident.end_ns or INT64_MAX) > first_read_ns:
+        elif incident.start_ns >= first_read_ns:
             continue
-        pairs.append((incidents.to_finding(incident), incident))
+        pairs.append((_from_kept(incident, model), incident))
     return sorted(pairs, key=lambda pair: pair[0].sort_key)
+
+
+def _from_kept(incident: Incident, model: JobModel) -> RenderedFinding:
+    """The steps that were read would show any fault that holds, but for a slower pace."""
+    lasts = incident.end_ns is None or incident.end_ns >= model.history.trend.starts_ns.max(
+        initial=0
+    )
+    return replace(incidents.to_finding(incident), holds=incident.kind == "slowdown" and lasts)
 
 
 def _begun_as(known: Incident, finding: RenderedFinding, incident: Incident) -> _Pair:

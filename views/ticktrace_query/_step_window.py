@@ -12,6 +12,7 @@ import numpy as np
 
 from ticktrace._shared import selectors
 from ticktrace_analysis.findings import BlindSpot
+from ticktrace_analysis.incidents import first_stream
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_query import _summaries
 from ticktrace_query._stored_job import StoredJob
@@ -20,6 +21,8 @@ from ticktrace_schemas.status import StreamStatus
 from ticktrace_store.reader import Query
 
 MAX_ROWS = 30_000_000  # that one report reads. The incidents that are kept tell of those before.
+# Of an attempt with more than twice as many, a report reads only so many, once it is reviewed.
+RECENT_ROWS = 4_000_000
 _MIN_STEPS = 64
 _NO_END = 1 << 62
 _SAMPLED_RANKS = 4
@@ -50,7 +53,7 @@ def choose(stored: StoredJob, attempt: Attempt, asked: Query, last: int | None) 
     sampled = _last_heard(attempt)
     asked = _without_redundant_bounds(asked, attempt)
     if asked == _EVERYTHING:
-        if not last and _fits(stored, attempt):
+        if not last and _fits(stored, attempt, MAX_ROWS):
             return Window(asked)
         steps = _newest_steps(read, sampled, max_steps + 1)
         if len(steps) <= max_steps:
@@ -76,11 +79,38 @@ def choose(stored: StoredJob, attempt: Attempt, asked: Query, last: int | None) 
     )
 
 
-def _fits(stored: StoredJob, attempt: Attempt) -> bool:
+def choose_recent(stored: StoredJob, attempt: Attempt) -> Window | None:
+    """The last steps of a long attempt, if the kept incidents tell all of those before."""
+    reviewed_ns = stored.incidents.reviewed_ns.get(first_stream(attempt))
+    if reviewed_ns is None or not is_long(stored, attempt):
+        return None
+    count = max(RECENT_ROWS // attempt.ranks, _MIN_STEPS)
+    read = partial(_steps, stored, attempt)
+    sampled = _last_heard(attempt)
+    steps = _newest_steps(read, sampled, count + 1)
+    if len(steps) <= count or reviewed_ns < steps["start"][-count]:
+        return None
+    steps = steps[-count:]
+    query = _query_for(read, sampled, _EVERYTHING, steps, reaches_end=True)
+    spot = BlindSpot(
+        "truncated",
+        f"The means and the heat map are of the last {count:,} steps, from step {steps['step'][0]}"
+        " on. All steps before them have been diagnosed earlier, and their findings are the"
+        " incidents that were kept. Choose those steps with `--steps`.",
+    )
+    return Window(query, max_steps=count, blind_spots=[spot])
+
+
+def is_long(stored: StoredJob, attempt: Attempt) -> bool:
+    """Whether reading all its steps would keep a user waiting."""
+    return not attempt.is_imported and not _fits(stored, attempt, 2 * RECENT_ROWS)
+
+
+def _fits(stored: StoredJob, attempt: Attempt, max_rows: int) -> bool:
     """A quick test, by the job's stored rows and by the events that may be steps without a row."""
     covered = stored.steps.covered
     unsummed = sum(max(each.events - covered.count(each.stream), 0) for each in attempt.trainers)
-    return min(attempt.events, stored.steps.row_count + unsummed) <= MAX_ROWS
+    return min(attempt.events, stored.steps.row_count + unsummed) <= max_rows
 
 
 def _without_redundant_bounds(asked: Query, attempt: Attempt) -> Query:
