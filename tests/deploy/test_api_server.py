@@ -2,18 +2,20 @@
 
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from devtools.broker import TOOLS, free_port
-from tests.conftest import program, require
+from devtools.broker import free_port
+from tests.conftest import program
 from tests.support import operators
 from tests.support.charts import CHART, PRODUCTION, ROOT, documents
 from tests.support.deployment import Deployment, eventually
 from tests.support.kubelet import injected
+from tests.support.operator_definitions import definition, definitions
 
 pytestmark = pytest.mark.slow
 CUSTOM = {
@@ -21,6 +23,7 @@ CUSTOM = {
     "PrometheusRule": "monitoring.coreos.com/v1",
     "ScaledObject": "keda.sh/v1alpha1",
 }
+ANY_FIELDS = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
 
 class Cluster:
@@ -73,20 +76,6 @@ class Cluster:
         return {(o["kind"], o["metadata"]["name"]): o for o in json.loads(found.stdout)["items"]}
 
 
-def definition(kind, api_version):
-    """It takes any fields: the operators' own schemas are not at hand."""
-    (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
-    names = {"kind": kind, "plural": plural}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
-        "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions},
-    }
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, helm):
     with closing(Deployment(tmp_path_factory.mktemp("cluster"))) as deployment:
@@ -96,7 +85,7 @@ def cluster(tmp_path_factory, helm):
         }
         metadata = {"name": "ticktrace", "labels": labels}
         objects = [{"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}]
-        objects += [definition(*each) for each in CUSTOM.items()]
+        objects += [definition(*each, ANY_FIELDS) for each in CUSTOM.items()]
         assert cluster.kubectl("create", objects=objects).stderr == ""
         yield cluster
 
@@ -130,11 +119,12 @@ def test_injected_workloads_are_restricted_if_their_trainer_is(cluster):
 
 @pytest.fixture(scope="module")
 def with_operators(cluster):
-    """The cluster, with the operators' own definitions."""
-    folder = TOOLS / "operators"
-    require((folder / "installed").exists(), "The definitions (devtools/install kubernetes)")
-    assert cluster.kubectl("create", "-f", str(folder)).returncode == 0
-    assert cluster.kubectl("wait", "--for=condition=Established", "crd", "--all").stderr == ""
+    """The cluster, with a stand-in for each operator's definition."""
+    core = json.loads(cluster.kubectl("get", "--raw=/openapi/v3/api/v1").stdout)
+    objects = definitions(core["components"]["schemas"])
+    assert cluster.kubectl("create", objects=objects).stderr == ""
+    established = "wait", "--for=condition=Established", "crd", "--all"
+    eventually(lambda: cluster.kubectl(*established).returncode == 0)  # It fails on no status.
     return cluster
 
 
@@ -164,7 +154,7 @@ def test_an_operators_kind_is_stored_whole_and_its_pods_are_restricted(with_oper
         assert injected(cluster.deployment, sent, *given) == sent
     traced = next(each for each in operators.templates(sent) if "initContainers" in each["spec"])
     traced["spec"]["initContainers"][1]["restartPolicee"] = "Always"
-    assert "unknown field" in cluster.complaints([sent])
+    assert re.search(r"unknown field .*restartPolicee", cluster.complaints([sent]))
 
 
 def test_install_upgrade_and_removal(cluster):
