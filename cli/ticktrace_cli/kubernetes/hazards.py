@@ -25,6 +25,12 @@ def check_workload(
         )
     if job and kind.is_shared:
         console.say(f"warning: {workload.place}with --job, all its TrainJobs are one job")
+    if kind.is_shared and workload.peek("metadata").value.get("uid"):  # It is from a cluster.
+        console.say(
+            f"warning: {workload.place}unless your Trainer keeps snapshots of runtimes, a TrainJob"
+            " that began before this change cannot be suspended or resumed after it; if there is"
+            " one, running or queued, apply this under another name"
+        )
     if _REPLACED_PYTHONPATH.search(workload.peek("spec").get("runtimeEnvYAML", str)):
         console.say(
             f"warning: {workload.place}spec.runtimeEnvYAML replaces PYTHONPATH, so nothing is"

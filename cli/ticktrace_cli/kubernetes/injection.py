@@ -112,10 +112,13 @@ class Injection:
         names = _container_names(pod)
         if self.trainers:
             return [name for name in names if name in self.trainers]
-        if isinstance(pod.kind.trainer, int):
-            return [names[pod.kind.trainer]]
+        main = pod.kind.trainer
+        if callable(main):
+            main = main(pod.workload, pod.member)
+        if isinstance(main, int):
+            return [names[main]]
         annotated = pod.template.peek("metadata", "annotations").value.get(_DEFAULT_CONTAINER)
-        return [next(name for name in (pod.kind.trainer, annotated, *names) if name in names)]
+        return [next(name for name in (main, annotated, *names) if name in names)]
 
     def _job_field(self, pod: Pod) -> str:
         """The field of the pod that has the job's name. If none has, it adds an annotation."""

@@ -1,5 +1,6 @@
 """The kinds of workload that `inject` knows, and what each one's controller does with its pods."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ class WorkloadKind(NamedTuple):
     paths: tuple[str, ...]
     job_field: str | None  # None: its controller does not tell a pod the name
     launch_field: str | None = None  # what its pods share, where a restart gives them new names
-    trainer: str | int | None = None  # the controller's main container, by name or by index
+    # The controller's main container: its name, its index, or its name by workload and member.
+    trainer: str | int | Callable[[Node, Node], str | None] | None = None
     is_shared: bool = False  # whether it is a template for many jobs
     trains: Callable[[Node], bool] = _always  # of a member
     replaces_command: Callable[[Node], bool] = _never  # of the workload: the trainer's, that is
@@ -44,6 +46,19 @@ def _is_runtimes_trainer(job: Node) -> bool:
     """The other jobs of a runtime fetch data and models. With MPI, `node` is the workers."""
     step = job.peek("template", "metadata", "labels").value.get(_RUNTIME_STEP)
     return bool(step == "trainer" or job.value.get("name") == "node")
+
+
+def _volcanos_ray_container(job: Node, task: Node) -> str | None:
+    """Where the plugin `ray` starts Ray. Its flags can rename each role's task and container."""
+    plugins = job.peek("spec", "plugins")
+    if "ray" not in plugins.value:
+        return None
+    arguments = " ".join(map(str, plugins.get("ray", list)))
+    flags = dict(re.findall(r"--?(\w+)[= ](\S+)", arguments))
+    containers = {
+        flags.get(role, role): flags.get(f"{role}Container", role) for role in ("head", "worker")
+    }
+    return containers.get(task.get("name", str))
 
 
 def _has_any(section: str, *keys: str) -> Callable[[Node], bool]:
@@ -80,7 +95,7 @@ KINDS = {
     ),
     ("trainer.kubeflow.org", "TrainingRuntime"): _RUNTIME,
     ("trainer.kubeflow.org", "ClusterTrainingRuntime"): _RUNTIME,
-    # Each group is a launch. Its key stays when the group is made anew.
+    # Each group is a launch. Its key stays when the group is made anew under the same name.
     ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"): WorkloadKind(
         ("spec.leaderWorkerTemplate.leaderTemplate?", "spec.leaderWorkerTemplate.workerTemplate"),
         _LABEL.format("leaderworkerset.sigs.k8s.io/name"),
@@ -106,6 +121,7 @@ KINDS = {
         ("spec.tasks[].template",),
         _LABEL.format("volcano.sh/job-name"),
         "metadata.annotations['scheduling.k8s.io/group-name']",
+        trainer=_volcanos_ray_container,
         replaces_command=_has_any("plugins", "ray"),
         has_remote_ranks=_has_any("plugins", "mpi", "ssh"),
     ),

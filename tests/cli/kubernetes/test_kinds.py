@@ -86,6 +86,30 @@ def test_where_the_operator_runs_the_first_container_that_is_the_trainer(local, 
         assert ["env" in container for container in each["spec"]["containers"]] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("flags", "tasks", "containers"),
+    [
+        ([], ["head", "worker"], ["head", "worker"]),
+        (["--head=a", "-worker", "b", "--workerContainer=ray"], ["a", "b"], ["head", "ray"]),
+    ],
+)
+def test_volcanos_ray_is_traced_in_the_container_that_runs_it(local, flags, tasks, containers):
+    job = samples()["Volcano"]
+    job["spec"]["plugins"] = {"ray": flags}
+    for task, name, container in zip(job["spec"]["tasks"], tasks, containers, strict=True):
+        task["name"] = name
+        task["template"]["spec"]["containers"].append({"name": container, "image": "ray"})
+    for each in templates(injected(local, job)):
+        assert ["env" in container for container in each["spec"]["containers"]] == [False, True]
+
+
+def test_changing_a_runtime_of_a_cluster_is_warned_of(local):
+    runtime = samples()["ClusterTrainingRuntime"]
+    assert inject(local, [runtime], "--pythonpath=").stderr == ""
+    runtime["metadata"]["uid"] = "1"
+    assert "cannot be suspended or resumed" in inject(local, [runtime]).stderr
+
+
 def test_optional_parts_that_are_missing_stay_missing(local):
     leaderless, head_only = samples()["LeaderWorkerSet"], samples()["RayCluster"]
     del leaderless["spec"]["leaderWorkerTemplate"]["leaderTemplate"]
