@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-__all__ = ["stop_watching", "watch_exit", "watch_signal", "watch_stalls"]
+__all__ = ["await_shipper_at_end", "stop_watching", "watch_exit", "watch_signal", "watch_stalls"]
 
 _SAMPLE_SECONDS = 3
 
@@ -23,6 +23,10 @@ _samplers: dict[int, Callable[[], None]] = {}  # by the id of a process that has
 
 def watch_signal(number: int, is_handled_too: bool) -> None:
     """Do nothing: a handler in Python would wait for the main thread, which may be stuck."""
+
+
+def await_shipper_at_end(lock_path: bytes) -> None:
+    """Do nothing: no code in Python runs as late as that."""
 
 
 def watch_exit() -> None:

@@ -282,6 +282,7 @@ static PyMethodDef module_functions[] = {
     METHOD("take_collective", module_take_collective, METH_O, NULL),
     METHOD("expire_collectives", module_expire_collectives, METH_NOARGS, NULL),
     METHOD("watch_signal", module_watch_signal, METH_VARARGS, NULL),
+    METHOD("await_shipper_at_end", module_await_shipper_at_end, METH_VARARGS, NULL),
     METHOD("watch_exit", module_watch_exit, METH_NOARGS, NULL),
     METHOD("watch_stalls", module_watch_stalls, METH_O, NULL),
     METHOD("borrow_dumper", module_borrow_dumper, METH_VARARGS, NULL),

@@ -134,6 +134,9 @@ def watch_signal(number: int, is_handled_too: bool, /) -> None:
     One that is ignored is left alone, and so is one with a handler, unless `is_handled_too`.
     """
 
+def await_shipper_at_end(lock_path: bytes, /) -> None:
+    """At an exit or a fatal signal that is watched, do as `ProcessRing.await_shipper` does."""
+
 def watch_exit() -> None:
     """Note the exit code in the ring's header. Only C can, and only with glibc."""
 

@@ -7,6 +7,8 @@
 #define TICKTRACE_WATCH_H
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -22,6 +24,8 @@ enum {
     LOOKS_PER_SAMPLE = 6,   /* that find the same step */
     LOOKS_FOR_THE_GIL = 4,  /* after which a thread is taken to hold it for good */
     EXITED = 256,           /* is added to an exit code, so that 0 is no code */
+    AWAIT_NS = 10000000,    /* between looks at a ring that has ended */
+    MAX_AWAIT_LOOKS = 300,
     FROM_PARENT = 256,      /* is added to a signal that the parent process has sent */
 };
 
@@ -40,6 +44,8 @@ static struct {
     volatile int has_stalled;
     volatile int keeps_sample; /* A signal has ended the stall, and its handler is not the cause. */
     struct sigaction replaced[NSIG];
+    char awaited_lock[PATH_MAX]; /* empty unless the process waits for its shipper as it ends */
+    volatile int is_awaiting;
 } watch;
 
 /* Puts a ring's header in the place of the last one; with -1, memory that is nobody else's. */
@@ -64,6 +70,7 @@ static void stop_watching_after_fork(void)
     watch.has_thread = 0;
     watch.is_sampling = 0;
     watch.is_over = 0;
+    watch.awaited_lock[0] = 0;
 }
 
 /* Appends every thread's stack to the notes. It reads frames without the GIL, which crashes if
@@ -105,6 +112,29 @@ static void dump_stacks_of_running_job(void)
 #endif
 }
 
+/* ---- The shipper ---- */
+
+/* As `ProcessRing.await_shipper`, with only what a signal's handler may call. */
+static void await_shipper(void)
+{
+    if (!watch.awaited_lock[0] || getpid() != watch.owner)
+        return;
+    watch.is_awaiting = 1;
+    /* Closing any descriptor of a file releases the process's lock on it. */
+    close(open(watch.awaited_lock, O_RDONLY | O_CLOEXEC));
+    for (int looks = 0; looks < MAX_AWAIT_LOOKS && access(watch.awaited_lock, F_OK) == 0; looks++)
+        nanosleep(&(struct timespec){.tv_nsec = AWAIT_NS}, NULL);
+}
+
+static PyObject *module_await_shipper_at_end(PyObject *module, PyObject *args)
+{
+    const char *lock;
+    if (!PyArg_ParseTuple(args, "y", &lock))
+        return NULL;
+    snprintf(watch.awaited_lock, sizeof watch.awaited_lock, "%s", lock);
+    Py_RETURN_NONE;
+}
+
 /* ---- Signals ---- */
 
 static int is_crash(int number)
@@ -116,7 +146,7 @@ static int is_crash(int number)
 static void record_signal(int number, const siginfo_t *info, int is_fatal)
 {
     /* A child may get a signal before it has let go of its parent's header. */
-    if (getpid() != watch.owner)
+    if (getpid() != watch.owner || watch.is_awaiting)
         return;
     int is_from_parent = info && !is_crash(number) && info->si_pid == getppid();
     uint64_t noted = is_from_parent ? number + FROM_PARENT : number;
@@ -151,6 +181,7 @@ static void note_signal(int number, siginfo_t *info, void *context)
     record_signal(number, has_info ? info : NULL, is_fatal);
 
     if (is_fatal) {
+        await_shipper();
         sigaction(number, replaced, NULL);
         raise(number);
     } else if (!is_default && replaced->sa_flags & SA_SIGINFO) {
@@ -228,6 +259,7 @@ static void note_exit(int status, void *unused)
     watch.header->exit_code = (status & 0xFF) + EXITED;
     if (!watch.header->end_tick)
         watch.header->end_tick = read_tick();
+    await_shipper();
 }
 #endif
 

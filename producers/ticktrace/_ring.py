@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
+import time
 
 from ticktrace import _writer
 from ticktrace._shared import layout, ring_folder, tick_source
@@ -20,6 +21,8 @@ _TEXT_BYTES_PER_EVENT = 32
 _MIN_TEXT_BYTES = 1 << 18
 _UNLIMITED_BYTES = 1 << 62
 _STAT_BLOCK_BYTES = 512
+_MAX_AWAIT_SECONDS = 3
+_AWAIT_POLL_SECONDS = 0.01
 
 # The last quarter of the names table is kept for threads, whose names cannot travel with an event.
 _EVENT_NAMES_CAPACITY = layout.NAMES_CAPACITY * 3 // 4
@@ -40,6 +43,7 @@ class ProcessRing:
         stream_id = os.urandom(8).hex()
         stem = os.path.join(folder, stream_id)
         self.path = f"{stem}.ring"
+        self.lock_path = f"{stem}.lock"
         # The kernel drops a lockf when its process dies, and children do not inherit it.
         self._lock_fd = ring_folder.open_private(folder, f"{stream_id}.lock", os.O_EXCL)
         try:
@@ -134,6 +138,15 @@ class ProcessRing:
         fd = self.lock_fd
         if fd is not None:
             os.close(fd)
+
+    def await_shipper(self) -> None:
+        """End the ring, and give the shipper a few seconds to ship and remove it."""
+        fd = self.lock_fd
+        if fd is not None:
+            os.close(fd)
+        deadline = time.monotonic() + _MAX_AWAIT_SECONDS
+        while os.path.exists(self.lock_path) and time.monotonic() < deadline:
+            time.sleep(_AWAIT_POLL_SECONDS)
 
 
 def _write_whole(fd: int, data: bytes, offset: int) -> None:

@@ -12,7 +12,7 @@ from ticktrace import _writer
 from ticktrace._decorate import decorate, is_function
 from ticktrace._notes import Notes
 from ticktrace._ring import ProcessRing
-from ticktrace._shared import layout, process_identity, ring_folder, tick_source
+from ticktrace._shared import layout, process_identity, ring_folder, slurm_step, tick_source
 from ticktrace._shared.interrupts import raise_if_from_handler
 from ticktrace._shared.text import as_name, encode_args
 from ticktrace._shared.warn import warn_once
@@ -68,6 +68,13 @@ class ProcessStream:
         folder = ring_folder.path_from_environment()
         self.ring = ProcessRing(folder, self.description, is_small, groups)
         self.notes = Notes(self.ring)
+        # Slurm would kill the shipper before it has seen the end of this process.
+        self.awaits_shipper = slurm_step.may_end_with_this_process() and not (
+            is_small or ring_folder.shipper_is_external()
+        )
+        if self.awaits_shipper:
+            _writer.backend.await_shipper_at_end(os.fsencode(self.ring.lock_path))
+            _writer.backend.watch_exit()
         self._is_watched = False
         self._shipper_alive_tick = 0
         self._silent_since_seconds = time.monotonic()
@@ -82,7 +89,7 @@ class ProcessStream:
     def begin_watch(self) -> None:
         """Have the process's stalls and its end noted from now on."""
         self._is_watched = True
-        watch.begin(self.ring, self.notes)
+        watch.begin(self.ring, self.notes, self.awaits_shipper)
 
     def open_step(self, number: int) -> None:
         """Begin a step, whose number events carry from now on."""
@@ -225,6 +232,8 @@ class _ProcessState:
         stream.mark_ended(failed=error is not None)
         if os.path.exists(stream.ring.path):
             stream.ensure_shipper()  # The first one may be gone by now.
+            if stream.awaits_shipper and not tick_source.uses_extension:
+                stream.ring.await_shipper()
         else:
             warn_once(
                 "gone", "events were lost: this process's ring was removed or its lock closed"

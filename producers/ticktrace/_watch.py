@@ -58,10 +58,12 @@ class _Watch:
         self._watched: tuple[int, ProcessRing, Notes] | None = None  # with the process's id
         self._watches_exits = False
         self._dump_signal = 0
+        self._awaits_shipper = False
 
-    def begin(self, ring: ProcessRing, notes: Notes) -> None:
+    def begin(self, ring: ProcessRing, notes: Notes, awaits_shipper: bool) -> None:
         """Watch this stream from now on, as far as TICKTRACE_HOOKS_OFF allows."""
         self._watched = (os.getpid(), ring, notes)
+        self._awaits_shipper = awaits_shipper
         switched_off = hooks_off()
         try:
             notes.write()
@@ -141,6 +143,8 @@ class _Watch:
         elif threading and threading.current_thread() is not threading.main_thread():
             return  # It ends only that thread.
         notes.note_exit(code)
+        if is_final and self._awaits_shipper and ring.header[layout.ROLE] == layout.TRAINER:
+            ring.await_shipper()
 
 
 def _exit_code(status: object = None, *too_many: object) -> int:

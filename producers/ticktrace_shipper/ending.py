@@ -60,6 +60,9 @@ def describe(
             kills = oom_kills()
             if kills:
                 args["oom_kills"] = kills
+    elif "exception" in args and header[layout.FATAL_SIGNAL] % layout.FROM_PARENT == signal.SIGTERM:
+        # It shows that the SIGTERM of a peer, whose end it has raised on, was meant for all.
+        args |= describe_signal(header[layout.FATAL_SIGNAL])
     return next(iter(ticks), header[layout.END_TICK]), args
 
 

@@ -117,7 +117,8 @@ def detect(job: JobModel) -> Iterator[Death]:
     gone = _with_its_like(job, culprit, first)
 
     is_whole_job = len(gone) == len(job.rank_states) > 1
-    is_blameless = is_whole_job or culprit.has_waited
+    is_ended_as_one = _is_ended_as_one(job, gone)
+    is_blameless = is_whole_job or is_ended_as_one or culprit.has_waited
     ranks = [state.rank for state in gone]
     survivors = sorted(job.rank_states.keys() - set(ranks))
     peers_step = _step_of_waiting_peers(job, set(ranks))
@@ -126,7 +127,7 @@ def detect(job: JobModel) -> Iterator[Death]:
         ranks=[] if is_blameless else ranks,
         gone=ranks,
         witnesses=survivors[:1] or ranks[:1],
-        cause=_cause(job, gone, peers_step),
+        cause=Cause.PREEMPTED if is_ended_as_one else _cause(job, gone, peers_step),
         peers_step=peers_step,
         is_own_fault=_is_own_fault(culprit),
         is_first=_is_first(job, culprit),
@@ -185,6 +186,33 @@ def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) ->
     return [state for state, together in zip(alike, is_together, strict=True) if together]
 
 
+def _is_ended_as_one(job: JobModel, gone: list[RankState]) -> bool:
+    """Whether the SIGTERM that has ended these ranks was for the whole job.
+
+    It reaches ranks one by one. Some have lost a peer before it comes, and some outlive it.
+    """
+    first = gone[0].termination
+    if not first or first.signal != "SIGTERM":
+        return False
+
+    def has_had_it(state: RankState) -> bool:
+        signal = state.caught_signal or state.ending
+        is_same_action = abs(signal.at_ns - first.at_ns) <= _SAME_ACTION_NS
+        # A launcher that ends the rest after one rank's death is not what has ended that one.
+        is_from_launcher = signal.from_parent and not first.from_parent
+        return signal.signal == "SIGTERM" and is_same_action and not is_from_launcher
+
+    reached = {rank for rank, state in job.rank_states.items() if has_had_it(state)}
+    if len(reached) == len(job.rank_states) > 1:
+        return True
+    # Slurm never signals some of a step's nodes alone.
+    return bool(gone[0].stream.scheduler_step) and _fill_their_hosts(job, reached)
+
+
+def _fill_their_hosts(job: JobModel, ranks: set[int]) -> bool:
+    return ranks >= job.rank_states.keys() & set(job.ranks_on(job.hosts_of(ranks)))
+
+
 def _is_first(job: JobModel, culprit: RankState) -> bool:
     """Whether it went before any rank had timed out, or had stood still for long."""
     end_ns = _end_ns(culprit)
@@ -198,9 +226,7 @@ def _cause(job: JobModel, gone: list[RankState], peers_step: int) -> Cause:
     culprit = gone[0]
     ranks = {state.rank for state in gone}
     if culprit.termination and culprit.termination.signal == "SIGTERM":
-        hosts = job.hosts_of(ranks)
-        is_whole_hosts = ranks >= job.rank_states.keys() & set(job.ranks_on(hosts))
-        return Cause.PREEMPTED if is_whole_hosts else Cause.SIGNAL
+        return Cause.PREEMPTED if _fill_their_hosts(job, ranks) else Cause.SIGNAL
     cause = _endings.cause(culprit)
     # It has gone on to a later step than that of the collective which it never entered.
     has_skipped = 0 <= peers_step < culprit.step and _is_own_fault(culprit)

@@ -47,6 +47,10 @@ class LateHeartbeats(Candidate):
 def detect(job: JobModel) -> Iterator[LateHeartbeats]:
     """Yields the ranks that have been silent for too long."""
     states = job.rank_states
-    ranks = [rank for rank, state in states.items() if state.silence_seconds > SILENT_SECONDS]
+    ranks = [
+        rank
+        for rank, state in states.items()
+        if state.silence_seconds > SILENT_SECONDS and not state.termination
+    ]
     if ranks:
         yield LateHeartbeats(ranks=ranks, states=states)

@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 import psutil
 
-from ticktrace._shared import process_identity, ring_folder
+from ticktrace._shared import process_identity, ring_folder, slurm_step
 from ticktrace_cli import console
+from ticktrace_cli.run import slurm
 from ticktrace_cli.run.forwarding import SignalForwarder, survive_group_signals
 from ticktrace_cli.run.summary import summarise
 from ticktrace_cli.run.tracer import NOT_STORED, TracePlan, trace
@@ -32,7 +33,10 @@ _MAX_START_SECONDS = 10  # for the tracer to choose the log
 _MAX_STALL_SECONDS = 20
 _MAX_STORING_SECONDS = 300
 _SECONDS_AFTER_SIGNAL = 3
+_SECONDS_AFTER_SLURMS_SIGNAL = 10  # It may reach a task just after a peer's end has ended that.
 _PROGRESS_CPU_SECONDS = 2  # A tracer that only waits takes far less in _MAX_STALL_SECONDS.
+
+_Afterwards = Callable[[int, SignalForwarder], None]  # It takes the command's exit code.
 
 
 class RunOutcome(NamedTuple):
@@ -51,6 +55,7 @@ def run_and_report(
     settings: Settings, command: list[str], job: str | None, files: RollingFormat
 ) -> int:
     """Runs the command traced, prints what was found, and returns the command's exit code."""
+    slurm.warn_if_badly_placed(settings, command)
     run_id = new_run_id()
     plan = TracePlan(
         run_id,
@@ -82,7 +87,7 @@ def launch(settings: Settings, command: list[str], plan: TracePlan) -> RunOutcom
 def run_untraced(command: list[str], cause: Exception) -> int:
     """Says why there is no trace, runs the command with tracing off, and returns its exit code."""
     console.say(f"warning: the command runs untraced: {cause}")
-    return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"}, lambda signals: None)
+    return _run(command, {**os.environ, "TICKTRACE_DISABLE": "1"}, lambda code, signals: None)
 
 
 def _start_tracer(settings: Settings, plan: TracePlan) -> tuple[BaseProcess, Connection]:
@@ -106,15 +111,14 @@ def _environment(settings: Settings, plan: TracePlan) -> dict[str, str]:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment[ring_folder.LAUNCHER_PYTHON_VARIABLE] = sys.executable
     environment[process_identity.RUN_ID_VARIABLE] = plan.run_id
+    environment[slurm_step.RUN_STEP_VARIABLE] = slurm_step.step_id()
     # Flows pair within a recorded name, so ranks that have a `run` each must not get one each.
     if not settings.brokers and not process_identity.is_named_by_launcher():
         environment["TICKTRACE_ATTEMPT"] = plan.run_id
     return environment
 
 
-def _run(
-    command: list[str], environment: dict[str, str], afterwards: Callable[[SignalForwarder], None]
-) -> int:
+def _run(command: list[str], environment: dict[str, str], afterwards: _Afterwards) -> int:
     """Returns the exit code as a shell would. No signal ends this process or `afterwards`."""
     with closing(SignalForwarder()) as signals:
         try:
@@ -123,26 +127,30 @@ def _run(
             console.say(f"cannot run {command[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
         signals.forward_until_exit(child)
-        afterwards(signals)
-    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+        code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        afterwards(code, signals)
+    return code
 
 
-def _wait_for(tracer: BaseProcess, channel: Connection, signals: SignalForwarder) -> None:
+def _wait_for(
+    tracer: BaseProcess, channel: Connection, code: int, signals: SignalForwarder
+) -> None:
     """Tells the tracer of the command's end, and waits while it makes progress, within limits."""
     with suppress(OSError):
-        channel.send(None)
+        channel.send(code)
     signals.take_stop_request()  # Those so far were for the command.
     began = time.monotonic()
     progress_at = began
     deadline = began + _MAX_STORING_SECONDS
     cpu_seconds = _cpu_seconds(tracer)
+    grace_seconds = _SECONDS_AFTER_SLURMS_SIGNAL if slurm_step.step_id() else _SECONDS_AFTER_SIGNAL
     while tracer.exitcode is None:
         now = time.monotonic()
         if _has_reported(channel) or _cpu_seconds(tracer) >= cpu_seconds + _PROGRESS_CPU_SECONDS:
             progress_at = now
             cpu_seconds = _cpu_seconds(tracer)
         if signals.take_stop_request():
-            deadline = min(deadline, now + _SECONDS_AFTER_SIGNAL)
+            deadline = min(deadline, now + grace_seconds)
         if now - progress_at > _MAX_STALL_SECONDS or now > deadline:
             console.say(
                 f"the trace may not be stored: gave up after {now - began:.0f} s."

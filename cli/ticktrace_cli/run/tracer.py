@@ -1,5 +1,6 @@
 """What `run` does beside its command: it keeps a shipper and the workers going, then stores all."""
 
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from ticktrace._shared import ring_folder
 from ticktrace_analysis.model.attempts import numbered
+from ticktrace_cli.run import slurm, tasks
 from ticktrace_cli.workers import claiming
 from ticktrace_cli.workers.pipeline import Pipeline
 from ticktrace_cli.workers.wiring import RollingFormat
@@ -26,6 +28,10 @@ NOT_STORED = "the trace is not stored: "
 _MAX_SHIP_SECONDS = 20
 _MAX_SHIP_SECONDS_WITH_CAPTURE = 240
 _OUTAGE_SECONDS = 0.5  # after which the shipper says that the log is away
+_MAX_SECONDS_FOR_OTHER_TASKS = 10
+_MAX_SECONDS_AFTER_OWN_FAILURE = 3  # The other tasks may go on until this one has ended.
+_OTHER_TASKS_POLL_SECONDS = 0.3
+_STORE_AFTER_SIGTERM_SECONDS = (*range(2, 30, 2), *range(30, 910, 10))
 
 
 class TracePlan(NamedTuple):
@@ -42,7 +48,7 @@ class TracePlan(NamedTuple):
 def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
     """The tracer's whole work.
 
-    It sends the launcher the settings for the command, and works until told that that has ended.
+    It sends the launcher the settings for the command, and works until it is sent the exit code.
     From then on each message to the launcher says that it is making progress.
     """
 
@@ -54,18 +60,47 @@ def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
         launcher.send(settings)
         rings = _RingWatcher(settings, plan.run_id)
         pipeline = stack.enter_context(closing(Pipeline(settings, plan.files)))
-        while not launcher.poll(0.1):
-            rings.poll()
+        had_sigterm = _work_until_told(launcher, rings, None if settings.brokers else pipeline)
+        has_failed_alone = launcher.recv() != 0 and not had_sigterm
         rings.wait_until_shipped(report_progress)
+        slurm.drain_nodes(settings, plan.files, report_progress)
         # A script may name its own job, and end before its ring is seen here.
         named = {plan.job} if plan.job else set()
         jobs = rings.all_jobs | named if settings.brokers else {EVERY_JOB}
         pipeline.flush(jobs, plan.waits_for_store, on_progress=report_progress)
-        if plan.waits_for_store:
+        task = tasks.own_number()
+        if plan.waits_for_store and task == 0:
+            _wait_for_other_tasks(settings, plan.run_id, has_failed_alone, report_progress)
+            pipeline.flush(jobs, wait=True, on_progress=report_progress)
+        # What a later task finds in a part of the ranks must not replace what is found in all.
+        if plan.waits_for_store and (not task or tasks.have_all_stored(settings, plan.run_id)):
             unseen = pipeline.stored_jobs - rings.all_jobs
             pipeline.conclude(rings.jobs_of_run | named | unseen, report_progress)
-    if plan.on_end:
+    if plan.on_end and not task:
         plan.on_end({job: rings.last_attempt(job) for job in rings.jobs_of_run | named})
+
+
+def _work_until_told(launcher: Connection, rings: "_RingWatcher", own: Pipeline | None) -> bool:
+    """Returns whether SIGTERM has come. From then on it stores often, since SIGKILL may follow."""
+    sigterms_at: list[float] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: sigterms_at.append(time.monotonic()))
+    delays = list(_STORE_AFTER_SIGTERM_SECONDS)
+    while not launcher.poll(0.1):
+        rings.poll()
+        if own and sigterms_at and delays and time.monotonic() >= sigterms_at[0] + delays[0]:
+            del delays[0]
+            own.flush({EVERY_JOB}, wait=False)
+    return bool(sigterms_at)
+
+
+def _wait_for_other_tasks(
+    settings: Settings, run_id: str, has_failed_alone: bool, on_wait: Callable[[], None]
+) -> None:
+    seconds = _MAX_SECONDS_AFTER_OWN_FAILURE if has_failed_alone else _MAX_SECONDS_FOR_OTHER_TASKS
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not tasks.have_all_stored(settings, run_id):
+        on_wait()
+        time.sleep(_OTHER_TASKS_POLL_SECONDS)
 
 
 class _RingWatcher:

@@ -9,6 +9,8 @@ import sys
 import time
 import zlib
 
+from ticktrace._shared import slurm_step
+
 DEFAULT_DIR = "ticktrace-data"
 DEFAULT_PREFIX = "ticktrace"
 
@@ -26,6 +28,8 @@ _HASH_DIGITS = 16  # at the end of a default folder's name
 # The shell exits at once, so the job has no child to wait for or to be signalled about. What it
 # leaves behind starts the shipper again whenever a signal has killed it, a hundred times at most.
 _RESTART_SCRIPT = '(n=0; while "$@"; [ $? -gt 128 ] && [ $((n += 1)) -lt 100 ]; do sleep 1; done) &'
+# Slurm signals all of a step at once. The shipper has to stay, to tell how the trainers end.
+_IGNORE_SIGNALS = "trap '' TERM USR1 USR2; "
 
 
 def default_path(brokers: str, prefix: str, log_dir: str) -> str:
@@ -149,11 +153,12 @@ def ensure_shipper(folder: str, environment: dict[str, str]) -> None:
         os.unlink(os.path.join(folder, SHIPPER_OUTAGE))
     variables = dict(environment, TICKTRACE_RING_DIR=folder, TICKTRACE_DISABLE="1")
     variables.pop("TICKTRACE_METRICS_PORT", None)
+    script = _IGNORE_SIGNALS + _RESTART_SCRIPT if slurm_step.is_in_job() else _RESTART_SCRIPT
     log = open_private(folder, SHIPPER_LOG, os.O_APPEND)
     try:
         # The new session and the closed descriptors keep the shipper from holding the job's pipes.
         subprocess.run(
-            ["/bin/sh", "-c", _RESTART_SCRIPT, "sh", *command, "ship", "--exit-when-idle"],
+            ["/bin/sh", "-c", script, "sh", *command, "ship", "--exit-when-idle"],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -215,3 +215,56 @@ def test_observations_that_make_no_sense_are_passed_over():
     job = Stopped().raises([0, 1, 3], call(), 800, LOST_PEER)
     job.ends([2], within("data"), 700, "dead", end(700, exception=5, signal=["x"]))
     assert job.verdict() == ("dead", "unknown", [2])
+
+
+def in_a_slurm_step(job):
+    for heartbeat in job.heartbeats.values():
+        heartbeat["scheduler_step"] = "0"
+    return job
+
+
+def test_slurms_sigterm_blames_nobody_though_other_nodes_fail_before_it_reaches_them():
+    job = Stopped().raises([0, 1, 3], call(), 705, LOST_PEER)
+    job.is_signalled([2], within("data"), 700, "SIGTERM", from_parent=True)
+    assert in_a_slurm_step(job).verdict() == ("dead", "preempted", [])
+
+
+def test_one_of_a_nodes_ranks_that_is_sent_sigterm_is_named_under_slurm_too():
+    job = Stopped().is_signalled([0, 1, 3], call(), 900, "SIGTERM", from_parent=True)
+    job.is_signalled([2], within("data"), 700, "SIGTERM")
+    job.heartbeats[3]["host"] = "h2"
+    assert in_a_slurm_step(job).verdict() == ("dead", "signal", [2])
+
+
+def test_ranks_that_sigterm_reaches_after_they_have_lost_a_peer_have_had_it_too():
+    late = end(705, exception=LOST_PEER, signal="SIGTERM")
+    job = Stopped().ends([0, 1, 3], call(), 705, "dead", late)
+    job.is_signalled([2], within("data"), 700, "SIGTERM")
+    assert job.verdict() == ("dead", "preempted", [])
+
+
+@pytest.mark.parametrize("silent_seconds", [0, 10, 60])
+def test_ranks_that_outlive_sigterm_do_not_leave_the_blame_to_those_that_obey(silent_seconds):
+    caught = observed("caught signal", 700, signal="SIGTERM")
+    job = Stopped().handles_sigterm([0, 1], within("forward"), 700)
+    job.stays([2, 3], call(), 3000, caught)
+    assert job.verdict(dict.fromkeys([2, 3], silent_seconds)) == ("dead", "preempted", [])
+
+
+def test_a_job_that_falls_silent_after_sigterm_was_ended_by_it():
+    caught = observed("caught signal", 700, signal="SIGTERM")
+    job = Stopped().stays(range(4), within("forward"), 3000, caught)
+    assert job.timeline.findings(job.heartbeats, dict.fromkeys(range(4), 10)) == []
+    assert job.verdict(dict.fromkeys(range(4), 60)) == ("dead", "preempted", [])
+
+
+def test_a_hang_that_outlives_sigterm_is_still_the_hang():
+    caught = observed("caught signal", 60_000, signal="SIGTERM")
+    job = Stopped().stays([0, 1, 2], call(), 90_000, caught)
+    job.stays([3], within("forward"), 90_000, caught)
+    for silent_seconds in (0, 10, 60):
+        assert job.verdict(dict.fromkeys(range(4), silent_seconds)) == (
+            "hang",
+            "stuck_in_code",
+            [3],
+        )

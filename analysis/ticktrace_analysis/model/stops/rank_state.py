@@ -236,11 +236,19 @@ class RankState:
         return self.ending.at_ns or self.stream.seen_ns
 
     @cached_property
+    def caught_signal(self) -> CaughtSignal | None:
+        """The signal to end that it has handled, unless it has long outlived that."""
+        caught = observations.find(CaughtSignal, self.stream.open_spans)
+        return caught if caught.signal and 0 <= self.end_ns - caught.at_ns < _MAX_GRACE_NS else None
+
+    @cached_property
     def termination(self) -> CaughtSignal | None:
         """The signal that has told it to end before anything else ended it, handled or not."""
         ending = self.ending
-        caught = observations.find(CaughtSignal, self.stream.open_spans)
-        if caught.signal and self.has_ended and 0 <= self.end_ns - caught.at_ns < _MAX_GRACE_NS:
+        caught = self.caught_signal
+        # The SIGKILL that follows a scheduler's SIGTERM takes the shipper too, so no end is seen.
+        is_gone = self.has_ended or self.silence_seconds > SILENT_SECONDS
+        if caught and is_gone:
             return caught
         if ending.exception:
             is_interrupt = ending.exception.type == "KeyboardInterrupt"

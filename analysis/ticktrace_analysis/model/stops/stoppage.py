@@ -69,12 +69,13 @@ class Stoppage:
 
     @cached_property
     def silent(self) -> set[int]:
-        """The running ranks whose heartbeats have stopped."""
+        """The running ranks whose heartbeats have stopped, and not after a signal to end."""
         running = [state for state in self.states.values() if not state.stream.has_ended]
         min_silence = min((state.silence_seconds for state in running), default=0)
         if self.failed:
             min_silence = 0
-        return {state.rank for state in running if state.is_silent(min_silence)}
+        unsignalled = (state for state in running if not state.caught_signal)
+        return {state.rank for state in unsignalled if state.is_silent(min_silence)}
 
     @cached_property
     def idle(self) -> list[RankState]:
