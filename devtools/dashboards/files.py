@@ -9,12 +9,15 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from devtools.dashboards import fleet, job, pipeline
 
 FOLDER = Path(__file__).resolve().parents[2] / "deploy/helm/ticktrace/files/dashboards"
+# The newest that the chart's Grafana knows. The SDK's default is a later Grafana's.
+_SCHEMA_VERSION = 41
 
 
 def rendered() -> dict[str, str]:
     """Returns each dashboard's JSON, by the name of its file."""
     boards = [module.board().build() for module in (fleet, job, pipeline)]
     for board in boards:
+        board.schema_version = _SCHEMA_VERSION
         for number, panel in enumerate(board.panels or [], 1):
             panel.id_val = number
     documents = json.loads(JSONEncoder().encode(boards), object_hook=_without_menu_placement)

@@ -3,10 +3,10 @@
 from grafana_foundation_sdk.builders import dashboard
 from grafana_foundation_sdk.models.dashboard import DynamicConfigValue
 
-from devtools.dashboards import parts
+from devtools.dashboards import parts, promql
 from devtools.dashboards.parts import graph, stat_panel, table_panel, web_link
 
-_STEP_SECONDS = parts.mean_seconds("ticktrace_step_duration_seconds", "training_job")
+_STEP_SECONDS = promql.mean_step_seconds()
 _RUNNING_JOBS = 'max by (training_job) (ticktrace_streams{state="running"}) > 0'
 _FINDING_KINDS = "count by (training_job, kind) (ticktrace_finding)"
 _MAX_LATENESS = "max by (training_job) (ticktrace_rank_lateness_ratio)"

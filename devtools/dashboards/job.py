@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders import common, dashboard, statetimeline, ti
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models
 
-from devtools.dashboards import parts
+from devtools.dashboards import parts, promql
 from devtools.dashboards.parts import graph, stacked, stat_panel, table_panel, web_link
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, WARNING_SHARE
 
@@ -22,8 +22,7 @@ def _selector(*labels: str) -> str:
     return "{" + ",".join(["training_job=${job:doublequote}", *labels]) + "}"
 
 
-_STEP_HISTOGRAM = "ticktrace_step_duration_seconds"
-_MEAN_STEP = parts.mean_seconds(_STEP_HISTOGRAM, "training_job", _selector())
+_MEAN_STEP = promql.mean_step_seconds(_selector())
 
 
 def _step_parts(*labels: str) -> str:
@@ -64,10 +63,9 @@ def _heat_map() -> statetimeline.Panel:
 
 
 def _graphs() -> list[timeseries.Panel]:
-    buckets = f"sum by (le) (rate({_STEP_HISTOGRAM}_bucket{_selector()}[$__rate_interval]))"
-    mean_spans = parts.mean_seconds(
-        "ticktrace_span_duration_seconds", "name", _selector('name!="step"')
-    )
+    running = "ticktrace_streams" + _selector('state="running"') + " > 0"
+    percentile = promql.step_quantile_seconds(0.99, _selector(), running)
+    mean_spans = promql.mean_span_seconds(_selector('name!="step"'), running)
     queue_ratio = f"ticktrace_input_queue_ratio{_selector()}"
     recorded = f"ticktrace_events_total{_selector()}"
     dropped = f"ticktrace_events_dropped_total{_selector()}"
@@ -76,7 +74,7 @@ def _graphs() -> list[timeseries.Panel]:
             "Step time",
             "The percentile is only as fine as the histogram's buckets.",
             "s",
-            {"mean": _MEAN_STEP, "99th percentile": f"histogram_quantile(0.99, {buckets})"},
+            {"mean": _MEAN_STEP, "99th percentile": percentile},
         ),
         stacked(graph("Phases", "The mean step, by part.", "s", {"{{part}}": _step_parts()})),
         stacked(
@@ -95,7 +93,7 @@ def _graphs() -> list[timeseries.Panel]:
         ).max(1),
         graph(
             "Spans",
-            "The mean time of the ten longest.",
+            "The mean time of the ten longest. Where none has just ended, it is of earlier ones.",
             "s",
             {"{{name}}": f"topk(10, {mean_spans})"},
         ),

@@ -126,10 +126,3 @@ def table_panel(title: str, description: str, by_column: Mapping[str, str]) -> t
         .with_transformation(models.DataTransformerConfig("merge", options={}))
         .with_transformation(models.DataTransformerConfig("organize", options=columns))
     )
-
-
-def mean_seconds(histogram: str, by: str, labels: str = "") -> str:
-    """Returns the PromQL for a histogram's mean, grouped `by` a label."""
-    total = f"sum by ({by}) (rate({histogram}_sum{labels}[$__rate_interval]))"
-    count = f"sum by ({by}) (rate({histogram}_count{labels}[$__rate_interval]))"
-    return f"{total} / ({count} > 0)"

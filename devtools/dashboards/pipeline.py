@@ -12,6 +12,11 @@ def _rate(metric: str, by: str = "stage") -> str:
     return f"sum by ({by}) (rate(ticktrace_{metric}_total[$__rate_interval]))"
 
 
+def _stored_rate(metric: str) -> str:
+    """The store's counters rise only at a commit, which comes every five minutes."""
+    return f"sum(rate(ticktrace_store_{metric}_total[15m]))"
+
+
 def board() -> dashboard.Dashboard:
     """Builds the pipeline dashboard."""
     # `serve` is one process for every stage, so only one of them is taken.
@@ -19,7 +24,7 @@ def board() -> dashboard.Dashboard:
     one_stage = f"topk by (job, instance) (1, 0 * {main_stages} + 1)"
     memory = f"process_resident_memory_bytes * on (job, instance) group_left (stage) {one_stage}"
     panels = [
-        stat_panel("Events stored", "cps", _rate("store_rows", "")),
+        stat_panel("Events stored", "cps", _stored_rate("rows")),
         stat_panel("Lag, in records", "short", f"sum({_LAG})", bad_from=1000),
         stat_panel(
             "Events missing", "short", "sum(ticktrace_events_missing) or vector(0)", bad_from=1
@@ -86,9 +91,9 @@ def board() -> dashboard.Dashboard:
         ),
         graph(
             "Steps stored",
-            "Summaries of a rank's step.",
+            "Summaries of a rank's step, over the last 15 minutes.",
             "cps",
-            {"all": _rate("store_steps", "")},
+            {"all": _stored_rate("steps")},
         ),
         graph(
             "Spans of open steps",

@@ -8,6 +8,8 @@ BUCKETS_SECONDS = (
     *(1e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
     *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
 )
+# Summaries have the numbers of those buckets. The sink counts steps itself, so these may be more.
+STEP_BUCKETS_SECONDS = tuple(sorted((*BUCKETS_SECONDS, 120.0, 600.0, 1200.0, 1800.0, 3600.0)))
 
 MetricType = Literal["counter", "gauge", "histogram"]
 
@@ -20,6 +22,7 @@ class Metric:
     type: MetricType
     labels: tuple[str, ...]
     help: str
+    bounds: tuple[float, ...] = BUCKETS_SECONDS  # of a histogram's buckets
 
 
 class Sample(NamedTuple):
@@ -34,11 +37,11 @@ class Sample(NamedTuple):
 CATALOGUE: list[Metric] = []
 
 
-def _declare(name: str, labels: str, help: str, *, histogram: bool = False) -> Metric:
+def _declare(name: str, labels: str, help: str, *, bounds: tuple[float, ...] = ()) -> Metric:
     kind: MetricType = "counter" if name.endswith("_total") else "gauge"
-    if histogram:
+    if bounds:
         kind = "histogram"
-    CATALOGUE.append(Metric(f"ticktrace_{name}", kind, tuple(labels.split()), help))
+    CATALOGUE.append(Metric(f"ticktrace_{name}", kind, tuple(labels.split()), help, bounds))
     return CATALOGUE[-1]
 
 
@@ -53,11 +56,13 @@ EVENTS = _declare(
 DROPPED = _declare("events_dropped_total", _TOTAL, "Events that found no room on their host.")
 MISSING = _declare("events_missing", _JOB, "Events that were shipped and have not arrived.")
 STEP_DURATION = _declare(
-    "step_duration_seconds", _JOB, "Wall time of steps, all ranks.", histogram=True
+    "step_duration_seconds", _JOB, "Wall time of steps, all ranks.", bounds=STEP_BUCKETS_SECONDS
 )
-SPAN_DURATION = _declare("span_duration_seconds", _NAME, "Span time, all ranks.", histogram=True)
+SPAN_DURATION = _declare(
+    "span_duration_seconds", _NAME, "Span time, all ranks.", bounds=BUCKETS_SECONDS
+)
 FLOW_LATENCY = _declare(
-    "flow_latency_seconds", _NAME, "Time from a flow's start to its end.", histogram=True
+    "flow_latency_seconds", _NAME, "Time from a flow's start to its end.", bounds=BUCKETS_SECONDS
 )
 FLOWS_SKEWED = _declare("flows_skewed_total", _JOB, "Flows that end before they start.")
 STREAMS = _declare("streams", "training_job state", "Processes, by their last reported state.")

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from ticktrace_analysis.model.arrays import distinct
 from ticktrace_analysis.model.parts import PHASES
-from ticktrace_analysis.summaries.tally import bucket_of
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.metrics import Metric, Sample
 from ticktrace_schemas.rows import Array
@@ -22,16 +20,16 @@ MAX_NAMES = 100
 MAX_RANKS_WITH_PHASES = 256
 MAX_HISTOGRAMS = 4000  # of names, in all jobs together
 OTHER_NAME = "(other)"
-_BUCKET_COUNT = len(metrics.BUCKETS_SECONDS) + 1
+_STEP_BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.STEP_DURATION.bounds])
 
 
-@dataclass
 class _Histogram:
-    buckets: Array = field(default_factory=lambda: np.zeros(_BUCKET_COUNT, np.int64))
-    seconds: float = 0.0
+    def __init__(self, metric: Metric) -> None:
+        self.buckets = np.zeros(len(metric.bounds) + 1, np.int64)
+        self.seconds = 0.0
 
     def add(self, buckets: Array, counts: Array | None, seconds: float) -> None:
-        self.buckets += np.bincount(buckets, counts, _BUCKET_COUNT).astype(np.int64)
+        self.buckets += np.bincount(buckets, counts, len(self.buckets)).astype(np.int64)
         self.seconds += seconds
 
 
@@ -50,7 +48,7 @@ class JobMetrics:
         self._job = job
         self._overflow = overflow
         self._count_all_histograms = count_all_histograms
-        self._steps = _Histogram()
+        self._steps = _Histogram(metrics.STEP_DURATION)
         self._skewed_flows = 0
         self._named: dict[Metric, dict[str, _Histogram]] = {
             metrics.SPAN_DURATION: {},
@@ -97,7 +95,8 @@ class JobMetrics:
 
     def _observe_steps(self, steps: SparseTable) -> None:
         wall_ns = steps["duration_ns"]
-        self._steps.add(bucket_of(wall_ns), None, float(wall_ns.sum(dtype=np.float64)) / 1e9)
+        buckets = np.searchsorted(_STEP_BOUNDS_NS, wall_ns)
+        self._steps.add(buckets, None, float(wall_ns.sum(dtype=np.float64)) / 1e9)
         for totals, count, seconds in self._by_rank(steps["rank"], wall_ns):
             totals.steps += count
             totals.step_seconds += seconds
@@ -124,7 +123,7 @@ class JobMetrics:
         if not is_known and not self._has_room(len(histograms)):
             name = OTHER_NAME
             self._overflow["names"] += events
-        return histograms.get(name) or histograms.setdefault(name, _Histogram())
+        return histograms.get(name) or histograms.setdefault(name, _Histogram(metric))
 
     def _has_room(self, names: int) -> bool:
         return names < MAX_NAMES and self._count_all_histograms() < MAX_HISTOGRAMS

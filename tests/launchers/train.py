@@ -1,6 +1,6 @@
 """A rank of a small job under Slurm or mpirun, whose ranks meet through sockets in each step.
 
-Each appends a byte to `steps/NAME.RANK` after each step, so that a test knows what has to be stored.
+Each appends a byte to `steps/NAME.RANK` after each step, so a test knows what has to be stored.
 """
 
 import argparse
