@@ -46,6 +46,7 @@ class Job:
         attempt: The attempt's name.
         state: "running", "finished", "failed" or "dead".
         ranks: The ranks that have a trace, in order.
+        world_size: How many ranks it should have, or 0 if that is not known.
         streams: The ids of its processes, captures and imported files, as in `events()["stream"]`.
         started_ns: When it started, in Unix time.
         last_seen_ns: The time of its last heartbeat, or of the end of its imported files.
@@ -60,6 +61,7 @@ class Job:
         self.attempt = attempt.name
         self.state = attempt.state
         self.ranks = sorted({stream.rank for stream in attempt.streams})
+        self.world_size = attempt.world_size
         self.streams = {stream.stream for stream in attempt.streams}
         self.started_ns = attempt.started_ns
         self.last_seen_ns = max(stream.seen_ns for stream in attempt.streams)

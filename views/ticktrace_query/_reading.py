@@ -1,6 +1,7 @@
 """Reads an attempt from the store, in the form that the rules take."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,13 +21,14 @@ from ticktrace_query import _step_window, _summaries
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
-from ticktrace_schemas.status import StreamStatus
+from ticktrace_schemas.status import CAUGHT_SIGNAL, StreamStatus
 from ticktrace_store.files import DamagedFile
 from ticktrace_store.reader import Query
 
 _T = TypeVar("_T")
 _STEPS_OF_A_FAILURE = 64  # enough to know its usual step
 _MAX_WAITING_ROWS = 2_000_000
+_SECONDS_BETWEEN_FILES = 300  # as `run` stores a job
 
 
 def despite_damage(read: Callable[[], _T]) -> _T:
@@ -41,8 +43,7 @@ def stretches_of(
 ) -> Iterator[JobModel]:
     """Yields a model of each earlier stretch of a long window, and then one of its last."""
     history = History(has_gaps=window.has_gaps)
-    now = time.time()
-    silence_seconds = {stream.stream: now - stream.received_ns / 1e9 for stream in attempt.streams}
+    silence_seconds = {each.stream: _silence_seconds(stored, each) for each in attempt.streams}
     model = JobModel(
         attempt,
         history,
@@ -62,6 +63,19 @@ def stretches_of(
     limits = [*_unread_events(stored, attempt), *window.blind_spots]
     limits += [BlindSpot("truncated", text) for text in late_row_warnings(history)]
     yield replace(model, lost_events=lost, view_limits=limits)
+
+
+def _silence_seconds(stored: StoredJob, stream: StreamStatus) -> float:
+    """For how long a stream is known to have sent no heartbeat."""
+    seconds = time.time() - stream.received_ns / 1e9
+    settings = stored.settings
+    # Where each host has a log of its own, another's news comes only with its next file.
+    has_own_logs = not settings.brokers and settings.log_home != settings.data_dir
+    is_stored_often = any(span.name == CAUGHT_SIGNAL for span in stream.open_spans)  # by `run`
+    is_elsewhere = has_own_logs and stream.host != os.uname().nodename
+    if is_elsewhere and not is_stored_often:
+        return max(seconds - _SECONDS_BETWEEN_FILES, 0)
+    return seconds
 
 
 def feed(

@@ -9,9 +9,8 @@ from itertools import accumulate
 
 from prometheus_client.utils import floatToGoString
 
-from ticktrace_schemas.metrics import BUCKETS_SECONDS, Metric, Sample
+from ticktrace_schemas.metrics import Metric, Sample
 
-_BOUNDS = [*map(str, BUCKETS_SECONDS), "+Inf"]
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
 
@@ -32,6 +31,7 @@ def _label_template(labels: tuple[str, ...]) -> str:
 def _lines(metric: Metric, samples: list[Sample]) -> Iterator[str]:
     name = metric.name
     template = _label_template(metric.labels)
+    bounds = [*map(str, metric.bounds), "+Inf"]
     yield f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n"
     for _, label_values, value, buckets in samples:
         joined = "".join(label_values)
@@ -42,6 +42,6 @@ def _lines(metric: Metric, samples: list[Sample]) -> Iterator[str]:
         if metric.type != "histogram":
             yield f"{name}{{{labels}}} {number}\n" if labels else f"{name} {number}\n"
             continue
-        for bound, count in zip(_BOUNDS, accumulate(buckets), strict=True):
+        for bound, count in zip(bounds, accumulate(buckets), strict=True):
             yield f'{name}_bucket{{{labels},le="{bound}"}} {count}\n'
         yield f"{name}_count{{{labels}}} {sum(buckets)}\n{name}_sum{{{labels}}} {number}\n"
