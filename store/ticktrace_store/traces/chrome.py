@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from ticktrace_schemas.rows import NO_STEP, Array
 from ticktrace_store.traces import byte_columns
 from ticktrace_store.traces.arguments import to_json
-from ticktrace_store.traces.drawing import MARK_DURATION, Drawing, DrawnItems
+from ticktrace_store.traces.drawing import Drawing
+from ticktrace_store.traces.pieces import MARK_DURATION, DrawnItems, DrawnPiece
 from ticktrace_store.traces.trace import Trace
 from ticktrace_store.traces.tracks import Track
 
@@ -34,13 +35,19 @@ def write(trace: Trace, file: BinaryIO) -> None:
     metadata = ",\n".join(_metadata_events(drawing.tracks))
     file.write(f'"traceEvents":[\n{metadata}'.encode(errors="replace"))
 
-    encoder = _LineEncoder(drawing, base_ns)
-    for chunk in drawing.slice_chunks():
-        byte_columns.write(file, encoder.slices(chunk))
-    for chunk in drawing.counters.chunks():
-        byte_columns.write(file, encoder.counters(chunk))
-    for chunk in drawing.flow_points.chunks():
-        byte_columns.write(file, encoder.flow_points(chunk))
+    id_fields = [f",{_id_fields(track)}" for track in drawing.tracks]
+    for piece in drawing.pieces():
+        for lane in drawing.tracks[len(id_fields) :]:
+            id_fields.append(f",{_id_fields(lane)}")
+            for event in _name_and_order_events(lane, "thread", lane.name, lane.order):
+                file.write(f",\n{event}".encode(errors="replace"))
+        encoder = _LineEncoder(piece, id_fields, base_ns)
+        for chunk in piece.slice_chunks():
+            byte_columns.write(file, encoder.slices(chunk))
+        for chunk in piece.counters.chunks():
+            byte_columns.write(file, encoder.counters(chunk))
+        for chunk in piece.flow_points.chunks():
+            byte_columns.write(file, encoder.flow_points(chunk))
     file.write(b"\n]}\n")
 
 
@@ -93,13 +100,12 @@ def _name_and_order_events(track: Track, scope: str, name: str, order: int) -> I
 class _LineEncoder:
     """Encodes items as JSON events. Each begins with the comma that follows the one before."""
 
-    def __init__(self, drawing: Drawing, base_ns: int) -> None:
-        self._drawing = drawing
+    def __init__(self, piece: DrawnPiece, id_fields: list[str], base_ns: int) -> None:
+        """`id_fields` has the `pid` and `tid` of each track."""
+        self._piece = piece
         self._base_ns = base_ns
-        self._id_fields = byte_columns.from_fragments(
-            f",{_id_fields(track)}" for track in drawing.tracks
-        )
-        args = _escape_in_column(drawing.args)
+        self._id_fields = byte_columns.from_fragments(id_fields)
+        args = _escape_in_column(piece.args)
         self._has_user_args = byte_columns.lengths(args) > len("{}")
         # The built-in arguments take the place of the closing brace.
         self._args_and_braces = byte_columns.split_off_last_bytes(args)
@@ -140,8 +146,8 @@ class _LineEncoder:
 
     def _common_fields(self, items: DrawnItems, suffix: str) -> list[pa.Array | bytes]:
         """Returns the columns for `ts`, `pid`, `tid`, `name` and `cat`, followed by `suffix`."""
-        names = self._drawing.names
-        categories = self._drawing.categories
+        names = self._piece.names
+        categories = self._piece.categories
 
         def label(name: int, category: int) -> str:
             return f',"name":{_quote(names[name])},"cat":{_quote(categories[category])}{suffix}'

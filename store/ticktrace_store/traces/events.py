@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from ticktrace_schemas.batch import StringTable
 from ticktrace_schemas.rows import KIND_NAMES, Array, EventKind
-from ticktrace_store.traces.trace import Trace
+from ticktrace_store.traces.trace import TimeSlot, Trace
 from ticktrace_store.traces.tracks import ThreadInfo
 
 _NULL = -1
@@ -22,8 +22,9 @@ class SortedEvents:
     of kind FLOW_START and FLOW_END, whose `value` is the flow's number. A null is -1.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self._rows = trace.rows
+    def __init__(self, trace: Trace, slot: TimeSlot | None = None) -> None:
+        """Takes the trace's rows, or those of one of its slots."""
+        self._rows = slot.rows if slot else trace.rows
         self._capture_owners = _capture_owners(trace)
         kind_codes, kind_names = _codes_and_texts(self._rows["kind"])
         row_kinds = np.array(list(map(KIND_NAMES.index, kind_names)), np.uint8).take(kind_codes)
@@ -45,12 +46,16 @@ class SortedEvents:
         ):
             kind[points] = point_kind
             duration[points] = -1  # A point sorts after whatever starts at the same time.
-            value[points] = np.arange(1, len(flow_rows) + 1)
+            if not slot:
+                value[points] = np.arange(1, len(flow_rows) + 1)
 
         threads = self._number_threads(source_rows, flow_starts)
         order = _sort_order(threads, ns, duration)
-        self._source_rows = source_rows[order]
         self.thread = threads[order]
+        if slot and len(flow_rows):  # A flow's other point may be in another slot.
+            order = order[((ns >= slot.from_ns) & (ns < slot.until_ns))[order]]
+            self.thread = np.cumsum(np.diff(threads[order], prepend=-1) > 0) - 1
+        self._source_rows = source_rows[order]
         self.kind = kind[order]
         self.ns = ns[order]
         self.duration = duration[order]

@@ -10,23 +10,82 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_schemas.rows import Array
+from ticktrace_schemas.rows import Array, EventFlag, EventKind
+from ticktrace_store.traces.events import SortedEvents
 
 _MAX_LANES_TRIED = 8
 _MAX_AXIS_NS = 2.0**62
-_SHAPE_ROW = np.dtype([("start", "i4"), ("end", "i4"), ("is_range", "?")])
+_SHAPE_ROW = np.dtype([("start", "i4"), ("end", "i4"), ("is_range", "?"), ("lane", "i4")])
+_OPEN_SPAN = np.dtype(
+    [("track", "i8"), ("ns", "i8"), ("duration", "i8"), ("is_range", "?"), ("lane", "i4")]
+)
+_NO_LANE = -1
 
 
-def assign(
-    threads: Array, ns: Array, durations: Array, is_span: Array, is_range: Array, is_point: Array
+class Lanes:
+    """Gives lanes to the events of a trace, one slot of time after another.
+
+    The spans that are still open at the end of a slot keep their lanes in the next.
+    """
+
+    def __init__(self) -> None:
+        self._open = np.zeros(0, _OPEN_SPAN)  # each thread's in order of start, the longer first
+
+    def assign(self, events: SortedEvents, own_tracks: Array) -> tuple[Array, Array]:
+        """Returns each event's lane, and the positions of the flow points that are in no span.
+
+        `own_tracks` has a number for each of the events' threads, which is the same in every slot.
+        """
+        if not len(events.ns):
+            return np.zeros(0, np.int64), np.zeros(0, int)
+        has_events = np.isin(self._open["track"], own_tracks)
+        carried = self._open[has_events]
+        by_track = np.argsort(own_tracks)
+        carried_threads = by_track[np.searchsorted(own_tracks, carried["track"], sorter=by_track)]
+        places = events.thread_bounds()[carried_threads]
+
+        def with_carried(column: Array, values: Array | int) -> Array:
+            return np.insert(column, places, values) if len(carried) else column
+
+        threads = with_carried(events.thread, carried_threads)
+        ns = with_carried(events.ns, carried["ns"])
+        durations = with_carried(events.duration, carried["duration"])
+        kinds = with_carried(events.kind, EventKind.SPAN)
+        is_span = kinds == EventKind.SPAN
+        is_range = with_carried((events.flags & EventFlag.RANGE) > 0, carried["is_range"])
+        kept_lanes = with_carried(np.full(len(events.ns), _NO_LANE, np.int32), carried["lane"])
+        lanes, points = _assign(
+            threads, ns, durations, is_span, is_range, kinds >= EventKind.FLOW_START, kept_lanes
+        )
+
+        last_ns = events.ns.max()
+        going_on = np.flatnonzero(is_span & (ns + durations > last_ns))
+        columns = [threads, ns, durations, is_range, lanes]
+        still_open = np.rec.fromarrays([column[going_on] for column in columns], _OPEN_SPAN)
+        still_open["track"] = own_tracks[threads[going_on]]
+        idle = self._open[~has_events]
+        self._open = np.concatenate([idle[idle["ns"] + idle["duration"] > last_ns], still_open])
+
+        if not len(carried):
+            return lanes, points
+        is_new = kept_lanes == _NO_LANE
+        return lanes[is_new], points - np.searchsorted(np.flatnonzero(~is_new), points)
+
+
+def _assign(
+    threads: Array,
+    ns: Array,
+    durations: Array,
+    is_span: Array,
+    is_range: Array,
+    is_point: Array,
+    kept_lanes: Array,
 ) -> tuple[Array, Array]:
     """Gives a lane to each event. They are in order of thread and start, the longer first.
 
     Threads are numbered from 0. Returns the lanes, and the flow points that are inside no span.
     """
     lanes = np.zeros(len(ns), np.int64)
-    if not len(ns):
-        return lanes, np.zeros(0, int)
     starts, ends = _on_one_axis(threads, ns, ns + np.maximum(durations, 0))
 
     # Plain spans usually nest, and then stay in lane 0.
@@ -34,9 +93,10 @@ def assign(
     misfits = plain_spans[_outlasting_parents(starts[plain_spans], ends[plain_spans])]
     is_tangled = np.zeros(threads[-1] + 1, bool)
     is_tangled[threads[misfits]] = True
-    to_place = np.flatnonzero(is_span & (is_range | is_tangled[threads]))
+    to_place = np.flatnonzero(is_span & (is_range | is_tangled[threads] | (kept_lanes > 0)))
     if len(to_place):
-        lanes[to_place] = _place(starts[to_place], ends[to_place], is_range[to_place])
+        columns = starts, ends, is_range, kept_lanes
+        lanes[to_place] = _place(*(column[to_place] for column in columns))
 
     # A flow point goes to the lane of a span around it, and lane 0 is preferred.
     points = np.flatnonzero(is_point)
@@ -96,7 +156,7 @@ def _ending_last(spans: Array, ends: Array, before: Array) -> Array:
     return np.asarray(ends_last_so_far.take(ends_last_so_far.searchsorted(before) - 1, mode="clip"))
 
 
-def _place(starts: Array, ends: Array, is_range: Array) -> Array:
+def _place(starts: Array, ends: Array, is_range: Array, kept_lanes: Array) -> Array:
     """Returns a lane for each of these sorted spans.
 
     A *cluster* is a run of spans between two moments at which none is open. Its lanes depend only
@@ -111,6 +171,7 @@ def _place(starts: Array, ends: Array, is_range: Array) -> Array:
     spans["start"] = starts - origins
     spans["end"] = ends - origins
     spans["is_range"] = is_range
+    spans["lane"] = kept_lanes
 
     buffers = [None, pa.py_buffer(bounds * spans.itemsize), pa.py_buffer(spans.view(np.uint8))]
     shapes = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers).dictionary_encode()
@@ -131,8 +192,11 @@ class _LaneAllocator:
         self._free_lanes: list[int] = []  # a heap of overlap lanes
         self._last_lane = 0  # the overlap lane that was used last, or 0 before the first
 
-    def place(self, start: int, end: int, is_range: bool) -> int:
+    def place(self, start: int, end: int, is_range: bool, kept_lane: int) -> int:
         """Returns the lane for the next span. A range never gets lane 0."""
+        if kept_lane != _NO_LANE:
+            self._keep(kept_lane, end)
+            return kept_lane
         if not is_range and self._try_push(0, start, end):
             return 0
         while self._busy_lanes and self._busy_lanes[0][0] <= start:
@@ -152,6 +216,16 @@ class _LaneAllocator:
         heapq.heappush(self._busy_lanes, (end, lane))
         self._last_lane = lane
         return lane
+
+    def _keep(self, lane: int, end: int) -> None:
+        """Opens a span of an earlier slot in its lane. Those come first, and are open together."""
+        self._free_lanes += range(len(self._open_ends), lane + 1)  # In order, they are a heap.
+        self._open_ends += [[] for _ in range(len(self._open_ends), lane + 1)]
+        if lane and not self._open_ends[lane]:
+            self._free_lanes.remove(lane)
+            heapq.heappush(self._busy_lanes, (end, lane))
+        self._open_ends[lane].append(end)
+        self._last_lane = lane or self._last_lane
 
     def _has_open_span(self, lane: int, ns: int) -> bool:
         """Closes the lane's spans that have ended by this time, and returns whether any is left."""

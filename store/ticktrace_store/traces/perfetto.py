@@ -1,7 +1,7 @@
 """Writes Perfetto's protobuf trace format, as TrackEvent packets.
 
-The uuid of a thread's track, and the interned id of a name or a category, is its position in the
-drawing's list plus 1, since Perfetto reserves 0.
+The uuid of a thread's track, and the interned id of a name or a category, is its position in its
+list plus 1, since Perfetto reserves 0. Each piece of a trace interns its own names.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from ticktrace_schemas.rows import Array
 from ticktrace_store.traces import byte_columns, protobuf
 from ticktrace_store.traces.arguments import builtin_args, from_json, to_json
-from ticktrace_store.traces.drawing import MARK_DURATION, Drawing, DrawnItems
+from ticktrace_store.traces.drawing import Drawing
 from ticktrace_store.traces.perfetto_fields import (
     TRACE_PACKET,
     DebugAnnotation,
@@ -29,6 +29,7 @@ from ticktrace_store.traces.perfetto_fields import (
     TrackDescriptor,
     TrackEvent,
 )
+from ticktrace_store.traces.pieces import MARK_DURATION, DrawnItems, DrawnPiece
 from ticktrace_store.traces.protobuf import (
     WIDE_VARINT_BYTES,
     double_field,
@@ -37,7 +38,7 @@ from ticktrace_store.traces.protobuf import (
     string_field,
 )
 from ticktrace_store.traces.trace import Trace
-from ticktrace_store.traces.tracks import IdAllocator
+from ticktrace_store.traces.tracks import IdAllocator, Track
 
 _SEQUENCE_ID = int_field(TracePacket.TRUSTED_PACKET_SEQUENCE_ID, 1)
 _STATE_CLEARED = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_INCREMENTAL_STATE_CLEARED)
@@ -45,48 +46,102 @@ _NEEDS_STATE = int_field(TracePacket.SEQUENCE_FLAGS, TracePacket.SEQ_NEEDS_INCRE
 _TIMESTAMP_KEY = protobuf.int_key(TracePacket.TIMESTAMP)
 _TIMESTAMP_BYTES = len(_TIMESTAMP_KEY) + WIDE_VARINT_BYTES
 _CACHED_ARGUMENTS = 1 << 14
+_FIRST_SPARE_UUID = 1 << 27  # for processes and counters, above those of threads
 _split_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def write(trace: Trace, file: BinaryIO) -> None:
     """Writes a trace as a sequence of packets."""
     drawing = Drawing(trace)
-    # Timestamps cannot be negative.
-    encoder = _PacketEncoder(drawing, shift_ns=max(-trace.base_ns, 0))
-    file.write(b"".join(encoder.preamble()))
-    for chunk in drawing.slice_chunks():
-        for packets in encoder.slices(chunk):
-            byte_columns.write(file, packets)
-    for chunk in drawing.counters.chunks():
-        byte_columns.write(file, encoder.counters(chunk))
-    for chunk in drawing.flow_points.chunks():
-        byte_columns.write(file, encoder.flow_points(chunk))
+    tracks = _TrackDeclarations(drawing.tracks)
+    shift_ns = max(-trace.base_ns, 0)  # Timestamps cannot be negative.
+    for piece in drawing.pieces():
+        file.write(_interned_data(piece))
+        file.write(b"".join(tracks.declare_new(piece)))
+        encoder = _PacketEncoder(piece, tracks, shift_ns)
+        for chunk in piece.slice_chunks():
+            for packets in encoder.slices(chunk):
+                byte_columns.write(file, packets)
+        for chunk in piece.counters.chunks():
+            byte_columns.write(file, encoder.counters(chunk))
+        for chunk in piece.flow_points.chunks():
+            byte_columns.write(file, encoder.flow_points(chunk))
+
+
+class _TrackDeclarations:
+    """Declares each process, thread and counter once, before the first piece that has it."""
+
+    def __init__(self, tracks: list[Track]) -> None:
+        """`tracks` is the drawing's own list, which grows."""
+        self._tracks = tracks
+        self._declared_count = 0
+        self._spare_uuids = count(_FIRST_SPARE_UUID)
+        # Here an id must not be 0, and a tid must be unique in the whole trace.
+        self._pids = IdAllocator(min_id=1)
+        self._tids = IdAllocator(min_id=1)
+        self._written_pids: dict[int, int] = {}  # by the drawing's pid
+        self._process_uuids: dict[int, int] = {}  # by the drawing's pid
+        self._counter_uuids: dict[tuple[int, str], int] = {}  # by the drawing's pid, and name
+
+    def declare_new(self, piece: DrawnPiece) -> Iterator[bytes]:
+        """Yields the packets that declare the tracks that are new in this piece."""
+        new_tracks = self._tracks[self._declared_count :]
+        for uuid, track in enumerate(new_tracks, self._declared_count + 1):
+            yield from self._declare_thread(uuid, track)
+        self._declared_count = len(self._tracks)
+        counters = piece.counters
+        pairs = zip(counters["track"].tolist(), counters["name"].tolist(), strict=True)
+        for position, name_code in dict.fromkeys(pairs):
+            yield from self._declare_counter(position, piece.names[name_code])
+
+    def counter_uuid(self, track: int, name: str) -> int:
+        """Returns the uuid of a counter of the process that has this track."""
+        return self._counter_uuids[self._tracks[track].process.pid, name]
+
+    def _declare_thread(self, uuid: int, track: Track) -> Iterator[bytes]:
+        process = track.process
+        if process.pid not in self._written_pids:
+            self._written_pids[process.pid] = self._pids.allocate(process.pid)
+            self._process_uuids[process.pid] = next(self._spare_uuids)
+            descriptor = message_field(
+                TrackDescriptor.PROCESS,
+                int_field(ProcessDescriptor.PID, self._written_pids[process.pid]),
+                int_field(ProcessDescriptor.LEGACY_SORT_INDEX, process.order),
+                string_field(ProcessDescriptor.PROCESS_NAME, process.name),
+            )
+            yield _track_packet(self._process_uuids[process.pid], descriptor)
+        descriptor = message_field(
+            TrackDescriptor.THREAD,
+            int_field(ThreadDescriptor.PID, self._written_pids[process.pid]),
+            int_field(ThreadDescriptor.TID, self._tids.allocate(track.tid)),
+            int_field(ThreadDescriptor.LEGACY_SORT_INDEX, track.order),
+            string_field(ThreadDescriptor.THREAD_NAME, track.name),
+        )
+        yield _track_packet(uuid, descriptor)
+
+    def _declare_counter(self, track: int, name: str) -> Iterator[bytes]:
+        pid = self._tracks[track].process.pid
+        if (pid, name) not in self._counter_uuids:
+            self._counter_uuids[pid, name] = next(self._spare_uuids)
+            yield _track_packet(
+                self._counter_uuids[pid, name],
+                int_field(TrackDescriptor.PARENT_UUID, self._process_uuids[pid]),
+                string_field(TrackDescriptor.NAME, name),
+                message_field(TrackDescriptor.COUNTER),
+            )
 
 
 class _PacketEncoder:
-    """Encodes a drawing as packets. Go through `preamble` first, which declares the tracks.
+    """Encodes a piece as packets.
 
     Perfetto sorts packets by time, and keeps the file's order where that is the same.
     """
 
-    def __init__(self, drawing: Drawing, shift_ns: int) -> None:
-        self._drawing = drawing
+    def __init__(self, piece: DrawnPiece, tracks: _TrackDeclarations, shift_ns: int) -> None:
+        self._piece = piece
+        self._tracks = tracks
         self._shift_ns = shift_ns
-        self._spare_uuids = count(len(drawing.tracks) + 1)
-        self._process_uuids: dict[int, int] = {}  # by the drawing's pid
-        self._counter_uuids: dict[tuple[int, str], int] = {}  # by process uuid and name
-        self._user_annotations = byte_columns.from_fragments(_user_annotations(drawing.args))
-
-    def preamble(self) -> Iterator[bytes]:
-        """Yields the packets that declare the names, the categories and the tracks."""
-        interned = message_field(
-            TracePacket.INTERNED_DATA,
-            *_interned_strings(InternedData.EVENT_NAMES, self._drawing.names),
-            *_interned_strings(InternedData.EVENT_CATEGORIES, self._drawing.categories),
-        )
-        yield message_field(TRACE_PACKET, _SEQUENCE_ID, _STATE_CLEARED, interned)
-        yield from self._declare_threads()
-        yield from self._declare_counters()
+        self._user_annotations = byte_columns.from_fragments(_user_annotations(piece.args))
 
     def slices(self, items: DrawnItems) -> Iterator[pa.Array]:
         """Yields the packets of spans and marks.
@@ -122,7 +177,7 @@ class _PacketEncoder:
         """Encodes counter values, on one track for each process and name."""
 
         def before_value(track: int, name: int) -> bytes:
-            uuid = self._counter_uuids[self._counter_key(track, name)]
+            uuid = self._tracks.counter_uuid(track, self._piece.names[name])
             return (
                 int_field(TrackEvent.TRACK_UUID, uuid)
                 + int_field(TrackEvent.TYPE, TrackEvent.TYPE_COUNTER)
@@ -144,59 +199,12 @@ class _PacketEncoder:
         columns = self._packet_columns(items["ns"], self._labels(items), heads, ids)
         return byte_columns.join(*columns)
 
-    def _declare_threads(self) -> Iterator[bytes]:
-        """Yields a descriptor for each thread's track, after one for its process."""
-        # Here an id must not be 0, and a tid must be unique in the whole trace.
-        pid_allocator = IdAllocator(min_id=1)
-        tid_allocator = IdAllocator(min_id=1)
-        written_pids: dict[int, int] = {}  # by the drawing's pid
-        for uuid, track in enumerate(self._drawing.tracks, 1):
-            process = track.process
-            if process.pid not in written_pids:
-                written_pids[process.pid] = pid_allocator.allocate(process.pid)
-                self._process_uuids[process.pid] = next(self._spare_uuids)
-                descriptor = message_field(
-                    TrackDescriptor.PROCESS,
-                    int_field(ProcessDescriptor.PID, written_pids[process.pid]),
-                    int_field(ProcessDescriptor.LEGACY_SORT_INDEX, process.order),
-                    string_field(ProcessDescriptor.PROCESS_NAME, process.name),
-                )
-                yield _track_packet(self._process_uuids[process.pid], descriptor)
-            descriptor = message_field(
-                TrackDescriptor.THREAD,
-                int_field(ThreadDescriptor.PID, written_pids[process.pid]),
-                int_field(ThreadDescriptor.TID, tid_allocator.allocate(track.tid)),
-                int_field(ThreadDescriptor.LEGACY_SORT_INDEX, track.order),
-                string_field(ThreadDescriptor.THREAD_NAME, track.name),
-            )
-            yield _track_packet(uuid, descriptor)
-
-    def _declare_counters(self) -> Iterator[bytes]:
-        counters = self._drawing.counters
-        pairs = zip(counters["track"].tolist(), counters["name"].tolist(), strict=True)
-        for track, name_code in dict.fromkeys(pairs):
-            key = self._counter_key(track, name_code)
-            if key in self._counter_uuids:
-                continue
-            self._counter_uuids[key] = next(self._spare_uuids)
-            process_uuid, name = key
-            yield _track_packet(
-                self._counter_uuids[key],
-                int_field(TrackDescriptor.PARENT_UUID, process_uuid),
-                string_field(TrackDescriptor.NAME, name),
-                message_field(TrackDescriptor.COUNTER),
-            )
-
-    def _counter_key(self, track: int, name: int) -> tuple[int, str]:
-        pid = self._drawing.tracks[track].process.pid
-        return self._process_uuids[pid], self._drawing.names[name]
-
     def _labels(self, items: DrawnItems) -> pa.Array:
         """Encodes each item's name, and its category unless that is empty."""
 
         def label(name: int, category: int) -> bytes:
             fields = int_field(TrackEvent.NAME_IID, name + 1)
-            if self._drawing.categories[category]:
+            if self._piece.categories[category]:
                 fields += int_field(TrackEvent.CATEGORY_IIDS, category + 1)
             return fields
 
@@ -208,6 +216,16 @@ class _PacketEncoder:
         headers = byte_columns.map_values(event_sizes, _packet_header)
         timestamps = protobuf.wide_varint_column(ns + self._shift_ns, key=_TIMESTAMP_KEY)
         return [headers, *event_columns, timestamps]
+
+
+def _interned_data(piece: DrawnPiece) -> bytes:
+    """Encodes the packet that replaces the names and the categories with those of a piece."""
+    interned = message_field(
+        TracePacket.INTERNED_DATA,
+        *_interned_strings(InternedData.EVENT_NAMES, piece.names),
+        *_interned_strings(InternedData.EVENT_CATEGORIES, piece.categories),
+    )
+    return message_field(TRACE_PACKET, _SEQUENCE_ID, _STATE_CLEARED, interned)
 
 
 def _interned_strings(table: int, texts: list[str]) -> Iterator[bytes]:

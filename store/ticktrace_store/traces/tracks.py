@@ -21,6 +21,11 @@ class ThreadInfo(NamedTuple):
     process_order: int
     thread_order: int
 
+    @property
+    def identity(self) -> tuple[int, str, int, int]:
+        """What tells the thread from all others."""
+        return self.rank, self.stream, self.pid, self.tid
+
 
 @dataclass(frozen=True)
 class DrawnProcess:
@@ -68,9 +73,11 @@ class TrackTable:
         self._pids = IdAllocator()
         # By stream and real pid: the process, and the allocator of its tids.
         self._processes: dict[tuple[str, int], tuple[DrawnProcess, IdAllocator]] = {}
+        # By a thread's own track: the tracks of its lanes, and the allocator of their tids.
+        self._lanes: dict[int, tuple[list[int], IdAllocator]] = {}
 
-    def add_thread(self, info: ThreadInfo, lane_count: int) -> int:
-        """Adds a track for each of a thread's lanes, and returns the position of the first."""
+    def add_thread(self, info: ThreadInfo) -> int:
+        """Adds a thread's own track, which is its lane 0, and returns its position."""
         key = (info.stream, info.pid)
         if key not in self._processes:
             self._processes[key] = self._new_process(info), IdAllocator()
@@ -81,12 +88,19 @@ class TrackTable:
         if info.tid == 0 and tid == process.pid:
             tid = 0
         name = info.thread or f"thread {info.tid}"
-        first_track = len(self.tracks)
+        track = len(self.tracks)
         self.tracks.append(Track(process, tid, name, info.thread_order))
-        for lane in range(1, lane_count):
-            lane_name = f"{name} (overlap {lane})"
-            self.tracks.append(Track(process, tids.allocate(), lane_name, info.thread_order))
-        return first_track
+        self._lanes[track] = [track], tids
+        return track
+
+    def lane_tracks(self, own_track: int, count: int) -> list[int]:
+        """Returns the tracks of a thread's first lanes, and adds those that are new."""
+        tracks, tids = self._lanes[own_track]
+        own = self.tracks[own_track]
+        for lane in range(len(tracks), count):
+            tracks.append(len(self.tracks))
+            self.tracks.append(own._replace(tid=tids.allocate(), name=f"{own.name} (overlap {lane})"))
+        return tracks[:count]
 
     def _new_process(self, info: ThreadInfo) -> DrawnProcess:
         order = info.process_order if self._is_one_rank else info.rank
