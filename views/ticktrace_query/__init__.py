@@ -18,6 +18,7 @@ from ticktrace_query._job import Job
 from ticktrace_query._job_trace import JobTrace
 from ticktrace_query._overview import LatenessMap
 from ticktrace_query._report import Report
+from ticktrace_query._step_table import SavedSteps
 from ticktrace_query._tables import warnings_of
 from ticktrace_query._traces import Traces, open
 from ticktrace_schemas.errors import BadInput, RetryLater
@@ -33,6 +34,7 @@ __all__ = [
     "NotFound",
     "Report",
     "RetryLater",
+    "SavedSteps",
     "TooMany",
     "Traces",
     "open",

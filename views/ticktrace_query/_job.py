@@ -1,8 +1,10 @@
 """One attempt of a job, and everything that can be asked of it."""
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -25,8 +27,9 @@ from ticktrace_query._diagnosing import diagnose_stored
 from ticktrace_query._errors import NotFound
 from ticktrace_query._finding import Finding
 from ticktrace_query._job_trace import JobTrace
+from ticktrace_query._last_steps import find_last_steps
 from ticktrace_query._report import Report
-from ticktrace_query._step_table import read_steps
+from ticktrace_query._step_table import SavedSteps, StepTable
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_query._tables import with_warnings
 from ticktrace_schemas.errors import BadInput
@@ -96,11 +99,44 @@ class Job:
             >>> table = job.steps(steps=range(10, 20))
             >>> table.group_by("rank").aggregate([("backward_ns", "mean")])
         """
-        rank_ranges = to_ranges("ranks", ranks)
-        step_ranges = to_ranges("steps", steps)
-        read = partial(read_steps, self._stored, self._attempt, rank_ranges, step_ranges)
-        table, warnings = _reading.despite_damage(read)
-        return self._with_warnings(table, self._attempt.trainers, warnings)
+        table = StepTable(self._stored, self._attempt, to_ranges("ranks", ranks), to_query(steps))
+        rows = table.read()
+        return with_warnings(rows, self._warnings_of(self._attempt.trainers, table.warnings))
+
+    def save_steps(
+        self,
+        path: str | os.PathLike[str],
+        ranks: Numbers = None,
+        steps: Numbers = None,
+        *,
+        since: Time = None,
+        until: Time = None,
+        progress: Progress = no_progress,
+    ) -> SavedSteps:
+        """Writes the table of `steps` as .csv or .parquet, in bounded memory.
+
+        The file appears whole, or not at all.
+
+        Example:
+            >>> job.save_steps("steps.csv", ranks=[0, 1]).row_count
+        """
+        query = to_query(steps, since, until)
+        table = StepTable(self._stored, self._attempt, to_ranges("ranks", ranks), query)
+        table.save(Path(path), progress)
+        warnings = self._warnings_of(self._attempt.trainers, table.warnings)
+        return SavedSteps(table.row_count, warnings)
+
+    def last_step_end_ns(self, until: Time = None) -> int | None:
+        """When it has last finished a step, by some time or at all. None if it has finished none.
+
+        A step that has hung until a timeout does not count, so this is when a hang has begun.
+
+        Example:
+            >>> seconds_without_a_step = (job.last_seen_ns - job.last_step_end_ns()) / 1e9
+        """
+        query = replace(to_query(None, None, until), streams=self._attempt.trainers)
+        last_steps = find_last_steps(self._stored, self._attempt, query)
+        return last_steps.end_ns if last_steps else None
 
     def events(
         self,
@@ -125,7 +161,7 @@ class Job:
         patterns = to_patterns(names)
         if patterns is not None:
             rows = rows.filter(selection.matches(rows["name"], patterns)) if patterns else rows[:0]
-        return self._with_warnings(rows.sort_by("start_ns"), streams)
+        return with_warnings(rows.sort_by("start_ns"), self._warnings_of(streams))
 
     def findings(self) -> list[Finding]:
         """What is wrong with the attempt, worst first. See `blind_spots` before trusting none.
@@ -215,6 +251,8 @@ class Job:
         max_events: int | None = None,
         fit_events: int | None = None,
         like_kineto: bool = False,
+        progress: Progress = no_progress,
+        on_too_large: Callable[[str], None] | None = None,
     ) -> JobTrace:
         """The matching events as a trace for Perfetto, as `ticktrace export` selects them.
 
@@ -224,9 +262,12 @@ class Job:
             align: Put all hosts on one clock.
             captures: The streams of the only captures to include. Default: all.
             max_events: Raise `TooMany` as soon as there are more.
-            fit_events: Take only the end of the time, with about so many events.
+            fit_events: Take only the end of the time, with about so many events. If the job has
+                stopped making steps, most of them are of its last steps.
                 The hosts' samples are counted apart, and left out if they are more than that.
             like_kineto: Leave out the hosts' samples, and count time as PyTorch's profiler does.
+            progress: Is called with how many pieces have been read, and how many there are.
+            on_too_large: Is given a sentence as soon as Perfetto could not open it in a browser.
 
         Example:
             >>> job.trace(ranks=[0, 2], steps="10-15").save("trace.pftrace")
@@ -238,22 +279,30 @@ class Job:
         if max_events is not None:
             query = replace(query, max_rows=max_events)
         warnings = list(self._own_warnings)
+        queries = [query]
         if fit_events is not None:
-            query, shortened = _fit.fit(self._stored.reader, query, fit_events)
+            queries, shortened = _fit.fit(self._stored, self._attempt, query, fit_events)
             warnings += shortened
         patterns = NamePatterns(to_patterns(threads) or [], to_patterns(names) or [])
         base_ns = _job_trace.kineto_base_ns(self._attempt) if like_kineto else None
-        return JobTrace(self._stored, query, patterns, align, base_ns, warnings)
+        return JobTrace(
+            self._stored,
+            queries,
+            patterns,
+            align=align,
+            base_ns=base_ns,
+            warnings=warnings,
+            progress=progress,
+            on_too_large=on_too_large,
+        )
 
     @cached_property
     def _whole_report(self) -> Report:
         return self.report()
 
-    def _with_warnings(
-        self, table: pa.Table, streams: list[StreamStatus], more: Sequence[str] = ()
-    ) -> pa.Table:
+    def _warnings_of(self, streams: list[StreamStatus], more: Sequence[str] = ()) -> list[str]:
         warnings = [*self.warnings, *more, *_reading.expiry_warnings(self._stored, streams)]
         lost = self._stored.lost_events(streams)
         if lost:
             warnings.append(f"{lost:,} events were dropped or are missing")
-        return with_warnings(table, warnings)
+        return warnings

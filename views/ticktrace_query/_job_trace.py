@@ -1,36 +1,43 @@
 """A part of a job as one trace, ready to be written."""
 
 import os
-from collections.abc import Collection
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from ticktrace._shared import selectors, trace_database
-from ticktrace_analysis.model import clocks
 from ticktrace_analysis.model.attempts import Attempt
-from ticktrace_query import _alignment
+from ticktrace_query._alignment import Alignment
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._stored_job import StoredJob
+from ticktrace_query._viewer_memory import ViewerMemory
 from ticktrace_schemas import atomic_file
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.status import StreamStatus
-from ticktrace_store import selection
 from ticktrace_store.reader import Query
-from ticktrace_store.selection import NamePatterns
-from ticktrace_store.traces import WRITERS
+from ticktrace_store.selection import NamePatterns, Selection
+from ticktrace_store.table import SCHEMA, with_plain_args
+from ticktrace_store.traces import WRITERS, long_trace
+from ticktrace_store.traces.slots import SlotFile, TimeSample
+from ticktrace_store.traces.tables import TABLE_WRITERS
 from ticktrace_store.traces.trace import Trace
 
 # PyTorch's profiler counts from a multiple of this, and the same base gives its files' own numbers.
 _KINETO_BASE_NS = 7_889_238 * 10**9
 _DATABASE = ".db"
-_ROWS_AT_ONCE = 65_536
+_ROWS_AT_ONCE = 16_384
+_MAX_SORTED_IN_MEMORY_BYTES = 128 << 20  # of compressed rows: a server may have no folder for them
+_PROGRESS_UNITS = 1000
 
 
 class JobTrace:
-    """Events that have been read for a trace viewer. `Job.trace` makes it.
+    """Events that have been chosen for a trace viewer. `Job.trace` makes it.
+
+    It holds few of them in memory. Those of a large trace are read again for each file.
 
     Attributes:
         FORMATS: The formats that `write` takes.
@@ -48,31 +55,41 @@ class JobTrace:
     def __init__(
         self,
         stored: StoredJob,
-        query: Query,
+        queries: list[Query],
         patterns: NamePatterns,
+        *,
         align: bool,
         base_ns: int | None,
         warnings: list[str],
+        progress: Progress,
+        on_too_large: Callable[[str], None] | None,
     ) -> None:
         reader = stored.reader
-        rows = selection.read(reader, query)
-        by_name = clocks.estimate(rows) if align else {}
-        rows = selection.filter_by_patterns(rows, patterns)
-        kinds = pc.value_counts(rows["kind"]).to_pylist()
-        self.counts: dict[str, int] = {kind["values"]: kind["counts"] for kind in kinds}
+        streams = list({each.stream: each for query in queries for each in query.streams}.values())
+        self._selection = Selection(reader, queries, patterns)
+        self._alignment = Alignment(streams if align else [])
+        times = TimeSample()
+        viewer_memory = ViewerMemory(on_too_large)
+        for rows, matching in self._selection.survey(progress):
+            self._alignment.add(rows, matching)
+            times.add(matching)
+            viewer_memory.add(matching)
+        self._alignment.estimate(self._selection)
+        self._cuts_ns = times.cuts_ns(self._alignment.move)
+
+        self.counts: dict[str, int] = dict(self._selection.counts)
         self.clock_errors_ns = {
             name: clock.error_bound_ns
-            for name, clock in by_name.items()
+            for name, clock in self._alignment.clocks.items()
             if clock.error_bound_ns is not None
         }
-        self.warnings = stored.warnings + warnings + _alignment.unaligned_warnings(by_name)
-        lost = stored.lost_events(query.streams)
+        self.warnings = stored.warnings + warnings + self._alignment.warnings
+        lost = stored.lost_events(streams)
         if lost:
             self.warnings.append(f'{lost:,} events were lost; see the "events lost" marks')
 
-        self._rows = _alignment.align(rows, by_name) if by_name and len(rows) else rows
         self._streams = reader.streams
-        self._missing = {stream.stream: reader.count_missing(stream) for stream in query.streams}
+        self._missing = {stream.stream: reader.count_missing(stream) for stream in streams}
         self._base_ns = base_ns
 
     @staticmethod
@@ -82,29 +99,34 @@ class JobTrace:
         Example:
             >>> ticktrace_query.JobTrace.format_of("trace.json.gz")
         """
-        suffixes = [*WRITERS, _DATABASE]
+        suffixes = [*WRITERS, _DATABASE, *TABLE_WRITERS]
         for suffix in suffixes:
             if Path(path).name.lower().endswith(suffix):
                 return suffix.removeprefix(".")
         raise BadInput(f"{path}: expected a name that ends in {', '.join(suffixes)}")
 
     def save(self, path: str | os.PathLike[str], progress: Progress = no_progress) -> None:
-        """Writes a file, whose name ends in .json or .pftrace and maybe .gz, or in .db for SQLite.
+        """Writes a file: .json or .pftrace, and maybe .gz; or as a table .db, .csv or .parquet.
 
-        The file appears whole, or not at all.
+        The file appears whole, or not at all. A large trace is sorted in a nameless file beside it.
 
         Example:
             >>> job.trace(ranks=0).save("rank-0.json.gz")
         """
-        format = self.format_of(path)
-        with atomic_file.writing(Path(path)) as file:
-            if f".{format}" == _DATABASE:
-                self._write_database(file.name)
+        suffix = f".{self.format_of(path)}"
+        path = Path(path)
+        with atomic_file.writing(path) as file, tempfile.TemporaryFile(dir=path.parent) as scratch:
+            if suffix == _DATABASE:
+                trace_database.write(file.name, self._database_rows(progress))
+            elif suffix in TABLE_WRITERS:
+                TABLE_WRITERS[suffix](_no_rows().schema, self._in_order(scratch, progress), file)
             else:
-                self.write(file, format, progress)
+                self._write_trace(file, suffix, scratch, progress)
 
     def write(self, file: BinaryIO, format: str, progress: Progress = no_progress) -> None:
         """Writes to an open binary file, in one of `FORMATS`.
+
+        A large trace is sorted in a nameless file in the folder for temporary files.
 
         Example:
             >>> import io
@@ -112,15 +134,58 @@ class JobTrace:
         """
         if format not in self.FORMATS:
             raise BadInput(f"format is {format!r}, expected one of {', '.join(self.FORMATS)}")
-        trace = Trace(self._rows, self._streams, self._missing, progress)
+        with tempfile.SpooledTemporaryFile(_MAX_SORTED_IN_MEMORY_BYTES) as scratch:
+            self._write_trace(file, f".{format}", scratch, progress)
+
+    def _parts(self, progress: Progress) -> Iterator[pa.Table]:
+        yield from map(self._alignment.move, self._selection.parts(progress))
+        yield from self._alignment.marks()
+
+    def _all_rows(self, progress: Progress) -> pa.Table:
+        return pa.concat_tables(list(self._parts(progress)) or [_no_rows()])
+
+    def _write_trace(
+        self, file: BinaryIO, suffix: str, scratch: IO[bytes], progress: Progress
+    ) -> None:
+        if len(self._cuts_ns):
+            slot_file = SlotFile(scratch, self._cuts_ns)
+            outline = long_trace.sort_into(slot_file, self._parts(_half(progress, 0)))
+            slots = slot_file.slots(_half(progress, 1))
+            trace = Trace(outline, self._streams, self._missing, slots)
+        else:
+            trace = Trace(self._all_rows(progress), self._streams, self._missing)
         if self._base_ns is not None:
             trace = replace(trace, base_ns_override=min(self._base_ns, trace.base_ns))
-        WRITERS[f".{format}"](trace, file)
+        WRITERS[suffix](trace, file)
 
-    def _write_database(self, path: str) -> None:
-        batches = self._rows.select(list(trace_database.COLUMNS)).to_batches(_ROWS_AT_ONCE)
-        rows = (tuple(row.values()) for batch in batches for row in batch.to_pylist())
-        trace_database.write(path, rows)
+    def _in_order(self, scratch: IO[bytes], progress: Progress) -> Iterator[pa.Table]:
+        """Yields all rows, in the order of their starts."""
+        slot_file = SlotFile(scratch, self._cuts_ns)
+        for rows in self._parts(_half(progress, 0)):
+            slot_file.add(rows)
+        for slot in slot_file.slots(_half(progress, 1)):
+            yield slot.rows.sort_by("start_ns")
+
+    def _database_rows(self, progress: Progress) -> Iterator[tuple[object, ...]]:
+        for rows in self._parts(progress):
+            for batch in rows.select(list(trace_database.COLUMNS)).to_batches(_ROWS_AT_ONCE):
+                yield from zip(*map(_to_list, batch.columns), strict=True)
+
+
+def _no_rows() -> pa.Table:
+    return with_plain_args(SCHEMA.empty_table())
+
+
+def _to_list(column: pa.Array) -> list[object]:
+    is_dictionary = pa.types.is_dictionary(column.type)
+    return list((column.dictionary_decode() if is_dictionary else column).to_pylist())
+
+
+def _half(progress: Progress, which: int) -> Progress:
+    """Reports the progress of the first or the second of two passes as that of both."""
+    return lambda done, total: progress(
+        which * _PROGRESS_UNITS + done * _PROGRESS_UNITS // total, 2 * _PROGRESS_UNITS
+    )
 
 
 def streams_to_draw(

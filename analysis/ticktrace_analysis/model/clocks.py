@@ -11,19 +11,22 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ticktrace_analysis.model import event_rows, spans
+from ticktrace_analysis.model import spans
 from ticktrace_analysis.model.arrays import (
     INT64_MAX,
     INT64_MIN,
     dictionary_codes,
+    distinct,
     equals,
     number_distinct,
     numbers,
 )
-from ticktrace_analysis.model.groups import CommunicationGroups
-from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_schemas.rows import Array, EventFlag, positions_by_key
+from ticktrace_analysis.model.parts import Trait
+from ticktrace_schemas.rows import Array, layout, positions_by_key
 from ticktrace_schemas.sparse import SparseTable
+
+# A rank's call of a collective that ends on all its ranks at once, or its wait for one.
+CALL = layout(i8="step seq start end", i4="rank group host", u2="traits")
 
 _SEGMENT_NS = 60e9
 _MIN_COLLECTIVES_IN_SEGMENT = 30
@@ -53,6 +56,38 @@ class Clock:
         """How much faster it runs than the reference."""
         return float((self.offsets[-1] - self.offsets[0]) / max(np.ptp(self.knots), 1) * 1e6)
 
+    @property
+    def minutes_per_rate(self) -> float:
+        """For how long it takes one rate. That is over a minute where collectives are few."""
+        return float(np.ptp(self.knots) / max(len(self.knots) - 1, 1) / _SEGMENT_NS)
+
+    @property
+    def edges_ns(self) -> Array:
+        """Its first and its last knot, as Unix times on its own clock."""
+        return np.asarray(self.origin_ns + np.rint(self.knots[[0, -1]]).astype(np.int64))
+
+    def offsets_between(self, since_ns: int, until_ns: int) -> tuple[Array, Array]:
+        """A stretch of its own time as Unix times, its start and the knots in it, with offsets."""
+        knots_ns = self.origin_ns + np.rint(self.knots).astype(np.int64)
+        times_ns = np.r_[since_ns, knots_ns[(knots_ns > since_ns) & (knots_ns < until_ns)]]
+        return times_ns, np.interp(times_ns - self.origin_ns, self.knots, self.offsets)
+
+
+class HostTime(NamedTuple):
+    """A host's lowest rank, and the time of its events on its own clock."""
+
+    lowest_rank: int
+    first_ns: int
+    last_ns: int
+
+    def joined(self, other: "HostTime") -> "HostTime":
+        """The same for the events of both."""
+        return HostTime(
+            min(self.lowest_rank, other.lowest_rank),
+            min(self.first_ns, other.first_ns),
+            max(self.last_ns, other.last_ns),
+        )
+
 
 def clock_names(rows: pa.Table, prefix: str = "") -> tuple[Array, list[str]]:
     """Each row's clock as an index, and the clocks' names: the host, or without one the rank."""
@@ -64,31 +99,51 @@ def clock_names(rows: pa.Table, prefix: str = "") -> tuple[Array, list[str]]:
     ranks = numbers(rows[f"{prefix}rank"]).astype(np.int64)
     is_nameless = np.array([not name for name in host_names], bool)[host_codes]
     # Ranks become negative keys, so that none is taken for a host.
-    keys, indexes = np.unique(np.where(is_nameless, -2 - ranks, host_codes), return_inverse=True)
+    keys, indexes = distinct(np.where(is_nameless, -2 - ranks, host_codes))
     return indexes, [host_names[key] if key >= 0 else f"rank {-2 - key}" for key in keys.tolist()]
 
 
-def estimate(rows: pa.Table) -> dict[str, Clock]:
-    """The clocks by name, the reference first. None if there is only one, or no collective."""
-    row_clocks, names = clock_names(rows)
-    if len(names) < 2:
-        return {}
-    collectives, collective_rows = _synchronising_collectives(rows)
-    if not len(collectives):
-        return {}
+def estimate(times: dict[str, HostTime], calls: SparseTable) -> dict[str, Clock]:
+    """The clocks by name, the reference first. None if there is only one, or no collective.
 
-    ranks = numbers(rows["rank"])
-    starts = numbers(rows["start_ns"])
-    ends = starts + numbers(rows["duration_ns"])
-    hosts = [
-        _Host(names[clock], int(ranks[own].min()), starts[own].min(), ends[own].max())
-        for clock, own in positions_by_key(row_clocks).items()
-    ]
+    A `CALL`'s `host` is a position in `times`.
+    """
+    calls = calls.take(np.argsort(calls["start"], kind="stable"))
+    is_wait = calls["traits"] & Trait.WAIT > 0
+    collectives = calls.where(~is_wait)
+    if len(times) < 2 or not len(collectives):
+        return {}
+    collectives = collectives.where(_is_end_timely(collectives, calls.where(is_wait)))
+
+    hosts = [_Host(name, *time) for name, time in times.items()]
     ids = _match(collectives)
-    for clock, own in positions_by_key(row_clocks[collective_rows]).items():
-        hosts[clock].set_collectives(ids[own], collectives["start"][own], collectives["end"][own])
+    for host, own in positions_by_key(collectives["host"]).items():
+        hosts[host].set_collectives(ids[own], collectives["start"][own], collectives["end"][own])
     hosts.sort(key=lambda host: (not len(host.ids), host.lowest_rank))
     return _fit_all(hosts, ids.max() + 1)
+
+
+def join(rough: Clock, bounds_ns: list[int], stretches: list[Clock | None]) -> Clock:
+    """A host's clock from its clocks in the stretches between these times of the reference.
+
+    `rough` is its clock for the whole time, which stands in where a stretch has none.
+    """
+    parts = [clock or rough for clock in stretches]
+    on_reference = np.array(bounds_ns)
+    own_ns = (2 * on_reference - rough.align(on_reference)).tolist()
+    points = [
+        clock.offsets_between(*edges) for clock, edges in zip(parts, pairwise(own_ns), strict=True)
+    ]
+    points.append(parts[-1].offsets_between(own_ns[-1], own_ns[-1]))
+    times_ns, offsets = map(np.concatenate, zip(*points, strict=True))
+    return Clock(
+        origin_ns=own_ns[0],
+        knots=(times_ns - own_ns[0]).astype(float),
+        offsets=offsets,
+        error_bound_ns=max(clock.error_bound_ns or 0 for clock in parts),
+        end_spread_ns=int(np.median([clock.end_spread_ns for clock in parts])),
+        collectives=sum(clock.collectives for clock in stretches if clock) or rough.collectives,
+    )
 
 
 def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
@@ -102,22 +157,6 @@ def apply(rows: pa.Table, clocks: dict[str, Clock]) -> pa.Table:
     for name, column in (("start_ns", new_starts), ("duration_ns", new_ends - new_starts)):
         rows = rows.set_column(rows.column_names.index(name), rows.field(name), pa.array(column))
     return rows
-
-
-def _synchronising_collectives(rows: pa.Table) -> tuple[SparseTable, Array]:
-    """The collectives that can be matched and that end on all ranks at once; and their rows."""
-    is_finished = numbers(rows["flags"]) & EventFlag.UNFINISHED == 0
-    span_rows = np.flatnonzero(equals(rows["kind"], "span") & is_finished)
-    span_rows = span_rows[np.argsort(numbers(rows["start_ns"])[span_rows], kind="stable")]
-    batch = event_rows.to_batch(rows.select(event_rows.COLUMNS).take(span_rows))
-    every = spans.read(batch, np.arange(len(span_rows)), CommunicationGroups().id_of)
-    synchronises = (every["part"] == Part.COLLECTIVE) & (every["traits"] & Trait.SYNCHRONISES > 0)
-    can_be_matched = (every["group"] >= 0) & ((every["seq"] >= 0) | (every["step"] >= 0))
-    is_useful = synchronises & can_be_matched
-    is_wait = every["traits"] & Trait.WAIT > 0
-    collectives = every.where(is_useful & ~is_wait)
-    is_timely = _is_end_timely(collectives, every.where(is_useful & is_wait))
-    return collectives.where(is_timely), span_rows[is_useful & ~is_wait][is_timely]
 
 
 def _match(calls: SparseTable) -> Array:

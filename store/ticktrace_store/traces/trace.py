@@ -31,7 +31,7 @@ class Trace:
     """Rows of the store that are to be one trace file, with what is known of their streams.
 
     One that is too long for memory has `slots`, in the order of time. Its `rows` are then only an
-    outline, as `long_trace` makes it.
+    outline, which `long_trace` makes.
     """
 
     rows: pa.Table

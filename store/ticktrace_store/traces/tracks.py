@@ -99,7 +99,9 @@ class TrackTable:
         own = self.tracks[own_track]
         for lane in range(len(tracks), count):
             tracks.append(len(self.tracks))
-            self.tracks.append(own._replace(tid=tids.allocate(), name=f"{own.name} (overlap {lane})"))
+            self.tracks.append(
+                own._replace(tid=tids.allocate(), name=f"{own.name} (overlap {lane})")
+            )
         return tracks[:count]
 
     def _new_process(self, info: ThreadInfo) -> DrawnProcess:

@@ -8,13 +8,21 @@ from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
 from tests.support.timelines import MS, Timeline, collective, started, wait
 from ticktrace_analysis.model import clocks
+from ticktrace_analysis.model.clock_sample import ClockSample
 from ticktrace_store.table import to_table
+
+
+def estimate(rows):
+    sample = ClockSample()
+    for first in range(0, len(rows), 5000):
+        sample.add(rows.slice(first, 5000))
+    return sample.estimate()
 
 
 def errors(plan, **clock):
     """By host: the worst error after alignment, and the stated bound."""
     rows, true = Simulation(plan, **clock).rows, Simulation(plan, 0, 0).rows
-    found, (which, names) = clocks.estimate(rows), clocks.clock_names(rows)
+    found, (which, names) = estimate(rows), clocks.clock_names(rows)
     aligned, true_ns = (np.asarray(t["start_ns"]) for t in (clocks.apply(rows, found), true))
     reference = np.flatnonzero(which == names.index(next(iter(found))))
     ends = reference[[true_ns[reference].argmin(), true_ns[reference].argmax()]]
@@ -44,7 +52,7 @@ def test_a_host_goes_by_a_neighbour_or_else_stays_as_it_is():
     timeline.events[3].append(collective(0, 2, 0, 0, name="broadcast"))
     batches = map(timeline.batch, range(4))
     rows = pa.concat_tables(to_table(b, np.arange(len(b.events))) for b in batches)
-    found = clocks.estimate(rows.unify_dictionaries())
+    found = estimate(rows.unify_dictionaries())
     assert [round(clock.offsets[0] / MS) for clock in found.values()] == [0, 5000, -3000, 0]
     first, second, third, alone = (clock.error_bound_ns for clock in found.values())
     assert (first, alone, 2 * MS <= second < third - MS) == (0, None, True)
@@ -61,4 +69,4 @@ def test_an_end_that_is_seen_only_at_a_late_wait_moves_no_clock():
             timeline.events[rank] += [started(start, end, 0, seq), wait(end - blocked, end, 0, seq)]
     batches = map(timeline.batch, range(2))
     rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
-    assert clocks.estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2
+    assert estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2
