@@ -51,6 +51,7 @@ class _Part(NamedTuple):
     reads: list[_Read]
     first_ns: int
     last_ns: int
+    matching_count: int
     has_unsure_flows: bool  # Their starts had not been found when the part was first read.
 
     def read(self) -> pa.Table:
@@ -65,12 +66,13 @@ class Selection:
 
     Attributes:
         counts: How many rows it has of each kind.
-        size_bytes: What they take in memory, all together.
+        vanished_rows: How many the last use of `parts` has not found in the store any more.
     """
 
     def __init__(self, reader: JobReader, queries: list[Query], patterns: NamePatterns) -> None:
         self.counts: Counter[str] = Counter()
-        self.size_bytes = 0
+        self.vanished_rows = 0
+        self._size_bytes = 0
         self._reader = reader
         self._queries = queries
         self._patterns = patterns
@@ -105,6 +107,7 @@ class Selection:
 
     def parts(self, progress: Progress) -> Iterator[pa.Table]:
         """Yields the rows. Those of one stream are in the order in which they were stored."""
+        self.vanished_rows = 0
         for position in range(len(self._parts)):
             rows = self._read(position)
             if len(rows):
@@ -119,7 +122,9 @@ class Selection:
 
     def _read(self, position: int) -> pa.Table:
         if self._held is None:
-            rows = self._patterns.filter(self._parts[position].read())
+            part = self._parts[position]
+            rows = self._patterns.filter(part.read())
+            self.vanished_rows += part.matching_count - len(rows)
         else:
             rows = self._held[position]
         is_dangling = self._is_dangling(rows)
@@ -137,9 +142,10 @@ class Selection:
         self.counts.update(counts)
 
         starts_ns = pc.min_max(rows["start_ns"]).as_py()
-        self._parts.append(_Part(reads, starts_ns["min"], starts_ns["max"], has_unsure_flows))
-        self.size_bytes += matching.get_total_buffer_size()
-        if self._held is not None and self.size_bytes <= MAX_HELD_BYTES:
+        part = _Part(reads, starts_ns["min"], starts_ns["max"], len(matching), has_unsure_flows)
+        self._parts.append(part)
+        self._size_bytes += matching.get_total_buffer_size()
+        if self._held is not None and self._size_bytes <= MAX_HELD_BYTES:
             self._held.append(matching)
         else:
             self._held = None

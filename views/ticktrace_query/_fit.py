@@ -9,7 +9,6 @@ from ticktrace_store.reader import JobReader, Query
 
 _FIRST_LOOK_BACK_NS = 60 * 10**9
 _LOOK_BACK_GROWTH = 8
-_SHARE_FOR_THE_END = 4  # Of a job that has stopped making steps, the end gets one in so many.
 
 
 def fit(
@@ -20,18 +19,15 @@ def fit(
     They are the last ones, unless the job has stopped making steps. Loaders and other threads go on
     through a hang, and would crowd those out. The hosts' samples are counted apart.
     """
-    if query.steps:
+    if query.steps or not query.streams:
         return [query], []
     reader = stored.reader
-    queries = [query]
-    warnings = []
-
-    since_ns = _since_of_last(reader, _of_processes(query), events)
-    if since_ns is not None:
-        last_steps = find_last_steps(stored, attempt, query)
-        queries = _steps_and_end(reader, query, events, last_steps) if last_steps else []
-        queries = queries or [replace(query, since_ns=since_ns)]
-        warnings.append(f"the range has over {events:,} events, so this is {_describe(queries)}")
+    last_steps = find_last_steps(stored, attempt, query)
+    if last_steps and last_steps.overdue_ns < _end_ns(query):
+        queries = _last_steps_and_end(reader, query, events, last_steps)
+    else:
+        queries = [_shortened(reader, query, events)]
+    warnings = _time_warnings(query, queries, events)
 
     share = events // len(queries)
     crowded = [_since_of_last(reader, _of_hosts(each), share) is not None for each in queries]
@@ -46,30 +42,44 @@ def fit(
     return queries, warnings
 
 
-def _steps_and_end(reader: JobReader, query: Query, events: int, last: LastSteps) -> list[Query]:
-    """The time of the last steps, and the end. None if little has happened between the two."""
-    events_at_end = events // _SHARE_FOR_THE_END
+def _shortened(reader: JobReader, query: Query, events: int) -> Query:
+    since_ns = _since_of_last(reader, _of_processes(query), events)
+    return query if since_ns is None else replace(query, since_ns=since_ns)
+
+
+def _last_steps_and_end(
+    reader: JobReader, query: Query, events: int, last: LastSteps
+) -> list[Query]:
+    """Two queries with half of the events each, or one if nothing need be left out between them."""
     afterwards = replace(query, since_ns=last.overdue_ns + 1)
-    end_since_ns = _since_of_last(reader, _of_processes(afterwards), events_at_end)
-    if end_since_ns is None or last.overdue_ns >= _end_ns(query):
-        return []
-    steps = replace(query, until_ns=last.overdue_ns)
-    steps_since_ns = _since_of_last(reader, _of_processes(steps), events - events_at_end)
-    if steps_since_ns is not None:
-        steps = replace(steps, since_ns=steps_since_ns)
-    return [steps, replace(query, since_ns=end_since_ns)]
+    asked_end = replace(query, since_ns=max(query.since_ns, afterwards.since_ns))
+    if query.since_ns > last.end_ns - last.usual_ns:  # The time has no whole step.
+        query = replace(query, since_ns=last.start_ns)
+    elif _shortened(reader, query, events) == query:
+        return [query]
+    end = _shortened(reader, asked_end, events // 2)
+    if end == afterwards:
+        return [_shortened(reader, query, events)]
+    return [_shortened(reader, replace(query, until_ns=last.overdue_ns), events // 2), end]
 
 
-def _describe(queries: list[Query]) -> str:
+def _time_warnings(asked: Query, queries: list[Query], events: int) -> list[str]:
+    """Says how the time of these queries differs from what was asked for."""
     end = queries[-1]
     last_seconds = f"its last {(_end_ns(end) - end.since_ns) / 1e9:,.1f} s"
-    if len(queries) == 1:
-        return f"{last_seconds}; choose fewer ranks for a longer time"
-    left_out_seconds = (end.since_ns - queries[0].until_ns) / 1e9
-    return (
-        f"its last steps and {last_seconds}; the {left_out_seconds:,.1f} s between them,"
-        " in which the job made no step, are left out"
-    )
+    if len(queries) > 1:
+        return [
+            f"the job has stopped making steps, so this is its last steps and {last_seconds};"
+            f" the {(end.since_ns - queries[0].until_ns) / 1e9:,.1f} s between them are left out"
+        ]
+    if end.since_ns < asked.since_ns:
+        return [f"the job has stopped making steps, so this is {last_seconds}, with its last steps"]
+    if end.since_ns > asked.since_ns:
+        return [
+            f"the range has over {events:,} events, so this is {last_seconds}; choose fewer ranks"
+            " for a longer time"
+        ]
+    return []
 
 
 def _of_processes(query: Query) -> Query:

@@ -27,7 +27,6 @@ from ticktrace_query._diagnosing import diagnose_stored
 from ticktrace_query._errors import NotFound
 from ticktrace_query._finding import Finding
 from ticktrace_query._job_trace import JobTrace
-from ticktrace_query._last_steps import find_last_steps
 from ticktrace_query._report import Report
 from ticktrace_query._step_table import SavedSteps, StepTable
 from ticktrace_query._stored_job import StoredJob
@@ -125,18 +124,6 @@ class Job:
         table.save(Path(path), progress)
         warnings = self._warnings_of(self._attempt.trainers, table.warnings)
         return SavedSteps(table.row_count, warnings)
-
-    def last_step_end_ns(self, until: Time = None) -> int | None:
-        """When it has last finished a step, by some time or at all. None if it has finished none.
-
-        A step that has hung until a timeout does not count, so this is when a hang has begun.
-
-        Example:
-            >>> seconds_without_a_step = (job.last_seen_ns - job.last_step_end_ns()) / 1e9
-        """
-        query = replace(to_query(None, None, until), streams=self._attempt.trainers)
-        last_steps = find_last_steps(self._stored, self._attempt, query)
-        return last_steps.end_ns if last_steps else None
 
     def events(
         self,
@@ -252,7 +239,7 @@ class Job:
         fit_events: int | None = None,
         like_kineto: bool = False,
         progress: Progress = no_progress,
-        on_too_large: Callable[[str], None] | None = None,
+        on_rows: Callable[[pa.Table], None] | None = None,
     ) -> JobTrace:
         """The matching events as a trace for Perfetto, as `ticktrace export` selects them.
 
@@ -263,11 +250,11 @@ class Job:
             captures: The streams of the only captures to include. Default: all.
             max_events: Raise `TooMany` as soon as there are more.
             fit_events: Take only the end of the time, with about so many events. If the job has
-                stopped making steps, most of them are of its last steps.
+                stopped making steps, it also has the last of those, even from before `since`.
                 The hosts' samples are counted apart, and left out if they are more than that.
             like_kineto: Leave out the hosts' samples, and count time as PyTorch's profiler does.
             progress: Is called with how many pieces have been read, and how many there are.
-            on_too_large: Is given a sentence as soon as Perfetto could not open it in a browser.
+            on_rows: Is given its rows as they are found, a table at a time, on their own clocks.
 
         Example:
             >>> job.trace(ranks=[0, 2], steps="10-15").save("trace.pftrace")
@@ -293,7 +280,7 @@ class Job:
             base_ns=base_ns,
             warnings=warnings,
             progress=progress,
-            on_too_large=on_too_large,
+            on_rows=on_rows,
         )
 
     @cached_property

@@ -14,7 +14,6 @@ from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_query._alignment import Alignment
 from ticktrace_query._arguments import Progress, no_progress
 from ticktrace_query._stored_job import StoredJob
-from ticktrace_query._viewer_memory import ViewerMemory
 from ticktrace_schemas import atomic_file
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.status import StreamStatus
@@ -43,7 +42,7 @@ class JobTrace:
         FORMATS: The formats that `write` takes.
         counts: How many rows it has of each kind, such as "span". Empty if nothing matched.
         clock_errors_ns: For each aligned clock, the reference first, a bound of its error.
-        warnings: Why it may be incomplete.
+        warnings: Why it may be incomplete. Writing a file may add one.
 
     Example:
         >>> trace = job.trace(steps=[10, 11])
@@ -62,18 +61,18 @@ class JobTrace:
         base_ns: int | None,
         warnings: list[str],
         progress: Progress,
-        on_too_large: Callable[[str], None] | None,
+        on_rows: Callable[[pa.Table], None] | None,
     ) -> None:
         reader = stored.reader
         streams = list({each.stream: each for query in queries for each in query.streams}.values())
         self._selection = Selection(reader, queries, patterns)
         self._alignment = Alignment(streams if align else [])
         times = TimeSample()
-        viewer_memory = ViewerMemory(on_too_large)
         for rows, matching in self._selection.survey(progress):
             self._alignment.add(rows, matching)
             times.add(matching)
-            viewer_memory.add(matching)
+            if on_rows:
+                on_rows(matching)
         self._alignment.estimate(self._selection)
         self._cuts_ns = times.cuts_ns(self._alignment.move)
 
@@ -140,6 +139,12 @@ class JobTrace:
     def _parts(self, progress: Progress) -> Iterator[pa.Table]:
         yield from map(self._alignment.move, self._selection.parts(progress))
         yield from self._alignment.marks()
+        vanished = self._selection.vanished_rows
+        if vanished:
+            self.warnings.append(
+                f"{vanished:,} of its events are left out: they have expired, or can no longer be"
+                " read, since they were counted"
+            )
 
     def _all_rows(self, progress: Progress) -> pa.Table:
         return pa.concat_tables(list(self._parts(progress)) or [_no_rows()])

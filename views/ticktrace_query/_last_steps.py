@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ticktrace_analysis.model.arrays import INT64_MIN
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_query import _reading, _summaries
 from ticktrace_query._stored_job import StoredJob
@@ -21,9 +22,10 @@ _STEP = np.dtype([("rank", "i8"), ("start", "i8"), ("end", "i8")])
 
 
 class LastSteps(NamedTuple):
-    """When a job's last ordinary step has ended, and how long its steps took then."""
+    """The time of a job's last few ordinary steps, and their usual length. Later ones sort last."""
 
     end_ns: int
+    start_ns: int
     usual_ns: int
 
     @property
@@ -33,15 +35,15 @@ class LastSteps(NamedTuple):
 
 
 def find_last_steps(stored: StoredJob, attempt: Attempt, query: Query) -> LastSteps | None:
-    """Of the steps that a query's ranks have begun in its time. None if they have finished none."""
+    """Of the steps that a query's ranks have begun by its end. None if they have finished none."""
     trainers = sorted(
         (stream for stream in query.streams if stream.role == "trainer"),
         key=lambda stream: (stream.step >= 0, stream.seen_ns),
     )[-_SAMPLED_RANKS:]
     if not trainers:
         return None
-    query = replace(query, streams=trainers)
-    start_ns = max(min(stream.started_ns for stream in trainers), query.since_ns)
+    query = replace(query, streams=trainers, since_ns=INT64_MIN)
+    start_ns = min(stream.started_ns for stream in trainers)
     end_ns = min(max(stream.seen_ns for stream in trainers), query.until_ns)
 
     # It looks ever further back, so that it need not open each file of a long job.
@@ -70,10 +72,9 @@ def _newest_steps(stored: StoredJob, attempt: Attempt, query: Query) -> list[Arr
 
 
 def _of_one_rank(steps: Array) -> LastSteps:
-    if len(steps) == 1:
-        return LastSteps(int(steps["end"][0]), int(steps["end"][0] - steps["start"][0]))
+    start_ns = int(steps["start"][0])
     # A step's time begins at the end of the one before it.
-    lengths_ns = np.diff(steps["end"], prepend=steps["start"][0])
-    usual_ns = int(np.median(lengths_ns[:-1]))
+    lengths_ns = np.diff(steps["end"], prepend=start_ns)
+    usual_ns = int(np.median(lengths_ns[:-1] if len(steps) > 1 else lengths_ns))
     has_timed_out = lengths_ns[-1] > _HUNG_STEP_FACTOR * usual_ns
-    return LastSteps(int(steps["end"][-2 if has_timed_out else -1]), usual_ns)
+    return LastSteps(int(steps["end"][-2 if has_timed_out else -1]), start_ns, usual_ns)

@@ -31,7 +31,7 @@ def export(
         typer.Option(
             "--output",
             "-o",
-            help="A name that ends in .json or .pftrace, and maybe .gz; or in .db, .csv or .parquet.",
+            help="Ends in .json or .pftrace, and maybe .gz; or in .db, .csv or .parquet.",
         ),
     ] = None,
     per_rank: Annotated[

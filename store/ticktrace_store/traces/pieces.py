@@ -72,7 +72,7 @@ class DrawnPiece:
 
 
 def of_events(events: SortedEvents, tracks: Array, points_outside_spans: Array) -> DrawnPiece:
-    """Draws events on their tracks. `points_outside_spans` has the positions of such flow points."""
+    """Draws events on their tracks. `points_outside_spans` has positions of flow points."""
     name_codes, names = events.text_column("name")
     category_codes, categories = events.text_column("category")
     is_span = events.kind == EventKind.SPAN

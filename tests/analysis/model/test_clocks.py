@@ -7,7 +7,7 @@ import pytest
 from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
 from tests.support.timelines import MS, Timeline, collective, started, wait
-from ticktrace_analysis.model import clocks
+from ticktrace_analysis.model import clock_sample, clocks
 from ticktrace_analysis.model.clock_sample import ClockSample
 from ticktrace_store.table import to_table
 
@@ -70,3 +70,21 @@ def test_an_end_that_is_seen_only_at_a_late_wait_moves_no_clock():
     batches = map(timeline.batch, range(2))
     rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
     assert estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2
+
+
+@pytest.mark.parametrize("has_seq", [True, False])
+def test_a_sample_that_is_thinned_out_keeps_the_only_link_to_a_host(monkeypatch, has_seq):
+    monkeypatch.setattr(clock_sample, "MAX_CALLS", 400)
+    timeline, offsets = Timeline(3), [0, 5000, -3000]
+    for step in range(4000):
+        for pair in [[0, 1], [1, 2]] if step == 1234 else [[0, 1]]:
+            for rank in pair:
+                start = 10_000 + 100 * step + 10 * pair[0] + offsets[rank]
+                seq = step if has_seq else None
+                call = collective(start, start + 2, step, seq, group=f"g{pair[0]}", ranks=pair)
+                timeline.events[rank].append(call)
+    batches = map(timeline.batch, range(3))
+    rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
+    found = estimate(rows.unify_dictionaries())
+    assert [round(clock.offsets[0] / MS) for clock in found.values()] == offsets
+    assert 50 < found["h1"].collectives <= 200
