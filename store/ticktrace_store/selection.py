@@ -280,7 +280,8 @@ def _add_flow_starts(seen: SeenEvents, rows: pa.Table) -> None:
 
 def _is_kind(rows: pa.Table, kind: str) -> Array:
     kinds = rows["kind"].combine_chunks()
-    return np.asarray(kinds.indices) == kinds.dictionary.index(kind).as_py()
+    code: int = kinds.dictionary.index(kind).as_py()
+    return np.equal(kinds.indices, code)
 
 
 def _ends_ns(rows: pa.Table) -> Array:

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from tests.support.batches import converted, event
 from tests.support.traces import assert_nested, parse_trace
 from ticktrace_schemas.batch import concat
-from ticktrace_schemas.rows import EventFlag, EventKind
+from ticktrace_schemas.rows import EventFlag, EventKind, StreamRole
 from ticktrace_schemas.status import reports
 from ticktrace_store.table import to_table
-from ticktrace_store.traces import WRITERS
+from ticktrace_store.traces import WRITERS, long_trace
+from ticktrace_store.traces.slots import SlotFile
 from ticktrace_store.traces.trace import Trace
 
 EPOCH = 1_800_000_000_123_456_789
@@ -26,6 +27,17 @@ def written(batch, suffix=".json", missing=None):
     rows = to_table(batch, np.arange(len(batch.events)))
     streams = {report.stream: report for report in reports(batch)}
     WRITERS[suffix](Trace(rows, streams, missing or {}), file := io.BytesIO())
+    return file.getvalue()
+
+
+def written_in_slots(batch, cuts_ns, suffix=".json"):
+    slot_file = SlotFile(io.BytesIO(), np.array(sorted(cuts_ns), np.int64))
+    positions = np.arange(len(batch.events))
+    parts = (to_table(batch, part) for part in np.array_split(positions, 3))
+    outline = long_trace.sort_into(slot_file, parts)
+    streams = {report.stream: report for report in reports(batch)}
+    trace = Trace(outline, streams, slots=slot_file.slots(lambda done, total: None))
+    WRITERS[suffix](trace, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -85,6 +97,39 @@ def test_a_threads_lanes_do_not_depend_on_other_threads_or_on_spans_long_before(
         for base in (0, later)
     ]
     assert lanes(*chain(*runs)) == sorted(chain(*(lanes(*run) for run in runs)))
+
+
+@given(
+    st.lists(SPANS, min_size=2, max_size=2),
+    st.lists(st.tuples(st.integers(0, 28), st.integers(0, 28)), max_size=6),
+    st.sets(st.integers(0, 28)),
+)
+def test_however_time_is_cut_spans_nest_and_each_flow_point_is_on_a_slice(threads, flows, cuts_ns):
+    spans = [
+        event("s", at, at + ns, tid=tid, flags=EventFlag.RANGE * aside)
+        for tid, own in enumerate(threads, 1)
+        for at, ns, aside in own
+    ]
+    batch = with_flows(spans, [sorted(flow) for flow in flows])
+    trace, whole = parse_trace(written_in_slots(batch, cuts_ns)), parse_trace(written(batch))
+    assert_nested(trace)
+    for phase in "Xisf":
+        found, expected = (
+            sorted((each.ns(e), e.get("dur"), e.get("id")) for e in each.phase(phase))
+            for each in (trace, whole)
+        )
+        assert found == expected
+    for point in trace.phase("s") + trace.phase("f"):
+        on_track = [e for e in trace.phase("X") + trace.phase("i") if e["tid"] == point["tid"]]
+        assert any(0 <= point["ts"] - e["ts"] < e.get("dur", 0.0001) for e in on_track)
+
+
+def test_a_process_has_the_title_of_a_role_that_only_a_later_slot_says():
+    role = event("task", 50, 60, category="role", args='{"role":"rollout","index":1}')
+    others = [event("a", 0, 1), event("b", 2, 3), role, event("mine", 70, category="role")]
+    trace = parse_trace(written_in_slots(converted(*others, role=StreamRole.WORKER), [10]))
+    (process,) = trace.phase("M", "process_name")
+    assert process["args"]["name"].startswith("rollout 1 (")
 
 
 @pytest.mark.parametrize(
@@ -174,8 +219,13 @@ def test_loss_is_shown():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suffix", WRITERS)
-def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, tmp_path, suffix):
+@pytest.mark.parametrize(
+    ("suffix", "in_slots"),
+    [*((each, False) for each in WRITERS), (".json", True), (".pftrace", True)],
+)
+def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(
+    perfetto, tmp_path, suffix, in_slots
+):
     pick = random.Random(1).randrange
     spans = [(pick(300), pick(12), 1 + pick(2), pick(4) == 0) for _ in range(600)]
     flows = [(at := pick(400), at + pick(5)) for _ in range(200)]
@@ -192,7 +242,9 @@ def test_perfetto_keeps_every_slice_flow_and_value_of_a_tangled_trace(perfetto, 
         event("", 702, 703, args='{"lone":"\\ud800"}'),
         event(name, 600, 601, args=json.dumps(args)),
     ]
-    (path := tmp_path / f"trace{suffix}").write_bytes(written(with_flows(others, flows), suffix))
+    batch = with_flows(others, flows)
+    data = written_in_slots(batch, range(0, 700, 3), suffix) if in_slots else written(batch, suffix)
+    (path := tmp_path / f"trace{suffix}").write_bytes(data)
     slices, flow_count, counters, odd = perfetto.query(
         path,
         "select count(*) as n, sum(dur) as ns from slice where name = 'span'",

@@ -55,7 +55,7 @@ def _outline(rows: pa.Table) -> pa.Table:
     chosen = [
         _first_rows(numbered, _THREAD_KEY),
         _first_rows(numbered.filter(_is_flow(rows)), [f"peer_{name}" for name in _THREAD_KEY]),
-        [np.minimum(starts_ns, _ends_ns(rows)).argmin(), *last_tasks.values()],
+        np.array([np.minimum(starts_ns, _ends_ns(rows)).argmin(), *last_tasks.values()]),
     ]
     return rows.take(np.unique(np.concatenate(chosen)))
 
