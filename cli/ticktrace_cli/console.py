@@ -55,6 +55,7 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress, TimeElapsedColumn
 
     columns = *Progress.get_default_columns()[:-1], TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    terminal = Console(stderr=True, soft_wrap=True)  # A message above the bar stays one line.
+    with Progress(*columns, console=terminal, transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -65,7 +65,7 @@ def _working(label: str, path: Path) -> Iterator[Callable[[int, int], None]]:
             raise
         raise OSError(
             f"cannot write {path}: out of memory; an export of any size needs up to 1 GB,"
-            " and 2 GB of address space"
+            " and more under `ulimit -v`"
         ) from None
 
 

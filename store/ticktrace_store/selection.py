@@ -280,8 +280,8 @@ def _add_flow_starts(seen: SeenEvents, rows: pa.Table) -> None:
 
 def _is_kind(rows: pa.Table, kind: str) -> Array:
     kinds = rows["kind"].combine_chunks()
-    code: int = kinds.dictionary.index(kind).as_py()
-    return np.equal(kinds.indices, code)
+    code = kinds.dictionary.index(kind).as_py()
+    return np.asarray(np.asarray(kinds.indices) == code)
 
 
 def _ends_ns(rows: pa.Table) -> Array:
