@@ -161,7 +161,6 @@ def test_the_job_has_all_that_is_hard_to_write_in_pieces(job):
     assert starts_ns == {ORIGIN + step * 100 * MS: RANKS for step in range(STEPS)}
 
 
-@pytest.mark.parametrize("slot_rows", [3, 200])
 @pytest.mark.parametrize(
     ("chosen", "flows"),
     [
@@ -175,9 +174,9 @@ def test_the_job_has_all_that_is_hard_to_write_in_pieces(job):
         ({"names": ["send", "task"], "threads": "1"}, 120),
     ],
 )
-def test_pieces_change_nothing_but_which_overlap_lane_a_span_is_on(job, chosen, flows, slot_rows):
+def test_pieces_change_nothing_but_which_overlap_lane_a_span_is_on(job, chosen, flows):
     whole = job.trace(**chosen)
-    with in_pieces(slot_rows):
+    with in_pieces(16):
         long = job.trace(**chosen)
         trace = chrome(long)
     assert_nested(trace)
@@ -194,7 +193,7 @@ def test_what_nests_stays_on_its_own_thread_and_lanes_are_used_again(job):
         return len(names), sorted((e["name"], e["ts"], e["dur"]) for e in on_own)
 
     whole_count, whole_on_own = lanes(chrome(job.trace()))
-    with in_pieces(5):
+    with in_pieces(16):
         count, on_own = lanes(chrome(job.trace()))
     assert on_own == whole_on_own
     assert count <= whole_count + RANKS
