@@ -7,14 +7,22 @@ import pytest
 from benchmarks.diagnosis import plans
 from benchmarks.diagnosis.simulation import Simulation
 from tests.support.timelines import MS, Timeline, collective, started, wait
-from ticktrace_analysis.model import clocks
+from ticktrace_analysis.model import clock_sample, clocks
+from ticktrace_analysis.model.clock_sample import ClockSample
 from ticktrace_store.table import to_table
+
+
+def estimate(rows):
+    sample = ClockSample()
+    for first in range(0, len(rows), 5000):
+        sample.add(rows.slice(first, 5000))
+    return sample.estimate()
 
 
 def errors(plan, **clock):
     """By host: the worst error after alignment, and the stated bound."""
     rows, true = Simulation(plan, **clock).rows, Simulation(plan, 0, 0).rows
-    found, (which, names) = clocks.estimate(rows), clocks.clock_names(rows)
+    found, (which, names) = estimate(rows), clocks.clock_names(rows)
     aligned, true_ns = (np.asarray(t["start_ns"]) for t in (clocks.apply(rows, found), true))
     reference = np.flatnonzero(which == names.index(next(iter(found))))
     ends = reference[[true_ns[reference].argmin(), true_ns[reference].argmax()]]
@@ -44,7 +52,7 @@ def test_a_host_goes_by_a_neighbour_or_else_stays_as_it_is():
     timeline.events[3].append(collective(0, 2, 0, 0, name="broadcast"))
     batches = map(timeline.batch, range(4))
     rows = pa.concat_tables(to_table(b, np.arange(len(b.events))) for b in batches)
-    found = clocks.estimate(rows.unify_dictionaries())
+    found = estimate(rows.unify_dictionaries())
     assert [round(clock.offsets[0] / MS) for clock in found.values()] == [0, 5000, -3000, 0]
     first, second, third, alone = (clock.error_bound_ns for clock in found.values())
     assert (first, alone, 2 * MS <= second < third - MS) == (0, None, True)
@@ -61,4 +69,22 @@ def test_an_end_that_is_seen_only_at_a_late_wait_moves_no_clock():
             timeline.events[rank] += [started(start, end, 0, seq), wait(end - blocked, end, 0, seq)]
     batches = map(timeline.batch, range(2))
     rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
-    assert clocks.estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2
+    assert estimate(rows.unify_dictionaries())["h1"].offsets.tolist() == [5000 * MS] * 2
+
+
+@pytest.mark.parametrize("has_seq", [True, False])
+def test_a_sample_that_is_thinned_out_keeps_the_only_link_to_a_host(monkeypatch, has_seq):
+    monkeypatch.setattr(clock_sample, "MAX_CALLS", 400)
+    timeline, offsets = Timeline(3), [0, 5000, -3000]
+    for step in range(4000):
+        for pair in [[0, 1], [1, 2]] if step == 1234 else [[0, 1]]:
+            for rank in pair:
+                start = 10_000 + 100 * step + 10 * pair[0] + offsets[rank]
+                seq = step if has_seq else None
+                call = collective(start, start + 2, step, seq, group=f"g{pair[0]}", ranks=pair)
+                timeline.events[rank].append(call)
+    batches = map(timeline.batch, range(3))
+    rows = pa.concat_tables(to_table(batch, np.arange(len(batch.events))) for batch in batches)
+    found = estimate(rows.unify_dictionaries())
+    assert [round(clock.offsets[0] / MS) for clock in found.values()] == offsets
+    assert 50 < found["h1"].collectives <= 200
