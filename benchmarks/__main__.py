@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     cluster,
+    exporting,
     files,
     group,
     host,
@@ -39,6 +40,7 @@ def _parts(options, get_brokers):
         "report": lambda: long_job.rows(options.steps, options.keep),
         "month": lambda: month.rows(options.days, options.keep),
         "jobs": lambda: many_jobs.rows(options.keep),
+        "export": lambda: exporting.rows(options.keep),
         "delay": lambda: cluster.delay_rows(get_brokers()),
         "files": lambda: files.rows(),
         "views": lambda: views.rows(),
@@ -53,7 +55,7 @@ def _options():
     parser.add_argument("--seconds", type=int, default=large_job.SECONDS, help="of sink, workers")
     parser.add_argument("--steps", type=int, default=long_job.STEPS, help="of report")
     parser.add_argument("--days", type=int, default=month.DAYS, help="of month")
-    parser.add_argument("--keep", metavar="FOLDER", help="of report, month, jobs: reuse the stores")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the large stores, and use them again")
     options = parser.parse_args()
     options.parts = options.parts or names
     unknown = set(options.parts) - set(names)
