@@ -55,7 +55,7 @@ def _options():
     parser.add_argument("--seconds", type=int, default=large_job.SECONDS, help="of sink, workers")
     parser.add_argument("--steps", type=int, default=long_job.STEPS, help="of report")
     parser.add_argument("--days", type=int, default=month.DAYS, help="of month")
-    parser.add_argument("--keep", metavar="FOLDER", help="keep the large stores, and use them again")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the large stores for another run")
     options = parser.parse_args()
     options.parts = options.parts or names
     unknown = set(options.parts) - set(names)

@@ -37,14 +37,14 @@ _WORKERS = {
     "convert": (["process", "convert"], _RECORDS_METRIC),
     "pair": (["process", "pair", "--window-seconds", "120"], _RECORDS_METRIC),
     "summarize": (["process", "summarize"], _RECORDS_METRIC),
-    "traces": (["sink", "traces", "--roll-seconds", "3"], "ticktrace_store_rows_total"),
+    "traces": (["sink", "traces", "--roll-seconds", "2"], "ticktrace_store_rows_total"),
     "prometheus": (["sink", "prometheus"], _RECORDS_METRIC),
 }
 
 
 @dataclass(frozen=True)
 class DrillPlan:
-    """The size of a drill. It goes on until it has reached both `faults` and `events`."""
+    """The size of a drill. It goes on until it has `faults`, `events`, a merge and an expiry."""
 
     brokers: int  # 0 is the embedded log
     faults: int
@@ -180,7 +180,7 @@ class Drill:
             if cluster:
                 injectors.append(pool.submit(self._inject_broker_faults, cluster, stages))
             try:
-                while time.monotonic() < end_at or self.faults.total() < plan.faults:
+                while time.monotonic() < end_at or not self._has_done_enough():
                     time.sleep(0.2)
                     if any(injector.done() for injector in injectors):
                         break
@@ -188,6 +188,10 @@ class Drill:
                 self._is_over.set()
             for injector in injectors:
                 injector.result()
+
+    def _has_done_enough(self) -> bool:
+        has_kept_up = self._plan.sabotage or (self.archive.merges and self.archive.expiries)
+        return bool(has_kept_up) and self.faults.total() >= self._plan.faults
 
     def _inject_stage_faults(self, stage: ReplicaSet) -> None:
         rng = random.Random(f"{self._plan.seed} {stage.name}")

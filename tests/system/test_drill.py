@@ -35,7 +35,7 @@ def drill(folder, *options):
 
 @pytest.mark.parametrize("options", [["--brokers=0", "--s3"], ["--brokers=1"]], ids=" ".join)
 def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, s3, options):
-    found = drill(tmp_path, *options, "--faults=60", "--retention-seconds=15")
+    found = drill(tmp_path, *options, "--faults=60", "--retention-seconds=25")
     assert min(found[name] for name in ("merges", "expiries", "reads")) > 0
     assert [found[name] for name in ("code", "lost", "doubled", "unexpected")] == [0, 0, 0, 0]
     assert (found["faults"] >= 60, found["files"] > 0, found["unexplained"]) == (True, True, 0)
