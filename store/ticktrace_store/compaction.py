@@ -81,8 +81,10 @@ def _written_between(block: Sequence[DatedFile]) -> tuple[float, float]:
     return min(each.first_seconds for each in block), max(each.last_seconds for each in block)
 
 
-def merge(chain: FileChain, block: Sequence[DatedFile], on_progress: Callable[[], None]) -> bool:
-    """Creates the merged file of a block, and returns whether it has. The block's files stay.
+def merge(
+    chain: FileChain, block: Sequence[DatedFile], on_progress: Callable[[], None]
+) -> DataFile | None:
+    """Creates and returns the merged file of a block, unless another has. The block's files stay.
 
     Raises DamagedFile for one that cannot be merged, and FileGone if another process has it.
     """
@@ -94,8 +96,8 @@ def merge(chain: FileChain, block: Sequence[DatedFile], on_progress: Callable[[]
     data, _ = datafile.encode(row_groups, footer, chain.schema)
     # A file that no longer counts may have been another by the time that it was read.
     if not set(sources) <= set(chain.live_files()):
-        return False
-    return chain.files.create(chain.path(merged), data)
+        return None
+    return merged if chain.files.create(chain.path(merged), data) else None
 
 
 def _footer_of(merged: DataFile, last: Footer, notes: Merge) -> Footer:

@@ -4,7 +4,7 @@ import json
 import posixpath
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -41,10 +41,10 @@ def update(
     _replace_files(files, f"{folder}/{prefix}", list(statuses.values()), paths_read)
 
 
-def expire(files: StoreFiles, job: str, before_ns: int) -> set[str]:
+def expire(files: StoreFiles, job: str, before_ns: int, spared: Container[str]) -> set[str]:
     """Removes a job's reports, and its damaged report files, that were stored before this time.
 
-    Returns the streams of those reports.
+    Those of the `spared` streams stay. Returns the streams of the others.
     """
     folder = layout.streams_folder(job)
     damaged: list[DamagedFile] = []
@@ -55,7 +55,7 @@ def expire(files: StoreFiles, job: str, before_ns: int) -> set[str]:
         kept = [
             status
             for status in statuses.values()
-            if (status.stored_ns or status.started_ns) >= before_ns
+            if (status.stored_ns or status.started_ns) >= before_ns or status.stream in spared
         ]
         if len(kept) < len(statuses):
             _replace_files(files, f"{folder}/{prefix}", kept, paths_read)

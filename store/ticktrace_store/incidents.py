@@ -51,14 +51,22 @@ class Conclusion:
 
 
 @dataclass(frozen=True)
+class Review:
+    """How much of an attempt its incidents stand for."""
+
+    until_ns: int  # on its hosts' clocks
+    is_whole: bool  # False if some steps before that have been too many to read
+
+
+@dataclass(frozen=True)
 class JobIncidents:
     """What is kept of one job's findings."""
 
     incidents: list[Incident] = field(default_factory=list)
     # The attempts that have been diagnosed from the store, by their first streams.
     concluded: dict[str, Conclusion] = field(default_factory=dict)
-    # Likewise, the time in each up to which its incidents are all that a report would find.
-    reviewed_ns: dict[str, int] = field(default_factory=dict)
+    # Likewise, those that have been diagnosed from the store at all, also while they ran.
+    reviews: dict[str, Review] = field(default_factory=dict)
 
     def without(self, streams: Container[str], ended_before_ns: int) -> "JobIncidents":
         """What is left without these streams' attempts, and the incidents that were over by then.
@@ -72,8 +80,8 @@ class JobIncidents:
             if incident.end_ns is None or incident.updated_ns >= ended_before_ns
         ]
         concluded = {key: each for key, each in self.concluded.items() if key not in streams}
-        reviewed_ns = {key: ns for key, ns in self.reviewed_ns.items() if key not in streams}
-        return JobIncidents(incidents, concluded, reviewed_ns)
+        reviews = {key: each for key, each in self.reviews.items() if key not in streams}
+        return JobIncidents(incidents, concluded, reviews)
 
 
 def load(files: StoreFiles, job: str, on_damage: OnDamage = ignore_damage) -> JobIncidents:
@@ -140,8 +148,8 @@ def _read(files: StoreFiles, path: str) -> JobIncidents:
         layout.check_version(footer, files.describe(path))
         rows = parquet.read(SCHEMA.names, use_threads=False).to_pylist()
         concluded = msgspec.convert(footer["concluded"], dict[str, Conclusion])
-        reviewed_ns = msgspec.convert(footer.get("reviewed_ns", {}), dict[str, int])
-        return JobIncidents([Incident(**row) for row in rows], concluded, reviewed_ns)
+        reviews = msgspec.convert(footer.get("reviews", {}), dict[str, Review])
+        return JobIncidents([Incident(**row) for row in rows], concluded, reviews)
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
         raise DamagedFile(files, path, f"not a table of incidents: {error}") from None
 
@@ -151,7 +159,7 @@ def _encode(content: JobIncidents) -> bytes:
         {
             "version": layout.FORMAT_VERSION,
             "concluded": content.concluded,
-            "reviewed_ns": content.reviewed_ns,
+            "reviews": content.reviews,
         }
     )
     buffer = io.BytesIO()

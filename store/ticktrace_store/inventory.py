@@ -63,6 +63,20 @@ class Inventory:
         self._update_gaps()
         return self._lost_by_stream[stream]
 
+    def has_expired_events(self) -> bool:
+        """Whether retention has taken any of the job's events."""
+        return any(gap.is_expired for gap in self.gaps())
+
+    def streams_with_rows(self) -> set[str]:
+        """Returns the streams that have events in files that are neither gone nor damaged."""
+        in_gaps = _total_events(self.gaps())
+        return {
+            stream
+            for snapshot in self.snapshots
+            for stream in snapshot.seen.streams()
+            if snapshot.seen.count(stream) > in_gaps[stream]
+        }
+
     def recover_streams(self, known: Container[str] = ()) -> dict[str, StreamStatus]:
         """Rebuilds the status of each stream that has events, no heartbeat and is not `known`."""
         recovered = {}

@@ -12,6 +12,7 @@ from ticktrace_store.compaction import DatedFile
 from ticktrace_store.datafile import Footer
 from ticktrace_store.extent import Cover, Extent, covers_before
 from ticktrace_store.files import DamagedFile, StoreFiles
+from ticktrace_store.inventory import Inventory
 from ticktrace_store.layout import DataFile, Table
 
 
@@ -27,29 +28,35 @@ class Retention:
         return self.events if table == Table.EVENTS else self.summaries
 
 
+def expiring(chain: FileChain, dated: Sequence[DatedFile], cutoff_seconds: float) -> list[DataFile]:
+    """Returns a chain's leading files that are old. A newest one without rows stays."""
+    files = [each for each in dated if not each.file.is_expiry_mark]
+    old = [each.file for each in takewhile(lambda each: each.last_seconds < cutoff_seconds, files)]
+    if old and len(old) == len(files) and not _has_rows(chain, old[-1]):
+        old.pop()
+    return old
+
+
 def mark_expired(chain: FileChain, dated: Sequence[DatedFile], cutoff_seconds: float) -> int:
-    """Puts a mark in the place of a chain's leading files that are old. Returns how many those are.
+    """Puts a mark in the place of the files that are `expiring`, and returns how many those are.
 
     The mark has their last footer, and tells readers that they are not missing.
     """
-    old = [each.file for each in takewhile(lambda each: _is_old(each, cutoff_seconds), dated)]
-    is_whole_chain = len(old) == len(dated)
-    if old and is_whole_chain and not _has_rows(chain, old[-1]):
-        old.pop()
-        is_whole_chain = False
-    expiring = [file for file in old if not file.is_expiry_mark]
-    if not expiring:
+    old = expiring(chain, dated, cutoff_seconds)
+    if not old:
         return 0
     last = old[-1].last
-    footer = replace(chain.last_good_footer(old), merge=None)
-    if is_whole_chain:
+    footer = replace(
+        chain.last_good_footer([each.file for each in dated if each.file.last <= last]), merge=None
+    )
+    if old[-1] == dated[-1].file:
         # Writers go on from the newest commit's own file, so there has to be one.
         empty_commit = replace(footer, covers=covers_before([], last + 1))
         if not chain.try_append(last + 1, _without_rows(chain, empty_commit)):
             return 0  # A writer has come first, and the next pass will do.
     data = _without_rows(chain, replace(footer, covers=[Cover(0, Extent.union([]))]))
     is_created = chain.files.create(chain.path(DataFile(chain.partition, 0, last)), data)
-    return len(expiring) if is_created else 0
+    return len(old) if is_created else 0
 
 
 def expire_trace_files(files: StoreFiles, job: str, cutoff_seconds: float) -> int:
@@ -64,16 +71,14 @@ def expire_trace_files(files: StoreFiles, job: str, cutoff_seconds: float) -> in
 def expire_heartbeats_and_incidents(files: StoreFiles, job: str, cutoff_seconds: float) -> None:
     """Removes a job's old heartbeats with their incidents, and the incidents that are long over."""
     cutoff_ns = round(cutoff_seconds * 1e9)
-    expired_streams = heartbeats.expire(files, job, cutoff_ns)
+    # A merged file may outlast the heartbeats that were written with its first rows.
+    with_rows = Inventory(files, job).streams_with_rows()
+    expired_streams = heartbeats.expire(files, job, cutoff_ns, with_rows)
     if not files.list_names(layout.streams_folder(job)):
         incidents.remove(
             files, job, _old_names(files, layout.incidents_folder(job), cutoff_seconds)
         )
     incidents.update(files, job, lambda kept: kept.without(expired_streams, cutoff_ns))
-
-
-def _is_old(dated: DatedFile, cutoff_seconds: float) -> bool:
-    return dated.file.is_expiry_mark or dated.last_seconds < cutoff_seconds
 
 
 def _has_rows(chain: FileChain, file: DataFile) -> bool:

@@ -83,13 +83,14 @@ def new_rebuilt_evidence(rows: pa.Table, read: SeenEvents, seen: SeenEvents) -> 
 class StoredTable:
     """One of the two tables, as it was when this was made.
 
-    Once one of its files has turned out damaged or missing, it seems empty.
+    Once one of its files has turned out damaged or missing, it seems empty, so that readers go to
+    the events. If it is the only copy, its other files are read.
     """
 
     def __init__(self, files: StoreFiles, job: str, table: Table, on_damage: OnDamage) -> None:
+        self.is_only_copy = False  # Set it if events have expired that the table stands for.
         self._on_damage = on_damage
         self._damaged = DamagedFiles()
-        self._is_given_up = False
         self._parts: list[Part] | None = None
         self.chain = FileChain(files, job, _PARTITION, self._damaged.note, table)
         self._snapshot = Snapshot(self.chain, self.chain.live_files())
@@ -98,7 +99,12 @@ class StoredTable:
     @property
     def covered(self) -> SeenEvents:
         """The events that its rows stand for."""
-        return self._snapshot.seen if self._is_whole() else SeenEvents()
+        return self._snapshot.seen if self._is_usable() else SeenEvents()
+
+    @property
+    def damaged_paths(self) -> list[str]:
+        """Its files that have turned out damaged or missing."""
+        return [self.chain.files.describe(path) for path in self._damaged]
 
     @property
     def row_count(self) -> int:
@@ -117,7 +123,7 @@ class StoredTable:
         self, may_match: Callable[[Extent], bool], read: Callable[[OpenFile, Part], _T]
     ) -> list[Piece[_T]]:
         """The row groups that may have matching rows. Reading one may raise DamagedFile."""
-        parts = self._read_parts() if self._is_whole() else []
+        parts = self._read_parts() if self._is_usable() else []
         return [
             Piece(part.extent.bounds["start_ns"][0], partial(self._read, read, part))
             for part in parts
@@ -135,16 +141,15 @@ class StoredTable:
         self._parts = [part for file in files for part in self._snapshot.parts(file)]
         return self._parts
 
-    def _is_whole(self) -> bool:
-        """Whether no file is known to be damaged or missing. The first that is gets reported."""
+    def _is_usable(self) -> bool:
+        """Reports the first file that is known to be damaged or missing."""
         self._read_parts()
-        if self._damaged and not self._is_given_up:
-            self._is_given_up = True
+        if self._damaged:
             self._on_damage(next(iter(self._damaged.values())))
-        return not self._is_given_up
+        return not self._damaged or self.is_only_copy
 
     def _read(self, read: Callable[[OpenFile, Part], _T], part: Part) -> _T | None:
         result = self._snapshot.with_open(part.file, lambda opened: read(opened, part))
-        if not self._is_whole():
+        if not self._is_usable():
             raise next(iter(self._damaged.values()))
         return result

@@ -2,7 +2,9 @@ import subprocess
 
 import pytest
 
+from devtools.broker import free_port
 from tests.support.deployment import TICKTRACE, eventually
+from tests.support.stores import age
 
 TRAIN = "for n in ticktrace.steps(range(5)): pass"
 
@@ -36,7 +38,7 @@ def test_it_asks_and_removes_all_of_that_job_and_nothing_of_another(local):
     assert "Deleted job 'secret*'" in answering(local, "y\n", "--job=secret*").stdout
     assert (names(local), local.count(), list(local.store.rglob("*%2A*"))) == (
         ["secret-kept"],
-        5,
+        10,
         [],
     )
     local.command("serve", "--drain")
@@ -51,6 +53,27 @@ def test_a_deleted_import_can_be_imported_again(local):
         assert local.count() == 1
         local.command("delete", "--job=j", "--yes", TICKTRACE_JOB="another")
         assert names(local) == []
+
+
+@pytest.mark.slow
+def test_nothing_is_deleted_while_the_log_is_away(local):
+    train(local, "j")
+    away = f"--brokers=127.0.0.1:{free_port()}"
+    errors = local.command("delete", "--job=j", "--yes", away, code=1).stderr
+    assert ("so nothing is deleted" in errors, names(local)) == (True, ["j"])
+
+
+def test_what_a_worker_writes_of_a_job_after_its_deletion_is_removed_in_time(local):
+    train(local, "j")
+    (path,) = local.store.glob("incidents/j/*")
+    content = path.read_bytes()
+    local.command("delete", "--job=j", "--yes")
+    local.settings.open_store().create(f"incidents/j/{path.name}", content)
+    local.command("compact")
+    assert path.exists()  # A new job's incident may come before its first events.
+    age(local.store / "incidents")
+    local.command("compact")
+    assert list(local.store.glob("*/j")) == []
 
 
 def test_the_job_is_never_taken_from_the_environment(local):

@@ -1,5 +1,6 @@
 """A report of a long attempt reads its last steps alone, and still has the findings of all."""
 
+import json
 import time
 from dataclasses import replace
 
@@ -25,6 +26,10 @@ def slower_from_step_200():
     return Timeline().train(1300, lambda step, rank: {"forward": 60 * (step >= 200)})
 
 
+def slower_from_the_second_step_that_is_read():
+    return Timeline().train(1300, lambda step, rank: {"forward": 60 * (step >= 1052)})
+
+
 def look(deployment):
     conclude(deployment.settings, "job", False, lambda done, total: None)
 
@@ -33,7 +38,9 @@ def told(report):
     return sorted((each.kind, each.ranks, each.steps[0], each.holds) for each in report.findings)
 
 
-@pytest.mark.parametrize("timeline", [long_timeline, slower_from_step_200])
+@pytest.mark.parametrize(
+    "timeline", [long_timeline, slower_from_step_200, slower_from_the_second_step_that_is_read]
+)
 @pytest.mark.parametrize("is_running", [False, True])
 def test_its_findings_are_those_of_all_its_steps(local, monkeypatch, timeline, is_running):
     state = StreamState.RUNNING if is_running else StreamState.FINISHED
@@ -46,6 +53,7 @@ def test_its_findings_are_those_of_all_its_steps(local, monkeypatch, timeline, i
     recent = job_of(local).report()
     assert (recent.step_numbers.tolist(), told(recent)) == (list(range(1050, 1300)), told(whole))
     assert "All steps before them have been diagnosed" in recent.blind_spots[0].summary
+    assert json.loads(json.dumps(recent.to_dict()))["findings"]
     assert len(job_of(local).report(last=2000).step_numbers) == 1300
     assert local.jobs()[0]["worst"]["id"] in {each.id for each in recent.findings}
 
@@ -63,6 +71,15 @@ def test_steps_since_the_last_review_are_never_passed_over(local, monkeypatch):
     kept = {row["id"]: row for row in job_of(local).incidents().to_pylist()}
     assert (len(kept), kept[early["id"]]["last_step"]) == (4, 699)
     assert len(job_of(local).report().step_numbers) == 250
+
+
+def test_steps_that_no_diagnosis_has_read_stay_a_blind_spot(local, monkeypatch):
+    monkeypatch.setattr(_step_window, "MAX_ROWS", 2400)
+    store(local, in_pieces(long_timeline(), 4000))
+    look(local)
+    report = job_of(local).report()
+    assert len(report.step_numbers) == 250
+    assert "A fault may lie before them" in report.blind_spots[0].summary
 
 
 def test_an_incident_that_is_over_expires_though_its_attempt_goes_on(local):

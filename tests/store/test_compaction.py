@@ -144,6 +144,19 @@ def test_a_damaged_merged_file_costs_its_own_events_and_is_named(tmp_path):
     assert reader.inventory.gaps()[0].first_path.endswith("0000-00000017-00000032.parquet")
 
 
+def test_files_that_are_restored_beside_their_damaged_merged_file_are_kept(tmp_path):
+    files = filled(tmp_path, 17)
+    backup = {path: path.read_bytes() for path in tmp_path.glob("events/job/*")}
+    tidy(files)
+    merged = tmp_path / "events/job/0000-00000001-00000016.parquet"
+    merged.write_bytes(merged.read_bytes()[:20] + b"damage" + merged.read_bytes()[26:])
+    for path, content in backup.items():
+        path.write_bytes(content)
+    tidy(files, damaged=(damaged := []))
+    merged.unlink()
+    assert (len(damaged), read_job(files)) == (1, (list(range(34)), 0))
+
+
 def rewrite(path, change=lambda table: table):
     """As a release writes it that has neither covers, a checksum nor marks of expiry."""
     footer = json.loads(pq.read_metadata(path).metadata[b"ticktrace"])

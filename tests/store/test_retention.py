@@ -1,14 +1,23 @@
 import json
 import time
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
 
+from tests.query.test_summaries import job_of
 from tests.support import stores
 from tests.support.stores import DAY, age, events, globbed, read_all, read_job, spans_of, tidy
+from tests.support.summaries import in_pieces, store
+from tests.support.timelines import Timeline
+from ticktrace_cli.store.upkeep import UpkeepWorker
 from ticktrace_schemas import metrics
+from ticktrace_schemas.rows import StreamState
+from ticktrace_store import heartbeats
 from ticktrace_store.chain import FileChain
 from ticktrace_store.files import StoreFiles
+from ticktrace_store.inventory import Inventory
+from ticktrace_store.layout import JobFolder
 from ticktrace_store.reader import JobReader, Query
 from ticktrace_store.retention import Retention
 
@@ -121,6 +130,42 @@ def test_summaries_and_incidents_may_be_kept_longer_than_the_events(local):
     local.command("compact", "--retention=1ms")
     rows = {path: pq.read_metadata(path).num_rows for path in local.store.glob("*/j/*.parquet")}
     assert (set(rows.values()), local.jobs()) == ({0}, [])
+
+
+@pytest.mark.parametrize("state", [StreamState.FINISHED, StreamState.RUNNING])
+def test_events_are_summed_up_before_they_expire_and_then_a_damaged_summary_costs_itself(
+    local, state
+):
+    batches = list(in_pieces(Timeline().train(100), 200, state=state))
+    store(local, batches, summarized=lambda number: number < 8)
+    files = local.settings.open_store()
+    heartbeats.update(files, "job", 0, just_heard(files), Inventory(files, "job").seen())
+    UpkeepWorker(local.settings, "1ms", "1d").visit([JobFolder("job")], False, lambda: None)
+    assert (local.count(), len(job_of(local).steps())) == (0, 400)
+    assert "have expired" in local.command("export", "--job=job", "-o", "trace.json").stderr
+
+    path = sorted(local.store.glob("steps/job/*"))[1]
+    row_count = pq.read_metadata(path).num_rows
+    path.write_bytes(b"damaged")
+    job = job_of(local)
+    assert len(job.steps()) == 400 - row_count
+    assert [warning for warning in job.warnings if "Restore it" in warning and path.name in warning]
+    assert [spot for spot in job.blind_spots() if path.name in spot.summary]
+
+
+def just_heard(files):
+    statuses = heartbeats.load(files, "job").values()
+    return [replace(each, seen_ns=each.seen_ns + 1, logged_ns=time.time_ns()) for each in statuses]
+
+
+def test_a_heartbeat_stays_while_a_merged_file_has_events_of_its_stream(tmp_path, monkeypatch):
+    files = StoreFiles(str(tmp_path))
+    with monkeypatch.context() as past:
+        past.setattr(time, "time_ns", lambda: 1)
+        commit(files, 0, 5)
+    assert (expire(tmp_path), len(heartbeats.load(files, JOB))) == (0, 1)
+    age(tmp_path)
+    assert (expire(tmp_path), heartbeats.load(files, JOB)) == (1, {})
 
 
 @pytest.mark.parametrize("flags", [["--retention=2d"], []])

@@ -12,9 +12,10 @@ from ticktrace_query._diagnosing import find_incidents
 from ticktrace_query._errors import NotFound
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_settings.settings import Settings
 from ticktrace_store import catalogue, incidents
-from ticktrace_store.incidents import Conclusion, JobIncidents
+from ticktrace_store.incidents import Conclusion, JobIncidents, Review
 
 MAX_SILENCE_NS = 600 * 10**9  # An attempt whose hosts were lost never reports its end.
 _ATTEMPTS_AT_ONCE = 64
@@ -60,6 +61,23 @@ def conclude(settings: Settings, job: str, is_flushed: bool, progress: Progress)
     return (min(silent_at_ns, default=math.inf) - time.time_ns()) / 1e9
 
 
+def sum_up(settings: Settings, job: str, events: SeenEvents, progress: Progress) -> None:
+    """Stores the summaries and incidents that these events of a job lack, before they expire."""
+    conclude(settings, job, False, progress)
+    try:
+        stored = StoredJob(settings, job, with_tail=False)
+    except NotFound:
+        return
+    for attempt in stored.attempts:
+        lacks_summaries = any(
+            stored.steps.covered.absent(trainer.stream, *indexes)
+            for trainer in attempt.trainers
+            for indexes in events.ranges(trainer.stream)
+        )
+        if lacks_summaries and first_stream(attempt) not in stored.incidents.concluded:
+            _rebuilding.store_missing(stored, attempt, progress)
+
+
 def _conclusion(stored: StoredJob, attempt: Attempt, is_last_of_launch: bool) -> Conclusion:
     missing = sum(map(stored.reader.count_missing, attempt.streams))
     return Conclusion(attempt.state, is_last_of_launch, attempt.events, missing)
@@ -72,8 +90,8 @@ def _keep_findings(
     found = [find_incidents(stored, attempt, True, progress) for attempt, _ in due]
 
     def change(kept: JobIncidents) -> JobIncidents:
-        for (attempt, conclusion), of_attempt in zip(due, found, strict=True):
-            kept = _with_conclusion(attempt, of_attempt, conclusion, kept)
+        for (attempt, conclusion), (of_attempt, review) in zip(due, found, strict=True):
+            kept = _with_conclusion(attempt, of_attempt, conclusion, review, kept)
         return kept
 
     incidents.update(stored.files, stored.name, change)
@@ -81,7 +99,11 @@ def _keep_findings(
 
 
 def _with_conclusion(
-    attempt: Attempt, found: list[Incident], conclusion: Conclusion, kept: JobIncidents
+    attempt: Attempt,
+    found: list[Incident],
+    conclusion: Conclusion,
+    review: Review,
+    kept: JobIncidents,
 ) -> JobIncidents:
     """What was found takes the place of the attempt's incidents, and their ids."""
     stream = first_stream(attempt)
@@ -94,5 +116,5 @@ def _with_conclusion(
     return JobIncidents(
         others + with_known_ids(ended, earlier),
         kept.concluded | {stream: conclusion},
-        kept.reviewed_ns | {stream: _reviewing.stored_until_ns(attempt)},
+        kept.reviews | {stream: review},
     )

@@ -18,6 +18,7 @@ from ticktrace_query._overview import Overview
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_schemas.incident import Incident, with_known_ids
+from ticktrace_store.incidents import Review
 from ticktrace_store.reader import Query
 
 _Pair = tuple[RenderedFinding, Incident]
@@ -52,13 +53,23 @@ def diagnose_stored(
 
 def find_incidents(
     stored: StoredJob, attempt: Attempt, is_over: bool, progress: Progress
-) -> list[Incident]:
+) -> tuple[list[Incident], Review]:
     """Diagnoses all steps that fit. The store cannot tell where a running attempt's ranks stand."""
 
     def choose_window() -> Window:
         return replace(_step_window.choose(stored, attempt, Query([]), None), reaches_end=is_over)
 
-    return _diagnose(stored, attempt, choose_window, progress, with_overview=False).incidents
+    diagnosis = _diagnose(stored, attempt, choose_window, progress, with_overview=False)
+    is_whole = not any(spot.kind == "truncated" for spot in diagnosis.model.view_limits)
+    earlier = stored.incidents.reviews.get(incidents.first_stream(attempt))
+    if earlier and earlier.is_whole:
+        is_whole |= earlier.until_ns >= _first_read_ns(diagnosis.model)
+    return diagnosis.incidents, Review(stored_until_ns(attempt), is_whole)
+
+
+def stored_until_ns(attempt: Attempt) -> int:
+    """The time of its last heartbeat, on its host's clock as the steps' times are."""
+    return max(each.seen_ns for each in attempt.processes)
 
 
 def _diagnose(
@@ -100,28 +111,40 @@ def _with_incidents(
     unmatched = {incident.id: incident for incident in kept}
     earlier = [unmatched.pop(incident.id, incident) for incident in named]
 
-    first_read_ns = INT64_MIN
-    if any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits):
-        first_read_ns = model.history.trend.starts_ns.min(initial=INT64_MAX)
+    first_read_ns = _first_read_ns(model)
+
+    def was_out_of_sight(incident: Incident) -> bool:
+        # A slowdown is found beside the pace before it, of which too little may have been read.
+        is_cut = first_read_ns > INT64_MIN
+        return incident.start_ns < first_read_ns or (is_cut and incident.kind == "slowdown")
+
     pairs = [
-        _begun_as(known, *pair) if known.start_ns < min(first_read_ns, pair[1].start_ns) else pair
+        _begun_as(known, *pair)
+        if was_out_of_sight(known) and known.start_ns < pair[1].start_ns
+        else pair
         for pair, known in zip(pairs, earlier, strict=True)
     ]
     for incident in unmatched.values():
         # A hang outside the steps, as in start-up, leaves no trace once it is over.
         if incident.kind == "hang" and not any(map(incident.is_same_fault, named)):
             incident = incidents.as_recovered(incident, model.attempt.seen_ns)
-        elif incident.start_ns >= first_read_ns:
+        elif not was_out_of_sight(incident):
             continue
         pairs.append((_from_kept(incident, model), incident))
     return sorted(pairs, key=lambda pair: pair[0].sort_key)
 
 
+def _first_read_ns(model: JobModel) -> int:
+    """When the first step began that has been read, if there may be earlier ones."""
+    if any(spot.kind in ("truncated", "missing_files") for spot in model.view_limits):
+        return int(model.history.trend.starts_ns.min(initial=INT64_MAX))
+    return INT64_MIN
+
+
 def _from_kept(incident: Incident, model: JobModel) -> RenderedFinding:
     """The steps that were read would show any fault that holds, but for a slower pace."""
-    lasts = incident.end_ns is None or incident.end_ns >= model.history.trend.starts_ns.max(
-        initial=0
-    )
+    last_step_ns = int(model.history.trend.starts_ns.max(initial=0))
+    lasts = incident.end_ns is None or incident.end_ns >= last_step_ns
     return replace(incidents.to_finding(incident), holds=incident.kind == "slowdown" and lasts)
 
 

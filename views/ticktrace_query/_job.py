@@ -267,7 +267,7 @@ class Job:
         query = replace(to_query(steps, since, until), streams=streams)
         if max_events is not None:
             query = replace(query, max_rows=max_events)
-        warnings = list(self._own_warnings)
+        warnings = self._own_warnings + _reading.expiry_warnings(self._stored, streams)
         queries = [query]
         if fit_events is not None:
             queries, shortened = _fit.fit(self._stored, self._attempt, query, fit_events)

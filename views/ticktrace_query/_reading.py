@@ -153,6 +153,10 @@ def _unread_events(stored: StoredJob, attempt: Attempt) -> Iterator[BlindSpot]:
             yield BlindSpot("missing_files", summary)
     if streams & stored.steps.expired_streams and not _gone_files(stored, streams, is_expired=True):
         yield BlindSpot("missing_files", "The summaries of its first steps have expired.")
+    for table in (stored.steps, stored.evidence):
+        if table.is_only_copy and table.damaged_paths:
+            summary = f"Some of its summaries may be missing or damaged: {table.damaged_paths[0]}."
+            yield BlindSpot("missing_files", summary)
     recovered = streams & stored.reader.recovered_streams.keys()
     if recovered:
         yield BlindSpot(

@@ -80,24 +80,29 @@ def choose(stored: StoredJob, attempt: Attempt, asked: Query, last: int | None) 
 
 
 def choose_recent(stored: StoredJob, attempt: Attempt) -> Window | None:
-    """The last steps of a long attempt, if the kept incidents tell all of those before."""
-    reviewed_ns = stored.incidents.reviewed_ns.get(first_stream(attempt))
-    if reviewed_ns is None or not is_long(stored, attempt):
+    """The last steps of a long attempt, if the kept incidents stand for those before."""
+    review = stored.incidents.reviews.get(first_stream(attempt))
+    if review is None or not is_long(stored, attempt):
         return None
     count = max(RECENT_ROWS // attempt.ranks, _MIN_STEPS)
     read = partial(_steps, stored, attempt)
     sampled = _last_heard(attempt)
     steps = _newest_steps(read, sampled, count + 1)
-    if len(steps) <= count or reviewed_ns < steps["start"][-count]:
+    if len(steps) <= count:
         return None
     steps = steps[-count:]
+    # A change of pace shows only beside the steps before it, so the two have to overlap.
+    if review.until_ns < steps["start"][count // 4]:
+        return None
+    spot = _cut(steps, by_user=False)
+    if review.is_whole:
+        spot = BlindSpot(
+            "truncated",
+            f"The means and the heat map are of the last {count:,} steps, from step"
+            f" {steps['step'][0]} on. All steps before them have been diagnosed earlier, and their"
+            " findings are the incidents that were kept. Choose those steps with `--steps`.",
+        )
     query = _query_for(read, sampled, _EVERYTHING, steps, reaches_end=True)
-    spot = BlindSpot(
-        "truncated",
-        f"The means and the heat map are of the last {count:,} steps, from step {steps['step'][0]}"
-        " on. All steps before them have been diagnosed earlier, and their findings are the"
-        " incidents that were kept. Choose those steps with `--steps`.",
-    )
     return Window(query, max_steps=count, blind_spots=[spot])
 
 

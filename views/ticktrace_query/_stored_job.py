@@ -28,8 +28,10 @@ class StoredJob:
         self.tail = Tail(settings)
         self.files = settings.open_store()
         self._damaged = DamagedFiles()  # the files of summaries and incidents
-        self.list_summaries()  # first, so that none is newer than the heartbeats
+        self._list_summaries()  # first, so that none is newer than the heartbeats
         self.reader = JobReader(self.files, name, self.tail.batches_of(name) if with_tail else ())
+        self._has_expired_events = self.reader.inventory.has_expired_events()
+        self.steps.is_only_copy = self.evidence.is_only_copy = self._has_expired_events
         self.attempts = attempts(self.reader.streams.values())
         if not self.attempts:
             message = f"there is no job {name!r} in {settings.store}; `ticktrace jobs` lists them"
@@ -37,16 +39,20 @@ class StoredJob:
 
     def list_summaries(self) -> None:
         """Takes the files of its summaries as they are now."""
+        self._list_summaries()
+        self.steps.is_only_copy = self.evidence.is_only_copy = self._has_expired_events
+
+    def _list_summaries(self) -> None:
         self.steps = StoredTable(self.files, self.name, Table.STEPS, self._damaged.note)
         self.evidence = StoredTable(self.files, self.name, Table.EVIDENCE, self._damaged.note)
 
     @property
     def warnings(self) -> list[str]:
         """What keeps events from the tail, and the files that have been found damaged so far."""
-        derived = [
-            f"{damage}; the events are read instead. Remove its folder to have it written anew"
-            for damage in self._damaged.values()
-        ]
+        advice = "the events are read instead. Remove its folder to have it written anew"
+        if self._has_expired_events:
+            advice = "what it had is left out. Restore it, since events of the job have expired"
+        derived = [f"{damage}; {advice}" for damage in self._damaged.values()]
         return self.tail.warnings + damage_warnings(self.reader.inventory) + derived
 
     @cached_property

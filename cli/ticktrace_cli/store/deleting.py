@@ -53,7 +53,10 @@ def _in_tail(settings: Settings, job: str) -> dict[str, StreamStatus]:
     streams: dict[str, StreamStatus] = {}
     for time_ms, batch in tail.batches_of(job):
         status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
-    console.warn(tail.warnings)
+    if tail.problems:
+        raise RetryLater(
+            f"the log may have more of job {job!r}, so nothing is deleted: {tail.problems[0]}"
+        )
     return streams
 
 

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from ticktrace_cli.store.visiting import VisitingWorker
+from ticktrace_query._concluding import sum_up
 from ticktrace_query._job_rows import update_catalogue
 from ticktrace_schemas import metrics
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.metrics import Sample
+from ticktrace_schemas.seen import SeenEvents
 from ticktrace_settings import notation
 from ticktrace_settings.settings import Settings
 from ticktrace_store.agenda import Agenda
@@ -43,7 +45,9 @@ class UpkeepWorker(VisitingWorker):
         if keep != Retention():
             period_seconds = min(keep.events / _PASSES_PER_RETENTION, _MAX_RETENTION_PERIOD_SECONDS)
         super().__init__("upkeep", Agenda(files, None if is_beside_job else period_seconds))
-        self.upkeep = Upkeep(files, keep, _warn_of_damage, merges_all)
+        self.upkeep = Upkeep(files, keep, _warn_of_damage, merges_all, self._sum_up)
+        self._settings = settings
+        self._check: Callable[[], None] = lambda: None
         self._files = files
         self._is_checked = False
 
@@ -53,6 +57,7 @@ class UpkeepWorker(VisitingWorker):
             yield Sample(metric, (), self.upkeep.counts[metric])
 
     def visit(self, jobs: Iterable[JobFolder], is_flushed: bool, check: Callable[[], None]) -> None:
+        self._check = check
         visited: list[JobFolder] = []
         now_seconds = None
         update_at = time.monotonic() + _CATALOGUE_INTERVAL_SECONDS
@@ -68,6 +73,9 @@ class UpkeepWorker(VisitingWorker):
                 visited = []
                 update_at = time.monotonic() + _CATALOGUE_INTERVAL_SECONDS
         self._update_catalogue(visited)
+
+    def _sum_up(self, job: str, events: SeenEvents) -> None:
+        sum_up(self._settings, job, events, lambda done, total: self._check())
 
     def _store_time(self) -> float:
         """Raises BadInput the first time, if the store is unsafe."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.metrics import Sample
 from ticktrace_store.agenda import Agenda
+from ticktrace_store.files import FileGone
 from ticktrace_store.layout import JobFolder
 from ticktrace_transport.stats import WorkerStats, logger
 
@@ -62,6 +63,9 @@ class VisitingWorker:
         """Logs a failure of the work on these jobs, which a later pass tries again."""
         try:
             yield
+        except FileGone:  # Another process has been at the same files.
+            for job in jobs:
+                self.agenda.bring_forward(job, 0)
         except Exception as error:
             self.failures += 1
             is_expected = isinstance(error, BadInput | RetryLater)
