@@ -34,7 +34,7 @@ class Upkeep:
     ) -> None:
         """`merges_all` also merges the newest files, without waiting for more to join them.
 
-        `sum_up` is given a job and its events that are about to expire, if summaries are kept longer.
+        Where summaries are kept longer, `sum_up` is given a job and its events before they expire.
         """
         self.counts: Counter[Metric] = Counter()
         self._files = files
