@@ -11,6 +11,7 @@ import pytest
 from tests.compatibility import release, training
 from tests.compatibility.changelog import assert_none_lost
 from tests.support.deployment import Deployment
+from tests.support.stores import age
 
 pytestmark = pytest.mark.slow
 
@@ -83,3 +84,19 @@ def test_todays_sink_goes_on_with_a_job_of_an_old_store_and_stores_no_event_twic
         {"attempt": "first", "n": len(training.expected_rows())},
         {"attempt": "second", "n": 1},
     ]
+
+
+def test_an_old_store_is_merged_whole_and_what_the_release_has_expired_is_not_missing(local, old):
+    for attempt in range(1, 10):
+        (local.folder / "t.json").write_text(f'[{{"ph":"X","name":"a","ts":{attempt},"dur":1}}]')
+        old.command("import", "--job=old", f"--attempt={attempt}", "t.json")
+    age(local.store, "0000-00000001.parquet")
+    old.command("sink", "traces", "--drain", "--retention=1d")
+    query = "SELECT attempt, start_ns FROM events ORDER BY ALL"
+    before = local.query(query)
+
+    local.command("compact")
+    assert (local.store / "events/old/0000-00000005-00000008.parquet").exists()
+    assert (local.query(query), len(before)) == (before, 8)
+    assert [row["missing"] for row in local.jobs("--all")] == [0] * 9
+    assert local.export("old", "--attempt=6").names("X") == ["a"]
