@@ -53,5 +53,7 @@ class FileDamager:
 
 
 def _steps_in(content: bytes) -> set[int]:
-    rows = pq.read_table(pa.BufferReader(content), columns=["name", "step"]).to_pylist()
+    # A thread of Arrow's that still holds Python's bytes as the drill exits would abort it.
+    parquet = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
+    rows = parquet.read(["name", "step"], use_threads=False).to_pylist()
     return {row["step"] for row in rows if row["name"] == "step"}

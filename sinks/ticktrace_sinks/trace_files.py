@@ -72,16 +72,19 @@ class TraceFileWriter:
             self._queue(list(orders))
 
     def wait(self, seconds: float | None) -> None:
-        """Waits until it has no orders, or for so long."""
+        """Waits until it has no orders. After so long it leaves those not begun to a successor."""
         with self._changed:
             self._changed.wait_for(lambda: not self._orders, seconds)
+            while len(self._orders) > 1:
+                self._orders.pop()
 
     def _queue(self, orders: list[TraceOrder]) -> None:
         with self._changed:
             is_idle = not self._orders
             self._orders += orders
             if orders and is_idle:
-                threading.Thread(target=self._work, name="trace files", daemon=True).start()
+                # The exit waits for it: Python aborts if it ends while a thread is inside Arrow.
+                threading.Thread(target=self._work, name="trace files", daemon=False).start()
 
     def _work(self) -> None:
         while True:

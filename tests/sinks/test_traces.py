@@ -94,6 +94,22 @@ def test_a_trace_file_that_hangs_holds_up_no_commit_and_is_right_after_a_merge(
     assert [trace.names() for trace in traces] == [["work"]] * 5
 
 
+def test_a_sink_that_ends_leaves_its_backlog_of_trace_files_to_a_successor(tmp_path, monkeypatch):
+    may_write = threading.Event()
+    write = WRITERS[".json.gz"]
+    monkeypatch.setitem(WRITERS, ".json.gz", lambda *given: may_write.wait(60) and write(*given))
+    sink = make_sink(tmp_path, seconds=0, trace_wait_seconds=0)
+    for n in range(3):
+        feed(sink, events(n, n + 1))
+    sink.close()
+    may_write.set()
+    eventually(lambda: len(files(tmp_path, "trace-orders")) == 2)
+    successor = make_sink(tmp_path)
+    successor.drain()
+    successor.close()
+    assert (len(files(tmp_path, "traces")), files(tmp_path, "trace-orders")) == (3, [])
+
+
 def test_a_trace_file_that_fails_holds_up_no_commit_and_a_later_sink_writes_it(tmp_path, caplog):
     (tmp_path / "traces").write_text("in the way")
     sink = make_sink(tmp_path, seconds=0)
