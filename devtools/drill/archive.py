@@ -54,14 +54,6 @@ class Archive:
                     if (table, _Commits.of(path)) not in self._written_seconds:
                         self._take(table, path, seconds)
 
-    def is_half_done(self) -> bool:
-        """Whether the store has a file beside one that replaces it."""
-        for table in _TABLES:
-            files = list(map(_Commits.of, self._store.written_seconds(f"{table}/{self._job}")))
-            if any(one.includes(other) for one in files for other in files):
-                return True
-        return False
-
     def all_files(self, final_store: Path, table: str) -> list[str]:
         """Every file that the documented query reads, and the copies of the commits before them."""
         stored = list(final_store.glob(f"{table}/{self._job}/*.parquet"))

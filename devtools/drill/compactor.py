@@ -1,6 +1,8 @@
-"""Runs `ticktrace compact` again and again. Its writes are slow, so that faults land among them."""
+"""Runs `ticktrace compact` again and again.
 
-import random
+It prints a line, and waits a moment, before it creates or removes a data file.
+"""
+
 import sys
 import time
 from collections.abc import Callable
@@ -10,15 +12,18 @@ from unittest.mock import patch
 from ticktrace_cli.store.compacting import compact
 from ticktrace_settings.settings import Settings
 from ticktrace_store.files import StoreFiles
+from ticktrace_store.layout import Table
 
-_MAX_DELAY_SECONDS = 0.3
+_DELAY_SECONDS = 0.05
+WRITING = "writing"
 _PAUSE_SECONDS = 0.5
 
 
 def _delayed(operation: Callable[..., Any]) -> Callable[..., Any]:
     def call(files: StoreFiles, path: str, *more: Any) -> Any:
-        if path.endswith(".parquet"):
-            time.sleep(random.uniform(0, _MAX_DELAY_SECONDS))
+        if path.startswith(tuple(Table)):
+            print(WRITING, flush=True)
+            time.sleep(_DELAY_SECONDS)
         return operation(files, path, *more)
 
     return call

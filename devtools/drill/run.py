@@ -234,7 +234,7 @@ class Drill:
         compactor = Compactor(arguments, self._environment, self._folder / f"{part}.log")
         rng = random.Random(f"{self._plan.seed} {part}")
         note_fault = partial(self._note_fault, part=part)
-        compactor.inject_until(self._is_over, self.archive, rng, note_fault)
+        compactor.inject_until(self._is_over, rng, note_fault)
 
     def _inject_file_faults(self) -> None:
         rng = random.Random(f"{self._plan.seed} files")
