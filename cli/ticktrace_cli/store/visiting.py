@@ -12,7 +12,9 @@ from ticktrace_store.files import FileGone
 from ticktrace_store.layout import JobFolder
 from ticktrace_transport.stats import WorkerStats, logger
 
-_PAUSE_SECONDS = 5
+_MIN_PAUSE_SECONDS = 5
+_MAX_PAUSE_SECONDS = 300
+_PAUSE_PER_PASS = 50  # times the CPU time of the last pass: a look at a large job is costly
 _RETRY_SECONDS = 600
 
 
@@ -46,6 +48,7 @@ class VisitingWorker:
 
         while True:
             began = time.monotonic()
+            began_cpu = time.thread_time()
             try:
                 with self.stats.timing("process"):
                     self.visit(self.agenda.due(is_last_pass=drain), drain, check)
@@ -53,9 +56,11 @@ class VisitingWorker:
                 self.stats.warn("failed", str(error))
             except StopVisit:
                 pass
-            # It catches up with half of its time, at most.
-            pause_seconds = time.monotonic() - began if self.agenda.is_behind else _PAUSE_SECONDS
-            if drain or stop.wait(min(pause_seconds, _PAUSE_SECONDS)):
+            pause_seconds = _PAUSE_PER_PASS * (time.thread_time() - began_cpu)
+            pause_seconds = min(max(pause_seconds, _MIN_PAUSE_SECONDS), _MAX_PAUSE_SECONDS)
+            if self.agenda.is_behind:  # It catches up with half of its time, at most.
+                pause_seconds = min(time.monotonic() - began, _MAX_PAUSE_SECONDS)
+            if drain or stop.wait(pause_seconds):
                 return
 
     @contextmanager
