@@ -41,18 +41,23 @@ print(json.dumps([cpu_seconds, seconds, usage.ru_maxrss * 1024 / 1e6, json.loads
 """
 
 
-def _send_job(version, folder, steps):
-    """Appends the job to `raw`, and returns its number of events."""
-    first_step, last_step = _STRAGGLER_STEPS
-    shape = JobShape(
-        _RANKS,
-        _STEP_SECONDS,
+def straggling_shape(ranks, step_seconds, straggler_rank, straggler_steps):
+    """A plain job, in which one rank is late from one step to another."""
+    first_step, last_step = straggler_steps
+    return JobShape(
+        ranks,
+        step_seconds,
         spans=MIN_SPANS,
         fault=PlantedFault.STRAGGLER,
-        fault_rank=_STRAGGLER_RANK,
+        fault_rank=straggler_rank,
         fault_step=first_step,
         fault_last_step=last_step,
     )
+
+
+def _send_job(version, folder, steps):
+    """Appends the job to `raw`, and returns its number of events."""
+    shape = straggling_shape(_RANKS, _STEP_SECONDS, _STRAGGLER_RANK, _STRAGGLER_STEPS)
     start_ns = time.time_ns() - round(1.1 * steps * _STEP_SECONDS * 1e9)
     hosts = SimulatedHosts(SimulatedJob(shape), "long", "1", _RANKS, start_ns)
     with closing(Settings.resolve(data_dir=folder).open_log()) as log:

@@ -13,7 +13,6 @@ from benchmarks import committing, long_job, processes
 from benchmarks.workers import RELEASE, TODAY
 from ticktrace_loadgen.hosts import SimulatedHosts
 from ticktrace_loadgen.job import SimulatedJob
-from ticktrace_loadgen.shape import MIN_SPANS, JobShape, PlantedFault
 
 DAYS = 30
 MIN_DAYS = 2
@@ -27,16 +26,7 @@ _STRAGGLER_STEPS = [10_000, 10_600]  # in the second day
 
 
 def _commits(days):
-    first_step, last_step = _STRAGGLER_STEPS
-    shape = JobShape(
-        _RANKS,
-        _STEP_SECONDS,
-        spans=MIN_SPANS,
-        fault=PlantedFault.STRAGGLER,
-        fault_rank=_STRAGGLER_RANK,
-        fault_step=first_step,
-        fault_last_step=last_step,
-    )
+    shape = long_job.straggling_shape(_RANKS, _STEP_SECONDS, _STRAGGLER_RANK, _STRAGGLER_STEPS)
     seconds = days * _DAY_SECONDS
     start_seconds = round(time.time()) - seconds
     hosts = SimulatedHosts(SimulatedJob(shape), "long", "1", _HOST_RANKS, start_seconds * 10**9)

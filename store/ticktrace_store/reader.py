@@ -21,7 +21,7 @@ from ticktrace_store.files import StoreFiles
 from ticktrace_store.inventory import Inventory
 from ticktrace_store.snapshot import Part, Snapshot
 from ticktrace_store.summaries import Piece
-from ticktrace_store.table import SCHEMA, to_table, with_plain_args
+from ticktrace_store.table import SCHEMA, row_ends_ns, to_table, with_plain_args
 
 _MIN_INT64 = -(1 << 63)
 _MAX_INT64 = (1 << 63) - 1
@@ -52,7 +52,7 @@ class Query:
     until_ns: int = _MAX_INT64
     columns: list[str] = field(default_factory=lambda: list(SCHEMA.names))
     with_stepless: bool = False  # `steps` also takes the rows in no step that are stored near them.
-    max_rows: int = _MAX_INT64  # `JobReader.read` raises TooMany as soon as it has found more.
+    max_rows: int = _MAX_INT64  # A `Selection` raises TooMany as soon as it has found more.
 
     @property
     def columns_to_read(self) -> set[str]:
@@ -146,15 +146,7 @@ class JobReader:
     def read(self, query: Query) -> pa.Table:
         """Returns the matching rows. Spans that are open now are among them, as unfinished."""
         tables = [query.filter(SCHEMA.empty_table())]
-        row_count = 0
-        for group in self.row_groups(query):
-            tables.append(group.read())
-            row_count += len(tables[-1])
-            if row_count > query.max_rows:
-                raise TooMany(
-                    f"the selection has over {query.max_rows:,} events; choose fewer ranks, fewer"
-                    " steps or a shorter time"
-                )
+        tables += (group.read() for group in self.row_groups(query))
         return pa.concat_tables(tables).unify_dictionaries()
 
     def row_groups(self, query: Query) -> list[RowGroup]:
@@ -216,11 +208,11 @@ class JobReader:
         """
         query = replace(query, columns=["start_ns", "duration_ns"])
         groups = self._stored_row_groups(query)
-        latest_ns = np.sort(_ends_ns(query.filter(self._tail_rows)))[-count:]
+        latest_ns = np.sort(row_ends_ns(query.filter(self._tail_rows)))[-count:]
         for group in sorted(groups, key=lambda group: -group.extent.max_end_ns):
             if len(latest_ns) == count and group.extent.max_end_ns <= latest_ns[0]:
                 break
-            latest_ns = np.sort(np.r_[latest_ns, _ends_ns(group.read())])[-count:]
+            latest_ns = np.sort(np.r_[latest_ns, row_ends_ns(group.read())])[-count:]
         return latest_ns
 
     def _stored_row_groups(self, query: Query) -> list[RowGroup]:
@@ -237,10 +229,6 @@ class JobReader:
 def _read_matching(snapshot: Snapshot, part: Part, query: Query) -> pa.Table:
     rows = snapshot.read(part, list(query.columns_to_read))
     return query.filter(SCHEMA.empty_table() if rows is None else rows)
-
-
-def _ends_ns(rows: pa.Table) -> Array:
-    return np.asarray(pc.add(rows["start_ns"], rows["duration_ns"]))
 
 
 def _open_span_rows(streams: list[StreamStatus]) -> pa.Table:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from ticktrace_schemas.rows import Array
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_store.reader import JobReader, Query, RowGroup, TooMany
+from ticktrace_store.table import row_ends_ns
 
 PART_BYTES = 16 << 20  # Row groups are joined until they have so much.
 MAX_HELD_BYTES = 128 << 20  # A larger selection is read anew for each use.
@@ -196,7 +197,7 @@ class _StepTimes:
 
     def add(self, rows: pa.Table) -> None:
         self.streams.update(pc.unique(rows["stream"]).to_pylist())
-        self._times_ns += [pc.min(rows["start_ns"]).as_py(), int(_ends_ns(rows).max())]
+        self._times_ns += [pc.min(rows["start_ns"]).as_py(), int(row_ends_ns(rows).max())]
 
     def background_query(self, query: Query) -> Query:
         """Selects the events of loaders and hosts, which have no steps, by that time."""
@@ -225,7 +226,7 @@ def matches(column: pa.ChunkedArray, patterns: list[str]) -> Array:
 def _own_rows(query: Query, earlier: Query | None, group: RowGroup) -> pa.Table:
     """A query's rows, but for those that the one before it has, and the flows that end after it."""
     rows = group.read()
-    is_left_out = _is_kind(rows, "flow") & (_ends_ns(rows) > query.until_ns)
+    is_left_out = _is_kind(rows, "flow") & (row_ends_ns(rows) > query.until_ns)
     if earlier:
         is_left_out |= np.asarray(rows["start_ns"]) <= earlier.until_ns
     return rows.filter(~is_left_out) if is_left_out.any() else rows
@@ -282,7 +283,3 @@ def _is_kind(rows: pa.Table, kind: str) -> Array:
     kinds = rows["kind"].combine_chunks()
     code = kinds.dictionary.index(kind).as_py()
     return np.asarray(np.asarray(kinds.indices) == code)
-
-
-def _ends_ns(rows: pa.Table) -> Array:
-    return np.asarray(pc.add(rows["start_ns"], rows["duration_ns"]))

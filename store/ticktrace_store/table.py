@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ticktrace_schemas import collectives
 from ticktrace_schemas.batch import Batch, distinct_strings, look_up, mark_used
@@ -99,6 +100,11 @@ def to_table(batch: Batch, positions: Array) -> pa.Table:
         else:
             columns[peer_name] = pa.nulls(len(threads), by_thread.type)
     return pa.Table.from_arrays([columns[name] for name in SCHEMA.names], schema=SCHEMA)
+
+
+def row_ends_ns(rows: pa.Table) -> Array:
+    """Returns when each row ends."""
+    return np.asarray(pc.add(rows["start_ns"], rows["duration_ns"]))
 
 
 def with_plain_args(rows: pa.Table) -> pa.Table:

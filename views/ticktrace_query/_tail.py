@@ -36,12 +36,11 @@ class Tail:
         batches = self._read(lambda log: tail.uncommitted_batches(log, TraceSink.name, job))
         return ((time_ms, batch) for time_ms, batch in batches if batch.job == job)
 
-    def heartbeats(self) -> dict[str, StreamStatus]:
-        """The last heartbeat there of each stream, of any job."""
+    def heartbeats(self, job: str = "") -> dict[str, StreamStatus]:
+        """The last heartbeat there of each stream, of one job or of all."""
+        of_all = partial(tail.uncommitted_heartbeats, group=TraceSink.name)
         streams: dict[str, StreamStatus] = {}
-        for time_ms, batch in self._read(
-            partial(tail.uncommitted_heartbeats, group=TraceSink.name)
-        ):
+        for time_ms, batch in self.batches_of(job) if job else self._read(of_all):
             status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
         return streams
 

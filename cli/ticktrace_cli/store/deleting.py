@@ -9,7 +9,6 @@ from ticktrace_query._concluding import MAX_SILENCE_NS
 from ticktrace_query._job_rows import read_rows
 from ticktrace_query._tail import Tail
 from ticktrace_reports.text import printable
-from ticktrace_schemas import status
 from ticktrace_schemas.errors import BadInput, RetryLater
 from ticktrace_schemas.messages import EVERY_JOB
 from ticktrace_schemas.status import StreamStatus
@@ -50,9 +49,7 @@ def delete(settings: Settings, name: str, confirm: Callable[[str], None]) -> Non
 def _in_tail(settings: Settings, job: str) -> dict[str, StreamStatus]:
     """The job's heartbeats in the part of the log that a trace sink would read again."""
     tail = Tail(settings)
-    streams: dict[str, StreamStatus] = {}
-    for time_ms, batch in tail.batches_of(job):
-        status.merge_reports(streams, status.reports(batch, logged_ns=time_ms * 10**6))
+    streams = tail.heartbeats(job)
     if tail.problems:
         raise RetryLater(
             f"the log may have more of job {job!r}, so nothing is deleted: {tail.problems[0]}"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ticktrace_schemas.rows import Array
-from ticktrace_store.table import SCHEMA, TEXT
+from ticktrace_store.table import SCHEMA, TEXT, row_ends_ns
 from ticktrace_store.traces.slots import SlotFile
 from ticktrace_store.traces.trace import DRAWN_KINDS, titles_by_row
 from ticktrace_store.traces.tracks import ThreadInfo
@@ -43,7 +43,7 @@ def sort_into(slot_file: SlotFile, parts: Iterable[pa.Table]) -> pa.Table:
         values[flows] = flow_count + np.arange(1, len(flows) + 1)
         flow_count += len(flows)
         rows = rows.set_column(_COLUMNS.index("value"), "value", pa.array(values))
-        slot_file.add(rows, second_times=(flows, _ends_ns(rows)[flows]))
+        slot_file.add(rows, second_times=(flows, row_ends_ns(rows)[flows]))
         outline = _outline(pa.concat_tables([outline, _outline(rows).cast(_OUTLINE_SCHEMA)]))
     return outline
 
@@ -55,7 +55,7 @@ def _outline(rows: pa.Table) -> pa.Table:
     chosen = [
         _first_rows(numbered, _THREAD_KEY),
         _first_rows(numbered.filter(_is_flow(rows)), [f"peer_{name}" for name in _THREAD_KEY]),
-        np.array([np.minimum(starts_ns, _ends_ns(rows)).argmin(), *last_tasks.values()]),
+        np.array([np.minimum(starts_ns, row_ends_ns(rows)).argmin(), *last_tasks.values()]),
     ]
     return rows.take(np.unique(np.concatenate(chosen)))
 
@@ -67,7 +67,3 @@ def _first_rows(numbered: pa.Table, key: list[str]) -> Array:
 
 def _is_flow(rows: pa.Table) -> Array:
     return np.asarray(pc.is_in(rows["kind"], pa.array(["flow"])))
-
-
-def _ends_ns(rows: pa.Table) -> Array:
-    return np.asarray(pc.add(rows["start_ns"], rows["duration_ns"]))
