@@ -104,8 +104,13 @@ def update(
             return
         files.create(_path(job, newest + 1), _encode(changed))
         # The next round sees whether it was this writer's file, and whether that is the newest.
-        for number in _numbers(files, job)[:-1]:
-            files.remove(_path(job, number))
+        remove_replaced(files, job)
+
+
+def remove_replaced(files: StoreFiles, job: str) -> None:
+    """Removes all but the newest file. A writer that was killed may have left an older one."""
+    for number in _numbers(files, job)[:-1]:
+        files.remove(_path(job, number))
 
 
 def remove(files: StoreFiles, job: str, names: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from itertools import groupby
 from ticktrace_schemas import metrics
 from ticktrace_schemas.metrics import Metric
 from ticktrace_schemas.seen import SeenEvents
-from ticktrace_store import compaction, deletion, layout, listing, retention
+from ticktrace_store import compaction, deletion, incidents, layout, listing, retention
 from ticktrace_store.chain import FileChain
 from ticktrace_store.compaction import DatedFile, MergeLimits, Unmergeable
 from ticktrace_store.files import DamagedFile, FileGone, FileInfo, OnDamage, StoreFiles
@@ -63,6 +63,7 @@ class Upkeep:
                 chain = FileChain(self._files, job, partition, self._on_damage, table)
                 with suppress(FileGone):  # Another process is at the same chain.
                     self._tidy_chain(chain, infos, now_seconds, on_progress)
+        incidents.remove_replaced(self._files, job)
         if self._keep.events < math.inf:
             expired = retention.expire_trace_files(
                 self._files, job, now_seconds - self._keep.events

@@ -5,8 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-import duckdb
-
+from tests.support import store_sql
 from tests.support.deployment import eventually
 
 
@@ -47,13 +46,9 @@ class Project:
 
     def steps_stored(self, attempt):
         """By rank, finished or not. `attempt` is the name that the processes have recorded."""
-        files = str(self.folder / "ticktrace-data/store/events/*/*.parquet")
-        sql = (
-            "SELECT rank, count(*) FROM read_parquet(?, union_by_name = true)"
-            " WHERE name = 'step' AND attempt = ? GROUP BY rank"
-        )
-        with duckdb.connect() as database:
-            return dict(database.execute(sql, [files, attempt]).fetchall())
+        sql = "SELECT rank, count(*) n FROM events WHERE name = 'step' AND attempt = ? GROUP BY 1"
+        rows = store_sql.query(self.folder / "ticktrace-data/store", "events", sql, attempt)
+        return {row["rank"]: row["n"] for row in rows}
 
     def has_every_step(self, training, attempt):
         """A rank may have begun one more step than it has counted."""

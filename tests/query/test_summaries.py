@@ -5,7 +5,6 @@ import os
 import shutil
 import time
 
-import duckdb
 import pyarrow.parquet as pq
 import pytest
 
@@ -38,8 +37,8 @@ def with_a_nan():
 
 
 def stored_steps(deployment, columns="rank, step"):
-    files = deployment.store / "steps" / "*" / "*.parquet"
-    return duckdb.sql(f"SELECT {columns} FROM '{files}' ORDER BY ALL").fetchall()
+    rows = deployment.query(f"SELECT {columns} FROM steps ORDER BY ALL", "steps")
+    return [tuple(row.values()) for row in rows]
 
 
 @pytest.mark.parametrize(

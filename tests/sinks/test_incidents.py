@@ -1,6 +1,7 @@
 """A finding is kept under one id, from when the live sink first sees it."""
 
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +16,7 @@ from tests.support.batches import event
 from tests.support.deployment import TICKTRACE, eventually, total
 from tests.support.summaries import in_pieces, store
 from tests.support.timelines import MS, Timeline, collective
+from tests.test_docs import page
 from ticktrace_schemas.rows import EventKind, StreamState
 from ticktrace_schemas.stage import Delivery
 from ticktrace_sinks import prometheus
@@ -37,8 +39,8 @@ def keep(deployment, *told):
 
 
 def kept(deployment, columns="id, first_step, last_step, end_ns"):
-    files = deployment.store / "incidents" / "*" / "*.parquet"
-    return duckdb.sql(f"SELECT {columns} FROM '{files}' ORDER BY start_ns").fetchall()
+    rows = deployment.query(f"SELECT {columns} FROM incidents ORDER BY start_ns", "incidents")
+    return [tuple(row.values()) for row in rows]
 
 
 def test_the_live_sink_and_a_report_arrive_at_the_same_incidents(local):
@@ -105,6 +107,25 @@ def test_writers_at_once_lose_no_change(local):
         list(pool.map(add, map(str, range(40))))
     assert len(incidents.load(files, "job").concluded) == 40
     assert len(files.list_names("incidents/job")) == 1
+
+
+def test_a_writer_that_dies_before_it_removes_the_older_file_doubles_nothing(local):
+    timeline = Timeline().train(200, slow(range(30, 160)))
+    keep(local, *watch(timeline, 0, 200).incidents)
+    (older,) = local.store.glob("incidents/job/*")
+    content = older.read_bytes()
+    store(local, in_pieces(timeline, 3000))
+    local.command("sink", "traces", "--drain")
+    (newer,) = local.store.glob("incidents/job/*")
+    assert newer != older
+    older.write_bytes(content)
+
+    section = page("schemas").partition("### Incidents")[2]
+    documented = re.search(r"```sql\n(.*?)```", section, re.DOTALL)[1]
+    rows = duckdb.sql(documented.replace("ticktrace-data/store", str(local.store))).fetchall()
+    assert [row[:2] for row in rows] == [("straggler", 1)]
+    local.command("compact")
+    assert list(local.store.glob("incidents/job/*")) == [newer]
 
 
 def test_jobs_shows_a_running_jobs_incident_and_keeps_its_id_to_the_end(either):

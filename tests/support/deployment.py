@@ -1,4 +1,4 @@
-"""Drives ticktrace as a user does, and reads the store independently, with DuckDB."""
+"""Drives ticktrace as a user does."""
 
 import json
 import os
@@ -10,10 +10,9 @@ import time
 import urllib.request
 from itertools import count
 
-import duckdb
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import warm
+from tests.support import store_sql, warm
 from tests.support.traces import load_trace
 from ticktrace_settings.settings import Settings
 
@@ -111,14 +110,8 @@ class Deployment:
         )[1]
         return process
 
-    def query(self, sql):
-        """Rows as dicts. The store is the table `events`."""
-        with duckdb.connect() as database:
-            files = str(self.store / "events" / "*" / "*.parquet")
-            database.read_parquet(files, union_by_name=True).create_view("events")
-            result = database.execute(sql)
-            names = [column[0] for column in result.description]
-            return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+    def query(self, sql, table="events"):
+        return store_sql.query(self.store, table, sql)
 
     def count(self, where="true"):
         return self.query(f"SELECT count(*) AS n FROM events WHERE {where}")[0]["n"]
