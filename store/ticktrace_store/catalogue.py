@@ -2,13 +2,10 @@
 
 It is a cache. Whoever changes a job then leaves a *change mark*, and readers go to the job's own
 files until an update has taken the change in and removed the mark.
-
-Its files are numbered, and each is created only if absent. So of two updates, one starts again.
 """
 
 import hashlib
 import io
-import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -25,10 +22,10 @@ import pyarrow.parquet as pq
 from ticktrace_store import layout
 from ticktrace_store.files import DamagedFile, FileGone, StoreFiles
 from ticktrace_store.layout import JobFolder
+from ticktrace_store.numbered import NumberedFiles
 
 FOLDER = "catalogue"
 _CHANGES_FOLDER = f"{FOLDER}/changed"
-_FILE = re.compile(r"[0-9]{8,}\.parquet")
 _FOOTER_KEY = b"ticktrace"
 _LISTED_PARENTS = ("events", "streams")
 
@@ -99,13 +96,14 @@ def load(files: StoreFiles) -> Catalogue:
     for name in files.list_names(_CHANGES_FOLDER):
         if not name.startswith("."):
             marks[JobFolder(name.partition(".")[0])].append(name)
-    while numbers := _numbers(files):
+    numbered = NumberedFiles(files, FOLDER)
+    while newest := numbered.newest():
         try:
-            with suppress(FileGone), files.open(_path(numbers[-1])) as file:
-                return Catalogue(numbers[-1], _decode(file.read()), dict(marks))
+            with suppress(FileGone), files.open(numbered.path(newest)) as file:
+                return Catalogue(newest, _decode(file.read()), dict(marks))
         except DamagedFile:
             break
-    return Catalogue(max(numbers, default=0), SCHEMA.empty_table(), dict(marks))
+    return Catalogue(newest, SCHEMA.empty_table(), dict(marks))
 
 
 def update(files: StoreFiles, jobs: Collection[JobFolder], describe: Describe) -> None:
@@ -148,24 +146,14 @@ def _rows_of(
 
 def _try_replace(files: StoreFiles, number: int, rows: pa.Table) -> bool:
     """Returns False if another update has come first, or may have."""
-    is_created = files.create(_path(number), _encode(rows))
-    numbers = _numbers(files)
-    for older in numbers[:-1]:
-        files.remove(_path(older))
-    return is_created and numbers[-1:] == [number]
+    numbered = NumberedFiles(files, FOLDER)
+    is_created = files.create(numbered.path(number), _encode(rows))
+    newest = numbered.remove_replaced()
+    return is_created and newest == number
 
 
 def _revision(marks: list[str]) -> str:
     return hashlib.sha256(" ".join(marks).encode()).hexdigest()[:12]
-
-
-def _path(number: int) -> str:
-    return f"{FOLDER}/{number:08d}.parquet"
-
-
-def _numbers(files: StoreFiles) -> list[int]:
-    names = filter(_FILE.fullmatch, files.list_names(FOLDER))
-    return sorted(int(name.partition(".")[0]) for name in names)
 
 
 def _encode(rows: pa.Table) -> bytes:

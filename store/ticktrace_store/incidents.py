@@ -1,11 +1,7 @@
-"""A job's incidents. They are few, so each change makes a new file that has them all.
-
-Files are numbered, and one is created only if it is absent. So of two writers, one starts again.
-"""
+"""A job's incidents. They are few, so each change makes a new file that has them all."""
 
 import io
 import json
-import re
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -17,9 +13,9 @@ import pyarrow.parquet as pq
 from ticktrace_schemas.incident import Incident
 from ticktrace_store import layout
 from ticktrace_store.files import DamagedFile, FileGone, OnDamage, StoreFiles, ignore_damage
+from ticktrace_store.numbered import NumberedFiles, is_numbered
 
 _FOOTER_KEY = b"ticktrace"
-_FILE = re.compile(r"[0-9]+\.parquet")
 _TEXTS = ("id", "job", "attempt", "stream", "kind", "cause", "severity", "summary", "advice")
 SCHEMA = pa.schema(
     [
@@ -102,20 +98,19 @@ def update(
         changed = change(content)
         if changed == content:
             return
-        files.create(_path(job, newest + 1), _encode(changed))
+        files.create(_numbered(files, job).path(newest + 1), _encode(changed))
         # The next round sees whether it was this writer's file, and whether that is the newest.
         remove_replaced(files, job)
 
 
 def remove_replaced(files: StoreFiles, job: str) -> None:
     """Removes all but the newest file. A writer that was killed may have left an older one."""
-    for number in _numbers(files, job)[:-1]:
-        files.remove(_path(job, number))
+    _numbered(files, job).remove_replaced()
 
 
 def remove(files: StoreFiles, job: str, names: Iterable[str]) -> None:
     """Removes these of a job's files of incidents."""
-    for name in filter(_FILE.fullmatch, names):
+    for name in filter(is_numbered, names):
         files.remove(f"{layout.incidents_folder(job)}/{name}")
 
 
@@ -124,24 +119,20 @@ def to_table(incidents: list[Incident]) -> pa.Table:
     return pa.Table.from_pylist([asdict(incident) for incident in incidents], SCHEMA)
 
 
-def _path(job: str, number: int) -> str:
-    return f"{layout.incidents_folder(job)}/{number:08d}.parquet"
-
-
-def _numbers(files: StoreFiles, job: str) -> list[int]:
-    names = filter(_FILE.fullmatch, files.list_names(layout.incidents_folder(job)))
-    return sorted(int(name.partition(".")[0]) for name in names)
+def _numbered(files: StoreFiles, job: str) -> NumberedFiles:
+    return NumberedFiles(files, layout.incidents_folder(job))
 
 
 def _load(files: StoreFiles, job: str, on_damage: OnDamage) -> tuple[int, JobIncidents]:
-    while numbers := _numbers(files, job):
+    numbered = _numbered(files, job)
+    while newest := numbered.newest():
         try:
             with suppress(FileGone):  # A newer file has just taken its place.
-                return numbers[-1], _read(files, _path(job, numbers[-1]))
+                return newest, _read(files, numbered.path(newest))
         except DamagedFile as damage:
             on_damage(damage)
-            return numbers[-1], JobIncidents()
-    return 0, JobIncidents()
+            break
+    return newest, JobIncidents()
 
 
 def _read(files: StoreFiles, path: str) -> JobIncidents:

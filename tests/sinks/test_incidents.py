@@ -109,6 +109,16 @@ def test_writers_at_once_lose_no_change(local):
     assert len(files.list_names("incidents/job")) == 1
 
 
+@pytest.mark.parametrize("name", ["2026.parquet", "000000007.parquet"])
+def test_a_users_own_file_is_not_taken_for_the_newest_and_stays(local, name):
+    files = local.settings.open_store()
+    files.create(f"incidents/job/{name}", b"a copy")
+    content = JobIncidents([], {"stream": Conclusion("dead", True, 1, 0)})
+    incidents.update(files, "job", lambda _: content)
+    assert incidents.load(files, "job") == content
+    assert set(files.list_names("incidents/job")) == {name, "00000001.parquet"}
+
+
 def test_a_writer_that_dies_before_it_removes_the_older_file_doubles_nothing(local):
     timeline = Timeline().train(200, slow(range(30, 160)))
     keep(local, *watch(timeline, 0, 200).incidents)
