@@ -65,7 +65,6 @@ _awaited: dict[int, tuple[list[Claim], object]] = {}
 _new_keys: set[int] = set()  # those that were added in this step
 _old_keys: set[int] = set()  # and in the step before
 _pending_callbacks: set[object] = set()  # weak references to those that a future still holds
-_has_added_callbacks = False
 
 
 class _HostOperation:
@@ -199,7 +198,6 @@ def expire() -> None:
 
 def end_with_future(work: Any, collective_span: Span) -> bool:
     """Have a Work's future end its span, and return whether it has one."""
-    global _has_added_callbacks
     try:
         future = work.get_future()
     except RuntimeError as error:  # Not every back end has futures.
@@ -207,17 +205,17 @@ def end_with_future(work: Any, collective_span: Span) -> bool:
         return False
     # The callback has no Python frame, which is slow to set up on a thread of the back end's.
     callback = partial(collective_span.__exit__)
-    _has_added_callbacks = True
     _pending_callbacks.add(weakref.ref(callback, _pending_callbacks.discard))
     future.add_done_callback(callback)
     return True
 
 
 @atexit.register
-def _let_callbacks_finish() -> None:
-    """Wait briefly at exit: a callback on a back end's thread aborts a Python that shuts down."""
-    if not _has_added_callbacks:
-        return
+def _let_back_end_finish() -> None:
+    """Wait briefly at exit: a back end's thread that takes the GIL aborts a Python that shuts down.
+
+    It takes it for our callbacks, and to free the tensors of a collective that has just ended.
+    """
     for _ in range(_MAX_EXIT_POLLS):
         was_idle = not _pending_callbacks
         time.sleep(_EXIT_POLL_SECONDS)
