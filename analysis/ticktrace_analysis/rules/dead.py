@@ -166,14 +166,9 @@ def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) ->
     if not (culprit.ending.at_ns or culprit.termination):
         return first
 
-    def manner(state: RankState) -> tuple[object, ...]:
-        if state.termination:
-            return state.termination.signal, state.termination.from_parent
-        return _endings.verbs(state), state.call_site if state.ending.exception else ""
-
     until_ns = _end_ns(culprit) + _SAME_ACTION_NS
-    its_manner = manner(culprit)
-    alike = [state for state in job.stoppage.failed if manner(state) == its_manner]
+    its_manner = _manner(culprit)
+    alike = [state for state in job.stoppage.failed if _manner(state) == its_manner]
     alike = [state for state in alike if _end_ns(state) <= until_ns]
     if culprit.termination or len(alike) == len(job.rank_states):
         return alike
@@ -184,6 +179,17 @@ def _with_its_like(job: JobModel, culprit: RankState, first: list[RankState]) ->
         state in first or _is_own_fault(state) or _end_ns(state) <= noticed_ns for state in alike
     )
     return [state for state, together in zip(alike, is_together, strict=True) if together]
+
+
+def _manner(state: RankState) -> tuple[object, ...]:
+    """What is the same for ranks that have ended alike."""
+    if state.termination:
+        return state.termination.signal, state.termination.from_parent
+    exception = state.ending.exception
+    if not exception:
+        return _endings.verbs(state)
+    # A RuntimeError out of `backward()` is what a rank at fault raises, and so do its peers.
+    return exception.type, state.call_site, exception.is_from_peer, _endings.cause(state)
 
 
 def _is_ended_as_one(job: JobModel, gone: list[RankState]) -> bool:

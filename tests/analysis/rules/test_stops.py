@@ -174,6 +174,26 @@ def test_the_rank_with_a_fault_of_its_own_is_blamed_though_its_hosts_clock_is_la
     assert "at load (data.py:3): \"'shard'\"" in found.summary
 
 
+@pytest.mark.parametrize("last_peer", ["raises", "is ended by the launcher"])
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("", "exception"),
+        ("loader", "loader_died"),
+        ("device", "device_errors"),
+        ("out_of_memory", "out_of_memory"),
+    ],
+)
+def test_peers_that_raise_the_same_type_in_the_same_line_share_no_blame(kind, cause, last_peer):
+    job = Stopped().raises([2], within("backward"), 700, LOST_PEER | {"kind": kind})
+    job.raises([0, 1], call(), 800, LOST_PEER)
+    if last_peer == "raises":
+        job.raises([3], call(), 900, LOST_PEER)
+    else:
+        job.is_signalled([3], call(), 900, "SIGTERM", from_parent=True)
+    assert job.verdict() == ("dead", cause, [2])
+
+
 def test_a_fault_that_every_rank_has_blames_none():
     job = Stopped().raises(range(4), within("data"), 700, OWN_FAULT)
     assert job.verdict() == ("dead", "exception", [])
