@@ -38,6 +38,8 @@ _KINDS = {
     notes_file.CONNECTION: rf".*(?:{_FROM_BACK_END})",
 }
 _FROM_PEERS = (notes_file.TIMEOUT, notes_file.CONNECTION)
+# PyTorch's loader is in these functions while it asks a worker for a batch's shared memory.
+_HANDING_OVER = {"_try_get_data", "rebuild_storage_fd"}
 
 # Figures that outlast a message which is left out.
 _SIZE = r"([\d.]+ (?:[KMGT]iB|bytes))"
@@ -62,10 +64,6 @@ def describe(last: BaseException) -> dict[str, object]:
     kind = _kind(error)
     text = _text(error)
     is_cut = len(text) == _MAX_READ_CHARACTERS
-    matches = {name: re.search(pattern, text) for name, pattern in _DETAILS.get(kind, {}).items()}
-    details = {name: match[1] for name, match in matches.items() if match}
-    if kind == notes_file.OUT_OF_MEMORY:
-        details.update(_peak_device_memory())
     stack = [
         frames.describe(frame.f_code.co_name, frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -82,18 +80,34 @@ def describe(last: BaseException) -> dict[str, object]:
         "stack": frames.shorten(reversed(stack)),
         "kind": kind,
         "left_span": any(_HOOK_FILE in frame for frame in stack),
-        "details": details,
+        "details": _details(error, kind),
     }
 
 
-def _choose(last: BaseException) -> BaseException:
-    """A clean-up may fail on top of the fault, and a library may wrap it."""
+def _details(error: BaseException, kind: str) -> dict[str, str]:
+    """A loader that waits for a batch wraps the exception which has its worker's signal."""
+    text = "\n".join(_text(each) for each in _chain(error) if _kind(each) == kind)
+    matches = {name: re.search(pattern, text) for name, pattern in _DETAILS.get(kind, {}).items()}
+    details = {name: match[1] for name, match in matches.items() if match}
+    if kind == notes_file.OUT_OF_MEMORY:
+        details.update(_peak_device_memory())
+    return details
+
+
+def _chain(last: BaseException) -> list[BaseException]:
+    """An exception and those before it, latest first."""
     chain = [last]
     while len(chain) < _MAX_CHAIN:
         earlier = chain[-1].__cause__ or chain[-1].__context__
         if earlier is None:
             break
         chain.append(earlier)
+    return chain
+
+
+def _choose(last: BaseException) -> BaseException:
+    """A clean-up may fail on top of the fault, and a library may wrap it."""
+    chain = _chain(last)
     kinds = list(map(_kind, chain))
     for error, kind in zip(chain, kinds):
         if kind and kind not in _FROM_PEERS:
@@ -104,8 +118,18 @@ def _choose(last: BaseException) -> BaseException:
 
 
 def _kind(error: BaseException) -> str:
+    if _has_lost_worker(error):
+        return notes_file.LOADER
     text = f"{type(error).__name__}: {_text(error)[:_FIRST_CHARACTERS]}"
     return next((kind for kind, pattern in _KINDS.items() if re.match(pattern, text)), "")
+
+
+def _has_lost_worker(error: BaseException) -> bool:
+    """Whether a loader's worker has died while it handed a batch over, before PyTorch noticed."""
+    if not isinstance(error, ConnectionError):
+        return False
+    functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return functions >= _HANDING_OVER
 
 
 def _text(error: BaseException) -> str:

@@ -67,6 +67,8 @@ DEATHS = {
     "unused_parameter": ("collective_mismatch", "R raised RuntimeError .*first parted in step 6"),
     "other_size": ("collective_mismatch", "R called `all_reduce` of 256 bytes.*, while .* 128 by"),
     "other_dtype": ("collective_mismatch", "R called `all_reduce` .*float64.*, while .*float32"),
+    "in_backward": ("exception", "R raised RuntimeError in `backward` of step 6.*launch failure"),
+    "loader_killed_while_awaited": ("loader_died", r"R failed .* was killed by SIGKILL in `fetch`"),
 }
 
 
@@ -155,6 +157,24 @@ def test_each_death_is_told_from_the_others(pytorch, fault, culprit):
     if fault == "cuda_oom":
         figures = [death["evidence"][name] for name in ("requested", "free", "allocated")]
         assert figures == ["2.00 GiB", "1.31 GiB", "74.20 GiB"]
+
+
+def test_a_worker_that_dies_as_it_hands_a_batch_over_is_the_cause(pytorch):
+    """The kernel closes its socket a moment before its parent can see it dead. Here that lasts."""
+    script = """
+    from multiprocessing.resource_sharer import _resource_sharer as sharer
+
+    def stop_sharing(_):
+        sharer._serve = lambda: sharer._listener._listener._socket.close()
+
+    model, optimizer = make()
+    for start_worker in (None, stop_sharing):
+        for batch in batches(4, num_workers=1, worker_init_fn=start_worker):
+            train(model, optimizer, batch)
+    """
+    pytorch.trace(script, code=1)
+    (death,) = report(pytorch)["findings"]
+    assert death["cause"] == "loader_died"
 
 
 @pytest.fixture

@@ -45,6 +45,18 @@ def test_a_clean_up_that_fails_does_not_hide_the_fault():
     assert describe(error("TrainingFailed", "see above", context=TIMED_OUT))["kind"] == "timeout"
 
 
+def test_a_workers_signal_is_taken_from_the_exception_that_the_loader_has_wrapped():
+    killed = error("RuntimeError", "DataLoader worker (pid 7) is killed by signal: Killed. ")
+    found = describe(error("RuntimeError", "DataLoader worker (pid(s) 7) exited", context=killed))
+    assert found["details"] == {"worker_pid": "7", "worker_signal": "Killed"}
+
+
+def test_a_connection_that_is_lost_elsewhere_is_no_workers_death():
+    with pytest.raises(ConnectionResetError) as raised:
+        raise ConnectionResetError("Connection reset by peer")
+    assert describe(raised.value)["kind"] == ""
+
+
 def test_the_memory_figures_outlast_a_message_that_is_left_out(monkeypatch):
     monkeypatch.setenv("TICKTRACE_EXCEPTION_MESSAGES", "0")
     found = describe(error("OutOfMemoryError", "CUDA out of memory. Tried to allocate 20.00 MiB."))

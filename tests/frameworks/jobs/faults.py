@@ -32,6 +32,7 @@ from torch.utils.data import DataLoader, Dataset
 
 STEP = 6
 BATCH = 4
+PREFETCHED = 2  # batches, by a loader's worker
 CUDA_OUT_OF_MEMORY = (
     "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.11 GiB of"
     " which 1.31 GiB is free. Of the allocated memory 74.20 GiB is allocated by PyTorch, and"
@@ -48,6 +49,15 @@ def plants(fault):
 
 def wait_for_lock():
     time.sleep(1000)
+
+
+def wait_for_file(name):
+    while not pathlib.Path(name).exists():
+        time.sleep(0.05)
+
+
+def kill_itself():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def fill_memory():
@@ -72,13 +82,18 @@ def fail_in_forward():
     if plants("oom_kill"):
         fill_memory()
     if plants("sigkill"):
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill_itself()
     if plants("sigterm"):
         os.kill(os.getpid(), signal.SIGTERM)
     if plants("cuda_oom"):
         raise torch.OutOfMemoryError(CUDA_OUT_OF_MEMORY)
     if plants("ecc_error"):
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
+def fail_in_backward(gradient):
+    if plants("in_backward"):  # Its peers raise the same type in the same line.
+        raise RuntimeError("CUDA error: unspecified launch failure")
 
 
 class Model(nn.Module):
@@ -91,8 +106,11 @@ class Model(nn.Module):
     def forward(self, batch, step=None):
         time.sleep(0.02)
         hidden = self.norm(self.body(batch))
+        if step == STEP - PREFETCHED and plants("loader_killed"):
+            wait_for_lock()
         if step == STEP:
             fail_in_forward()
+            hidden.register_hook(fail_in_backward)
             if plants("unused_parameter"):
                 return hidden
         return self.expert(hidden)
@@ -108,8 +126,9 @@ class Samples(Dataset):
                 wait_for_lock()
             if plants("loader_raises"):
                 raise FileNotFoundError("shard-7.tar")
-            if plants("loader_killed"):
-                os.kill(os.getpid(), signal.SIGKILL)
+            if FAULT.startswith("loader_killed") and RANK == CULPRIT:
+                wait_for_file("planted")
+                kill_itself()
         return torch.randn(8)
 
 
@@ -191,6 +210,8 @@ def train():
             loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        if step == STEP - 1:
+            plants("loader_killed_while_awaited")
         if step == STEP:
             after_the_step()
         if FAULT == "short_dataset" and step == STEP:
@@ -203,8 +224,8 @@ if "handles-sigterm" in sys.argv:
 pathlib.Path(f"pid-{RANK}").write_text(str(os.getpid()))
 torch.optim.SGD([torch.zeros(1)])  # Its imports would take a short timeout's time.
 pathlib.Path(f"ready-{RANK}").touch()
-while not all(pathlib.Path(f"ready-{rank}").exists() for rank in range(RANKS)):
-    time.sleep(0.05)
+for rank in range(RANKS):
+    wait_for_file(f"ready-{rank}")
 
 if plants("never_joins"):
     wait_for_lock()
