@@ -85,10 +85,13 @@ def ended(ending, waiting, culprit):
             job.raises([rank], inside, 60_000 + rank, TIMEOUT if rank == 0 else LOST_PEER)
         elif ending == "timeout":
             job.is_signalled([rank], inside, 60_500, "SIGTERM", from_parent=True)
+        elif ending.endswith("one by one") and rank > 0:  # Its call fails before the signal comes.
+            job.ends([rank], inside, 60_010, "failed", end(60_020, signal=ending.split()[0]))
+            job.heartbeats[rank] |= {"state": "dead", "seen_ns": 60_020 * MS}
         elif ending == "handled":
             job.handles_sigterm([rank], inside, 60_000)
         else:
-            job.is_signalled([rank], inside, 60_000, ending)
+            job.is_signalled([rank], inside, 60_000, ending.split()[0])
     return job
 
 
@@ -96,7 +99,13 @@ def pair(name, sender, receiver):
     return call(name, 0, f"world {sender}>{receiver}", sorted([sender, receiver]))
 
 
-@pytest.mark.parametrize("ending", ["live", "timeout", "SIGTERM", "handled", "SIGKILL", "SIGABRT"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *("live", "timeout", "SIGTERM", "handled", "SIGKILL", "SIGABRT"),
+        *("SIGTERM one by one", "SIGKILL one by one"),
+    ],
+)
 @pytest.mark.parametrize(
     ("waiting", "culprit", "cause", "ranks"),
     [

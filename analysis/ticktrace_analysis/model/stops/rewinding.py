@@ -38,7 +38,7 @@ def rewind(
     rewound = {}
     for rank, state in states.items():
         moment = stalls[rank] if has_hung else None
-        may_have_waited = rank in cut_short
+        may_have_waited = rank in cut_short or _was_killed_on_leaving(state, moment)
         if rank in given_up:
             moment = last_waits[rank]
             if moment and first_gave_up_ns and moment.start_ns > first_gave_up_ns:
@@ -102,6 +102,18 @@ def _was_cut_short(state: RankState, stall: Moment | None) -> bool:
         return False
     # NCCL's watchdog aborts a rank whose collective has timed out.
     return not state.ending.has_crashed or state.ending.signal == "SIGABRT"
+
+
+def _was_killed_on_leaving(state: RankState, stall: Moment | None) -> bool:
+    """Whether a signal ended it after its stall, before it had begun anything else.
+
+    A signal reaches ranks one by one. The first to die fails the others' waits, and these may
+    have had theirs before their exceptions are noted.
+    """
+    is_killed = state.termination or state.ending.signal == "SIGKILL"
+    if not stall or not is_killed or state.ending.oom_kills:
+        return False
+    return not any(stall.end_ns <= span.start_ns < _until_ns(state) for span in state.last_spans)
 
 
 def _has_given_up(state: RankState, states: dict[int, RankState], progress: Progress) -> bool:
