@@ -227,7 +227,12 @@ class Drill:
                 cluster.start()
 
     def _inject_upkeep_faults(self, part: str, retention: str) -> None:
-        while not self._store.written_seconds(f"events/{_JOB}"):
+        def may_begin() -> bool:
+            if retention:  # On a busy machine files would expire before there are enough to merge.
+                return self.archive.merges > 0
+            return bool(self._store.written_seconds(f"events/{_JOB}"))
+
+        while not may_begin():
             if self._is_over.wait(0.5):
                 return
         arguments = [self._store.location, _JOB, retention]
