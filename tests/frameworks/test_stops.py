@@ -173,8 +173,7 @@ def test_a_worker_that_dies_as_it_hands_a_batch_over_is_the_cause(pytorch):
             train(model, optimizer, batch)
     """
     pytorch.trace(script, code=1)
-    (death,) = report(pytorch)["findings"]
-    assert death["cause"] == "loader_died"
+    check(report(pytorch)["findings"], "dead", ("loader_died", "R failed .* worker died"), 0)
 
 
 @pytest.fixture

@@ -64,18 +64,23 @@ def test_a_trainer_killed_inside_a_span_loses_nothing_and_the_span_is_unfinished
     assert local.jobs()[0]["state"] == "dead"
 
 
+def own_spans(trace):
+    """A job that has stood still for some seconds also has a sample of its stack."""
+    return [name for name in trace.names() if name != "stack sample"]
+
+
 def test_a_running_job_can_be_exported_with_its_open_spans_and_a_signal_reaches_it(local):
     run = local.start([*TICKTRACE, "run", "--", *local.script(STUCK)])
     run.stdout.readline()
     eventually(lambda: [job["events"] for job in local.jobs()] == [150])
     assert not list(local.store.rglob("*.parquet"))
     live = local.export("train", "--steps", "49-50")
-    assert live.names() == ["data", "forward", "step", "step", "stuck"]
+    assert own_spans(live) == ["data", "forward", "step", "step", "stuck"]
     assert live.phase("X", "stuck")[0]["args"]["unfinished"]
     run.send_signal(signal.SIGTERM)
     assert run.wait() == 128 + signal.SIGTERM
     stored = local.export("train", "--steps", "49-50")
-    assert stored.names() == live.names()
+    assert own_spans(stored) == own_spans(live)
     assert stored.ns(*stored.phase("X", "stuck")) == live.ns(*live.phase("X", "stuck"))
 
 
