@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.diagnosis.table import history_of
 from tests.support.batches import converted, event
+from tests.support.simulation.table import history_of
 from ticktrace_analysis.diagnosis import diagnose
 from ticktrace_analysis.incidents import to_incidents
 from ticktrace_analysis.model.attempts import Attempt

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from benchmarks.diagnosis import plans
-from benchmarks.diagnosis.simulation import Simulation
+from tests.support.simulation import plans
+from tests.support.simulation.job import Simulation
 from tests.support.timelines import MS, Timeline, collective, started, wait
 from ticktrace_analysis.model import clock_sample, clocks
 from ticktrace_analysis.model.clock_sample import ClockSample

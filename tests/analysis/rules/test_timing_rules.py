@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.diagnosis import plans
-from benchmarks.diagnosis.simulation import Simulation
+from tests.support.simulation import plans
+from tests.support.simulation.job import Simulation
 from tests.support.timelines import MS, Timeline, brief, collective, counter, span, started
 
 

@@ -96,11 +96,3 @@ def draw(seed, fault, ranks, stages):
         phase=rng.choice(phases),
         cost=rng.uniform(_MIN_COST, _MAX_COST),
     )
-
-
-def draw_many(first_seed, count, ranks, stages):
-    """Yields `count` faulty plans, with the faults in turn, each followed by a healthy one."""
-    faults = list(KINDS)
-    for seed in range(first_seed, first_seed + count):
-        for fault in (faults[seed % len(faults)], HEALTHY):
-            yield draw(seed, fault, ranks, stages)

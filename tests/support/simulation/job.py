@@ -8,9 +8,9 @@ import json
 
 import numpy as np
 
-from benchmarks.diagnosis.durations import draw_durations
-from benchmarks.diagnosis.plans import HOST_RANKS
-from benchmarks.diagnosis.table import (
+from tests.support.simulation.durations import draw_durations
+from tests.support.simulation.plans import HOST_RANKS
+from tests.support.simulation.table import (
     Arguments,
     EventGroup,
     history_of,

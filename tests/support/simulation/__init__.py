@@ -1,0 +1,1 @@
+"""Large simulated jobs with noise and planted faults, for testing the rules."""
