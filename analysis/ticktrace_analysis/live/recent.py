@@ -29,7 +29,7 @@ class RecentSteps:
 
     def lateness(self) -> dict[int, float]:
         """By rank, the share of the time that it was behind its peers."""
-        late_ns = Lateness(self.times, self.job.peers).late_with_gc_ns
+        late_ns = Lateness(self.times, self.job.peers, self.job.history.early_pace).late_with_gc_ns
         shares = (late_ns.sum(axis=0) / self.times.step_ns.sum()).clip(0)
         return dict(zip(self.times.ranks.tolist(), shares.tolist(), strict=True))
 

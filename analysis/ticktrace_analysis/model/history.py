@@ -9,16 +9,20 @@ import pyarrow as pa
 from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.model import event_rows, spans, transfer
 from ticktrace_analysis.model.arrays import distinct, equals, map_texts, max_by_key, numbers
+from ticktrace_analysis.model.early_pace import EarlyPace
 from ticktrace_analysis.model.evidence import Evidence
+from ticktrace_analysis.model.gradient_exchange import GradientExchange
 from ticktrace_analysis.model.grid import Grid
 from ticktrace_analysis.model.groups import CommunicationGroups
 from ticktrace_analysis.model.last_spans import STILL_NS, LastSpans
 from ticktrace_analysis.model.layout import Layout
+from ticktrace_analysis.model.matching import MatchedCalls
 from ticktrace_analysis.model.parting import Partings
 from ticktrace_analysis.model.parts import START_UP, Part, Trait, classify
 from ticktrace_analysis.model.pauses import Pauses
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes, StepWindow
+from ticktrace_analysis.model.traffic import Traffic
 from ticktrace_analysis.model.waiting_steps import PlacedSteps, WaitingSteps
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
@@ -32,6 +36,7 @@ _TREND_STEPS = 20_000
 _STEPS_FOR_GROUP_USE = 512  # of those that are settled together
 _ROWS_FOR_FINISHED_CALLS = 512  # of each rank, among those that are added together
 _LAYOUT_GROWTH = 1.5  # The layout is worked out again when the steps have grown by this factor.
+_PASSES = ("forward_passes", "backward_passes")
 _OPEN_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step")])
 
 # Takes some settled rows, and by key of a `StepTimes` the nanoseconds in each of them.
@@ -65,6 +70,9 @@ class History:
         self.pauses = Pauses()
         self.last_spans = LastSpans()
         self.partings = Partings()
+        self.traffic = Traffic()
+        self.gradient_exchange = GradientExchange()
+        self.early_pace = EarlyPace()
         self.uses_device = False
         self.has_communication = False
         self.has_waits = False  # Some communication is seen to block.
@@ -261,7 +269,8 @@ class History:
     def _settle(self, placed: PlacedSteps) -> None:
         rows = placed.rows
         grid = Grid(placed.places, rows["rank"])
-        ns_by_part = transfer.parts_ns(rows, placed.calls, placed.places)
+        matched = MatchedCalls(rows, placed.calls, placed.places)
+        ns_by_part = transfer.parts_ns(rows, matched, placed.places)
         self.pauses.take_lone_rollouts(grid, ns_by_part)
         if self._on_steps:
             self._on_steps(placed, ns_by_part)
@@ -271,6 +280,8 @@ class History:
         self.groups.note_use(sampled.calls, sampled.by_call(sampled.places))
 
         counts = {name: rows[name] for name in QUEUE_COUNTS if name in rows.arrays}
+        counts |= {name: rows[name] for name in _PASSES if (rows[name] > 1).any()}
+        counts |= transfer.call_totals(matched)
         layers = {name: grid.lay_out(values) for name, values in (ns_by_part | counts).items()}
         block = StepTimes(
             steps=grid.steps,
@@ -282,6 +293,10 @@ class History:
         )
         self.pauses.note_ranks(block)
         self.steps.add(block)
+        self.traffic.add(matched)
+        self.traffic.forget_before(self.steps.first_place)
+        self.gradient_exchange.add(block, matched, self.groups)
+        self.early_pace.add(block)
         self._trend.add(block.typical_rank())
         self._settled_count += len(block)
         self.wall_ns += float(block.wall_ns.sum())

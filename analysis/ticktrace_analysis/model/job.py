@@ -4,7 +4,10 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from ticktrace_analysis.findings import BlindSpot, Course, Failure
+from ticktrace_analysis.model.arrays import median
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.data_wait import (
     SharedDataWait,
@@ -19,6 +22,7 @@ from ticktrace_analysis.model.history import History
 from ticktrace_analysis.model.lateness import Lateness, LateRanks
 from ticktrace_analysis.model.layout import Layout
 from ticktrace_analysis.model.pace import PaceChange, find_pace_changes
+from ticktrace_analysis.model.replay import Replay
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_analysis.model.stops.stoppage import Stoppage
@@ -28,6 +32,7 @@ from ticktrace_schemas.status import StreamStatus
 
 _MIN_HANG_NS = 10e9
 _USUAL_STEPS_IN_HANG = 5
+_SAME_PACE = 0.05  # Step times that differ by less than this share are the same.
 
 
 def hang_limit_ns(usual_step_ns: float) -> float:
@@ -163,12 +168,30 @@ class JobModel:
         """The sets of ranks that do the same work, as columns of `times`: all, or each stage."""
         return self.layout.peers(self.times.ranks)
 
+    @cached_property
+    def stages(self) -> list[Array]:
+        """The `peers` of a pipeline that go at the job's pace. Any others wait for nobody."""
+        if not (len(self.times) and self.layout.has_pipeline):
+            return []
+        paces = np.array([median(median(self.times["step"][:, peers])) for peers in self.peers])
+        return [
+            peers
+            for peers, pace in zip(self.peers, paces, strict=True)
+            if abs(pace - median(paces)) <= _SAME_PACE * pace
+        ]
+
     # Where its time is lost. All but the last two need at least one step.
 
     @cached_property
     def lateness(self) -> Lateness:
         """How late each rank is in each step."""
-        return Lateness(self.times, self.peers)
+        return Lateness(self.times, self.peers, self.history.early_pace)
+
+    @cached_property
+    def replay(self) -> Replay:
+        """What the job would gain if some ranks took less time."""
+        everyone = np.arange(len(self.times.ranks))
+        return Replay(self.times, self.stages if len(self.stages) > 1 else [everyone])
 
     @cached_property
     def late_ranks(self) -> list[LateRanks]:

@@ -2,11 +2,13 @@
 
 Ranks that wait for each other have the same step time. So the rank that waits least is the one
 with the most time of its own, which can be compared without any agreement between clocks.
+A rank that is a pipeline's stage by itself has no peers, and is compared with its own past.
 
 Steps and ranks here are indexes: the rows and columns of a `StepTimes`.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,12 +16,12 @@ import numpy as np
 
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import mean, median, noise, quantile
+from ticktrace_analysis.model.early_pace import EarlyPace
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, MIN_STEPS, WARNING_SHARE, Episode
 from ticktrace_analysis.model.pauses import few_generate
-from ticktrace_analysis.model.step_times import PAUSES, WORK, StepTimes
+from ticktrace_analysis.model.step_times import OWN_PARTS, PAUSES, WORK, StepTimes
 from ticktrace_schemas.rows import Array
 
-_OWN_PARTS = (*WORK, "other")
 _MIN_DEVIATIONS = 2  # beyond the greatest lateness that noise alone would give
 
 
@@ -51,9 +53,12 @@ class _Bout(NamedTuple):
 class Lateness:
     """Each rank's own time beyond that of its peers. Arrays are nanoseconds by step and rank."""
 
-    def __init__(self, times: StepTimes, peers: list[Array]) -> None:
+    def __init__(self, times: StepTimes, peers: list[Array], early_pace: EarlyPace) -> None:
         self._times = times
-        self._own_parts = {part: times[part] for part in _OWN_PARTS}
+        self._early_pace = early_pace
+        lone = [ranks for ranks in peers if len(ranks) == 1 and len(peers) > 1]
+        self._lone_ranks = np.concatenate([np.zeros(0, int), *lone])
+        self._own_parts = {part: times[part] for part in OWN_PARTS}
         # A rank that generates for the others has more work than they have, and is not late.
         lone_rollout_ns = np.nan_to_num(times["rollout"]) * few_generate(times["rollout"])[:, None]
         self._own_parts["rollout"] = times["rollout"] - lone_rollout_ns
@@ -74,6 +79,8 @@ class Lateness:
             late_ns = np.maximum(max_lag_ns, self.late_ns)
             late_ns -= np.minimum(late_ns.clip(min=0), _held_up_ns(times, lone_rollout_ns))
             self.late_ns[:, is_untraced] = late_ns[:, is_untraced]
+        elif len(self._lone_ranks):
+            self.late_ns[:, self._lone_ranks] = self._beyond_past(OWN_PARTS)
 
     @property
     def late_with_gc_ns(self) -> Array:
@@ -90,7 +97,7 @@ class Lateness:
 
     def phase(self, steps: Array, ranks: Array | int) -> str:
         """The phase with the most lateness in these steps, of one rank or of one for each step."""
-        return max(_OWN_PARTS, key=lambda part: float(mean(self._by_phase[part][steps, ranks])))
+        return max(OWN_PARTS, key=lambda part: float(mean(self._by_phase[part][steps, ranks])))
 
     def stats(self, steps: Array, ranks: Array | int, phase: str) -> LatenessStats:
         """The means over these steps, of one rank or of one for each step."""
@@ -160,9 +167,21 @@ class Lateness:
             excess_ns[:, peers] = ns[:, peers] - median(ns[:, baseline])[:, None]
         return np.nan_to_num(excess_ns)
 
+    def _beyond_past(self, parts: Sequence[str]) -> Array:
+        """For the ranks without peers, how much more these parts have grown than most ranks'."""
+        early_ns = self._early_pace.of(parts, self._times.ranks)
+        now_ns = np.asarray(sum(self._own_parts[part] for part in parts))
+        common_growth = median(now_ns / np.where(early_ns > 0, early_ns, np.nan))
+        expected_ns = early_ns * np.fmax(common_growth, 1)[:, None]
+        return np.nan_to_num(now_ns - expected_ns)[:, self._lone_ranks]
+
     @cached_property
     def _by_phase(self) -> dict[str, Array]:
-        return {part: self._beyond_peers(ns) for part, ns in self._own_parts.items()}
+        by_phase = {part: self._beyond_peers(ns) for part, ns in self._own_parts.items()}
+        if len(self._lone_ranks):
+            for part, ns in by_phase.items():
+                ns[:, self._lone_ranks] = self._beyond_past([part])
+        return by_phase
 
     @cached_property
     def _peers_wait_ns(self) -> Array:

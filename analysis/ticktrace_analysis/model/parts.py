@@ -54,6 +54,8 @@ class Trait:
     WAIT: Final = 1 << 10  # The job is blocked on the asynchronous one of the same group and seq.
     IN_FORWARD: Final = 1 << 11
     MESSAGE: Final = 1 << 12  # It is a `Part.MESSAGE`.
+    SCATTERS: Final = 1 << 13  # Each member gets only a part of the reduction.
+    BEFORE_BACKWARD: Final = 1 << 14  # A backward pass of its step begins after it has begun.
 
 
 def is_pause(part: Any) -> Any:
@@ -112,6 +114,7 @@ _COLLECTIVE_TRAITS = {
     Trait.REDUCES: "reduce",
     Trait.SYNCHRONISES: "all.?(reduce|gather)|reduce.?scatter|barrier",
     Trait.ALL_TO_ALL: "all.?to.?all",
+    Trait.SCATTERS: "reduce.?scatter",
 }
 _MESSAGE_TRAITS = {Trait.SENDS: "send", Trait.RECEIVES: "recv|receive"}
 

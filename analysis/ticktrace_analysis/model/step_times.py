@@ -12,6 +12,7 @@ from ticktrace_schemas.rows import Array
 
 COMPUTE = ("forward", "backward", "optimizer", "graph")
 WORK = ("data", "rollout", *COMPUTE)
+OWN_PARTS = (*WORK, "other")  # in which a rank can be late
 TRAINING = (*WORK, "gc", "other", "wait", "transfer")
 PAUSES = ("checkpoint", "evaluation", "compile")
 PARTS = (*TRAINING, *PAUSES)  # They add up to the step.
@@ -28,6 +29,10 @@ class StepTimes:
     - "step", the wall time, which is the sum of the parts;
     - "overlapped", in which communication runs beside the other parts;
     - "worker_wait", the share of "wait" that is for processes that do not train;
+    - "forward_passes" and "backward_passes", which may read 0 for 1;
+    - "uneven_bytes", that a rank gives to all-to-alls in which its peers' sizes are not the same;
+    - "reduced_bytes" of all-reduces outside the forward pass, if there are "early_reduced_bytes":
+      those before the last backward pass, which block for the time "early_reduction";
     - one of `QUEUE_COUNTS`, which is a count and not a time.
     """
 

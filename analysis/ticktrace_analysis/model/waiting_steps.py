@@ -12,7 +12,9 @@ from ticktrace_schemas.steps import list_positions
 
 _MAX_CELLS_AT_ONCE = 500_000
 _PLACED_BY = {"stream", "index", "revision", "span_ns", "flags"}
-_CALL = layout(i8="seq bytes blocking_ns paused_ns", i4="group", u2="traits", u1="pause")
+_CALL = layout(
+    i8="seq bytes offset_ns duration_ns blocking_ns paused_ns", i4="group", u2="traits", u1="pause"
+)
 
 
 class PlacedSteps(NamedTuple):

@@ -84,6 +84,7 @@ class Accounting:
         columns = {name: axis.column(name, calls) for name in ("group", "seq", "bytes")}
         columns["traits"] = axis.traits.take(calls)
         columns["traits"][self._is_in_forward.take(calls)] |= Trait.IN_FORWARD
+        columns["traits"][self._precedes_backward(calls)] |= Trait.BEFORE_BACKWARD
         starts = axis.column("start", calls)
         columns["offset_ns"] = starts - axis.cells.start.take(cell)
         columns["duration_ns"] = axis.column("end", calls) - starts
@@ -97,6 +98,16 @@ class Accounting:
             np.maximum.at(columns["pause"], owner[waits], columns["pause"][waits])
         kept = np.delete(np.arange(len(calls)), waits)
         return SparseTable(COLLECTIVE, len(calls), **columns).take(kept), cell.take(kept)
+
+    def _precedes_backward(self, calls: Array) -> Array:
+        """Whether each is a reduction that lies between the starts of two backward passes."""
+        axis = self._axis
+        passes = np.flatnonzero(self._is_compute & (axis.part == Part.BACKWARD))
+        cells = np.r_[-1, axis.cell.take(passes), -1]
+        earlier = np.searchsorted(passes, calls)
+        cell = axis.cell.take(calls)
+        is_between = (cells.take(earlier) == cell) & (cells.take(earlier + 1) == cell)
+        return np.asarray(is_between & (axis.traits.take(calls) & Trait.REDUCES > 0))
 
     def _blocking_columns(self, calls: Array) -> dict[str, Array]:
         """For how long each blocks, and how much of that is in which pause."""
