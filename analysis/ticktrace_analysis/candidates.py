@@ -9,9 +9,11 @@ from ticktrace_analysis.findings import Identity, Tier
 from ticktrace_analysis.model.episodes import Episode, Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.wording import named_values
 from ticktrace_schemas.rows import Array
 
 _EXAMPLE_STEPS = 10
+_SHOWN_APART = ("message", "stack", "stacks", "worker_stack")  # Views give these their own lines.
 
 
 class Explanation(Protocol):
@@ -19,6 +21,9 @@ class Explanation(Protocol):
 
     def advice(self) -> str:
         """What to do about this cause. It takes the place of the rule's own advice."""
+
+    def details(self) -> list[str]:
+        """What shows the cause, in whole sentences."""
 
     def evidence(self) -> dict[str, Any]:
         """The numbers that show the cause."""
@@ -38,7 +43,7 @@ class Cost(NamedTuple):
 class Candidate(ABC):
     """A fault that a rule has detected, as data. A subclass adds its own measurements as fields.
 
-    Only the render pass calls `summary`, `advice` and `evidence`.
+    Only the render pass calls `summary`, `advice`, `details` and `evidence`.
     Steps are places, as in `job.times.steps`; that pass turns them into the job's own numbers.
     """
 
@@ -73,6 +78,18 @@ class Candidate(ABC):
     def advice(self, job: JobModel) -> str:
         """What the reader should do next, in whole sentences."""
 
+    def details(self, job: JobModel) -> list[str]:
+        """What the summary leaves out of the evidence, in short and whole sentences.
+
+        By default it is one sentence that lists the evidence.
+        """
+        values = {
+            name: value
+            for name, value in self.evidence(job).items()
+            if name not in _SHOWN_APART and value is not None
+        }
+        return [f"It was found with {named_values(values)}."] if values else []
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         """The numbers behind the summary, as values that JSON can hold."""
         return {}
@@ -81,6 +98,11 @@ class Candidate(ABC):
     def identity(self) -> Identity:
         """What stays the same while one fault goes on."""
         return Identity(self.kind, self.phase, tuple(self.ranks), self.process)
+
+    @property
+    def stood_still_ns(self) -> float:
+        """For how long a hang has held the job up, if that is known."""
+        return 0
 
     @property
     def ranks_waiting_for_data(self) -> list[int]:

@@ -69,7 +69,9 @@ class RenderedFinding:
     since_ns: int | None = None
     until_ns: int | None = None  # when its last step ended
     phase: str | None = None
+    details: list[str] = field(default_factory=list)  # the evidence, in whole sentences
     evidence: dict[str, Any] = field(default_factory=dict)
+    cost_seconds: float = 0.0  # of the job's wall time
     holds: bool = True  # as of the newest step or heartbeat
     tier: Tier = Tier.STOPPED
     share: float = 0.0  # of the time of its steps, that it costs

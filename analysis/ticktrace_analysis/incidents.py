@@ -56,7 +56,9 @@ def _to_incident(attempt: Attempt, stream: str, finding: RenderedFinding, now_ns
         last_step=last_step,
         start_ns=start_ns,
         end_ns=None if goes_on else max(end_ns, start_ns),
+        details=finding.details,
         evidence=json.dumps(finding.evidence),
+        cost_seconds=finding.cost_seconds,
         tier=int(finding.tier),
         share=finding.share,
         updated_ns=now_ns,
@@ -68,11 +70,14 @@ def as_recovered(hang: Incident, end_ns: int) -> Incident:
     evidence = json.loads(hang.evidence)
     if evidence.get("state") in ("recovered", "ended"):
         return hang
+    # Its cost is as of when it was last told, and it has lasted until it was seen to be over.
+    seen_seconds = round((hang.end_ns - hang.start_ns) / 1e9, 3) if hang.end_ns else 0.0
     return replace(
         hang,
         severity="warning",
         summary=f"the job came out of a hang, of which the last look said: {hang.summary}",
         evidence=json.dumps(evidence | {"state": "recovered"}),
+        cost_seconds=max(hang.cost_seconds, seen_seconds),
         end_ns=hang.end_ns or max(end_ns, hang.start_ns),
     )
 
@@ -93,7 +98,9 @@ def to_finding(incident: Incident) -> RenderedFinding:
         since_ns=incident.start_ns,
         until_ns=incident.end_ns,
         phase=incident.phase,
+        details=incident.details,
         evidence=json.loads(incident.evidence),
+        cost_seconds=incident.cost_seconds,
         holds=False,
         tier=Tier(incident.tier),
         share=incident.share,

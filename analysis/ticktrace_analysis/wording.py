@@ -1,8 +1,9 @@
 """The words and numbers that the sentences of findings share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ticktrace_analysis.model.lateness import LatenessStats
 from ticktrace_analysis.model.stops.rank_state import RankState
 
 NO_CULPRIT = "no single culprit"
@@ -32,6 +33,37 @@ def ms(ns: Any) -> float:
 def seconds(ns: float) -> str:
     """Nanoseconds as text such as "1,200 s"."""
     return f"{ns / 1e9:,.0f} s"
+
+
+def duration(ns: float) -> str:
+    """Nanoseconds as text such as "0.4 ms", "31 ms", "1.3 s" or "1,200 s"."""
+    value, unit = (ns / 1e6, "ms") if abs(ns) < 1e9 else (ns / 1e9, "s")
+    return f"{value:,.{1 if abs(value) < 10 else 0}f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def named_values(values: Mapping[str, Any]) -> str:
+    """Values by their names, such as "peak memory 1.5 and shape [64, 8]"."""
+    return listed(
+        [f"{str(name).replace('_', ' ')} {_plain(each)}" for name, each in values.items()]
+    )
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, dict):
+        return f"({named_values(value)})"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_plain, value))}]"
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -70,3 +102,14 @@ def where(state: RankState) -> str:
 def at_call_site(state: RankState) -> str:
     """Such as ", at forward (model.py:12)"; or nothing, if its stack is not known."""
     return f", at {state.call_site}" if state.stack else ""
+
+
+def describe_lateness(stats: LatenessStats, who: str) -> list[str]:
+    """How far behind a rank is, and who waits. `who` begins the first sentence."""
+    details = [f"{who} is {duration(stats.late_ms * 1e6)} behind in such a step."]
+    if stats.peers_wait_ms > stats.wait_ms:
+        details.append(
+            f"Its peers wait {duration(stats.peers_wait_ms * 1e6)} in collectives, and it waits"
+            f" {duration(stats.wait_ms * 1e6)}."
+        )
+    return details

@@ -31,7 +31,9 @@ class Incident:
     last_step: int | None
     start_ns: int
     end_ns: int | None
+    details: list[str]
     evidence: str
+    cost_seconds: float
     tier: int
     share: float
     updated_ns: int
@@ -68,7 +70,11 @@ class Incident:
         if not (has_lost_cause and (self.kind, self.ranks) == (earlier.kind, earlier.ranks)):
             return replace(self, id=earlier.id)
         evidence = json.loads(earlier.evidence) | json.loads(self.evidence)
-        return replace(self, id=earlier.id, cause=earlier.cause, evidence=json.dumps(evidence))
+        # The sentences about a cause come last, after those that this look has too.
+        details = self.details + earlier.details[len(self.details) :]
+        return replace(
+            self, id=earlier.id, cause=earlier.cause, details=details, evidence=json.dumps(evidence)
+        )
 
 
 def with_known_ids(found: list[Incident], known: Iterable[Incident]) -> list[Incident]:

@@ -64,6 +64,7 @@ def test_the_guides_rule_gives_its_finding(add_module):
     assert (finding.kind, finding.severity, finding.steps) == ("slow_optimizer", "warning", (1, 29))
     assert finding.summary == "the optimizer takes 52% of each step"
     assert json.dumps(finding.evidence) == '{"share": 0.525}'
+    assert finding.details == ["It was found with share 0.525."]
     assert "slow_optimizer" in rules.kinds()
 
 

@@ -41,7 +41,8 @@ SMALL = {
 }
 INCIDENT = Incident(
     *("00ff", "golden", "1", "00aa", "straggler", "unknown", "warning", "é😀", "Wait."),
-    *([1], ["host"], "", "data", 3, 9, 10**18, None, '{"late_ms": 1.5}', 2, 0.25, 7),
+    *([1], ["host"], "", "data", 3, 9, 10**18, None, ["It is late."], '{"late_ms": 1.5}'),
+    *(0.5, 2, 0.25, 7),
 )
 
 

@@ -6,14 +6,12 @@ import shlex
 import signal
 import subprocess
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import pytest
 
 from tests.support.deployment import TICKTRACE, eventually
 from tests.support.timelines import Timeline
 from tests.support.traces import load_trace
-from ticktrace_reports.report_lines import details
 
 JOB = "<script>\"a\x1b[31m' b"
 
@@ -175,23 +173,6 @@ def test_the_table_says_when_its_means_leave_the_first_step_out(slow_job):
 
     assert heading() == "Mean time in a step, of steps 0-59 without the first:"
     assert heading("--steps=10-20") == "Mean time in a step, of steps 10-20:"
-
-
-def test_numbers_inside_evidence_are_rounded_as_the_others_are():
-    statistics = {"max": 0.35286855697631836, "shape": [64, 8]}
-    evidence = statistics | {"replicas": statistics}
-    blank = {
-        "kind": "",
-        "summary": "",
-        "cause": "unknown",
-        "hosts": [],
-        "since": None,
-        "advice": "",
-    }
-    finding = SimpleNamespace(evidence=evidence, **blank)
-    assert details(finding) == {
-        "Evidence": "max=0.352869 shape=[64,8] replicas=(max=0.352869,shape=[64,8])"
-    }
 
 
 def test_collections_are_traced_without_a_framework(local):

@@ -103,7 +103,7 @@ def _with_incidents(
     """Each finding with its incident; and the kept incidents that it had no means to find."""
     named = with_known_ids(incidents.to_incidents(model.attempt, found, time.time_ns()), kept)
     pairs = [
-        (replace(finding, cause=incident.cause, evidence=json.loads(incident.evidence)), incident)
+        (_with_cause_of(incident, finding), incident)
         for finding, incident in zip(found, named, strict=True)
     ]
     if is_narrowed:
@@ -132,6 +132,11 @@ def _with_incidents(
             continue
         pairs.append((_from_kept(incident, model), incident))
     return sorted(pairs, key=lambda pair: pair[0].sort_key)
+
+
+def _with_cause_of(incident: Incident, finding: RenderedFinding) -> RenderedFinding:
+    evidence = json.loads(incident.evidence)
+    return replace(finding, cause=incident.cause, details=incident.details, evidence=evidence)
 
 
 def _first_read_ns(model: JobModel) -> int:

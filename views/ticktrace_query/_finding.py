@@ -1,7 +1,7 @@
 """A finding as callers get it."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ticktrace._shared import selectors
@@ -29,7 +29,9 @@ class Finding:
         steps: The first and the last step, or None.
         phase: Such as "backward", or None.
         holds: Whether it is still so, as of the newest step or heartbeat.
-        evidence: The numbers behind the summary.
+        details: What the summary leaves out, in whole sentences. Their words may change too.
+        evidence: The numbers behind the summary and the details.
+        cost_seconds: The wall time that the job has lost to it; 0 if none, or if not known.
         advice: What to do next.
         since: When it began, in RFC 3339, or None.
         until: When it ended, or its attempt did; None while it lasts, or if that is not known.
@@ -55,6 +57,8 @@ class Finding:
     cause: str = "unknown"
     id: str = ""
     until: str | None = None
+    details: list[str] = field(default_factory=list)
+    cost_seconds: float = 0.0
 
 
 def example_of(finding: RenderedFinding, attempt: Attempt) -> dict[str, str]:
@@ -88,7 +92,9 @@ def to_public(
         steps=list(finding.steps) if finding.steps else None,
         phase=finding.phase,
         holds=finding.holds,
+        details=finding.details,
         evidence=finding.evidence,
+        cost_seconds=finding.cost_seconds,
         advice=finding.advice,
         since=_time_text(finding.since_ns),
         until=_time_text(incident.end_ns),

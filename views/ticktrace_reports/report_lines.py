@@ -21,22 +21,6 @@ _MAX_HOSTS = 8
 _MAX_FRAMES = 6
 _MAX_LIBRARY_FRAMES = 2
 _PACKAGES_FOLDER = re.compile(r"\(/.*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*)/")
-_SHOWN_ELSEWHERE = (
-    "pattern",
-    "state",
-    "pass",
-    "last_pass",
-    "failed_attempts",
-    "message",
-    "call_site",
-    "stack",
-    "stacks",
-    "worker_stack",
-    "sides",
-    "cycle",
-    "group_hosts",
-    "untraced_ranks",
-)
 
 
 def steps_read(report: Report) -> str:
@@ -106,11 +90,6 @@ def context_lines(content: dict[str, Any]) -> Iterator[str]:
 def details(finding: Finding) -> dict[str, str]:
     """By label, the lines that follow a finding's summary."""
     evidence = finding.evidence
-    numbers = [
-        f"{name}={_plain(value)}"
-        for name, value in evidence.items()
-        if name not in _SHOWN_ELSEWHERE and value is not None
-    ]
     which_passes = passes(evidence)
     # In a hang, an exception says only that a wait has timed out.
     message = str(evidence.get("message", "")) if finding.kind != "hang" else ""
@@ -119,7 +98,7 @@ def details(finding: Finding) -> dict[str, str]:
         "Hosts": some_of(finding.hosts, _MAX_HOSTS),
         "Since": finding.since or "",
         "Pass": f"{which_passes}. Step numbers begin again in each pass." if which_passes else "",
-        "Evidence": " ".join(numbers),
+        "Evidence": " ".join(finding.details),
         "Message": message if message not in finding.summary else "",
         **_stack_lines(evidence),
         "Advice": finding.advice,
@@ -185,13 +164,3 @@ def _pipeline_line(pipeline: dict[str, Any]) -> str:
     }
     known = "; ".join(fact.format(value) for fact, value in facts.items() if value is not None)
     return f"MindData on rank {pipeline['rank']}: {known or 'only its device queue is known'}."
-
-
-def _plain(value: object) -> str:
-    if isinstance(value, dict):
-        return "(" + ",".join(f"{key}={_plain(item)}" for key, item in value.items()) + ")"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_plain, value)) + "]"
-    if isinstance(value, str) and " " in value:
-        return f'"{value}"'
-    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -25,6 +25,7 @@ _RECENT_STEPS = 20
 _FRAME_SECONDS = 1.0
 _PIPE_WIDTH = 200
 _MIN_IDLE_SECONDS_SHOWN = 2
+_MAX_WITH_DETAILS = 3  # of the findings, so that the rest stay on the screen
 _STYLES = {"critical": "bold red", "warning": "bold yellow"}
 
 
@@ -69,12 +70,15 @@ def _verdict(diagnoses: list[LiveDiagnosis], unwatched: dict[str, int]) -> Itera
         yield Text(printable(f"{line}: the cap is {MAX_ATTEMPTS}."), _STYLES["warning"])
 
     findings = [(finding, job) for job, of_job, _ in diagnoses for finding in of_job]
-    for finding, job in sorted(findings, key=lambda pair: pair[0].sort_key[:2]):
+    findings.sort(key=lambda pair: pair[0].sort_key[:2])
+    for index, (finding, job) in enumerate(findings):
         heading = f"{finding.severity.upper()} {finding.kind}", _STYLES[finding.severity]
         line = f"{whose(job)}: {finding.summary}"
         if passes(finding.evidence):
             line += f" (pass {passes(finding.evidence)})"
         yield Text.assemble(heading, printable(line))
+        if finding.details and index < _MAX_WITH_DETAILS:
+            yield Text(printable(f"  {' '.join(finding.details)}"), "dim")
 
     spots = [(spot, job) for job, of_job, _ in diagnoses for spot in blind_spots.find(job, of_job)]
     if not findings:

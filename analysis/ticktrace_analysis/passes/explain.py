@@ -53,6 +53,18 @@ class SlowInput:
             return f"The pipeline is held up by {', '.join(self.bottlenecks)}. {advice}"
         return advice
 
+    def details(self) -> list[str]:
+        """How often each queue was empty, the stage that follows from that, and the CPU's load."""
+        details = [
+            f"The {name} queue was empty for {queue.empty:,} of {queue.total:,} batches, and full"
+            f" for {queue.full:,}."
+            for name, queue in self.queues.items()
+        ]
+        details.append(f"The slow stage is {self.stage.value}.")
+        if self.cpu_busy_percent is not None:
+            details.append(f"The CPU was {self.cpu_busy_percent}% busy.")
+        return details
+
     def evidence(self) -> dict[str, Any]:
         """Each queue's counts, the stage, and what is known of the CPU and the operators."""
         evidence: dict[str, Any] = {

@@ -13,7 +13,7 @@ from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_order import StepOrder
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.validation import as_type, from_numpy
-from ticktrace_analysis.wording import NO_CULPRIT, ms
+from ticktrace_analysis.wording import NO_CULPRIT, counted, duration, ms
 
 
 def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
@@ -40,6 +40,8 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         until_ns=candidate.until_ns,
         phase=candidate.phase,
         evidence=_evidence(job, candidate),
+        details=_details(job, candidate),
+        cost_seconds=_cost_seconds(candidate),
         holds=candidate.holds,
         tier=candidate.tier,
         share=candidate.cost.share_of_step if candidate.cost else 0.0,
@@ -67,6 +69,26 @@ def _summary(job: JobModel, candidate: Candidate) -> str:
         steps = "one stall" if count == 1 else f"{count} steps"
         summary += f" ({steps} in a short run of {len(candidate.times)})"
     return summary
+
+
+def _cost_seconds(candidate: Candidate) -> float:
+    lost_ns = candidate.cost.lost_ns if candidate.cost else candidate.stood_still_ns
+    return round(float(lost_ns) / 1e9, 3)
+
+
+def _details(job: JobModel, candidate: Candidate) -> list[str]:
+    """A finding's evidence in sentences: the cost's, then the rule's own, then the cause's."""
+    details = []
+    if isinstance(candidate, LostTime) and candidate.cost:
+        cost = candidate.cost
+        details.append(
+            f"It has cost {duration(cost.lost_ns)} in {counted(cost.steps_affected, 'step')} of"
+            f" {duration(cost.step_ns)}, which is {cost.share_of_job:.0%} of the job's time."
+        )
+    details += as_type("details", candidate.details(job), list[str])
+    if candidate.explanation:
+        details += candidate.explanation.details()
+    return details
 
 
 def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
@@ -112,6 +134,7 @@ def _without_blame(finding: RenderedFinding, candidate: Candidate) -> RenderedFi
         process="",
         witnesses=[],
         phase=None,
+        details=[],
         evidence={},
         has_ended_job=False,
     )

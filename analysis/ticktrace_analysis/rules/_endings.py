@@ -6,11 +6,20 @@ from ticktrace._shared import notes_file
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model.stops.observations import Ending
 from ticktrace_analysis.model.stops.rank_state import RankState
+from ticktrace_analysis.wording import counted, listed
 
 _CAUSES_BY_EXCEPTION_KIND = {
     notes_file.LOADER: Cause.LOADER_DIED,
     notes_file.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
     notes_file.DEVICE: Cause.DEVICE_ERRORS,
+}
+_MEMORY_FACTS = {
+    "requested": "{} was asked for",
+    "capacity": "{} is the whole",
+    "free": "{} was free",
+    "allocated": "{} was allocated",
+    "reserved_unused": "{} was reserved but unused",
+    "peak_allocated": "at most {} had been allocated",
 }
 _MAX_QUOTED_CHARACTERS = 160  # of a message in a summary; the evidence has all of it
 
@@ -69,6 +78,39 @@ def quoted_message(state: RankState) -> str:
         return ""
     is_cut = len(exception.message) > _MAX_QUOTED_CHARACTERS
     return f': "{exception.message[:_MAX_QUOTED_CHARACTERS]}{"..." if is_cut else ""}"'
+
+
+def details(state: RankState) -> list[str]:
+    """What a summary leaves out of its end, in sentences."""
+    ending = state.ending
+    sentences = []
+    if ending.exception:
+        facts = ending.exception.details
+        memory = [words.format(facts[key]) for key, words in _MEMORY_FACTS.items() if key in facts]
+        if memory:
+            sentences.append(f"Of its device's memory, {listed(memory)}.")
+    return sentences + oom_details(ending)
+
+
+def how_it_ended(state: RankState) -> str:
+    """Such as "raised ValueError and exited with code 1", or nothing if that is not known."""
+    ending = state.ending
+    ways = [f"raised {ending.exception.type}"] if ending.exception else []
+    signal = state.termination.signal if state.termination else ending.signal
+    if signal:
+        ways.append(f"got {signal}")
+    if ending.exit_code is not None:
+        ways.append(f"exited with code {ending.exit_code}")
+    return listed(ways)
+
+
+def oom_details(ending: Ending) -> list[str]:
+    """The kills that the kernel has counted around a process's end, in sentences."""
+    return [
+        f"The kernel counted {counted(count, 'kill')} for lack of memory"
+        f" {'in its control group' if place == 'cgroup' else 'on its host'}."
+        for place, count in ending.oom_kills.items()
+    ]
 
 
 def evidence(state: RankState) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.pace import PaceChange
-from ticktrace_analysis.wording import PART_NAMES, ms
+from ticktrace_analysis.wording import PART_NAMES, duration, ms
 
 
 @dataclass(kw_only=True, eq=False)
@@ -37,6 +37,14 @@ class SlowerSteps(LostTime):
             f" {ms(change.step_before_ns):,.1f} ms before; the {PART_NAMES[change.part]} has grown"
             " the most"
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        """By how much that part has grown."""
+        change = self.change
+        return [
+            f"The {PART_NAMES[change.part]} went from {duration(change.part_before_ns)} to"
+            f" {duration(change.part_after_ns)}."
+        ]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         """The step before the change, and the part that has grown the most."""

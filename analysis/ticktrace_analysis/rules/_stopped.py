@@ -12,7 +12,7 @@ from ticktrace_analysis.model.parting import Parting
 from ticktrace_analysis.model.stops.rank_state import RankState
 from ticktrace_analysis.model.stops.waits import Wait
 from ticktrace_analysis.rules import _endings
-from ticktrace_analysis.wording import subject_and_verb
+from ticktrace_analysis.wording import duration, subject_and_verb
 
 HANG_WITHOUT_BLAME = "a trainer has stood still"
 DEATH_WITHOUT_BLAME = "a trainer was killed or has crashed"
@@ -69,6 +69,29 @@ class Stop(Candidate):
         if not parting and self.cause == Cause.UNEVEN_STEPS:
             place = max(place, self.peers_step)
         return {"parted_in_step": job.history.order.number(place)} if place >= 0 else {}
+
+    def details(self, job: JobModel) -> list[str]:
+        """The culprit's process and how it has ended, and the collective that others are in."""
+        return self.process_details() + self.wait_details()
+
+    def process_details(self) -> list[str]:
+        """Which process to look at, if any is at fault, and what is known of its end."""
+        culprit = self.culprit
+        if culprit.stack_sample.dump or not self.ranks:
+            return _endings.details(culprit)
+        ended = _endings.how_it_ended(culprit)
+        process = f"Rank {culprit.rank} is process {culprit.stream.pid}"
+        return [
+            f"{process}, which {ended}." if ended else f"{process}.",
+            *_endings.details(culprit),
+        ]
+
+    def wait_details(self) -> list[str]:
+        """The collective that ranks wait in."""
+        if not (self.wait and self.waiting):
+            return []
+        number = f"number {self.wait.seq}" if self.wait.seq >= 0 else "a call"
+        return [f"The awaited `{self.wait.name}` is {number} of the group `{self.wait.group}`."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         """What is known of the culprit's process, of the wait for it, and of all ranks' stacks."""
@@ -130,9 +153,28 @@ class Standstill(Stop):
         self.has_ended_job = self.timed.has_failed
 
     @property
+    def stood_still_ns(self) -> float:
+        return 0 if self.is_from_dump else self.timed.idle_ns
+
+    @property
     def is_from_dump(self) -> bool:
         """Whether it is read from dumps, which do not say for how long it has lasted."""
         return self.timed.stack_sample.dump
+
+    def details(self, job: JobModel) -> list[str]:
+        details = super().details(job)
+        cpu_percent = self.culprit.stack_sample.cpu_percent
+        if cpu_percent is not None:
+            details.append(f"Rank {self.culprit.rank} used {cpu_percent}% of a core meanwhile.")
+        return self.time_details(job) + details
+
+    def time_details(self, job: JobModel) -> list[str]:
+        """For how long it has lasted, beside the usual step."""
+        if self.is_from_dump:
+            return []
+        stood = f"The job stood still for {duration(self.timed.idle_ns)}"
+        usual_ns = job.history.usual_step_ns
+        return [f"{stood}, where a step takes {duration(usual_ns)}." if usual_ns else f"{stood}."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         evidence: dict[str, Any] = {"state": "stuck"}
@@ -158,6 +200,11 @@ class Demise(Stop):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.since_ns = self.culprit.end_ns
+
+    def details(self, job: JobModel) -> list[str]:
+        details = super().details(job)
+        gone = len(job.stoppage.failed)
+        return [*details, f"In all, {gone:,} ranks are gone."] if gone > 1 else details
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         state = self.culprit.stream.state

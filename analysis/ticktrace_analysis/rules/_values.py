@@ -8,6 +8,7 @@ from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.episodes import MIN_STEPS
 from ticktrace_analysis.model.evidence.probes import Probe
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.wording import named_values
 
 
 @dataclass(kw_only=True, eq=False)
@@ -33,6 +34,13 @@ class WrongValue(Candidate):
         if self.probe.step < 0:
             return "outside the steps"
         return f"in step {job.history.order.number(self.probe.step)}"
+
+    def details(self, job: JobModel) -> list[str]:
+        """The probe's statistics, if it has any."""
+        statistics = self.probe.statistics
+        return (
+            [f"On rank {self.probe.rank} it has {named_values(statistics)}."] if statistics else []
+        )
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         """The probe's name and statistics, and its stack if it has one."""

@@ -32,6 +32,9 @@ class BusyPipeline(Candidate):
     def advice(self, job: JobModel) -> str:
         return FREE_THE_CPU
 
+    def details(self, job: JobModel) -> list[str]:
+        return []  # The summary says it all.
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"cpu_busy_percent": self.max_busy_percent}
 

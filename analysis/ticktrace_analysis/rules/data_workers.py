@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.data_wait import find_data_episode
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.wording import NO_CULPRIT, ms
+from ticktrace_analysis.wording import NO_CULPRIT, duration, ms
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,6 +29,9 @@ class SlowDataWorkers(LostTime):
 
     def advice(self, job: JobModel) -> str:
         return "Start more of those processes, make their tasks cheaper, or let them work ahead."
+
+    def details(self, job: JobModel) -> list[str]:
+        return [f"They wait {duration(self.wait_ns)} for it in such a step."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"data_ms": ms(self.wait_ns), "roles": self.roles}

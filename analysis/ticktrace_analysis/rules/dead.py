@@ -76,6 +76,10 @@ class Death(Demise):
             return _AFTER_CRASH if self.culprit.ending.has_crashed else _AFTER_SIGNAL
         return _ADVICE[self.cause]
 
+    def details(self, job: JobModel) -> list[str]:
+        details = super().details(job)
+        return details + _endings.oom_details(self.worker.ending) if self.worker else details
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         evidence = super().evidence(job)
         if self.cause == Cause.COLLECTIVE_MISMATCH:

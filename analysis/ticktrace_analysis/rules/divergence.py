@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.model.evidence.probes import Probe, Probes
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules._values import WrongValue
-from ticktrace_analysis.wording import NO_CULPRIT, name_ranks
+from ticktrace_analysis.wording import NO_CULPRIT, name_ranks, named_values
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,6 +30,10 @@ class Divergence(WrongValue):
             "Look for an update that is not reduced across ranks, or for different seeds. If one"
             " rank alone goes wrong with the same code, test its device for silent corruption."
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        usual = f"On rank {self.usual.rank} it has {named_values(self.usual.statistics)}."
+        return [*super().details(job), usual] if self.usual.statistics else super().details(job)
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return super().evidence(job) | {"replicas": self.usual.statistics}

@@ -9,7 +9,7 @@ import numpy as np
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.wording import ms, name_ranks
+from ticktrace_analysis.wording import duration, ms, name_ranks
 
 
 @dataclass(kw_only=True, eq=False)
@@ -32,6 +32,9 @@ class GcPauses(LostTime):
             "Call `gc.freeze()` after set-up. Or call `gc.disable()`, and `gc.collect()` on every"
             " rank in the same step, now and then."
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        return [f"The longest pause took {duration(self.longest_pause_ns)}."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"pause_ms": ms(self.median_pause_ns), "longest_pause_ms": ms(self.longest_pause_ns)}

@@ -29,6 +29,9 @@ class HangOnUntraced(Standstill):
             return "A rank that has died leaves no dump. Look at its log and at its host."
         return "Check that those ranks have started, and trace them too."
 
+    def details(self, job: JobModel) -> list[str]:
+        return self.time_details(job) + self.wait_details()
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         # The rest of the usual evidence would be about a rank that only waits.
         evidence = super().evidence(job)

@@ -15,7 +15,7 @@ from ticktrace_analysis.model.evidence.input_queues import (
 )
 from ticktrace_analysis.model.evidence.minddata import MindData
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.wording import ms, name_ranks, subject_and_verb
+from ticktrace_analysis.wording import duration, ms, name_ranks, subject_and_verb
 
 _ADVICE = "Make the input pipeline faster."  # The explain pass says which stage of it, and how.
 
@@ -39,6 +39,9 @@ class DataWait(LostTime):
 
     def advice(self, job: JobModel) -> str:
         return _ADVICE
+
+    def details(self, job: JobModel) -> list[str]:
+        return [f"The wait for data takes {duration(self.wait_ns)} in such a step."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"data_ms": ms(self.wait_ns)}

@@ -40,6 +40,9 @@ class LateHeartbeats(Candidate):
     def advice(self, job: JobModel) -> str:
         return "Run `ticktrace doctor` on the host. If the host is gone, so is the rank."
 
+    def details(self, job: JobModel) -> list[str]:
+        return []  # The summary says it all.
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"state": "telemetry late", "silent_seconds": round(self.silent_seconds, 1)}
 

@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.candidates import Candidate
 from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.wording import name_ranks
+from ticktrace_analysis.wording import counted, name_ranks
 
 _IF_DROPPED = "Raise `TICKTRACE_RING_EVENTS`, or record less."
 _IF_MISSING = "See `ticktrace dead-letters list`, the topics' retention, and the store's files."
@@ -37,6 +37,14 @@ class LostEvents(Candidate):
         if self.missing:
             sentences.append(_IF_MISSING)
         return " ".join(sentences)
+
+    def details(self, job: JobModel) -> list[str]:
+        details = []
+        if self.dropped:
+            details.append(f"{counted(self.dropped, 'event')} never left the host.")
+        if self.missing:
+            details.append(f"{counted(self.missing, 'event')} left the host and did not arrive.")
+        return details
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"state": "events lost", "dropped": self.dropped, "missing": self.missing}

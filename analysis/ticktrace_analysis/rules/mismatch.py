@@ -129,6 +129,10 @@ class Mismatch(Stop):
             " Look for a branch that only some ranks take."
         )
 
+    def details(self, job: JobModel) -> list[str]:
+        differs = f"The calls that differ are number {self.seq} of the group `{self.group}`."
+        return [*super().details(job), differs]
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         sides = [side.evidence() for side in self.sides]
         evidence = {"group": self.group, "seq": self.seq, **self.parted_in_step(job)}

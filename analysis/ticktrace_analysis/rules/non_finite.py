@@ -36,6 +36,13 @@ class NonFinite(WrongValue):
             " on all, the learning rate or the loss scale."
         )
 
+    def details(self, job: JobModel) -> list[str]:
+        details = super().details(job)
+        if 0 <= self.first_step_ever < self.probe.step:
+            first_number = job.history.order.number(self.first_step_ever)
+            details.append(f"That had happened before, first in step {first_number}.")
+        return details
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         first_number = job.history.order.number(self.first_step_ever)
         return super().evidence(job) | {"first_step_ever": first_number}

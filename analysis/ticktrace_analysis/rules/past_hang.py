@@ -28,6 +28,10 @@ class PastHang(Candidate):
     idle_ns: float
     holds: bool = False
 
+    @property
+    def stood_still_ns(self) -> float:
+        return self.idle_ns
+
     def summary(self, job: JobModel) -> str:
         what = f"{NO_CULPRIT}: the job stood still"
         if self.phase:
@@ -40,6 +44,9 @@ class PastHang(Candidate):
             "Look in the hosts' logs at that time for a file system, network or device that"
             " stalled. If it was a checkpoint or an evaluation, put a span of that name around it."
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        return []  # The summary says it all.
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {

@@ -12,7 +12,7 @@ from ticktrace_analysis.model.episodes import Episode
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.pauses import MIN_PAUSE_NS, pausing_ranks
 from ticktrace_analysis.model.step_times import PAUSES
-from ticktrace_analysis.wording import ms, name_ranks
+from ticktrace_analysis.wording import duration, ms, name_ranks
 from ticktrace_schemas.rows import Array
 
 _MIN_TOTAL_NS = 100e6
@@ -58,6 +58,11 @@ class PauseOverhead(LostTime):
 
     def advice(self, job: JobModel) -> str:
         return _ADVICE[self.phase]
+
+    def details(self, job: JobModel) -> list[str]:
+        if len(self.pauses_ns) == 1:
+            return []
+        return [f"The longest pause took {duration(self.pauses_ns.max())}."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {

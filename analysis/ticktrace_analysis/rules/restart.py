@@ -9,6 +9,7 @@ from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Failure, Tier
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.restarts import MAX_FAILURES
+from ticktrace_analysis.wording import listed
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,6 +41,11 @@ class Restart(Candidate):
             "Give that attempt to `ticktrace report --attempt` for its findings. The work since"
             " its last checkpoint was lost."
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        if len(self.failures) == 1:
+            return []
+        return [f"The attempts that failed are {listed([each.attempt for each in self.failures])}."]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {"failed_attempts": [failure.attempt for failure in self.failures]}

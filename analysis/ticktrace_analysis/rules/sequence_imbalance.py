@@ -7,7 +7,7 @@ from typing import Any
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.wording import NO_CULPRIT, ms
+from ticktrace_analysis.wording import NO_CULPRIT, duration, ms
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,6 +28,12 @@ class SequenceImbalance(LostTime):
 
     def advice(self, job: JobModel) -> str:
         return "Balance the tokens of each step across ranks: pack sequences, or batch by length."
+
+    def details(self, job: JobModel) -> list[str]:
+        return [
+            f"The rank with the most work takes {duration(self.excess_ns)} longer than the mean.",
+            f"Forward and backward times have a correlation of {self.correlation:.2f}.",
+        ]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {

@@ -47,6 +47,9 @@ class SlowWorker(LostTime):
             " throttling and errors, and its host for other load."
         )
 
+    def details(self, job: JobModel) -> list[str]:
+        return [f"Its process id is {self.worker.stream.pid}."]
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {
             "role": self.worker.role,

@@ -41,6 +41,9 @@ class StageImbalance(LostTime):
             " If the stages used to be even, check its hosts instead."
         )
 
+    def details(self, job: JobModel) -> list[str]:
+        return [f"The pipeline has {self.stages} stages."]
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {
             "stages": self.stages,

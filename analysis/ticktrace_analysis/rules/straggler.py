@@ -8,7 +8,7 @@ from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import LatenessStats, LateRanks
-from ticktrace_analysis.wording import PART_NAMES, name_ranks, subject_and_verb
+from ticktrace_analysis.wording import PART_NAMES, describe_lateness, name_ranks, subject_and_verb
 
 _CHECK_THE_HOST = (
     "Check its device for throttling and errors, and its host for other load. If the fault stays"
@@ -63,6 +63,9 @@ class Straggler(LostTime):
             return _TRACE_THE_BATCHES
         by_phase = {"other": _TRACE_THE_REST, "data": _CHECK_THE_LOADER}
         return by_phase.get(self.phase, _CHECK_THE_HOST)
+
+    def details(self, job: JobModel) -> list[str]:
+        return describe_lateness(self.stats, "It" if len(self.ranks) == 1 else "The latest of them")
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return self.stats._asdict()

@@ -8,7 +8,14 @@ from typing import Any
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import LatenessStats
-from ticktrace_analysis.wording import NO_CULPRIT, PART_NAMES, name_ranks
+from ticktrace_analysis.wording import (
+    NO_CULPRIT,
+    PART_NAMES,
+    counted,
+    describe_lateness,
+    listed,
+    name_ranks,
+)
 
 _MIN_TURNS = 3  # of a rank that is named
 _MIN_SHARE_OF_TURNS = 0.8  # that the named ranks have together
@@ -36,6 +43,15 @@ class TakingTurns(LostTime):
             "Draining one host will not help. Look for work that moves from rank to rank: uneven"
             " batches, logging, a shared file system, or too few cores for a host's processes."
         )
+
+    def details(self, job: JobModel) -> list[str]:
+        turns = [
+            f"rank {rank} in {counted(count, 'step')}" for rank, count in self.turns.most_common(3)
+        ]
+        return [
+            *describe_lateness(self.stats, "The late rank"),
+            f"Most often the latest was {listed(turns)}.",
+        ]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         turns = {str(rank): count for rank, count in self.turns.most_common(5)}

@@ -43,6 +43,11 @@ class HangOnWorker(Standstill):
             return "Look at what that task does there that the others do not."
         return "Check that the workers are alive, and that each has been given its task."
 
+    def details(self, job: JobModel) -> list[str]:
+        worker = self.worker
+        process = [f"The worker is process {worker.stream.pid}."] if worker else []
+        return self.time_details(job) + process
+
     def evidence(self, job: JobModel) -> dict[str, Any]:
         evidence = super().evidence(job)
         if self.worker:
