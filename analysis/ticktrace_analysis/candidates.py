@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.findings import Identity, Tier
 from ticktrace_analysis.model.episodes import Episode, Pattern
@@ -18,6 +20,10 @@ _SHOWN_APART = ("message", "stack", "stacks", "worker_stack")  # Views give thes
 
 class Explanation(Protocol):
     """Why a fault arose, as the explain pass has read it from the evidence."""
+
+    @property
+    def cause(self) -> Cause:
+        """Its name in a finding."""
 
     def advice(self) -> str:
         """What to do about this cause. It takes the place of the rule's own advice."""
@@ -67,7 +73,8 @@ class Candidate(ABC):
     example: tuple[int, int] | None = None  # steps that show it
 
     rule: str = ""  # set by the detect pass
-    explanation: Explanation | None = None  # set by the explain pass
+    # Set by the explain pass. The first gives the advice, and all give evidence.
+    explanations: list[Explanation] = field(default_factory=list)
     cost: Cost | None = None  # set by the cost pass
 
     @abstractmethod
@@ -124,6 +131,9 @@ class Candidate(ABC):
 class LostTime(Candidate):
     """A candidate that costs time over an episode. Its steps and its severity come from that."""
 
+    # Without it the job would be as it is meant to be. Else it is how the work is divided.
+    is_mishap: ClassVar[bool] = True
+
     episode: Episode
     times: StepTimes  # the steps that the episode was found in
     onset_number: int | None = None  # set by the render pass, if it began before those steps
@@ -141,6 +151,26 @@ class LostTime(Candidate):
     def step_ns(self) -> Array:
         """By step, the time of which its episode's share is a share."""
         return self.times.step_ns
+
+    @property
+    def seeks_cause(self) -> bool:
+        """Whether the explain pass is to look for one in the ranks' evidence."""
+        return self.cause == Cause.UNKNOWN and not self.process
+
+    def excess_ns(self, job: JobModel) -> Array | None:
+        """By step and rank of `job.times`, the time that ranks would not take without it.
+
+        The cost pass replays the steps without that. With None, the episode's time is the cost.
+        """
+        return None
+
+    def _in_its_steps(self, ns: Array, ranks: list[int] | None = None) -> Array:
+        """These times by step and rank, with 0 outside the steps that it affects and these ranks."""
+        is_kept = np.zeros((len(self.times), 1), bool)
+        is_kept[self.episode.affected] = True
+        if ranks:
+            is_kept = is_kept & np.isin(self.times.ranks, ranks)
+        return np.where(is_kept, np.nan_to_num(ns), np.float32(0))
 
     def when(self) -> str:
         """Its steps as words for a summary, such as "since step 30" or "in steps 30-49"."""

@@ -2,7 +2,7 @@
 
 from ticktrace_analysis.findings import RenderedFinding
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.passes.cost import add_cost
+from ticktrace_analysis.passes.cost import add_costs
 from ticktrace_analysis.passes.detect import detect
 from ticktrace_analysis.passes.explain import add_cause
 from ticktrace_analysis.passes.render import render
@@ -21,12 +21,13 @@ def diagnose(job: JobModel) -> list[RenderedFinding]:
     # If this fails, nothing is reported: the candidates may name ranks that only waited.
     with errors.guard_pass("suppress"):
         unexplained = suppress(job, candidates)
-    findings = []
     for candidate in unexplained:
         with errors.guard_pass("explain"):
             add_cause(job, candidate)
-        with errors.guard_pass("cost"):
-            add_cost(job, candidate)
+    with errors.guard_pass("cost"):
+        add_costs(job, unexplained)
+    findings = []
+    for candidate in unexplained:
         with errors.guard_rule(candidate.rule):
             findings.append(render(job, candidate))
     return sorted(findings, key=lambda finding: finding.sort_key)

@@ -22,6 +22,13 @@ PART_NAMES = {
 FREE_THE_CPU = (
     "See what else runs there. Lower the loaders' workers and `OMP_NUM_THREADS`, or get more cores."
 )
+RAISE_THE_QUOTA = (
+    "Raise its CPU limit (`resources.limits.cpu`, `--cpus`, `CPUQuota`), or lower its threads and"
+    " loader workers to fit. The host is not at fault."
+)
+CHECK_THE_NETWORK = (
+    "Check the network: links that flap or have slowed, and other jobs on the same switches."
+)
 _MAX_RANGES_NAMED = 6
 
 
@@ -39,6 +46,21 @@ def duration(ns: float) -> str:
     """Nanoseconds as text such as "0.4 ms", "31 ms", "1.3 s" or "1,200 s"."""
     value, unit = (ns / 1e6, "ms") if abs(ns) < 1e9 else (ns / 1e9, "s")
     return f"{value:,.{1 if abs(value) < 10 else 0}f} {unit}"
+
+
+def time_span(total_seconds: float) -> str:
+    """Seconds as text such as "40 seconds", "12 minutes", "5 hours" or "3 days"."""
+    units = (("day", 86_400), ("hour", 3600), ("minute", 60))
+    unit, length = next((each for each in units if total_seconds >= 2 * each[1]), ("second", 1))
+    return counted(round(total_seconds / length), unit)
+
+
+def size(size_bytes: float) -> str:
+    """Bytes as text such as "288 B", "1.5 MB" or "32 GB"."""
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    unit, length = next((each for each in units if size_bytes >= each[1]), ("B", 1))
+    value = size_bytes / length
+    return f"{value:,.{1 if value < 10 and length > 1 else 0}f} {unit}"
 
 
 def counted(count: int, noun: str) -> str:

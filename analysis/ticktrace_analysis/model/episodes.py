@@ -13,6 +13,7 @@ from ticktrace_schemas.rows import Array
 WARNING_SHARE = 0.10  # of a step
 CRITICAL_SHARE = 0.20
 MIN_STEPS = 20  # of an episode; a job with fewer is a short run
+MIN_STEPS_BEFORE = 5  # an episode, for those to show what was usual
 MAX_GAP_STEPS = 100  # A fault that comes back after more steps is another incident.
 
 _MIN_LOST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.

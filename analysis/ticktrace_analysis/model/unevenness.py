@@ -75,12 +75,12 @@ class Unevenness:
         """The steps that lose time to whichever rank is latest, unless all ranks' work varies."""
         if self.passes_correlate and self.work_varies_on_every_rank:
             return None
-        return episodes.find(self._late_ns.max(axis=1), self._times.step_ns, self._is_short_run)
+        return episodes.find(self.late_ns.max(axis=1), self._times.step_ns, self._is_short_run)
 
     @cached_property
     def latest_ranks(self) -> Array:
         """The latest rank in each step that the episode affects."""
-        return np.asarray(self._late_ns[self._affected].argmax(axis=1))
+        return np.asarray(self.late_ns[self._affected].argmax(axis=1))
 
     @property
     def late_ranks_are_random(self) -> bool:
@@ -88,7 +88,7 @@ class Unevenness:
         if not self.episode:
             return False
         steps = self.episode.steps
-        shares = episodes.lost_shares(self._late_ns[steps].T, self._times.step_ns[steps])
+        shares = episodes.lost_shares(self.late_ns[steps].T, self._times.step_ns[steps])
         late_ranks = (shares >= WARNING_SHARE).sum(axis=0)
         return bool((late_ranks != 1).mean() > 0.1) and len(np.unique(self.latest_ranks)) > 1
 
@@ -105,14 +105,15 @@ class Unevenness:
         if not self.is_mostly_one_rank:
             return None
         rank = int(self._lost_by_rank.argmax())
-        episode = episodes.find(self._late_ns[:, rank], self._times.step_ns, self._is_short_run)
+        episode = episodes.find(self.late_ns[:, rank], self._times.step_ns, self._is_short_run)
         if not episode:
             return None
         phase = self._lateness.phase(self._affected[self.latest_ranks == rank], rank)
         return LateRanks(phase, [rank], rank, episode)
 
     @cached_property
-    def _late_ns(self) -> Array:
+    def late_ns(self) -> Array:
+        """By step and rank, the lateness that is neither noise nor a part of a lasting delay."""
         is_stall = self._is_included & (self._lateness.late_ns >= _MIN_STALL_NS)
         return np.where(is_stall, self._lateness.significant_ns, 0)
 
@@ -122,7 +123,7 @@ class Unevenness:
 
     @cached_property
     def _lost_by_rank(self) -> Array:
-        return np.bincount(self.latest_ranks, self._late_ns[self._affected, self.latest_ranks])
+        return np.bincount(self.latest_ranks, self.late_ns[self._affected, self.latest_ranks])
 
     def _deviations(self, phase: str) -> Array:
         """A phase's time, less the rank's own mean, and less its peers' mean in that step."""

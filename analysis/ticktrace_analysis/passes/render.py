@@ -23,8 +23,8 @@ def render(job: JobModel, candidate: Candidate) -> RenderedFinding:
         candidate.onset_number = earlier.first_number
     if job.stretch is not None:  # A later look says so, if it still holds.
         candidate.holds = False
-    explanation = candidate.explanation
-    advice = explanation.advice() if explanation else candidate.advice(job)
+    explanations = candidate.explanations
+    advice = explanations[0].advice() if explanations else candidate.advice(job)
     finding = RenderedFinding(
         kind=candidate.kind,
         severity=candidate.severity,
@@ -86,8 +86,8 @@ def _details(job: JobModel, candidate: Candidate) -> list[str]:
             f" {duration(cost.step_ns)}, which is {cost.share_of_job:.0%} of the job's time."
         )
     details += as_type("details", candidate.details(job), list[str])
-    if candidate.explanation:
-        details += candidate.explanation.details()
+    for explanation in candidate.explanations:
+        details += explanation.details()
     return details
 
 
@@ -104,8 +104,8 @@ def _evidence(job: JobModel, candidate: Candidate) -> dict[str, Any]:
             "step_ms": ms(candidate.cost.step_ns),
         }
     evidence |= candidate.evidence(job)
-    if candidate.explanation:
-        evidence |= candidate.explanation.evidence()
+    for explanation in candidate.explanations:
+        evidence |= explanation.evidence()
     # JSON has no place for NumPy's numbers. It has none for NaN either, which becomes text.
     return dict(json.loads(json.dumps(evidence, default=from_numpy), parse_constant=str))
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from ticktrace_analysis.candidates import Candidate, LostTime
 from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.gains import Gains
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules._stopped import Stop
@@ -48,6 +49,7 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
         _first_cause_explains_the_stop,
         _a_stop_explains_its_last_steps,
         _a_stop_explains_silence,
+        partial(_slack_absorbs_lateness, job),
         _a_slow_loader_explains_its_ranks_wait,
         _empty_queues_explain_uneven_steps,
         _unequal_work_explains_uneven_steps,
@@ -112,6 +114,13 @@ def _a_stop_explains_silence(candidates: list[Candidate]) -> list[Candidate]:
     stops = [candidate for candidate in candidates if candidate.tier == Tier.STOPPED]
     blamed = _ranks_of(stop for stop in stops if not isinstance(stop, PastHang))
     return _without_ranks(candidates, LateHeartbeats, blamed)
+
+
+def _slack_absorbs_lateness(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
+    """A rank that would only wait longer, if it were on time, costs the job nothing."""
+    gains = Gains(job, candidates)
+    absorbed = [each for each in gains.by_candidate if gains.share(each) < WARNING_SHARE]
+    return _without(candidates, absorbed)
 
 
 def _a_slow_loader_explains_its_ranks_wait(candidates: list[Candidate]) -> list[Candidate]:

@@ -20,6 +20,10 @@ class SlowDataWorkers(LostTime):
     roles: list[str]
     wait_ns: float  # in an average step of the episode
 
+    @property
+    def seeks_cause(self) -> bool:
+        return False
+
     def summary(self, job: JobModel) -> str:
         roles = ", ".join(f"`{role}`" for role in self.roles)
         return (

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ticktrace_analysis.candidates import LostTime
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.wording import duration, ms, name_ranks
+from ticktrace_schemas.rows import Array
 
 
 @dataclass(kw_only=True, eq=False)
@@ -20,6 +22,9 @@ class GcPauses(LostTime):
 
     median_pause_ns: float
     longest_pause_ns: float
+
+    def excess_ns(self, job: JobModel) -> Array:
+        return self._in_its_steps(self.times["gc"])
 
     def summary(self, job: JobModel) -> str:
         return (
@@ -55,6 +60,7 @@ def detect(job: JobModel) -> Iterator[GcPauses]:
         episode=episode,
         times=times,
         ranks=times.ranks[by_rank >= by_rank.max() / 5].tolist(),
+        cause=Cause.GC,
         phase="gc",
         median_pause_ns=float(np.median(longest_ns[episode.affected])),
         longest_pause_ns=float(longest_ns[episode.affected].max()),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ticktrace_analysis.candidates import Candidate, LostTime
-from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
+from ticktrace_analysis.model.arrays import median
+from ticktrace_analysis.model.episodes import MIN_STEPS, MIN_STEPS_BEFORE, WARNING_SHARE
 from ticktrace_analysis.model.evidence.input_queues import (
     EMPTY_CRITICAL_SHARE,
     EMPTY_WARNING_SHARE,
@@ -16,6 +17,7 @@ from ticktrace_analysis.model.evidence.input_queues import (
 from ticktrace_analysis.model.evidence.minddata import MindData
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.wording import duration, ms, name_ranks, subject_and_verb
+from ticktrace_schemas.rows import Array
 
 _ADVICE = "Make the input pipeline faster."  # The explain pass says which stage of it, and how.
 
@@ -32,6 +34,14 @@ class DataWait(LostTime):
     @property
     def ranks_waiting_for_data(self) -> list[int]:
         return self.ranks
+
+    def excess_ns(self, job: JobModel) -> Array:
+        """The wait beyond that of the steps before, or without such steps all of it."""
+        data_ns = self.times["data"]
+        first = int(self.episode.steps[0])
+        if first >= MIN_STEPS_BEFORE:
+            data_ns = (data_ns - median(data_ns[max(first - MIN_STEPS, 0) : first], axis=0)).clip(0)
+        return self._in_its_steps(data_ns)
 
     def summary(self, job: JobModel) -> str:
         who = subject_and_verb(self.ranks, "waits", "wait")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ticktrace_analysis.candidates import LostTime
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.episodes import Episode
 from ticktrace_analysis.model.job import JobModel
@@ -45,6 +46,10 @@ class PauseOverhead(LostTime):
     @property
     def step_ns(self) -> Array:
         return self.times.wall_ns
+
+    @property
+    def seeks_cause(self) -> bool:
+        return False
 
     def summary(self, job: JobModel) -> str:
         count = len(self.pauses_ns)
@@ -93,6 +98,7 @@ def detect(job: JobModel) -> Iterator[PauseOverhead]:
             episode=episode,
             times=trend,
             ranks=ranks,
+            cause=Cause.RECOMPILATION if part == "compile" else Cause.UNKNOWN,
             phase=part,
             witnesses=np.setdiff1d(job.times.ranks, ranks)[:1].tolist(),
             example=(max(first - 1, 0), first + 1),

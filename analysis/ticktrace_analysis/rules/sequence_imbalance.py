@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ticktrace_analysis.candidates import LostTime
+from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.wording import NO_CULPRIT, duration, ms
+from ticktrace_schemas.rows import Array
 
 
 @dataclass(kw_only=True, eq=False)
@@ -15,9 +17,13 @@ class SequenceImbalance(LostTime):
     """Time that is lost to the rank with the most work in each step."""
 
     kind = "sequence_imbalance"
+    is_mishap = False
 
     correlation: float  # of a rank's forward and backward times
-    excess_ns: float  # of the longest rank over the mean, in an average step
+    beyond_mean_ns: float  # of the longest rank, in an average step
+
+    def excess_ns(self, job: JobModel) -> Array | None:
+        return job.unevenness and self._in_its_steps(job.unevenness.excess_work_ns)
 
     def summary(self, job: JobModel) -> str:
         return (
@@ -31,14 +37,14 @@ class SequenceImbalance(LostTime):
 
     def details(self, job: JobModel) -> list[str]:
         return [
-            f"The rank with the most work takes {duration(self.excess_ns)} longer than the mean.",
+            f"The rank with the most work takes {duration(self.beyond_mean_ns)} longer than the mean.",
             f"Forward and backward times have a correlation of {self.correlation:.2f}.",
         ]
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
         return {
             "correlation": round(self.correlation, 2),
-            "longest_beyond_mean_ms": ms(self.excess_ns),
+            "longest_beyond_mean_ms": ms(self.beyond_mean_ns),
         }
 
 
@@ -55,8 +61,9 @@ def detect(job: JobModel) -> Iterator[SequenceImbalance]:
         yield SequenceImbalance(
             episode=episode,
             times=job.times,
+            cause=Cause.MORE_WORK,
             phase="forward",
             witnesses=job.times.ranks[:4].tolist(),
             correlation=uneven.correlation,
-            excess_ns=lost_ns[episode.affected].mean(),
+            beyond_mean_ns=lost_ns[episode.affected].mean(),
         )

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules._slower import SlowerSteps
-from ticktrace_analysis.wording import NO_CULPRIT
+from ticktrace_analysis.wording import CHECK_THE_NETWORK, NO_CULPRIT
 
 # By the part of the step that has grown the most.
 _ADVICE = {
     "data": "Check the storage that the loaders read, and whether a new part of the data began.",
-    "transfer": "Check the network: links that flap or have slowed, and other jobs on the same"
-    " switches.",
+    "transfer": CHECK_THE_NETWORK,
     "wait": "Ranks wait longer for each other: look at the heat map of `ticktrace report --html`.",
 }
 _LOOK_FOR_A_CHANGE = (

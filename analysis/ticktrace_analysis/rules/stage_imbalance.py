@@ -14,7 +14,6 @@ from ticktrace_analysis.model.step_times import COMPUTE
 from ticktrace_analysis.wording import ms, name_ranks
 from ticktrace_schemas.rows import Array
 
-_SAME_PACE = 0.05  # Step times that differ by less than this share are the same.
 _NEARLY_HEAVIEST = 0.75  # A stage with this share of the heaviest's excess is named with it.
 
 
@@ -23,10 +22,21 @@ class StageImbalance(LostTime):
     """The stages of a pipeline that compute for longer than the others."""
 
     kind = "stage_imbalance"
+    is_mishap = False
 
     stages: int
     heavy_ns: float  # in a usual step
     light_ns: float
+
+    def excess_ns(self, job: JobModel) -> Array:
+        """Layers would move to the other stages. A rank that is held up would only be quicker."""
+        by_stage_ns = _compute_by_stage_ns(job)
+        is_held_up = bool(self.explanations)
+        even_ns = median(by_stage_ns, axis=0) if is_held_up else mean(by_stage_ns, axis=0)
+        excess_ns = np.zeros_like(self.times["step"])
+        for stage, stage_ns in zip(job.stages, by_stage_ns, strict=True):
+            excess_ns[:, stage] = (stage_ns - even_ns)[:, None]
+        return self._in_its_steps(excess_ns, self.ranks if is_held_up else None)
 
     def summary(self, job: JobModel) -> str:
         return (
@@ -55,13 +65,11 @@ class StageImbalance(LostTime):
 def detect(job: JobModel) -> Iterator[StageImbalance]:
     """Yields the heaviest stages, if they compute for long enough beyond the stages' mean."""
     times = job.times
-    if not len(times) or not job.layout.has_pipeline:
-        return
-    stages = _stages_in_step(job)
+    stages = job.stages
     if len(stages) < 2:
         return
     compute_ns = times.total(COMPUTE)
-    by_stage = np.array([median(compute_ns[:, stage]) for stage in stages])
+    by_stage = _compute_by_stage_ns(job)
     excess_ns = np.nan_to_num(by_stage - mean(by_stage, axis=0))  # by stage and step
     mean_excess_ns = mean(excess_ns)
     heaviest = int(mean_excess_ns.argmax())
@@ -88,11 +96,7 @@ def detect(job: JobModel) -> Iterator[StageImbalance]:
     )
 
 
-def _stages_in_step(job: JobModel) -> list[Array]:
-    """The sets of peers that go at the job's pace. Any other waits for nobody, so is no stage."""
-    paces = np.array([median(median(job.times["step"][:, peers])) for peers in job.peers])
-    return [
-        peers
-        for peers, pace in zip(job.peers, paces, strict=True)
-        if abs(pace - median(paces)) <= _SAME_PACE * pace
-    ]
+def _compute_by_stage_ns(job: JobModel) -> Array:
+    """By stage and step, the time for which its median rank computes."""
+    compute_ns = job.times.total(COMPUTE)
+    return np.array([median(compute_ns[:, stage]) for stage in job.stages])

@@ -9,10 +9,11 @@ from ticktrace_analysis.model.episodes import Pattern
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.lateness import LatenessStats, LateRanks
 from ticktrace_analysis.wording import PART_NAMES, describe_lateness, name_ranks, subject_and_verb
+from ticktrace_schemas.rows import Array
 
-_CHECK_THE_HOST = (
-    "Check its device for throttling and errors, and its host for other load. If the fault stays"
-    " with the host after a restart, drain the host."
+_COMPARE_THE_OPERATORS = (
+    "Nothing that was measured is against its host. `ticktrace capture` on it and on a peer shows"
+    " which operators take longer."
 )
 _TRACE_THE_REST = (
     "Look for logging, metrics or I/O that only it does. Put `ticktrace.span` around those, or take"
@@ -40,6 +41,9 @@ class Straggler(LostTime):
     def ranks_waiting_for_data(self) -> list[int]:
         return self.ranks if self.phase == "data" else []
 
+    def excess_ns(self, job: JobModel) -> Array:
+        return self._in_its_steps(job.lateness.late_ns.clip(min=0), self.ranks)
+
     def summary(self, job: JobModel) -> str:
         share = f"{self.episode.share:.0%}"
         if self.episode.pattern != Pattern.STEADY:
@@ -62,7 +66,7 @@ class Straggler(LostTime):
         if self._hides_data():
             return _TRACE_THE_BATCHES
         by_phase = {"other": _TRACE_THE_REST, "data": _CHECK_THE_LOADER}
-        return by_phase.get(self.phase, _CHECK_THE_HOST)
+        return by_phase.get(self.phase, _COMPARE_THE_OPERATORS)
 
     def details(self, job: JobModel) -> list[str]:
         return describe_lateness(self.stats, "It" if len(self.ranks) == 1 else "The latest of them")

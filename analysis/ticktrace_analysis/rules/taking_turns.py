@@ -16,6 +16,7 @@ from ticktrace_analysis.wording import (
     listed,
     name_ranks,
 )
+from ticktrace_schemas.rows import Array
 
 _MIN_TURNS = 3  # of a rank that is named
 _MIN_SHARE_OF_TURNS = 0.8  # that the named ranks have together
@@ -30,6 +31,9 @@ class TakingTurns(LostTime):
     phase: str
     turns: Counter[int]  # by rank: in how many steps it was the latest
     stats: LatenessStats
+
+    def excess_ns(self, job: JobModel) -> Array | None:
+        return job.unevenness and self._in_its_steps(job.unevenness.late_ns)
 
     def summary(self, job: JobModel) -> str:
         who = name_ranks(self.ranks) if self.ranks else f"{NO_CULPRIT}: {len(self.turns)} ranks"

@@ -20,6 +20,7 @@ SOURCES = (
     "host_cpu:HostCpu",
     "input_queues:QueueSamples",
     "losses:Losses",
+    "memory_use:MemoryUse",
     "minddata:MindData",
     "probes:Probes",
     "roles:Roles",
