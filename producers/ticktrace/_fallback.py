@@ -15,6 +15,7 @@ from time import monotonic_ns
 
 from ticktrace._fallback_hooks import *  # noqa: F403
 from ticktrace._fallback_hooks import RAISED, undo_if_interrupted
+from ticktrace._fallback_resources import ResourceMeter
 from ticktrace._fallback_watch import *  # noqa: F403
 from ticktrace._shared import layout
 
@@ -34,6 +35,7 @@ _ring: _MappedRing | None = None
 _is_off = False
 _collection_start_ns = 0
 _inherited_rings: list[object] = []
+_meter = ResourceMeter()
 
 
 class _PendingEvent:
@@ -325,6 +327,22 @@ def time_collection(keep: Callable[[object], object], phase: str, info: object) 
         keep((_collection_start_ns, now(), info))
 
 
+def record_resources(
+    step: int, tick: int, input_elements: int, loader_starts: int, loader_start_ns: int
+) -> bool:
+    """Record these counts as counters of this step, with a sample if one is due."""
+    counters = [
+        ("input_elements", input_elements, b""),
+        ("loader_starts", loader_starts, b""),
+        ("loader_start_ns", loader_start_ns, b""),
+    ]
+    for name, value, args in counters + _meter.sample_if_due():
+        if value > 0:
+            (bits,) = struct.unpack("=Q", struct.pack("=d", value))
+            Span(name, "resources", args)._record(tick, bits, step, 0, layout.COUNTER)
+    return False
+
+
 def have_same_items(first: object, second: object) -> bool:
     """Return False, as only C can tell more quickly than `==`."""
     return False
@@ -352,6 +370,7 @@ def detach(for_good: bool) -> None:
 def _after_fork() -> None:
     # Releasing the parent's ring would close a descriptor that may not be ours any more.
     _inherited_rings.append(_ring)
+    _meter.reset()
     detach(for_good=False)
 
 

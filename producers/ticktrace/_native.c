@@ -46,6 +46,10 @@
  *   _native_group.h  the commonest collectives, recorded without any Python
  *   _native_awaited.h  the waits for those
  *   _native_watch.h  notes signals, the exit code, and the stack of a process that stalls
+ *   _native_resources.h  samples what the process uses and waits for, and records that in its steps
+ *   _native_sample.h  a sample's values, and the reading of the kernel's files
+ *   _native_tasks.h   the process's threads and descendants
+ *   _native_limits.h  its quota, its room in memory, and the pressure around it
  */
 #define Py_LIMITED_API 0x03090000
 #include <Python.h>
@@ -71,6 +75,7 @@
 #include "_native_json.h"
 #include "_native_phase.h"
 #include "_native_pool.h"
+#include "_native_resources.h"
 #include "_native_ring.h"
 #include "_native_span.h"
 #include "_native_watch.h"
@@ -287,6 +292,8 @@ static PyMethodDef module_functions[] = {
     METHOD("watch_stalls", module_watch_stalls, METH_O, NULL),
     METHOD("borrow_dumper", module_borrow_dumper, METH_VARARGS, NULL),
     METHOD("stop_watching", module_stop_watching, METH_NOARGS, NULL),
+    METHOD("sample_resources", module_sample_resources, METH_VARARGS, NULL),
+    METHOD("record_resources", module_record_resources, METH_FASTCALL, NULL),
     METHOD("fence", module_fence, METH_NOARGS, NULL),
     {NULL},
 };
@@ -316,12 +323,14 @@ PyMODINIT_FUNC PyInit__native(void)
     if (!span_type) /* The file may be loaded again under another name, while spans are alive. */
         make_span_type();
     if (!span_type || PyObject_SetAttrString(module, "Span", (PyObject *)span_type) < 0 ||
-        add_group_types(module) < 0 || add_phases_type(module) < 0 || add_raised(module) < 0) {
+        add_group_types(module) < 0 || add_phases_type(module) < 0 || add_raised(module) < 0 ||
+        make_resource_labels() < 0) {
         Py_DECREF(module);
         return NULL;
     }
     check_list_layout();
     pthread_atfork(NULL, NULL, release_ring_after_fork);
     pthread_atfork(NULL, NULL, stop_watching_after_fork);
+    pthread_atfork(NULL, NULL, stop_sampling_after_fork);
     return module;
 }

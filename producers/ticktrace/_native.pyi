@@ -152,6 +152,26 @@ def borrow_dumper(number: int, notes_fd: int, /) -> None:
 def stop_watching() -> None:
     """Take no more samples or dumps, since Python is about to shut down."""
 
+def sample_resources(
+    membership: bytes,
+    cpu: tuple[bool, list[bytes]],
+    memory: tuple[bool, list[bytes]],
+    pressure: tuple[bytes, bytes, bytes],
+    /,
+) -> None:
+    """Sample the process twice a second, on a thread that never takes the GIL.
+
+    The arguments are the fields of `_cgroups.Cgroups`. It stops if `membership` changes.
+    """
+
+def record_resources(
+    step: int, tick: int, input_elements: int, loader_starts: int, loader_start_ns: int, /
+) -> bool:
+    """Record these counts, and the samples since the last call, as counters of this step.
+
+    The caller is taken to be the thread that trains. Returns whether `sample_resources` is due.
+    """
+
 class Phases:
     """The phase that a training loop is in, and those before it."""
 

@@ -11,6 +11,7 @@ from _thread import RLock, get_native_id
 from ticktrace import _writer
 from ticktrace._decorate import decorate, is_function
 from ticktrace._notes import Notes
+from ticktrace._resources import StepResources
 from ticktrace._ring import ProcessRing
 from ticktrace._shared import layout, process_identity, ring_folder, slurm_step, tick_source
 from ticktrace._shared.interrupts import raise_if_from_handler
@@ -56,6 +57,7 @@ class ProcessStream:
         self.open_blocks: dict[OpenBlock, None] = {}  # the script's steps and collectives, in order
         self.open_collectives: set[OpenBlock] = set()  # the collectives among those
         self.loop: StepFinder | None = None
+        self.resources = StepResources()
         self.is_starting = True  # No step has begun.
         self.end_start_up: Callable[[], None] = lambda: None  # ends the stage that is open
 

@@ -81,11 +81,13 @@ class _BlockEntry:
 
     def end(self, keep: bool) -> None:
         """Record the span, or cancel it. This may be called at any point, and again."""
+        stream = self._stream
+        if keep and stream and stream is process.stream and self._step in stream.open_steps:
+            stream.resources.record(self._step, backend.now())
         if keep:
             self._span.__exit__()
         else:
             self._span._cancel()
-        stream = self._stream
         if stream and stream is process.stream:
             if self._step is not None:
                 _collector.record_pending(self._step if keep else layout.NO_STEP)

@@ -9,7 +9,7 @@ from typing import Final
 
 import numpy as np
 
-from ticktrace_schemas import rows
+from ticktrace_schemas import resources, rows
 from ticktrace_schemas.batch import distinct_strings
 from ticktrace_schemas.columns import MAX_ROWS
 from ticktrace_schemas.rows import Array
@@ -29,7 +29,8 @@ QUEUE_COUNTS = tuple(
 STEP = rows.layout(
     u8="stream",
     i8="index first_index stop_index revision step start_ns span_ns duration_ns "
-    + " ".join(f"{part}_ns" for part in (*STORED_PARTS, "overlapped", "loading")),
+    + " ".join(f"{part}_ns" for part in (*STORED_PARTS, "overlapped", "loading"))
+    + "".join(f" {name}" for name in resources.COLUMNS),
     u4=" ".join(("rank", "attempt", "host", "collectives", *PASS_COUNTS, *QUEUE_COUNTS, "losses")),
     u1="flags",
 )

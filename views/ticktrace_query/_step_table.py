@@ -19,7 +19,7 @@ from ticktrace_query._reading import despite_damage, feed, late_row_warnings
 from ticktrace_query._step_window import Window
 from ticktrace_query._stored_job import StoredJob
 from ticktrace_query._summaries import is_within
-from ticktrace_schemas import atomic_file
+from ticktrace_schemas import atomic_file, resources
 from ticktrace_schemas.errors import BadInput
 from ticktrace_schemas.rows import Array
 from ticktrace_store.reader import Query
@@ -29,7 +29,7 @@ ROWS_AT_ONCE = 100_000
 _TIMES = {"duration_ns": "step"} | {f"{name}_ns": name for name in FIGURES}
 _SCHEMA = pa.schema(
     [("rank", pa.int32()), ("host", pa.string())]
-    + [(name, pa.int64()) for name in ("step", "start_ns", *_TIMES)]
+    + [(name, pa.int64()) for name in ("step", "start_ns", *_TIMES, *resources.COLUMNS)]
 )
 
 
@@ -111,6 +111,8 @@ class StepTable:
         zeros = np.zeros(len(chosen), np.int64)
         for column, part in _TIMES.items():
             columns[column] = ns_by_part[part][chosen] if part in ns_by_part else zeros
+        for name in resources.COLUMNS:
+            columns[name] = rows[name][chosen] if name in rows.arrays else zeros
         ranks, rank_indexes = distinct(columns["rank"])
         hosts = pa.array([self._trainers[rank].host for rank in ranks.tolist()], pa.string())
         return pa.table({"host": hosts.take(rank_indexes), **columns}, schema=_SCHEMA)

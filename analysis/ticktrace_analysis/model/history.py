@@ -20,6 +20,7 @@ from ticktrace_analysis.model.pauses import Pauses
 from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes, StepWindow
 from ticktrace_analysis.model.waiting_steps import PlacedSteps, WaitingSteps
+from ticktrace_schemas import resources
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.sparse import SparseTable
@@ -32,6 +33,7 @@ _TREND_STEPS = 20_000
 _STEPS_FOR_GROUP_USE = 512  # of those that are settled together
 _ROWS_FOR_FINISHED_CALLS = 512  # of each rank, among those that are added together
 _LAYOUT_GROWTH = 1.5  # The layout is worked out again when the steps have grown by this factor.
+_COUNTS = (*QUEUE_COUNTS, *resources.COLUMNS)  # the columns that become layers as they are
 _OPEN_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step")])
 
 # Takes some settled rows, and by key of a `StepTimes` the nanoseconds in each of them.
@@ -270,7 +272,7 @@ class History:
         sampled = placed.where(grid.row < _STEPS_FOR_GROUP_USE)
         self.groups.note_use(sampled.calls, sampled.by_call(sampled.places))
 
-        counts = {name: rows[name] for name in QUEUE_COUNTS if name in rows.arrays}
+        counts = {name: rows[name] for name in _COUNTS if name in rows.arrays}
         layers = {name: grid.lay_out(values) for name, values in (ns_by_part | counts).items()}
         block = StepTimes(
             steps=grid.steps,

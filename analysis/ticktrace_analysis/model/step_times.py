@@ -28,7 +28,8 @@ class StepTimes:
     - "step", the wall time, which is the sum of the parts;
     - "overlapped", in which communication runs beside the other parts;
     - "worker_wait", the share of "wait" that is for processes that do not train;
-    - one of `QUEUE_COUNTS`, which is a count and not a time.
+    - one of `QUEUE_COUNTS`, which is a count and not a time;
+    - one of `resources.COLUMNS`, whose levels mean something only where "sampled_ns" is above 0.
     """
 
     steps: Array  # each row's place, which only rises: see `step_order`

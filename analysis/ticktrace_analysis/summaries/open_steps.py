@@ -15,7 +15,7 @@ import numpy as np
 from ticktrace_analysis.model import spans as span_table
 from ticktrace_analysis.model.arrays import INT64_MAX, run_starts
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_analysis.summaries import samples
+from ticktrace_analysis.summaries import resource_samples, samples
 from ticktrace_analysis.summaries.cells import Cells, is_step
 from ticktrace_analysis.summaries.step_rows import sum_up
 from ticktrace_analysis.summaries.stream_table import NO_INDEX, StreamTable
@@ -75,11 +75,13 @@ def read_spans(batch: Batch, positions: Array, streams: StreamTable, slots: Arra
     spans = span_table.read(batch, positions, streams.text_number)
     sample = sample.take(chosen)
     is_stepless_step = (spans["part"] == Part.STEP) & (spans["step"] < 0)
-    return spans.replace(
+    spans = spans.replace(
         stream=slots[batch.threads["stream"]].take(events["thread"].take(positions)),
         part=np.where(is_stepless_step | (sample > 0), Part.NONE, spans["part"]),
         sample=sample,
     )
+    counters = np.flatnonzero(sample == samples.Sample.RESOURCE)
+    return resource_samples.with_values(batch, spans, counters)
 
 
 def is_counted(spans: SparseTable) -> Array:

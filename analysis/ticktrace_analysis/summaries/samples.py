@@ -6,6 +6,7 @@ import numpy as np
 
 from ticktrace_analysis.model.evidence import input_queues, losses
 from ticktrace_analysis.model.spans import by_text
+from ticktrace_analysis.summaries import resource_samples
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import Array
 
@@ -18,6 +19,7 @@ class Sample:
     EMPTY: Final = 4
     FULL: Final = 8
     LOSS: Final = 16
+    RESOURCE: Final = 32
 
 
 _BY_QUEUE = {"host": Sample.HOST_QUEUE, "device": Sample.DEVICE_QUEUE}
@@ -40,6 +42,7 @@ def read(batch: Batch, counters: Array) -> Array:
     is_loss = by_text(batch, names, losses.NAME.__eq__, bool)
     is_loss &= by_text(batch, events["category"].take(counters), losses.CATEGORY.__eq__, bool)
     samples[is_loss & np.isfinite(values)] = Sample.LOSS
+    samples[resource_samples.read(batch, counters) > 0] = Sample.RESOURCE
     samples[events["step"].take(counters) < 0] = 0
     return samples
 

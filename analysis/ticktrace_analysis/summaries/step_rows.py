@@ -3,7 +3,7 @@
 import numpy as np
 
 from ticktrace_analysis.model.parts import Part, Trait
-from ticktrace_analysis.summaries import samples
+from ticktrace_analysis.summaries import resource_samples, samples
 from ticktrace_analysis.summaries.accounting import Accounting
 from ticktrace_analysis.summaries.axis import Axis
 from ticktrace_analysis.summaries.cells import Cells
@@ -27,6 +27,10 @@ def sum_up(cells: Cells, spans: SparseTable) -> tuple[dict[str, Array], SparseTa
     columns = {f"{name}_ns": np.rint(ns) for name, ns in accounting.divide().items()}
     columns |= {"step": cells.number, "start_ns": cells.start, "span_ns": cells.end - cells.start}
     columns |= samples.count(spans["sample"][is_sample], cell[is_sample], cells.count)
+    is_resource = spans["sample"] == samples.Sample.RESOURCE
+    columns |= resource_samples.sum_up(spans.where(is_resource), cells.count)
+    if "loader_start_ns" in columns:  # A device's work may hide some of it.
+        columns["loader_start_ns"] = np.minimum(columns["loader_start_ns"], columns["data_ns"])
 
     is_by_host = spans["traits"] & (Trait.WAIT | Trait.ON_DEVICE) == 0
     for name, part in zip(PASS_COUNTS, _COUNTED_PARTS, strict=True):

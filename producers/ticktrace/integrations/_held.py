@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ticktrace._resources import StepCounts
 from ticktrace._shared import layout
 from ticktrace.integrations._generation import MIN_GENERATING_PASSES, GradientFreePasses
 from ticktrace.integrations._phases import (
@@ -31,6 +32,7 @@ class HeldPhases:
         self.phases = phases  # each with its start and end tick
         self.is_spent = False  # If another batch comes, this one was not for training.
         self.gradient_free_count = 0
+        self.counts = StepCounts()  # They go to a step with the phases, or to none.
         self.loader_id = 0
         self.loader_trains: dict[int, bool] = {}  # by id: whether its last batch was for training
         self._passes = passes
@@ -49,8 +51,9 @@ class HeldPhases:
             return self._has_generated()
         return self._passes.has_sampled and self.loader_trains.get(next_loader_id, False)
 
-    def record_in_step(self, number: int) -> None:
-        """Record them in the step that has trained on them."""
+    def record_in_step(self, number: int, counts: StepCounts) -> None:
+        """Record them in the step that has trained on them, which has these counts."""
+        counts.add(self.counts)
         has_generated = self._has_generated()
         for phase, start_tick, end_tick in self._take():
             own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
@@ -81,6 +84,7 @@ class HeldPhases:
         self.phases.clear()
         self.is_spent = False
         self.gradient_free_count = 0
+        self.counts.clear()
         return held
 
     def _remember_loader(self, trains: bool) -> None:

@@ -33,6 +33,7 @@ HOOK_NAMES = (
     "startup",
     "stacks",
     "exit",
+    "resources",
 )
 RAISED = backend.RAISED
 undo_if_interrupted = backend.undo_if_interrupted

@@ -29,6 +29,7 @@ from ticktrace.integrations._phases import (
     INFERENCE,
     OPTIMIZER,
     OTHER_DATA,
+    ROLLOUT,
     phase_span,
 )
 from ticktrace.integrations._steps import InferredStep, Steps
@@ -117,8 +118,20 @@ class TrainingLoop:
             self._open_step(stream)
         return self._begin_phase(stream, DATA_SPAN, hold=True)
 
+    def note_loader_start(self, starts: int, duration_ns: int) -> None:
+        """Note that the wait for data that has just ended went to starting a loader's workers."""
+        if self.phases.last_name == DATA and self.steps.stream:
+            counts = self._held.counts if self._held.phases else self.steps.stream.resources
+            counts.loader_starts += starts
+            counts.loader_start_ns += duration_ns
+
     def forward(
-        self, module: str, has_gradients: bool, is_training_mode: bool, weights: int = 0
+        self,
+        module: str,
+        has_gradients: bool,
+        is_training_mode: bool,
+        weights: int = 0,
+        input_elements: int = 0,
     ) -> AfterCall | None:
         """Begin the call of an outermost module that has weights. `weights` tells models apart."""
         stream = self._enter(claim_thread=not self._has_trained)
@@ -135,7 +148,9 @@ class TrainingLoop:
         if self._is_evaluating:
             name = EVALUATION
         elif stream.has_explicit_steps:
-            name = FORWARD if trains or stream.open_steps else EVALUATION
+            if not (trains or stream.open_steps):
+                name = EVALUATION
+                stream.resources.clear()  # The batches since the last step were not for training.
         elif trains or self.steps.has_updated:
             self._confirm_training(stream)
         elif not (has_gradients or self.is_trainer) and self.note_inference():
@@ -149,6 +164,9 @@ class TrainingLoop:
             hold = True
         else:
             name = self._place_gradient_free_pass(stream, weights)
+        if name in (FORWARD, ROLLOUT):
+            counts = self._held.counts if hold else stream.resources
+            counts.input_elements += input_elements
         return self._begin_phase(stream, phase_span(name, "module", module), hold)
 
     def _place_gradient_free_pass(self, stream: ProcessStream, weights: int) -> str:
@@ -393,7 +411,7 @@ class TrainingLoop:
             self.is_trainer = True
             stream.become_trainer()
         if self._held.phases:
-            self._held.record_in_step(step.number)
+            self._held.record_in_step(step.number, stream.resources)
 
     def _release_held(self) -> None:
         """Record the held phases outside any step, since they were not for training."""

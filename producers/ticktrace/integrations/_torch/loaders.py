@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 from ticktrace._events import flow_end, flow_start
@@ -14,19 +15,44 @@ from ticktrace.integrations._loop import loop
 
 # Put on a worker's fetcher, for its count of batches, and on an iterator, for each worker's.
 _COUNT_ATTRIBUTE = "_ticktrace_batches"
+# Put on an iterator that has started its workers, until its first batch is asked for.
+_IS_NEW_ATTRIBUTE = "_ticktrace_is_new"
 
 
 def hook_wait(hook: Hook, module: Any) -> None:
     """Time the wait for each batch, and the start of an epoch, which may start workers."""
 
     def begin_iter(loader: Any) -> AfterCall | None:
-        return loop.data(id(loader.dataset))
+        end_phase = loop.data(id(loader.dataset))
+        has_workers = loader.persistent_workers and loader._iterator is not None
+        if end_phase and loader.num_workers and not has_workers:
+            return _as_loader_start(end_phase, makes_iterator=True)
+        return end_phase
 
     def begin_next(iterator: Any) -> AfterCall | None:
-        return loop.data(id(iterator._dataset))
+        end_phase = loop.data(id(iterator._dataset))
+        if vars(iterator).pop(_IS_NEW_ATTRIBUTE, False) and end_phase:
+            return _as_loader_start(end_phase, makes_iterator=False)
+        return end_phase
 
     hook.patch(module.DataLoader, "__iter__", begin_iter)
     hook.patch(module._BaseDataLoaderIter, "__next__", begin_next)
+
+
+def _as_loader_start(end_phase: AfterCall, makes_iterator: bool) -> AfterCall:
+    """Return what ends a wait for data, and counts it as a part of starting the workers."""
+    start_ns = time.monotonic_ns()
+
+    def end(result: object) -> None:
+        duration_ns = time.monotonic_ns() - start_ns
+        end_phase(result)
+        if result is RAISED:
+            return
+        if makes_iterator:
+            vars(result)[_IS_NEW_ATTRIBUTE] = True
+        loop.note_loader_start(int(makes_iterator), duration_ns)
+
+    return end
 
 
 def hook_workers(hook: Hook, module: Any) -> None:

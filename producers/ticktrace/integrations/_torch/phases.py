@@ -10,7 +10,7 @@ from typing import Any, Callable
 from ticktrace._compiler import compiling
 from ticktrace.integrations._hooks import AfterCall, Hook, undo_if_interrupted
 from ticktrace.integrations._loop import loop
-from ticktrace.integrations._torch import cuda, loss
+from ticktrace.integrations._torch import cuda, inputs, loss
 from ticktrace.integrations._torch.cuda_graphs import capturing
 
 # The names that PyTorch's own `Module.__call__` uses, if nothing else has replaced it.
@@ -26,6 +26,7 @@ def hook_forward(hook: Hook, torch: Any) -> None:
     is_grad_enabled = torch.is_grad_enabled
     tracing_context = torch._guards.TracingContext.try_get
     weights = _WeightFinder()
+    count_elements = inputs.element_counter(torch)
 
     def begin(module: Any, /, *args: Any, **kwargs: Any) -> AfterCall | None:
         if tracing_context():  # The compiler is trying the module on tensors that are not real.
@@ -39,7 +40,8 @@ def hook_forward(hook: Hook, torch: Any) -> None:
         has_gradients = is_grad_enabled()
         if not has_gradients and _is_called_to_sample():
             loop.note_sampling()
-        return loop.forward(name, has_gradients, module.training, id(weight))
+        elements = count_elements(args, kwargs)
+        return loop.forward(name, has_gradients, module.training, id(weight), elements)
 
     outermost = hook.wrap(original, begin)
     # A model makes thousands of inner calls, so those skip a frame where that changes nothing.

@@ -1,0 +1,63 @@
+"""What the process has used, waited for and been given, as counters of its steps.
+
+Samples are taken on another thread, and the thread that trains records them as a step ends. So
+nothing is recorded while a job hangs, and a long step has one sum of all its samples.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from ticktrace import _cgroups
+from ticktrace._collector import hooks_off
+from ticktrace._shared.warn import report_fault
+from ticktrace._writer import backend
+
+_record = backend.record_resources
+
+
+class StepCounts:
+    """What the hooks count for one step."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Begin again at zero."""
+        self.input_elements = 0
+        self.loader_starts = 0
+        self.loader_start_ns = 0
+
+    def add(self, other: StepCounts) -> None:
+        """Add another's counts to these."""
+        self.input_elements += other.input_elements
+        self.loader_starts += other.loader_starts
+        self.loader_start_ns += other.loader_start_ns
+
+
+class StepResources(StepCounts):
+    """The counts for a stream's next step to end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_on = hooks_off().isdisjoint({"resources", "all"})
+        self._can_sample = sys.platform == "linux"
+
+    def record(self, step: int, tick: int) -> None:
+        """Record the counts and the new samples, before the step's own span and at a tick in it."""
+        if not self._is_on:
+            return
+        counts = self.input_elements, self.loader_starts, self.loader_start_ns
+        self.clear()
+        if _record(step, tick, *counts) and self._can_sample:
+            self._start_sampling()
+
+    def _start_sampling(self) -> None:
+        try:
+            cgroups = _cgroups.Cgroups()
+            backend.sample_resources(
+                cgroups.membership, cgroups.cpu, cgroups.memory, cgroups.pressure
+            )
+        except Exception as error:
+            report_fault("this process's use of resources is not sampled", error)
+            self._can_sample = False
