@@ -24,6 +24,7 @@ from ticktrace_analysis.model.step_order import NEVER, StepOrder
 from ticktrace_analysis.model.step_times import StepTimes, StepWindow
 from ticktrace_analysis.model.traffic import Traffic
 from ticktrace_analysis.model.waiting_steps import PlacedSteps, WaitingSteps
+from ticktrace_schemas import resources
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.rows import NO_STEP, Array, EventFlag
 from ticktrace_schemas.sparse import SparseTable
@@ -37,6 +38,7 @@ _STEPS_FOR_GROUP_USE = 512  # of those that are settled together
 _ROWS_FOR_FINISHED_CALLS = 512  # of each rank, among those that are added together
 _LAYOUT_GROWTH = 1.5  # The layout is worked out again when the steps have grown by this factor.
 _PASSES = ("forward_passes", "backward_passes")
+_COUNTS = (*QUEUE_COUNTS, *resources.COLUMNS)  # the columns that become layers as they are
 _OPEN_STEP = np.dtype([(name, "i8") for name in ("rank", "start", "end", "step")])
 
 # Takes some settled rows, and by key of a `StepTimes` the nanoseconds in each of them.
@@ -279,7 +281,7 @@ class History:
         sampled = placed.where(grid.row < _STEPS_FOR_GROUP_USE)
         self.groups.note_use(sampled.calls, sampled.by_call(sampled.places))
 
-        counts = {name: rows[name] for name in QUEUE_COUNTS if name in rows.arrays}
+        counts = {name: rows[name] for name in _COUNTS if name in rows.arrays}
         counts |= {name: rows[name] for name in _PASSES if (rows[name] > 1).any()}
         counts |= transfer.call_totals(matched)
         layers = {name: grid.lay_out(values) for name, values in (ns_by_part | counts).items()}

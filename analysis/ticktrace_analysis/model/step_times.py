@@ -33,7 +33,8 @@ class StepTimes:
     - "uneven_bytes", that a rank gives to all-to-alls in which its peers' sizes are not the same;
     - "reduced_bytes" of all-reduces outside the forward pass, if there are "early_reduced_bytes":
       those before the last backward pass, which block for the time "early_reduction";
-    - one of `QUEUE_COUNTS`, which is a count and not a time.
+    - one of `QUEUE_COUNTS`, which is a count and not a time;
+    - one of `resources.COLUMNS`, whose levels mean something only where "sampled_ns" is above 0.
     """
 
     steps: Array  # each row's place, which only rises: see `step_order`
