@@ -228,7 +228,7 @@ def test_a_source_that_cannot_be_read_leaves_the_rest_of_the_report(monkeypatch)
     [
         ("suppress", "suppress", []),
         ("add_cause", "explain", [("straggler", [2], "forward")]),
-        ("add_cost", "cost", [("straggler", [2], "forward")]),
+        ("add_costs", "cost", [("straggler", [2], "forward")]),
     ],
 )
 def test_a_pass_that_raises_is_named_and_costs_only_what_it_gives(

@@ -190,8 +190,7 @@ class JobModel:
     @cached_property
     def replay(self) -> Replay:
         """What the job would gain if some ranks took less time."""
-        everyone = np.arange(len(self.times.ranks))
-        return Replay(self.times, self.stages if len(self.stages) > 1 else [everyone])
+        return Replay(self.times, self.peers, self.layout.has_pipeline)
 
     @cached_property
     def late_ranks(self) -> list[LateRanks]:

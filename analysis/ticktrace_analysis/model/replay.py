@@ -16,8 +16,10 @@ _BUSY_PARTS = (*WORK, "gc", "worker_wait")
 class Replay:
     """How the length of each step depends on each rank's own time."""
 
-    def __init__(self, times: StepTimes, stages: list[Array]) -> None:
-        """`stages` has the ranks of each stage of a pipeline, or else one set of them all."""
+    def __init__(self, times: StepTimes, stages: list[Array], is_pipeline: bool) -> None:
+        """`stages` has the sets of peers. If they are no pipeline, it is not known what joins them."""
+        passes = np.nan_to_num(median(times["forward_passes"])).clip(min=1)
+        self._microbatches = passes if is_pipeline else np.ones(len(times))
         self._times = times
         self._stages = stages
         self._busy_ns = np.nan_to_num(times.total(_BUSY_PARTS))
@@ -51,24 +53,28 @@ class Replay:
         return np.asarray(np.fmin(np.fmax(by_busiest_ns, by_slack_ns), excess_ns.max(axis=1)))
 
     def _gain_of_pipeline_ns(self, excess_ns: Array) -> Array:
-        """It is the lesser of two estimates, since a schedule may hide a part of the bubble."""
+        """A schedule may hide a part of the bubble, so no step counts as longer than it was."""
         # Along a pipeline, waits that are not traced are `other`, and shrink with their cause.
         usual_other_ns = median(self._other_ns)[:, None]
         mended_ns = np.minimum(
             self._busy_ns + self._other_ns - excess_ns,
             self._busy_ns + usual_other_ns - np.minimum(excess_ns, 0),
         )
-        ideal_ns = self._makespan_ns(mended_ns)
-        by_schedule_ns = self._makespan_ns(mended_ns + excess_ns) - ideal_ns
-
         times = self._times
         observed_ns = np.fmax.reduce(times["step"] - times.total(PAUSES), axis=1)
-        transfer_ns = np.fmin.reduce(times["transfer"], axis=1)
-        return np.asarray(np.fmin(by_schedule_ns, observed_ns - ideal_ns - transfer_ns))
+        observed_ns = observed_ns - np.fmin.reduce(times["transfer"], axis=1)
+        slowest_ns, others_ns = self._slowest_and_others_ns(mended_ns + excess_ns)
+        # One microbatch passes every stage, and the rest follow at the pace of the slowest.
+        # Where microbatches are not traced one by one, the step's length says how many there are.
+        fitted = ((observed_ns - slowest_ns) / others_ns.clip(min=1)).clip(0, 1)
+        in_bubble = np.where(self._microbatches > 1, 1 / self._microbatches, fitted)
+        real_ns = slowest_ns + others_ns * in_bubble
 
-    def _makespan_ns(self, own_ns: Array) -> Array:
-        """One microbatch passes every stage, and the rest follow at the pace of the slowest."""
+        slowest_ns, others_ns = self._slowest_and_others_ns(mended_ns)
+        return np.asarray(np.fmin(real_ns, observed_ns) - (slowest_ns + others_ns * in_bubble))
+
+    def _slowest_and_others_ns(self, own_ns: Array) -> tuple[Array, Array]:
+        """By step, the time of the slowest stage, and that of the others together."""
         by_stage_ns = np.array([own_ns[:, stage].max(axis=1) for stage in self._stages])
-        microbatches = np.nan_to_num(median(self._times["forward_passes"])).clip(min=1)
         slowest_ns = by_stage_ns.max(axis=0)
-        return np.asarray(slowest_ns + (by_stage_ns.sum(axis=0) - slowest_ns) / microbatches)
+        return slowest_ns, by_stage_ns.sum(axis=0) - slowest_ns

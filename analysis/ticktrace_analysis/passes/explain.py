@@ -16,7 +16,8 @@ def add_cause(job: JobModel, candidate: Candidate) -> None:
         explanation = next(filter(None, found), None)
         if explanation:
             explanations.append(explanation)
-    if candidate.ranks_waiting_for_data:
+    is_restart = any(each.cause == Cause.LOADER_RESTART for each in explanations)
+    if candidate.ranks_waiting_for_data and not is_restart:  # Its queues are full in between.
         steps = candidate.episode.steps if isinstance(candidate, LostTime) else None
         explanations.append(loader.slow_input(job, candidate.ranks_waiting_for_data, steps))
     candidate.explanations = explanations
