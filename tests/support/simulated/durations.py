@@ -5,7 +5,7 @@ A duration's unit is one usual step. Each phase has an array of them, by step an
 
 import numpy as np
 
-from benchmarks.diagnosis.plans import HOST_RANKS
+from tests.support.simulated.plans import HOST_RANKS
 
 # A step also has its all-reduce and its noise, so a planted delay is scaled up to keep its share.
 _DELAY_SCALE = 1.08

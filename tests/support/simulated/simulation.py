@@ -8,9 +8,9 @@ import json
 
 import numpy as np
 
-from benchmarks.diagnosis.durations import draw_durations
-from benchmarks.diagnosis.plans import HOST_RANKS
-from benchmarks.diagnosis.table import (
+from tests.support.simulated.durations import draw_durations
+from tests.support.simulated.plans import HOST_RANKS
+from tests.support.simulated.table import (
     Arguments,
     EventGroup,
     history_of,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.diagnosis.plans import HOST_RANKS
+from tests.support.simulated.plans import HOST_RANKS
 from ticktrace_analysis.model.history import History
 from ticktrace_analysis.summaries.rebuilding import Rebuilder
 

@@ -1,1 +1,0 @@
-"""Plants faults in real and simulated jobs, and scores what the report puts first."""

@@ -1,0 +1,1 @@
+"""Simulated jobs with planted faults, for the tests of the timing rules."""
