@@ -104,6 +104,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{text} and {unnamed} more" if unnamed else text
 
 
+def name_hosts(hosts: Sequence[str]) -> str:
+    """One host's name, or how many there are."""
+    return hosts[0] if len(hosts) == 1 else f"{len(hosts):,} hosts"
+
+
 def subject_and_verb(ranks: Collection[int], singular: str, plural: str) -> str:
     """The ranks with the verb that agrees, such as "rank 3 waits" or "ranks 0-2 wait"."""
     return f"{name_ranks(ranks)} {plural if len(ranks) > 1 else singular}"

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ticktrace_schemas.resources import ThrottleReason
 
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.explanations.suspicion import Reading, Suspicion
 from ticktrace_analysis.model.arrays import mean
 from ticktrace_analysis.model.usage import Usage
 from ticktrace_analysis.wording import counted, listed
+from ticktrace_schemas.resources import ThrottleReason
 from ticktrace_schemas.rows import Array
 
 _REASONS = {

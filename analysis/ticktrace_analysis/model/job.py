@@ -9,6 +9,7 @@ import numpy as np
 from ticktrace_analysis.findings import BlindSpot, Course, Failure
 from ticktrace_analysis.model.arrays import median
 from ticktrace_analysis.model.attempts import Attempt
+from ticktrace_analysis.model.bandwidth import Bandwidth
 from ticktrace_analysis.model.data_wait import (
     SharedDataWait,
     is_last_of_the_starved,
@@ -217,6 +218,11 @@ class JobModel:
     def pace_changes(self) -> list[PaceChange]:
         """Each time that all ranks have been slower than before."""
         return find_pace_changes(self.trend)
+
+    @cached_property
+    def bandwidth(self) -> Bandwidth:
+        """How fast each group communicates."""
+        return Bandwidth(self.history, self.times, self.hosts)
 
     @cached_property
     def queues(self) -> InputQueues:

@@ -61,10 +61,11 @@ class Traffic:
         operations = _operations(calls["traits"][chosen])
         # Of messages that are alike, each has two ends.
         repeats = np.where(operations == Operation.SEND, counts / 2, 1)
+        blocking_ns = np.where(_only_sends(matched), INT64_MAX, calls["blocking_ns"])
         columns = {
             "bus_bytes": sizes * _bus_factors(operations, counts) * repeats,
             "busy_ns": matched.least(_busy_ns(matched))[is_measured] * repeats,
-            "transfer_ns": matched.transfer_ns[chosen] * repeats,
+            "transfer_ns": matched.least(blocking_ns)[is_measured] * repeats,
         }
         flows = self._flows_of(calls["group"][chosen], operations, sizes)
         places = matched.places[chosen]

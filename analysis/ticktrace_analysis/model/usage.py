@@ -3,10 +3,10 @@
 from functools import cached_property
 
 import numpy as np
-from ticktrace_schemas.resources import SAMPLED
 
 from ticktrace_analysis.model.arrays import mean, median
 from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_schemas.resources import SAMPLED
 from ticktrace_schemas.rows import Array
 
 
@@ -54,3 +54,17 @@ class Usage:
         if name not in self._times.layers:
             return np.zeros(len(self._times.ranks))
         return np.asarray(np.nansum(self._times[name][self._rows], axis=0, dtype=np.float64))
+
+
+def shares_by_step(times: StepTimes, name: str) -> Array:
+    """By step and rank, a time as a share of the wall time, in the sample that covers that step.
+
+    The newest steps go by the last sample. A rank without any has 0.
+    """
+    sampled_ns = times[SAMPLED]
+    has_sample = sampled_ns > 0
+    shares = np.where(has_sample, times[name] / np.where(has_sample, sampled_ns, 1), 0)
+    rows = np.arange(len(times))[:, None]
+    last_sample = np.where(has_sample, rows, 0).max(axis=0)
+    next_sample = np.minimum.accumulate(np.where(has_sample, rows, last_sample)[::-1])[::-1]
+    return np.take_along_axis(shares, next_sample, axis=0)

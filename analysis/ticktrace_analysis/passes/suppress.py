@@ -14,6 +14,7 @@ from ticktrace_analysis.gains import Gains
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.rules._stopped import Stop
+from ticktrace_analysis.rules.blocking_communication import BlockingCommunication
 from ticktrace_analysis.rules.busy_pipeline import BusyPipeline
 from ticktrace_analysis.rules.cpu_saturation import BusyHosts, SaturatedSlowdown
 from ticktrace_analysis.rules.data_workers import SlowDataWorkers
@@ -27,10 +28,14 @@ from ticktrace_analysis.rules.lost_host import LostHost
 from ticktrace_analysis.rules.mismatch import Mismatch
 from ticktrace_analysis.rules.past_hang import PastHang
 from ticktrace_analysis.rules.pause_overhead import PauseOverhead
+from ticktrace_analysis.rules.redundant_sync import RedundantSync
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.rules.sequence_imbalance import SequenceImbalance
+from ticktrace_analysis.rules.short_of_cpu import OverQuota, TooManyThreads
+from ticktrace_analysis.rules.slow_link import SlowLink
 from ticktrace_analysis.rules.slow_worker import SlowWorker
 from ticktrace_analysis.rules.slowdown import Slowdown
+from ticktrace_analysis.rules.stage_imbalance import StageImbalance
 from ticktrace_analysis.rules.straggler import Stalls, Straggler
 from ticktrace_analysis.rules.taking_turns import TakingTurns
 from ticktrace_analysis.rules.worker_hang import HangOnWorker
@@ -41,6 +46,14 @@ _Types = type[_SomeCandidate] | tuple[type[_SomeCandidate], ...]
 _SLOWDOWNS = (Slowdown, SaturatedSlowdown)
 _KINDS_WITHOUT_CAUSE = {Slowdown.kind, SaturatedSlowdown.kind, PauseOverhead.kind}
 _SATURATIONS = (BusyHosts, SaturatedSlowdown)
+_DELAYS = (
+    Straggler,
+    TakingTurns,
+    StageImbalance,
+    SequenceImbalance,
+    DataWait,
+    BlockingCommunication,
+)
 
 
 def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
@@ -54,6 +67,9 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
         _empty_queues_explain_uneven_steps,
         _unequal_work_explains_uneven_steps,
         _a_slow_worker_explains_the_wait_for_data,
+        partial(_a_lack_of_cpu_explains_its_ranks_delays, job),
+        _a_cause_explains_blocking_communication,
+        _a_straggler_explains_its_heavy_stage,
         _a_past_hang_explains_its_one_stall,
         _lost_time_explains_a_past_hang,
         partial(_lost_time_explains_a_slowdown, job),
@@ -151,6 +167,36 @@ def _a_slow_worker_explains_the_wait_for_data(candidates: list[Candidate]) -> li
     lost_ns = max((each.episode.lost_ns for each in _of_type(candidates, SlowWorker)), default=0)
     waits = _of_type(candidates, SlowDataWorkers)
     return _without(candidates, [wait for wait in waits if lost_ns >= wait.episode.lost_ns / 2])
+
+
+def _a_lack_of_cpu_explains_its_ranks_delays(
+    job: JobModel, candidates: list[Candidate]
+) -> list[Candidate]:
+    """It makes any part of a step longer, on whichever of those ranks it hits at the moment.
+
+    A delay that is twice as large has a cause of its own too.
+    """
+    explained = [
+        delay
+        for lack in _of_type(candidates, (TooManyThreads, OverQuota))
+        for delay in _of_type(candidates, _DELAYS)
+        if delay.overlaps(lack) and set(lack.ranks or job.hosts).issuperset(delay.ranks)
+        if delay.episode.share < 2 * lack.episode.share
+    ]
+    return _without(candidates, explained)
+
+
+def _a_cause_explains_blocking_communication(candidates: list[Candidate]) -> list[Candidate]:
+    causes = _of_type(candidates, (RedundantSync, SlowLink, *_SLOWDOWNS))
+    blocking = _of_type(candidates, BlockingCommunication)
+    return _without(candidates, [each for each in blocking if any(map(each.overlaps, causes))])
+
+
+def _a_straggler_explains_its_heavy_stage(candidates: list[Candidate]) -> list[Candidate]:
+    """Of a stage that has no other rank, or whose ranks are all late."""
+    late = _ranks_of(_of_type(candidates, Straggler))
+    stages = _of_type(candidates, StageImbalance)
+    return _without(candidates, [stage for stage in stages if late.issuperset(stage.ranks)])
 
 
 def _a_past_hang_explains_its_one_stall(candidates: list[Candidate]) -> list[Candidate]:

@@ -16,7 +16,7 @@ from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.pace import PaceChange
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.rules._slower import SlowerSteps
-from ticktrace_analysis.wording import FREE_THE_CPU
+from ticktrace_analysis.wording import FREE_THE_CPU, name_hosts
 from ticktrace_schemas.rows import Array
 
 _MIN_SAMPLES = 3
@@ -62,8 +62,7 @@ class BusyHosts(Candidate):
 
 
 def _is_busy(hosts: list[str], percent: int) -> str:
-    which = hosts[0] if len(hosts) == 1 else f"{len(hosts)} hosts"
-    return f"the CPU of {which} is {percent}% busy"
+    return f"the CPU of {name_hosts(hosts)} is {percent}% busy"
 
 
 def detect(job: JobModel) -> Iterator[Candidate]:

@@ -89,7 +89,7 @@ def detect(job: JobModel) -> Iterator[MemoryGrowth]:
         periods = int(np.flatnonzero((~np.isnan(curve.floors)).any(axis=0)).max(initial=-1)) + 1
         if periods < _MIN_PERIODS:
             continue
-        growth = _find_growth(curve.floors[:, :periods], use.period_ns / 1e9)
+        growth = _find_growth(curve, periods, use.period_ns / 1e9)
         if not growth.bytes_per_second.any():
             continue
         seconds_left = _seconds_left(job, use, memory, growth.bytes_per_second)
@@ -115,16 +115,16 @@ def detect(job: JobModel) -> Iterator[MemoryGrowth]:
             )
 
 
-def _find_growth(floors: Array, period_seconds: float) -> _Growth:
+def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Growth:
     """Takes the longest stretch in which a rank's floor rises evenly."""
-    ranks, periods = floors.shape
+    ranks = len(curve.floors)
     growth = _Growth(np.zeros(ranks), np.zeros(ranks, np.int64))
     for share in _STRETCHES:
         length = int(periods * share) // _PIECES
         if length * _PIECES < _MIN_PERIODS:
             break
         first = periods - length * _PIECES
-        pieces = floors[:, first:].reshape(ranks, _PIECES, length)
+        pieces = curve.floors[:, first:periods].reshape(ranks, _PIECES, length)
         lows = np.fmin.reduce(pieces, axis=2)
         rises = np.diff(lows, axis=1)
         total = rises.sum(axis=1)
@@ -134,6 +134,11 @@ def _find_growth(floors: Array, period_seconds: float) -> _Growth:
         # The last piece's least use is from its beginning, so it may have levelled off since.
         newest = np.fmin.reduce(pieces[:, -1, length // 2 :], axis=1)
         is_growing &= newest - lows[:, -1] >= rises.mean(axis=1) / 8
+        # The pages of a mapped file are resident too, but the kernel takes them back.
+        pool_lows = np.fmin.reduce(
+            curve.pool_floors[:, first:periods].reshape(pieces.shape), axis=2
+        )
+        is_growing &= ~(pool_lows[:, -1] - pool_lows[:, 0] < total / 2)
         is_new = is_growing & (growth.bytes_per_second == 0)
         seconds = (_PIECES - 1) * length * period_seconds
         growth.bytes_per_second[is_new] = total[is_new] / seconds

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from ticktrace_schemas.resources import SAMPLED
 
 from ticktrace_analysis.model.evidence.source import EvidenceSource
+from ticktrace_schemas.resources import SAMPLED
 from ticktrace_schemas.rows import Array
 from ticktrace_schemas.sparse import SparseTable
 
@@ -18,8 +18,16 @@ class MemoryCurve(NamedTuple):
     """One kind of memory. Each array has a row for each rank."""
 
     floors: Array  # by period: the least that it used, which no peak disturbs; NaN if not known
+    pool_floors: Array  # the same, of all that counts towards its limit
     free_bytes: Array  # up to the limit, at its last sample
     limit_bytes: Array  # 0 if that is not known
+
+    def note(self, cells: tuple[Array, Array], own: Array, in_pool: Array, limit: Array) -> None:
+        """Takes samples, each with its row and its period. A figure of 0 is not known."""
+        for floors, used in ((self.floors, own), (self.pool_floors, in_pool)):
+            np.fmin.at(floors, cells, np.where(used > 0, used, np.nan).astype(np.float32))
+        self.free_bytes[cells[0]] = limit - in_pool
+        self.limit_bytes[cells[0]] = limit
 
 
 class MemoryUse(EvidenceSource):
@@ -32,10 +40,8 @@ class MemoryUse(EvidenceSource):
         self.period_ns = _FIRST_PERIOD_NS
         self.ranks = np.zeros(0, np.int64)
         self.first_ns = np.zeros(0, np.int64)  # by rank
-        self.curves = {
-            kind: MemoryCurve(np.zeros((0, _PERIODS), np.float32), np.zeros(0), np.zeros(0))
-            for kind in ("host", "device")
-        }
+        empty = MemoryCurve(*np.zeros((2, 0, _PERIODS), np.float32), *np.zeros((2, 0)))
+        self.curves = {"host": empty, "device": empty}
 
     def add(self, rows: pa.Table) -> None:
         """Samples come with the steps."""
@@ -58,21 +64,13 @@ class MemoryUse(EvidenceSource):
         cells = index, ages_ns // self.period_ns
 
         host_bytes = column("resident_bytes") + column("workers_resident_bytes")
-        self._note(
-            "host", cells, host_bytes, column("memory_used_bytes"), column("memory_limit_bytes")
-        )
+        pool = column("memory_used_bytes"), column("memory_limit_bytes")
+        self.curves["host"].note(cells, host_bytes, *pool)
         # The allocator keeps what the job has freed, so NVML's figure rises late and in leaps.
         allocated = column("device_allocated_bytes")
         device_bytes = np.where(allocated > 0, allocated, column("device_memory_bytes"))
-        self._note("device", cells, device_bytes, device_bytes, column("device_memory_limit_bytes"))
-
-    def _note(
-        self, kind: str, cells: tuple[Array, Array], own: Array, used: Array, limit: Array
-    ) -> None:
-        curve = self.curves[kind]
-        np.fmin.at(curve.floors, cells, np.where(own > 0, own, np.nan).astype(np.float32))
-        curve.free_bytes[cells[0]] = limit - used
-        curve.limit_bytes[cells[0]] = limit
+        pool = device_bytes, column("device_memory_limit_bytes")
+        self.curves["device"].note(cells, device_bytes, *pool)
 
     def _index_of(self, ranks: Array, times_ns: Array) -> Array:
         """The row of each of these ranks. It adds those that are new."""
@@ -91,6 +89,6 @@ class MemoryUse(EvidenceSource):
     def _double_periods(self) -> None:
         self.period_ns *= 2
         for curve in self.curves.values():
-            floors = curve.floors
-            floors[:, : _PERIODS // 2] = np.fmin(floors[:, ::2], floors[:, 1::2])
-            floors[:, _PERIODS // 2 :] = np.nan
+            for floors in (curve.floors, curve.pool_floors):
+                floors[:, : _PERIODS // 2] = np.fmin(floors[:, ::2], floors[:, 1::2])
+                floors[:, _PERIODS // 2 :] = np.nan

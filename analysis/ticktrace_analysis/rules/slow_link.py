@@ -1,0 +1,177 @@
+"""Some groups move their bytes far more slowly than groups like them do, or than they did."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ticktrace_analysis.candidates import LostTime
+from ticktrace_analysis.causes import Cause
+from ticktrace_analysis.model import episodes
+from ticktrace_analysis.model.bandwidth import Bandwidth, FlowBandwidth
+from ticktrace_analysis.model.episodes import Episode
+from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.usage import Usage
+from ticktrace_analysis.wording import CHECK_THE_NETWORK, NO_CULPRIT, counted, name_ranks, size
+from ticktrace_schemas.rows import Array
+
+_MIN_RATIO = 2  # of a slow flow's pace to the usual
+_MAX_RATIO_OF_SOUND = 1.5
+_MIN_SIZE_OF_WITNESS = 0.25  # of the slow calls. Far smaller ones are quick on any link.
+_MAX_CPU_WAIT = 0.5  # of the lost time. A rank that waits longer for a CPU is slow to send.
+_STANDS_OUT = 4  # times the next host's figure
+
+
+@dataclass(kw_only=True, eq=False)
+class SlowLink(LostTime):
+    """Transfers that take too long. A host is named only if the evidence leaves no other."""
+
+    kind = "communication"
+
+    flow: FlowBandwidth  # the one that loses most
+    usual_bandwidth: float
+    slow_groups: int
+    link_errors: int  # of the host at fault
+
+    def summary(self, job: JobModel) -> str:
+        flow = self.flow
+        who = f"the link of {self.hosts[0]} is slow" if self.ranks else NO_CULPRIT
+        return (
+            f"{who}: `{flow.operation.name.lower()}` of {name_ranks(flow.group.finished)} moves"
+            f" {size(flow.bandwidth)}/s against {size(self.usual_bandwidth)}/s, which costs"
+            f" {self.episode.share:.0%} of the time {self.when()}"
+        )
+
+    def advice(self, job: JobModel) -> str:
+        if not self.ranks:
+            return f"{CHECK_THE_NETWORK} Run nccl-tests on pairs of that group's hosts."
+        return "Drain the host, and have its adapter, its cable and its switch port checked."
+
+    def details(self, job: JobModel) -> list[str]:
+        flow = self.flow
+        is_of_peers = self.usual_bandwidth == flow.peers_bandwidth
+        basis = "that of groups like it" if is_of_peers else "its own best"
+        details = [
+            f"That is its bus bandwidth for calls of {size(flow.size_bytes)}, beside {basis}.",
+            f"The group spans {counted(len(flow.hosts), 'host')}.",
+        ]
+        if self.ranks and self.slow_groups > 1:
+            details.append(f"That host is in all {self.slow_groups:,} groups that are slow.")
+        if self.link_errors:
+            details.append(f"Its InfiniBand ports counted {counted(self.link_errors, 'error')}.")
+        return details
+
+    def evidence(self, job: JobModel) -> dict[str, Any]:
+        flow = self.flow
+        return {
+            "group": flow.group.name,
+            "group_hosts": flow.hosts,
+            "collective": flow.operation.name.lower(),
+            "bytes": flow.size_bytes,
+            "bus_bytes_per_second": round(flow.bandwidth),
+            "usual_bus_bytes_per_second": round(self.usual_bandwidth),
+            "slow_groups": self.slow_groups,
+            "link_errors": self.link_errors,
+        }
+
+
+def detect(job: JobModel) -> Iterator[SlowLink]:
+    """Yields the time that the worst-placed rank loses in slow transfers."""
+    bandwidth = job.bandwidth
+    samples = bandwidth.samples
+    if not len(samples):
+        return
+    usual_pace = np.fmin(bandwidth.peers_pace, bandwidth.flows["best_ns_per_byte"])
+    # Within a host, a job that computes on the CPU only copies memory.
+    usual_pace[(bandwidth.host_counts < 2) & (not job.history.uses_device)] = np.inf
+    needed = usual_pace[samples["flow"]] * samples["bus_bytes"] / samples["busy_ns"].clip(min=1)
+    lost_ns = np.where(
+        needed <= 1 / _MIN_RATIO, samples["transfer_ns"] * (1 - needed.clip(0, 1)), 0
+    )
+    by_step_ns = _lost_by_step_ns(job, lost_ns)
+    episode = episodes.find_lasting(by_step_ns, job.times.step_ns, job.is_short_run)
+    if not episode:
+        return
+
+    is_during = np.isin(bandwidth.sample_rows, episode.affected)
+    pace = bandwidth.pace_in(is_during)
+    by_flow_ns = np.bincount(samples["flow"], lost_ns * is_during, len(pace))
+    worst = int(by_flow_ns.argmax())
+    flow = bandwidth.describe(worst, pace[worst])
+    usage = Usage(job.times, slice(episode.steps[0], episode.steps[-1] + 1))
+    if _is_short_of_cpu(job, usage, flow, episode):
+        return
+    is_telling = bandwidth.flows["bytes"] >= _MIN_SIZE_OF_WITNESS * flow.size_bytes
+    is_slow = (pace >= _MIN_RATIO * usual_pace) & (by_flow_ns >= by_flow_ns[worst] / 4)
+    is_slow[worst] = True
+    is_sound = is_telling & (pace < _MAX_RATIO_OF_SOUND * usual_pace) & np.isfinite(usual_pace)
+    suspects = _suspects(bandwidth, is_slow, is_sound)
+    errors = _by_host(job, usage.total("link_errors"), suspects)
+    host = suspects[0] if len(suspects) == 1 else _standing_out(errors)
+    is_named = host is not None and len(set(job.hosts.values())) > 1
+    yield SlowLink(
+        episode=episode,
+        times=job.times,
+        cause=Cause.SLOW_LINK,
+        phase="transfer",
+        ranks=job.ranks_on([host]) if is_named else [],
+        hosts=[host] if host and is_named else [],
+        witnesses=sorted(flow.group.finished)[:2],
+        flow=flow,
+        usual_bandwidth=1e9 / float(usual_pace[worst]),
+        slow_groups=len(np.unique(bandwidth.flows["group"][is_slow])),
+        link_errors=int(errors[host]) if host and is_named else 0,
+    )
+
+
+def _lost_by_step_ns(job: JobModel, lost_ns: Array) -> Array:
+    """A rank's groups communicate one after another, and groups without a common rank at once."""
+    bandwidth = job.bandwidth
+    slow = np.flatnonzero(lost_ns)
+    by_group_ns = np.zeros((len(job.history.groups.all) if len(slow) else 0, len(job.times)))
+    groups = bandwidth.flows["group"][bandwidth.samples["flow"][slow]]
+    np.add.at(by_group_ns, (groups, bandwidth.sample_rows[slow]), lost_ns[slow])
+    by_rank_ns: dict[int, Array] = {}
+    for group in np.unique(groups).tolist():
+        for rank in job.history.groups.finished(group):
+            by_rank_ns[rank] = by_rank_ns.get(rank, 0) + by_group_ns[group]
+    return np.asarray(np.max([np.zeros(len(job.times)), *by_rank_ns.values()], axis=0))
+
+
+def _is_short_of_cpu(job: JobModel, usage: Usage, flow: FlowBandwidth, episode: Episode) -> bool:
+    """Whether some member waits for a CPU for so much longer than before, or than other ranks."""
+    is_member = np.isin(job.times.ranks, list(flow.group.finished))
+    wait = np.nan_to_num(usage.share("threads_cpu_wait_ns"))
+    before = Usage(job.times, slice(episode.steps[0])).share("threads_cpu_wait_ns")
+    excess = wait - np.where(np.isnan(before), wait.min(), before)
+    return bool(excess[is_member].max(initial=0) > _MAX_CPU_WAIT * episode.share)
+
+
+def _suspects(bandwidth: Bandwidth, is_slow: Array, is_sound: Array) -> list[str]:
+    """The hosts that are in every slow group, and in no sound one that spans hosts."""
+
+    def hosts_of(is_chosen: Array) -> list[set[str]]:
+        flows = np.flatnonzero(is_chosen).tolist()
+        return [set(bandwidth.hosts_of(bandwidth.group_of(flow))) for flow in flows]
+
+    is_of_slow_group = np.isin(bandwidth.flows["group"], bandwidth.flows["group"][is_slow])
+    sound = hosts_of(is_sound & ~is_of_slow_group & (bandwidth.host_counts > 1))
+    return sorted(set.intersection(*hosts_of(is_slow)).difference(*sound))
+
+
+def _by_host(job: JobModel, by_rank: Array, hosts: list[str]) -> dict[str, float]:
+    """A figure that all ranks of a host have alike, for each of these hosts."""
+    figures = dict.fromkeys(hosts, 0.0)
+    for rank, figure in zip(job.times.ranks.tolist(), np.nan_to_num(by_rank).tolist(), strict=True):
+        if job.hosts.get(rank) in figures:
+            figures[job.hosts[rank]] = max(figures[job.hosts[rank]], figure)
+    return figures
+
+
+def _standing_out(figures: dict[str, float]) -> str | None:
+    """The host whose figure is far above all others, if there is one."""
+    hosts = sorted(figures, key=figures.__getitem__)
+    if len(hosts) < 2 or figures[hosts[-1]] <= _STANDS_OUT * max(figures[hosts[-2]], 1):
+        return None
+    return hosts[-1]
