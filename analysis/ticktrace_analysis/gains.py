@@ -1,6 +1,6 @@
 """What the job would gain without each of its faults, by replaying its steps."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Gains:
         as_last_ns = self._without([*others, candidate]) - self._without(others)
         return np.asarray(np.maximum(alone_ns, as_last_ns))
 
-    def _without(self, candidates: Iterable[LostTime]) -> Array:
-        return self._job.replay.gain_ns(
-            np.asarray(sum(self._excess_ns[each] for each in candidates))
-        )
+    def _without(self, candidates: Collection[LostTime]) -> Array:
+        excesses_ns = [self._excess_ns[each] for each in candidates]
+        evens_microbatches = any(each.is_of_microbatches for each in candidates)
+        return self._job.replay.gain_ns(excesses_ns, evens_microbatches)

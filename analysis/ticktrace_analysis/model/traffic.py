@@ -119,7 +119,7 @@ class Traffic:
             flows["steps"] += np.bincount(block["flow"], minlength=len(flows))
             for name in ("bus_bytes", "busy_ns"):
                 flows[name] += np.bincount(block["flow"], block[name], len(flows))
-            full = np.flatnonzero(flows["steps"] >= MIN_STEPS)
+            full = np.flatnonzero((flows["steps"] >= MIN_STEPS) & (flows["busy_ns"] > 0))
             pace = flows["busy_ns"][full] / flows["bus_bytes"][full]
             flows["best_ns_per_byte"][full] = np.minimum(flows["best_ns_per_byte"][full], pace)
             for name in ("steps", "bus_bytes", "busy_ns"):

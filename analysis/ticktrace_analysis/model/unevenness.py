@@ -41,10 +41,12 @@ class Unevenness:
         self._lateness = lateness
         self._is_short_run = is_short_run
         self._is_included = np.ones_like(lateness.late_ns, bool)
+        self._is_own_work = self._is_included.copy()  # No delay is inherited in a pass.
         for episode, ranks in lasting:
             steps = slice(episode.steps[0], episode.steps[-1] + 1)
             is_pipeline = len(peers) > 1  # All other stages inherit the delay.
             self._is_included[steps, slice(None) if is_pipeline else ranks] = False
+            self._is_own_work[steps, ranks] = False
 
         forward_ns = self._deviations("forward")
         backward_ns = self._deviations("backward")
@@ -127,7 +129,7 @@ class Unevenness:
 
     def _deviations(self, phase: str) -> Array:
         """A phase's time, less the rank's own mean, and less its peers' mean in that step."""
-        ns = np.where(self._is_included, self._times[phase], np.nan)
+        ns = np.where(self._is_own_work, self._times[phase], np.nan)
         ns -= mean(ns, axis=0).astype(np.float32)
         for peers in self._peers:
             ns[:, peers] -= mean(ns[:, peers])[:, None]

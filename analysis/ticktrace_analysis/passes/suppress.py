@@ -13,6 +13,7 @@ from ticktrace_analysis.findings import Tier
 from ticktrace_analysis.gains import Gains
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import COMPUTE
 from ticktrace_analysis.rules._stopped import Stop
 from ticktrace_analysis.rules.blocking_communication import BlockingCommunication
 from ticktrace_analysis.rules.busy_pipeline import BusyPipeline
@@ -31,18 +32,20 @@ from ticktrace_analysis.rules.pause_overhead import PauseOverhead
 from ticktrace_analysis.rules.redundant_sync import RedundantSync
 from ticktrace_analysis.rules.restart import Restart
 from ticktrace_analysis.rules.sequence_imbalance import SequenceImbalance
-from ticktrace_analysis.rules.short_of_cpu import OverQuota, TooManyThreads
+from ticktrace_analysis.rules.short_of_cpu import ShortOfCpu
 from ticktrace_analysis.rules.slow_link import SlowLink
 from ticktrace_analysis.rules.slow_worker import SlowWorker
 from ticktrace_analysis.rules.slowdown import Slowdown
 from ticktrace_analysis.rules.stage_imbalance import StageImbalance
 from ticktrace_analysis.rules.straggler import Stalls, Straggler
 from ticktrace_analysis.rules.taking_turns import TakingTurns
+from ticktrace_analysis.rules.too_many_threads import TooManyThreads
 from ticktrace_analysis.rules.worker_hang import HangOnWorker
 
 _SomeCandidate = TypeVar("_SomeCandidate", bound=Candidate)
 _Types = type[_SomeCandidate] | tuple[type[_SomeCandidate], ...]
 
+_MIN_STANDARD_ERRORS = 6  # of a straggler's lateness, among ranks whose work varies
 _SLOWDOWNS = (Slowdown, SaturatedSlowdown)
 _KINDS_WITHOUT_CAUSE = {Slowdown.kind, SaturatedSlowdown.kind, PauseOverhead.kind}
 _SATURATIONS = (BusyHosts, SaturatedSlowdown)
@@ -66,6 +69,7 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
         _a_slow_loader_explains_its_ranks_wait,
         _empty_queues_explain_uneven_steps,
         _unequal_work_explains_uneven_steps,
+        partial(_unequal_work_explains_lateness, job),
         _a_slow_worker_explains_the_wait_for_data,
         partial(_a_lack_of_cpu_explains_its_ranks_delays, job),
         _a_cause_explains_blocking_communication,
@@ -162,6 +166,22 @@ def _unequal_work_explains_uneven_steps(candidates: list[Candidate]) -> list[Can
     return _without(candidates, _of_type(candidates, (Stalls, TakingTurns)))
 
 
+def _unequal_work_explains_lateness(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
+    """Some rank draws long sequences for a while by chance, and in a pipeline others wait unseen."""
+    if not (_of_type(candidates, SequenceImbalance) and job.unevenness):
+        return candidates
+    spread_ns = float(job.unevenness.excess_work_ns.std())
+
+    def is_explained(late: Straggler) -> bool:
+        if late.phase == "other":
+            return job.layout.has_pipeline
+        error_ns = spread_ns / len(late.episode.steps) ** 0.5
+        mean_ns = late.episode.lost_ns / len(late.episode.steps)
+        return late.phase in COMPUTE and mean_ns < _MIN_STANDARD_ERRORS * error_ns
+
+    return _without(candidates, filter(is_explained, _of_type(candidates, Straggler)))
+
+
 def _a_slow_worker_explains_the_wait_for_data(candidates: list[Candidate]) -> list[Candidate]:
     """Half of the wait has to be due to it."""
     lost_ns = max((each.episode.lost_ns for each in _of_type(candidates, SlowWorker)), default=0)
@@ -176,14 +196,20 @@ def _a_lack_of_cpu_explains_its_ranks_delays(
 
     A delay that is twice as large has a cause of its own too.
     """
-    explained = [
-        delay
-        for lack in _of_type(candidates, (TooManyThreads, OverQuota))
-        for delay in _of_type(candidates, _DELAYS)
-        if delay.overlaps(lack) and set(lack.ranks or job.hosts).issuperset(delay.ranks)
-        if delay.episode.share < 2 * lack.episode.share
-    ]
-    return _without(candidates, explained)
+    for cause_type, effect_types in (
+        (TooManyThreads, (ShortOfCpu, *_DELAYS)),
+        (ShortOfCpu, _DELAYS),
+    ):
+        explained = [
+            delay
+            for lack in _of_type(candidates, cause_type)
+            for delay in _of_type(candidates, effect_types)
+            if delay.overlaps(lack) and delay.episode.share < 2 * lack.episode.share
+            if set(lack.ranks or job.hosts) >= set(delay.ranks)
+            or len(delay.ranks) == len(job.hosts)
+        ]
+        candidates = _without(candidates, explained)
+    return candidates
 
 
 def _a_cause_explains_blocking_communication(candidates: list[Candidate]) -> list[Candidate]:

@@ -44,6 +44,7 @@ RULES = (
     "slowdown",
     "cpu_saturation",
     "short_of_cpu",
+    "too_many_threads",
     "busy_pipeline",
     "memory_growth",
     "late_heartbeats",

@@ -18,6 +18,7 @@ class SequenceImbalance(LostTime):
 
     kind = "sequence_imbalance"
     is_mishap = False
+    is_of_microbatches = True
 
     correlation: float  # of a rank's forward and backward times
     beyond_mean_ns: float  # of the longest rank, in an average step

@@ -1,151 +1,112 @@
-"""Ranks get less CPU than they ask for, which need make none of them later than the others."""
+"""Ranks are ready to run and get no CPU, under a quota or beside other processes.
+
+That lengthens every part of their steps a little, and their transfers too, which all ranks share.
+So it shows in their resource samples sooner than in their lateness.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ticktrace_analysis.candidates import LostTime
-from ticktrace_analysis.causes import Cause
-from ticktrace_analysis.model import episodes
-from ticktrace_analysis.model.episodes import WARNING_SHARE, Episode
+from ticktrace_analysis.model.arrays import quantile
+from ticktrace_analysis.model.episodes import MIN_STEPS_BEFORE, WARNING_SHARE, Episode
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.usage import Usage, shares_by_step
-from ticktrace_analysis.wording import RAISE_THE_QUOTA, name_hosts, name_ranks
+from ticktrace_analysis.rules._held_up import find_held_up, typical
+from ticktrace_analysis.wording import FREE_THE_CPU, NO_CULPRIT, subject_and_verb
 from ticktrace_schemas.rows import Array
 
-# Of one rank. Its communication's threads alone never make so many, however busy the host is.
-_MIN_WAITING_THREADS = 2.5
+_MIN_SAMPLED_NS = 2e9  # In less time, the scheduler may favour some ranks by chance.
+_MIN_RATIO = 2  # of a rank's wait for each second that it runs, to that of the others
+_STEPS_BEFORE = 100
 
 
 @dataclass(kw_only=True, eq=False)
-class TooManyThreads(LostTime):
-    """The ranks of these hosts have far more threads at work than there are cores."""
+class ShortOfCpu(LostTime):
+    """All ranks are held up. The explain pass says by what."""
 
     kind = "cpu_saturation"
 
-    busy_threads: float  # of a rank: running, or ready to
-    running_threads: float
-    cpus: int
-
     def summary(self, job: JobModel) -> str:
-        has = "has" if len(self.hosts) == 1 else "have"
-        return (
-            f"{name_hosts(self.hosts)} {has} far more busy threads than cores: a rank has"
-            f" {self.busy_threads:.0f}, on {self.cpus} cores, which costs"
-            f" {self.episode.share:.0%} of the time {self.when()}"
-        )
+        return f"{NO_CULPRIT}: the ranks wait for a CPU, which costs {self._cost()}"
 
     def advice(self, job: JobModel) -> str:
-        return (
-            "Lower `OMP_NUM_THREADS` or `torch.set_num_threads`, so that the threads of all of a"
-            " host's ranks fit its cores. The host is not at fault."
-        )
+        return FREE_THE_CPU
 
-    def details(self, job: JobModel) -> list[str]:
-        return [f"On average {self.running_threads:.1f} of them run, and the rest wait for a CPU."]
-
-    def evidence(self, job: JobModel) -> dict[str, Any]:
-        return {
-            "busy_threads": round(self.busy_threads, 1),
-            "running_threads": round(self.running_threads, 1),
-            "cpus": self.cpus,
-        }
+    def _cost(self) -> str:
+        return f"{self.episode.share:.0%} of the time {self.when()}"
 
 
-@dataclass(kw_only=True, eq=False)
-class OverQuota(LostTime):
-    """These ranks are stopped again and again, as they have used up their CPU quota."""
+class SomeShortOfCpu(ShortOfCpu):
+    """Some ranks are held up, and hold up the others."""
 
-    kind = "cpu_saturation"
-
-    throttled_share: float
-    quota_cores: float
+    kind = "straggler"
 
     def summary(self, job: JobModel) -> str:
-        return (
-            f"a CPU quota of {self.quota_cores:g} cores holds up {name_ranks(self.ranks)}, which"
-            f" costs {self.episode.share:.0%} of the time {self.when()}"
-        )
-
-    def advice(self, job: JobModel) -> str:
-        return RAISE_THE_QUOTA
-
-    def details(self, job: JobModel) -> list[str]:
-        return [f"The control group was throttled for {self.throttled_share:.0%} of the time."]
-
-    def evidence(self, job: JobModel) -> dict[str, Any]:
-        return {
-            "throttled_share": round(self.throttled_share, 3),
-            "cpu_quota_cores": self.quota_cores,
-        }
+        who = subject_and_verb(self.ranks, "waits", "wait")
+        return f"{who} for a CPU, which costs the job {self._cost()}"
 
 
-def detect(job: JobModel) -> Iterator[LostTime]:
-    """Yields the ranks that are throttled, and the hosts whose threads crowd each other out."""
-    if len(job.times):
-        yield from _over_quota(job)
-        yield from _too_many_threads(job)
-
-
-def _over_quota(job: JobModel) -> Iterator[OverQuota]:
+def detect(job: JobModel) -> Iterator[ShortOfCpu]:
+    """Yields the ranks that are throttled, or else those that wait far longer than the others."""
     times = job.times
-    if "throttled_ns" not in times.layers:
+    if not (len(times) and "cpu_wait_ns" in times.layers):
         return
-    # A loader's workers may be throttled while the step goes on, on a device or in a wait.
-    lost_shares = np.minimum(
-        shares_by_step(times, "throttled_ns"), shares_by_step(times, "cpu_wait_ns")
-    )
-    episode, columns = _find(job, lost_shares)
-    if episode:
-        usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
-        yield OverQuota(
-            episode=episode,
-            times=times,
-            cause=Cause.CPU_THROTTLED,
-            ranks=times.ranks[columns].tolist(),
-            witnesses=np.delete(times.ranks, columns)[:1].tolist(),
-            throttled_share=min(_typical(usage.share("throttled_ns"), columns), 1),
-            quota_cores=_typical(usage.level("cpu_quota_millicores"), columns) / 1000,
-        )
-
-
-def _too_many_threads(job: JobModel) -> Iterator[TooManyThreads]:
-    times = job.times
-    if not (times["threads_cpu_wait_ns"] > _MIN_WAITING_THREADS * times["sampled_ns"]).any():
-        return
-    waiting = shares_by_step(times, "threads_cpu_wait_ns")
-    running = shares_by_step(times, "cpu_ns")
-    is_crowded = (waiting >= _MIN_WAITING_THREADS) & (waiting >= 2 * running)
-    is_crowded &= shares_by_step(times, "throttled_ns") < WARNING_SHARE
-    episode, columns = _find(job, shares_by_step(times, "cpu_wait_ns") * is_crowded)
+    episode, columns = _throttled(job)
     if not episode:
+        episode, columns = _contended(job)
+    if episode:
+        episode = _by_pace_before(times, episode)
+    if not episode or episode.share < WARNING_SHARE:
         return
-    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
-    hosts = job.hosts_of(times.ranks[columns].tolist())
-    ranks = job.ranks_on(hosts)
-    yield TooManyThreads(
+    are_all = len(columns) == len(times.ranks)
+    yield (ShortOfCpu if are_all else SomeShortOfCpu)(
         episode=episode,
         times=times,
-        cause=Cause.CPU_CONTENTION,
-        ranks=ranks if len(ranks) < len(job.hosts) else [],
-        hosts=hosts,
-        witnesses=times.ranks[:2].tolist(),
-        busy_threads=_typical(usage.share("cpu_ns", "threads_cpu_wait_ns"), columns),
-        running_threads=_typical(usage.share("cpu_ns"), columns),
-        cpus=int(_typical(usage.level("cpus"), columns)),
+        ranks=[] if are_all else times.ranks[columns].tolist(),
+        witnesses=(times.ranks[:2] if are_all else np.delete(times.ranks, columns)[:1]).tolist(),
     )
 
 
-def _find(job: JobModel, lost_shares: Array) -> tuple[Episode | None, Array]:
-    """The episode of whichever rank loses most, and the columns that lose at least half as much."""
-    step_ns = job.times.step_ns
-    lost_ns = lost_shares.max(axis=1).clip(max=1) * step_ns
-    episode = episodes.find_lasting(lost_ns, step_ns, job.is_short_run)
-    by_rank = lost_shares[episode.steps if episode else slice(None)].mean(axis=0)
-    return episode, np.flatnonzero(by_rank >= by_rank.max() / 2)
+def _throttled(job: JobModel) -> tuple[Episode | None, Array]:
+    """A control group that is throttled holds a rank up only while that has something to run."""
+    times = job.times
+    if "throttled_ns" not in times.layers:
+        return None, np.zeros(0, int)
+    waits = np.maximum(
+        *(shares_by_step(times, name) for name in ("cpu_wait_ns", "threads_cpu_wait_ns"))
+    )
+    return find_held_up(job, np.minimum(shares_by_step(times, "throttled_ns"), waits))
 
 
-def _typical(by_rank: Array, columns: Array) -> float:
-    return float(np.median(np.nan_to_num(by_rank[columns])))
+def _contended(job: JobModel) -> tuple[Episode | None, Array]:
+    """Their peers have to wait for them, and more work must not be why they queue more."""
+    times = job.times
+    if not (times["cpu_wait_ns"] > WARNING_SHARE * times["sampled_ns"]).any():
+        return None, np.zeros(0, int)
+    waits = shares_by_step(times, "cpu_wait_ns")
+    episode, columns = find_held_up(job, waits - quantile(waits, 0.25)[:, None])
+    others = np.delete(np.arange(len(times.ranks)), columns)
+    if not (episode and len(others)):
+        return None, columns
+    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
+    for_each_second = usage.share("cpu_wait_ns") / usage.share("cpu_ns").clip(min=1e-3)
+    stands_out = typical(for_each_second, columns) >= _MIN_RATIO * typical(for_each_second, others)
+    blocked = usage.per_step("wait") / usage.per_step("step")
+    is_awaited = typical(blocked, others) - typical(blocked, columns) >= WARNING_SHARE / 2
+    has_lasted = typical(usage.sampled_ns, columns) >= _MIN_SAMPLED_NS
+    return episode if stands_out and is_awaited and has_lasted else None, columns
+
+
+def _by_pace_before(times: StepTimes, episode: Episode) -> Episode:
+    """Where earlier steps show the job without the fault, it costs what a step has grown by."""
+    first = int(episode.steps[0])
+    if first < MIN_STEPS_BEFORE:
+        return episode
+    step_ns = times.step_ns[episode.affected]
+    before_ns = np.median(times.step_ns[max(first - _STEPS_BEFORE, 0) : first])
+    lost_ns = float((step_ns - before_ns).sum())
+    return replace(episode, lost_ns=lost_ns, share=lost_ns / float(step_ns.sum()))
