@@ -166,7 +166,7 @@ class LostTime(Candidate):
         return None
 
     def _in_its_steps(self, ns: Array, ranks: list[int] | None = None) -> Array:
-        """These times by step and rank, with 0 outside the steps that it affects and these ranks."""
+        """These times by step and rank, with 0 outside its affected steps and these ranks."""
         is_kept = np.zeros((len(self.times), 1), bool)
         is_kept[self.episode.affected] = True
         if ranks:

@@ -1,9 +1,12 @@
-"""What a report shows beside its findings: groups, roles, CPUs and MindData."""
+"""What a report shows beside its findings: groups, bandwidth, roles, CPUs and MindData."""
 
 from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
+from ticktrace_analysis.model.bandwidth import Bandwidth
 from ticktrace_analysis.model.evidence.host_cpu import HostCpu
 from ticktrace_analysis.model.evidence.input_queues import slowest_stage
 from ticktrace_analysis.model.evidence.minddata import MindData
@@ -15,7 +18,7 @@ from ticktrace_analysis.wording import ms
 def context_of(model: JobModel) -> dict[str, Any]:
     """Those keys of `report --json`. One whose source of evidence raises is left empty."""
     context: dict[str, Any] = {"cpu_busy_percent": {}, "input_pipelines": []}
-    context |= {"groups": [], "roles": []}
+    context |= {"groups": [], "bandwidth": [], "bandwidth_by_host": {}, "roles": []}
     guard = model.history.errors.guard_source
     with guard(HostCpu.__name__):
         loads = model.evidence(HostCpu).busy_percent(model.trend)
@@ -25,6 +28,11 @@ def context_of(model: JobModel) -> dict[str, Any]:
         context["input_pipelines"] = [_input_pipeline(model, rank) for rank in ranks]
     with guard("groups"):
         context["groups"] = _groups(model)
+    with guard("bandwidth"):
+        context["bandwidth"] = _flows(model.bandwidth)
+        context["bandwidth_by_host"] = {
+            host: round(rate) for host, rate in model.bandwidth.by_host().items()
+        }
     with guard(Roles.__name__):
         context["roles"] = _roles(model)
     return context
@@ -41,6 +49,26 @@ def _groups(model: JobModel) -> list[dict[str, Any]]:
     rows = [(sorted(of_group), name, role) for (name, _, role), of_group in ranks.items()]
     rows.sort(key=lambda row: row[:2])
     return [{"name": name, "role": role, "ranks": of_group} for of_group, name, role in rows]
+
+
+def _flows(bandwidth: Bandwidth) -> list[dict[str, Any]]:
+    """Each group's calls of each operation and size, those that block most first."""
+    measured = np.flatnonzero(~np.isnan(bandwidth.pace)).tolist()
+    flows = sorted(map(bandwidth.describe, measured), key=lambda flow: -flow.blocking_share)
+    return [
+        {
+            "group": flow.group.name,
+            "ranks": sorted(flow.group.finished),
+            "host_count": len(flow.hosts),
+            "collective": flow.operation.name.lower(),
+            "bytes": flow.size_bytes,
+            "blocking_share": round(flow.blocking_share, 3),
+            "bus_bytes_per_second": round(flow.bandwidth),
+            "peers_bus_bytes_per_second": flow.peers_bandwidth and round(flow.peers_bandwidth),
+            "best_bus_bytes_per_second": flow.best_bandwidth and round(flow.best_bandwidth),
+        }
+        for flow in flows
+    ]
 
 
 def _roles(model: JobModel) -> list[dict[str, Any]]:

@@ -22,7 +22,6 @@ from ticktrace_store.summaries import Piece
 _SLACK_NS = 600 * 10**9  # A clock's readings may disagree after a jump of the counter.
 # Diagnosis reads none of these.
 _UNREAD = {"attempt", "host", "first_index", "stop_index"}
-_UNREAD |= {"collectives.offset_ns", "collectives.duration_ns"}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ticktrace._shared import frames, selectors
-from ticktrace_analysis.wording import name_ranks
+from ticktrace_analysis.wording import name_ranks, size
 from ticktrace_query import Finding, Report
 from ticktrace_reports.text import some_of
 
@@ -18,6 +18,8 @@ ROLE_COLUMNS = ["", "host", "pid", "tasks", "task ms"]
 _MAX_RANGES_SPELLED = 4
 _MAX_PIPELINES = 4
 _MAX_HOSTS = 8
+_MAX_FLOWS = 3
+_MIN_BLOCKING_SHARE = 0.05
 _MAX_FRAMES = 6
 _MAX_LIBRARY_FRAMES = 2
 _PACKAGES_FOLDER = re.compile(r"\(/.*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*)/")
@@ -70,8 +72,10 @@ def role_rows(content: dict[str, Any], limit: int) -> list[list[str]]:
 
 
 def context_lines(content: dict[str, Any]) -> Iterator[str]:
-    """Sentences about the groups, the input queues, MindData's pipelines and the hosts' CPUs."""
+    """Sentences about the groups and their bandwidth, the input queues, MindData and the CPUs."""
     yield from _group_lines(content["groups"])
+    flows = content["bandwidth"][:_MAX_FLOWS]
+    yield from (_flow_line(each) for each in flows if each["blocking_share"] >= _MIN_BLOCKING_SHARE)
     for name, queue in content["queues"].items():
         yield (
             f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"
@@ -151,6 +155,19 @@ def _group_lines(groups: list[dict[str, Any]]) -> Iterator[str]:
         described.append(f"{role} ({who})")
     if described:
         yield f"Groups: {', '.join(described)}."
+
+
+def _flow_line(flow: dict[str, Any]) -> str:
+    beside = {
+        "groups like it have": flow["peers_bus_bytes_per_second"],
+        "its best is": flow["best_bus_bytes_per_second"],
+    }
+    return (
+        f"Bus bandwidth of `{flow['collective']}`, {size(flow['bytes'])} among"
+        f" {name_ranks(flow['ranks'])}: {size(flow['bus_bytes_per_second'])}/s"
+        + "".join(f"; {words} {size(rate)}/s" for words, rate in beside.items() if rate)
+        + "."
+    )
 
 
 def _pipeline_line(pipeline: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.explanations.suspicion import Reading, Suspicion, percent
 from ticktrace_analysis.wording import RAISE_THE_QUOTA
 
-_MAX_GROWTH_OF_WORK = 1.3  # Workers that compute more also wait more, on any host.
+_MAX_GROWTH_OF_WORK = 1.3  # Beyond this, its wait has to have grown twice as much as its work.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def contention(suspicion: Suspicion) -> Contended | None:
         lambda usage: usage.share("cpu_ns", "workers_cpu_ns") * usage.per_step("step"),
         of_like_work=True,
     )
-    if work.basis and work.value > _MAX_GROWTH_OF_WORK * work.usual:
-        if wait.value * work.usual <= 2 * wait.usual * work.value:
-            return None
+    works_more = work.basis and work.value > _MAX_GROWTH_OF_WORK * work.usual
+    if works_more and wait.value * work.usual <= 2 * wait.usual * work.value:
+        return None
     return Contended(wait, suspicion.is_in_data)

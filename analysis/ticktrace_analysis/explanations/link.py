@@ -42,8 +42,8 @@ def slow_link(suspicion: Suspicion) -> SlowerCommunication | None:
         return None
     lost_ns = suspicion.lost_share * during.per_step("step").mean()
     own_growth_ns = during.per_step(*OWN_PARTS, "gc") - before.per_step(*OWN_PARTS, "gc")
-    blocked_ns = [usage.per_step("wait", "transfer").min() for usage in (during, before)]
-    blocked = Reading(*map(float, blocked_ns), "before")
+    now_ns, then_ns = (float(each.per_step("wait", "transfer").min()) for each in (during, before))
+    blocked = Reading(now_ns, then_ns, "before")
     is_in_communication = blocked.excess >= _MIN_SHARE_IN_COMMUNICATION * lost_ns
     if not is_in_communication or own_growth_ns.max() > lost_ns / 3:
         return None

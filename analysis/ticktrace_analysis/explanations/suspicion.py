@@ -40,7 +40,7 @@ class Reading(NamedTuple):
 
 
 class Suspicion:
-    """Its `suspects` and `peers` are columns of `job.times`. Without a culprit, all are suspects."""
+    """Its `suspects` and `peers` are columns of `job.times`. With no culprit, all are suspects."""
 
     def __init__(self, job: JobModel, candidate: LostTime) -> None:
         times = job.times

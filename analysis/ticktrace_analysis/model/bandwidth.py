@@ -1,5 +1,6 @@
 """Each flow's bus bandwidth in some steps, beside that of flows like it and its own past."""
 
+from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class Bandwidth:
 
     def group_of(self, flow: int) -> CommunicationGroup:
         """The group that a flow is in."""
-        return self._groups[self.flows["group"][flow]]
+        return self._groups[int(self.flows["group"][flow])]
 
     def hosts_of(self, group: CommunicationGroup) -> list[str]:
         """The hosts of a group's members, in order."""
@@ -105,6 +106,18 @@ class Bandwidth:
             best_bandwidth=_per_second(self.flows["best_ns_per_byte"][flow]),
             blocking_share=float(self.blocking_share[flow]),
         )
+
+    def by_host(self) -> dict[str, float]:
+        """For each host, the bus bandwidth of all its flows that span hosts."""
+        bus_bytes = Counter[str]()
+        busy_ns = Counter[str]()
+        sums = (self._sums(self.samples, name).tolist() for name in ("bus_bytes", "busy_ns"))
+        for flow, (of_flow, ns) in enumerate(zip(*sums, strict=True)):
+            if self.host_counts[flow] > 1:
+                for host in self.hosts_of(self.group_of(flow)):
+                    bus_bytes[host] += of_flow
+                    busy_ns[host] += ns
+        return {host: 1e9 * bus_bytes[host] / ns for host, ns in sorted(busy_ns.items()) if ns}
 
     def _sums(self, samples: Array, name: str) -> Array:
         return np.bincount(samples["flow"], samples[name], len(self.flows))

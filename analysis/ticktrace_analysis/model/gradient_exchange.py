@@ -10,7 +10,7 @@ from ticktrace_analysis.model.parts import Trait
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_schemas.rows import Array
 
-_MAX_BYTES_OF_METRICS = 64  # A loss or a norm is reduced too, and is a few numbers.
+MAX_BYTES_OF_METRICS = 64  # A loss or a norm is reduced too, and is a few numbers.
 
 
 class GradientExchange:
@@ -46,7 +46,7 @@ def _are_of_gradients(matched: MatchedCalls, groups: CommunicationGroups) -> Arr
     ids, index = distinct(calls["group"])
     is_of_replicas = np.array([_joins_replicas(groups, each) for each in ids.tolist()], bool)
     is_outside_forward = calls["traits"] & (Trait.SYNCHRONISES | Trait.IN_FORWARD)
-    is_large = (calls["bytes"] > _MAX_BYTES_OF_METRICS) | (calls["bytes"] < 0)
+    is_large = (calls["bytes"] > MAX_BYTES_OF_METRICS) | (calls["bytes"] < 0)
     is_large &= (calls["bytes"] > 0) | (calls["traits"] & Trait.REDUCES > 0)
     is_in_training = calls["paused_ns"] == 0
     return np.asarray(

@@ -173,7 +173,7 @@ class Lateness:
         now_ns = np.asarray(sum(self._own_parts[part] for part in parts))
         common_growth = median(now_ns / np.where(early_ns > 0, early_ns, np.nan))
         expected_ns = early_ns * np.fmax(common_growth, 1)[:, None]
-        return np.nan_to_num(now_ns - expected_ns)[:, self._lone_ranks]
+        return np.asarray(np.nan_to_num(now_ns - expected_ns)[:, self._lone_ranks])
 
     @cached_property
     def _by_phase(self) -> dict[str, Array]:

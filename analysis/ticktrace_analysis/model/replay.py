@@ -20,7 +20,7 @@ class Replay:
     """How the length of each step depends on each rank's own time."""
 
     def __init__(self, times: StepTimes, stages: list[Array], is_pipeline: bool) -> None:
-        """`stages` has the sets of peers. If they are no pipeline, it is not known what joins them."""
+        """`stages` has the sets of peers. Outside a pipeline, it is not known what joins them."""
         passes = np.nan_to_num(median(times["forward_passes"])).clip(min=1)
         self._microbatches = passes if is_pipeline else np.ones(len(times))
         self._times = times

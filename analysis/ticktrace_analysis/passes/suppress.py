@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from ticktrace_analysis.candidates import Candidate, LostTime
-from ticktrace_analysis.findings import Tier
+from ticktrace_analysis.findings import Identity, Tier
 from ticktrace_analysis.gains import Gains
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
@@ -167,7 +167,7 @@ def _unequal_work_explains_uneven_steps(candidates: list[Candidate]) -> list[Can
 
 
 def _unequal_work_explains_lateness(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
-    """Some rank draws long sequences for a while by chance, and in a pipeline others wait unseen."""
+    """Some rank draws long sequences by chance, and in a pipeline others wait for it unseen."""
     if not (_of_type(candidates, SequenceImbalance) and job.unevenness):
         return candidates
     spread_ns = float(job.unevenness.excess_work_ns.std())
@@ -179,7 +179,9 @@ def _unequal_work_explains_lateness(job: JobModel, candidates: list[Candidate]) 
         mean_ns = late.episode.lost_ns / len(late.episode.steps)
         return late.phase in COMPUTE and mean_ns < _MIN_STANDARD_ERRORS * error_ns
 
-    return _without(candidates, filter(is_explained, _of_type(candidates, Straggler)))
+    return _without(
+        candidates, [each for each in _of_type(candidates, Straggler) if is_explained(each)]
+    )
 
 
 def _a_slow_worker_explains_the_wait_for_data(candidates: list[Candidate]) -> list[Candidate]:
@@ -264,12 +266,17 @@ def _lost_time_explains_a_slowdown(job: JobModel, candidates: list[Candidate]) -
         shares = {
             identity: share
             for identity, (began, ended), share in causes
-            if identity.kind not in _KINDS_WITHOUT_CAUSE and began <= last and first <= ended
+            if _may_explain_a_slowdown(identity) and began <= last and first <= ended
             if identity.phase == slowdown.phase or began >= first - MIN_STEPS
         }
         if sum(shares.values()) >= max(slowdown.episode.share / 2, WARNING_SHARE):
             explained.append(slowdown)
     return _without(candidates, explained)
+
+
+def _may_explain_a_slowdown(identity: Identity) -> bool:
+    """A lack of CPU shares its kind with `SaturatedSlowdown`, and is in no one phase."""
+    return identity.kind not in _KINDS_WITHOUT_CAUSE or identity.phase is None
 
 
 def _loaders_explain_a_busy_cpu(candidates: list[Candidate]) -> list[Candidate]:

@@ -147,7 +147,7 @@ def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Gr
 
 
 def _seconds_left(job: JobModel, use: MemoryUse, memory: str, bytes_per_second: Array) -> Array:
-    """By rank; NaN without a limit or growth. A host's ranks that have one limit fill it together."""
+    """By rank; NaN without a limit or growth. A host's ranks with one limit share it."""
     curve: MemoryCurve = use.curves[memory]
     if memory == "host":
         hosts = map(job.hosts.get, use.ranks.tolist())

@@ -10,6 +10,7 @@ from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import median
+from ticktrace_analysis.model.gradient_exchange import MAX_BYTES_OF_METRICS
 from ticktrace_analysis.model.group_roles import GroupRole
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.wording import NO_CULPRIT, size
@@ -55,6 +56,7 @@ def detect(job: JobModel) -> Iterator[RedundantSync]:
     # Two models that are trained in turn, as in a GAN, have gradients of different sizes.
     difference = np.abs(times["early_reduced_bytes"] - (passes - 1) * last_bytes)
     is_repeated = (passes > 1) & (difference < _TOLERANCE * times["reduced_bytes"])
+    is_repeated &= last_bytes > MAX_BYTES_OF_METRICS
     lost_ns = np.nan_to_num(median(times["early_reduction"] * is_repeated))
     episode = episodes.find_lasting(lost_ns, times.step_ns, job.is_short_run)
     if episode:

@@ -24,7 +24,7 @@ class SequenceImbalance(LostTime):
     beyond_mean_ns: float  # of the longest rank, in an average step
 
     def excess_ns(self, job: JobModel) -> Array | None:
-        return job.unevenness and self._in_its_steps(job.unevenness.excess_work_ns)
+        return self._in_its_steps(job.unevenness.excess_work_ns) if job.unevenness else None
 
     def summary(self, job: JobModel) -> str:
         return (

@@ -17,6 +17,7 @@ from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.usage import Usage, shares_by_step
 from ticktrace_analysis.rules._held_up import find_held_up, typical
 from ticktrace_analysis.wording import FREE_THE_CPU, NO_CULPRIT, subject_and_verb
+from ticktrace_schemas.resources import SAMPLED
 from ticktrace_schemas.rows import Array
 
 _MIN_SAMPLED_NS = 2e9  # In less time, the scheduler may favour some ranks by chance.
@@ -53,7 +54,7 @@ class SomeShortOfCpu(ShortOfCpu):
 def detect(job: JobModel) -> Iterator[ShortOfCpu]:
     """Yields the ranks that are throttled, or else those that wait far longer than the others."""
     times = job.times
-    if not (len(times) and "cpu_wait_ns" in times.layers):
+    if not (len(times) and SAMPLED in times.layers):
         return
     episode, columns = _throttled(job)
     if not episode:
@@ -85,7 +86,7 @@ def _throttled(job: JobModel) -> tuple[Episode | None, Array]:
 def _contended(job: JobModel) -> tuple[Episode | None, Array]:
     """Their peers have to wait for them, and more work must not be why they queue more."""
     times = job.times
-    if not (times["cpu_wait_ns"] > WARNING_SHARE * times["sampled_ns"]).any():
+    if not (times["cpu_wait_ns"] > WARNING_SHARE * times[SAMPLED]).any():
         return None, np.zeros(0, int)
     waits = shares_by_step(times, "cpu_wait_ns")
     episode, columns = find_held_up(job, waits - quantile(waits, 0.25)[:, None])

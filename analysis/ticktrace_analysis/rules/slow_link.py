@@ -109,19 +109,19 @@ def detect(job: JobModel) -> Iterator[SlowLink]:
     suspects = _suspects(bandwidth, is_slow, is_sound)
     errors = _by_host(job, usage.total("link_errors"), suspects)
     host = suspects[0] if len(suspects) == 1 else _standing_out(errors)
-    is_named = host is not None and len(set(job.hosts.values())) > 1
+    hosts = [host] if host and len(set(job.hosts.values())) > 1 else []
     yield SlowLink(
         episode=episode,
         times=job.times,
         cause=Cause.SLOW_LINK,
         phase="transfer",
-        ranks=job.ranks_on([host]) if is_named else [],
-        hosts=[host] if host and is_named else [],
+        ranks=job.ranks_on(hosts),
+        hosts=hosts,
         witnesses=sorted(flow.group.finished)[:2],
         flow=flow,
         usual_bandwidth=1e9 / float(usual_pace[worst]),
         slow_groups=len(np.unique(bandwidth.flows["group"][is_slow])),
-        link_errors=int(errors[host]) if host and is_named else 0,
+        link_errors=int(sum(errors[each] for each in hosts)),
     )
 
 

@@ -33,7 +33,7 @@ class TakingTurns(LostTime):
     stats: LatenessStats
 
     def excess_ns(self, job: JobModel) -> Array | None:
-        return job.unevenness and self._in_its_steps(job.unevenness.late_ns)
+        return self._in_its_steps(job.unevenness.late_ns) if job.unevenness else None
 
     def summary(self, job: JobModel) -> str:
         who = name_ranks(self.ranks) if self.ranks else f"{NO_CULPRIT}: {len(self.turns)} ranks"
