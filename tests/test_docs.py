@@ -68,8 +68,9 @@ def test_every_kind_of_finding_has_an_example():
 
 
 def test_every_cause_has_its_section_and_an_example():
-    assert set(re.findall(r"^## (\w+)$", page("stops"), re.MULTILINE)) == set(Cause)
-    shown = re.findall(r"^  Cause: +(\w+)$", page("stops") + page("findings"), re.MULTILINE)
+    text = page("stops") + page("causes")
+    assert set(re.findall(r"^## (\w+)$", text, re.MULTILINE)) == set(Cause)
+    shown = re.findall(r"^  Cause: +(\w+)$", text + page("findings"), re.MULTILINE)
     assert set(shown) == set(Cause) - {Cause.UNKNOWN}
 
 

@@ -1,5 +1,6 @@
 """Traces from other tools, against counts that were made independently."""
 
+import gzip
 import json
 import shutil
 import sys
@@ -109,12 +110,17 @@ def diagnosed(deployment, job, path):
 @pytest.mark.parametrize(
     ("name", "kind", "culprits"), [("AR", "straggler", [0]), ("ST", "stage_imbalance", [6, 7])]
 )
-def test_the_straggler_study_gets_its_authors_causes(local, real_traces, name, kind, culprits):
+def test_the_straggler_study_gets_its_authors_causes_and_costs(local, real_traces, name, kind, culprits):
     converter = real_traces.parents[1] / "tools" / "straggler_to_chrome.py"
     source = real_traces / "straggler" / f"trace-{name}.parquet"
     shuffled = json.loads(local.run([sys.executable, converter, source, "ranks", 11]).stdout)
     expected = sorted(shuffled[str(rank)] for rank in culprits)
     assert (diagnosed(local, name, "ranks"), expected != culprits) == ([(kind, expected)], True)
+
+    (finding,) = json.loads(local.command("report", "--json", "--job", name).stdout)["findings"]
+    authors = json.loads(gzip.decompress(source.with_name(f"result-{name}.json.gz").read_bytes()))
+    lost_share = 1 - 1 / authors["blocking_slowdown"]
+    assert finding["evidence"]["share_of_job"] == pytest.approx(lost_share, rel=0.15)
 
 
 def test_traces_of_pytorchs_profiler_get_their_known_causes(local, real_traces):

@@ -38,7 +38,7 @@ class SequenceImbalance(LostTime):
 
     def details(self, job: JobModel) -> list[str]:
         return [
-            f"The rank with the most work takes {duration(self.beyond_mean_ns)} longer than the mean.",
+            f"The busiest rank takes {duration(self.beyond_mean_ns)} longer than the mean.",
             f"Forward and backward times have a correlation of {self.correlation:.2f}.",
         ]
 
