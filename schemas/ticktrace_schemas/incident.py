@@ -4,10 +4,34 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import msgspec
+
+from ticktrace_schemas.errors import BadRecord
+
 SEVERITIES = ("critical", "warning")
 _STOPS = ("hang", "dead")
 _UNKNOWN = "unknown"
 _NO_END_NS = 1 << 63
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedCode:
+    """An operator, a kernel or a Python frame, with its self time in a mean captured step."""
+
+    kind: str
+    name: str
+    self_ms: float
+    peer_self_ms: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class CaptureResult:
+    """What an automatic capture has shown. An incident has it as JSON."""
+
+    steps: tuple[int, int]  # the first and the last
+    rank: int
+    peer: int | None  # None: nothing was compared, and `code` is what takes the most time
+    code: list[CapturedCode]  # what takes `rank` longer than `peer`, the most first
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +61,7 @@ class Incident:
     tier: int
     share: float
     updated_ns: int
+    capture: str = ""
 
     @property
     def sort_key(self) -> tuple[bool, int, float]:
@@ -64,17 +89,29 @@ class Incident:
         first = min(self, earlier, key=lambda incident: incident.start_ns)
         return replace(self.known_as(earlier), start_ns=first.start_ns, first_step=first.first_step)
 
+    def with_capture_of(self, earlier: "Incident") -> "Incident":
+        """This look with the capture of an earlier one, unless it has one of its own."""
+        return replace(self, capture=self.capture or earlier.capture)
+
     def known_as(self, earlier: "Incident") -> "Incident":
-        """This look with the id of an earlier one, and a cause that only that one could see."""
+        """This look with the id of an earlier one, its capture, and a cause that only it saw."""
+        look = replace(self.with_capture_of(earlier), id=earlier.id)
         has_lost_cause = self.cause == _UNKNOWN != earlier.cause
         if not (has_lost_cause and (self.kind, self.ranks) == (earlier.kind, earlier.ranks)):
-            return replace(self, id=earlier.id)
+            return look
         evidence = json.loads(earlier.evidence) | json.loads(self.evidence)
         # The sentences about a cause come last, after those that this look has too.
         details = self.details + earlier.details[len(self.details) :]
-        return replace(
-            self, id=earlier.id, cause=earlier.cause, details=details, evidence=json.dumps(evidence)
-        )
+        return replace(look, cause=earlier.cause, details=details, evidence=json.dumps(evidence))
+
+
+def check_capture(text: str) -> None:
+    """Raises BadRecord unless this is what an incident may have as its `capture`."""
+    try:
+        if text:
+            msgspec.json.decode(text, type=CaptureResult)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BadRecord(f"an incident's capture is wrong: {error}") from None
 
 
 def with_known_ids(found: list[Incident], known: Iterable[Incident]) -> list[Incident]:

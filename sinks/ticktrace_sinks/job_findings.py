@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ticktrace_analysis.errors import ErrorLog
 from ticktrace_analysis.findings import RenderedFinding
+from ticktrace_analysis.live.capture_plans import CapturePlan, plan_captures
 from ticktrace_analysis.live.live_incidents import LiveIncidents
 from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_analysis.live.recent import RecentSteps
@@ -22,14 +23,16 @@ _MAX_RANKS_NAMED = 64
 class JobFindings:
     """Diagnoses one job. An exception costs one summary or one look, never the job's history."""
 
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str, plans_captures: bool = False) -> None:
         self.live = LiveJob(to_table)
         self.incidents = LiveIncidents()
         self.verdicts: list[Sample] = []  # its findings, and whatever keeps it from having any
         self.measures: list[Sample] = []  # its newest steps in a few numbers
         self.lateness: dict[int, float] = {}  # by rank
         self.reviewed_at = 0.0
-        self._job = job
+        self.plans: list[CapturePlan] = []  # for automatic captures
+        self.job = job
+        self._plans_captures = plans_captures
         self._errors = ErrorLog()  # for what lies outside the rules and the sources of evidence
         self._error_counts = Counter[str]()
 
@@ -45,6 +48,7 @@ class JobFindings:
         measures: list[Sample] = []
         lateness = {}
         news = []
+        self.plans = []
         with self._errors.guard_rule("review"):
             diagnoses = list(self.live.diagnose(now))
             for job, of_job, _ in diagnoses:
@@ -55,9 +59,11 @@ class JobFindings:
                 recent = RecentSteps.of_last_scrape(running[-1])
                 lateness = recent.lateness()
                 measures = list(self._measures(recent))
+            for diagnosis in diagnoses if self._plans_captures else ():
+                self.plans += plan_captures(diagnosis, self.incidents.told)
         self._error_counts += self.live.take_error_counts() + self._errors.take_counts()
 
-        job_name = self._job
+        job_name = self.job
         verdicts = [Sample(metrics.FINDING, (job_name, *labels), 1) for labels in sorted(findings)]
         for rule, count in self._error_counts.items():
             verdicts.append(Sample(metrics.DIAGNOSIS_ERRORS, (job_name, rule), count))
@@ -68,11 +74,11 @@ class JobFindings:
 
     def _measures(self, recent: RecentSteps) -> Iterator[Sample]:
         for part, ns in recent.parts_ns().items():
-            yield Sample(metrics.STEP_PART, (self._job, part), ns / 1e9)
-        yield Sample(metrics.STEP_OVERLAPPED, (self._job,), recent.overlapped_ns() / 1e9)
+            yield Sample(metrics.STEP_PART, (self.job, part), ns / 1e9)
+        yield Sample(metrics.STEP_OVERLAPPED, (self.job,), recent.overlapped_ns() / 1e9)
         for name, queue in recent.queues().items():
             for state, count in (("empty", queue.empty), ("full", queue.full)):
-                yield Sample(metrics.INPUT_QUEUE, (self._job, name, state), count / queue.total)
+                yield Sample(metrics.INPUT_QUEUE, (self.job, name, state), count / queue.total)
 
 
 def _labels(job: JobModel, finding: RenderedFinding) -> Iterator[tuple[str, ...]]:

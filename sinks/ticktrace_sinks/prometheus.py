@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ticktrace_analysis.live.capture_plans import CaptureExchange
 from ticktrace_analysis.live.repeats import Repeats
 from ticktrace_schemas import metrics
 from ticktrace_schemas.incident import Incident
@@ -55,8 +56,14 @@ class PrometheusSink(Stage):
     has_series = True
 
     def __init__(
-        self, shard: int = 0, shards: int = 1, clock: Callable[[], float] | None = None
+        self,
+        shard: int = 0,
+        shards: int = 1,
+        clock: Callable[[], float] | None = None,
+        captures: CaptureExchange | None = None,
     ) -> None:
+        """With `captures`, it offers its plans for automatic captures there."""
+        self._captures = captures
         origin = time.time() - time.monotonic()  # A step of the wall clock must expire nothing.
         self._clock = clock or (lambda: origin + time.monotonic())
         self._shard = shard
@@ -82,7 +89,8 @@ class PrometheusSink(Stage):
                 continue
             with self._lock:
                 if message.job not in self._jobs:
-                    self._jobs[message.job] = _Job(JobFindings(message.job), delivery.partition)
+                    findings = JobFindings(message.job, plans_captures=bool(self._captures))
+                    self._jobs[message.job] = _Job(findings, delivery.partition)
                 job = self._jobs[message.job]
                 if isinstance(message, Incident):
                     job.findings.incidents.note(message)
@@ -97,7 +105,17 @@ class PrometheusSink(Stage):
             self._sweep_at = now + _SWEEP_SECONDS
             with self._lock:
                 self._forget(now - EXPIRY_SECONDS)
-        return self._review(now)
+        return self._review(now) + list(self._tell_captures(now))
+
+    def _tell_captures(self, now: float) -> Iterator[Output]:
+        """Yields the incidents for which a capture has just come."""
+        for planned_for, capture in self._captures.take_results() if self._captures else ():
+            job = self._jobs.get(planned_for.job)
+            if job:
+                incident = job.findings.incidents.add_capture(
+                    planned_for, capture, round(now * 1e9)
+                )
+                yield Output(Topic.STEPS, job.partition, incident)
 
     def _take(self, job: _Job, summary: Summary, delivery: Delivery, heard_at: float) -> None:
         job.heard_at = max(heard_at, job.heard_at)
@@ -151,6 +169,8 @@ class PrometheusSink(Stage):
         for job in sorted(due, key=lambda job: job.findings.reviewed_at):
             news = job.findings.review(now)
             outputs += [Output(Topic.STEPS, job.partition, incident) for incident in news]
+            if self._captures:
+                self._captures.offer(job.findings.job, job.findings.plans if self.is_active else [])
             self._overflow["attempts"] += job.findings.live.unwatched
             if time.thread_time() - began >= _MAX_REVIEW_TURN_SECONDS:
                 break
@@ -195,7 +215,7 @@ class IncidentWatch(PrometheusSink):
     review_seconds = 5.0
     has_series = False
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, captures: CaptureExchange | None = None) -> None:
+        super().__init__(captures=captures)
         self.lease_name = None
         self.is_active = True

@@ -34,6 +34,7 @@ SCHEMA = pa.schema(
         pa.field("tier", pa.int32(), nullable=False),
         pa.field("share", pa.float64(), nullable=False),
         pa.field("updated_ns", pa.int64(), nullable=False),
+        pa.field("capture", pa.string(), nullable=False),
     ]
 )
 

@@ -33,6 +33,18 @@ def test_the_chart_and_compose_have_the_packages_version():
 
 
 @slow
+def test_automatic_capture_is_one_value_that_changes_only_the_prometheus_sinks(helm):
+    values = PRODUCTION | {"web": PRODUCTION.get("web", {}) | {"tokenSecret": "token"}}
+    off = helm.render(values)
+    on = helm.render(values | {"autoCapture": {"enabled": True}})
+    sinks = ["prometheus-sink-0", "prometheus-sink-1"]
+    assert [name[10:] for (_, name), each in on.items() if each != off[_, name]] == sinks
+    for sink in sinks:
+        before, after = (pod(chart, sink)["containers"][0]["args"] for chart in (off, on))
+        assert set(after) - set(before) == {"--auto-capture", "--captures-per-hour=3"}
+
+
+@slow
 def test_production_values_reach_the_workloads(helm):
     chart = helm.render(PRODUCTION)
     deployments = [name[10:] for kind, name in chart if kind == "Deployment"]

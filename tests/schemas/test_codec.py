@@ -25,7 +25,7 @@ FINGERPRINTS = {
     "raw.v2": "4b059e73919e27d8",
     "events.v2": "f5d1426fe6193591",
     "summary.v1": "32a6224b63e4aaa4",
-    "incident.v1": "e2ad6a04560ac94e",
+    "incident.v1": "f8af3675ae40b22a",
     "flush.v1": "1dd5fcbcdfd1c28c",
     "events.v1": "3e21d8fd303c608a",
     "sweep.v1": "9d2ab4fa6139ad7f",

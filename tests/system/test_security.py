@@ -288,6 +288,27 @@ def test_the_documented_acls_suffice_for_every_role(secured, cluster, via):
     assert "this user has no ACL" in denied
 
 
+def test_the_charts_automatic_capture_needs_only_its_documented_acls(secured, cluster, via, helm):
+    grant(cluster, secured.settings.prefix)
+    secured.environment |= via("SASL", **CA | PLAIN)
+    secured.command("topics", "create", "--partitions", "2")
+    chart = helm.render({"autoCapture": {"enabled": True}})
+    pod = chart["Deployment", "ticktrace-prometheus-sink-0"]["spec"]["template"]["spec"]
+    arguments = [each for each in pod["containers"][0]["args"] if "--metrics" not in each]
+    sink = secured.worker(*arguments, "--sasl-username=auto-capture")
+    for command in (("ship",), ("process", "convert"), ("process", "summarize")):
+        secured.worker(*command)
+    slows = """
+        import time
+        for number in ticktrace.steps(range(10_000)):
+            time.sleep(0.005 if number < 60 else 0.2)
+        """
+    secured.start(secured.script(slows), TICKTRACE_SHIPPER="external")
+    # It knows this from the trainer's answer to its request.
+    eventually(lambda: "runs neither PyTorch nor MindSpore" in sink.log.read_text(), seconds=180)
+    assert "ACL" not in sink.log.read_text()
+
+
 def flags_for(values):
     """The flags of `inject` that say what these values of the chart's `kafka` say."""
     names = {"caSecret": "ca-secret", "clientSecret": "client-secret", "tokenUrl": "sasl-token-url"}

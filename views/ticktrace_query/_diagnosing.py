@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ticktrace_analysis import incidents
 from ticktrace_analysis.findings import RenderedFinding
+from ticktrace_analysis.live.capture_results import with_capture
 from ticktrace_analysis.model.arrays import INT64_MAX, INT64_MIN
 from ticktrace_analysis.model.attempts import Attempt
 from ticktrace_analysis.model.job import JobModel
@@ -91,7 +92,7 @@ def _diagnose(
                 overview.add(model)
         kept = stored.incidents_of(attempt)
         pairs = _with_incidents(model, findings.worst_first(), kept, window.is_narrowed)
-        found = [finding for finding, _ in pairs]
+        found = [with_capture(*pair) for pair in pairs]
         return Diagnosis(model, overview, found, [each for _, each in pairs], window.warnings)
 
     return _reading.despite_damage(diagnose)

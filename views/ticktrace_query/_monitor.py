@@ -2,15 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 
+from ticktrace_analysis.live.capture_plans import known_incidents
+from ticktrace_analysis.live.capture_results import with_capture
 from ticktrace_analysis.live.live_attempt import LiveDiagnosis
 from ticktrace_analysis.live.live_job import LiveJob
 from ticktrace_analysis.live.repeats import Repeats
 from ticktrace_processors.summarize import Summarize
 from ticktrace_query._tail import PROCESSORS, Tail
 from ticktrace_schemas.errors import BadRecord, RetryLater
+from ticktrace_schemas.incident import Incident
 from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic
 from ticktrace_settings import log_choice
@@ -30,6 +33,7 @@ class Monitor:
         self._only_job = only_job
         self._jobs: dict[str, LiveJob] = defaultdict(lambda: LiveJob(to_table))
         self._repeats: dict[str, Repeats] = defaultdict(Repeats)
+        self._captured: dict[str, dict[str, Incident]] = defaultdict(dict)  # by job and id
         self._heard_at: dict[str, float] = {}  # by job
         bounds = log.bounds(Topic.STEPS)
         # By partition, until it has caught up there: the end of what was in the log at the start.
@@ -58,7 +62,12 @@ class Monitor:
                 del self._heard_at[name]
                 del self._jobs[name]
                 del self._repeats[name]
-        return [each for name in sorted(self._jobs) for each in self._jobs[name].diagnose(now)]
+                self._captured.pop(name, None)
+        return [
+            _with_captures(each, self._captured[name].values())
+            for name in sorted(self._jobs)
+            for each in self._jobs[name].diagnose(now)
+        ]
 
     @property
     def unwatched(self) -> dict[str, int]:
@@ -78,13 +87,22 @@ class Monitor:
         if time.time() - heard_at >= EXPIRY_SECONDS:
             return
         with suppress(BadRecord):
-            summary = record.decode(Topic.STEPS)
-            if not isinstance(summary, Summary) or summary.job == DOCTOR_JOB:
+            message = record.decode(Topic.STEPS)
+            if isinstance(message, Incident) and message.capture and message.job in self._jobs:
+                self._captured[message.job][message.id] = message
+            if not isinstance(message, Summary) or message.job == DOCTOR_JOB:
                 return
-            job = summary.job
+            job = message.job
             if self._only_job in (None, job):
                 self._heard_at[job] = heard_at
-                self._jobs[job].take(self._repeats[job].without(summary), heard_at)
+                self._jobs[job].take(self._repeats[job].without(message), heard_at)
+
+
+def _with_captures(diagnosis: LiveDiagnosis, captured: Collection[Incident]) -> LiveDiagnosis:
+    if not captured:
+        return diagnosis
+    incidents = known_incidents(diagnosis, captured)
+    return diagnosis._replace(findings=list(map(with_capture, diagnosis.findings, incidents)))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Follows a running job's findings from look to look, as incidents that keep their ids."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ticktrace_analysis.incidents import as_recovered, to_incidents
@@ -16,11 +17,23 @@ class LiveIncidents:
     def __init__(self) -> None:
         self._told: dict[str, Incident] = {}  # by id, the longest ago first
 
+    @property
+    def told(self) -> Collection[Incident]:
+        """The incidents that are known."""
+        return self._told.values()
+
+    def add_capture(self, planned_for: Incident, capture: str, now_ns: int) -> Incident:
+        """Keeps what an automatic capture has shown. Returns its incident, to be told again."""
+        known = self._told.get(planned_for.id, planned_for)
+        incident = replace(known, capture=capture, updated_ns=max(now_ns, known.updated_ns + 1))
+        self._keep(incident)
+        return incident
+
     def note(self, incident: Incident) -> None:
         """Takes an incident from the log, so that a restarted sink keeps its id and start."""
         known = self._told.get(incident.id)
         if not known or known.updated_ns < incident.updated_ns:
-            self._keep(incident)
+            self._keep(incident.with_capture_of(known) if known else incident)
 
     def news(self, diagnoses: list[LiveDiagnosis], now_ns: int) -> list[Incident]:
         """The incidents that have begun, changed or ended, by a look at the job's attempts."""

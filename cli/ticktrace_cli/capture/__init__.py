@@ -1,1 +1,1 @@
-"""`ticktrace capture`: asks a running job to profile some steps, and writes the result."""
+"""Asks running jobs to profile some steps: for `ticktrace capture`, and automatically."""

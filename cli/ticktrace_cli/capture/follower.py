@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ticktrace._shared.request_file import ANSWER_MARK
-from ticktrace_schemas import rows, status
+from ticktrace_schemas import rows, status, timeline_keys
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
 from ticktrace_schemas.messages import BarrierTracker, Flush
@@ -31,6 +31,7 @@ class Follower:
         self.answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
         self._job = job
+        self._key_prefix = timeline_keys.job_prefix(job)
         self._barriers = defaultdict[int, BarrierTracker](BarrierTracker)  # by partition
         self._flushed_partitions: dict[str, set[int]] = defaultdict(set)  # by a flush's id
         ends = [bound.stop for bound in log.bounds(Topic.TIMELINE)]
@@ -44,9 +45,14 @@ class Follower:
             if time.monotonic() >= deadline:
                 return False
             for record in self._reader.poll(0.2).records:
+                if record.key and not record.key.startswith(self._key_prefix):
+                    continue
                 with suppress(BadRecord):
                     self._take(record.partition, record.decode(Topic.TIMELINE))
         return True
+
+    def take_events(self, batch: Batch, stream_ids: Array) -> None:
+        """Is given each batch of the job, with each event's stream, for a subclass to keep."""
 
     def has_flushed(self, flush_id: str) -> bool:
         """Whether this flush has come through on every partition."""
@@ -63,6 +69,7 @@ class Follower:
             stream_ids = message.per_event(message.streams["id"])
             self._note_progress(message, stream_ids)
             self._note_answers(message, stream_ids)
+            self.take_events(message, stream_ids)
 
     def _note_progress(self, batch: Batch, stream_ids: Array) -> None:
         steps = np.where(batch.events["kind"] == EventKind.FLOW, rows.NO_STEP, batch.events["step"])

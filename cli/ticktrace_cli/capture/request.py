@@ -3,12 +3,12 @@
 import json
 import uuid
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ticktrace._shared import request_file, selectors
-from ticktrace_cli import console
 from ticktrace_cli.capture.follower import Follower
 from ticktrace_cli.capture.options import CaptureOptions, recorded_steps
 from ticktrace_schemas import codec
@@ -17,6 +17,9 @@ from ticktrace_schemas.messages import CaptureRequest
 from ticktrace_schemas.status import StreamStatus
 from ticktrace_schemas.topics import Topic
 from ticktrace_transport.log import Log, LogEntry
+
+# From seeing a rank's step to the request's reaching it. Each is tried if the last was too short.
+LEAD_SECONDS = (3.0, 10.0, 30.0)
 
 _UNREADABLE = "unreadable"  # a state that no rank sends: its file could not be shipped
 _PROBLEMS = {
@@ -39,8 +42,10 @@ class RequestTracker:
         options: CaptureOptions,
         targets: list[StreamStatus],
         lead_seconds: float,
+        request_id: str | None = None,
     ) -> None:
         """If the first step is ours to choose, it is one that all reach after `lead_seconds`."""
+        self.id = request_id or uuid.uuid4().hex
         self.targets = targets
         self.recording = options.recording
         if options.step_count:
@@ -51,21 +56,25 @@ class RequestTracker:
         self._log = log
         self._follower = follower
         self._options = options
-        self._id = uuid.uuid4().hex
         self._steps_when_asked = {each.stream: follower.paces[each.stream].step for each in targets}
         self._by_rank: dict[int, list[StreamStatus]] = defaultdict(list)
         for stream in targets:
             self._by_rank[stream.rank].append(stream)
 
-    def run(self) -> None:
-        """Sends the request, waits for the answers, and calls off whatever is left of it."""
+    def describe(self) -> str:
+        """Such as "asking rank 0-3 for steps 10-14"."""
         steps = selectors.format_ranges(recorded_steps(self.recording))
         what = f"steps {steps}" if steps else "the next forward passes"
         ranks = selectors.format_ranges([(rank, rank) for rank in self._by_rank])
-        console.say(f"asking rank {ranks} for {what}")
+        return f"asking rank {ranks} for {what}"
+
+    def run(self, is_called_off: Callable[[], bool] = lambda: False) -> None:
+        """Sends the request, waits for the answers, and calls off whatever is left of it."""
         self._send(lifetime_ms=round(self._options.timeout_seconds * 1000))
         try:
-            self._follower.read_until(self._is_over, self._options.timeout_seconds)
+            self._follower.read_until(
+                lambda: self._is_over() or is_called_off(), self._options.timeout_seconds
+            )
         finally:
             with suppress(RetryLater):
                 self._send(lifetime_ms=0)
@@ -114,16 +123,16 @@ class RequestTracker:
     def _send(self, lifetime_ms: int) -> None:
         streams = [stream.stream for stream in self.targets]
         settings = json.dumps(self.recording.to_request_values())
-        request = CaptureRequest(self._id, self._options.job, streams, lifetime_ms, settings)
+        request = CaptureRequest(self.id, self._options.job, streams, lifetime_ms, settings)
         (value,) = codec.encode(Topic.CONTROL, request)
-        self._log.append([LogEntry(Topic.CONTROL, 0, value, f"capture/{self._id}".encode())])
+        self._log.append([LogEntry(Topic.CONTROL, 0, value, f"capture/{self.id}".encode())])
 
     def _is_over(self) -> bool:
         return self.needs_later_steps or all(map(self._last_answer, self._by_rank))
 
     def _answers(self, streams: list[StreamStatus]) -> list[Answer]:
         every = (answer for stream in streams for answer in self._follower.answers[stream.stream])
-        return [answer for answer in every if answer.get("id") == self._id]
+        return [answer for answer in every if answer.get("id") == self.id]
 
     def _last_answer(self, rank: int) -> Answer | None:
         """How the capture has ended on a rank. None until then, and until its files have come."""

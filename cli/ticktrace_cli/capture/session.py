@@ -6,7 +6,7 @@ from ticktrace._shared import selectors
 from ticktrace_cli import console
 from ticktrace_cli.capture.follower import Follower
 from ticktrace_cli.capture.options import CaptureOptions, recorded_steps
-from ticktrace_cli.capture.request import RequestTracker
+from ticktrace_cli.capture.request import LEAD_SECONDS, RequestTracker
 from ticktrace_cli.capture.targets import find_targets
 from ticktrace_cli.exporting import save_trace
 from ticktrace_cli.workers import claiming
@@ -17,8 +17,6 @@ from ticktrace_schemas.errors import RetryLater
 from ticktrace_settings.settings import Settings
 from ticktrace_transport.flush import send_flush
 
-# From seeing a rank's step to the request's reaching it. Each is tried if the last was too short.
-_LEAD_SECONDS = (3.0, 10.0, 30.0)
 _FLUSH_SECONDS = 10.0
 _MARGIN_NS = 10**9
 
@@ -33,8 +31,9 @@ def take(settings: Settings, options: CaptureOptions) -> None:
         closing(Follower(log, options.job)) as follower,
     ):
         targets = find_targets(follower, Traces(settings), options)
-        for lead_seconds in _LEAD_SECONDS:
+        for lead_seconds in LEAD_SECONDS:
             request = RequestTracker(log, follower, options, targets, lead_seconds)
+            console.say(request.describe())
             request.run()
             if not request.needs_later_steps:
                 break

@@ -12,6 +12,9 @@ from ticktrace_settings.settings import FLAGS, GENERAL_HELP, KAFKA_HELP, Setting
 
 METRICS_HOST = "127.0.0.1"
 METRICS_PORT = 9464
+CAPTURES_PER_HOUR = 3
+AUTO_CAPTURE_HELP = "Capture a few steps of a straggler or a slowdown, and say what is slow."
+CAPTURES_PER_HOUR_HELP = "Most automatic captures of one job in an hour."
 
 
 def option(flag: str, help: str, **more: Any) -> Any:
@@ -38,6 +41,8 @@ SummaryRetention = Annotated[
     str | None,
     option("summary-retention", "Keep summaries and incidents longer. Default: as --retention."),
 ]
+AutoCapture = Annotated[bool, option("auto-capture", AUTO_CAPTURE_HELP)]
+CapturesPerHour = Annotated[int, option("captures-per-hour", CAPTURES_PER_HOUR_HELP, min=0)]
 GraceSeconds = Annotated[
     float, option("grace-seconds", "Wait this long for a better start.", min=0)
 ]

@@ -1,5 +1,8 @@
 """`ticktrace serve`."""
 
+from functools import partial
+
+from ticktrace_cli.capture.live_workers import with_auto_capture
 from ticktrace_cli.commands import flags
 from ticktrace_cli.commands.flags import with_settings
 from ticktrace_cli.workers import wiring
@@ -18,6 +21,8 @@ def serve(
     grace: flags.GraceSeconds = wiring.GRACE_SECONDS,
     window: flags.WindowSeconds = wiring.WINDOW_SECONDS,
     max_halves: flags.MaxHalves = wiring.MAX_HALVES,
+    auto_capture: flags.AutoCapture = False,
+    captures_per_hour: flags.CapturesPerHour = flags.CAPTURES_PER_HOUR,
     drain: flags.Drain = False,
 ) -> None:
     """Run every worker in one process: shipper, processors and both sinks.
@@ -32,4 +37,6 @@ def serve(
     if drain:
         serving.drain(settings, options)
     else:
-        serving.serve(settings, options, metrics_host, metrics_port)
+        sink = partial(wiring.prometheus_sink, settings)
+        live_workers = with_auto_capture(settings, sink, captures_per_hour if auto_capture else 0)
+        serving.serve(settings, options, live_workers, metrics_host, metrics_port)

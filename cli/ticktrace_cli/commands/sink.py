@@ -1,9 +1,11 @@
 """`ticktrace sink`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from ticktrace_cli.capture.live_workers import with_auto_capture
 from ticktrace_cli.commands import flags
 from ticktrace_cli.commands.flags import option, with_settings
 from ticktrace_cli.workers import wiring
@@ -45,8 +47,11 @@ def prometheus(
     metrics_host: flags.MetricsHost = flags.METRICS_HOST,
     shard: Annotated[int, option("shard", "Which share of the jobs this sink has.", min=0)] = 0,
     shards: Annotated[int, option("shards", "How many sinks share the jobs.", min=1)] = 1,
+    auto_capture: flags.AutoCapture = False,
+    captures_per_hour: flags.CapturesPerHour = flags.CAPTURES_PER_HOUR,
     drain: flags.Drain = False,
 ) -> None:
     """Diagnose the running jobs, and serve their metrics for Prometheus to scrape."""
-    worker = wiring.prometheus_sink(settings, shard, shards)
-    run_until_stopped([worker], drain, metrics_host, metrics_port)
+    sink = partial(wiring.prometheus_sink, settings, shard=shard, shards=shards)
+    budget = captures_per_hour if auto_capture and not drain else 0
+    run_until_stopped(with_auto_capture(settings, sink, budget), drain, metrics_host, metrics_port)

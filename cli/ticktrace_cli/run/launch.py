@@ -52,10 +52,16 @@ def new_run_id() -> str:
 
 
 def run_and_report(
-    settings: Settings, command: list[str], job: str | None, files: RollingFormat
+    settings: Settings,
+    command: list[str],
+    job: str | None,
+    files: RollingFormat,
+    captures_per_hour: int,
 ) -> int:
     """Runs the command traced, prints what was found, and returns the command's exit code."""
     slurm.warn_if_badly_placed(settings, command)
+    if captures_per_hour and settings.brokers:
+        console.warn(["with brokers, --auto-capture counts only on `serve` or `sink prometheus`"])
     run_id = new_run_id()
     plan = TracePlan(
         run_id,
@@ -63,6 +69,7 @@ def run_and_report(
         files,
         waits_for_store=not settings.brokers,
         on_end=partial(summarise, settings, run_id),
+        captures_per_hour=captures_per_hour,
     )
     return launch(settings, command, plan).code
 

@@ -5,13 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from ticktrace._shared import ring_folder
 from ticktrace_analysis.model.attempts import numbered
+from ticktrace_cli.capture.live_workers import with_auto_capture
 from ticktrace_cli.run import slurm, tasks
-from ticktrace_cli.workers import claiming
+from ticktrace_cli.workers import claiming, wiring
 from ticktrace_cli.workers.pipeline import Pipeline
 from ticktrace_cli.workers.wiring import RollingFormat
 from ticktrace_schemas.errors import RetryLater
@@ -43,6 +45,7 @@ class TracePlan(NamedTuple):
     waits_for_store: bool
     # The tracer's last call. It takes, for each of the run's jobs, the name of its last attempt.
     on_end: Callable[[dict[str, str]], None] | None = None
+    captures_per_hour: int = 0  # of automatic ones
 
 
 def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
@@ -59,7 +62,12 @@ def trace(settings: Settings, plan: TracePlan, launcher: Connection) -> None:
         settings = stack.enter_context(claiming.claimed_for_job(settings))
         launcher.send(settings)
         rings = _RingWatcher(settings, plan.run_id)
-        pipeline = stack.enter_context(closing(Pipeline(settings, plan.files)))
+        watch = partial(wiring.incident_watch, settings)
+        live_workers = None
+        if not settings.brokers:
+            live_workers = with_auto_capture(settings, watch, plan.captures_per_hour, plan.run_id)
+        pipeline = Pipeline(settings, plan.files, live_workers=live_workers)
+        stack.enter_context(closing(pipeline))
         had_sigterm = _work_until_told(launcher, rings, None if settings.brokers else pipeline)
         has_failed_alone = launcher.recv() != 0 and not had_sigterm
         rings.wait_until_shipped(report_progress)

@@ -38,9 +38,16 @@ class Pipeline:
     """
 
     def __init__(
-        self, settings: Settings, files: wiring.RollingFormat, low_memory: bool = False
+        self,
+        settings: Settings,
+        files: wiring.RollingFormat,
+        low_memory: bool = False,
+        live_workers: list[Runnable] | None = None,
     ) -> None:
-        """`low_memory` is for an import, which has no incidents until it is stored."""
+        """`low_memory` is for an import, which has no incidents until it is stored.
+
+        `live_workers` take the place of the one that finds a running job's incidents.
+        """
         self.stored_jobs: set[str] = set()  # by its own trace sink, unless `low_memory`
         workers: list[Runnable] = []
         if settings.brokers:
@@ -52,7 +59,8 @@ class Pipeline:
 
             workers = [wiring.convert(settings), wiring.pair(settings), wiring.summarize(settings)]
             workers.append(wiring.trace_sink(settings, files, on_commit=self.stored_jobs.add))
-            workers += [wiring.step_sink(settings), wiring.incident_watch(settings)]
+            workers.append(wiring.step_sink(settings))
+            workers += live_workers or [wiring.incident_watch(settings)]
             workers.append(UpkeepWorker(settings, is_beside_job=True))
         self._settings = settings
         self._is_low_memory = low_memory

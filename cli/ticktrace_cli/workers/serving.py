@@ -33,14 +33,18 @@ class PipelineOptions:
 
 
 def serve(
-    settings: Settings, options: PipelineOptions, metrics_host: str, metrics_port: int | None
+    settings: Settings,
+    options: PipelineOptions,
+    live_workers: list[Runnable],
+    metrics_host: str,
+    metrics_port: int | None,
 ) -> None:
     """Runs all workers until a signal, and then leaves a shipper to the running jobs."""
     store_writers = _store_writers(settings, options.store)
     workers = [
         *_before_the_sinks(settings, options),
         *store_writers,
-        wiring.prometheus_sink(settings),
+        *live_workers,
     ]
     run_until_stopped(workers, False, metrics_host, metrics_port)
     wiring.hand_over_rings(settings)

@@ -5,6 +5,7 @@ import resource
 from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from ticktrace._shared import ring_folder
 from ticktrace_cli.workers.group import Runnable
@@ -13,6 +14,9 @@ from ticktrace_schemas.topics import Topic
 from ticktrace_settings.settings import Settings
 from ticktrace_transport.log import Log
 from ticktrace_transport.worker import Worker
+
+if TYPE_CHECKING:
+    from ticktrace_analysis.live.capture_plans import CaptureExchange
 
 GRACE_SECONDS = 5.0
 WINDOW_SECONDS = 300.0
@@ -121,17 +125,23 @@ def step_sink(settings: Settings, roll: float = ROLL_SECONDS) -> Worker:
     return Worker(settings.open_log(), StepSink.name, lambda: StepSink(store, roll))
 
 
-def incident_watch(settings: Settings) -> Worker:
+def incident_watch(settings: Settings, captures: "CaptureExchange | None" = None) -> Worker:
     """The worker that finds a running job's incidents where there is no Prometheus sink."""
     from ticktrace_sinks.prometheus import IncidentWatch
 
-    return Worker(settings.open_log(), IncidentWatch.name, IncidentWatch)
+    return Worker(settings.open_log(), IncidentWatch.name, lambda: IncidentWatch(captures))
 
 
-def prometheus_sink(settings: Settings, shard: int = 0, shards: int = 1) -> Runnable:
+def prometheus_sink(
+    settings: Settings, captures: "CaptureExchange | None" = None, shard: int = 0, shards: int = 1
+) -> Runnable:
     """The worker that keeps the jobs' metrics and live findings."""
     from ticktrace_sinks.prometheus import PrometheusSink
 
     if shard >= shards:
         raise BadInput(f"--shard is {shard}, expected less than --shards, {shards}")
-    return Worker(settings.open_log(), PrometheusSink.name, lambda: PrometheusSink(shard, shards))
+    return Worker(
+        settings.open_log(),
+        PrometheusSink.name,
+        lambda: PrometheusSink(shard, shards, captures=captures),
+    )

@@ -125,6 +125,13 @@ prometheusSink:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 2Gi}
 
+autoCapture:
+  # On a straggler or a slowdown, the Prometheus sink captures a few steps and says what is slow in
+  # them. Its Kafka user then also reads the topic `timeline`, and writes `control`.
+  enabled: false
+  # Most captures of one job in an hour.
+  perHour: 3
+
 web:
   enabled: true
   replicas: 1

@@ -36,7 +36,8 @@ def guarded(method: _F) -> _F:
                 self.on_failed(error)
                 if not isinstance(error, Exception):
                     raise
-                report_fault("a capture has failed", error)
+                if not self.is_automatic:  # The job's user has not asked for it.
+                    report_fault("a capture has failed", error)
 
     return wrapper  # type: ignore[return-value]
 
@@ -47,6 +48,8 @@ class BaseCapture(ABC):
     It joins its stream as it is made. The thread that trains then calls the methods that
     `_protocols.StepFollower` describes.
     """
+
+    is_automatic = False  # It gives way to any other.
 
     def __init__(self, stream: ProcessStream, settings: CaptureSettings) -> None:
         self.stream = stream
@@ -92,6 +95,8 @@ class BaseCapture(ABC):
     def give_way(self) -> None:
         if self.recording:
             self.recording.close(is_followed=True)
+            if self.is_automatic:
+                raise RuntimeError("it has given way to another profiler")
             raise RuntimeError("the script has started its own profiler")
 
     @guarded
@@ -137,5 +142,8 @@ class BaseCapture(ABC):
 
     def _ensure_recording(self) -> ProfilerRecording:
         if self.recording is None:
+            for other in () if self.is_automatic else self.stream.captures:
+                if isinstance(other, BaseCapture) and other.is_automatic:
+                    other.give_way()
             self.recording = ProfilerRecording(self.stream, self.settings)
         return self.recording

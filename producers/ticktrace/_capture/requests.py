@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from ticktrace._capture.capture import BaseCapture, guarded
 from ticktrace._compiler import skip_loaded_code
 from ticktrace._events import mark
-from ticktrace._shared import request_file, schedules
+from ticktrace._shared import automatic_captures, layout, request_file, schedules
 from ticktrace._shared.capture_settings import NOT_IN_REQUESTS, CaptureSettings
 from ticktrace._shared.schedules import Action
 from ticktrace._shared.text import as_name
 from ticktrace._shared.warn import report_fault
+from ticktrace._writer import span
 
 if TYPE_CHECKING:
     from ticktrace._capture.recording import ProfilerRecording
@@ -49,9 +50,9 @@ class RequestReader:
             settings = CaptureSettings.read(
                 values, schedules.warn_invalid, on_notice=lambda _: None
             )
-            _RequestedCapture(
-                self._stream, settings, request_id, expires_ns
-            )  # It joins the stream.
+            is_automatic = request_id.startswith(automatic_captures.ID_PREFIX)
+            capture_type = _AutomaticCapture if is_automatic else _RequestedCapture
+            capture_type(self._stream, settings, request_id, expires_ns)  # It joins the stream.
 
 
 class _RequestedCapture(BaseCapture):
@@ -137,6 +138,31 @@ class _RequestedCapture(BaseCapture):
 
     def _answer(self, state: str, **args: object) -> None:
         mark(request_file.ANSWER_MARK, "ticktrace", id=self.request_id, state=state, **args)
+
+
+class _AutomaticCapture(_RequestedCapture):
+    """A capture that a finding has set off. It tells diagnosis which steps it slows."""
+
+    is_automatic = True
+
+    def apply_action(self, action: Action, step: int) -> None:
+        header = self.stream.ring.header
+        step_before = header[layout.STEP]
+        header[layout.STEP] = step  # The mark belongs to the step that is about to begin.
+        mark(automatic_captures.STEP_MARK, "ticktrace")
+        header[layout.STEP] = step_before
+        if not self.recording:
+            # A profiler's first start can take as long as a hang does.
+            with span(automatic_captures.START_SPAN, "ticktrace"):
+                self._ensure_recording()
+        super().apply_action(action, step)
+
+    def _end(self, state: str, **args: object) -> None:
+        if state == request_file.DONE:
+            super()._end(state, **args)
+        else:  # Nobody waits for its recording, so the job is spared saving that.
+            self.leave_stream()
+            self._answer(state, **args)
 
 
 skip_loaded_code()

@@ -30,5 +30,13 @@
 {{- $sink := .Values.prometheusSink }}
 {{- range $shard := until (int $sink.shards) }}
 {{- $args := list "sink" "prometheus" (print "--shard=" $shard) (print "--shards=" (int $sink.shards)) }}
+{{- with $.Values.autoCapture }}
+{{- if .enabled }}
+{{- $args = append $args "--auto-capture" }}
+{{- if hasKey . "perHour" }}
+{{- $args = append $args (print "--captures-per-hour=" (int .perHour)) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- include "ticktrace.worker" (dict "root" $ "component" (print "prometheus-sink-" $shard) "values" $sink "args" $args) }}
 {{- end }}
