@@ -14,7 +14,7 @@ from fastavro.schema import fingerprint, to_parsing_canonical_form
 from ticktrace_schemas import collectives, columns, rows, summary_packing
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.errors import BadRecord
-from ticktrace_schemas.incident import Incident
+from ticktrace_schemas.incident import Incident, check_capture
 from ticktrace_schemas.messages import (
     Barrier,
     CaptureRequest,
@@ -184,6 +184,7 @@ def _read(topic: Topic, value: bytes) -> Message:
         fields |= _upgraded_fields(topic, fields["events"], extensions)
     if message_class is Incident:
         _check_evidence(fields["evidence"])
+        check_capture(fields["capture"])
     message: Message = message_class(**fields)
     return message
 

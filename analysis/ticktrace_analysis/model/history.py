@@ -11,6 +11,7 @@ from ticktrace_analysis.model import event_rows, spans, transfer
 from ticktrace_analysis.model.arrays import distinct, equals, map_texts, max_by_key, numbers
 from ticktrace_analysis.model.early_pace import EarlyPace
 from ticktrace_analysis.model.evidence import Evidence
+from ticktrace_analysis.model.evidence.captured_steps import CapturedSteps
 from ticktrace_analysis.model.gradient_exchange import GradientExchange
 from ticktrace_analysis.model.grid import Grid
 from ticktrace_analysis.model.groups import CommunicationGroups
@@ -148,6 +149,8 @@ class History:
         if below == math.inf:
             self.catch_up(())
         due = list(self._waiting.take_below(below))
+        if not self._on_steps:
+            due = list(self.evidence.get(CapturedSteps).leave_out(due))
         count_before = self._settled_count
         for placed in due:
             with self.errors.guard_source("steps"):

@@ -75,6 +75,7 @@ _BY_NAME = _TIMED_ON_DEVICE | {
     "rollout": Part.ROLLOUT,
     "gc": Part.GC,
     "other data": Part.EVALUATION,
+    "start capture": Part.CAPTURE,
     "save capture": Part.CAPTURE,
     "DistributedDataParallel.forward": Part.FORWARD,
 }

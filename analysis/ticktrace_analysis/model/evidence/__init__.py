@@ -17,6 +17,7 @@ from ticktrace_schemas.sparse import SparseTable
 
 # Each is a module, and its subclass of `EvidenceSource`.
 SOURCES = (
+    "captured_steps:CapturedSteps",
     "host_cpu:HostCpu",
     "input_queues:QueueSamples",
     "losses:Losses",
