@@ -1,14 +1,16 @@
 """What diagnosis could not see. With any of these, "No findings" does not mean healthy."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ticktrace_analysis.findings import BlindSpot, RenderedFinding
+from ticktrace_analysis.findings import BlindSpot, RenderedFinding, Tier
 from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import PAUSES
 from ticktrace_analysis.wording import at_call_site, name_ranks, seconds, subject_and_verb, where
+from ticktrace_schemas.resources import SAMPLED, Source
 
 KINDS = (
     "diagnosis_error",
@@ -18,6 +20,7 @@ KINDS = (
     "no_steps",
     "no_collectives",
     "untraced_workers",
+    "missing_evidence",
     "missing_events",
     "missing_files",
     "long_wait",
@@ -34,6 +37,63 @@ _WITHOUT_PASS = {
 }
 
 
+class _Evidence(NamedTuple):
+    """A source of a rank's resources."""
+
+    bit: int  # of `sources`
+    name: str
+    missed: str
+    way_out: str
+    bit_means_unread: bool = False
+    is_often_absent: bool = False  # on ordinary hosts, and so told only where it may have mattered
+
+
+_EVIDENCE = (
+    _Evidence(Source.PROCESS, "The process", "growing memory", "Mount `/proc` for the job."),
+    _Evidence(
+        Source.SCHEDULER,
+        "The wait for a CPU",
+        "contention",
+        "It needs a kernel that has `/proc/self/schedstat`, which a sandbox may hide.",
+    ),
+    _Evidence(
+        Source.UNREAD_DEVICE,
+        "The GPU",
+        "its throttling and its errors",
+        "Install `nvidia-ml-py` in the job's Python, and see that `nvidia-smi` answers there.",
+        bit_means_unread=True,
+    ),
+    _Evidence(
+        Source.UNREAD_INFINIBAND,
+        "InfiniBand",
+        "a link's errors",
+        "Let the shipper read `/sys/class/infiniband/*/ports/*/counters`.",
+        bit_means_unread=True,
+    ),
+    _Evidence(
+        Source.CGROUP_CPU,
+        "The cgroup",
+        "a CPU quota",
+        "It needs `/sys/fs/cgroup` mounted for the job, and the library's C extension.",
+        is_often_absent=True,
+    ),
+    _Evidence(
+        Source.PRESSURE,
+        "The pressure",
+        "a host that is short of CPU, memory or storage",
+        "It needs a kernel that is booted with `psi=1`, and the library's C extension.",
+        is_often_absent=True,
+    ),
+    _Evidence(
+        Source.DISK,
+        "The use of disks",
+        "slow storage",
+        "It needs a kernel that has `/proc/self/io`.",
+        is_often_absent=True,
+    ),
+)
+
+
 def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
     """The blind spots of a diagnosed job: its trace's, and then those of the view that read it."""
     return [
@@ -44,6 +104,7 @@ def find(job: JobModel, findings: list[RenderedFinding]) -> list[BlindSpot]:
         *_no_steps(job),
         *_no_collectives(job),
         *_untraced_workers(job),
+        *_missing_evidence(job, findings),
         *_missing_events(job),
         *_long_wait(job, findings),
         *_ended_while_stalled(job, findings),
@@ -139,6 +200,29 @@ def _untraced_workers(job: JobModel) -> Iterator[BlindSpot]:
             f"The trainers wait for other processes {min(share, 1):.0%} of the time, and no task of"
             " those was traced. Start them under `ticktrace run` too.",
         )
+
+
+def _missing_evidence(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:
+    """Goes by each rank's last sample. A trace without any, such as an import, lacks nothing."""
+    times = job.times
+    if SAMPLED not in times.layers:
+        return
+    is_sampled = times[SAMPLED] > 0
+    columns = np.flatnonzero(is_sampled.any(axis=0))
+    last_rows = len(times) - 1 - is_sampled[::-1].argmax(axis=0)
+    sources = times["sources"][last_rows[columns], columns].astype(np.int64)
+    has_unexplained_loss = any(
+        each.tier == Tier.LOST_TIME and each.cause == "unknown" for each in findings
+    )
+    for evidence in _EVIDENCE:
+        is_missing = (sources & evidence.bit > 0) == evidence.bit_means_unread
+        if is_missing.any() and (has_unexplained_loss or not evidence.is_often_absent):
+            ranks = times.ranks[columns[is_missing]].tolist()
+            yield BlindSpot(
+                "missing_evidence",
+                f"{evidence.name} could not be read on {name_ranks(ranks)}, so {evidence.missed}"
+                f" would be missed there. {evidence.way_out}",
+            )
 
 
 def _missing_events(job: JobModel) -> Iterator[BlindSpot]:

@@ -9,6 +9,7 @@ from devtools.dashboards.parts import graph, stacked, stat_panel, table_panel, w
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, WARNING_SHARE
 
 _MAX_RANKS = 32
+_MAX_LINES = 8  # of a graph of ranks
 _COLORS_BY_LATENESS = {
     WARNING_SHARE / 2: "#f8cd7e",
     WARNING_SHARE: "#f09a3e",
@@ -23,6 +24,7 @@ def _selector(*labels: str) -> str:
 
 
 _MEAN_STEP = promql.mean_step_seconds(_selector())
+_RUNNING = "ticktrace_streams" + _selector('state="running"') + " > 0"
 
 
 def _step_parts(*labels: str) -> str:
@@ -63,9 +65,8 @@ def _heat_map() -> statetimeline.Panel:
 
 
 def _graphs() -> list[timeseries.Panel]:
-    running = "ticktrace_streams" + _selector('state="running"') + " > 0"
-    percentile = promql.step_quantile_seconds(0.99, _selector(), running)
-    mean_spans = promql.mean_span_seconds(_selector('name!="step"'), running)
+    percentile = promql.step_quantile_seconds(0.99, _selector(), _RUNNING)
+    mean_spans = promql.mean_span_seconds(_selector('name!="step"'), _RUNNING)
     queue_ratio = f"ticktrace_input_queue_ratio{_selector()}"
     recorded = f"ticktrace_events_total{_selector()}"
     dropped = f"ticktrace_events_dropped_total{_selector()}"
@@ -109,6 +110,74 @@ def _graphs() -> list[timeseries.Panel]:
     ]
 
 
+def _resource_graphs() -> list[timeseries.Panel]:
+    def level(metric: str, *labels: str) -> str:
+        return f"max by (rank) (ticktrace_rank_{metric}{_selector(*labels)})"
+
+    def ratio(metric: str, *labels: str, whole: str = "sampled_seconds") -> str:
+        counter = f"ticktrace_rank_{metric}_total{_selector(*labels)}"
+        return promql.ratio_by_rank(counter, f"ticktrace_rank_{whole}_total{_selector()}", _RUNNING)
+
+    def fullness(metric: str) -> str:
+        used, limit = (level(metric, f'kind="{kind}"') for kind in ("used", "limit"))
+        return f"{used} / {limit}"
+
+    def of_ranks(title: str, description: str, unit: str, **by_name: str) -> timeseries.Panel:
+        by_legend = {
+            f"rank {{{{rank}}}}, {name}": f"topk({_MAX_LINES}, {query})"
+            for name, query in by_name.items()
+        }
+        return graph(title, f"{description} It shows the {_MAX_LINES} highest.", unit, by_legend)
+
+    clock, max_clock = (
+        level("device_clock_hertz", f'kind="{kind}"') for kind in ("current", "max")
+    )
+    return [
+        of_ranks(
+            "Waiting for a CPU",
+            "The share of the time in a run queue, and of a quota's periods that were throttled.",
+            "percentunit",
+            queued=ratio("cpu_wait_seconds", 'of="step_thread"'),
+            throttled=ratio("throttled_periods", whole="quota_periods"),
+        ),
+        of_ranks(
+            "Pressure",
+            "The share of the time in which a task near the rank waited for storage, or memory.",
+            "percentunit",
+            storage=ratio("pressure_seconds", 'resource="io"'),
+            memory=ratio("pressure_seconds", 'resource="memory"'),
+        ),
+        of_ranks(
+            "Memory",
+            "The share of the limit that is in use, without the cache of files.",
+            "percentunit",
+            host=fullness("memory_bytes"),
+            GPU=fullness("device_memory_bytes"),
+        ),
+        of_ranks(
+            "GPU slowdown",
+            "How far the clock is below its maximum.",
+            "percentunit",
+            clock=f"1 - {clock} / {max_clock}",
+        ),
+        of_ranks(
+            "Disk and InfiniBand",
+            "What the rank and its workers read, and what its host sends.",
+            "Bps",
+            read=ratio("disk_read_bytes", 'of="trainer"'),
+            workers=ratio("disk_read_bytes", 'of="workers"'),
+            sent=ratio("link_bytes", 'direction="sent"'),
+        ),
+        of_ranks(
+            "Hardware errors",
+            "The GPU's memory errors or Xids so far, and the faults of its host's InfiniBand.",
+            "none",
+            GPU=level("device_errors_total"),
+            link=level("link_errors_total"),
+        ),
+    ]
+
+
 def board() -> dashboard.Dashboard:
     """Builds the job dashboard."""
     report_link = web_link("Report", "report", "job")
@@ -144,9 +213,8 @@ def board() -> dashboard.Dashboard:
         .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(models.VariableSort.ALPHABETICAL_ASC)
     )
-    return (
-        parts.board("job", "job", panels)
-        .with_variable(job_variable)
-        .link(report_link)
-        .link(trace_link)
-    )
+    builder = parts.board("job", "job", panels).with_row(dashboard.Row("Resources"))
+    for panel in _resource_graphs():
+        panel.links([report_link, trace_link]).data_links([point_link])
+        builder.with_panel(panel.datasource(parts.DATA_SOURCE))
+    return builder.with_variable(job_variable).link(report_link).link(trace_link)

@@ -1,4 +1,4 @@
-"""Queries of histograms whose lines go on between steps, however long those take.
+"""Queries whose lines go on between steps, however long those take.
 
 Grafana's rate interval is a few scrapes. Where no step has ended in it, a ratio of rates is 0 / 0.
 """
@@ -38,6 +38,15 @@ def step_quantile_seconds(quantile: float, job: str, running: str) -> str:
     def of(increase: _Increase) -> str:
         buckets = increase(f"ticktrace_step_duration_seconds_bucket{job}")
         return f"histogram_quantile({quantile}, sum by (le) ({buckets})) >= 0"  # It drops NaN.
+
+    return _widening(of, running)
+
+
+def ratio_by_rank(counter: str, whole: str, running: str) -> str:
+    """Returns how much a counter has grown for each rank, as a share of how much another has."""
+
+    def of(increase: _Increase) -> str:
+        return f"max by (rank) ({increase(counter)}) / (max by (rank) ({increase(whole)}) > 0)"
 
     return _widening(of, running)
 

@@ -3,7 +3,7 @@
  * Ring file, version 2, in the machine's byte order. _native_ring.h has its structures, and
  * _shared/layout.py has the same numbers for Python.
  *
- *   header   4 KiB        Header
+ *   header   4 KiB        Header, and then Posts
  *   anchors  2048 x 32 B  (segment, tick, monotonic ns, wall ns). The writer fills the first and
  *                         the shipper the rest. An entry whose monotonic time is 0 is free.
  *   slots    512 x Slot   the spans that are open now
@@ -50,6 +50,7 @@
  *   _native_sample.h  a sample's values, and the reading of the kernel's files
  *   _native_tasks.h   the process's threads and descendants
  *   _native_limits.h  its quota, its room in memory, and the pressure around it
+ *   _native_posts.h   what other processes have read for it, of its GPU and of InfiniBand
  */
 #define Py_LIMITED_API 0x03090000
 #include <Python.h>

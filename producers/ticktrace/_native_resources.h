@@ -9,6 +9,7 @@
 
 #include "_native_hooks.h"
 #include "_native_limits.h"
+#include "_native_posts.h"
 #include "_native_sample.h"
 #include "_native_tasks.h"
 #include "_native_watch.h"
@@ -77,14 +78,19 @@ static int count_allowed_cpus(void)
 static void *take_resource_samples(void *unused)
 {
     Limits *limits = sampler.limits;
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "ticktrace-usage");
+#endif
     make_descriptors_private();
     memset(&tasks, 0, sizeof tasks);
+    PostReader post_reader = {0};
     int64_t last_ns = 0;
     do {
         int is_first = !last_ns; /* It only sets the base for what grows. */
         Sample sample = {.sampled_ns = growth(&last_ns, clock_ns(CLOCK_MONOTONIC))};
         sample_tasks(&sample, __atomic_load_n(&sampler.step_thread_in_proc, __ATOMIC_RELAXED));
         sample_limits(limits, &sample);
+        sample_posts(&post_reader, &sample);
         sample.cpus = count_allowed_cpus();
         if (!is_first)
             share_sample(&sample);

@@ -13,7 +13,16 @@ from ticktrace._collector import hooks_off
 from ticktrace._shared.warn import report_fault
 from ticktrace._writer import backend
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ticktrace._device import DeviceWatch
+
 _record = backend.record_resources
+
+
+def is_on() -> bool:
+    """Whether TICKTRACE_HOOKS_OFF leaves all this on."""
+    return hooks_off().isdisjoint({"resources", "all"})
 
 
 class StepCounts:
@@ -40,7 +49,8 @@ class StepResources(StepCounts):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_on = hooks_off().isdisjoint({"resources", "all"})
+        self.device: DeviceWatch | None = None  # The hooks set it.
+        self._is_on = is_on()
         self._can_sample = sys.platform == "linux"
 
     def record(self, step: int, tick: int) -> None:
@@ -49,6 +59,8 @@ class StepResources(StepCounts):
             return
         counts = self.input_elements, self.loader_starts, self.loader_start_ns
         self.clear()
+        if self.device:
+            self.device.after_step()
         if _record(step, tick, *counts) and self._can_sample:
             self._start_sampling()
 

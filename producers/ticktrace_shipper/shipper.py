@@ -21,6 +21,7 @@ from ticktrace_shipper.captures import CaptureShipper
 from ticktrace_shipper.cleanup import max_bytes_of_ended_rings, remove_leftovers
 from ticktrace_shipper.folder import FolderWatch, capture_names, ring_names
 from ticktrace_shipper.host import HostSampler
+from ticktrace_shipper.links import LinkCounters
 from ticktrace_shipper.lock import ShipperLock, describe_shipper
 from ticktrace_shipper.oom_kills import OomKills
 from ticktrace_shipper.outage import note_outage, outage_cause
@@ -78,6 +79,7 @@ class Shipper:
         self._folder_watch = FolderWatch(folder)
         self._counters: dict[int, TickCounter] = {}  # by clock
         self._oom_kills = OomKills()
+        self._links = LinkCounters()
 
         self._streams: dict[str, RingStream] = {}  # by the ring's file name
         self._unreadable_rings: set[str] = set()
@@ -216,6 +218,7 @@ class Shipper:
         if now >= self._next_heartbeat_at:
             is_heartbeat = True
             self._next_heartbeat_at = now + HEARTBEAT_SECONDS
+            self._links.post(self._rings())
 
         for counter in self._counters.values():
             counter.update()

@@ -101,6 +101,91 @@ OVERFLOW = _declare("series_overflow_total", "limit", "Reports or events that we
 ACTIVE = _declare("sink_active", "", "1 if this sink serves its shard's jobs, 0 on standby.")
 SHARDS = _declare("sink_shards", "", "How many active sinks there should be.")
 
+RANK_SAMPLED = _declare(
+    "rank_sampled_seconds_total",
+    _RANK,
+    "Wall time that the samples cover. Divide the other rates by its rate.",
+)
+RANK_CPU = _declare(
+    "rank_cpu_seconds_total", f"{_RANK} of", "CPU time of the `trainer`, and of its `workers`."
+)
+RANK_CPU_WAIT = _declare(
+    "rank_cpu_wait_seconds_total",
+    f"{_RANK} of",
+    "Waiting for a CPU: the `step_thread`, all the `trainer`, its `workers`.",
+)
+RANK_THROTTLED = _declare(
+    "rank_throttled_seconds_total",
+    _RANK,
+    "Time for which a quota stopped its cgroup, summed over CPUs.",
+)
+RANK_THROTTLED_PERIODS = _declare(
+    "rank_throttled_periods_total", _RANK, "Periods of that quota in which it did."
+)
+RANK_QUOTA_PERIODS = _declare(
+    "rank_quota_periods_total", _RANK, "Periods of that quota in which the cgroup ran."
+)
+RANK_PRESSURE = _declare(
+    "rank_pressure_seconds_total",
+    f"{_RANK} resource",
+    "Time in which some task waited for `cpu`, `io` or `memory`.",
+)
+RANK_MAJOR_FAULTS = _declare(
+    "rank_major_faults_total", f"{_RANK} of", "Page faults that needed storage."
+)
+RANK_DISK_READ = _declare("rank_disk_read_bytes_total", f"{_RANK} of", "Read from block devices.")
+RANK_DISK_WAIT = _declare(
+    "rank_disk_wait_seconds_total", f"{_RANK} of", "Time blocked on storage, as an estimate."
+)
+RANK_RESIDENT = _declare("rank_resident_bytes", f"{_RANK} of", "Resident memory.")
+RANK_MEMORY = _declare(
+    "rank_memory_bytes",
+    f"{_RANK} kind",
+    "The `used` memory and the `limit`, where least room is left.",
+)
+RANK_CPUS = _declare(
+    "rank_cpus", f"{_RANK} kind", "The CPUs that it is `allowed` on, and its `quota`."
+)
+RANK_THREADS = _declare("rank_threads", _RANK, "Threads of the trainer.")
+RANK_DEVICE_MEMORY = _declare(
+    "rank_device_memory_bytes",
+    f"{_RANK} kind",
+    "The GPU's `used` memory, its `limit`, and what PyTorch has `allocated`.",
+)
+RANK_DEVICE_CLOCK = _declare(
+    "rank_device_clock_hertz", f"{_RANK} kind", "The GPU's `current` clock, and its `max`."
+)
+RANK_DEVICE_TEMPERATURE = _declare(
+    "rank_device_temperature_celsius", _RANK, "The GPU's temperature."
+)
+RANK_DEVICE_THROTTLED = _declare(
+    "rank_device_throttled", f"{_RANK} reason", "1 while this holds the GPU's clock down."
+)
+RANK_DEVICE_ERRORS = _declare(
+    "rank_device_errors_total",
+    f"{_RANK} kind",
+    "The GPU's `corrected` and `uncorrected` memory errors, and each `xid`.",
+)
+RANK_DEVICE_LAST_XID = _declare("rank_device_last_xid", _RANK, "The number of its last Xid error.")
+RANK_LINK_ERRORS = _declare(
+    "rank_link_errors_total", _RANK, "Faults of its host's InfiniBand ports."
+)
+RANK_LINK_CONGESTION = _declare(
+    "rank_link_congestion_total", _RANK, "Their ticks of waiting to send, and their discards."
+)
+RANK_LINK_BYTES = _declare(
+    "rank_link_bytes_total", f"{_RANK} direction", "What they have `sent` and `received`."
+)
+RANK_INPUT_ELEMENTS = _declare(
+    "rank_input_elements_total", _RANK, "Elements of the tensors that the model was given."
+)
+RANK_LOADER_STARTS = _declare(
+    "rank_loader_starts_total", _RANK, "Passes over a loader that had to start its workers."
+)
+RANK_LOADER_START_SECONDS = _declare(
+    "rank_loader_start_seconds_total", _RANK, "Time that steps waited for those starts."
+)
+
 RECORDS = _declare("worker_records_total", "stage", "Records read; for the shipper, written.")
 BYTES = _declare("worker_bytes_total", "stage", "Uncompressed size of those records.")
 WORKER_EVENTS = _declare("worker_events_total", "stage", "Event rows in those records.")

@@ -48,6 +48,9 @@ class Source:
     DISK: Final = 16
     DEVICE: Final = 32
     INFINIBAND: Final = 64
+    # These say that there is one, and that it could not be read.
+    UNREAD_DEVICE: Final = 128
+    UNREAD_INFINIBAND: Final = 256
 
 
 class ThrottleReason:

@@ -1,11 +1,13 @@
 """One job's series. Their number follows its ranks and names, never its events."""
 
+import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from ticktrace_analysis.model.arrays import distinct
+from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.parts import PHASES
 from ticktrace_schemas import metrics, rows
 from ticktrace_schemas.metrics import Metric, Sample
@@ -13,11 +15,14 @@ from ticktrace_schemas.rows import Array
 from ticktrace_schemas.seen import SeenEvents
 from ticktrace_schemas.sparse import SparseTable
 from ticktrace_schemas.summary import TIMED_PHASES, Summary, Tally
+from ticktrace_sinks import resource_metrics
 from ticktrace_sinks.job_findings import MAX_LABEL_CHARACTERS
 from ticktrace_sinks.totals import RankTotals, Totals
 
 MAX_NAMES = 100
 MAX_RANKS_WITH_PHASES = 256
+MAX_RANKS_WITH_RESOURCES = 4096  # of the jobs that have them for every rank, together
+MAX_LATE_RANKS_WITH_RESOURCES = 16  # of any other job
 MAX_HISTOGRAMS = 4000  # of names, in all jobs together
 OTHER_NAME = "(other)"
 _STEP_BOUNDS_NS = np.array([round(bound * 1e9) for bound in metrics.STEP_DURATION.bounds])
@@ -33,6 +38,16 @@ class _Histogram:
         self.seconds += seconds
 
 
+def share_room_for_resources(jobs: Iterable["JobMetrics"]) -> None:
+    """Decides which of a sink's jobs serve every rank's resources. The first come first."""
+    room = MAX_RANKS_WITH_RESOURCES
+    for job in jobs:
+        ranks = len(job.totals.ranks)
+        job.has_room_for_resources = ranks <= min(room, MAX_RANKS_WITH_PHASES)
+        if job.has_room_for_resources:
+            room -= ranks
+
+
 class JobMetrics:
     """One job's histograms and times, beside its totals."""
 
@@ -45,6 +60,7 @@ class JobMetrics:
     ) -> None:
         """`overflow` and the histograms that are counted are those of all the sink's jobs."""
         self.totals = Totals(job, seen, overflow)
+        self.has_room_for_resources = True  # in the sink, for those of every rank
         self._job = job
         self._overflow = overflow
         self._count_all_histograms = count_all_histograms
@@ -82,6 +98,7 @@ class JobMetrics:
             for name, histogram in histograms.items():
                 yield Sample(metric, (job, name), histogram.seconds, histogram.buckets.tolist())
         yield from self.totals.samples()
+        yield from self._resource_samples(lateness)
         has_phases = self._has_phases
         for rank, totals in self.totals.ranks.items():
             labels = job, str(rank)
@@ -93,6 +110,19 @@ class JobMetrics:
                 for phase, seconds in totals.phase_seconds.items():
                     yield Sample(metrics.RANK_PHASE_SECONDS, (*labels, phase), seconds)
 
+    def _resource_samples(self, lateness: dict[int, float]) -> Iterator[Sample]:
+        """A job that has no room for all ranks has the latest, and its lowest to compare with."""
+        ranks = self.totals.ranks
+        chosen = set(ranks)
+        if not (self._has_phases and self.has_room_for_resources):
+            late = (rank for rank, share in lateness.items() if share >= WARNING_SHARE)
+            latest = heapq.nlargest(MAX_LATE_RANKS_WITH_RESOURCES, late, lateness.__getitem__)
+            chosen &= {min(ranks, default=0), *latest}
+        for rank in chosen:
+            values = ranks[rank].resources
+            if values is not None:
+                yield from resource_metrics.samples(self._job, rank, values)
+
     def _observe_steps(self, steps: SparseTable) -> None:
         wall_ns = steps["duration_ns"]
         buckets = np.searchsorted(_STEP_BOUNDS_NS, wall_ns)
@@ -100,6 +130,10 @@ class JobMetrics:
         for totals, count, seconds in self._by_rank(steps["rank"], wall_ns):
             totals.steps += count
             totals.step_seconds += seconds
+        for rank, values in resource_metrics.by_rank(steps):
+            known = self.totals.ranks.get(rank)
+            if known:
+                known.resources = resource_metrics.combine(known.resources, values)
 
     def _observe_buckets(self, tally: Tally) -> None:
         buckets = tally.buckets

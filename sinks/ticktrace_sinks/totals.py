@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ticktrace_schemas import metrics
 from ticktrace_schemas.batch import Batch
 from ticktrace_schemas.metrics import Sample
-from ticktrace_schemas.rows import StreamState
+from ticktrace_schemas.rows import Array, StreamState
 from ticktrace_schemas.seen import SeenEvents
 
 MAX_STREAMS = 100_000
@@ -37,6 +37,7 @@ class RankTotals:
     steps: int = 0
     step_seconds: float = 0.0
     phase_seconds: dict[str, float] = field(default_factory=dict)
+    resources: Array | None = None  # a value for each of `resources.COLUMNS`
 
 
 class Totals:

@@ -12,10 +12,12 @@ from devtools.dashboards.files import rendered
 from tests.conftest import program
 from tests.sinks.test_prometheus import Harness
 from tests.support.charts import CHART, ROOT
+from tests.support.resources import with_resources
 from tests.support.summaries import summaries
 from tests.support.timelines import MS, Timeline, counter
 from ticktrace_cli.workers import exposition
-from ticktrace_schemas.rows import StreamState
+from ticktrace_schemas import resources
+from ticktrace_schemas.rows import EventKind, StreamState
 from ticktrace_schemas.stage import Delivery
 
 SCRAPE_SECONDS = 20  # Four times the trial's, to keep this quick. So is the rate interval.
@@ -37,6 +39,10 @@ def scraped():
     ms = STEP_SECONDS * 1000
     timeline = Timeline(2).train(
         STEPS, lambda step, rank: {"forward": ms * (0.75 + rank / 4) - 100}
+    )
+    with_resources(
+        timeline,
+        lambda step, rank, ns: dict.fromkeys(resources.COLUMNS, ns / 4) | {"sampled_ns": ns},
     )
     for rank, events in timeline.events.items():
         for step in range(STEPS):
@@ -67,7 +73,7 @@ def scraped():
 
 
 def end_ns(event):
-    return event["start"] if event["name"] == "host queue" else event["payload"]
+    return event["start"] if event["kind"] == EventKind.COUNTER else event["payload"]
 
 
 def heartbeat(timeline, rank, first, now_ms, step_ms):
@@ -84,7 +90,7 @@ def panel_queries():
     variables["$__rate_interval"] = f"{4 * SCRAPE_SECONDS}s"
     for board in map(json.loads, rendered().values()):
         for panel in board["panels"]:
-            for target in panel["targets"]:
+            for target in panel.get("targets", ()):
                 expression = target["expr"]
                 for name, value in variables.items():
                     expression = expression.replace(name, value)
@@ -124,6 +130,8 @@ def test_every_line_and_alert_of_a_job_lasts_from_one_slow_step_to_the_next(tmp_
     for panel in [*steps, ("fleet", "Step time", "{{training_job}}")]:
         checks += holds(f"abs(({queries[panel]}) - {STEP_SECONDS}) < 1", after_two_steps)
         checks += holds(queries[panel], [end + 120], is_true=False)
+    queued = queries["job", "Waiting for a CPU", "rank {{rank}}, queued"]
+    checks += holds(f"abs(({queued}) - 1 / 4) < 0.001", after_two_steps)
     percentile = queries["job", "Step time", "99th percentile"]
     checks += holds(f"({percentile}) >= {STEP_SECONDS} < {2 * STEP_SECONDS}", after_two_steps)
     spans = queries["job", "Spans", "{{name}}"]

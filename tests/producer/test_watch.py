@@ -140,7 +140,8 @@ def test_with_its_hooks_off_a_trainer_has_no_thread_and_no_handler(native):
         print(len(os.listdir("/proc/self/task")), int(caught[0].split()[1], 16) >> 14 & 1)
         """
     assert native.run(native.script(source)).stdout == "2 1\n"
-    assert native.run(native.script(source), TICKTRACE_HOOKS_OFF="stacks,exit").stdout == "1 0\n"
+    done = native.run(native.script(source), TICKTRACE_HOOKS_OFF="stacks,exit,resources")
+    assert done.stdout == "1 0\n"
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ FLUSH_DONE = 18  # the token of the latest `flush()` that is complete
 ALIVE_TICK = 19  # changes for as long as a shipper reads the ring
 REQUESTS = 20  # changes when the stream's file of capture requests is rewritten
 
+# The words from 32 on are in `posts.py`.
+
 ANCHOR = struct.Struct("=QQqq")  # segment, tick, monotonic ns, wall ns
 # Start, payload, step, name, category, tid, text offset, text size, kind and flags.
 # A 16-bit checksum follows.

@@ -32,7 +32,7 @@ class HeldPhases:
         self.phases = phases  # each with its start and end tick
         self.is_spent = False  # If another batch comes, this one was not for training.
         self.gradient_free_count = 0
-        self.counts = StepCounts()  # They go to a step with the phases, or to none.
+        self._counts: StepCounts | None = None  # Most have none.
         self.loader_id = 0
         self.loader_trains: dict[int, bool] = {}  # by id: whether its last batch was for training
         self._passes = passes
@@ -45,6 +45,11 @@ class HeldPhases:
         _, start_tick, _ = self.phases[0]
         return start_tick
 
+    def counts(self) -> StepCounts:
+        """Return their counts, which go to a step with them, or to none."""
+        self._counts = self._counts or StepCounts()
+        return self._counts
+
     def are_prompts(self, next_loader_id: int) -> bool:
         """Prompts are followed by another loader's batches, and an evaluation's by its own."""
         if next_loader_id != self.loader_id:
@@ -53,7 +58,8 @@ class HeldPhases:
 
     def record_in_step(self, number: int, counts: StepCounts) -> None:
         """Record them in the step that has trained on them, which has these counts."""
-        counts.add(self.counts)
+        if self._counts:
+            counts.add(self._counts)
         has_generated = self._has_generated()
         for phase, start_tick, end_tick in self._take():
             own_phase = renamed(phase, {FORWARD: ROLLOUT}) if has_generated else phase
@@ -84,7 +90,7 @@ class HeldPhases:
         self.phases.clear()
         self.is_spent = False
         self.gradient_free_count = 0
-        self.counts.clear()
+        self._counts = None
         return held
 
     def _remember_loader(self, trains: bool) -> None:

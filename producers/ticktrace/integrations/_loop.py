@@ -121,7 +121,7 @@ class TrainingLoop:
     def note_loader_start(self, starts: int, duration_ns: int) -> None:
         """Note that the wait for data that has just ended went to starting a loader's workers."""
         if self.phases.last_name == DATA and self.steps.stream:
-            counts = self._held.counts if self._held.phases else self.steps.stream.resources
+            counts = self._held.counts() if self._held.phases else self.steps.stream.resources
             counts.loader_starts += starts
             counts.loader_start_ns += duration_ns
 
@@ -165,7 +165,7 @@ class TrainingLoop:
         else:
             name = self._place_gradient_free_pass(stream, weights)
         if name in (FORWARD, ROLLOUT):
-            counts = self._held.counts if hold else stream.resources
+            counts = self._held.counts() if hold else stream.resources
             counts.input_elements += input_elements
         return self._begin_phase(stream, phase_span(name, "module", module), hold)
 

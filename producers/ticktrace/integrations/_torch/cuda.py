@@ -10,6 +10,7 @@ import atexit
 from collections import deque
 from typing import TYPE_CHECKING, Any, Callable
 
+from ticktrace._device import DeviceWatch
 from ticktrace._shared import layout, tick_source
 from ticktrace._stream import ProcessStream, process
 from ticktrace._writer import backend, span
@@ -69,6 +70,8 @@ def timer_for(device: Any) -> DeviceTimer | None:
     if not (_timer and _timer.stream is stream):
         _timer = _call_or_switch_off(DeviceTimer, stream, device)
         loop.begin_on_device = _begin_phase
+        if tick_source.uses_extension:  # Only its thread samples what the reader posts.
+            stream.resources.device = DeviceWatch(stream.ring, _cuda, device)
     return _timer if _timer and _timer.device == device else None
 
 

@@ -6,6 +6,8 @@ from collections import UserDict
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Callable
 
+from ticktrace import _resources
+
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
@@ -15,6 +17,8 @@ _MAX_ITEMS = 256  # of one container
 
 def element_counter(torch: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
     """Return a function that counts the elements of the tensors among a call's arguments."""
+    if not _resources.is_on():
+        return lambda args, kwargs: 0
     tensor_type = torch.Tensor
     without_subclasses = torch._C.DisableTorchFunctionSubclass
 
