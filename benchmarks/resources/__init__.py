@@ -5,21 +5,25 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
 from benchmarks import processes
 from benchmarks.report import Row, spread
+from ticktrace_shipper import links
 
 _FAKE_NVML = Path(__file__).parents[2] / "tests" / "support" / "fake_nvml.c"
 _FIGURES = ("clock", "max_clock", "temperature", "reasons", "used", "corrected", "uncorrected")
 _LAUNCHES = 3
 _RANKS = 8
-_WARM_UP_SECONDS = 12
+_WARM_UP_SECONDS = 45  # until the sampling threads keep to their share of a core
 _WINDOW_SECONDS = 10
 _WINDOWS = 5
 
@@ -77,6 +81,17 @@ def _host(brokers, hooks_off):
             processes.remove_rings(variables)
 
 
+def _link_counters(folder):
+    """Returns the shipper's reader of InfiniBand, on files for a port of each rank."""
+    for rank in range(_RANKS):
+        counters = Path(folder, f"mlx5_{rank}", "ports", "1", "counters")
+        counters.mkdir(parents=True)
+        for name in links._COUNTERS:
+            (counters / name).write_text("1")
+    links.ADAPTERS = Path(folder)
+    return links.LinkCounters()
+
+
 def _host_row(brokers):
     """A second host, whose sampling is off, runs at the same time. Its costs are subtracted."""
     with ExitStack() as stack:
@@ -91,7 +106,11 @@ def _host_row(brokers):
             if rings in " ".join(each.info["cmdline"] or ())
         ]
         assert len(samplers) == len(readers) == _RANKS
+        link_counters = _link_counters(stack.enter_context(tempfile.TemporaryDirectory()))
+        link_rings = [SimpleNamespace(is_trainer=True, header=[0] * 64)] * _RANKS
+        (link_thread,) = (each for each in threading.enumerate() if each.name == "links")
         tasks = {
+            "InfiniBand": ([f"/proc/self/task/{link_thread.native_id}"], []),
             "sampling threads": (samplers, []),
             "GPUs' readers": (readers, []),
             "steps": ([f"/proc/{r.pid}" for r in ranks], [f"/proc/{r.pid}" for r in other_ranks]),
@@ -99,13 +118,15 @@ def _host_row(brokers):
         }
         totals_ns = []
         for window in range(_WINDOWS + 1):
-            time.sleep(_WINDOW_SECONDS if window else 0)
+            for _ in range(_WINDOW_SECONDS if window else 0):
+                link_counters.post(link_rings)
+                time.sleep(1)
             totals_ns.append(
                 [sum(map(_cpu_ns, on)) - sum(map(_cpu_ns, off)) for on, off in tasks.values()]
             )
     percents = [
         [(after - before) / _WINDOW_SECONDS / 1e7 for before, after in zip(*pair, strict=True)]
-        for pair in zip(totals_ns, totals_ns[1:], strict=False)
+        for pair in pairwise(totals_ns)
     ]
     by_part = zip(tasks, zip(*percents, strict=True), strict=True)
     costs = ", ".join(f"{name} {spread(values)}" for name, values in by_part)

@@ -159,7 +159,7 @@ def sample_resources(
     pressure: tuple[bytes, bytes, bytes],
     /,
 ) -> None:
-    """Sample the process twice a second, on a thread that never takes the GIL.
+    """Sample the process up to twice a second, on a thread that never takes the GIL.
 
     The arguments are the fields of `_cgroups.Cgroups`. It stops if `membership` changes.
     """

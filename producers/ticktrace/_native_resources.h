@@ -14,7 +14,14 @@
 #include "_native_tasks.h"
 #include "_native_watch.h"
 
-enum { SAMPLE_NS = 500000000, KIND_COUNTER = 3 };
+enum {
+    KIND_COUNTER = 3,
+    MIN_SAMPLE_NS = 500000000,
+    MAX_SAMPLE_NS = 2000000000,
+    /* Beyond its first FREE_CPU_NS, the thread rests so many times as long as it has worked. */
+    REST_PER_WORK = 3600,
+    FREE_CPU_NS = 10000000,
+};
 
 static struct {
     int is_running; /* It stays set if the thread cannot be started. */
@@ -75,6 +82,15 @@ static int count_allowed_cpus(void)
     return 0;
 }
 
+/* A process with very many threads or workers is sampled less often, and costs no more. */
+static void rest_after_sample(int64_t *worked_ns)
+{
+    int64_t work_ns = growth(worked_ns, clock_ns(CLOCK_THREAD_CPUTIME_ID));
+    int64_t rest_ns = *worked_ns > FREE_CPU_NS ? work_ns * REST_PER_WORK : 0;
+    rest_ns = Py_MIN(Py_MAX(rest_ns, MIN_SAMPLE_NS), MAX_SAMPLE_NS);
+    nanosleep(&(struct timespec){rest_ns / NS_PER_SECOND, rest_ns % NS_PER_SECOND}, NULL);
+}
+
 static void *take_resource_samples(void *unused)
 {
     Limits *limits = sampler.limits;
@@ -85,6 +101,7 @@ static void *take_resource_samples(void *unused)
     memset(&tasks, 0, sizeof tasks);
     PostReader post_reader = {0};
     int64_t last_ns = 0;
+    int64_t worked_ns = 0;
     do {
         int is_first = !last_ns; /* It only sets the base for what grows. */
         Sample sample = {.sampled_ns = growth(&last_ns, clock_ns(CLOCK_MONOTONIC))};
@@ -94,7 +111,7 @@ static void *take_resource_samples(void *unused)
         sample.cpus = count_allowed_cpus();
         if (!is_first)
             share_sample(&sample);
-        nanosleep(&(struct timespec){.tv_nsec = SAMPLE_NS}, NULL);
+        rest_after_sample(&worked_ns);
     } while (!has_changed_cgroups(limits));
     /* Any file that is still open is in the thread's own table, which ends with it. */
     free(limits);

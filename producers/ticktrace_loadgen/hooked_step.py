@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from ticktrace_loadgen import resource_samples
 from ticktrace_loadgen.mesh import Mesh
 from ticktrace_loadgen.plan import StepPlan
 from ticktrace_loadgen.recorder import Collective, Recorder
@@ -58,6 +59,7 @@ class HookedStep:
             _run_pipeline(*stages)
         for stage in stages:
             stage.average_gradients()
+            resource_samples.record(plan, stage.trainers)
         return [stage.trainers for stage in stages], taken
 
 

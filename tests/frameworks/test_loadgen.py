@@ -18,8 +18,9 @@ STEPS = range(2, 14)  # The first steps also agree on shapes, and the last ones 
 
 
 def events_in_steps(deployment, job):
-    """The trainers' events in those steps. A garbage collection comes only now and then."""
+    """The trainers' events in those steps. A collection or a sample comes only now and then."""
     where = f"job = '{job}' AND step BETWEEN {STEPS[0]} AND {STEPS[-1]} AND name != 'gc'"
+    where += " AND (category != 'resources' OR name = 'input_elements')"
     return deployment.query(f"SELECT * FROM events WHERE {where}")
 
 

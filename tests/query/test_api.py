@@ -20,6 +20,7 @@ from tests.query.test_views_agree import store
 from tests.support.batches import event
 from tests.support.timelines import MS, USUAL, Timeline, span
 from ticktrace_query import _step_window
+from ticktrace_schemas import resources
 from ticktrace_schemas.rows import StreamRole
 from ticktrace_schemas.status import reports
 from ticktrace_store import heartbeats
@@ -110,6 +111,7 @@ def test_steps_has_each_ranks_times_to_the_nanosecond(job):
     usual = {f"{part}_ns": USUAL.get(part, 0) * MS for part in (*PARTS, "overlapped")}
     step_12 = usual | {"step": 12, "start_ns": 1300 * MS, "duration_ns": 150 * MS}
     step_12["transfer_ns"] = 4 * MS
+    step_12 |= dict.fromkeys(resources.COLUMNS, 0)
     assert rows[4 * 12 + 1] == step_12 | {"rank": 1, "host": "h1", "wait_ns": 50 * MS}
     assert rows[4 * 12 + 2] == step_12 | {"rank": 2, "host": "h2", "backward_ns": 110 * MS}
     assert all(sum(row[f"{part}_ns"] for part in PARTS) == row["duration_ns"] for row in rows)
