@@ -59,8 +59,9 @@ static void sample_posts(PostReader *reader, Sample *sample)
     sample->sources |=
         read_pulse(posts->device_pulse, &last->device_pulse, &reader->device_silent_samples,
                    SOURCE_DEVICE, SOURCE_UNREAD_DEVICE);
-    sample->sources |= read_pulse(posts->link_pulse, &last->link_pulse, &reader->link_silent_samples,
-                                  SOURCE_INFINIBAND, SOURCE_UNREAD_INFINIBAND);
+    sample->sources |=
+        read_pulse(posts->link_pulse, &last->link_pulse, &reader->link_silent_samples,
+                   SOURCE_INFINIBAND, SOURCE_UNREAD_INFINIBAND);
 #define TAKE_AMOUNT(name) sample->name = growth(&last->name, posts->name)
     TAKE_AMOUNT(device_ecc_corrected);
     TAKE_AMOUNT(device_ecc_uncorrected);

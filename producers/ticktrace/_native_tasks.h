@@ -48,6 +48,7 @@ typedef struct {
 static struct {
     uint64_t sample_count;
     int has_disk_counts;
+    int has_scheduler_counts;
     int step_thread_id;
     KernelFile step_thread_file;
     TaskStat step_thread;
@@ -149,15 +150,14 @@ static void sample_threads(Sample *sample)
         const char *text = read_file(&thread->schedstat_file, "/proc/self/task/%d/schedstat", id);
         int64_t wait_ns = note_schedule(thread, text);
         sample->threads_cpu_wait_ns += wait_ns;
-        if (runs_steps) {
+        if (runs_steps)
             sample->cpu_wait_ns = wait_ns;
-            sample->sources |= thread->run_ns ? SOURCE_SCHEDULER : 0;
-        }
+        tasks.has_scheduler_counts |= thread->run_ns > 0;
         if (runs_steps || (!thread->idle_samples && is_turn_of(thread)))
             add_workers(read_file(&thread->children_file, "/proc/self/task/%d/children", id));
         if (!text && !runs_steps) {
             remove_task(tasks.threads, &tasks.thread_count, i);
-            if (tasks.totals.sources & SOURCE_SCHEDULER)
+            if (tasks.has_scheduler_counts)
                 tasks.listed_thread_count = 0; /* Another may have taken its place. */
         }
     }
@@ -269,7 +269,10 @@ static void sample_tasks(Sample *sample, int step_thread_id)
         growth(&totals->disk_read_bytes, (int64_t)usage.ru_inblock * BLOCK_BYTES);
     sample->sources |= tasks.has_disk_counts ? SOURCE_DISK : 0;
 
-    const char *text = read_file(&tasks.step_thread_file, "/proc/self/task/%d/stat", step_thread_id);
+    KernelFile *file = &tasks.step_thread_file;
+    const char *text = read_file(file, "/proc/self/task/%d/stat", step_thread_id);
+    if (!text) /* That thread has ended. Any other has the figures of the process too. */
+        text = read_file(file, "/proc/self/stat");
     if (parse_stat(text, &tasks.step_thread)) {
         sample->sources |= SOURCE_PROCESS;
         sample->threads = tasks.step_thread.threads;
@@ -279,7 +282,7 @@ static void sample_tasks(Sample *sample, int step_thread_id)
     }
     sample_threads(sample);
     sample_workers(sample);
-    totals->sources = sample->sources;
+    sample->sources |= tasks.has_scheduler_counts ? SOURCE_SCHEDULER : 0;
     tasks.sample_count++;
 }
 

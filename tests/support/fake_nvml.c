@@ -1,7 +1,8 @@
 /* A `libnvidia-ml.so.1` with one GPU, as NVML's reference describes its calls.
  *
- * Each figure is the number in a file of that name in $FAKE_NVML. Without the file, the GPU does not
- * support it. While there is a file `lost` every reading fails, and while there is `stuck` it waits. */
+ * Each figure is the number in a file of that name in $FAKE_NVML. Without the file, the GPU does
+ * not support it. A reading fails while there is a file `lost`, and waits while there is `stuck`.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -130,3 +130,8 @@ def test_a_stored_job_has_the_columns_before_and_after_compaction(local, is_summ
     assert stored_bytes() == expected
     local.command("compact")
     assert stored_bytes() == expected
+
+
+def test_the_docs_have_every_column():
+    page = (Path(__file__).parents[3] / "docs" / "resources.md").read_text()
+    assert [name for name in resources.COLUMNS if f"`{name}`" not in page] == []
