@@ -104,10 +104,8 @@ def _run(arguments, tracer, root):
             results.append(twin)
             results += [_run_once(job, fault, twin, tracer, machine, root) for fault in faults]
             bands = Counter(record.band for record in results)
-            has_enough = bands[HEALTHY] >= count and (
-                bands[COSTLY] >= count or not waits_for_costly
-            )
-            if has_enough or bands[FAILED] >= count:
+            done = min(bands[HEALTHY], bands[COSTLY]) if waits_for_costly else bands[HEALTHY]
+            if done >= count or bands[FAILED] >= count:
                 return results
 
 
@@ -137,7 +135,7 @@ def _score(results, tracer, root):
             return record
         try:
             folder = records.folder_of(root, tracer.name, record.job.seed, record.name)
-            return Verdict(record, tracer.findings(folder), tracer.causes_for(record.name))
+            return tracer.judge(record, folder)
         except NoReport as error:
             return replace(record, failure=str(error))
 

@@ -46,9 +46,10 @@ class Truth:
 
 
 def draw_case(seed):
-    """Returns a healthy job, and two faults to plant in it, one at a time."""
+    """Returns a healthy job, and one or two faults to plant in it, one at a time."""
     rng = random.Random(f"case {seed}")
-    names = [_deal(FAULTS, "faults", 2 * seed + turn) for turn in range(2)]
+    places = range(5 * seed // 3, 5 * (seed + 1) // 3)  # five faults to three jobs
+    names = [_deal(FAULTS, "faults", place) for place in places]
     # Only the plain data-parallel jobs are compiled.
     parallelisms = ("ddp", "fsdp") if "recompilation" in names else PARALLELISMS
     job = draw_job(rng, seed, _deal(parallelisms, "parallelisms", seed))

@@ -87,8 +87,12 @@ def draw_job(rng: random.Random, seed, parallelism):
     hosts = rng.choice([1, 2, ranks] if ranks % 2 == 0 else [1, ranks])
     # More ranks need more of the two cores, so their steps are longer.
     device_seconds = rng.uniform(0.045, 0.06) + 0.008 * (ranks - 2)
-    steps = max(60, round(rng.uniform(4.0, 4.6) / device_seconds))
+    steps = max(60, round(rng.uniform(3.6, 4.1) / device_seconds))
     is_pipeline = parallelism.startswith("pp")
+    if parallelism == "ddp":
+        blocks = rng.randint(2, 4)
+    else:  # Each block has collectives of its own, which take long where ranks share a core.
+        blocks = 2 if ranks <= CORES and not is_pipeline else 1
     job = Job(
         seed=seed,
         parallelism=parallelism,
@@ -100,7 +104,7 @@ def draw_job(rng: random.Random, seed, parallelism):
         pinned=rng.random() < 0.4,
         steps=steps,
         device_seconds=device_seconds,
-        blocks=rng.randint(2, 4) if parallelism == "ddp" else 1 if is_pipeline else 2,
+        blocks=blocks,
         width=rng.choice([32, 48, 64]),
         batch_size=rng.choice([4, 8]),
         length=rng.choice([16, 24, 32]),

@@ -61,7 +61,8 @@ def _loading_seconds(job, fault, twin):
 def _busy_processes(job, fault, twin, machine):
     """Other containers spin on the ranks' core, and the scheduler shares it out by weight."""
     cpu_seconds = max(twin.cpu_seconds[container] for container in _containers(job, fault))
-    weight = _slow_step_seconds(fault, twin) / cpu_seconds * _CONTENTION
+    # For each second that a rank runs, the busy processes get this many.
+    weight = _extra_seconds(fault, twin) / cpu_seconds
     count = 1 + int(3 * fault.variant)
 
     def start(cluster):
@@ -72,9 +73,6 @@ def _busy_processes(job, fault, twin, machine):
                 neighbour.write("cpu.shares", round(_DEFAULT_SHARES * weight / count))
 
     return Mechanism(onset=fault.onset, start=start)
-
-
-_CONTENTION = 0.6
 
 
 def _cpu_quota(job, fault, twin, machine):

@@ -115,6 +115,5 @@ def load(folder):
     if fields["fault"]:
         fields["fault"]["ranks"] = tuple(fields["fault"]["ranks"])
     types = {"job": Job, "fault": Fault, "measurement": Measurement, "twin": Measurement}
-    return Record(
-        **fields | {key: kind(**fields[key]) for key, kind in types.items() if fields[key]}
-    )
+    parts = {key: kind(**fields[key]) for key, kind in types.items() if fields[key]}
+    return Record(**fields | parts)

@@ -28,10 +28,16 @@ class Verdict:
     record: Record
     findings: list[Finding]
     right_causes: set[str]
+    one_culprit_will_do: bool = False
 
     @property
     def has_right_ranks(self):
-        return bool(self._first) and self._named_by(self._first) in self._truth.answers
+        if not self._first:
+            return False
+        named = self._named_by(self._first)
+        if self.one_culprit_will_do and named and named <= self._truth.culprits:
+            return True
+        return named in self._truth.answers
 
     @property
     def has_right_cause(self):

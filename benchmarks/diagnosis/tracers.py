@@ -7,10 +7,23 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.diagnosis.network import INTERFACE, address_of
-from benchmarks.diagnosis.scoring import Finding
+from benchmarks.diagnosis.faults import LEAK
+from benchmarks.diagnosis.scoring import Finding, Verdict
 
 _JOB_NAME = "train"
+_INPUT = {"INPUT_BOUND", "INPUT_STRAGGLER"}
+_COMPUTE = {"COMPUTE_STRAGGLER"}
+_TRACEML_CAUSES = {
+    "cpu_contention": _COMPUTE | {"HIGH_CPU"},
+    "cpu_throttled": _COMPUTE,
+    "disk_io": _INPUT,
+    "memory_pressure": _COMPUTE | {"HIGH_HOST_MEMORY", "HIGH_PROCESS_RSS"},
+    "loader_too_slow": _INPUT,
+    "loader_restart": _INPUT,
+    "more_work": _COMPUTE,
+    "gc": {"RESIDUAL_HEAVY"},
+    "recompilation": _COMPUTE,
+}
 
 
 class NoReport(Exception):
@@ -34,6 +47,7 @@ class Ticktrace:
         return job, faults
 
     def variables(self, folder, scratch):
+        """Returns an environment that keeps the trace in `folder`, and all else in `scratch`."""
         return _inherited() | {
             "TICKTRACE_DIR": str(folder / "ticktrace"),
             "TICKTRACE_RING_DIR": f"{scratch}/rings",
@@ -41,10 +55,11 @@ class Ticktrace:
         }
 
     def command(self, job, python, folder):
+        """Returns the command that runs the job, traced."""
         script = [python, "-m", "benchmarks.diagnosis.training"]
         return [*self._COMMAND, "run", "--job", _JOB_NAME, "--", *script]
 
-    def findings(self, folder):
+    def _findings(self, folder):
         """Returns the findings, worst first."""
         command = [*self._COMMAND, "report", "--job", _JOB_NAME, "--json"]
         variables = _inherited() | {"TICKTRACE_DIR": str(folder / "ticktrace")}
@@ -67,35 +82,64 @@ class Ticktrace:
             for finding in report["findings"]
         ]
 
-    def causes_for(self, fault_name):
-        """Returns the causes that are right for a fault."""
-        return {fault_name}
+    def judge(self, record, folder):
+        """Returns the verdict on what today's code says of a run."""
+        return Verdict(record, self._findings(folder), right_causes={record.name})
 
 
 class TraceML:
-    """TraceML, on the jobs that it supports: DDP and FSDP on one host."""
+    """TraceML, on the jobs that it supports: DDP and FSDP on one host.
+
+    It is judged by what it can express. It says in which part of the step the time goes, which
+    counts as the cause. It names one rank at most, so any of several culprits will do. It follows
+    growth only in a GPU's memory, so it is given no leak.
+    """
 
     name = "traceml"
 
     def adapt(self, job, faults):
         if job.parallelism not in ("ddp", "fsdp"):
             return job, []
-        supported = [fault for fault in faults if fault.name != "slow_link"]
+        supported = [fault for fault in faults if fault.name not in ("slow_link", LEAK)]
         return replace(job, hosts=1), supported
 
     def variables(self, folder, scratch):
-        return _inherited() | {"GLOO_SOCKET_IFNAME": INTERFACE}
+        return _inherited() | {"GLOO_SOCKET_IFNAME": "lo"}
 
     def command(self, job, python, folder):
         return [
             Path(python).with_name("traceml"),
             "run",
             f"--nproc-per-node={len(job.ranks)}",
-            f"--master-addr={address_of(0)}",
             f"--logs-dir={folder}",
             "--run-name=traceml",
             Path(__file__).with_name("training") / "under_traceml.py",
         ]
+
+    def judge(self, record, folder):
+        path = folder / "traceml" / "final_summary.json"
+        if not path.exists():
+            raise NoReport(f"TraceML has not written {path.name}")
+        summary = json.loads(path.read_text())
+        if summary["step_time"]["diagnosis"]["kind"] in ("NO_DATA", "WARMUP"):
+            raise NoReport("TraceML's summary has no steps")
+        sections = (summary[name]["issues"] for name in ("step_time", "system", "process"))
+        issues = [issue for section in sections for issue in section if issue["severity"] != "info"]
+        seconds = summary["analysis_window"]["duration_s"]
+        findings = [
+            Finding(
+                kind=issue["kind"],
+                # The other kinds list their worst rank, but do not blame it.
+                ranks=issue["ranks"] if issue["kind"].endswith("STRAGGLER") else [],
+                summary=issue["summary"],
+                cause=issue["kind"],
+                # A score is a share of the step, and those of several issues overlap.
+                cost_seconds=(issue["score"] or 0) * seconds if issue is issues[0] else 0,
+            )
+            for issue in issues
+        ]
+        causes = _TRACEML_CAUSES.get(record.name, set())
+        return Verdict(record, findings, causes, one_culprit_will_do=True)
 
 
 TRACERS = {tracer.name: tracer for tracer in (Ticktrace(), TraceML())}

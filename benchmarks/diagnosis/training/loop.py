@@ -104,7 +104,7 @@ class Trainer:
         self._parallel.module.train()
 
     def _save(self):
-        """Under DDP, rank 0 saves the weights while the others wait. Otherwise each saves its own."""
+        """Under DDP, rank 0 saves the weights while the others wait. Else each saves its own."""
         job = self._job
         if self._rank == 0 or job.parallelism != "ddp":
             weights = [
@@ -146,15 +146,17 @@ def _live_objects(collection_seconds):
     """Returns so many records that a full collection takes about this long."""
     if not collection_seconds:
         return []
-    trial_count = 300_000
+    records = []
+    count = 100_000
     gc.disable()
-    records = [[number] for number in range(trial_count)]
-    gc.collect()
-    began_at = time.thread_time()
-    gc.collect()
-    count = round(trial_count * collection_seconds / (time.thread_time() - began_at))
+    for _ in range(3):  # The time for each record grows as they outgrow the CPU's caches.
+        del records[count:]
+        records += ([number] for number in range(len(records), count))
+        began_at = time.thread_time()
+        gc.collect()
+        count = round(count * min(3, collection_seconds / (time.thread_time() - began_at)))
     del records[count:]
-    records += ([number] for number in range(trial_count, count))
+    records += ([number] for number in range(len(records), count))
     gc.collect()
     gc.enable()
     return records

@@ -36,9 +36,7 @@ class Layered:
                 plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
                 parallelize_module(block, mesh["tp"], plan)
         if job.replicas > 1:
-            # On two cores, a collective for each block of four ranks is no longer healthy.
-            units = model.blocks if len(job.ranks) == 2 else []
-            for unit in (*units, model):
+            for unit in (*model.blocks, model):
                 fully_shard(unit, mesh=mesh["dp"])
 
     def train(self, batch, is_last):
