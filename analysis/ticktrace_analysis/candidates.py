@@ -133,6 +133,7 @@ class LostTime(Candidate):
 
     # Without it the job would be as it is meant to be. Else it is how the work is divided.
     is_mishap: ClassVar[bool] = True
+    includes_other_faults: ClassVar[bool] = False  # It is all that the steps have grown by.
     is_of_microbatches: ClassVar[bool] = False  # It makes some of them longer than others.
 
     episode: Episode

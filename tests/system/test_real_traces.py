@@ -110,7 +110,9 @@ def diagnosed(deployment, job, path):
 @pytest.mark.parametrize(
     ("name", "kind", "culprits"), [("AR", "straggler", [0]), ("ST", "stage_imbalance", [6, 7])]
 )
-def test_the_straggler_study_gets_its_authors_causes_and_costs(local, real_traces, name, kind, culprits):
+def test_the_straggler_study_gets_its_authors_causes_and_costs(
+    local, real_traces, name, kind, culprits
+):
     converter = real_traces.parents[1] / "tools" / "straggler_to_chrome.py"
     source = real_traces / "straggler" / f"trace-{name}.parquet"
     shuffled = json.loads(local.run([sys.executable, converter, source, "ranks", 11]).stdout)

@@ -9,8 +9,6 @@ from ticktrace_analysis.candidates import Candidate, Cost, LostTime
 from ticktrace_analysis.gains import Gains
 from ticktrace_analysis.model.episodes import CRITICAL_SHARE, MIN_STEPS
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.rules._slower import SlowerSteps
-from ticktrace_analysis.rules.pause_overhead import PauseOverhead
 from ticktrace_schemas.rows import Array
 
 
@@ -22,13 +20,13 @@ def add_costs(job: JobModel, candidates: list[Candidate]) -> None:
     charges_ns = [
         divided_ns[each] if each in divided_ns else _spread_evenly(each)
         for each in timed
-        if not isinstance(each, SlowerSteps | PauseOverhead)  # A step's pace is without its pauses.
+        if each.times is job.times  # Slowdowns and pauses are found in the job's trend.
     ]
     for candidate in timed:
         lost_ns = candidate.episode.lost_ns
         if candidate in divided_ns:
             lost_ns = float(divided_ns[candidate].sum())
-        elif isinstance(candidate, SlowerSteps):
+        elif candidate.includes_other_faults:
             lost_ns -= sum(_growth_ns(job, candidate, charge_ns) for charge_ns in charges_ns)
             lost_ns -= sum(each.stood_still_ns for each in candidates if each.overlaps(candidate))
         candidate.episode = replace(candidate.episode, share=gains.share(candidate))
@@ -43,7 +41,7 @@ def _spread_evenly(candidate: LostTime) -> Array:
     return lost_ns
 
 
-def _growth_ns(job: JobModel, slowdown: SlowerSteps, charge_ns: Array) -> float:
+def _growth_ns(job: JobModel, slowdown: LostTime, charge_ns: Array) -> float:
     """How much of a slowdown is another fault's: what that costs beyond what it cost before."""
     places = slowdown.times.steps[slowdown.episode.affected]
     onset = int(np.searchsorted(job.times.steps, places[0]))

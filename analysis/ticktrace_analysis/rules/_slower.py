@@ -13,6 +13,8 @@ from ticktrace_analysis.wording import PART_NAMES, duration, ms
 class SlowerSteps(LostTime):
     """Steps that take longer than those before them, on all ranks."""
 
+    includes_other_faults = True
+
     change: PaceChange
 
     @classmethod
