@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.diagnosis import records, tables
+from benchmarks.diagnosis.cluster import STOP_SIGNALS
 from benchmarks.diagnosis.faults import FAULTS, PARALLELISMS, draw_case
 from benchmarks.diagnosis.machine import Unfit, prepared_machine
 from benchmarks.diagnosis.mechanisms import Mechanism, mechanism_of
@@ -26,7 +27,6 @@ from benchmarks.diagnosis.tracers import TRACERS, NoReport
 _PYTORCH = Path(__file__).parents[2] / ".tools/pytorch/bin/python"
 _DEFAULT_COUNT = 60
 _MAX_SEEDS_WITHOUT_MATCH = 1000
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def _parse_arguments():
@@ -47,7 +47,10 @@ def _parse_arguments():
     folders("--score", type=Path, metavar="FOLDER", help="score kept runs again, and run no job")
     add("--scratch", default="/var/tmp", metavar="FOLDER", help="on a disk, for 640 MB of data")
     add("--python", type=Path, default=_PYTORCH, help="one that has PyTorch")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.count is not None and arguments.count < 1:
+        parser.error("--count has to be at least 1")
+    return arguments
 
 
 def _cases(arguments, tracer, first_seed):
@@ -150,7 +153,7 @@ def _score(results, tracer, root):
 
 
 def _stop(number, frame):
-    for other in _STOP_SIGNALS:  # A second signal must not cut the clean-up short.
+    for other in STOP_SIGNALS:  # A second signal must not cut the clean-up short.
         signal.signal(other, signal.SIG_IGN)
     sys.exit(128 + number)
 
@@ -159,7 +162,7 @@ def main():
     """Exits with 1 if a run could not be scored."""
     arguments = _parse_arguments()
     tracer = TRACERS[arguments.tracer]
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, _stop)
     with ExitStack() as stack:
         folder = arguments.score or arguments.keep

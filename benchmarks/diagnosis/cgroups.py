@@ -1,5 +1,6 @@
 """Control groups of version 1, made beneath those that the benchmark is in."""
 
+import errno
 import os
 import signal
 import time
@@ -56,19 +57,24 @@ class ControlGroup:
     def read(self, name):
         return int(self._file(name).read_text())
 
-    def read_table(self, name):
-        """Returns a file whose lines each have a key and a number."""
-        lines = self._file(name).read_text().splitlines()
-        return {key: int(value) for key, value in (line.rsplit(" ", 1) for line in lines)}
-
     def _file(self, name):
         return self._folders[name.partition(".")[0]] / name
 
     def _remove(self):
         for folder in filter(Path.exists, set(self._folders.values())):
-            while members := (folder / "cgroup.procs").read_text().split():
-                for pid in members:
+            while not _try_to_remove(folder):
+                for pid in (folder / "cgroup.procs").read_text().split():
                     with suppress(ProcessLookupError):
                         os.kill(int(pid), signal.SIGKILL)
                 time.sleep(0.02)
-            folder.rmdir()
+
+
+def _try_to_remove(folder):
+    """Removes a group, unless it still has a process, which may be one that is exiting."""
+    try:
+        folder.rmdir()
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    return True

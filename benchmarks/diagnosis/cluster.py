@@ -1,11 +1,14 @@
 """The hosts and containers that one job runs in."""
 
 import os
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.diagnosis.cgroups import ControlGroup
 from benchmarks.diagnosis.network import network
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Cluster:
@@ -40,6 +43,13 @@ class Cluster:
 
 @contextmanager
 def cluster_for(job):
-    """Makes a job's cluster, and removes all of it at the end."""
-    with ExitStack() as stack:
+    """Makes a job's cluster, and removes all of it at the end. A signal waits for that."""
+    stack = ExitStack()
+    try:
         yield Cluster(job, stack)
+    finally:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            stack.close()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

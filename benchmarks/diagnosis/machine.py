@@ -39,8 +39,8 @@ class Machine:
 def prepared_machine(python, scratch):
     """Yields the machine, with its files in a temporary folder beneath `scratch`."""
     _check(python)
+    disk = _disk_of(scratch)
     with tempfile.TemporaryDirectory(prefix="diagnosis-files-", dir=scratch) as folder:
-        disk = _disk_of(folder)
         samples, *tables = (_write(Path(folder, f"{n}.bin")) for n in range(1 + _MAX_CONTAINERS))
         cores = sorted(os.sched_getaffinity(0))[:CORES]
         yield Machine(str(python), cores, disk, samples, tables, _time_major_fault(samples))
@@ -72,6 +72,8 @@ def _check(python):
 
 
 def _disk_of(folder):
+    if not Path(folder).is_dir():
+        raise Unfit(f"{folder} is not a folder: name another with --scratch")
     device = os.stat(folder).st_dev
     block = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
     if not block.exists():

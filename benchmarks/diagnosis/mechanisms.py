@@ -61,8 +61,13 @@ def _loading_seconds(job, fault, twin):
 def _busy_processes(job, fault, twin, machine):
     """Other containers spin on the ranks' core, and the scheduler shares it out by weight."""
     cpu_seconds = max(twin.cpu_seconds[container] for container in _containers(job, fault))
-    # For each second that a rank runs, the busy processes get this many.
-    weight = _extra_seconds(fault, twin) / cpu_seconds
+    # For each second that a rank runs, the busy processes get `weight` seconds. The scheduler
+    # favours a process that has slept, which hides some of that from a rank alone on its core.
+    # Ranks that share one also wait for each other's turns, so there far less is needed.
+    if sum(job.core_of(rank) == job.core_of(fault.ranks[0]) for rank in job.ranks) == 1:
+        weight = (_extra_seconds(fault, twin) + twin.step_seconds / 3) / cpu_seconds
+    else:
+        weight = 0.4 * _extra_seconds(fault, twin) / cpu_seconds
     count = 1 + int(3 * fault.variant)
 
     def start(cluster):

@@ -125,7 +125,9 @@ class TraceML:
             raise NoReport("TraceML's summary has no steps")
         sections = (summary[name]["issues"] for name in ("step_time", "system", "process"))
         issues = [issue for section in sections for issue in section if issue["severity"] != "info"]
-        seconds = summary["analysis_window"]["duration_s"]
+        # A timing issue's score is a share of the step. Those of several issues overlap.
+        worst = summary["step_time"]["issues"][0]
+        cost_seconds = (worst["score"] or 0) * summary["analysis_window"]["duration_s"]
         findings = [
             Finding(
                 kind=issue["kind"],
@@ -133,8 +135,7 @@ class TraceML:
                 ranks=issue["ranks"] if issue["kind"].endswith("STRAGGLER") else [],
                 summary=issue["summary"],
                 cause=issue["kind"],
-                # A score is a share of the step, and those of several issues overlap.
-                cost_seconds=(issue["score"] or 0) * seconds if issue is issues[0] else 0,
+                cost_seconds=cost_seconds if issue is worst else 0,
             )
             for issue in issues
         ]

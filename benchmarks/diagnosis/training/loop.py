@@ -32,6 +32,7 @@ def train(rank, orders, around_step=nullcontext):
             if rank == 0:
                 print(time.monotonic(), file=progress)
     dist.barrier()
+    dist.destroy_process_group()
 
 
 class Trainer:
