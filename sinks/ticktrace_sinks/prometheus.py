@@ -18,7 +18,7 @@ from ticktrace_schemas.stage import Delivery, Output, Stage
 from ticktrace_schemas.summary import Summary
 from ticktrace_schemas.topics import Topic, partition_of
 from ticktrace_sinks.job_findings import JobFindings
-from ticktrace_sinks.job_metrics import JobMetrics
+from ticktrace_sinks.job_metrics import JobMetrics, share_room_for_resources
 
 EXPIRY_SECONDS = 600
 MAX_JOBS = 200
@@ -185,6 +185,7 @@ class PrometheusSink(Stage):
         if not is_active:
             return of_sink
         with self._lock:
+            share_room_for_resources(self._series())
             samples = [sample for job in self._jobs.values() for sample in _samples_of(job)]
         samples += (Sample(metrics.OVERFLOW, (limit,), self._overflow[limit]) for limit in _LIMITS)
         return samples + of_sink

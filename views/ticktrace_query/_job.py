@@ -94,7 +94,8 @@ class Job:
         to that duration: `data_ns`, `rollout_ns`, `forward_ns`, `backward_ns`, `optimizer_ns`,
         `graph_ns`, `gc_ns`, `other_ns`, `wait_ns`, `transfer_ns`, `checkpoint_ns`, `evaluation_ns`
         and `compile_ns`. The duration is the wall time since the step before it ended.
-        `overlapped_ns` is no part: it is the communication that ran beside them.
+        `overlapped_ns` is no part: it is the communication that ran beside them. The columns from
+        `sampled_ns` on are the rank's resources, as `docs/resources.md` describes them.
 
         Example:
             >>> table = job.steps(steps=range(10, 20))
