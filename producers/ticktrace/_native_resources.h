@@ -11,6 +11,7 @@
 #include "_native_limits.h"
 #include "_native_posts.h"
 #include "_native_sample.h"
+#include "_native_sockets.h"
 #include "_native_tasks.h"
 #include "_native_watch.h"
 
@@ -56,6 +57,7 @@ static int make_resource_labels(void)
 static void stop_sampling_after_fork(void)
 {
     memset(&sampler, 0, sizeof sampler);
+    memset(&connections, 0, sizeof connections);
 }
 
 /* ---- The sampling thread ---- */
@@ -109,6 +111,7 @@ static void *take_resource_samples(void *unused)
         sample_limits(limits, &sample);
         sample_posts(&post_reader, &sample);
         sample.cpus = count_allowed_cpus();
+        sample.round_trip_ns = __atomic_load_n(&connections.least_round_trip_ns, __ATOMIC_RELAXED);
         if (!is_first)
             share_sample(&sample);
         rest_after_sample(&worked_ns);
@@ -160,6 +163,7 @@ static PyObject *module_sample_resources(PyObject *module, PyObject *args)
     }
     sampler.limits = limits;
     sampler.is_running = 1;
+    watch.at_each_look = look_at_connections;
     start_thread(take_resource_samples);
     Py_RETURN_NONE;
 }

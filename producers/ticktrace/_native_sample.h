@@ -26,7 +26,7 @@
     X(device_ecc_corrected) X(device_ecc_uncorrected) X(device_xids)                               \
     X(link_errors) X(link_congestion) X(link_sent_bytes) X(link_received_bytes)                    \
     /* Levels */                                                                                   \
-    X(resident_bytes) X(workers_resident_bytes) X(memory_used_bytes)                               \
+    X(resident_bytes) X(workers_resident_bytes) X(memory_used_bytes) X(round_trip_ns)              \
     X(device_memory_bytes) X(device_allocated_bytes)                                               \
     X(device_clock_mhz) X(device_temperature_celsius) X(device_throttle_reasons)                   \
     /* Steady levels */                                                                            \

@@ -33,6 +33,7 @@ static struct {
     Header *volatile header; /* NULL until the first ring */
     pid_t owner;             /* of that ring */
     PyObject *take_sample;
+    void (*volatile at_each_look)(void);
     void (*volatile dump_stacks)(int); /* faulthandler's, for `dump_signal` */
     int dump_signal;
     int notes_fd;
@@ -68,6 +69,7 @@ static void stop_watching_after_fork(void)
         watch_header(-1);
     watch.notes.st_ino = 0;
     watch.has_thread = 0;
+    watch.at_each_look = NULL;
     watch.is_sampling = 0;
     watch.is_over = 0;
     watch.awaited_lock[0] = 0;
@@ -317,6 +319,8 @@ static void *watch_steps(void *unused)
         Header *header = watch.header;
         header->pulse++;
         take_pending_signals();
+        if (watch.at_each_look)
+            watch.at_each_look();
         same_step_looks = header->step == last_step ? same_step_looks + 1 : 0;
         last_step = header->step;
         watch.has_stalled = same_step_looks >= LOOKS_PER_SAMPLE;

@@ -176,6 +176,9 @@ RANK_LINK_CONGESTION = _declare(
 RANK_LINK_BYTES = _declare(
     "rank_link_bytes_total", f"{_RANK} direction", "What they have `sent` and `received`."
 )
+RANK_ROUND_TRIP = _declare(
+    "rank_round_trip_seconds", _RANK, "The least of its busy TCP connections to other hosts."
+)
 RANK_INPUT_ELEMENTS = _declare(
     "rank_input_elements_total", _RANK, "Elements of the tensors that the model was given."
 )

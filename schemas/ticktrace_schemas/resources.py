@@ -27,7 +27,7 @@ STEADY_LEVELS = (
     *("device_memory_limit_bytes", "device_max_clock_mhz", "device_last_xid", "sources"),
 )
 LEVELS = (
-    *("resident_bytes", "workers_resident_bytes", "memory_used_bytes"),
+    *("resident_bytes", "workers_resident_bytes", "memory_used_bytes", "round_trip_ns"),
     *("device_memory_bytes", "device_allocated_bytes"),
     *("device_clock_mhz", "device_temperature_celsius", "device_throttle_reasons"),
     *STEADY_LEVELS,

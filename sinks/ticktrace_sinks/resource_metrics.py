@@ -63,6 +63,7 @@ _BY_COLUMN = {
     "link_congestion": _Series(metrics.RANK_LINK_CONGESTION, source=Source.INFINIBAND),
     "link_sent_bytes": _Series(metrics.RANK_LINK_BYTES, "sent"),
     "link_received_bytes": _Series(metrics.RANK_LINK_BYTES, "received"),
+    "round_trip_ns": _Series(metrics.RANK_ROUND_TRIP, scale=_NS),
     "input_elements": _Series(metrics.RANK_INPUT_ELEMENTS),
     "loader_starts": _Series(metrics.RANK_LOADER_STARTS),
     "loader_start_ns": _Series(metrics.RANK_LOADER_START_SECONDS, scale=_NS),

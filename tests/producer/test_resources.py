@@ -359,6 +359,35 @@ def test_a_job_whose_steps_run_on_passing_threads_lacks_no_source(sampling):
         assert sample["resident_bytes"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("peer", "is_other_host"), [("192.0.2.2", True), ("192.0.2.1", False), ("127.0.1.1", False)]
+)
+def test_a_connection_to_another_host_has_the_round_trip_of_its_link(
+    sampling, unshare, peer, is_other_host
+):
+    source = f"""
+        import socket
+        server = socket.create_server(("{peer}", 0))
+        client = socket.create_connection(server.getsockname(), source_address=("192.0.2.1", 0))
+        other_end, _ = server.accept()
+
+        def exchange():
+            client.sendall(bytes(20_000))
+            other_end.recv(20_000, socket.MSG_WAITALL)
+
+        train(3, exchange)
+        """
+    set_up = (
+        "ip link set lo mtu 1500 up && ip address add 192.0.2.1/24 dev lo"
+        ' && tc qdisc add dev lo root tbf rate 2mbit burst 2kb limit 1mb && "$@"'
+    )
+    sampling.run([*unshare, "--net", "sh", "-c", set_up, "sh", *script(sampling, source)])
+    ((_, events),) = rings.ship_all(sampling.rings)
+    round_trip_ns = samples_of(events)[-1]["round_trip_ns"]
+    assert round_trip_ns > 3e6 if is_other_host else round_trip_ns == 0
+
+
 def test_a_step_that_hangs_records_nothing(sampling):
     source = """
         train(1)

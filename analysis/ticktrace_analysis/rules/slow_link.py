@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,15 @@ from ticktrace_analysis.model.bandwidth import Bandwidth, FlowBandwidth
 from ticktrace_analysis.model.episodes import Episode
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.usage import Usage
-from ticktrace_analysis.wording import CHECK_THE_NETWORK, NO_CULPRIT, counted, name_ranks, size
+from ticktrace_analysis.wording import (
+    CHECK_THE_NETWORK,
+    NO_CULPRIT,
+    counted,
+    duration,
+    ms,
+    name_ranks,
+    size,
+)
 from ticktrace_schemas.rows import Array
 
 _MIN_RATIO = 2  # of a slow flow's pace to the usual
@@ -21,6 +29,15 @@ _MAX_RATIO_OF_SOUND = 1.5
 _MIN_SIZE_OF_WITNESS = 0.25  # of the slow calls. Far smaller ones are quick on any link.
 _MAX_CPU_WAIT = 0.5  # of the lost time. A rank that waits longer for a CPU is slow to send.
 _STANDS_OUT = 4  # times the next host's figure
+_MIN_DELAY_NS = 1e6
+
+
+class _Delay(NamedTuple):
+    """The one host all of whose connections are slow."""
+
+    host: str
+    round_trip_ns: float
+    others_ns: float  # of the next host
 
 
 @dataclass(kw_only=True, eq=False)
@@ -33,6 +50,7 @@ class SlowLink(LostTime):
     usual_bandwidth: float
     slow_groups: int
     link_errors: int  # of the host at fault
+    delay: _Delay | None
 
     def summary(self, job: JobModel) -> str:
         flow = self.flow
@@ -60,6 +78,11 @@ class SlowLink(LostTime):
             details.append(f"That host is in all {self.slow_groups:,} groups that are slow.")
         if self.link_errors:
             details.append(f"Its InfiniBand ports counted {counted(self.link_errors, 'error')}.")
+        if self.delay:
+            details.append(
+                f"Its quickest connection takes {duration(self.delay.round_trip_ns)} for a round"
+                f" trip, and no other host's more than {duration(self.delay.others_ns)}."
+            )
         return details
 
     def evidence(self, job: JobModel) -> dict[str, Any]:
@@ -73,6 +96,7 @@ class SlowLink(LostTime):
             "usual_bus_bytes_per_second": round(self.usual_bandwidth),
             "slow_groups": self.slow_groups,
             "link_errors": self.link_errors,
+            "round_trip_ms": ms(self.delay.round_trip_ns) if self.delay else None,
         }
 
 
@@ -107,8 +131,9 @@ def detect(job: JobModel) -> Iterator[SlowLink]:
     is_slow[worst] = True
     is_sound = is_telling & (pace < _MAX_RATIO_OF_SOUND * usual_pace) & np.isfinite(usual_pace)
     suspects = _suspects(bandwidth, is_slow, is_sound)
-    errors = _by_host(job, usage.total("link_errors"), suspects)
-    host = suspects[0] if len(suspects) == 1 else _standing_out(errors)
+    errors = _least_by_host(job, usage.total("link_errors"), suspects)
+    delay = _delay_of_one_host(job, usage, episode, suspects)
+    host = suspects[0] if len(suspects) == 1 else _standing_out(errors) or (delay and delay.host)
     hosts = [host] if host and len(set(job.hosts.values())) > 1 else []
     yield SlowLink(
         episode=episode,
@@ -122,6 +147,7 @@ def detect(job: JobModel) -> Iterator[SlowLink]:
         usual_bandwidth=1e9 / float(usual_pace[worst]),
         slow_groups=len(np.unique(bandwidth.flows["group"][is_slow])),
         link_errors=int(sum(errors[each] for each in hosts)),
+        delay=delay if delay and delay.host in hosts else None,
     )
 
 
@@ -160,12 +186,28 @@ def _suspects(bandwidth: Bandwidth, is_slow: Array, is_sound: Array) -> list[str
     return sorted(set.intersection(*hosts_of(is_slow)).difference(*sound))
 
 
-def _by_host(job: JobModel, by_rank: Array, hosts: list[str]) -> dict[str, float]:
-    """A figure that all ranks of a host have alike, for each of these hosts."""
+def _delay_of_one_host(
+    job: JobModel, during: Usage, episode: Episode, hosts: list[str]
+) -> _Delay | None:
+    """Two hosts share all their delay. One that was always far away has not become slow."""
+    trips_ns = _least_by_host(job, during.level("round_trip_ns"), hosts)
+    host = _standing_out(trips_ns) if len(hosts) > 2 and all(trips_ns.values()) else None
+    if not host:
+        return None
+    before = Usage(job.times, slice(episode.steps[0])).level("round_trip_ns")
+    before_ns = _least_by_host(job, before, hosts)[host]
+    if trips_ns[host] < max(_STANDS_OUT * before_ns, _MIN_DELAY_NS):
+        return None
+    return _Delay(host, trips_ns[host], sorted(trips_ns.values())[-2])
+
+
+def _least_by_host(job: JobModel, by_rank: Array, hosts: list[str]) -> dict[str, float]:
+    """For each of these hosts, the least figure above 0 of any of its ranks; or 0."""
     figures = dict.fromkeys(hosts, 0.0)
-    for rank, figure in zip(job.times.ranks.tolist(), np.nan_to_num(by_rank).tolist(), strict=True):
-        if job.hosts.get(rank) in figures:
-            figures[job.hosts[rank]] = max(figures[job.hosts[rank]], figure)
+    for rank, figure in zip(job.times.ranks.tolist(), by_rank.tolist(), strict=True):
+        host = job.hosts.get(rank)
+        if host in figures and figure > 0:
+            figures[host] = min(figures[host] or figure, figure)
     return figures
 
 

@@ -107,6 +107,26 @@ def test_a_host_whose_ports_count_errors_is_the_slow_one_of_its_group():
     assert (found.cause, found.hosts, found.evidence["link_errors"]) == ("slow_link", ["h1"], 150)
 
 
+@pytest.mark.parametrize(
+    ("before_ms", "during_ms", "hosts"),
+    [
+        ([0.1] * 4, [0.1, 0.2, 9, 0.1], ["h2"]),
+        ([0.1] * 4, [0.1, 8, 9, 0.1], []),
+        ([0.1, 0.1, 9, 0.1], [0.1, 0.1, 9, 0.1], []),
+        ([0] * 4, [0, 0, 9, 0], []),
+        ([0.01] * 4, [0.01, 0.01, 0.5, 0.01], []),
+    ],
+    ids=["one", "two", "always far", "the only one with TCP", "too short to matter"],
+)
+def test_a_host_whose_connections_have_all_slowed_is_the_slow_one(before_ms, during_ms, hosts):
+    def round_trips(step, rank, _):
+        return {"round_trip_ns": 1e6 * (during_ms if step >= 30 else before_ms)[rank]}
+
+    timeline = in_groups(WORLD, lambda step, ranks: 40 if step >= 30 else 5)
+    (found,) = with_resources(timeline, round_trips).findings()
+    assert (found.cause, found.hosts) == ("slow_link", hosts)
+
+
 def test_transfers_that_a_starved_rank_slows_are_not_the_links_fault():
     def starved(step, rank, sampled_ns):
         waits = dict.fromkeys(("throttled_ns", "threads_cpu_wait_ns"), 0.35 * sampled_ns)
