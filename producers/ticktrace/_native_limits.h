@@ -16,6 +16,7 @@ typedef struct {
     int64_t throttled_ns;
     int64_t throttled_periods;
     int64_t quota_periods;
+    int64_t refaults;
 } Cgroup;
 
 typedef struct {
@@ -95,15 +96,21 @@ static void sample_quota(Limits *limits, Sample *sample)
 /* ---- Memory ---- */
 
 /* Without the cache of files, which the kernel gives up before it kills. */
-static int64_t read_unreclaimable_bytes(Cgroup *group, int is_unified)
+static int64_t unreclaimable_bytes(int64_t used, const char *stat, int is_unified)
 {
-    const char *name = is_unified ? "memory.current" : "memory.usage_in_bytes";
-    int64_t used = number_at(read_file(&group->other_file, "%s/%s", group->folder, name));
-    const char *text = read_file(&group->stat_file, "%s/memory.stat", group->folder);
-    used -= number_after(text, is_unified ? "active_file " : "total_active_file ");
-    used -= number_after(text, is_unified ? "inactive_file " : "total_inactive_file ");
-    used -= is_unified ? number_after(text, "slab_reclaimable ") : 0;
+    used -= number_after(stat, is_unified ? "active_file " : "total_active_file ");
+    used -= number_after(stat, is_unified ? "inactive_file " : "total_inactive_file ");
+    used -= is_unified ? number_after(stat, "slab_reclaimable ") : 0;
     return Py_MAX(used, 0);
+}
+
+/* The pages that were taken from the group, and that it has had to read again. */
+static int64_t count_refaults(const char *stat, int is_unified)
+{
+    const char *of_files = "total_workingset_refault_file ";
+    const char *of_swap = "total_workingset_refault_anon ";
+    size_t skipped = is_unified ? strlen("total_") : 0;
+    return number_after(stat, of_files + skipped) + number_after(stat, of_swap + skipped);
 }
 
 static void sample_memory(Limits *limits, Sample *sample)
@@ -121,7 +128,12 @@ static void sample_memory(Limits *limits, Sample *sample)
         int64_t limit = number_at(read_file(&group->limit_file, "%s/%s", group->folder, name));
         if (!limit || limit >= host_bytes)
             continue;
-        int64_t used = read_unreclaimable_bytes(group, is_unified);
+        name = is_unified ? "memory.current" : "memory.usage_in_bytes";
+        int64_t used = number_at(read_file(&group->other_file, "%s/%s", group->folder, name));
+        text = read_file(&group->stat_file, "%s/memory.stat", group->folder);
+        used = unreclaimable_bytes(used, text, is_unified);
+        int64_t refaults = growth(&group->refaults, count_refaults(text, is_unified));
+        sample->refaults = Py_MAX(sample->refaults, refaults);
         if (limit - used < least_room) {
             least_room = limit - used;
             sample->memory_limit_bytes = limit;

@@ -20,7 +20,7 @@
     X(sampled_ns) X(cpu_ns) X(cpu_wait_ns) X(threads_cpu_wait_ns)                                  \
     X(throttled_ns) X(throttled_periods) X(quota_periods)                                          \
     X(cpu_pressure_ns) X(io_pressure_ns) X(memory_pressure_ns)                                     \
-    X(major_faults) X(disk_read_bytes) X(disk_wait_ns)                                             \
+    X(major_faults) X(refaults) X(disk_read_bytes) X(disk_wait_ns)                                 \
     X(workers_cpu_ns) X(workers_cpu_wait_ns)                                                       \
     X(workers_major_faults) X(workers_disk_read_bytes) X(workers_disk_wait_ns)                     \
     X(device_ecc_corrected) X(device_ecc_uncorrected) X(device_xids)                               \

@@ -133,6 +133,9 @@ RANK_PRESSURE = _declare(
 RANK_MAJOR_FAULTS = _declare(
     "rank_major_faults_total", f"{_RANK} of", "Page faults that needed storage."
 )
+RANK_REFAULTS = _declare(
+    "rank_refaults_total", _RANK, "Pages that its cgroup lost to its limit, and read again."
+)
 RANK_DISK_READ = _declare("rank_disk_read_bytes_total", f"{_RANK} of", "Read from block devices.")
 RANK_DISK_WAIT = _declare(
     "rank_disk_wait_seconds_total", f"{_RANK} of", "Time blocked on storage, as an estimate."

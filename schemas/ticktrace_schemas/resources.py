@@ -15,7 +15,7 @@ AMOUNTS = (
     *("cpu_ns", "cpu_wait_ns", "threads_cpu_wait_ns"),
     *("throttled_ns", "throttled_periods", "quota_periods"),
     *("cpu_pressure_ns", "io_pressure_ns", "memory_pressure_ns"),
-    *("major_faults", "disk_read_bytes", "disk_wait_ns"),
+    *("major_faults", "refaults", "disk_read_bytes", "disk_wait_ns"),
     *("workers_cpu_ns", "workers_cpu_wait_ns"),
     *("workers_major_faults", "workers_disk_read_bytes", "workers_disk_wait_ns"),
     *("device_ecc_corrected", "device_ecc_uncorrected", "device_xids"),

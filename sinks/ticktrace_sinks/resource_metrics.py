@@ -38,6 +38,7 @@ _BY_COLUMN = {
     "memory_pressure_ns": _Series(metrics.RANK_PRESSURE, "memory", _NS),
     "major_faults": _Series(metrics.RANK_MAJOR_FAULTS, "trainer"),
     "workers_major_faults": _Series(metrics.RANK_MAJOR_FAULTS, "workers"),
+    "refaults": _Series(metrics.RANK_REFAULTS),
     "disk_read_bytes": _Series(metrics.RANK_DISK_READ, "trainer"),
     "workers_disk_read_bytes": _Series(metrics.RANK_DISK_READ, "workers"),
     "disk_wait_ns": _Series(metrics.RANK_DISK_WAIT, "step_thread", _NS),

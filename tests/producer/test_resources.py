@@ -263,7 +263,7 @@ V2_FILES = {
     "pod/job/memory.max": str(80 * MIB),
     "pod/job/memory.current": str(70 * MIB),
     "pod/job/memory.stat": f"inactive_file {20 * MIB}\nactive_file {9 * MIB}\n"
-    f"slab_reclaimable {MIB}",
+    f"slab_reclaimable {MIB}\nworkingset_refault_anon {{n}}\nworkingset_refault_file {{n}}0",
     **{
         f"pod/job/{name}.pressure": f"some avg10=0.00 avg60=0.00 avg300=0.00 total={{n}}{zeros}\n"
         "full avg10=0.00 avg60=0.00 avg300=0.00 total=7"
@@ -294,6 +294,7 @@ def test_the_files_of_version_2_give_the_quota_the_least_room_and_the_pressure(s
     samples = run(sampling, source)
     amounts = {"throttled_ns": 3_000_000, "throttled_periods": 3, "quota_periods": 30}
     amounts |= {"cpu_pressure_ns": 3000, "io_pressure_ns": 30_000, "memory_pressure_ns": 300_000}
+    amounts |= {"refaults": 33}
     assert {name: total(samples, name) for name in amounts} == amounts
     levels = {"cpu_quota_millicores": 1500, "memory_limit_bytes": 80 * MIB}
     levels |= {"memory_used_bytes": 40 * MIB}

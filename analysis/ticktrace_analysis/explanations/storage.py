@@ -9,6 +9,8 @@ from ticktrace_analysis.wording import size
 
 _MIN_FAULTS_PER_SECOND = 20
 _FULL_SHARE = 0.9  # of the memory's limit
+_MIN_WAIT_NS = 1.2e9  # One or two samples find a healthy rank in a read by chance.
+_MOSTLY = 0.5  # of the time
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class SlowDisk:
     cause = Cause.DISK_IO
 
     wait: Reading  # as a share of the time
+    is_of_host: bool  # The wait is that of any task of its host, or of its control group.
     read: Reading  # bytes in a second
 
     def advice(self) -> str:
@@ -58,10 +61,15 @@ class SlowDisk:
         )
 
     def details(self) -> list[str]:
-        return [
-            f"It and its loader waited for storage for {percent(self.wait.value)} of the"
-            f" time{self.wait.beside_usual(percent)}, and read {size(self.read.value)} a second."
-        ]
+        wait = self.wait
+        share = f"{percent(wait.value)} of the time{wait.beside_usual(percent)}"
+        if self.is_of_host:
+            waited = f"Some task of its host or container waited for storage for {share}."
+        elif wait.value > 1:
+            waited = f"On average {wait.value:.1f} of its loader's workers waited for storage."
+        else:
+            waited = f"It or its loader waited for storage for {share}."
+        return [waited, f"It read {size(self.read.value)} a second."]
 
     def evidence(self) -> dict[str, Any]:
         read = {"disk_read_bytes_per_second": round(self.read.value)}
@@ -69,7 +77,7 @@ class SlowDisk:
 
 
 def memory_pressure(suspicion: Suspicion) -> ShortOfMemory | None:
-    """A file that is mapped faults too, so the memory also has to be full or under pressure."""
+    """A file that is mapped faults too, so the pages have to be ones that were taken from it."""
     faults = suspicion.read(lambda usage: usage.per_second("major_faults", "workers_major_faults"))
     if not faults.excess >= max(_MIN_FAULTS_PER_SECOND, faults.usual):
         return None
@@ -77,21 +85,41 @@ def memory_pressure(suspicion: Suspicion) -> ShortOfMemory | None:
     limit_bytes = suspicion.read(lambda usage: usage.level("memory_limit_bytes")).value
     pressure = suspicion.read(lambda usage: usage.share("memory_pressure_ns"))
     is_full = 0 < _FULL_SHARE * limit_bytes <= used_bytes
-    if not (is_full or suspicion.accounts_for(pressure.value)):
+    refaults = suspicion.read(lambda usage: usage.per_second("refaults"))
+    # A loader that reads more data than any memory holds refaults in every epoch.
+    is_thrashing = refaults.excess >= faults.excess / 2 and not suspicion.is_in_data
+    if not (is_full or is_thrashing or suspicion.accounts_for(pressure.value)):
         return None
     return ShortOfMemory(faults, used_bytes, limit_bytes)
 
 
 def slow_disk(suspicion: Suspicion) -> SlowDisk | None:
-    """Workers always wait for some reads, so they have to do that for longer than they compute."""
-    names = ("disk_wait_ns", "workers_disk_wait_ns") if suspicion.is_in_data else ("disk_wait_ns",)
-    wait = suspicion.read(lambda usage: usage.share(*names))
-    if not suspicion.accounts_for(wait.excess):
-        return None
-    computing = suspicion.read(lambda usage: usage.share("workers_cpu_ns"))
-    if suspicion.is_in_data and wait.value < computing.value:
-        return None
+    """Waits are seen only in the moment of a sample. Where those are too few, pressure tells."""
     read = suspicion.read(
         lambda usage: usage.per_second("disk_read_bytes", "workers_disk_read_bytes")
     )
-    return SlowDisk(wait, read)
+    wait = _sampled_wait(suspicion)
+    if wait:
+        return SlowDisk(wait, False, read)
+    sampled_ns = suspicion.read(lambda usage: usage.sampled_ns).value
+    could_be_missed = suspicion.lost_share * sampled_ns < 2 * _MIN_WAIT_NS
+    pressure = suspicion.read(lambda usage: usage.share("io_pressure_ns"))
+    if could_be_missed and suspicion.is_in_data and read.value > 0:
+        return SlowDisk(pressure, True, read) if suspicion.accounts_for(pressure.value) else None
+    return None
+
+
+def _sampled_wait(suspicion: Suspicion) -> Reading | None:
+    """Workers always wait for some reads, so they have to do that for longer than they compute.
+
+    They may have been as slow before, or on the peers, while batches were left in their queue.
+    """
+    names = ("disk_wait_ns", "workers_disk_wait_ns") if suspicion.is_in_data else ("disk_wait_ns",)
+    if not suspicion.read(lambda usage: usage.total(*names)).value >= _MIN_WAIT_NS:
+        return None
+    wait = suspicion.read(lambda usage: usage.share(*names))
+    if not suspicion.is_in_data:
+        return wait if suspicion.accounts_for(wait.excess) else None
+    computing = suspicion.read(lambda usage: usage.share("workers_cpu_ns"))
+    is_enough = suspicion.accounts_for(wait.excess) or wait.value >= _MOSTLY
+    return wait if is_enough and wait.value >= computing.value else None

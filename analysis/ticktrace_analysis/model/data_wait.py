@@ -12,6 +12,9 @@ from ticktrace_analysis.model.lateness import LateRanks
 from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_schemas.rows import Array
 
+_MIN_STALLS_OF_RANK = 3
+_MIN_GAIN_OF_TURNS = 1.15  # of what the job waits, to what the rank that waits longest does
+
 
 class SharedDataWait(NamedTuple):
     """The wait for data that most ranks of a stage have."""
@@ -42,11 +45,14 @@ def measure_data_wait(
 ) -> SharedDataWait:
     """Takes each stage's median, since one late rank is a straggler; and of those the longest.
 
-    While all loaders are too slow, the job loses the whole wait of the rank that is served last.
+    While most loaders are too slow, the job loses the whole wait of the rank that is served last.
     """
     data_ns = times["data"]
     usual_ns = np.nan_to_num([median(data_ns[:, stage]) for stage in peers]).max(axis=0)
     lost_ns = usual_ns.copy()
+    in_turns = [_stalling_in_turns(times, stage) for stage in peers]
+    for ranks in filter(len, in_turns):
+        lost_ns = np.fmax(lost_ns, np.fmax.reduce(data_ns[:, ranks], axis=1))
     for late in last_of_the_starved:
         steps = late.episode.steps
         lost_ns[steps] = np.fmax(lost_ns[steps], data_ns[steps, late.latest])
@@ -55,7 +61,20 @@ def measure_data_wait(
         return SharedDataWait(lost_ns, None, [])
     by_rank = mean(data_ns[episode.affected], axis=0)
     ranks = np.flatnonzero(by_rank >= usual_ns[episode.affected].mean() / 2)
-    return SharedDataWait(lost_ns, episode, ranks.tolist())
+    return SharedDataWait(lost_ns, episode, np.union1d(ranks, np.concatenate(in_turns)).tolist())
+
+
+def _stalling_in_turns(times: StepTimes, stage: Array) -> Array:
+    """The ranks that often stall for their data, if that is most of them and not always at once."""
+    data_ns = times["data"][:, stage]
+    stalls_ns = np.where(
+        episodes.lost_shares(data_ns.T, times.step_ns).T >= WARNING_SHARE, data_ns, 0
+    )
+    by_rank_ns = stalls_ns.sum(axis=0)
+    is_often = (stalls_ns > 0).sum(axis=0) >= _MIN_STALLS_OF_RANK
+    is_stalling = is_often & (by_rank_ns >= by_rank_ns.max() / 4)
+    takes_turns = stalls_ns.max(axis=1).sum() > _MIN_GAIN_OF_TURNS * by_rank_ns.max()
+    return stage[is_stalling & takes_turns & (is_stalling.mean() > 0.75)]
 
 
 def find_data_episode(lost_ns: Array, step_ns: Array, is_complete: bool) -> Episode | None:

@@ -19,6 +19,8 @@ MAX_GAP_STEPS = 100  # A fault that comes back after more steps is another incid
 _MIN_LOST_NS = 1e6  # Less is the scheduler's noise, whatever share of a step it is.
 _MIN_LOST_IN_SHORT_RUN_NS = 50e6
 _MIN_STALLS = 4
+_MIN_GAIN_OF_RECURRING = 1.15  # Stalls may come in every step for a while, and now and then beside.
+_USUAL_GAP_STEPS = 10  # Stalls that are no further apart are of one fault.
 _MAX_BOUTS = 16
 _SLOW_STEPS_PER_FAST = 4  # In a steady episode, this many slow steps outweigh one that is not.
 _MAX_STEPS_SINCE = 5  # An episode still holds if it ended no longer ago than this.
@@ -49,7 +51,11 @@ def find(lost_ns: Array, step_ns: Array, is_short_run: bool) -> Episode | None:
     """The episode of any pattern, if there is one."""
     if is_short_run:
         return _find_in_short_run(lost_ns, step_ns)
-    return find_steady(lost_ns, step_ns) or _find_recurring(lost_ns, step_ns)
+    steady = find_steady(lost_ns, step_ns)
+    recurring = _find_recurring(lost_ns, step_ns)
+    if steady and recurring and recurring.lost_ns > _MIN_GAIN_OF_RECURRING * steady.lost_ns:
+        return recurring
+    return steady or recurring
 
 
 def find_lasting(lost_ns: Array, step_ns: Array, is_short_run: bool) -> Episode | None:
@@ -165,7 +171,17 @@ def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
     excess_ns = capped_ns - WARNING_SHARE * capped_step_ns
     stretch = _max_subarray(excess_ns)
     stalls = stretch.start + np.flatnonzero(is_stall[stretch.start : stretch.stop])
-    if len(stalls) < _MIN_STALLS or len(stretch) < MIN_STEPS:
+    if len(stalls) < _MIN_STALLS:
+        return None
+    wider = _with_neighbours(lost_ns, stalls)
+    between = slice(wider[0], wider[-1] + 1)
+    if (
+        len(wider) > len(stalls)
+        and lost_ns[between].sum() >= WARNING_SHARE * step_ns[between].sum()
+    ):
+        stalls = wider
+        stretch = range(between.start, between.stop)
+    if len(stretch) < MIN_STEPS:
         return None
     longest_gap = int(np.diff(stalls).max())
     if longest_gap > len(stretch) / 2:
@@ -179,6 +195,14 @@ def _find_recurring(lost_ns: Array, step_ns: Array) -> Episode | None:
     stalls = _trim_noise(lost_ns, stalls, holds)
     steps = np.arange(stalls[0], stalls[-1] + 1)
     return _episode(lost_ns, step_ns, steps, share, holds, Pattern.RECURRING)
+
+
+def _with_neighbours(lost_ns: Array, stalls: Array) -> Array:
+    """These stalls, and those of half their size or more that go on before and after them."""
+    max_gap = max(int(np.diff(stalls).max()), _USUAL_GAP_STEPS)
+    alike = np.union1d(stalls, np.flatnonzero(lost_ns >= np.median(lost_ns[stalls]) / 2))
+    runs = np.split(alike, np.flatnonzero(np.diff(alike) > max_gap) + 1)
+    return next(run for run in runs if stalls[0] in run)
 
 
 def _find_in_short_run(lost_ns: Array, step_ns: Array) -> Episode | None:

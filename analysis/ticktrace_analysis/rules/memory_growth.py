@@ -126,11 +126,13 @@ def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Gr
         first = periods - length * _PIECES
         pieces = curve.floors[:, first:periods].reshape(ranks, _PIECES, length)
         lows = np.fmin.reduce(pieces, axis=2)
+        low_periods = np.nan_to_num(pieces, nan=np.inf).argmin(axis=2) + length * np.arange(_PIECES)
         rises = np.diff(lows, axis=1)
+        slopes = rises / np.diff(low_periods, axis=1)
         total = rises.sum(axis=1)
         is_growing = total >= np.maximum(_MIN_GROWTH_BYTES, _MIN_GROWTH_SHARE * lows[:, 0])
-        is_growing &= rises.min(axis=1) >= _MIN_RISE_OF_MEAN * rises.mean(axis=1)
-        is_growing &= rises[:, -1] >= _MIN_LAST_RISE_OF_FIRST * rises[:, 0]
+        is_growing &= slopes.min(axis=1) >= _MIN_RISE_OF_MEAN * slopes.mean(axis=1)
+        is_growing &= slopes[:, -1] >= _MIN_LAST_RISE_OF_FIRST * slopes[:, 0]
         # The last piece's least use is from its beginning, so it may have levelled off since.
         newest = np.fmin.reduce(pieces[:, -1, length // 2 :], axis=1)
         is_growing &= newest - lows[:, -1] >= rises.mean(axis=1) / 8
@@ -140,8 +142,9 @@ def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Gr
         )
         is_growing &= ~(pool_lows[:, -1] - pool_lows[:, 0] < total / 2)
         is_new = is_growing & (growth.bytes_per_second == 0)
-        seconds = (_PIECES - 1) * length * period_seconds
-        growth.bytes_per_second[is_new] = total[is_new] / seconds
+        # The first piece may be from before the growth began.
+        seconds = (low_periods[:, -1] - low_periods[:, 1]) * period_seconds
+        growth.bytes_per_second[is_new] = ((lows[:, -1] - lows[:, 1]) / seconds)[is_new]
         growth.first_period[is_new] = first
     return growth
 

@@ -80,7 +80,13 @@ def _throttled(job: JobModel) -> tuple[Episode | None, Array]:
     waits = np.maximum(
         *(shares_by_step(times, name) for name in ("cpu_wait_ns", "threads_cpu_wait_ns"))
     )
-    return find_held_up(job, np.minimum(shares_by_step(times, "throttled_ns"), waits))
+    episode, columns = find_held_up(job, np.minimum(shares_by_step(times, "throttled_ns"), waits))
+    if not episode:
+        return None, columns
+    # A rank that runs out of its quota while it waits for the worst would be the next to hold up.
+    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
+    stops = np.nan_to_num(usage.per_second("throttled_periods"))
+    return episode, np.union1d(columns, np.flatnonzero(stops > stops.max() / 4))
 
 
 def _contended(job: JobModel) -> tuple[Episode | None, Array]:

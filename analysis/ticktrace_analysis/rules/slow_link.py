@@ -1,7 +1,7 @@
 """Some groups move their bytes far more slowly than groups like them do, or than they did."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,11 @@ import numpy as np
 from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model import episodes
+from ticktrace_analysis.model.arrays import median
 from ticktrace_analysis.model.bandwidth import Bandwidth, FlowBandwidth
-from ticktrace_analysis.model.episodes import Episode
+from ticktrace_analysis.model.episodes import MIN_STEPS_BEFORE, WARNING_SHARE, Episode
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_analysis.model.usage import Usage
 from ticktrace_analysis.wording import (
     CHECK_THE_NETWORK,
@@ -30,6 +32,7 @@ _MIN_SIZE_OF_WITNESS = 0.25  # of the slow calls. Far smaller ones are quick on 
 _MAX_CPU_WAIT = 0.5  # of the lost time. A rank that waits longer for a CPU is slow to send.
 _STANDS_OUT = 4  # times the next host's figure
 _MIN_DELAY_NS = 1e6
+_STEPS_BEFORE = 100
 
 
 class _Delay(NamedTuple):
@@ -115,6 +118,7 @@ def detect(job: JobModel) -> Iterator[SlowLink]:
     )
     by_step_ns = _lost_by_step_ns(job, lost_ns)
     episode = episodes.find_lasting(by_step_ns, job.times.step_ns, job.is_short_run)
+    episode = episode and _by_blocking_before(job.times, episode)
     if not episode:
         return
 
@@ -163,6 +167,22 @@ def _lost_by_step_ns(job: JobModel, lost_ns: Array) -> Array:
         for rank in job.history.groups.finished(group):
             by_rank_ns[rank] = by_rank_ns.get(rank, 0) + by_group_ns[group]
     return np.asarray(np.max([np.zeros(len(job.times)), *by_rank_ns.values()], axis=0))
+
+
+def _by_blocking_before(times: StepTimes, episode: Episode) -> Episode | None:
+    """Where there are earlier steps, it costs how much longer even the least blocked rank is.
+
+    That has the waits that slow transfers cause, and none of those for a rank that is late.
+    """
+    first = int(episode.steps[0])
+    if first < MIN_STEPS_BEFORE:
+        return episode
+    blocked_ns = times.total(("wait", "transfer"))
+    usual_ns = median(blocked_ns[max(first - _STEPS_BEFORE, 0) : first], axis=0)
+    growth_ns = median(blocked_ns[episode.affected] - usual_ns, axis=0)
+    lost_ns = float(np.fmin.reduce(growth_ns)) * len(episode.affected)
+    share = lost_ns / float(times.step_ns[episode.affected].sum())
+    return replace(episode, lost_ns=lost_ns, share=share) if share >= WARNING_SHARE else None
 
 
 def _is_short_of_cpu(job: JobModel, usage: Usage, flow: FlowBandwidth, episode: Episode) -> bool:
