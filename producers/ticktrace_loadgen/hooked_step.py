@@ -125,7 +125,6 @@ class _Stage:
             for position, size in enumerate(_BUCKET_BYTES)
         ]
         transfer = plan.duration(_GRADIENTS_SHARE, self._ranks)
-        transfer += plan.delay(PlantedFault.SLOWDOWN)[:, self._ranks]
         self.trainers.call_and_wait(buckets, self._last_arrival(axis=1) + transfer)
 
     def _compute(self, share: float, delay: Array) -> None:

@@ -47,9 +47,7 @@ class SimulatedJob:
         numbers = self._next_number + np.arange(count)[:, None]
         plan = StepPlan(self.shape, numbers, self._random)
         transfer = plan.duration(self._step.all_reduce_share)
-        if not self.shape.is_hooked:
-            transfer += plan.delay(PlantedFault.SLOWDOWN)
-        optimizer = plan.duration(_OPTIMIZER_SHARE)
+        optimizer = plan.duration(_OPTIMIZER_SHARE) + plan.delay(PlantedFault.SLOWDOWN)
         starts = np.vstack([self._next_start, transfer + optimizer])
 
         stages, taken = self._step.record(plan, starts[:-1])

@@ -18,3 +18,5 @@ CAUSES = (
     cpu.contention,
     link.slow_link,
 )
+# An evaluation is unlike the steps that it would be compared with. Its wait for storage is plain.
+CAUSES_OF_PAUSES = (storage.slow_disk,)

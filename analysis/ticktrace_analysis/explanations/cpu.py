@@ -39,7 +39,7 @@ class Contended:
     cause = Cause.CPU_CONTENTION
 
     wait: Reading  # as a share of the time
-    is_of_loader: bool
+    who: str  # the subject of a sentence
 
     def advice(self) -> str:
         return (
@@ -48,9 +48,8 @@ class Contended:
         )
 
     def details(self) -> list[str]:
-        who = "Its loader" if self.is_of_loader else "It"
         return [
-            f"{who} waited for a CPU for {percent(self.wait.value)} of the"
+            f"{self.who} waited for a CPU for {percent(self.wait.value)} of the"
             f" time{self.wait.beside_usual(percent)}."
         ]
 
@@ -72,6 +71,10 @@ def contention(suspicion: Suspicion) -> Contended | None:
     """Some waiting is usual on any host, so it needs other ranks or a past to stand out from."""
     names = ("cpu_wait_ns", "workers_cpu_wait_ns") if suspicion.is_in_data else ("cpu_wait_ns",)
     wait = suspicion.read(lambda usage: usage.share(*names))
+    who = "Its loader" if suspicion.is_in_data else "It"
+    if suspicion.phase is None and not suspicion.accounts_for(wait.excess):
+        wait = suspicion.read(lambda usage: usage.share("threads_cpu_wait_ns"))
+        who = "Its threads together"
     if not (wait.basis and suspicion.accounts_for(wait.excess)):
         return None
     # For each step, since a rank that is held up makes fewer of them in a second.
@@ -82,4 +85,4 @@ def contention(suspicion: Suspicion) -> Contended | None:
     works_more = work.basis and work.value > _MAX_GROWTH_OF_WORK * work.usual
     if works_more and wait.value * work.usual <= 2 * wait.usual * work.value:
         return None
-    return Contended(wait, suspicion.is_in_data)
+    return Contended(wait, who)

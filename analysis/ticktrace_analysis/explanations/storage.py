@@ -114,11 +114,12 @@ def _sampled_wait(suspicion: Suspicion) -> Reading | None:
 
     They may have been as slow before, or on the peers, while batches were left in their queue.
     """
-    names = ("disk_wait_ns", "workers_disk_wait_ns") if suspicion.is_in_data else ("disk_wait_ns",)
+    takes_batches = suspicion.phase in ("data", "evaluation")
+    names = ("disk_wait_ns", "workers_disk_wait_ns") if takes_batches else ("disk_wait_ns",)
     if not suspicion.read(lambda usage: usage.total(*names)).value >= _MIN_WAIT_NS:
         return None
     wait = suspicion.read(lambda usage: usage.share(*names))
-    if not suspicion.is_in_data:
+    if not takes_batches:
         return wait if suspicion.accounts_for(wait.excess) else None
     computing = suspicion.read(lambda usage: usage.share("workers_cpu_ns"))
     is_enough = suspicion.accounts_for(wait.excess) or wait.value >= _MOSTLY

@@ -13,6 +13,7 @@ from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_schemas.rows import Array
 
 _MIN_STALLS_OF_RANK = 3
+_MIN_SHARE_OF_RANKS = 0.75
 _MIN_GAIN_OF_TURNS = 1.15  # of what the job waits, to what the rank that waits longest does
 
 
@@ -74,7 +75,8 @@ def _stalling_in_turns(times: StepTimes, stage: Array) -> Array:
     is_often = (stalls_ns > 0).sum(axis=0) >= _MIN_STALLS_OF_RANK
     is_stalling = is_often & (by_rank_ns >= by_rank_ns.max() / 4)
     takes_turns = stalls_ns.max(axis=1).sum() > _MIN_GAIN_OF_TURNS * by_rank_ns.max()
-    return stage[is_stalling & takes_turns & (is_stalling.mean() > 0.75)]
+    are_most = is_stalling.mean() > _MIN_SHARE_OF_RANKS
+    return np.asarray(stage[is_stalling & takes_turns & are_most])
 
 
 def find_data_episode(lost_ns: Array, step_ns: Array, is_complete: bool) -> Episode | None:

@@ -2,9 +2,10 @@
 
 from ticktrace_analysis.candidates import Candidate, Explanation, LostTime
 from ticktrace_analysis.causes import Cause
-from ticktrace_analysis.explanations import CAUSES, loader
+from ticktrace_analysis.explanations import CAUSES, CAUSES_OF_PAUSES, loader
 from ticktrace_analysis.explanations.suspicion import Suspicion
 from ticktrace_analysis.model.job import JobModel
+from ticktrace_analysis.model.step_times import PAUSES
 
 
 def add_cause(job: JobModel, candidate: Candidate) -> None:
@@ -12,7 +13,8 @@ def add_cause(job: JobModel, candidate: Candidate) -> None:
     explanations: list[Explanation] = []
     if isinstance(candidate, LostTime) and candidate.seeks_cause and len(job.times):
         suspicion = Suspicion(job, candidate)
-        found = (find(suspicion) for find in CAUSES if suspicion.step_count)
+        causes = CAUSES_OF_PAUSES if candidate.phase in PAUSES else CAUSES
+        found = (find(suspicion) for find in causes if suspicion.step_count)
         explanation = next(filter(None, found), None)
         if explanation:
             explanations.append(explanation)

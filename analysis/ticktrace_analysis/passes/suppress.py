@@ -206,7 +206,7 @@ def _a_lack_of_cpu_explains_its_ranks_delays(
             delay
             for lack in _of_type(candidates, cause_type)
             for delay in _of_type(candidates, effect_types)
-            if delay.overlaps(lack) and delay.episode.share < 2 * lack.episode.share
+            if lack.accounts_for(delay)
             if set(lack.ranks or job.hosts) >= set(delay.ranks)
             or len(delay.ranks) == len(job.hosts)
         ]

@@ -49,7 +49,7 @@ class PauseOverhead(LostTime):
 
     @property
     def seeks_cause(self) -> bool:
-        return False
+        return self.phase == "evaluation"
 
     def summary(self, job: JobModel) -> str:
         count = len(self.pauses_ns)

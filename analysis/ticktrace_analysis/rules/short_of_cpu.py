@@ -9,13 +9,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.model.arrays import quantile
-from ticktrace_analysis.model.episodes import MIN_STEPS_BEFORE, WARNING_SHARE, Episode
+from ticktrace_analysis.model.episodes import (
+    CRITICAL_SHARE,
+    MIN_STEPS_BEFORE,
+    WARNING_SHARE,
+    Episode,
+)
 from ticktrace_analysis.model.job import JobModel
 from ticktrace_analysis.model.step_times import StepTimes
-from ticktrace_analysis.model.usage import Usage, shares_by_step
-from ticktrace_analysis.rules._held_up import find_held_up, typical
+from ticktrace_analysis.model.usage import shares_by_step
+from ticktrace_analysis.rules._held_up import HeldUp, LackOfCpu, find_held_up, typical
 from ticktrace_analysis.wording import FREE_THE_CPU, NO_CULPRIT, subject_and_verb
 from ticktrace_schemas.resources import SAMPLED
 from ticktrace_schemas.rows import Array
@@ -26,7 +30,7 @@ _STEPS_BEFORE = 100
 
 
 @dataclass(kw_only=True, eq=False)
-class ShortOfCpu(LostTime):
+class ShortOfCpu(LackOfCpu):
     """All ranks are held up. The explain pass says by what."""
 
     kind = "cpu_saturation"
@@ -56,56 +60,83 @@ def detect(job: JobModel) -> Iterator[ShortOfCpu]:
     times = job.times
     if not (len(times) and SAMPLED in times.layers):
         return
-    episode, columns = _throttled(job)
-    if not episode:
-        episode, columns = _contended(job)
-    if episode:
-        episode = _by_pace_before(times, episode)
-    if not episode or episode.share < WARNING_SHARE:
+    held_up = _throttled(job) or _contended(job)
+    if not held_up:
         return
+    episode = _by_pace_before(times, held_up.episode)
+    if episode.share < WARNING_SHARE:
+        return
+    columns = held_up.columns
     are_all = len(columns) == len(times.ranks)
     yield (ShortOfCpu if are_all else SomeShortOfCpu)(
         episode=episode,
         times=times,
         ranks=[] if are_all else times.ranks[columns].tolist(),
         witnesses=(times.ranks[:2] if are_all else np.delete(times.ranks, columns)[:1]).tolist(),
+        lost_by_step_ns=held_up.lost_ns,
     )
 
 
-def _throttled(job: JobModel) -> tuple[Episode | None, Array]:
-    """A control group that is throttled holds a rank up only while that has something to run."""
+def _throttled(job: JobModel) -> HeldUp | None:
+    """The kernel sums that time over CPUs, and counts it whatever the rank had to run.
+
+    The rank loses it only while its steps' thread queues, or waits for other threads that do.
+    """
     times = job.times
     if "throttled_ns" not in times.layers:
-        return None, np.zeros(0, int)
-    waits = np.maximum(
-        *(shares_by_step(times, name) for name in ("cpu_wait_ns", "threads_cpu_wait_ns"))
-    )
-    episode, columns = find_held_up(job, np.minimum(shares_by_step(times, "throttled_ns"), waits))
-    if not episode:
-        return None, columns
+        return None
+    own_wait = shares_by_step(times, "cpu_wait_ns")
+    all_waits = np.maximum(own_wait, shares_by_step(times, "threads_cpu_wait_ns"))
+    could_lose = np.minimum(all_waits, own_wait + _share_in(times, ("wait", "transfer")))
+    held_up = find_held_up(job, np.minimum(shares_by_step(times, "throttled_ns"), could_lose))
+    if not held_up:
+        return None
     # A rank that runs out of its quota while it waits for the worst would be the next to hold up.
-    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
-    stops = np.nan_to_num(usage.per_second("throttled_periods"))
-    return episode, np.union1d(columns, np.flatnonzero(stops > stops.max() / 4))
+    stops = np.nan_to_num(held_up.usage.per_second("throttled_periods"))
+    columns = np.union1d(held_up.columns, np.flatnonzero(stops > stops.max() / 4))
+    return held_up._replace(columns=columns)
 
 
-def _contended(job: JobModel) -> tuple[Episode | None, Array]:
-    """Their peers have to wait for them, and more work must not be why they queue more."""
+def _contended(job: JobModel) -> HeldUp | None:
+    """The steps' thread waits, and so do the threads that transfer for it."""
     times = job.times
-    if not (times["cpu_wait_ns"] > WARNING_SHARE * times[SAMPLED]).any():
-        return None, np.zeros(0, int)
-    waits = shares_by_step(times, "cpu_wait_ns")
-    episode, columns = find_held_up(job, waits - quantile(waits, 0.25)[:, None])
-    others = np.delete(np.arange(len(times.ranks)), columns)
-    if not (episode and len(others)):
-        return None, columns
-    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
-    for_each_second = usage.share("cpu_wait_ns") / usage.share("cpu_ns").clip(min=1e-3)
-    stands_out = typical(for_each_second, columns) >= _MIN_RATIO * typical(for_each_second, others)
+    waits_ns = np.fmax(times["cpu_wait_ns"], times["threads_cpu_wait_ns"])
+    if not (waits_ns > WARNING_SHARE * times[SAMPLED]).any():
+        return None
+    own_wait = shares_by_step(times, "cpu_wait_ns")
+    others_wait = (shares_by_step(times, "threads_cpu_wait_ns") - own_wait).clip(min=0)
+    own_excess, others_excess = (
+        waits - quantile(waits, 0.25)[:, None] for waits in (own_wait, others_wait)
+    )
+    of_transfers = _share_in(times, ("transfer",)) * others_excess / others_wait.clip(min=1e-3)
+    lost_shares = own_excess + np.minimum(others_excess, of_transfers).clip(min=0)
+    held_up = find_held_up(job, lost_shares)
+    if held_up:  # What other ranks have waited by chance must not date it.
+        held_up = find_held_up(job, lost_shares * np.isin(range(len(times.ranks)), held_up.columns))
+    return held_up if held_up and _stand_out(held_up, len(times.ranks)) else None
+
+
+def _stand_out(held_up: HeldUp, rank_count: int) -> bool:
+    """Their peers have to wait for them, and more work must not be why they queue more."""
+    usage = held_up.usage
+    columns = held_up.columns
+    others = np.delete(np.arange(rank_count), columns)
+    if not len(others) or typical(usage.sampled_ns, columns) < _MIN_SAMPLED_NS:
+        return False
+    own_wait = usage.share("cpu_wait_ns")
+    all_waits = np.fmax(own_wait, usage.share("threads_cpu_wait_ns"))
+    for_each_second = all_waits / usage.share("cpu_ns").clip(min=1e-3)
+    queueing = typical(for_each_second, columns)
+    # Ranks that share a core with each other queue a little more than one that has its own.
+    is_long = queueing >= _MIN_RATIO or typical(own_wait, columns) >= CRITICAL_SHARE
     blocked = usage.per_step("wait") / usage.per_step("step")
-    is_awaited = typical(blocked, others) - typical(blocked, columns) >= WARNING_SHARE / 2
-    has_lasted = typical(usage.sampled_ns, columns) >= _MIN_SAMPLED_NS
-    return episode if stands_out and is_awaited and has_lasted else None, columns
+    is_awaited = typical(blocked, others) - typical(blocked, columns) >= WARNING_SHARE / 4
+    return is_long and is_awaited and queueing >= _MIN_RATIO * typical(for_each_second, others)
+
+
+def _share_in(times: StepTimes, parts: tuple[str, ...]) -> Array:
+    """By step and rank, the share of the step that these parts take."""
+    return np.asarray(np.nan_to_num(times.total(parts) / times["step"].clip(min=1)))
 
 
 def _by_pace_before(times: StepTimes, episode: Episode) -> Episode:

@@ -156,17 +156,23 @@ def detect(job: JobModel) -> Iterator[SlowLink]:
 
 
 def _lost_by_step_ns(job: JobModel, lost_ns: Array) -> Array:
-    """A rank's groups communicate one after another, and groups without a common rank at once."""
+    """A rank's groups communicate one after another, and groups without a common rank at once.
+
+    The job would gain no more than the least that any rank loses so, or waits.
+    """
     bandwidth = job.bandwidth
     slow = np.flatnonzero(lost_ns)
-    by_group_ns = np.zeros((len(job.history.groups.all) if len(slow) else 0, len(job.times)))
+    if not len(slow):
+        return np.zeros(len(job.times))
+    by_group_ns = np.zeros((len(job.history.groups.all), len(job.times)))
     groups = bandwidth.flows["group"][bandwidth.samples["flow"][slow]]
     np.add.at(by_group_ns, (groups, bandwidth.sample_rows[slow]), lost_ns[slow])
-    by_rank_ns: dict[int, Array] = {}
+    by_rank_ns = np.zeros_like(job.times["step"])
     for group in np.unique(groups).tolist():
-        for rank in job.history.groups.finished(group):
-            by_rank_ns[rank] = by_rank_ns.get(rank, 0) + by_group_ns[group]
-    return np.asarray(np.max([np.zeros(len(job.times)), *by_rank_ns.values()], axis=0))
+        is_member = np.isin(job.times.ranks, list(job.history.groups.finished(group)))
+        by_rank_ns[:, is_member] += by_group_ns[group][:, None]
+    at_most_ns = np.fmin.reduce(by_rank_ns + job.times["wait"], axis=1)
+    return np.asarray(np.fmin(by_rank_ns.max(axis=1), at_most_ns), np.float64)
 
 
 def _by_blocking_before(times: StepTimes, episode: Episode) -> Episode | None:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ticktrace_analysis.candidates import LostTime
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.model.episodes import WARNING_SHARE
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.usage import Usage, shares_by_step
-from ticktrace_analysis.rules._held_up import find_held_up, typical
+from ticktrace_analysis.model.usage import shares_by_step
+from ticktrace_analysis.rules._held_up import LackOfCpu, find_held_up, typical
 from ticktrace_analysis.wording import name_hosts
 
 # Of one rank. Its communication's threads alone never make so many, however busy the host is.
@@ -17,7 +16,7 @@ _MIN_WAITING_THREADS = 2.5
 
 
 @dataclass(kw_only=True, eq=False)
-class TooManyThreads(LostTime):
+class TooManyThreads(LackOfCpu):
     """The ranks of these hosts have far more threads at work than there are cores."""
 
     kind = "cpu_saturation"
@@ -60,10 +59,10 @@ def detect(job: JobModel) -> Iterator[TooManyThreads]:
     running = shares_by_step(times, "cpu_ns")
     is_crowded = (waiting >= _MIN_WAITING_THREADS) & (waiting >= 2 * running)
     is_crowded &= shares_by_step(times, "throttled_ns") < WARNING_SHARE
-    episode, columns = find_held_up(job, shares_by_step(times, "cpu_wait_ns") * is_crowded)
-    if not episode:
+    held_up = find_held_up(job, shares_by_step(times, "cpu_wait_ns") * is_crowded)
+    if not held_up:
         return
-    usage = Usage(times, slice(episode.steps[0], episode.steps[-1] + 1))
+    episode, lost_ns, columns, usage = held_up
     hosts = job.hosts_of(times.ranks[columns].tolist())
     ranks = job.ranks_on(hosts)
     yield TooManyThreads(
@@ -73,6 +72,7 @@ def detect(job: JobModel) -> Iterator[TooManyThreads]:
         ranks=ranks if len(ranks) < len(job.hosts) else [],
         hosts=hosts,
         witnesses=times.ranks[:2].tolist(),
+        lost_by_step_ns=lost_ns,
         busy_threads=typical(usage.share("cpu_ns", "threads_cpu_wait_ns"), columns),
         running_threads=typical(usage.share("cpu_ns"), columns),
         cpus=int(typical(usage.level("cpus"), columns)),

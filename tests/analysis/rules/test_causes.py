@@ -154,3 +154,49 @@ def test_too_many_threads_are_a_finding_and_a_busy_host_is_none(waiting, kinds):
     load = {"threads_cpu_wait_ns": waiting, "cpu_wait_ns": 0.5, "cpu_ns": 0.9}
     found = findings("forward", {}, load, ranks=())
     assert [(each.kind, each.ranks) for each in found] == [(kind, []) for kind in kinds]
+
+
+@pytest.mark.parametrize(("refaults", "cause"), [(400e-9, "memory_pressure"), (0, "disk_io")])
+def test_pages_that_were_reclaimed_are_told_from_those_that_were_never_read(refaults, cause):
+    faults = {"major_faults": 400e-9, "disk_wait_ns": 0.3, "refaults": refaults}
+    (found,) = findings("forward", faults)
+    assert (found.ranks, found.cause) == ([CULPRIT], cause)
+
+
+def test_one_sample_that_finds_a_rank_in_a_read_is_no_slow_disk():
+    def one_read(step, rank, sampled_ns):
+        return {"disk_wait_ns": sampled_ns * (rank == CULPRIT and step == 43)}
+
+    timeline = Timeline().train(
+        52, lambda step, rank: {"forward": 20 * (rank == CULPRIT and step > 30)}
+    )
+    (found,) = with_resources(timeline, one_read, every=4).findings()
+    assert (found.ranks, found.cause) == ([CULPRIT], "unknown")
+
+
+def test_no_rank_is_named_for_a_quota_that_all_of_them_run_out_of():
+    worst = {"throttled_ns": 0.33, "cpu_wait_ns": 0.33, "throttled_periods": 8e-9}
+    everywhere = {"throttled_ns": 0.05, "cpu_wait_ns": 0.05, "throttled_periods": 4e-9}
+    (found,) = findings("forward", worst, everywhere, onset=0)
+    assert (found.ranks, found.cause) == ([], "cpu_throttled")
+    (found,) = findings("forward", worst, {"throttled_periods": 1e-9}, onset=0)
+    assert (found.ranks, found.cause) == ([CULPRIT], "cpu_throttled")
+
+
+def test_ranks_that_starve_in_turns_on_one_disk_lose_each_steps_longest_wait():
+    def starved(step, rank):
+        return {"data": 100 * (step // 15 % 4 == rank and step % 2)}
+
+    def reading(step, rank, sampled_ns):
+        return {"workers_disk_wait_ns": 1.8 * sampled_ns}
+
+    (found,) = with_resources(Timeline().train(60, starved), reading).findings()
+    assert (found.kind, found.ranks, found.cause) == ("input_starvation", [0, 1, 2, 3], "disk_io")
+    assert found.cost_seconds == pytest.approx(3, rel=0.1)
+
+
+def test_stalls_that_thin_out_are_all_charged():
+    stalls = [*range(20, 45), 49, 55, 62, 70, 78]
+    timeline = Timeline().train(80, lambda step, rank: {"data": 60 * (step in stalls)})
+    (found,) = timeline.findings()
+    assert (found.steps, found.cost_seconds) == ((20, 78), pytest.approx(0.06 * 30, rel=0.05))

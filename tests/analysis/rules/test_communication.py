@@ -14,14 +14,14 @@ def call(name, start, end, step, seq, size, group="world", ranks=None, **more):
     return span(name, start, end, step, category="collective", args=args)
 
 
-def in_groups(groups, transfer_ms, steps=80, name="all_reduce", size=10 * MB):
-    """Each rank computes for 90 ms, and then has one call in each of its groups in turn."""
+def in_groups(groups, transfer_ms, steps=80, name="all_reduce", size=10 * MB, compute_ms=(90,) * 4):
+    """Each rank computes, and then has one call in each of its groups in turn."""
     timeline = Timeline()
     for step in range(steps):
         start = timeline.now
-        ready = [start + 90] * 4
+        ready = [start + ms for ms in compute_ms]
         for rank in range(4):
-            timeline.events[rank].append(span("backward", start, start + 90, step))
+            timeline.events[rank].append(span("backward", start, ready[rank], step))
         for group, sets in groups.items():
             for ranks in sets:
                 end = max(ready[rank] for rank in ranks) + transfer_ms(step, ranks)
@@ -89,6 +89,16 @@ def test_the_host_that_all_slow_groups_share_has_the_slow_link(onset):
     assert (found.kind, found.cause) == ("communication", "slow_link")
     assert (found.ranks, found.hosts) == ([3], ["h3"])
     assert found.cost_seconds == pytest.approx(0.05 * (80 - max(onset, 1)))
+
+
+def test_a_slow_link_of_ranks_that_have_time_to_spare_is_no_finding():
+    def transfer_ms(step, ranks):
+        return 30 if ranks == [0, 1] else 5
+
+    pairs = {"tp": PAIRS["tp"]}
+    assert [each.cause for each in in_groups(pairs, transfer_ms).findings()] == ["slow_link"]
+    behind_others = in_groups(pairs, transfer_ms, compute_ms=[90, 90, 130, 130])
+    assert [each.kind for each in behind_others.findings()] == ["straggler"]
 
 
 def test_a_slow_group_whose_hosts_cannot_be_told_apart_names_none():
