@@ -43,9 +43,18 @@ class EncodedGroup:
         if self.offset is not None:
             numbers = layout.COLLECTIVE.pack(layout.COLLECTIVE_MARK, self.offset, seq, size_bytes)
             return numbers + more_args
-        seq_member = b',"seq":%d' % seq if seq >= 0 else b""
-        size_member = b',"bytes":%d' % size_bytes if size_bytes >= 0 else b""
-        return self._head + seq_member + size_member + more_args + self._tail
+        return self._head + _count_members(seq, size_bytes) + more_args + self._tail
+
+
+def as_json(text: bytes, groups: bytes) -> bytes:
+    """Return any event's arguments as a JSON object. `groups` is its ring's table of groups."""
+    if text[0] != layout.COLLECTIVE_MARK:
+        return text
+    _, offset, seq, size_bytes = layout.COLLECTIVE.unpack_from(text)
+    (group_size,) = layout.GROUP.unpack_from(groups, offset)
+    start = offset + layout.GROUP.size
+    unclosed_group = groups[start : start + group_size - 1]
+    return unclosed_group + _count_members(seq, size_bytes) + text[layout.COLLECTIVE.size :] + b"}"
 
 
 def find_group(name: str, ranks: str | None, mesh_dim: str = "") -> EncodedGroup:
@@ -99,6 +108,12 @@ def encode_ranks(ranks: Iterable[int]) -> Encoded:
         kept = list(given) if type(given) is list else given
         _recent_members[size] = ((kept, text), *recent)[:_REMEMBERED_GROUPS_PER_SIZE]
     return text
+
+
+def _count_members(seq: int, size_bytes: int) -> bytes:
+    seq_member = b',"seq":%d' % seq if seq >= 0 else b""
+    size_member = b',"bytes":%d' % size_bytes if size_bytes >= 0 else b""
+    return seq_member + size_member
 
 
 def _take_count(args: dict[str, object], key: str) -> int:

@@ -28,6 +28,8 @@ _NAMES_AT = _ANCHORS_AT + 2048 * 32 + 512 * 256
 _EVENTS_AT = _NAMES_AT + (256 << 10)
 _EVENT = struct.Struct("=QQqIIIIIBBH")
 _SPAN = 1
+_COLLECTIVE = struct.Struct("=BIqq")
+_COLLECTIVE_MARK = b"\xfe"
 
 _PRELUDE = """
 import atexit, json, os, sys, time
@@ -152,8 +154,16 @@ def _read_spans(ring, last_anchor):
     for event in _EVENT.iter_unpack(ring[_EVENTS_AT : _EVENTS_AT + head * _EVENT.size]):
         start, end, step, name, _, tid, text_at, text_size, kind, _, _ = event
         if kind == _SPAN:
-            args = json.loads(texts[text_at : text_at + text_size] or "{}")
+            args = _read_args(texts[text_at : text_at + text_size])
             yield Span(names[name], step, threads[tid], to_ms(start), to_ms(end), args)
+
+
+def _read_args(text):
+    """A span's arguments. Those of a collective come without its group."""
+    if not text.startswith(_COLLECTIVE_MARK):
+        return json.loads(text or "{}")
+    _, _, seq, size_bytes = _COLLECTIVE.unpack_from(text)
+    return json.loads(b'{"seq":%d,"bytes":%d%b}' % (seq, size_bytes, text[_COLLECTIVE.size :]))
 
 
 def _read_names(table):

@@ -251,6 +251,26 @@ def test_a_capture_detaches_cupti_where_that_is_safe_and_keeps_to_its_own_gpu(
     assert json.loads(pytorch.trace(source, **variables).stdout) == [at_stops, []]
 
 
+def test_the_gpu_suite_reads_the_rings_of_today(pytorch):
+    source = """
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=0, world_size=1)
+    model = DDP(nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with ticktrace.profile(steps="2", output_path="capture"):
+        for step in range(4):
+            train(model, optimizer, torch.ones(4, 8))
+    print(json.dumps(None))
+    dist.destroy_process_group()
+    """
+    script = f"""
+from tests.cuda.harness import json, run
+print(json.dumps(run({source!r})[0].in_step(2)["all_reduce"].args))
+"""
+    root = Path(__file__).parents[2]
+    args = json.loads(subprocess.check_output([pytorch.python, "-c", script], cwd=root))
+    assert (args["bytes"], args["async"]) == (36, True)
+
+
 def test_the_gpu_suite_gets_as_far_as_the_gpu_on_a_python_without_ticktrace(pytorch):
     variables = {"TICKTRACE_TEST_PYTORCH": str(pytorch.python), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(

@@ -118,6 +118,26 @@ def test_steps_by_hand_drive_the_schedule_and_nothing_is_overwritten(trainer):
     ]
 
 
+def test_its_trace_has_the_arguments_of_collectives_wherever_the_rings_text_wraps(local):
+    source = """
+    for n in range(30):
+        with ticktrace.profile():
+            for seq in range(20):
+                with ticktrace.collective("send", "pair", ranks=[1, 0], seq=seq, pad="x" * 999):
+                    pass
+            with ticktrace.collective("barrier", bytes=8):
+                pass
+        ticktrace.flush()
+    """
+    assert local.run(local.script(source), TICKTRACE_RING_EVENTS="1024").stderr == ""
+    sends = [{"group": "pair", "ranks": [0, 1], "seq": seq, "pad": "x" * 999} for seq in range(20)]
+    paths = list(local.folder.glob("data/*/trace_view.json"))
+    assert len(paths) == 30
+    for path in paths:
+        *found, barrier = (span["args"] for span in load_trace(path).phase("X"))
+        assert (found, barrier["group"], barrier["bytes"]) == (sends, "world", 8)
+
+
 def test_its_trace_spells_a_last_backslash_as_perfetto_needs(local):
     source = r"""
     with ticktrace.profile(), ticktrace.span("load\\", folder="a\\b\\"): pass

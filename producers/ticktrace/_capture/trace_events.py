@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from ticktrace._collectives import as_json
 from ticktrace._shared import credentials, layout, loose_json, tick_source
 
 if TYPE_CHECKING:
@@ -97,17 +98,20 @@ def ring_events(recording: ProfilerRecording) -> Iterator[TraceEvent]:
 
 
 def _read_ring(ring: ProcessRing, first_event: int) -> Iterator[tuple[_RingRecord, bytes]]:
-    """Yield each record from `first_event` on with its text, or `{}` if that is overwritten."""
+    """Yield each record from `first_event` on with its arguments, or `{}` if overwritten."""
     capacity = ring.header[layout.CAPACITY]
     text_capacity = ring.header[layout.TEXT_CAPACITY]
+    groups_at = layout.file_size(capacity, text_capacity)
     with open(ring.path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         head = ring.header[layout.HEAD]
         # Twice over, so that a text that wraps around is in one piece.
-        texts = data[layout.file_size(capacity, 0) :] * 2
+        texts = data[layout.file_size(capacity, 0) : groups_at] * 2
         records = []
         for index in range(max(first_event, head - capacity), head):
             offset = layout.EVENTS_AT + index % capacity * layout.EVENT_SIZE
             records.append(_RingRecord._make(layout.EVENT.unpack_from(data, offset)))
+        file.seek(groups_at)
+        groups = file.read()  # Read last, it has the group of every one of the records.
     if not records:
         return
     text_head = records[-1].text_offset + records[-1].text_size
@@ -115,7 +119,7 @@ def _read_ring(ring: ProcessRing, first_event: int) -> Iterator[tuple[_RingRecor
         written_since = (text_head - record.text_offset) & layout.UINT32_MASK
         if record.text_size and written_since <= text_capacity:
             start = record.text_offset % text_capacity
-            yield record, texts[start : start + record.text_size]
+            yield record, as_json(texts[start : start + record.text_size], groups)
         else:
             yield record, b"{}"
 
