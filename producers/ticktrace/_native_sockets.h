@@ -37,21 +37,31 @@ static int64_t round_trip_ns(int fd)
     return NO_CONNECTION;
 }
 
-/* A connection within a host has the same address at both ends. */
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} Address;
+
+/* Whether it is in 127.0.0.0/8, as a socket of IPv4 or of IPv6 shows that. */
+static int is_loopback(const Address *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return ntohl(address->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+    const struct in6_addr *v6 = &address->v6.sin6_addr;
+    return IN6_IS_ADDR_V4MAPPED(v6) && v6->s6_addr[12] == IN_LOOPBACKNET;
+}
+
+/* A connection within a host has a loopback address at one end, or the same address at both. */
 static int leaves_host(int fd)
 {
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    } own, peer;
+    Address own, peer;
     if (getsockname(fd, &own.any, &(socklen_t){sizeof own}) < 0 ||
-        getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) < 0)
+        getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) < 0 || is_loopback(&own) ||
+        is_loopback(&peer))
         return 0;
-    if (own.any.sa_family == AF_INET) {
-        int is_loopback = ntohl(peer.v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-        return !is_loopback && own.v4.sin_addr.s_addr != peer.v4.sin_addr.s_addr;
-    }
+    if (own.any.sa_family == AF_INET)
+        return own.v4.sin_addr.s_addr != peer.v4.sin_addr.s_addr;
     return memcmp(&own.v6.sin6_addr, &peer.v6.sin6_addr, sizeof own.v6.sin6_addr) != 0;
 }
 

@@ -55,7 +55,7 @@ def test_accumulation_without_no_sync_reduces_too_often_and_a_bypassed_wrapper_n
     by_cause = {finding.cause: finding for finding in findings}
     too_often, never = by_cause["redundant_sync"], by_cause["no_gradient_exchange"]
     assert (too_often.ranks, too_often.evidence["microbatches"]) == ([], 3)
-    assert (never.ranks, never.steps) == ([], (45, 69))
+    assert (never.ranks, never.steps) == ([], [45, 69])
 
 
 def test_far_more_threads_than_cores_are_the_scripts_fault(pytorch):
