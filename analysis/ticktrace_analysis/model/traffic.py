@@ -62,13 +62,21 @@ class Traffic:
         # Of messages that are alike, each has two ends.
         repeats = np.where(operations == Operation.SEND, counts / 2, 1)
         blocking_ns = np.where(_only_sends(matched), INT64_MAX, calls["blocking_ns"])
+        busy_ns = matched.least(_busy_ns(matched))[is_measured] * repeats
+        transfer_ns = matched.least(blocking_ns)[is_measured] * repeats
+        groups = calls["group"][chosen]
+        places = matched.places[chosen]
+        is_async = calls["traits"][chosen] & Trait.ASYNC > 0
+        is_bucket = is_async & (operations == Operation.ALL_REDUCE)
+        if is_bucket.any():
+            queues = number_distinct(places[is_bucket], groups[is_bucket])
+            transfer_ns[is_bucket] = _shared(transfer_ns[is_bucket], busy_ns[is_bucket], queues)
         columns = {
             "bus_bytes": sizes * _bus_factors(operations, counts) * repeats,
-            "busy_ns": matched.least(_busy_ns(matched))[is_measured] * repeats,
-            "transfer_ns": matched.least(blocking_ns)[is_measured] * repeats,
+            "busy_ns": busy_ns,
+            "transfer_ns": transfer_ns,
         }
-        flows = self._flows_of(calls["group"][chosen], operations, sizes)
-        places = matched.places[chosen]
+        flows = self._flows_of(groups, operations, sizes)
         sample_of_id = number_distinct(places, flows)
         samples = np.zeros(sample_of_id.max() + 1, SAMPLE)
         samples["place"][sample_of_id] = places
@@ -153,6 +161,15 @@ def _busy_ns(matched: MatchedCalls) -> Array:
     free_ns = np.where(run_starts(queue[order]), starts_ns, np.roll(ends_ns, 1))
     busy_ns[queued] = (ends_ns - np.maximum(starts_ns, free_ns)).clip(min=0)
     return busy_ns
+
+
+def _shared(transfer_ns: Array, busy_ns: Array, queues: Array) -> Array:
+    """Divides each queue's blocking among its calls, by their lengths.
+
+    The wait for all of a step's gradient buckets is recorded on the last, however small that is.
+    """
+    per_busy_ns = np.bincount(queues, transfer_ns) / np.bincount(queues, busy_ns).clip(min=1)
+    return np.asarray(busy_ns * per_busy_ns[queues])
 
 
 def _only_sends(matched: MatchedCalls) -> Array:

@@ -19,6 +19,8 @@ MIN_UNEVEN_STEPS = 10
 
 _MIN_STALL_NS = 5e6  # Busy cores take turns in slices of a few milliseconds.
 _ONE_RANKS_SHARE = 0.7  # of the lost time: with so much, one rank is the culprit
+_NEARLY_ALL = 0.9  # With less, it has to be beyond chance too.
+_MIN_STANDARD_ERRORS = 3
 _MIN_CORRELATION = 0.8
 _MIN_TYPICAL_EXCESS = 0.03  # of a step: how far the median rank's work is from the mean
 _MIN_SPREAD_OF_REST = 0.15  # of the range of the ranks' work, that is left without the longest
@@ -96,10 +98,16 @@ class Unevenness:
 
     @property
     def is_mostly_one_rank(self) -> bool:
-        """Whether there is an episode, and one rank has caused most of it."""
+        """Whether there is an episode, and one rank has caused most of it, beyond chance."""
         if not self.episode:
             return False
-        return bool(self._lost_by_rank.max() >= _ONE_RANKS_SHARE * self._lost_by_rank.sum())
+        lost_ns = self.late_ns[self._affected, self.latest_ranks].astype(np.float64)
+        share = self._lost_by_rank.max() / self._lost_by_rank.sum()
+        # If each stall fell on any rank alike, one rank's share would have this mean and error.
+        chance = 1 / len(self._times.ranks)
+        error = np.sqrt(chance * (1 - chance) * (lost_ns**2).sum()) / lost_ns.sum()
+        is_clear = share >= _NEARLY_ALL or share - chance >= _MIN_STANDARD_ERRORS * error
+        return bool(share >= _ONE_RANKS_SHARE and is_clear)
 
     @cached_property
     def stalling_rank(self) -> LateRanks | None:

@@ -82,7 +82,7 @@ def detect(job: JobModel) -> Iterator[TakingTurns]:
     phase = job.lateness.phase(steps, uneven.latest_ranks)
     turns = Counter(job.times.ranks[uneven.latest_ranks].tolist())
     regulars = sorted(rank for rank, count in turns.items() if count >= _MIN_TURNS)
-    are_few = len(regulars) <= len(job.times.ranks) / 2
+    are_few = 1 < len(regulars) <= len(job.times.ranks) / 2
     have_most = sum(turns[rank] for rank in regulars) >= _MIN_SHARE_OF_TURNS * turns.total()
     candidate_type = StarvingInTurn if phase == "data" else TakingTurns
     yield candidate_type(

@@ -59,6 +59,25 @@ def test_bus_bandwidth_is_as_nccl_tests_count_it(name, bus_mb):
     )
 
 
+def test_the_wait_for_a_small_last_bucket_is_that_of_the_large_one_before_it():
+    timeline = Timeline(2)
+    for step in range(60):
+        at = timeline.now
+        timeline.now = end = at + 50 + (10 if step < 30 else 60)
+        awaited = arguments(2 * step + 1)
+        for rank in range(2):
+            timeline.events[rank] += [
+                span("backward", at, end, step),
+                call("all_reduce", at + 49, end - 1, step, 2 * step, 30 * MB, **{"async": True}),
+                call("all_reduce", at + 50, end, step, 2 * step + 1, 300, **{"async": True}),
+                span("wait all_reduce", at + 50, end, step, category="wait", args=awaited),
+                span("step", at, end, step),
+            ]
+    (found,) = timeline.findings()
+    assert (found.cause, found.evidence["bytes"]) == ("slow_link", 30 * MB)
+    assert found.cost_seconds == pytest.approx(30 * 0.05, rel=0.1)
+
+
 def test_buckets_that_queue_behind_each_other_are_not_slower_for_it():
     timeline = Timeline(2)
     for step in range(30):

@@ -150,6 +150,15 @@ def test_a_rank_that_stalls_again_and_again_is_a_straggler_and_one_stall_is_not(
     )
 
 
+@pytest.mark.parametrize(("steps", "ranks"), [(30, []), (300, [0])])
+def test_one_of_two_ranks_that_both_stall_is_named_only_beyond_chance(steps, ranks):
+    def stalls(step, rank):
+        culprit = int(step % 8 == 0)
+        return {"backward": 60} if step % 2 == 0 and rank == culprit else {}
+
+    assert brief(Timeline(2).train(steps, stalls).findings()) == [("straggler", ranks, "backward")]
+
+
 def test_in_a_short_capture_one_stall_counts_and_the_finding_says_so():
     (found,) = Timeline().train(11, late(0.6, [5], phase="other")).findings()
     assert (found.ranks, found.steps, found.severity) == ([2], (5, 5), "warning")
