@@ -75,6 +75,7 @@ class Candidate(ABC):
     rule: str = ""  # set by the detect pass
     # Set by the explain pass. The first gives the advice, and all give evidence.
     explanations: list[Explanation] = field(default_factory=list)
+    fellows: list[int] = field(default_factory=list)  # other ranks that have the same cause
     cost: Cost | None = None  # set by the cost pass
 
     @abstractmethod

@@ -99,6 +99,7 @@ def _host_row(brokers):
         other_shipper, other_ranks, _ = stack.enter_context(_host(brokers, "gc,resources"))
         time.sleep(_WARM_UP_SECONDS)
         threads = [thread for rank in ranks for thread in _threads(rank.pid)]
+        other_threads = [thread for rank in other_ranks for thread in _threads(rank.pid)]
         samplers = [each for each in threads if (each / "comm").read_text() == "ticktrace-usage\n"]
         readers = [
             f"/proc/{each.pid}"
@@ -113,7 +114,7 @@ def _host_row(brokers):
             "InfiniBand": ([f"/proc/self/task/{link_thread.native_id}"], []),
             "sampling threads": (samplers, []),
             "GPUs' readers": (readers, []),
-            "steps": ([f"/proc/{r.pid}" for r in ranks], [f"/proc/{r.pid}" for r in other_ranks]),
+            "the ranks' other threads": (set(threads) - set(samplers), other_threads),
             "shipper": (_threads(shipper.pid), _threads(other_shipper.pid)),
         }
         totals_ns = []

@@ -71,10 +71,11 @@ static void look_at_connections(void)
     uint64_t look = connections.look_count++;
     int64_t least_ns = INT64_MAX;
     for (int fd = 0; fd < MAX_DESCRIPTORS; fd++) {
-        if (look && !connections.is_followed[fd] && (look + fd) % LOOKS_PER_SEARCH)
+        int is_searched = !look || (look + fd) % LOOKS_PER_SEARCH == 0;
+        if (!is_searched && !connections.is_followed[fd])
             continue;
         int64_t trip_ns = round_trip_ns(fd);
-        if (trip_ns)
+        if (trip_ns == NO_CONNECTION || (trip_ns && is_searched))
             connections.is_followed[fd] = trip_ns != NO_CONNECTION && leaves_host(fd);
         if (trip_ns && connections.is_followed[fd])
             least_ns = Py_MIN(least_ns, trip_ns);

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ticktrace_analysis.causes import Cause
 from ticktrace_analysis.explanations.suspicion import Reading, Suspicion, percent
-from ticktrace_analysis.wording import size
+from ticktrace_analysis.wording import name_ranks, size
 
 _MIN_FAULTS_PER_SECOND = 20
 _FULL_SHARE = 0.9  # of the memory's limit
 _MIN_WAIT_NS = 1.2e9  # One or two samples find a healthy rank in a read by chance.
 _MOSTLY = 0.5  # of the time
+_MIN_WAIT_OF_FELLOW = 0.75  # of the culprits' wait
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class SlowDisk:
     wait: Reading  # as a share of the time
     is_of_host: bool  # The wait is that of any task of its host, or of its control group.
     read: Reading  # bytes in a second
+    fellows: list[int]  # other ranks whose storage is as slow
 
     def advice(self) -> str:
         return (
@@ -69,7 +73,10 @@ class SlowDisk:
             waited = f"On average {wait.value:.1f} of its loader's workers waited for storage."
         else:
             waited = f"It or its loader waited for storage for {share}."
-        return [waited, f"It read {size(self.read.value)} a second."]
+        details = [waited, f"It read {size(self.read.value)} a second."]
+        if self.fellows:
+            details.append(f"Storage is as slow for {name_ranks(self.fellows)}.")
+        return details
 
     def evidence(self) -> dict[str, Any]:
         read = {"disk_read_bytes_per_second": round(self.read.value)}
@@ -100,13 +107,24 @@ def slow_disk(suspicion: Suspicion) -> SlowDisk | None:
     )
     wait = _sampled_wait(suspicion)
     if wait:
-        return SlowDisk(wait, False, read)
+        return SlowDisk(wait, False, read, _fellows(suspicion))
     sampled_ns = suspicion.read(lambda usage: usage.sampled_ns).value
     could_be_missed = suspicion.lost_share * sampled_ns < 2 * _MIN_WAIT_NS
     pressure = suspicion.read(lambda usage: usage.share("io_pressure_ns"))
-    if could_be_missed and suspicion.is_in_data and read.value > 0:
-        return SlowDisk(pressure, True, read) if suspicion.accounts_for(pressure.value) else None
+    is_reading = suspicion.is_in_data and read.value > 0
+    if could_be_missed and is_reading and suspicion.accounts_for(pressure.value):
+        return SlowDisk(pressure, True, read, [])
     return None
+
+
+def _fellows(suspicion: Suspicion) -> list[int]:
+    """Of several loaders that are equally slow, the job waits for only one at a time."""
+    if not (suspicion.has_culprit and suspicion.is_in_data):
+        return []
+    waits = np.nan_to_num(suspicion.during.share("disk_wait_ns", "workers_disk_wait_ns"))
+    is_alike = waits >= max(_MIN_WAIT_OF_FELLOW * np.median(waits[suspicion.suspects]), _MOSTLY)
+    is_alike[suspicion.suspects] = False
+    return list(suspicion.job.times.ranks[is_alike].tolist())
 
 
 def _sampled_wait(suspicion: Suspicion) -> Reading | None:

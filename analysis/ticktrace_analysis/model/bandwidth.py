@@ -23,7 +23,7 @@ class FlowBandwidth(NamedTuple):
     hosts: list[str]
     bandwidth: float
     peers_bandwidth: float | None  # the median of the other groups like it, if there are any
-    best_bandwidth: float | None  # of its own, over `MIN_STEPS` steps
+    best_bandwidth: float | None  # of its own, over a few steps
     blocking_share: float  # of the steps' time
 
 

@@ -75,7 +75,7 @@ def _stalling_in_turns(times: StepTimes, stage: Array) -> Array:
     is_often = (stalls_ns > 0).sum(axis=0) >= _MIN_STALLS_OF_RANK
     is_stalling = is_often & (by_rank_ns >= by_rank_ns.max() / 4)
     takes_turns = stalls_ns.max(axis=1).sum() > _MIN_GAIN_OF_TURNS * by_rank_ns.max()
-    are_most = is_stalling.mean() > _MIN_SHARE_OF_RANKS
+    are_most = is_stalling.mean() >= _MIN_SHARE_OF_RANKS
     return np.asarray(stage[is_stalling & takes_turns & are_most])
 
 

@@ -112,6 +112,10 @@ def find_steady(lost_ns: Array, step_ns: Array) -> Episode | None:
     steps = np.flatnonzero(is_chosen)
     if not len(steps):
         return None
+    # A pause may refill a queue, or renew a quota, and the fault is then back after a few steps.
+    since = shares[steps[-1] + 1 :]
+    if 0 < len(since) < MIN_STEPS and np.median(since) >= np.median(shares[steps]) / 2:
+        steps = np.append(steps, steps[-1] + 1 + np.flatnonzero(since >= WARNING_SHARE))
     holds = len(lost_ns) - steps[-1] <= _MAX_STEPS_SINCE
     steps = _trim_noise(lost_ns, steps, holds)
     share = float(np.median(shares[steps]))

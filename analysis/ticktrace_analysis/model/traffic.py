@@ -8,7 +8,6 @@ from enum import IntEnum
 import numpy as np
 
 from ticktrace_analysis.model.arrays import INT64_MAX, distinct, number_distinct, run_starts
-from ticktrace_analysis.model.episodes import MIN_STEPS
 from ticktrace_analysis.model.matching import MatchedCalls
 from ticktrace_analysis.model.parts import Trait
 from ticktrace_schemas.rows import Array, concat_rows
@@ -19,12 +18,13 @@ SAMPLE = np.dtype(
     [("place", "i8"), ("flow", "i4")]
     + [(name, "f4") for name in ("bus_bytes", "busy_ns", "transfer_ns")]
 )
-# `bytes` is the size of the first call. `best_ns_per_byte` is over `MIN_STEPS` steps or more.
+# `bytes` is the size of the first call. `best_ns_per_byte` is over `_STEPS_OF_PACE` or more.
 FLOW = np.dtype(
     [("key", "i8"), ("group", "i4"), ("operation", "u1"), ("size_class", "u1"), ("bytes", "i8")]
     + [(name, "f8") for name in ("best_ns_per_byte", "steps", "bus_bytes", "busy_ns")]
 )
 _MAX_BLOCKS = 64
+_STEPS_OF_PACE = 10
 
 
 class Operation(IntEnum):
@@ -122,12 +122,12 @@ class Traffic:
         """Sums up each flow's steps, and begins anew whenever it has enough for a pace."""
         flows = self.flows
         places, step = distinct(samples["place"])
-        bounds = np.searchsorted(step, np.arange(MIN_STEPS, len(places), MIN_STEPS))
+        bounds = np.searchsorted(step, np.arange(_STEPS_OF_PACE, len(places), _STEPS_OF_PACE))
         for block in np.split(samples, bounds):
             flows["steps"] += np.bincount(block["flow"], minlength=len(flows))
             for name in ("bus_bytes", "busy_ns"):
                 flows[name] += np.bincount(block["flow"], block[name], len(flows))
-            full = np.flatnonzero((flows["steps"] >= MIN_STEPS) & (flows["busy_ns"] > 0))
+            full = np.flatnonzero((flows["steps"] >= _STEPS_OF_PACE) & (flows["busy_ns"] > 0))
             pace = flows["busy_ns"][full] / flows["bus_bytes"][full]
             flows["best_ns_per_byte"][full] = np.minimum(flows["best_ns_per_byte"][full], pace)
             for name in ("steps", "bus_bytes", "busy_ns"):

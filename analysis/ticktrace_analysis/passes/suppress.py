@@ -39,6 +39,7 @@ from ticktrace_analysis.rules.slowdown import Slowdown
 from ticktrace_analysis.rules.stage_imbalance import StageImbalance
 from ticktrace_analysis.rules.straggler import Stalls, Straggler
 from ticktrace_analysis.rules.taking_turns import TakingTurns
+from ticktrace_analysis.rules.thrashing import Thrashing
 from ticktrace_analysis.rules.too_many_threads import TooManyThreads
 from ticktrace_analysis.rules.worker_hang import HangOnWorker
 
@@ -73,6 +74,7 @@ def suppress(job: JobModel, candidates: list[Candidate]) -> list[Candidate]:
         _a_slow_worker_explains_the_wait_for_data,
         partial(_a_lack_of_cpu_explains_its_ranks_delays, job),
         _a_cause_explains_blocking_communication,
+        _thrashing_is_evidence_for_other_lost_time,
         _a_straggler_explains_its_heavy_stage,
         _a_past_hang_explains_its_one_stall,
         _lost_time_explains_a_past_hang,
@@ -218,6 +220,13 @@ def _a_cause_explains_blocking_communication(candidates: list[Candidate]) -> lis
     causes = _of_type(candidates, (RedundantSync, SlowLink, *_SLOWDOWNS))
     blocking = _of_type(candidates, BlockingCommunication)
     return _without(candidates, [each for each in blocking if any(map(each.overlaps, causes))])
+
+
+def _thrashing_is_evidence_for_other_lost_time(candidates: list[Candidate]) -> list[Candidate]:
+    """Peers or a past give a better cost, and the explain pass then finds the cause."""
+    thrashing = _of_type(candidates, Thrashing)
+    others = _without(_timing_causes(candidates), thrashing) + _of_type(candidates, _SLOWDOWNS)
+    return _without(candidates, [each for each in thrashing if any(map(each.overlaps, others))])
 
 
 def _a_straggler_explains_its_heavy_stage(candidates: list[Candidate]) -> list[Candidate]:

@@ -45,6 +45,7 @@ RULES = (
     "cpu_saturation",
     "short_of_cpu",
     "too_many_threads",
+    "thrashing",
     "busy_pipeline",
     "memory_growth",
     "late_heartbeats",

@@ -1,6 +1,5 @@
 """Memory that keeps growing, on the host or on the device, and when it will reach its limit."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,9 +20,8 @@ _MIN_RISE_OF_MEAN = 0.5  # A piece that rises by less has begun to level off.
 _MIN_LAST_RISE_OF_FIRST = 0.7
 _MIN_GROWTH_BYTES = 32e6
 _MIN_GROWTH_SHARE = 0.02
-_MIN_SECONDS_LIVE = (
-    600  # Until then it may be a cache that is filling, unless the limit is as near.
-)
+# Until then it may be a cache that is filling, unless the limit is as near.
+_MIN_SECONDS_LIVE = 600
 _CRITICAL_SECONDS = 3600
 _MAX_SECONDS = 30 * 24 * 3600  # A limit that is further away is no finding.
 
@@ -79,6 +77,7 @@ class _Growth(NamedTuple):
     """By rank. A rate of 0 is no growth."""
 
     bytes_per_second: Array
+    pool_bytes_per_second: Array  # of all that shares its limit, such as other ranks
     first_period: Array
 
 
@@ -92,7 +91,7 @@ def detect(job: JobModel) -> Iterator[MemoryGrowth]:
         growth = _find_growth(curve, periods, use.period_ns / 1e9)
         if not growth.bytes_per_second.any():
             continue
-        seconds_left = _seconds_left(job, use, memory, growth.bytes_per_second)
+        seconds_left = _seconds_left(curve, growth)
         is_growing = (growth.bytes_per_second > 0) & ~(seconds_left > _MAX_SECONDS)
         if job.attempt.state == "running":
             seconds_seen = (periods - growth.first_period) * use.period_ns / 1e9
@@ -118,7 +117,7 @@ def detect(job: JobModel) -> Iterator[MemoryGrowth]:
 def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Growth:
     """Takes the longest stretch in which a rank's floor rises evenly."""
     ranks = len(curve.floors)
-    growth = _Growth(np.zeros(ranks), np.zeros(ranks, np.int64))
+    growth = _Growth(np.zeros(ranks), np.zeros(ranks), np.zeros(ranks, np.int64))
     for share in _STRETCHES:
         length = int(periods * share) // _PIECES
         if length * _PIECES < _MIN_PERIODS:
@@ -144,20 +143,16 @@ def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Gr
         is_new = is_growing & (growth.bytes_per_second == 0)
         # The first piece may be from before the growth began.
         seconds = (low_periods[:, -1] - low_periods[:, 1]) * period_seconds
-        growth.bytes_per_second[is_new] = ((lows[:, -1] - lows[:, 1]) / seconds)[is_new]
+        rate = (lows[:, -1] - lows[:, 1]) / seconds
+        pool_rate = np.fmax(rate, (pool_lows[:, -1] - pool_lows[:, 1]) / seconds)
+        growth.bytes_per_second[is_new] = rate[is_new]
+        growth.pool_bytes_per_second[is_new] = pool_rate[is_new]
         growth.first_period[is_new] = first
     return growth
 
 
-def _seconds_left(job: JobModel, use: MemoryUse, memory: str, bytes_per_second: Array) -> Array:
-    """By rank; NaN without a limit or growth. A host's ranks with one limit share it."""
-    curve: MemoryCurve = use.curves[memory]
-    if memory == "host":
-        hosts = map(job.hosts.get, use.ranks.tolist())
-        pools = list(zip(hosts, curve.limit_bytes.tolist(), strict=True))
-        totals = Counter[object]()
-        for pool, rate in zip(pools, bytes_per_second.tolist(), strict=True):
-            totals[pool] += rate
-        bytes_per_second = np.array([totals[pool] for pool in pools])
-    is_known = (curve.limit_bytes > 0) & (bytes_per_second > 0)
-    return np.asarray(curve.free_bytes.clip(min=0) / np.where(is_known, bytes_per_second, np.nan))
+def _seconds_left(curve: MemoryCurve, growth: _Growth) -> Array:
+    """By rank; NaN without a limit or growth."""
+    rate = growth.pool_bytes_per_second
+    is_known = (curve.limit_bytes > 0) & (rate > 0)
+    return np.asarray(curve.free_bytes.clip(min=0) / np.where(is_known, rate, np.nan))

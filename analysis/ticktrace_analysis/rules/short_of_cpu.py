@@ -17,7 +17,7 @@ from ticktrace_analysis.model.episodes import (
     Episode,
 )
 from ticktrace_analysis.model.job import JobModel
-from ticktrace_analysis.model.step_times import StepTimes
+from ticktrace_analysis.model.step_times import PAUSES, StepTimes
 from ticktrace_analysis.model.usage import shares_by_step
 from ticktrace_analysis.rules._held_up import HeldUp, LackOfCpu, find_held_up, typical
 from ticktrace_analysis.wording import FREE_THE_CPU, NO_CULPRIT, subject_and_verb
@@ -125,6 +125,9 @@ def _stand_out(held_up: HeldUp, rank_count: int) -> bool:
         return False
     own_wait = usage.share("cpu_wait_ns")
     all_waits = np.fmax(own_wait, usage.share("threads_cpu_wait_ns"))
+    in_pauses = usage.per_step(*PAUSES) / usage.per_step("step")
+    if typical(all_waits - in_pauses, columns) <= typical(all_waits, others):
+        return False  # They may have waited only while they compiled, saved or evaluated.
     for_each_second = all_waits / usage.share("cpu_ns").clip(min=1e-3)
     queueing = typical(for_each_second, columns)
     # Ranks that share a core with each other queue a little more than one that has its own.

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.resources import GIB, with_resources
-from tests.support.timelines import Timeline
+from tests.support.timelines import Timeline, counter
 from ticktrace_schemas.resources import ThrottleReason
 
 CULPRIT = 2
@@ -200,3 +200,54 @@ def test_stalls_that_thin_out_are_all_charged():
     timeline = Timeline().train(80, lambda step, rank: {"data": 60 * (step in stalls)})
     (found,) = timeline.findings()
     assert (found.steps, found.cost_seconds) == ((20, 78), pytest.approx(0.06 * 30, rel=0.05))
+
+
+@pytest.mark.parametrize(("peers_wait", "ranks"), [(0.2, [CULPRIT]), (1.8, [0, 1, 2, 3])])
+def test_ranks_whose_storage_is_as_slow_as_the_late_ranks_are_named_too(peers_wait, ranks):
+    waits = ({"workers_disk_wait_ns": share} for share in (2.0, peers_wait))
+    (found,) = findings("data", *waits)
+    assert (found.ranks, found.cause) == (ranks, "disk_io")
+    assert found.hosts == [f"h{rank}" for rank in ranks]
+
+
+def test_workers_that_deliver_in_turn_are_too_slow_though_their_queue_is_seldom_empty():
+    timeline = Timeline(2).train(80, lambda step, rank: {"data": 400 * (step % 8 == 7)})
+    for step in range(80):
+        for rank in range(2):
+            counter(timeline, rank, "prefetch queue", 7 - step % 8, 150 * step, step)
+    (found,) = timeline.findings()
+    assert (found.cause, "more workers" in found.advice) == ("loader_too_slow", True)
+
+
+def test_ranks_that_share_a_core_while_they_compile_have_only_that_finding():
+    def compiling(step, rank):
+        return {"compile": (100 if rank < 2 else 50) * (step % 2)}
+
+    def waiting(step, rank, sampled_ns):
+        return {"cpu_wait_ns": 0.22 * sampled_ns * (rank < 2), "cpu_ns": 0.25 * sampled_ns}
+
+    timeline = Timeline().train(60, compiling)
+    (found,) = with_resources(timeline, waiting, every=4).findings()
+    assert found.cause == "recompilation"
+
+
+@pytest.mark.parametrize(("refaults", "causes"), [(5000e-9, ["memory_pressure"]), (0, [])])
+def test_ranks_that_have_all_thrashed_from_the_start_lose_their_wait_for_pages(refaults, causes):
+    faults = {"major_faults": 5000e-9, "refaults": refaults, "disk_wait_ns": 0.3}
+    found = findings("forward", {}, faults, ranks=())
+    assert [(each.ranks, each.cause) for each in found] == [([], cause) for cause in causes]
+    assert all(each.cost_seconds == pytest.approx(0.3 * 7.9, rel=0.05) for each in found)
+
+
+def test_thrashing_that_has_slowed_the_job_is_charged_once():
+    faults = {"major_faults": 5000e-9, "refaults": 5000e-9, "disk_wait_ns": 0.3}
+    (found,) = findings("forward", faults, ranks=range(4))
+    assert (found.cause, found.cost_seconds) == ("memory_pressure", pytest.approx(2.5, rel=0.05))
+
+
+def test_a_fault_that_is_back_after_one_good_step_still_holds():
+    def late(step, rank):
+        return {"data": 50 * (rank == CULPRIT and step >= 20 and step not in (54, 55))}
+
+    (found,) = Timeline().train(61, late).findings()
+    assert (found.steps, found.holds) == ((20, 60), True)

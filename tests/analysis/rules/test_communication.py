@@ -110,6 +110,11 @@ def test_the_host_that_all_slow_groups_share_has_the_slow_link(onset):
     assert found.cost_seconds == pytest.approx(0.05 * (80 - max(onset, 1)))
 
 
+def test_a_link_that_slows_after_a_dozen_steps_is_slower_than_its_past():
+    (found,) = in_groups(WORLD, lambda step, ranks: 20 if step < 12 else 55).findings()
+    assert (found.kind, found.cause, found.steps) == ("communication", "slow_link", (12, 79))
+
+
 def test_a_slow_link_of_ranks_that_have_time_to_spare_is_no_finding():
     def transfer_ms(step, ranks):
         return 30 if ranks == [0, 1] else 5

@@ -34,6 +34,17 @@ def test_a_leak_has_its_rank_and_its_time_to_the_limit(onset):
     assert "would have reached the limit of 69 GB" in found.summary
 
 
+@pytest.mark.parametrize("sharing", [1, 4], ids=["a container each", "one container"])
+def test_ranks_on_one_host_reach_a_limit_sooner_only_if_they_share_it(sharing):
+    def values(step, rank, _):
+        leak = 10 * MB * step
+        return {"resident_bytes": 2 * GIB + leak, "memory_used_bytes": 16 * GIB + sharing * leak}
+
+    (found,) = with_resources(Timeline().train(STEPS), values, every=5).findings(host="one")
+    free = 48 * GIB - sharing * 10 * MB * STEPS
+    assert found.evidence["seconds_to_limit"] == pytest.approx(free / (sharing * 100 * MB), rel=0.1)
+
+
 def test_a_leak_on_the_device_goes_by_the_devices_limit():
     (found,) = findings(lambda step: 50 * MB * step, own="device_allocated_bytes", pool=None)
     free = 40 * GIB - 50 * MB * STEPS
