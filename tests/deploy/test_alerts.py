@@ -88,6 +88,18 @@ FIRING = [
         RANK,
         "llama has NaN or infinity, first on rank 3 (h3)",
     ),
+    (
+        "TrainingReplicasDrift",
+        {finding("communication", who="", cause="no_gradient_exchange"): ALWAYS, RUNNING: ALWAYS},
+        JOB,
+        "llama trains on, and exchanges no gradients",
+    ),
+    (
+        "TrainingMemoryRunningOut",
+        {finding("memory_growth"): ALWAYS, RUNNING: ALWAYS},
+        JOB,
+        "llama will run out of memory within an hour",
+    ),
     *(
         ("TicktraceEventsLost", {series: ALWAYS}, JOB, "The trace of llama has gaps")
         for series in (finding("data_loss"), 'events_missing{training_job="llama"}')
@@ -140,6 +152,11 @@ SILENT = [
     ("TrainingStraggler", {finding("straggler"): ALWAYS, RUNNING: NEVER}),
     ("TrainingInputStarved", {finding("input_starvation"): ALWAYS, RUNNING: NEVER}),
     ("TrainingValueNotFinite", {finding("non_finite", "warning"): ALWAYS}),
+    (
+        "TrainingReplicasDrift",
+        {finding("communication", cause="slow_link"): ALWAYS, RUNNING: ALWAYS},
+    ),
+    ("TrainingMemoryRunningOut", {finding("memory_growth", "warning"): ALWAYS, RUNNING: ALWAYS}),
     ("TicktraceEventsLost", {'events_missing{training_job="llama"}': BRIEFLY}),
     ("TicktraceRecordsLost", passed_over("7x120", "7x120")),
     ("TicktraceRecordsLost", passed_over("7x28 stale _x3 7x87", "0x28 stale _x3 0x87")),

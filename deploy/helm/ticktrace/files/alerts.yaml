@@ -47,6 +47,26 @@ groups:
         annotations:
           summary: '{{ $labels.training_job }} has NaN or infinity{{ with $labels.rank }}, first on rank {{ . }} ({{ $labels.host }}){{ end }}'
           runbook_url: docs/alerts.md#trainingvaluenotfinite
+      - alert: TrainingReplicasDrift
+        expr: |
+          max by (training_job) (ticktrace_finding{cause="no_gradient_exchange"})
+          and on (training_job) ticktrace_streams{state="running"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.training_job }} trains on, and exchanges no gradients'
+          runbook_url: docs/alerts.md#trainingreplicasdrift
+      - alert: TrainingMemoryRunningOut
+        expr: |
+          max by (training_job) (ticktrace_finding{kind="memory_growth",severity="critical"})
+          and on (training_job) ticktrace_streams{state="running"} > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.training_job }} will run out of memory within an hour'
+          runbook_url: docs/alerts.md#trainingmemoryrunningout
   - name: ticktrace-pipeline
     rules:
       - alert: TicktraceEventsLost
