@@ -52,7 +52,7 @@ bench-hooks: .venv/installed ## What the PyTorch hooks add to a step
 	devtools/install pytorch
 	$(BIN)/python -m benchmarks.hooks
 
-bench-diagnosis: .venv/installed ## Plant faults, and score the report; options in DIAGNOSIS
+bench-diagnosis: .venv/installed ## As root: plant faults, and score the report; options in DIAGNOSIS
 	devtools/install pytorch
 	$(BIN)/python -m benchmarks.diagnosis $(DIAGNOSIS)
 

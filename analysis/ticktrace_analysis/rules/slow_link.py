@@ -78,7 +78,7 @@ class SlowLink(LostTime):
             f"The group spans {counted(len(flow.hosts), 'host')}.",
         ]
         if self.ranks and self.slow_groups > 1:
-            details.append(f"That host is in all {self.slow_groups:,} groups that are slow.")
+            details.append(f"That host is in each of the {self.slow_groups:,} slow groups.")
         if self.link_errors:
             details.append(f"Its InfiniBand ports counted {counted(self.link_errors, 'error')}.")
         if self.delay:
