@@ -20,6 +20,7 @@ _MAX_PIPELINES = 4
 _MAX_HOSTS = 8
 _MAX_FLOWS = 3
 _MIN_BLOCKING_SHARE = 0.05
+_MIN_FLOW_BYTES = 1000  # The time of a smaller call is latency, and says nothing of bandwidth.
 _MAX_FRAMES = 6
 _MAX_LIBRARY_FRAMES = 2
 _PACKAGES_FOLDER = re.compile(r"\(/.*/(?:(?:site|dist)-packages|lib(?:64)?/python3[.\d]*)/")
@@ -75,7 +76,9 @@ def context_lines(content: dict[str, Any]) -> Iterator[str]:
     """Sentences about the groups and their bandwidth, the input queues, MindData and the CPUs."""
     yield from _group_lines(content["groups"])
     flows = content["bandwidth"][:_MAX_FLOWS]
-    yield from (_flow_line(each) for each in flows if each["blocking_share"] >= _MIN_BLOCKING_SHARE)
+    for flow in flows:
+        if flow["blocking_share"] >= _MIN_BLOCKING_SHARE and flow["bytes"] >= _MIN_FLOW_BYTES:
+            yield _flow_line(flow)
     for name, queue in content["queues"].items():
         yield (
             f"Of {queue['total']:,} batches, {queue['empty']:,} found the {name} queue empty and"

@@ -96,6 +96,9 @@ class Bandwidth:
     def describe(self, flow: int, pace: float | None = None) -> FlowBandwidth:
         """A flow's figures, at its pace in all the steps or at another."""
         group = self.group_of(flow)
+        best_pace = self.flows["best_ns_per_byte"][flow]
+        if self.pace[flow] < best_pace < np.inf:  # Its last few steps are in no best yet.
+            best_pace = self.pace[flow]
         return FlowBandwidth(
             group=group,
             operation=Operation(self.flows["operation"][flow]),
@@ -103,7 +106,7 @@ class Bandwidth:
             hosts=self.hosts_of(group),
             bandwidth=1e9 / float(pace or self.pace[flow]),
             peers_bandwidth=_per_second(self.peers_pace[flow]),
-            best_bandwidth=_per_second(self.flows["best_ns_per_byte"][flow]),
+            best_bandwidth=_per_second(best_pace),
             blocking_share=float(self.blocking_share[flow]),
         )
 

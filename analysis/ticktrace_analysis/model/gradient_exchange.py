@@ -11,6 +11,10 @@ from ticktrace_analysis.model.step_times import StepTimes
 from ticktrace_schemas.rows import Array
 
 MAX_BYTES_OF_METRICS = 64  # A loss or a norm is reduced too, and is a few numbers.
+# A table of metrics is larger. It is told from gradients by being far smaller than those were.
+_MAX_BYTES_OF_TABLE = 16 << 10
+_MAX_SHARE_OF_TABLE = 0.01
+_LARGEST_STEPS = 3  # A size that fewer steps have had may be that of something else.
 
 
 class GradientExchange:
@@ -21,11 +25,12 @@ class GradientExchange:
         self.longest_gap = 0  # of steps without one, between two that have one
         self.steps_since = 0  # the last exchange
         self.first_step_since: StepTimes | None = None
+        self._largest_bytes = np.zeros(_LARGEST_STEPS)  # of the steps that moved most, rising
 
     def add(self, times: StepTimes, matched: MatchedCalls, groups: CommunicationGroups) -> None:
         """Takes steps and their calls."""
         training = np.flatnonzero(times.longest("backward") > 0)
-        places = matched.places[_are_of_gradients(matched, groups)]
+        places = self._places_with_gradients(matched, _are_of_gradients(matched, groups))
         exchanges = np.flatnonzero(np.isin(times.steps[training], places))
         if len(exchanges):
             gaps = np.diff(exchanges, prepend=-1 - self.steps_since) - 1
@@ -38,6 +43,19 @@ class GradientExchange:
         if len(training) and not self.steps_since:
             self.first_step_since = times.during(training[:1])
         self.steps_since += len(training)
+
+    def _places_with_gradients(self, matched: MatchedCalls, is_chosen: Array) -> Array:
+        """The steps of these calls, unless they are tables of metrics."""
+        sizes = matched.calls["bytes"][is_chosen]
+        places, step = distinct(matched.places[is_chosen])
+        by_step = np.zeros(len(places))
+        np.maximum.at(by_step, step, sizes.astype(np.float64))
+        self._largest_bytes = np.sort(np.append(self._largest_bytes, by_step))[-_LARGEST_STEPS:]
+        table_bytes = min(_MAX_BYTES_OF_TABLE, _MAX_SHARE_OF_TABLE * self._largest_bytes[0])
+        # Gradients that DDP's hooks compress may be as small, and are asynchronous.
+        is_awaited = matched.calls["traits"][is_chosen] & Trait.ASYNC == 0
+        is_table = is_awaited & (sizes > 0) & (sizes <= table_bytes)
+        return np.asarray(places[step[~is_table]])
 
 
 def _are_of_gradients(matched: MatchedCalls, groups: CommunicationGroups) -> Array:

@@ -27,7 +27,8 @@ _ADVICE = {
     "checkpoint": "Save less often, let each rank save its own shard, or save in the background"
     " with `torch.distributed.checkpoint.async_save`.",
     "evaluation": "Evaluate less often or on fewer batches, share the batches among all ranks, or"
-    " evaluate checkpoints in another job.",
+    " evaluate checkpoints in another job. If its loader has workers, keep them with"
+    " `persistent_workers=True`.",
     "compile": "`TORCH_LOGS=recompiles` says what changed. If it is a shape, pad the batches to a"
     " few lengths, or compile with `dynamic=True`.",
 }

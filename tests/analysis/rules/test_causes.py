@@ -251,3 +251,16 @@ def test_a_fault_that_is_back_after_one_good_step_still_holds():
 
     (found,) = Timeline().train(61, late).findings()
     assert (found.steps, found.holds) == ((20, 60), True)
+
+
+@pytest.mark.parametrize(
+    ("extra_ms", "cause", "is_sound"),
+    [(45, "more_work", True), (150, "more_work", False), (300, "unknown", False)],
+)
+def test_a_rank_is_called_sound_only_if_its_work_explains_its_time(extra_ms, cause, is_sound):
+    def inputs(step, rank, sampled_ns):
+        return {"input_elements": 1400 if rank == CULPRIT else 1000}
+
+    timeline = Timeline().train(40, lambda step, rank: {"forward": extra_ms * (rank == CULPRIT)})
+    (found,) = with_resources(timeline, inputs).findings()
+    assert (found.cause, "is sound" in found.advice) == (cause, is_sound)

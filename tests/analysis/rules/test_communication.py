@@ -223,11 +223,15 @@ def test_other_reductions_between_backward_passes_are_no_finding(sizes, name):
     assert accumulating(lambda step: sizes, name).findings() == []
 
 
-@pytest.mark.parametrize("afterwards", [0, 4], ids=["nothing", "the loss"])
+@pytest.mark.parametrize("afterwards", [0, 4, 4000], ids=["nothing", "the loss", "metrics"])
 def test_ranks_that_stop_exchanging_gradients_are_found(afterwards):
     (found,) = accumulating(lambda step: [MB if step < 20 else afterwards], steps=45).findings()
     assert (found.cause, found.severity, found.ranks) == ("no_gradient_exchange", "critical", [])
     assert (found.steps, found.cost_seconds) == ((20, 44), 0)
+
+
+def test_one_large_reduction_does_not_make_small_gradients_look_like_metrics():
+    assert accumulating(lambda step: [MB if step == 10 else 4000], steps=45).findings() == []
 
 
 def test_a_job_that_exchanges_every_so_many_steps_has_not_stopped():
