@@ -205,7 +205,7 @@ def _untraced_workers(job: JobModel) -> Iterator[BlindSpot]:
 def _missing_evidence(job: JobModel, findings: list[RenderedFinding]) -> Iterator[BlindSpot]:
     """Goes by each rank's last sample. A trace without any, such as an import, lacks nothing."""
     times = job.times
-    if SAMPLED not in times.layers:
+    if not (len(times) and SAMPLED in times.layers):
         return
     is_sampled = times[SAMPLED] > 0
     columns = np.flatnonzero(is_sampled.any(axis=0))
