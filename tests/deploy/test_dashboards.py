@@ -42,7 +42,7 @@ def scraped():
     )
     with_resources(
         timeline,
-        lambda step, rank, ns: dict.fromkeys(resources.COLUMNS, ns / 4) | {"sampled_ns": ns},
+        lambda step, rank, ns: dict.fromkeys(resources.COLUMNS, ns / 50) | {"sampled_ns": ns},
     )
     for rank, events in timeline.events.items():
         for step in range(STEPS):
@@ -131,7 +131,7 @@ def test_every_line_and_alert_of_a_job_lasts_from_one_slow_step_to_the_next(tmp_
         checks += holds(f"abs(({queries[panel]}) - {STEP_SECONDS}) < 1", after_two_steps)
         checks += holds(queries[panel], [end + 120], is_true=False)
     queued = queries["job", "Waiting for a CPU", "rank {{rank}}, queued"]
-    checks += holds(f"abs(({queued}) - 1 / 4) < 0.001", after_two_steps)
+    checks += holds(f"abs(({queued}) - 1 / 50) < 0.001", after_two_steps)
     percentile = queries["job", "Step time", "99th percentile"]
     checks += holds(f"({percentile}) >= {STEP_SECONDS} < {2 * STEP_SECONDS}", after_two_steps)
     spans = queries["job", "Spans", "{{name}}"]

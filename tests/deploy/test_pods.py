@@ -21,6 +21,18 @@ WORKERS = [
     f"ticktrace-{name}"
     for name in ("convert", "pair", "summarize", "trace-sink", "prometheus-sink-0")
 ]
+# These lines need a GPU, InfiniBand, a quota or a busy disk. test_dashboards.py gives them data.
+NOT_ON_EVERY_MACHINE = [
+    "GPU",
+    "clock",
+    "sent",
+    "link",
+    "throttled",
+    "storage",
+    "memory",
+    "read",
+    "workers",
+]
 FAULTY = """
 import importlib.util, multiprocessing, os, time
 import ticktrace
@@ -53,7 +65,7 @@ def panel_queries(chart):
     for text in chart["ConfigMap", "ticktrace-dashboards"]["data"].values():
         board = json.loads(text)
         for panel in board["panels"]:
-            for target in panel["targets"]:
+            for target in panel.get("targets", ()):
                 expression = target["expr"]
                 for name, value in variables.items():
                     expression = expression.replace(name, value)
@@ -122,6 +134,8 @@ def check_panels(queries, ask):
     slow = "unknown", NODE, "straggler", "2", "critical", "example"
     eventually(lambda: slow in found("fleet", "Findings", ""), 120)
     for panel in queries:
+        if panel[2].removeprefix("rank {{rank}}, ") in NOT_ON_EVERY_MACHINE:
+            continue
         eventually(lambda: any(value == value for value in found(*panel).values()), 30)  # noqa: B023
     lateness = found("job", "Lateness by rank", "{{rank}}")
     assert max(lateness, key=lateness.get) == ("1",)
