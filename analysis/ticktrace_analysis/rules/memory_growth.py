@@ -84,7 +84,8 @@ class _Growth(NamedTuple):
 def detect(job: JobModel) -> Iterator[MemoryGrowth]:
     """Yields the growth of each kind of memory that goes on until the newest sample."""
     use = job.evidence(MemoryUse)
-    for memory, curve in use.curves.items():
+    for memory, whole_curve in use.curves.items():
+        curve = whole_curve if job.attempt.state == "running" else _before_teardown(whole_curve)
         periods = int(np.flatnonzero((~np.isnan(curve.floors)).any(axis=0)).max(initial=-1)) + 1
         if periods < _MIN_PERIODS:
             continue
@@ -114,14 +115,26 @@ def detect(job: JobModel) -> Iterator[MemoryGrowth]:
             )
 
 
+def _before_teardown(curve: MemoryCurve) -> MemoryCurve:
+    """Leaves out a rank's last period if memory fell in it, as it does when a script returns."""
+    periods = np.arange(curve.floors.shape[1])
+    is_known = ~np.isnan(curve.floors)
+    last = (periods * is_known).max(axis=1, initial=0)
+    previous = (periods * (is_known & (periods < last[:, None]))).max(axis=1, initial=0)
+    ranks = np.arange(len(last))
+    fell = ranks[curve.floors[ranks, last] < curve.floors[ranks, previous]]
+    kept = MemoryCurve(*(each.copy() for each in curve))
+    kept.floors[fell, last[fell]] = kept.pool_floors[fell, last[fell]] = np.nan
+    kept.free_bytes[fell] = curve.limit_bytes[fell] - curve.pool_floors[fell, previous[fell]]
+    return kept
+
+
 def _find_growth(curve: MemoryCurve, periods: int, period_seconds: float) -> _Growth:
     """Takes the longest stretch in which a rank's floor rises evenly."""
     ranks = len(curve.floors)
     growth = _Growth(np.zeros(ranks), np.zeros(ranks), np.zeros(ranks, np.int64))
     for share in _STRETCHES:
-        length = int(periods * share) // _PIECES
-        if length * _PIECES < _MIN_PERIODS:
-            break
+        length = max(int(periods * share), _MIN_PERIODS) // _PIECES
         first = periods - length * _PIECES
         pieces = curve.floors[:, first:periods].reshape(ranks, _PIECES, length)
         lows = np.fmin.reduce(pieces, axis=2)

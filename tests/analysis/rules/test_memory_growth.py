@@ -52,6 +52,12 @@ def test_a_leak_on_the_device_goes_by_the_devices_limit():
     assert found.evidence["seconds_to_limit"] == pytest.approx(free / (500 * MB), rel=0.1)
 
 
+def test_a_leak_that_is_freed_as_the_script_returns_is_still_found():
+    (found,) = findings(lambda step: 10 * MB * step * (step < STEPS - 1))
+    free = 48 * GIB - 10 * MB * STEPS
+    assert found.evidence["seconds_to_limit"] == pytest.approx(free / (100 * MB), rel=0.02)
+
+
 def test_peaks_do_not_hide_a_leak_or_make_one():
     def peaks(step):
         return GIB * (step % 15 == 4)
