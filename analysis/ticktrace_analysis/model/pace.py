@@ -10,6 +10,7 @@ from ticktrace_analysis.model import episodes
 from ticktrace_analysis.model.arrays import noise
 from ticktrace_analysis.model.episodes import MIN_STEPS, WARNING_SHARE, Episode
 from ticktrace_analysis.model.step_times import TRAINING, StepTimes
+from ticktrace_schemas.rows import Array
 
 _BASELINE_STEPS = 200
 
@@ -79,7 +80,19 @@ def _onsets(trend: StepTimes) -> list[int]:
     paces_ns = np.median(step_ns[: blocks * MIN_STEPS].reshape(blocks, MIN_STEPS), axis=1)
     best_before_ns = np.repeat(np.r_[np.inf, np.minimum.accumulate(paces_ns)], MIN_STEPS)
     episode = episodes.find_steady(step_ns - best_before_ns[: len(trend)], step_ns)
-    return [int(steps[0]) for steps in episodes.split_at_gaps(episode.steps)] if episode else []
+    if not episode:
+        return []
+    onsets = [int(steps[0]) for steps in episodes.split_at_gaps(episode.steps)]
+    if onsets[0] == MIN_STEPS:
+        onsets[0] = _onset_in_first_block(step_ns)
+    return onsets
+
+
+def _onset_in_first_block(step_ns: Array) -> int:
+    """No block is before the first, so its last steps count if they are more like the second's."""
+    first_ns, second_ns = step_ns[: 2 * MIN_STEPS].reshape(2, MIN_STEPS)
+    halfway_ns = (np.median(first_ns) + np.median(second_ns)) / 2
+    return int(np.flatnonzero(first_ns <= halfway_ns).max(initial=MIN_STEPS // 2)) + 1
 
 
 def _was_as_slow_in_first_pass(trend: StepTimes, slow_step_ns: float) -> bool:

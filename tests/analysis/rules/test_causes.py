@@ -69,6 +69,12 @@ def test_a_fault_of_all_ranks_gets_the_cause_that_sets_them_apart_from_their_pas
     assert (found.cause, len(found.ranks) % 4) == (cause, 0)
 
 
+@pytest.mark.parametrize("onset", [12, 16, 20])
+def test_a_fault_of_all_ranks_that_begins_early_is_not_taken_for_their_past(onset):
+    (found,) = findings(*SIGNS["memory_pressure"], ranks=range(4), onset=onset)
+    assert (found.cause, found.steps) == ("memory_pressure", (onset, 79))
+
+
 @pytest.mark.parametrize("cause", SIGNS)
 def test_only_evidence_against_the_host_leads_to_advice_to_drain_it(cause):
     (found,) = findings(*SIGNS[cause])
