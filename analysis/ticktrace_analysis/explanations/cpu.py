@@ -72,7 +72,7 @@ def contention(suspicion: Suspicion) -> Contended | None:
     names = ("cpu_wait_ns", "workers_cpu_wait_ns") if suspicion.is_in_data else ("cpu_wait_ns",)
     wait = suspicion.read(lambda usage: usage.share(*names))
     who = "Its loader" if suspicion.is_in_data else "It"
-    if suspicion.phase is None and not suspicion.accounts_for(wait.excess):
+    if suspicion.phase in (None, "transfer") and not suspicion.accounts_for(wait.excess):
         wait = suspicion.read(lambda usage: usage.share("threads_cpu_wait_ns"))
         who = "Its threads together"
     if not (wait.basis and suspicion.accounts_for(wait.excess)):

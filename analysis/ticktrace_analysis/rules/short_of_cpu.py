@@ -26,6 +26,7 @@ from ticktrace_schemas.rows import Array
 
 _MIN_SAMPLED_NS = 2e9  # In less time, the scheduler may favour some ranks by chance.
 _MIN_RATIO = 2  # of a rank's wait for each second that it runs, to that of the others
+_MIN_RATIO_IN_TRANSFERS = 4
 _STEPS_BEFORE = 100
 
 
@@ -113,14 +114,14 @@ def _contended(job: JobModel) -> HeldUp | None:
     held_up = find_held_up(job, lost_shares)
     if held_up:  # What other ranks have waited by chance must not date it.
         held_up = find_held_up(job, lost_shares * np.isin(range(len(times.ranks)), held_up.columns))
-    return held_up if held_up and _stand_out(held_up, len(times.ranks)) else None
+    return held_up if held_up and _stand_out(job, held_up) else None
 
 
-def _stand_out(held_up: HeldUp, rank_count: int) -> bool:
+def _stand_out(job: JobModel, held_up: HeldUp) -> bool:
     """Their peers have to wait for them, and more work must not be why they queue more."""
     usage = held_up.usage
     columns = held_up.columns
-    others = np.delete(np.arange(rank_count), columns)
+    others = np.delete(np.arange(len(job.times.ranks)), columns)
     if not len(others) or typical(usage.sampled_ns, columns) < _MIN_SAMPLED_NS:
         return False
     own_wait = usage.share("cpu_wait_ns")
@@ -132,9 +133,17 @@ def _stand_out(held_up: HeldUp, rank_count: int) -> bool:
     queueing = typical(for_each_second, columns)
     # Ranks that share a core with each other queue a little more than one that has its own.
     is_long = queueing >= _MIN_RATIO or typical(own_wait, columns) >= CRITICAL_SHARE
+    others_queueing = typical(for_each_second, others)
     blocked = usage.per_step("wait") / usage.per_step("step")
-    is_awaited = typical(blocked, others) - typical(blocked, columns) >= WARNING_SHARE / 4
-    return is_long and is_awaited and queueing >= _MIN_RATIO * typical(for_each_second, others)
+    others_blocked = typical(blocked, others) - typical(blocked, columns)
+    is_awaited = others_blocked >= WARNING_SHARE / 4
+    # Without a device, threads move the bytes. Their delay is in the transfer, on all ranks alike.
+    delays_transfers = (
+        not job.history.uses_device
+        and others_blocked >= 0
+        and queueing >= _MIN_RATIO_IN_TRANSFERS * others_queueing
+    )
+    return is_long and queueing >= _MIN_RATIO * others_queueing and (is_awaited or delays_transfers)
 
 
 def _share_in(times: StepTimes, parts: tuple[str, ...]) -> Array:

@@ -171,6 +171,32 @@ def test_transfers_that_a_starved_rank_slows_are_not_the_links_fault():
     assert (found.ranks, found.cause, found.cost_seconds) == ([3], "cpu_throttled", 2.5)
 
 
+def waiting_threads(ranks, onset):
+    def waits(step, rank, sampled_ns):
+        share = 0.8 if rank in ranks and step >= onset else 0.1
+        return {"threads_cpu_wait_ns": share * sampled_ns, "cpu_ns": 0.15 * sampled_ns}
+
+    return waits
+
+
+@pytest.mark.parametrize("onset", [0, 30])
+def test_a_rank_whose_threads_queue_is_named_though_it_delays_only_the_transfers(onset):
+    timeline = in_groups(WORLD, lambda step, _: 45 if step >= onset else 5, size=1000)
+    (found,) = with_resources(timeline, waiting_threads([3], onset)).findings()
+    assert (found.ranks, found.cause) == ([3], "cpu_contention")
+
+
+def test_a_rank_whose_threads_queue_is_not_named_while_it_has_time_to_spare():
+    timeline = in_groups(WORLD, lambda *_: 45, size=1000, compute_ms=(90, 90, 90, 85))
+    assert with_resources(timeline, waiting_threads([3], onset=0)).findings() == []
+
+
+def test_transfers_that_slow_as_all_ranks_threads_queue_are_not_the_links_fault():
+    timeline = in_groups(WORLD, lambda step, _: 45 if step >= 30 else 5)
+    (found,) = with_resources(timeline, waiting_threads(range(4), onset=30)).findings()
+    assert (found.ranks, found.cause) == ([], "cpu_contention")
+
+
 @pytest.mark.parametrize(
     ("transfer_ms", "size", "kinds"),
     [(90, 10 * MB, ["communication"]), (40, 10 * MB, []), (90, 1000, [])],
