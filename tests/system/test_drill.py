@@ -47,5 +47,10 @@ def test_the_short_drill_loses_and_doubles_nothing(tmp_path, brokers, s3, option
     ("sabotage", "harm"), [("dedupe", "doubled"), ("commit-order", "lost"), ("held-steps", "lost")]
 )
 def test_the_drill_fails_when_a_guarantee_is_broken(tmp_path, sabotage, harm):
-    found = drill(tmp_path, "--brokers=0", "--faults=25", f"--sabotage={sabotage}")
+    # So short a drill kills a worker once or twice, and by chance it may hold nothing just then.
+    for seed in (1, 2, 3):
+        options = ["--brokers=0", "--faults=25", f"--sabotage={sabotage}", f"--seed={seed}"]
+        found = drill(tmp_path, *options)
+        if found["code"]:
+            break
     assert (found["code"], found[harm] > 0) == (1, True)
