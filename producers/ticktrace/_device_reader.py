@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MIN_PERIOD_SECONDS = 0.5
 _MAX_PERIOD_SECONDS = 5.0
-_CPU_SHARE = 0.00015  # of a core. Where readings cost more, they come less often.
+_CPU_SHARE = 0.0001  # of a core. Where readings cost more, they come less often.
 _READINGS_PER_SLOW_ONE = 4  # of the temperature and the memory's errors
 _MAX_XIDS_PER_READING = 64
 _MAX_BLOCKED_SECONDS = 120

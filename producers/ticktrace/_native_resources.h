@@ -20,7 +20,7 @@ enum {
     MIN_SAMPLE_NS = 500000000,
     MAX_SAMPLE_NS = 2000000000,
     /* Beyond its first FREE_CPU_NS, the thread rests so many times as long as it has worked. */
-    REST_PER_WORK = 3600,
+    REST_PER_WORK = 5000,
     FREE_CPU_NS = 10000000,
 };
 

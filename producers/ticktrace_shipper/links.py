@@ -17,7 +17,7 @@ from ticktrace._shared import posts
 from ticktrace_shipper.ring_file import RingFile
 
 ADAPTERS = Path("/sys/class/infiniband")
-_CPU_SHARE = 0.0005  # of a core. Where readings cost more, they come less often.
+_CPU_SHARE = 0.0003  # of a core. Where readings cost more, they come less often.
 _MAX_REST_SECONDS = 10
 _FAULTS = (
     *("link_downed", "link_error_recovery", "symbol_error"),
